@@ -1,0 +1,1 @@
+"""Nodes and their processes. Imports nothing of `elastic_agent`."""

@@ -1,0 +1,1 @@
+"""Sharded checkpoints, written without a collective. Only `catalog` loads without torch."""

@@ -1,0 +1,82 @@
+"""`submit`: starts a job on a remote or an embedded cluster, and follows it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shlex
+import signal
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from elastic_agent.cli.display import LogPrinter, say
+from elastic_agent.cli.lookup import follow_job
+from elastic_agent.cluster import bundle, embedded
+from elastic_agent.cluster.chaos import chaos
+from elastic_agent.cluster.client import Client
+from elastic_agent.cluster.environment import default_storage
+from elastic_agent.protocol.spec import Submission
+
+INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Parcel:
+    submission: Submission
+    folder: Path
+    files: list[Path]
+    requirements: list[str]
+
+    def send(self, client: Client, env: dict[str, str]) -> str:
+        with tempfile.TemporaryDirectory() as scratch:
+            archive = bundle.pack(self.folder, self.files, Path(scratch))
+            return client.submit(self.submission, archive, self.requirements, env)
+
+
+def submit_remote(parcel: Parcel, url: str, detach: bool) -> int:
+    name = parcel.submission.spec.name
+    client = Client(url)
+    say(f"Job {name} runs on the Ray cluster at {url}.")
+    come_back = f"Follow it with: elastic-train logs {name} --follow --address {shlex.quote(url)}"
+    relay = parcel.send(client, {})
+    try:
+        client.wait_until_accepted(relay)
+        if detach:
+            say(come_back)
+            return 0
+        return follow_job(client, name, relay, LogPrinter())
+    except KeyboardInterrupt:
+        say(f"\nDetached. The job goes on. {come_back}")
+        return INTERRUPTED
+
+
+def submit_embedded(parcel: Parcel, chaos_period: float | None) -> int:
+    spec = embedded.fit_to_machine(parcel.submission.spec)
+    spec = spec.model_copy(update={"storage": spec.storage or default_storage()})
+    parcel = dataclasses.replace(parcel, submission=parcel.submission.model_copy(update={"spec": spec}))
+    nodes = (
+        f"{spec.max_workers} {'GPU' if spec.gpus_per_worker else 'CPU'} node{'s' * (spec.max_workers != 1)}"
+    )
+    say(
+        f"Job {spec.name} runs on this machine, in an embedded cluster of {nodes}. It is stored in {spec.storage}."
+    )
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(stop, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with embedded.start(spec) as cluster:
+        client, printer = cluster.client, LogPrinter()
+        # The head has a home of its own, but the driver needs the user's for ~/.aws.
+        relay = parcel.send(client, {"HOME": os.path.expanduser("~")})
+        for node in cluster.nodes:
+            node.wait_until_up()
+        client.wait_until_accepted(relay)
+        try:
+            with chaos(cluster, relay, chaos_period) if chaos_period else contextlib.nullcontext():
+                return follow_job(client, spec.name, relay, printer)
+        except KeyboardInterrupt:
+            client.cancel(relay)
+            say("\nSaving a checkpoint and stopping. Press Ctrl-C again to stop at once.")
+            return follow_job(client, spec.name, relay, printer) and INTERRUPTED

@@ -1,0 +1,1 @@
+"""The driver and worker actors, and the client that reaches them."""

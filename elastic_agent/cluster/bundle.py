@@ -1,0 +1,109 @@
+"""What `submit` sends to the cluster: the script's folder, and this package with what it needs."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import zipfile
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.storage import CARRIED_PACKAGES
+
+MOST_BYTES = 250 * 2**20
+MOST_FILES = 50_000
+_NEVER_SENT = {".git", "__pycache__"}
+_BOTO3 = ("boto3", "botocore", "s3transfer", "jmespath", "dateutil", "six")
+_BOTO3_SERVICES = {"s3", "sts", "sso", "sso-oidc", "signin"}
+
+_Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+def list_files(root: Path, script: Path) -> list[Path]:
+    """The folder's files less what git ignores. The script goes along even if it is ignored."""
+    files, size = {script}, 0
+    for path in _walk(root, _inherited_rules(root), {root.resolve()}):
+        files.add(path)
+        size += path.stat().st_size
+        if size > MOST_BYTES or len(files) > MOST_FILES:
+            raise ElasticError(
+                f"{root} is too large to send: the limits are {MOST_BYTES // 2**20} MB and {MOST_FILES} files, and "
+                f"{path.relative_to(root)} passed one. List data in .gitignore, or give a smaller --working-dir."
+            )
+    return sorted(files)
+
+
+def pack(root: Path, files: list[Path], scratch: Path) -> Path:
+    archive = scratch / "working-dir.zip"
+    with zipfile.ZipFile(
+        archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+    ) as packed:
+        for path in files:
+            packed.write(path, path.relative_to(root))
+    return archive
+
+
+def packages(scratch: Path, with_boto3: bool) -> list[Path]:
+    folders = [_copy_package(name, scratch) for name in ("elastic_agent", "autoscaler")]
+    if with_boto3:
+        folders.append(carried := scratch / CARRIED_PACKAGES)
+        for name in _BOTO3:
+            _copy_package(name, carried)
+    return folders
+
+
+def _copy_package(name: str, into: Path) -> Path:
+    def unwanted(folder: str, names: list[str]) -> set[str]:
+        if Path(folder).parts[-2:] == ("botocore", "data"):  # Hundreds of other services.
+            return {name for name in names if Path(folder, name).is_dir()} - _BOTO3_SERVICES
+        return _NEVER_SENT
+
+    spec = find_spec(name)
+    assert spec and spec.origin
+    if spec.submodule_search_locations is None:
+        return Path(shutil.copy(spec.origin, into))
+    return Path(shutil.copytree(Path(spec.origin).parent, into / name, ignore=unwanted))
+
+
+def _walk(folder: Path, rules: _Rules, ancestors: set[Path]) -> Iterator[Path]:
+    rules = rules + _rules_in(folder)
+    for path in sorted(folder.iterdir()):
+        if path.name in _NEVER_SENT or _ignored(path, rules):
+            continue
+        if path.is_file():
+            yield path
+        # A virtual environment is of no use on another machine, and a link may lead in a circle.
+        elif path.is_dir() and not os.path.exists(path / "pyvenv.cfg") and path.resolve() not in ancestors:
+            yield from _walk(path, rules, ancestors | {path.resolve()})
+
+
+def _inherited_rules(root: Path) -> _Rules:
+    """The rules from further up in the repository, unless they ignore the whole folder."""
+    top = next((folder for folder in (root, *root.parents) if os.path.exists(folder / ".git")), root)
+    above = [folder for folder in reversed(root.parents) if folder.is_relative_to(top)]
+    rules = [rule for folder in above for rule in _rules_in(folder)]
+    return [] if _ignored(root, rules) else rules
+
+
+def _rules_in(folder: Path) -> _Rules:
+    file = folder / ".gitignore"
+    if not file.is_file():
+        return []
+    try:
+        return [(folder, GitIgnoreSpec.from_lines(file.read_text("utf-8-sig").splitlines()))]
+    except ValueError as error:
+        raise ElasticError(
+            f"Cannot read {file} as UTF-8 patterns ({error}). Mend it and submit again."
+        ) from None
+
+
+def _ignored(path: Path, rules: _Rules) -> bool:
+    for folder, spec in reversed(rules):  # The nearest file that has an opinion wins.
+        verdict = spec.check_file(path.relative_to(folder).as_posix() + "/" * path.is_dir()).include
+        if verdict is not None:
+            return verdict
+    return False

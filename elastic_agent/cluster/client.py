@@ -1,0 +1,248 @@
+"""Reaches jobs through a cluster's Jobs API, by way of relay jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import contextlib
+import io
+import logging
+import os
+import shlex
+import tempfile
+import time
+import uuid
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import requests
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobDetails, JobSubmissionClient
+
+from elastic_agent.cluster import bundle
+from elastic_agent.cluster.environment import SUBMISSION_VARIABLE
+from elastic_agent.cluster.relay_terms import ARCHIVE_PREFIX, NAME_KEY, REFUSAL_KEY, STATUS_KEY, TASK_KEY
+from elastic_agent.control.ending import CANCEL_DEADLINE
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.spec import Submission
+from elastic_agent.protocol.status import JobStatus, LogEntry
+
+_POLL = 0.2
+_RECONNECT_FOR = 60.0
+# Runs before anything of ours is imported, since this package's syntax needs a new Python.
+_CHECK_PYTHON = (
+    "import sys; sys.version_info >= (3, 11) or "
+    "sys.exit('The cluster has Python %s, and elastic-train needs 3.11 or newer.' % sys.version.split()[0])"
+)
+
+
+class Client:
+    def __init__(self, url: str, token: str | None = None, python: str = "python") -> None:
+        self.url, self._python = url, python
+        logging.getLogger("ray").setLevel(logging.ERROR)
+        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+        # Ray lets RAY_ADDRESS win over the argument, and this win over RAY_ADDRESS.
+        os.environ["RAY_API_SERVER_ADDRESS"] = url
+        try:
+            with self._errors():
+                if url.startswith("http"):
+                    requests.get(f"{url}/api/version", timeout=10)  # Ray's own requests have no time limit.
+                self._jobs = JobSubmissionClient(
+                    url, headers={"Authorization": f"Bearer {token}"} if token else None
+                )
+        finally:
+            del os.environ["RAY_API_SERVER_ADDRESS"]
+
+    def submit(
+        self, submission: Submission, working_dir: Path, requirements: list[str], env: dict[str, str]
+    ) -> str:
+        """Returns the relay's id. `env` is for the actors themselves."""
+        runtime_env: dict[str, Any] = {"working_dir": str(working_dir), "env_vars": env}
+        if requirements:
+            runtime_env["pip"] = requirements
+        return self._start_relay("start", submission, runtime_env)
+
+    def wait_until_accepted(self, relay: str) -> JobStatus:
+        while not (status := self._status_of(self._details(relay))):
+            time.sleep(_POLL)
+        return status
+
+    def find(self, name: str) -> str | None:
+        """The relay of the newest job of that name. A job that has lost its relay gets a new one."""
+        relays = self._relays(name)
+        # One that has no status yet may be a duplicate, about to be refused.
+        live = [
+            relay for relay in relays if STATUS_KEY in _metadata(relay) and not relay.status.is_terminal()
+        ]
+        if not relays:
+            return None
+        newest = (live or relays)[-1]
+        stored = _metadata(newest).get(STATUS_KEY)
+        if stored and newest.status.is_terminal() and not JobStatus.from_json(stored).ended:
+            self.wait_until_accepted(relay := self._start_relay("attach", _submission_of(newest), {}))
+            return relay
+        return newest.submission_id
+
+    def status(self, relay: str) -> JobStatus:
+        details = self._details(relay)
+        name = _metadata(details)[NAME_KEY]
+        return self._status_of(details) or JobStatus(
+            name=name, state="starting", reason="Starting the driver."
+        )
+
+    def cancel(self, relay: str) -> None:
+        with self._errors():
+            self._jobs.stop_job(relay)
+
+    def log(self, name: str) -> Iterator[LogEntry]:
+        """So far, over all of the job's runs on this cluster."""
+        for relay in self._relays(name):
+            with self._errors():
+                yield from _entries(self._jobs.get_job_logs(str(relay.submission_id)).splitlines())
+
+    def follow(self, relay: str) -> Iterator[LogEntry]:
+        """Until the relay ends. After a broken connection it starts over, so entries may repeat."""
+        connected_at = time.monotonic()
+        while True:
+            try:
+                for entry in _entries(self._tail(relay)):
+                    connected_at = time.monotonic()
+                    yield entry
+                if self._details(relay).status.is_terminal():
+                    with self._errors():  # The tail may close before it has sent the last lines.
+                        yield from _entries(self._jobs.get_job_logs(relay).splitlines())
+                    return
+                connected_at = time.monotonic()
+            except (ElasticError, RuntimeError, OSError, aiohttp.ClientError) as error:
+                if time.monotonic() - connected_at > _RECONNECT_FOR:
+                    raise ElasticError(
+                        f"Lost contact with {self.url} ({error}). The job may still be running."
+                    ) from error
+            time.sleep(1)
+
+    def download(self, relay: str, storage: str, folder: Path, checkpoint: bool) -> None:
+        """For storage that only the cluster can read."""
+        submission = _submission_of(self._details(relay))
+        submission = submission.model_copy(
+            update={"spec": submission.spec.model_copy(update={"storage": storage})}
+        )
+        sender = self._start_relay("checkpoint" if checkpoint else "outputs", submission, {})
+        while not (details := self._details(sender)).status.is_terminal():
+            time.sleep(_POLL)
+        with self._errors():
+            lines = self._jobs.get_job_logs(sender).splitlines()
+            self._jobs.delete_job(sender)
+        if details.status != "SUCCEEDED":
+            raise _failure_of(details)
+        parts = [
+            base64.b64decode(line.removeprefix(ARCHIVE_PREFIX))
+            for line in lines
+            if line.startswith(ARCHIVE_PREFIX)
+        ]
+        zipfile.ZipFile(io.BytesIO(b"".join(parts))).extractall(folder)
+
+    def _start_relay(self, task: str, submission: Submission, runtime_env: dict[str, Any]) -> str:
+        name, storage = submission.spec.name, submission.spec.storage
+        relay = f"elastic-train-{name}-{uuid.uuid4().hex[:8]}"
+        env = {
+            SUBMISSION_VARIABLE: base64.b64encode(submission.to_json()).decode(),
+            "RAY_JOB_STOP_WAIT_TIME_S": str(int(2 * CANCEL_DEADLINE)),
+        }
+        check = shlex.join([self._python, "-c", _CHECK_PYTHON])
+        command = shlex.join([self._python, "-m", "elastic_agent.cluster.relay", task, relay])
+        with tempfile.TemporaryDirectory() as scratch, self._errors():
+            modules = bundle.packages(
+                Path(scratch), with_boto3=storage is None or storage.startswith("s3://")
+            )
+            return self._jobs.submit_job(
+                entrypoint=f"{check} && exec {command}",
+                submission_id=relay,
+                runtime_env=runtime_env
+                | {"py_modules": list(map(str, modules)), "env_vars": runtime_env.get("env_vars", {}) | env},
+                metadata={NAME_KEY: name, TASK_KEY: task},
+            )
+
+    def _relays(self, name: str) -> list[JobDetails]:
+        """Oldest first, without those that ended before they had a job."""
+        with self._errors():
+            listed = self._jobs.list_jobs()
+        relays = [
+            relay
+            for relay in listed
+            if (metadata := _metadata(relay)).get(NAME_KEY) == name
+            and (STATUS_KEY in metadata or (metadata[TASK_KEY] == "start" and not relay.status.is_terminal()))
+        ]
+        return sorted(relays, key=lambda relay: relay.start_time or 0)
+
+    def _details(self, relay: str) -> JobDetails:
+        with self._errors():
+            return self._jobs.get_job_info(relay)
+
+    def _status_of(self, details: JobDetails) -> JobStatus | None:
+        if stored := _metadata(details).get(STATUS_KEY):
+            return JobStatus.from_json(stored)
+        if details.status == "STOPPED":
+            return JobStatus(name=_metadata(details)[NAME_KEY], state="cancelled")
+        if details.status.is_terminal():
+            raise _failure_of(details)
+        return None
+
+    def _tail(self, relay: str) -> Iterator[str]:
+        chunks, unfinished = self._jobs.tail_job_logs(relay), ""
+
+        async def next_chunk() -> str | None:
+            return await anext(chunks, None)
+
+        with asyncio.Runner() as runner:
+            while (chunk := runner.run(next_chunk())) is not None:
+                *lines, unfinished = (unfinished + chunk).split("\n")
+                yield from lines
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except AuthenticationError as error:
+            raise ElasticError(
+                f"The cluster at {self.url} needs its token. Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to what "
+                "`ray get-auth-token` prints on its head."
+            ) from error
+        except (requests.RequestException, ConnectionError) as error:
+            raise ElasticError(
+                f"No Ray dashboard answers at {self.url}. Check that the cluster is up, and that this is the "
+                "dashboard's address (port 8265 by default)."
+            ) from error
+        except RuntimeError as error:
+            raise ElasticError(
+                f"The cluster at {self.url} refused the request: {str(error)[:1000]}"
+            ) from error
+
+
+def _metadata(details: JobDetails) -> dict[str, str]:
+    return details.metadata or {}
+
+
+def _submission_of(details: JobDetails) -> Submission:
+    return Submission.from_json(
+        base64.b64decode((details.runtime_env or {})["env_vars"][SUBMISSION_VARIABLE])
+    )
+
+
+def _failure_of(details: JobDetails) -> ElasticError:
+    if refusal := _metadata(details).get(REFUSAL_KEY):
+        return ElasticError(refusal)
+    lines = [
+        line
+        for line in (details.message or "").strip().splitlines()
+        if not line.startswith("Running entrypoint")
+    ]
+    return ElasticError("\n".join(["The cluster could not start the job:", *lines[-15:]]))
+
+
+def _entries(lines: Iterable[str]) -> Iterator[LogEntry]:
+    for line in lines:
+        with contextlib.suppress(ValueError):  # Ray writes to the same log.
+            yield LogEntry.from_json(line)

@@ -1,0 +1,115 @@
+"""The driver actor: one per job, detached, on the head."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from elastic_agent.cluster import ray_private, record
+from elastic_agent.cluster.channel import Invitation
+from elastic_agent.cluster.driver_loop import DriverLoop
+from elastic_agent.cluster.environment import adopt_aws_settings, default_storage
+from elastic_agent.cluster.worker_actor import Worker
+from elastic_agent.control.actions import StartWorker
+from elastic_agent.control.events import Node
+from elastic_agent.protocol.errors import ElasticError, StorageError
+from elastic_agent.protocol.spec import Run, Submission
+from elastic_agent.protocol.status import DriverStatus, JobStatus, LogEntry
+from elastic_agent.storage import job_storage
+
+NAMESPACE = "elastic-train"
+# Time for a worker to end its script and remove its files before it is killed.
+_STOP_GRACE = 3.0
+# Time for a reader to collect the result.
+_LINGER = 60.0
+
+
+class RayPool:
+    def __init__(self, run: Run, env: dict[str, str]) -> None:
+        self._run, self._env = run, env
+        self._workers: dict[int, tuple[Any, asyncio.Future[Any]]] = {}
+
+    async def nodes(self) -> tuple[Node, ...]:
+        listed, free = await asyncio.to_thread(lambda: (ray.nodes(), ray_private.free_resources()))
+        return tuple(
+            Node(
+                id=node["NodeID"],
+                address=node["NodeManagerAddress"],
+                cpus=node["Resources"].get("CPU", 0),
+                gpus=node["Resources"].get("GPU", 0),
+                free_cpus=free[node["NodeID"]].get("CPU", 0),
+                free_gpus=free[node["NodeID"]].get("GPU", 0),
+            )
+            for node in listed
+            if node["Alive"] and node["NodeID"] in free
+        )
+
+    async def run_worker(self, order: StartWorker, invitation: Invitation) -> str:
+        actor: Any = (
+            ray.remote(Worker)
+            .options(
+                num_cpus=order.cpus,
+                num_gpus=order.gpus,
+                scheduling_strategy=ray_private.on_node_or_fail(order.node),
+            )
+            .remote()
+        )
+        running = asyncio.ensure_future(actor.run.remote(self._run, self._env, invitation))
+        self._workers[order.worker] = actor, running
+        try:
+            await running
+        except ray.exceptions.RayError as error:
+            return str(error).strip().rpartition("\n")[2].rstrip(".")
+        return "its actor ended"
+
+    async def stop_worker(self, worker: int) -> None:
+        if started := self._workers.pop(worker, None):
+            actor, running = started
+            await asyncio.wait([running], timeout=_STOP_GRACE)
+            ray.kill(actor)
+
+
+class Driver:
+    """Its worker actors are its own, so Ray ends them if it dies."""
+
+    def __init__(self) -> None:
+        self._loop: DriverLoop | None = None
+
+    async def start(self, submission: Submission) -> str | None:
+        """Returns why the job cannot start, if it cannot."""
+        spec = submission.spec
+        adopt_aws_settings(submission.env)
+        location = spec.storage or default_storage()
+        if not location.startswith("s3://"):
+            location = str(Path(location).expanduser())
+        try:
+            run = await asyncio.to_thread(
+                lambda: record.claim_run(job_storage(location, spec.name), spec, location)
+            )
+        except StorageError as error:
+            return f"The driver {error}. Check that it exists and that the head may use it, or give another --storage."
+        except ElasticError as error:
+            return str(error)
+        identity = DriverStatus(pid=os.getpid(), node=ray.get_runtime_context().get_node_id())
+        self._loop = DriverLoop(run, RayPool(run, submission.env), ray.util.get_node_ip_address(), identity)
+        self._running = asyncio.create_task(self._run(self._loop))
+        return None
+
+    async def poll(self, after: int) -> tuple[JobStatus, list[LogEntry]] | None:
+        """None until the job has started."""
+        return (self._loop.status(), self._loop.journal.after(after)) if self._loop else None
+
+    async def cancel(self) -> None:
+        if self._loop:
+            self._loop.cancel()
+
+    async def _run(self, loop: DriverLoop) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(ray.kill, ray.get_runtime_context().current_actor)
+            await loop.run()
+            await asyncio.sleep(_LINGER)

@@ -1,0 +1,218 @@
+"""Feeds events to the state machine and carries out its actions. It holds no policy, and needs no Ray."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+import traceback
+from collections.abc import Coroutine
+from typing import Any, Protocol
+
+from elastic_agent.checkpoint import catalog
+from elastic_agent.cluster import record
+from elastic_agent.cluster.channel import Channel, Invitation
+from elastic_agent.cluster.journal import Journal
+from elastic_agent.control import actions, events, machine, view
+from elastic_agent.control.state import State
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import StorageError
+from elastic_agent.protocol.manifest import Manifest
+from elastic_agent.protocol.spec import Run
+from elastic_agent.protocol.status import DriverStatus, JobStatus
+from elastic_agent.storage import run_storage
+
+_TICK = 0.05
+_NODE_POLL = 0.5
+_STORAGE_RETRY = 1.0
+
+
+class Pool(Protocol):
+    """Where workers run."""
+
+    async def nodes(self) -> tuple[events.Node, ...]: ...
+
+    async def run_worker(self, order: actions.StartWorker, invitation: Invitation) -> str:
+        """Returns why the worker ended."""
+
+    async def stop_worker(self, worker: int) -> None: ...
+
+
+class DriverLoop:
+    def __init__(self, run: Run, pool: Pool, host: str, identity: DriverStatus) -> None:
+        self._run, self._pool, self._identity = run, pool, identity
+        self._storage = run_storage(run)
+        self._state = State(run.spec)
+        self._channel = Channel(host, self._handle)
+        self.journal = Journal(self._storage, run)
+        self._manifests: asyncio.Queue[Manifest] = asyncio.Queue()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stopping: set[asyncio.Task[None]] = set()
+        self._decided = asyncio.Event()
+        self._committing = asyncio.Lock()
+        self._result: JobStatus | None = None
+        self._shown_step = 0
+
+    async def run(self) -> JobStatus:
+        await self._channel.open()
+        for duty in (self._tick(), self._poll_nodes(), self._commit(), self._narrate()):
+            self._spawn(duty)
+        keeping_record = self._spawn(self._keep_record())
+        await self._decided.wait()
+        self._channel.close()
+        await asyncio.gather(*self._stopping, keeping_record, return_exceptions=True)
+        async with self._committing:  # Lets the last pruning finish.
+            for task in self._tasks:
+                task.cancel()
+        self._show_progress()
+        self._result = await self._store_result()
+        return self._result
+
+    def cancel(self) -> None:
+        self._handle(events.CancelRequested())
+
+    def status(self) -> JobStatus:
+        """Shows the job as ended only once its workers are gone and its record is stored."""
+        status = self._result or self._view()
+        if status.ended and not self._result:
+            return status.model_copy(update={"state": "stopping", "reason": "Releasing the workers."})
+        return status
+
+    def _view(self) -> JobStatus:
+        known = {"driver": self._identity, "storage": self._run.storage, "updated": time.time()}
+        return view.status(self._state, time.monotonic()).model_copy(update=known)
+
+    def _handle(self, event: events.Event) -> None:
+        if isinstance(event, events.Received) and (worker := self._state.workers.get(event.worker)):
+            if isinstance(event.message, m.Output):
+                for line in event.message.lines:
+                    self.journal.add("output", line, worker.id, worker.script.rank, worker.script.generation)
+            elif isinstance(event.message, m.FilesStored):
+                self.journal.add_outputs(event.message.keys)
+        try:
+            for action in machine.decide(self._state, event, time.monotonic()):
+                self._act(action)
+        except Exception as error:
+            self._crash(error)
+        if self._state.outcome:
+            self._decided.set()
+
+    def _act(self, action: actions.Action) -> None:
+        match action:
+            case actions.StartWorker():
+                self._spawn(self._run_worker(action, self._channel.invite(action.worker)))
+            case actions.ReleaseWorker():
+                self._channel.drop(action.worker)
+                stopping = self._spawn(self._pool.stop_worker(action.worker))
+                self._stopping.add(stopping)
+                stopping.add_done_callback(self._stopping.discard)
+            case actions.Send():
+                self._channel.send(action.workers, action.message)
+            case actions.Commit():
+                self._manifests.put_nowait(action.manifest)
+            case actions.Record():
+                self.journal.add(action.topic, action.text, generation=self._state.generations.number)
+
+    def _spawn(self, duty: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._crash(error)
+
+        task = asyncio.create_task(duty)
+        self._tasks.add(task)
+        task.add_done_callback(done)
+        return task
+
+    def _crash(self, error: BaseException) -> None:
+        """A driver that limped on could hold its workers for ever."""
+        if not self._state.outcome:
+            self._state.outcome = (
+                "failed",
+                "The driver failed.\n" + "".join(traceback.format_exception(error)),
+            )
+        while self._state.workers:
+            self._act(actions.ReleaseWorker(self._state.workers.popitem()[0]))
+        self._state.generations.roster.clear()
+        self._decided.set()
+
+    async def _run_worker(self, order: actions.StartWorker, invitation: Invitation) -> None:
+        self._handle(events.WorkerGone(order.worker, await self._pool.run_worker(order, invitation)))
+
+    async def _tick(self) -> None:
+        while True:
+            self._handle(events.Tick())
+            await asyncio.sleep(_TICK)
+
+    async def _poll_nodes(self) -> None:
+        while True:
+            self._handle(events.NodesSeen(await self._pool.nodes()))
+            await asyncio.sleep(_NODE_POLL)
+
+    async def _commit(self) -> None:
+        while True:
+            manifest = await self._manifests.get()
+            while not await self._try_commit(manifest):
+                await asyncio.sleep(_STORAGE_RETRY)
+
+    async def _try_commit(self, manifest: Manifest) -> bool:
+        async with self._committing:
+            try:
+                # A resume from this checkpoint will not write those files again.
+                await self.journal.store_outputs()
+                await asyncio.to_thread(catalog.commit, self._storage, manifest)
+            except StorageError as error:
+                self._handle(events.CommitFailed(f"the driver {error}"))
+                return False
+            self._handle(events.Committed(manifest.checkpoint))
+            try:
+                await asyncio.to_thread(catalog.prune, self._storage)
+            except StorageError as error:
+                self.journal.add("warning", f"Old checkpoints stay until the next save: the driver {error}.")
+            return True
+
+    async def _keep_record(self) -> None:
+        while not self._decided.is_set():
+            # Checkpoints report storage trouble, and the next round makes up for this one.
+            with contextlib.suppress(StorageError):
+                await self.journal.store(self.status())
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._decided.wait(), record.STATUS_PERIOD)
+
+    async def _store_result(self) -> JobStatus:
+        result = self._view()
+        # Success promises that the outputs can be downloaded, so it is worth waiting for.
+        deadline = time.monotonic() + (self._run.spec.storage_timeout if result.state == "succeeded" else 0)
+        while True:
+            try:
+                await self.journal.store(result)
+                return result
+            except StorageError as error:
+                if time.monotonic() < deadline:
+                    await asyncio.sleep(_STORAGE_RETRY)
+                elif result.state == "succeeded":
+                    return result.model_copy(update={"state": "failed", "reason": f"The driver {error}."})
+                else:
+                    return result
+
+    async def _narrate(self) -> None:
+        began, shown_at, shown_reason = time.monotonic(), 0.0, None
+        while True:
+            await asyncio.sleep(0.5)
+            status, now = self._view(), time.monotonic()
+            reason = status.reason if status.state in ("starting", "waiting") else None
+            if reason and reason != shown_reason:
+                self.journal.add("info", reason)
+            shown_reason = reason
+            if now - shown_at >= min(30, max(1, (now - began) / 10)):  # Often at first, rarely overnight.
+                shown_at = now
+                self._show_progress()
+
+    def _show_progress(self) -> None:
+        state = self._state
+        if state.step != self._shown_step and state.reference:
+            self._shown_step = state.step
+            self.journal.add(
+                "progress",
+                m.Progress(step=state.step, metrics=state.metrics).describe(state.reference.total_steps),
+            )

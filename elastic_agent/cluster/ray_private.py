@@ -1,0 +1,30 @@
+"""Every use of a private Ray API. The cluster tests fail when an upgrade moves one."""
+
+from __future__ import annotations
+
+import json
+
+from ray._private import state
+from ray.experimental import internal_kv
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+HEAD_RESOURCE = "node:__internal_head__"
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id."""
+    free: dict[str, dict[str, float]] = state.available_resources_per_node()
+    return free
+
+
+def on_node_or_fail(node: str) -> NodeAffinitySchedulingStrategy:
+    """If another job took the node first, the actor fails instead of waiting for ever."""
+    return NodeAffinitySchedulingStrategy(node, soft=False, _fail_on_unavailable=True)
+
+
+def set_job_metadata(submission: str, key: str, value: str) -> None:
+    """The Jobs API has no call for this, yet it is the one thing that a client can read without starting a job."""
+    record = f"_ray_internal_job_info_{submission}".encode()
+    info = json.loads(internal_kv._internal_kv_get(record, namespace=b"job"))
+    info["metadata"][key] = value
+    internal_kv._internal_kv_put(record, json.dumps(info).encode(), namespace=b"job")

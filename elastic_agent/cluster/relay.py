@@ -1,0 +1,142 @@
+"""`python -m elastic_agent.cluster.relay TASK`: the Ray job that stands between a client and a driver.
+
+Clients have only the Jobs API. So this prints the job's log, keeps the job's status in its own metadata,
+and turns `stop` into a cancel. The driver does not depend on it.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from elastic_agent.cluster import download, driver, ray_private, record
+from elastic_agent.cluster.environment import SUBMISSION_VARIABLE, adopt_aws_settings
+from elastic_agent.cluster.relay_terms import ARCHIVE_PREFIX, MOST_RELAYED_BYTES, REFUSAL_KEY, STATUS_KEY
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.spec import Submission
+from elastic_agent.protocol.status import JobStatus, LogEntry
+from elastic_agent.storage import job_storage
+
+_POLL = 0.2
+_OLDEST_RAY = (2, 61)
+
+
+def main(task: str, relay_id: str) -> int:
+    stopping = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+    ray.init(address="auto", namespace=driver.NAMESPACE, log_to_driver=False, logging_level="ERROR")
+    signal.signal(signal.SIGTERM, lambda *_: stopping.set())  # ray.init installs a handler of its own.
+    submission = Submission.from_json(base64.b64decode(os.environ[SUBMISSION_VARIABLE]))
+    try:
+        if task in ("outputs", "checkpoint"):
+            return _send_archive(submission, task == "checkpoint")
+        actor = _start(submission) if task == "start" else _existing(submission.spec.name)
+        return _follow(actor, submission.spec.name, relay_id, stopping)
+    except ElasticError as error:
+        ray_private.set_job_metadata(relay_id, REFUSAL_KEY, str(error))
+        return 1
+
+
+def _start(submission: Submission) -> Any:
+    name = submission.spec.name
+    if tuple(map(int, version("ray").split(".")[:2])) < _OLDEST_RAY:
+        raise ElasticError(
+            f"The cluster has Ray {version('ray')}, and elastic-train needs {'.'.join(map(str, _OLDEST_RAY))} or newer."
+        )
+    if earlier := _existing(name):
+        _retire(earlier, name)
+    try:
+        actor: Any = (
+            ray.remote(driver.Driver)
+            .options(name=name, lifetime="detached", num_cpus=0, resources={ray_private.HEAD_RESOURCE: 0.001})
+            .remote()
+        )
+    except ValueError:
+        raise record.already_running(name) from None
+    try:
+        if refusal := ray.get(actor.start.remote(submission)):
+            raise ElasticError(refusal)
+    except BaseException:
+        ray.kill(actor)
+        raise
+    return actor
+
+
+def _existing(name: str) -> Any:
+    try:
+        return ray.get_actor(name)
+    except ValueError:
+        return None
+
+
+def _retire(actor: Any, name: str) -> None:
+    """Frees the name, if its driver only lingers after the end of its job."""
+    try:
+        update = ray.get(actor.poll.remote(0))
+    except ray.exceptions.RayActorError:
+        return
+    if not (update and update[0].ended):
+        raise record.already_running(name)
+    ray.kill(actor)
+    while _existing(name):
+        time.sleep(_POLL)
+
+
+def _follow(actor: Any, name: str, relay_id: str, stopping: threading.Event) -> int:
+    status, seen = JobStatus(name=name, state="starting"), 0
+    while not status.ended:
+        if actor and stopping.is_set():
+            actor.cancel.remote()
+        status, entries = _poll(actor, status, seen)
+        for entry in entries:
+            print(entry.to_json().decode())
+            seen = entry.number
+        sys.stdout.flush()
+        ray_private.set_job_metadata(relay_id, STATUS_KEY, status.to_json().decode())
+        time.sleep(_POLL * (not status.ended))
+    if actor:
+        ray.kill(actor)
+    return int(status.state != "succeeded")
+
+
+def _poll(actor: Any, last: JobStatus, seen: int) -> tuple[JobStatus, list[LogEntry]]:
+    if actor:
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            return ray.get(actor.poll.remote(seen)) or (last, [])
+    reason = (
+        f"The driver has died. Submit again with --name {last.name} to resume from the newest checkpoint."
+    )
+    return last.model_copy(update={"state": "failed", "workers": (), "world_size": 0, "reason": reason}), []
+
+
+def _send_archive(submission: Submission, checkpoint: bool) -> int:
+    assert submission.spec.storage
+    adopt_aws_settings(submission.env)
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, "files")).mkdir()
+        download.fetch(job_storage(submission.spec.storage, submission.spec.name), folder, checkpoint, print)
+        if sum(path.stat().st_size for path in folder.rglob("*")) > MOST_RELAYED_BYTES:
+            raise ElasticError(
+                f"At most {MOST_RELAYED_BYTES // 2**20} MB can be downloaded through the cluster. "
+                f"Run `elastic-train download --local --storage {submission.spec.storage}` where that can be read."
+            )
+        with open(shutil.make_archive(str(folder), "zip", folder), "rb") as archive:
+            while chunk := archive.read(2**18):
+                print(ARCHIVE_PREFIX + base64.b64encode(chunk).decode(), flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

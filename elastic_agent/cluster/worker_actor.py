@@ -1,0 +1,35 @@
+"""The worker actor: one per GPU, or per --cpus-per-worker."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+
+import ray
+
+from elastic_agent.cluster.channel import Invitation
+from elastic_agent.cluster.environment import SUBMISSION_VARIABLE, adopt_aws_settings
+from elastic_agent.cluster.worker_loop import Host, WorkerLoop
+from elastic_agent.protocol.spec import Run
+
+
+class Worker:
+    async def run(self, run: Run, env: dict[str, str], invitation: Invitation) -> None:
+        os.environ.pop(SUBMISSION_VARIABLE, None)
+        adopt_aws_settings(env)
+        gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU")
+        host = await asyncio.to_thread(
+            _inspect, ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None
+        )
+        await WorkerLoop(run, env, invitation, host).run()
+
+
+def _inspect(address: str, device: str | None) -> Host:
+    try:
+        # Imported here since the driver imports this module, and the head needs no torch.
+        from elastic_agent.cluster import script_process
+    except ImportError as error:
+        return Host(
+            address, device, problem=f"cannot import torch ({error}). Install torch on every worker node."
+        )
+    return Host(address, device, script_process.TORCH_VERSION, script_process.ScriptProcess)

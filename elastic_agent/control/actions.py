@@ -1,0 +1,46 @@
+"""What the driver can do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from elastic_agent.protocol.manifest import Manifest
+from elastic_agent.protocol.messages import Message
+from elastic_agent.protocol.status import Topic
+
+
+@dataclass(frozen=True)
+class StartWorker:
+    worker: int
+    node: str
+    cpus: float
+    gpus: int
+
+
+@dataclass(frozen=True)
+class ReleaseWorker:
+    """Close its connection and end its actor. Nothing that it says afterwards is heard."""
+
+    worker: int
+
+
+@dataclass(frozen=True)
+class Send:
+    workers: tuple[int, ...]
+    message: Message
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Store the manifest, retrying until that works, then prune."""
+
+    manifest: Manifest
+
+
+@dataclass(frozen=True)
+class Record:
+    topic: Topic
+    text: str
+
+
+Action = StartWorker | ReleaseWorker | Send | Commit | Record

@@ -1,0 +1,94 @@
+"""The end of the loop, of the scripts, and of a cancelled job."""
+
+from __future__ import annotations
+
+import signal
+
+from elastic_agent.control import faults, saving
+from elastic_agent.control.state import RUNNING_SCRIPT, Phase, Turn, Worker
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.manifest import CheckpointId
+
+CANCEL_DEADLINE = 120.0
+# A rank that left the loop alone may be on its way to report an exception, which says more.
+DIVERGENCE_GRACE = 10.0
+
+
+def note_ended(turn: Turn, worker: Worker, ended: m.Ended) -> None:
+    state = turn.state
+    worker.script.ended = ended
+    if ended.generation < state.generations.floor or _diverged(turn):
+        return
+    through = {w.id: e for w in state.members if (e := w.script.ended) and e.generation == ended.generation}
+    if len(through) < ended.world_size:
+        return
+    state.loop_over, state.step, state.saves.open = True, ended.step, None
+    turn.kill_scripts([other for other in state.in_phase(*RUNNING_SCRIPT) if other.id not in through])
+    if ended.saved:
+        state.final = ended.saved.checkpoint
+        saving.commit(turn, [each.saved for each in through.values() if each.saved])
+    else:
+        turn.send(state.members, m.Proceed())
+
+
+def note_committed(turn: Turn, checkpoint: CheckpointId) -> None:
+    if checkpoint == turn.state.final:
+        turn.state.final = None
+        turn.send(turn.state.members, m.Proceed())
+
+
+def note_exit(turn: Turn, worker: Worker, exited: m.Exited) -> None:
+    state = turn.state
+    if worker.phase is Phase.KILLING:
+        turn.move(worker, Phase.IDLE)
+    elif _diverged(turn) and (exited.code in (0, -signal.SIGABRT) or worker.script.failing):
+        # Ranks in different parts of the script meet in collectives that do not match, and gloo aborts.
+        _refuse_divergence(turn)
+    elif exited.code != 0:
+        faults.note_crash(turn, worker, exited)
+    elif state.loop_over or state.reference is None:
+        turn.move(worker, Phase.DONE)
+        if not state.in_phase(*RUNNING_SCRIPT):
+            turn.finish("succeeded")
+    else:
+        phase = worker.phase
+        turn.move(worker, Phase.IDLE)
+        faults.fail(turn, worker, "exited while its peers had steps to take", exited.detail, phase)
+
+
+def check(turn: Turn) -> None:
+    state = turn.state
+    if state.reference and not state.loop_over and (done := state.in_phase(Phase.DONE)):
+        faults.fail(turn, done[0], "exited while its peers had steps to take", "", Phase.MEMBER)
+    if _diverged(turn):
+        state.diverged_at = turn.now if state.diverged_at is None else state.diverged_at
+        broken = state.generations.broken
+        if (
+            turn.now - state.diverged_at > DIVERGENCE_GRACE
+            or any(worker.script.left and worker.script.ended for worker in state.members)
+            or (broken and turn.now - broken[0] > state.spec.heartbeat_timeout / 2)
+        ):
+            _refuse_divergence(turn)
+    else:
+        state.diverged_at = None
+    if state.cancelled_at is not None:
+        if not state.holders or (state.loop_over and state.final is None):
+            turn.finish("cancelled")
+        elif turn.now - state.cancelled_at > CANCEL_DEADLINE:
+            turn.finish("cancelled", f"No last checkpoint was saved within {CANCEL_DEADLINE:g} s.")
+
+
+def _diverged(turn: Turn) -> bool:
+    """Some rank has left the loop at a point that another has gone past."""
+    scripts = [worker.script for worker in turn.state.members]
+    left = [script.position for script in scripts if script.left]
+    return bool(left) and min(left) < max(script.position for script in scripts)
+
+
+def _refuse_divergence(turn: Turn) -> None:
+    leaver = min((w for w in turn.state.members if w.script.left), key=lambda worker: worker.script.position)
+    turn.finish(
+        "failed",
+        f"{leaver} left the steps loop at step {leaver.script.position[0]} while its peers went on. "
+        "Call job.stop() instead of `break`: all workers agree on that.",
+    )

@@ -1,0 +1,152 @@
+"""Losses and the script's own failures, which have separate budgets."""
+
+from __future__ import annotations
+
+import signal
+
+from elastic_agent.control import generations, placement
+from elastic_agent.control.state import RUNNING_SCRIPT, Phase, Turn, Worker
+from elastic_agent.protocol import messages as m
+
+REGROUP_DEADLINE = 120.0
+MOST_SETBACKS = 8
+# A tick this late means that the driver stalled, and the workers' silence proves nothing.
+LATE_TICK = 0.25
+
+
+def watch(turn: Turn) -> None:
+    state, timeout = turn.state, turn.state.spec.heartbeat_timeout
+    stalled = 0.0 if state.last_tick is None else turn.now - state.last_tick
+    state.last_tick = turn.now
+    for worker in list(state.workers.values()):
+        if stalled > LATE_TICK:
+            worker.heard = min(turn.now, worker.heard + stalled)
+        if worker.hello and turn.now - worker.heard > timeout:
+            lose_worker(turn, worker, f"no heartbeat for {timeout:g} s")
+    if (broken := state.generations.broken) and turn.now - broken[0] > timeout:
+        turn.record("warning", f"{broken[1]} No worker was lost, so the same ones regroup.")
+        _interrupt(turn)
+        _count_setback(turn, f"{broken[1]} Check that the nodes can reach each other on any TCP port.")
+    _restart_stragglers(turn)
+
+
+def lose_worker(turn: Turn, worker: Worker, cause: str) -> None:
+    state, phase = turn.state, worker.phase
+    state.suspect_nodes.add(worker.node.id)
+    if phase is Phase.REQUESTED:
+        turn.warn_once(f"A worker could not start on node {worker.node.address}: {cause}.")
+        state.barred_until[worker.node.id] = turn.now + placement.PAUSE_AFTER_FAILED_START
+    elif phase is not Phase.DONE:
+        turn.record("loss", f"Lost {worker} at step {state.step}: {cause}.")
+        state.setbacks = 0
+    turn.release(worker)
+    _after_script_lost(turn, phase)
+
+
+def note_broken(turn: Turn, broken: m.Broken) -> None:
+    """Usually the loss that explains it is reported a moment later."""
+    current = turn.state.generations
+    if broken.generation >= current.floor and current.broken is None:
+        current.broken = turn.now, broken.reason
+
+
+def note_failing(turn: Turn, worker: Worker, failing: m.Failing) -> None:
+    worker.script.failing = failing
+    if failing.broken is None:
+        fail(turn, worker, "raised an exception", failing.traceback)
+
+
+def restart_casualties(turn: Turn) -> None:
+    """Scripts that are out of the loop, so cannot regroup, when a loss reaches them. It is not their failure."""
+    floor = turn.state.generations.floor
+    for worker in turn.state.members:
+        script = worker.script
+        hit = (script.left and script.entered < floor) or (
+            script.failing and (script.failing.broken or 0) < floor
+        )
+        if hit and worker.phase is Phase.MEMBER:
+            turn.record("info", f"Restarting {worker}: the loss reached the script's own code.")
+            turn.kill_scripts([worker])
+            _after_script_lost(turn, Phase.MEMBER)
+
+
+def note_crash(turn: Turn, worker: Worker, exited: m.Exited) -> None:
+    phase = worker.phase
+    turn.move(worker, Phase.IDLE)
+    if worker.script.failing:
+        fail(turn, worker, "raised an exception", worker.script.failing.traceback, phase)
+    elif -exited.code in (signal.SIGKILL, signal.SIGTERM):
+        # A node that goes down may take the script a moment before its worker.
+        name = signal.Signals(-exited.code).name
+        turn.record("loss", f"Lost the script of {worker} at step {turn.state.step}: it got {name}.")
+        _after_script_lost(turn, phase)
+        _count_setback(
+            turn, f"The script keeps getting {name}, which often means that its node is out of memory."
+        )
+    else:
+        how = f"exited with code {exited.code}" if exited.code >= 0 else f"died of signal {-exited.code}"
+        fail(turn, worker, how, exited.detail, phase)
+
+
+def fail(turn: Turn, worker: Worker, how: str, detail: str, phase: Phase | None = None) -> None:
+    state, allowed = turn.state, turn.state.spec.max_failures
+    state.failures += 1
+    if state.failures > allowed:
+        turn.finish("failed", f"{worker} {how}, and --max-failures is {allowed}.\n{detail}".rstrip())
+        return
+    summary = detail.strip().rpartition("\n")[2]
+    turn.record("failure", f"{worker} {how}. Retry {state.failures} of {allowed}. {summary}".rstrip())
+    if state.members and (phase or worker.phase) is not Phase.MEMBER:
+        turn.kill_scripts(state.in_phase(Phase.SETTING_UP))  # They would fail alike, and count again.
+    else:
+        state.retrying = True
+        restart_all(turn)
+
+
+def restart_all(turn: Turn) -> None:
+    """The one fallback: every script starts again, from the newest checkpoint."""
+    state = turn.state
+    turn.kill_scripts(state.in_phase(*RUNNING_SCRIPT))
+    for worker in state.in_phase(Phase.DONE):
+        turn.move(worker, Phase.IDLE)
+    generations.end_generation(turn)
+    state.restarts += 1
+    state.loop_over, state.final = False, None
+
+
+def _after_script_lost(turn: Turn, phase: Phase) -> None:
+    state = turn.state
+    if phase is Phase.MEMBER:
+        _interrupt(turn)
+    elif phase in RUNNING_SCRIPT and (not state.elastic or state.in_phase(Phase.DONE)):
+        restart_all(turn)
+
+
+def _interrupt(turn: Turn) -> None:
+    state = turn.state
+    if state.loop_over:
+        # The lost rank's part of that code is undone, and the others have skipped it.
+        turn.record("info", "The code after the loop runs again on every worker.")
+        restart_all(turn)
+    else:
+        turn.kill_scripts([worker for worker in state.members if worker.script.left])
+        generations.end_generation(turn)
+
+
+def _count_setback(turn: Turn, reason: str) -> None:
+    turn.state.setbacks += 1
+    if turn.state.setbacks > MOST_SETBACKS * max(1, len(turn.state.workers)):
+        turn.finish("failed", f"The job is not getting past step {turn.state.furthest_step}. {reason}")
+
+
+def _restart_stragglers(turn: Turn) -> None:
+    state, current = turn.state, turn.state.generations
+    # A planned generation has no deadline: it begins whenever the step ends.
+    if current.number != current.floor or state.loop_over or turn.now - current.ordered_at < REGROUP_DEADLINE:
+        return
+    late = [worker for worker in state.members if worker.script.arrived < current.number]
+    if late and any(worker not in late for worker in state.holders):
+        for worker in late:
+            turn.record("warning", f"Restarting {worker}: it did not regroup within {REGROUP_DEADLINE:g} s.")
+        turn.kill_scripts(late)
+        _interrupt(turn)

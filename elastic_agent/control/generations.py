@@ -1,0 +1,123 @@
+"""Who trains together, and when that changes."""
+
+from __future__ import annotations
+
+import math
+
+from elastic_agent.control import placement
+from elastic_agent.control.state import Phase, State, Turn, Worker
+from elastic_agent.protocol import messages as m
+
+# How long a ready worker waits for others that are still starting, so that they cause one resize.
+GATHER_AT_START = 5.0
+GATHER_WHILE_TRAINING = 10.0
+# A retry at a smaller world size could step around the rank that failed.
+GATHER_FOR_RETRY = 120.0
+
+
+def accept_ready(turn: Turn, worker: Worker, ready: m.Ready) -> None:
+    state = turn.state
+    if state.reference is None:
+        state.reference = ready
+        if state.spec.min_workers > state.most_workers:
+            turn.warn_once(
+                f"A step has {state.most_workers} micro-batches, so the job uses that many workers "
+                f"and not {state.spec.min_workers}. A smaller micro_batch would make room for more."
+            )
+    if ready.data is None:
+        turn.warn_once(
+            "The dataset gives other values each time a sample is read, so a preemption will change the model. "
+            "Draw its random numbers from torch's, NumPy's or Python's global generator."
+        )
+    if difference := _difference(ready, state.reference):
+        reason = f"{worker} is refused, since its data differs from its peers': {difference}."
+        if state.has_trained:
+            placement.bar(turn, worker, reason, math.inf)
+        else:
+            turn.finish("failed", f"{reason} Give every node the same data.")
+        return
+    turn.move(worker, Phase.READY)
+
+
+def note_entry(turn: Turn, worker: Worker, entered: m.Entered) -> None:
+    state, generations = turn.state, turn.state.generations
+    worker.script.entered = entered.generation
+    if entered.source in ("checkpoint", "set-up"):
+        if entered.source == "checkpoint":
+            turn.record("resume", f"Resumed from the checkpoint at step {entered.step}.")
+            state.saves.step, state.saves.failing = entered.step, None
+        elif state.step:
+            turn.record("resume", "Started again from step 0: there was no checkpoint yet.")
+        state.step, state.metrics = entered.step, {}
+        state.furthest_step = max(state.furthest_step, entered.step)
+    if generations.live and settled(state) and generations.announced[0] != generations.number:
+        before, size = generations.announced[1], len(generations.roster)
+        change = f"{before} -> {size}" if before not in (0, size) else size
+        turn.record("resize", f"World size {change} at step {entered.step}.")
+        generations.announced = generations.number, size
+
+
+def settled(state: State) -> bool:
+    return all(worker.script.entered == state.generations.number for worker in state.members)
+
+
+def end_generation(turn: Turn) -> None:
+    state = turn.state
+    state.generations.floor = state.generations.number + 1
+    state.generations.broken = None
+    if state.saves.open:  # Its shards may never all arrive.
+        state.saves.open, state.saves.due = None, turn.now
+
+
+def form_generation(turn: Turn) -> None:
+    state, generations = turn.state, turn.state.generations
+    members, ready = state.members, state.in_phase(Phase.READY)
+    if state.loop_over or any(worker.script.left for worker in members):
+        return
+    if generations.live:
+        if ready and settled(state) and not _gathering(turn, ready, GATHER_WHILE_TRAINING):
+            _order(turn, members + ready, planned=True)
+    elif len(members) >= state.fewest_workers or (state.holders and state.cancelled_at is not None):
+        # Newcomers would make the survivors wait for a state transfer, so they come in the next one.
+        _order(turn, members, planned=False)
+    elif len(members + ready) >= state.fewest_workers:
+        if members or not _gathering(turn, ready, GATHER_FOR_RETRY if state.retrying else GATHER_AT_START):
+            _order(turn, members + ready, planned=False)
+    elif members and not generations.suspended:
+        generations.suspended = True
+        turn.send(members, m.Suspend())
+
+
+def _gathering(turn: Turn, ready: list[Worker], patience: float) -> bool:
+    state = turn.state
+    coming = state.in_phase(Phase.REQUESTED, Phase.IDLE, Phase.SETTING_UP, Phase.KILLING)
+    expected = any(worker.hello or worker.node.id not in state.suspect_nodes for worker in coming)
+    return expected and turn.now - min(worker.since for worker in ready) < patience
+
+
+def _order(turn: Turn, roster: list[Worker], planned: bool) -> None:
+    generations = turn.state.generations
+    generations.number += 1
+    generations.roster = [worker.id for worker in roster]
+    generations.ordered_at, generations.suspended = turn.now, False
+    turn.state.retrying = False
+    for rank, worker in enumerate(roster):
+        turn.move(worker, Phase.MEMBER)
+        worker.script.rank, worker.script.generation = rank, generations.number
+        turn.send(
+            [worker],
+            m.Generation(number=generations.number, rank=rank, world_size=len(roster), planned=planned),
+        )
+
+
+def _difference(ready: m.Ready, reference: m.Ready) -> str | None:
+    if ready.total_steps != reference.total_steps and ready.plan == reference.plan:
+        return f"it would take {ready.total_steps} steps, not {reference.total_steps}"
+    if (
+        ready.plan == reference.plan
+        and ready.data
+        and reference.data
+        and not ready.data.matches(reference.data)
+    ):
+        return "the samples have other values"
+    return ready.plan.difference(reference.plan)

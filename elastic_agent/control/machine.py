@@ -1,0 +1,114 @@
+"""The driver's state machine. The same events at the same times always give the same actions."""
+
+from __future__ import annotations
+
+from elastic_agent.control import ending, events, faults, generations, launching, placement, saving
+from elastic_agent.control.actions import Action
+from elastic_agent.control.state import RUNNING_SCRIPT, Phase, State, Turn, Worker
+from elastic_agent.protocol import messages as m
+
+# After each event, in this order, each moves the job toward what it should be.
+_POLICIES = (
+    faults.restart_casualties,
+    ending.check,
+    placement.place_workers,
+    launching.launch_scripts,
+    generations.form_generation,
+    saving.request_saves,
+)
+# Frequent, and the next tick sees to whatever follows from them.
+_ROUTINE = (m.Beat, m.Post, m.Progress, m.Arrived, m.Output)
+
+
+def decide(state: State, event: events.Event, now: float) -> list[Action]:
+    """Advances `state`. The job is over once `state.outcome` is set."""
+    turn = Turn(state, now)
+    if state.outcome is None:
+        _learn(turn, event)
+    if not (isinstance(event, events.Received) and isinstance(event.message, _ROUTINE)):
+        for policy in _POLICIES:
+            if state.outcome is None:
+                policy(turn)
+    return turn.actions
+
+
+def _learn(turn: Turn, event: events.Event) -> None:
+    state = turn.state
+    match event:
+        case events.Tick():
+            faults.watch(turn)
+        case events.NodesSeen():
+            state.nodes = {node.id: node for node in event.nodes}
+            state.suspect_nodes &= state.nodes.keys()
+        # Whatever a dropped worker says or does is ignored.
+        case events.Received() if event.worker in state.workers:
+            _hear_worker(turn, state.workers[event.worker], event.message)
+        case events.WorkerGone() if event.worker in state.workers:
+            faults.lose_worker(turn, state.workers[event.worker], event.cause)
+        case events.Committed():
+            saving.note_committed(turn, event.checkpoint)
+            ending.note_committed(turn, event.checkpoint)
+        case events.CommitFailed():
+            saving.note_storage_failure(turn, event.reason)
+        case events.CancelRequested() if state.cancelled_at is None:
+            state.cancelled_at = turn.now
+
+
+def _hear_worker(turn: Turn, worker: Worker, message: m.Message) -> None:
+    match message:
+        case m.Hello() if worker.phase is Phase.REQUESTED:
+            worker.heard = turn.now
+            placement.greet(turn, worker, message)
+        case m.Beat():
+            worker.heard, worker.script.pid = turn.now, message.script_pid
+        case m.Exited() if worker.phase in (*RUNNING_SCRIPT, Phase.KILLING):
+            assert worker.hello
+            worker.hello = worker.hello.model_copy(update={"free_port": message.free_port})
+            ending.note_exit(turn, worker, message)
+        case m.StorageFailed():
+            saving.note_storage_failure(turn, f"{worker} {message.reason}")
+        case m.FilesStored() if turn.state.loop_over and turn.state.final is None:
+            turn.state.saves.failing = None  # No checkpoint is left to show that storage is back.
+        case m.ShardSaved():
+            saving.collect_shard(turn, message)
+        case _ if worker.phase in RUNNING_SCRIPT:
+            _hear_script(turn, worker, message)
+
+
+def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
+    state, script = turn.state, worker.script
+    match message:
+        case m.Initialized():
+            state.elastic = True
+        case m.Ready():
+            generations.accept_ready(turn, worker, message)
+        case m.Post() if message.generation >= state.generations.floor:
+            turn.send(state.members, message)
+        case m.Arrived():
+            script.arrived = message.generation
+        case m.Entered():
+            generations.note_entry(turn, worker, message)
+        case m.Broken():
+            faults.note_broken(turn, message)
+        case m.Progress():
+            _note_progress(state, worker, message)
+        case m.Left():
+            script.left, script.position = True, (message.step, message.started)
+        case m.Ended():
+            ending.note_ended(turn, worker, message)
+        case m.Failing():
+            faults.note_failing(turn, worker, message)
+        case m.Refused():
+            turn.finish("failed", message.reason)
+        case m.Remark():
+            turn.record("warning", f"{worker}: {message.text}")
+
+
+def _note_progress(state: State, worker: Worker, progress: m.Progress) -> None:
+    if not worker.script.left:
+        worker.script.position = progress.step, progress.started
+    if progress.step >= state.step:
+        state.step = progress.step
+        state.metrics.update(progress.metrics)
+    if progress.step > state.furthest_step:
+        state.furthest_step, state.setbacks = progress.step, 0

@@ -1,0 +1,191 @@
+"""Everything that the driver knows about its job."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+
+from elastic_agent.control.actions import Action, Record, ReleaseWorker, Send
+from elastic_agent.control.events import Node
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.spec import JobSpec
+from elastic_agent.protocol.status import Outcome, Topic
+
+
+class Phase(Enum):
+    REQUESTED = "starting"
+    IDLE = "idle"
+    SETTING_UP = "setting up"
+    READY = "ready"
+    MEMBER = "training"
+    KILLING = "restarting"
+    DONE = "done"
+
+
+RUNNING_SCRIPT = (Phase.SETTING_UP, Phase.READY, Phase.MEMBER)
+
+
+@dataclass
+class Script:
+    """One process of the script. A restart makes a new one."""
+
+    pid: int | None = None
+    rank: int | None = None
+    generation: int | None = None
+    arrived: int = 0
+    entered: int = 0
+    position: tuple[int, bool] = (0, False)
+    left: bool = False
+    ended: m.Ended | None = None
+    failing: m.Failing | None = None
+    save_request: int = 0
+
+
+@dataclass
+class Worker:
+    id: int
+    node: Node
+    cpus: float
+    since: float  # When it entered its phase.
+    phase: Phase = Phase.REQUESTED
+    heard: float = 0.0
+    hello: m.Hello | None = None
+    script: Script = field(default_factory=Script)
+
+    def __str__(self) -> str:
+        rank = "" if self.script.rank is None else f"rank {self.script.rank}, "
+        return f"worker {self.id} ({rank}node {self.node.address})"
+
+
+@dataclass
+class Generations:
+    number: int = 0
+    # Generations below this were ended by a loss. Above `number`, there is no live one.
+    floor: int = 1
+    roster: list[int] = field(default_factory=list)
+    ordered_at: float = 0.0
+    announced: tuple[int, int] = (0, 0)  # The last generation that all members entered, and its size.
+    broken: tuple[float, str] | None = None  # A failed collective that no loss has explained yet.
+    suspended: bool = False
+
+    @property
+    def live(self) -> bool:
+        return self.number >= self.floor
+
+
+@dataclass
+class Saves:
+    requests: int = 0
+    open: m.Save | None = None
+    asked_at: float = 0.0
+    due: float | None = None
+    duration: float = 0.0
+    shards: dict[tuple[CheckpointId, int], dict[int, m.ShardSaved]] = field(default_factory=dict)
+    committing: dict[CheckpointId, int] = field(default_factory=dict)  # With the request that each answers.
+    newest: CheckpointId | None = None
+    step: int | None = None
+    committed_at: float | None = None
+    failing: tuple[float, str] | None = None
+
+
+@dataclass
+class State:
+    spec: JobSpec
+    nodes: dict[str, Node] = field(default_factory=dict)
+    workers: dict[int, Worker] = field(default_factory=dict)
+    generations: Generations = field(default_factory=Generations)
+    saves: Saves = field(default_factory=Saves)
+    last_worker: int = 0
+    gpus_per_worker: int | None = None
+    suspect_nodes: set[str] = field(default_factory=set)
+    barred_until: dict[str, float] = field(default_factory=dict)
+    last_tick: float | None = None
+    elastic: bool = False  # The script calls init().
+    reference: m.Ready | None = None
+    step: int = 0
+    furthest_step: int = 0
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    failures: int = 0
+    retrying: bool = False
+    restarts: int = 0
+    setbacks: int = 0  # Unexplained interruptions since the job last got further than before.
+    diverged_at: float | None = None
+    final: CheckpointId | None = None  # Being committed while the scripts wait.
+    loop_over: bool = False
+    cancelled_at: float | None = None
+    warnings: set[str] = field(default_factory=set)
+    outcome: tuple[Outcome, str | None] | None = None
+
+    def in_phase(self, *phases: Phase) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.phase in phases]
+
+    @property
+    def members(self) -> list[Worker]:
+        """In rank order."""
+        return [self.workers[worker] for worker in self.generations.roster]
+
+    @property
+    def holders(self) -> list[Worker]:
+        return [worker for worker in self.members if worker.script.entered]
+
+    @property
+    def has_trained(self) -> bool:
+        return self.generations.number > 0
+
+    @property
+    def most_workers(self) -> float:
+        useful = self.reference.plan.most_micro_batches if self.reference else float("inf")
+        return min(self.spec.max_workers or useful, useful)
+
+    @property
+    def fewest_workers(self) -> int:
+        return int(min(self.spec.min_workers, self.most_workers))
+
+
+@dataclass
+class Turn:
+    """The handling of one event."""
+
+    state: State
+    now: float
+    actions: list[Action] = field(default_factory=list)
+
+    def send(self, workers: Iterable[Worker], message: m.Message) -> None:
+        if ids := tuple(worker.id for worker in workers):
+            self.actions.append(Send(ids, message))
+
+    def record(self, topic: Topic, text: str) -> None:
+        self.actions.append(Record(topic, _sentence(text)))
+
+    def warn_once(self, text: str) -> None:
+        if text not in self.state.warnings:
+            self.state.warnings.add(text)
+            self.record("warning", text)
+
+    def move(self, worker: Worker, phase: Phase) -> None:
+        worker.phase, worker.since = phase, self.now
+        if phase is not Phase.MEMBER and worker.id in self.state.generations.roster:
+            self.state.generations.roster.remove(worker.id)
+
+    def kill_scripts(self, workers: list[Worker]) -> None:
+        self.send(workers, m.Kill())
+        for worker in workers:
+            self.move(worker, Phase.KILLING)
+
+    def release(self, worker: Worker) -> None:
+        self.move(worker, Phase.DONE)
+        del self.state.workers[worker.id]
+        self.actions.append(ReleaseWorker(worker.id))
+
+    def finish(self, outcome: Outcome, reason: str | None = None) -> None:
+        """Every way out of a job comes through here, and so releases its workers."""
+        if self.state.outcome is None:
+            self.state.outcome = outcome, reason and _sentence(reason)
+            for worker in list(self.state.workers.values()):
+                self.release(worker)
+
+
+def _sentence(text: str) -> str:
+    return text[0].upper() + text[1:]

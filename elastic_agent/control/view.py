@@ -1,0 +1,73 @@
+"""The driver's state as users see it."""
+
+from __future__ import annotations
+
+from elastic_agent.control import placement
+from elastic_agent.control.state import Phase, State
+from elastic_agent.protocol.status import JobState, JobStatus, WorkerStatus
+
+
+def status(state: State, now: float) -> JobStatus:
+    job_state, reason = _condition(state)
+    saved_at = state.saves.committed_at
+    workers = tuple(
+        WorkerStatus(
+            id=worker.id,
+            state="joining"
+            if worker.phase is Phase.MEMBER and not worker.script.entered
+            else worker.phase.value,
+            rank=worker.script.rank if worker.phase is Phase.MEMBER else None,
+            node=worker.node.id,
+            address=worker.node.address,
+            pid=worker.script.pid,
+            actor_pid=worker.hello.pid if worker.hello else None,
+        )
+        for worker in state.members + [w for w in state.workers.values() if w.phase is not Phase.MEMBER]
+    )
+    return JobStatus(
+        name=state.spec.name,
+        state=job_state,
+        reason=reason,
+        step=state.step,
+        total_steps=state.reference.total_steps if state.reference else None,
+        world_size=len(state.holders),
+        generation=state.generations.number,
+        failures=state.failures,
+        workers=workers,
+        checkpoint_step=state.saves.step,
+        checkpoint_age=None if saved_at is None else round(now - saved_at, 1),
+        metrics=state.metrics,
+    )
+
+
+def _condition(state: State) -> tuple[JobState, str | None]:
+    if state.outcome:
+        return state.outcome
+    storage_trouble = state.saves.failing and f"Storage is failing: {state.saves.failing[1]}."
+    if state.cancelled_at is not None:
+        return "stopping", storage_trouble or "Saving a last checkpoint."
+    if state.loop_over or state.in_phase(Phase.DONE) or (state.generations.live and state.holders):
+        return "running", storage_trouble
+    placed = [w for w in state.workers.values() if w.hello or w.node.id not in state.suspect_nodes]
+    if state.holders:
+        kept = f" Step {state.step} is kept in memory."
+    else:
+        kept = (
+            ""
+            if state.saves.step is None
+            else f" It will resume from the checkpoint at step {state.saves.step}."
+        )
+    if len(placed) < state.fewest_workers:
+        cpus, gpus = placement.worker_shape(state)
+        room = "a free GPU" if gpus else f"{cpus:g} free CPU{'s' * (cpus != 1)}"
+        return (
+            "waiting",
+            f"Waiting for a node with {room}: the job has {len(placed)} of {state.fewest_workers} workers.{kept}",
+        )
+    if state.generations.live:
+        doing = "Loading the job's state."
+    elif state.in_phase(Phase.SETTING_UP):
+        doing = "Waiting for the script's set-up."
+    else:
+        doing = "Waiting for workers to start."
+    return "waiting" if state.generations.announced[0] else "starting", storage_trouble or doing + kept

@@ -1,0 +1,35 @@
+"""Errors whose message is meant for the user."""
+
+
+class ElasticError(Exception):
+    """Names a cause and the next move. Running the script again would not help."""
+
+
+class UsageError(ElasticError):
+    """The script uses the training API in a way that could not survive a resize."""
+
+
+UNEQUAL_STATE = (
+    "The tracked state holds different tensors on different workers. "
+    "Change tracked objects alike on every rank, and only outside the inner loop."
+)
+
+
+class StorageError(ElasticError):
+    """Storage refused a request or could not be reached."""
+
+
+class MissingKey(StorageError):
+    """Nothing is stored under the key."""
+
+
+class KeyExists(StorageError):
+    """A write that must not replace anything found the key taken."""
+
+
+class DamagedCheckpoint(ElasticError):
+    """A checkpoint is incomplete or fails its checksums, so an older one is tried."""
+
+
+class PeerLost(RuntimeError):
+    """A collective cannot finish because its process group has been abandoned."""

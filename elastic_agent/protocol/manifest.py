@@ -1,0 +1,75 @@
+"""The description of a checkpoint. See docs/checkpoints.md."""
+
+from __future__ import annotations
+
+import re
+import zlib
+
+from elastic_agent.protocol.frozen import Frozen, Stored
+
+
+class CheckpointId(Frozen):
+    """Unique to one attempt at saving, so that a dropped worker cannot write over a live one."""
+
+    run: int
+    generation: int
+    step: int
+    final: bool = False
+
+    @property
+    def order(self) -> tuple[int, int, int, bool]:
+        # Not the step first: after a fall back to an older checkpoint, newer ones have lower steps.
+        return self.run, self.generation, self.step, self.final
+
+    @property
+    def folder(self) -> str:
+        return f"step-{self.step:09d}-run{self.run}-gen{self.generation}" + "-final" * self.final
+
+    @classmethod
+    def from_folder(cls, folder: str) -> CheckpointId | None:
+        if not (match := re.fullmatch(r"step-(\d+)-run(\d+)-gen(\d+)(-final)?", folder)):
+            return None
+        return cls(step=int(match[1]), run=int(match[2]), generation=int(match[3]), final=bool(match[4]))
+
+
+class Piece(Frozen):
+    """Consecutive rows of one tensor, and where their `torch.save` bytes lie in the shard."""
+
+    tensor: int
+    first_row: int
+    rows: int
+    offset: int
+    length: int
+
+
+class Shard(Frozen):
+    file: str
+    size: int
+    sha256: str
+    pieces: tuple[Piece, ...]
+
+
+class TensorEntry(Frozen):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    on_gpu: bool = False
+
+
+class Layout(Frozen):
+    """A state without its tensors' values. `tree` is JSON whose leaves index `tensors`."""
+
+    tree: str
+    tensors: tuple[TensorEntry, ...]
+
+    @property
+    def digest(self) -> int:
+        """Equal on ranks whose shares fit together."""
+        return zlib.crc32(repr([(entry.name, entry.dtype, entry.shape) for entry in self.tensors]).encode())
+
+
+class Manifest(Stored):
+    checkpoint: CheckpointId
+    layout: Layout
+    shards: tuple[Shard, ...]
+    sha256: str = ""

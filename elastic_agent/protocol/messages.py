@@ -1,0 +1,209 @@
+"""The control channel: one JSON object a line, between script, worker and driver."""
+
+from __future__ import annotations
+
+import json
+from typing import Literal
+
+from elastic_agent.protocol.batches import BatchPlan, DataDigest
+from elastic_agent.protocol.frozen import Frozen
+from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
+
+# Rank 0's report of a checkpoint holds all tracked state that is not a tensor.
+MAX_MESSAGE_BYTES = 256 * 2**20
+
+
+class Message(Frozen):
+    def encode(self) -> bytes:
+        return b'["%s",%s]\n' % (type(self).__name__.encode(), self.to_json())
+
+
+# From a worker to the driver.
+
+
+class Hello(Message):
+    worker: int
+    pid: int
+    torch: str = ""
+    device: str | None = None
+    free_port: int = 0
+    problem: str | None = None
+
+
+class Beat(Message):
+    script_pid: int | None = None
+
+
+class Output(Message):
+    lines: tuple[str, ...]
+
+
+class FilesStored(Message):
+    """Storage keys of files from `job.output_dir`, by their path in it."""
+
+    keys: dict[str, str]
+
+
+class Exited(Message):
+    """`detail` is the error file's traceback, or else the last lines of output."""
+
+    code: int
+    detail: str = ""
+    free_port: int = 0
+
+
+# From a script to the driver, through its worker.
+
+
+class Initialized(Message):
+    """The script called `init()`."""
+
+
+class Ready(Message):
+    """Set-up is over and the process is warm."""
+
+    plan: BatchPlan
+    data: DataDigest | None
+    total_steps: int
+
+
+class Arrived(Message):
+    """The training loop is waiting for its peers in this generation."""
+
+    generation: int
+
+
+class Entered(Message):
+    """The script holds the job's state and trains in this generation."""
+
+    generation: int
+    step: int
+    source: Literal["kept", "peer", "checkpoint", "set-up"]
+
+
+class Broken(Message):
+    """A collective failed."""
+
+    generation: int
+    reason: str
+
+
+class Progress(Message):
+    """`step` steps are finished, and the next one's inner loop has or has not started."""
+
+    step: int
+    started: bool = False
+    metrics: dict[str, float | None] = {}  # noqa: RUF012 (pydantic copies defaults)
+
+    def describe(self, total: int | None = None) -> str:
+        values = (
+            f"{name} {'not finite' if value is None else f'{value:.5g}'}"
+            for name, value in self.metrics.items()
+        )
+        return "  ".join([f"step {self.step}" + (f"/{total}" if total else ""), *values])
+
+
+class ShardSaved(Message):
+    checkpoint: CheckpointId
+    request: int
+    rank: int
+    world_size: int
+    shard: Shard
+    layout_digest: int
+    layout: Layout | None
+
+
+class StorageFailed(Message):
+    reason: str
+
+
+class OutputsChanged(Message):
+    """Asks the worker to store what is new in `job.output_dir`."""
+
+
+class Left(Message):
+    """The script left the steps loop early, by `break` or by an exception: it cannot tell which."""
+
+    step: int
+    started: bool
+
+
+class Ended(Message):
+    """The loop is over. `saved` is None if the final checkpoint is the one that was just loaded."""
+
+    generation: int
+    world_size: int
+    step: int
+    saved: ShardSaved | None
+
+
+class Failing(Message):
+    """The script is ending with an exception, perhaps only because the group in `broken` failed under it."""
+
+    traceback: str
+    broken: int | None
+
+
+class Refused(Message):
+    """The script is about to exit with an error that a retry cannot mend."""
+
+    reason: str
+
+
+class Remark(Message):
+    text: str
+
+
+# Between the scripts of one generation, through the driver.
+
+
+class Post(Message):
+    """An entry in the generation's rendezvous store. The value is hexadecimal."""
+
+    generation: int
+    key: str
+    value: str
+
+
+# From the driver to a worker.
+
+
+class Launch(Message):
+    env: dict[str, str]
+
+
+class Kill(Message):
+    """End the script's process. The worker stays."""
+
+
+# From the driver to a script, through its worker.
+
+
+class Generation(Message):
+    """A planned generation begins at an agreed step boundary; any other ends the old one at once."""
+
+    number: int
+    rank: int
+    world_size: int
+    planned: bool
+
+
+class Suspend(Message):
+    """The generation is over, and too few workers are left for another."""
+
+
+class Save(Message):
+    request: int
+    halt: bool
+
+
+class Proceed(Message):
+    """The final checkpoint is committed, so the code after the loop may run."""
+
+
+_KINDS = {kind.__name__: kind for kind in Message.__subclasses__()}
+
+
+def decode(line: bytes) -> Message:
+    kind, fields = json.loads(line)
+    return _KINDS[kind].model_validate(fields)

@@ -1,0 +1,65 @@
+"""What the user asked for."""
+
+from __future__ import annotations
+
+import re
+
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.frozen import Frozen, Stored
+
+
+def check_name(name: str) -> str:
+    """Names become storage keys and file names, so the alphabet is small."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", name):
+        raise ElasticError(
+            f"{name!r} is not a job name. Use up to 63 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit."
+        )
+    return name
+
+
+class JobSpec(Frozen):
+    """Times are in seconds. None leaves the choice to the driver."""
+
+    name: str
+    script: str
+    args: tuple[str, ...] = ()
+    storage: str | None = None
+    min_workers: int = 1
+    max_workers: int | None = None
+    gpus_per_worker: int | None = None
+    cpus_per_worker: int | None = None
+    checkpoint_every: float | None = None
+    heartbeat_timeout: float = 3.0
+    storage_timeout: float = 3600.0
+    max_failures: int = 2
+    client_torch: str | None = None
+
+
+class Submission(Frozen):
+    """`env` may hold secrets, so it is kept apart from the spec, which is stored."""
+
+    spec: JobSpec
+    env: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
+
+
+class Run(Stored):
+    """One submission of a job. Resuming a job starts its next run."""
+
+    spec: JobSpec
+    storage: str
+    number: int
+    id: str
+
+
+class ScriptSetup(Frozen):
+    """What a worker tells its script's process, through the environment."""
+
+    run: Run
+    socket: str
+    address: str
+    output_dir: str
+    gpu: bool
+
+
+SETUP_VARIABLE = "ELASTIC_TRAIN_SETUP"

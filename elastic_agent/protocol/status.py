@@ -1,0 +1,62 @@
+"""What a job shows to people."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from elastic_agent.protocol.frozen import Frozen, Stored
+
+Outcome = Literal["succeeded", "failed", "cancelled"]
+JobState = Literal["starting", "running", "waiting", "stopping", "succeeded", "failed", "cancelled"]
+Topic = Literal["output", "progress", "info", "loss", "resize", "resume", "checkpoint", "failure", "warning"]
+
+
+class WorkerStatus(Frozen):
+    id: int
+    state: str
+    rank: int | None
+    node: str
+    address: str
+    pid: int | None
+    actor_pid: int | None
+
+
+class DriverStatus(Frozen):
+    pid: int
+    node: str
+
+
+class JobStatus(Stored):
+    name: str
+    state: JobState
+    reason: str | None = None
+    step: int = 0
+    total_steps: int | None = None
+    world_size: int = 0
+    generation: int = 0
+    failures: int = 0
+    workers: tuple[WorkerStatus, ...] = ()
+    driver: DriverStatus | None = None
+    storage: str | None = None
+    checkpoint_step: int | None = None
+    checkpoint_age: float | None = None
+    # None stands for NaN and infinity, which JSON lacks.
+    metrics: dict[str, float | None] = {}  # noqa: RUF012 (pydantic copies defaults)
+    updated: float = 0.0
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ("succeeded", "failed", "cancelled")
+
+
+class LogEntry(Stored):
+    """A line that a script printed, or something that happened to the job."""
+
+    run: int
+    number: int
+    time: float
+    topic: Topic
+    text: str
+    worker: int | None = None
+    rank: int | None = None
+    generation: int | None = None

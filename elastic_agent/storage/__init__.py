@@ -1,0 +1,37 @@
+"""S3 and folders behind one small interface."""
+
+from __future__ import annotations
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from elastic_agent.protocol.spec import Run
+from elastic_agent.storage.base import Storage
+from elastic_agent.storage.folder import FolderStorage
+
+__all__ = ["CARRIED_PACKAGES", "Storage", "job_storage", "run_storage"]
+
+# The folder in which `submit` brings boto3 along, for clusters that have only Ray and torch.
+CARRIED_PACKAGES = "elastic_agent_carried"
+
+
+def job_storage(location: str, name: str, timeout: float = 30.0) -> Storage:
+    """One job's part of `location`, which is an s3:// URL or a folder."""
+    if location.startswith("s3://"):
+        _find_boto3()
+        # Imported here since jobs that store in a folder run on nodes without boto3.
+        from elastic_agent.storage.s3 import S3Storage
+
+        return S3Storage(f"{location.rstrip('/')}/{name}", timeout)
+    return FolderStorage(Path(location) / name)
+
+
+def run_storage(run: Run) -> Storage:
+    # A request must time out well before the job's patience with storage does.
+    return job_storage(run.storage, run.spec.name, min(30.0, run.spec.storage_timeout / 5))
+
+
+def _find_boto3() -> None:
+    if find_spec("boto3") is None and (carried := find_spec(CARRIED_PACKAGES)):
+        sys.path.extend(carried.submodule_search_locations or ())

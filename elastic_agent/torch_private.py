@@ -1,0 +1,66 @@
+"""Every use of a private torch API. tests/test_private_apis.py fails when an upgrade moves one."""
+
+from __future__ import annotations
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+
+def gloo_device(address: str | None) -> Any:
+    """Starts listening for peers: on the interface that the user named, or else on `address`."""
+    gloo: Any = dist.ProcessGroupGloo
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return gloo.create_device(interface=interface.split(",")[0])
+    return gloo.create_device(hostname=address) if address else gloo.create_default_device()
+
+
+def gloo_backend(store: dist.Store, rank: int, size: int, device: Any, timeout: timedelta) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout, options._threads = [device], timeout, 2
+    return gloo(store, rank, size, options)
+
+
+def set_timeout(backend: Any, timeout: timedelta) -> None:
+    backend._set_default_timeout(timeout)
+
+
+# Newer names of a ProcessGroup's collectives, and the backend method that serves each.
+BACKEND_METHODS = {
+    "_allgather_base": "_allgather_base",
+    "all_gather_single": "_allgather_base",
+    "_reduce_scatter_base": "_reduce_scatter_base",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "all_to_all_single": "alltoall_base",
+}
+
+
+def unhook(ddp: DistributedDataParallel) -> None:
+    """Detach a DDP wrapper from its parameters, so that a new one can take over."""
+    ddp._remove_autograd_hooks()
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Rises with each change in place."""
+    return tensor._version
+
+
+def dcp_storage_info(file: str, offset: int, length: int) -> Any:
+    from torch.distributed.checkpoint.filesystem import _StorageInfo  # Takes a second to import.
+
+    return _StorageInfo(file, offset, length)
+
+
+def nccl_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timeout
+    options.config.blocking = 0  # Or abort() could not interrupt its set-up.
+    return nccl(store, rank, size, options)

@@ -1,0 +1,117 @@
+"""What the loop does for the driver: progress and checkpoints. Without a driver, it only prints progress."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+
+from elastic_agent.checkpoint.shards import Snapshot, take_snapshot
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.training import replicas
+from elastic_agent.training.link import Link
+from elastic_agent.training.membership import ElasticMembership, FixedMembership, Membership
+from elastic_agent.training.saver import Saver
+from elastic_agent.training.tracked import Tracked
+
+_PRINT_PERIOD = 5.0
+
+
+class Duties:
+    """Under plain `python` or `torchrun`."""
+
+    def __init__(self, tracked: Tracked) -> None:
+        self.membership: Membership = FixedMembership(tracked)
+        self._printed = time.monotonic()
+
+    def begin(self, describe: Callable[[], m.Ready]) -> None:
+        self.membership.admit()
+
+    def report(self, progress: m.Progress) -> None:
+        if self.membership.rank == 0 and time.monotonic() - self._printed > _PRINT_PERIOD:
+            self._printed = time.monotonic()
+            print(progress.describe(), file=sys.stderr)
+
+    def open_order(self) -> m.Save | None:
+        return None
+
+    def save(self, request: int) -> None:
+        raise AssertionError("No save is ever ordered without a driver.")
+
+    def after_call(self) -> None:
+        """A function of the user's has run between steps."""
+
+    def end(self, stored: bool) -> None:
+        """The loop is over. `stored` if the state is that of the final checkpoint already."""
+
+    def leave(self, position: m.Left) -> None:
+        """The script has left the loop early."""
+
+    def script_succeeded(self) -> None:
+        """The script has run to its last line."""
+
+
+class DriverDuties(Duties):
+    def __init__(self, tracked: Tracked, link: Link) -> None:
+        self._tracked, self._link = tracked, link
+        self._saver = Saver(link)
+        self.membership: ElasticMembership = ElasticMembership(tracked, link, self._saver)
+        self._left_with: Snapshot | None = None
+
+    def begin(self, describe: Callable[[], m.Ready]) -> None:
+        replicas.warm_up()
+        self._link.send(describe())
+        self.membership.admit()
+
+    def report(self, progress: m.Progress) -> None:
+        self._link.progress = progress
+
+    def open_order(self) -> m.Save | None:
+        return self._saver.open_order()
+
+    def save(self, request: int) -> None:
+        self._saver.save_in_background(self._checkpoint(final=False), request, self._snapshot())
+
+    def after_call(self) -> None:
+        self._link.send(m.OutputsChanged())
+
+    def end(self, stored: bool) -> None:
+        while not self._commit_final(None if stored else self._snapshot()):
+            self.membership.recover(PeerLost())
+
+    def leave(self, position: m.Left) -> None:
+        # This may be an exception in mid-step, so the copy is stored only if the script goes on to succeed.
+        self._link.send(position)
+        self._left_with = self._snapshot()
+
+    def script_succeeded(self) -> None:
+        if self._left_with and not self._commit_final(self._left_with):
+            raise PeerLost("A worker was lost after the loop.")
+
+    def _commit_final(self, snapshot: Snapshot | None) -> bool:
+        group = self.membership.group
+        if self._link.progress:
+            self._link.send(self._link.progress)
+        self._link.send(
+            m.Ended(
+                generation=self.membership.generation,
+                world_size=group.size(),
+                step=self._tracked.step,
+                saved=self._saver.save_final(self._checkpoint(final=True), snapshot) if snapshot else None,
+            )
+        )
+        return self._link.wait_to_proceed(group)
+
+    def _snapshot(self) -> Snapshot:
+        group = self.membership.group
+        return take_snapshot(self._tracked.capture(), group.rank(), group.size())
+
+    def _checkpoint(self, final: bool) -> CheckpointId:
+        return CheckpointId(
+            run=self._link.setup.run.number,
+            generation=self.membership.generation,
+            step=self._tracked.step,
+            final=final,
+        )

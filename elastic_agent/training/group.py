@@ -1,0 +1,242 @@
+"""A process group that can be left at once, even while a peer is silent."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from elastic_agent import torch_private
+from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.training import sockets
+from elastic_agent.training.work import DeviceWork, HostWork
+
+_CONNECT_TIMEOUT = timedelta(seconds=60)
+# Losses are found by heartbeats. A collective may rightly wait hours for a peer that evaluates.
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
+
+_opening_listener = threading.Lock()
+_open_groups: set[Group] = set()
+
+
+class Group(dist.ProcessGroup):
+    """Gloo for CPU tensors and NCCL for CUDA ones. It connects in the background."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        address: str | None,
+        on_failure: Callable[[str], None] = lambda reason: None,
+    ) -> None:
+        super().__init__(rank, size)
+        self._store, self._address, self._on_failure = store, address, on_failure
+        self._lock = threading.RLock()
+        self._pending: set[HostWork] = set()
+        self._gloo: Any = None
+        self._nccl: Any = None
+        self._connections: set[sockets.Connection] = set()
+        self._failure: str | None = None
+        self._abandoned = threading.Event()
+        _open_groups.add(self)
+        self._connecting = self._in_thread(self._connect)
+        self._closer = threading.Thread(target=self._close_once_abandoned, daemon=True)
+        self._closer.start()
+
+    @property
+    def connected(self) -> bool:
+        return self._connecting.is_completed() and not self.abandoned
+
+    @property
+    def abandoned(self) -> bool:
+        return self._failure is not None
+
+    def abandon(self, reason: str) -> bool:
+        """End every wait on this group with PeerLost. False if that had happened already."""
+        with self._lock:
+            if self.abandoned:
+                return False
+            self._failure = reason
+            pending, self._pending = self._pending, set()
+        for work in pending:
+            work.settle(reason)
+        self._abandoned.set()
+        return True
+
+    def wait_until_abandoned(self) -> None:
+        self._abandoned.wait()
+
+    def confirm(self) -> None:
+        """Return only if every collective so far has really finished."""
+        if self._nccl is not None:
+            torch.cuda.current_stream().synchronize()
+        self._check()
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        total = values.clone()
+        self.allreduce([total]).wait()
+        return total
+
+    def table(self, row: list[int]) -> list[list[int]]:
+        """Every rank's row."""
+        rows = torch.zeros(self.size(), len(row), dtype=torch.int64, device="cpu")
+        rows[self.rank()] = torch.tensor(row, dtype=torch.int64, device="cpu")
+        return self.sum(rows).tolist()
+
+    def spread(self, values: torch.Tensor, root: int) -> torch.Tensor:
+        """The root's vector. The others pass any vector of its dtype."""
+        length = self.table([len(values)])[root][0]
+        copy = values.clone() if self.rank() == root else values.new_empty(length)
+        if length:
+            options = dist.BroadcastOptions()
+            options.rootRank = root
+            self.broadcast([copy], options).wait()
+        return copy
+
+    def run_on_gloo(self, action: Callable[[Any], object]) -> None:
+        """For sends and receives in bulk, which can only be waited for inside gloo."""
+        self._connecting.wait()
+        self._in_thread(lambda: action(self._live_gloo())).wait()
+
+    def getBackendName(self) -> str:
+        return "elastic"
+
+    def _start(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work:
+        self._connecting.wait()
+        if _on_gpu(args):
+            return self._start_on_nccl(method, args, kwargs)
+        inner = getattr(self._live_gloo(), method)(*args, **kwargs)
+        result = args[0] if args else None
+        if method not in _WITH_FUTURES:
+            return self._in_thread(inner.wait, result)
+        work = self._expect(result)
+        inner.get_future().add_done_callback(lambda future: self._finish(work, future.value))
+        return work
+
+    def _start_on_nccl(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work:
+        if self._nccl is None:
+            # Not in the background: creating one communicator while another is busy can deadlock.
+            device = torch.device("cuda", torch.cuda.current_device())
+            self._in_thread(lambda: self._connect_nccl(device)).wait()
+        self._check()
+        try:
+            return DeviceWork(getattr(self._nccl, method)(*args, **kwargs), self.confirm)
+        except dist.DistError as error:
+            self._fail(error)
+            raise PeerLost(str(error)) from error
+
+    def _connect(self) -> None:
+        with _opening_listener:
+            before = sockets.listeners()
+            device = torch_private.gloo_device(self._address)
+            opened = sockets.listeners() - before
+        self._store.set(f"listener/{self.rank()}", json.dumps(sorted(opened)))
+        endpoints = {
+            (host, port)
+            for rank in range(self.size())
+            for host, port in json.loads(self._store.get(f"listener/{rank}"))
+        }
+        store = dist.PrefixStore("gloo", self._store)
+        gloo = torch_private.gloo_backend(store, self.rank(), self.size(), device, _CONNECT_TIMEOUT)
+        torch_private.set_timeout(gloo, _COLLECTIVE_TIMEOUT)
+        connections = sockets.connections_with(endpoints)
+        with self._lock:
+            if not self.abandoned:
+                self._gloo, self._connections = gloo, connections
+
+    def _connect_nccl(self, device: torch.device) -> None:
+        torch.cuda.set_device(device)
+        store = dist.PrefixStore("nccl", self._store)
+        nccl = torch_private.nccl_backend(store, self.rank(), self.size(), _COLLECTIVE_TIMEOUT)
+        with self._lock:
+            self._check()
+            self._nccl = nccl
+        nccl.eager_connect_single_device(device)
+
+    def _live_gloo(self) -> Any:
+        with self._lock:
+            self._check()
+            return self._gloo
+
+    def _check(self) -> None:
+        if self._failure is not None:
+            raise PeerLost(self._failure)
+
+    def _expect(self, result: Any) -> HostWork:
+        work = HostWork(result)
+        with self._lock:
+            self._check()
+            self._pending.add(work)
+        return work
+
+    def _in_thread(self, action: Callable[[], object], result: Any = None) -> HostWork:
+        work = self._expect(result)
+        threading.Thread(target=self._finish, args=(work, action), daemon=True).start()
+        return work
+
+    def _finish(self, work: HostWork, outcome: Callable[[], object]) -> None:
+        try:
+            outcome()
+        except Exception as error:
+            self._fail(error)
+            return
+        with self._lock:
+            if work not in self._pending:
+                return
+            self._pending.remove(work)
+        work.settle(None)
+
+    def _fail(self, error: Exception) -> None:
+        reason = f"A collective failed: {str(error).partition(chr(10))[0]}"
+        if self.abandon(reason):
+            self._on_failure(reason)
+
+    def _close_once_abandoned(self) -> None:
+        self._abandoned.wait()
+        if self._nccl is not None:
+            self._nccl.abort()
+        sockets.cut(self._connections)
+        self._gloo = (
+            None  # Its destructor waits for gloo's threads, which is why this has a thread of its own.
+        )
+        _open_groups.discard(self)
+
+
+def _on_gpu(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_on_gpu, value))
+    return isinstance(value, torch.Tensor) and value.is_cuda
+
+
+def _collective(method: str) -> Callable[..., dist.Work]:
+    def start(group: Group, *args: Any, **kwargs: Any) -> dist.Work:
+        return group._start(method, args, kwargs)
+
+    return start
+
+
+_WITH_FUTURES = ("allreduce", "allgather", "broadcast", "barrier", "reduce", "gather", "scatter")
+_WITHOUT_FUTURES = ("allreduce_coalesced", "alltoall", "alltoall_base", "reduce_scatter", "send", "recv")
+for _name in _WITH_FUTURES + _WITHOUT_FUTURES:
+    setattr(Group, _name, _collective(_name))
+for _name, _method in torch_private.BACKEND_METHODS.items():
+    setattr(Group, _name, _collective(_method))
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that comes back from gloo while Python shuts down aborts the process."""
+    groups = list(_open_groups)
+    for group in groups:
+        group.abandon("The process is exiting.")
+    deadline = time.monotonic() + 2
+    for group in groups:
+        group._closer.join(max(0, deadline - time.monotonic()))

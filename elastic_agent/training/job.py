@@ -1,0 +1,246 @@
+"""The training API. docs/api.md is its manual."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+import traceback
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any, SupportsFloat, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.batches import BatchPlan
+from elastic_agent.protocol.errors import ElasticError, UsageError
+from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
+from elastic_agent.training import default_group, seeds
+from elastic_agent.training.duties import DriverDuties, Duties
+from elastic_agent.training.link import Link
+from elastic_agent.training.loading import Collate, Loader
+from elastic_agent.training.loop import Call, Loop
+from elastic_agent.training.replicas import check_replicable
+from elastic_agent.training.step import Step
+from elastic_agent.training.tracked import OWN_KEY, Tracked
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+# After a loss NCCL must leave the process alive, and must not poll a store that is gone.
+_NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_PROPAGATE_ERROR": "0",
+}
+
+_job: Job | None = None
+
+
+class Job:
+    """This process's part in the job. Get it from `elastic_agent.init()`."""
+
+    def __init__(self, seed: int, link: Link | None) -> None:
+        self._seed, self._link = seed, link
+        self.device = _claim_device(link)
+        self._modules: list[torch.nn.Module] = []
+        self._objects: dict[str, Any] = {}
+        self._calls: list[Call] = []
+        self._loop: Loop | None = None
+        self._steps: weakref.ref[Generator[Step, None, None]] | None = None
+        seeds.seed_all(seed, self.device)
+
+    @property
+    def rank(self) -> int:
+        """May change from one step to the next."""
+        return self._running("job.rank").duties.membership.rank
+
+    @property
+    def world_size(self) -> int:
+        """May change from one step to the next."""
+        return self._running("job.world_size").duties.membership.world_size
+
+    @property
+    def output_dir(self) -> Path:
+        """A local folder. What is written there is stored with the job, for `elastic-train download`."""
+        folder = Path(self._link.setup.output_dir if self._link else "outputs").absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def replicate(self, module: Module) -> Module:
+        """Have the module's gradients summed over all workers. Returns the module itself."""
+        self._check_in_set_up("job.replicate()")
+        check_replicable(module)
+        self._modules.append(module)
+        return module
+
+    def track(self, **objects: Any) -> None:
+        """Name the state that newcomers receive and checkpoints hold: anything with `state_dict()`."""
+        self._check_in_set_up("job.track()")
+        for name, value in objects.items():
+            if name == OWN_KEY or self._objects.get(name, value) is not value:
+                raise UsageError(f"job.track() already has an object named {name!r}. Choose another name.")
+            if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+                raise UsageError(
+                    f"job.track() cannot save {name!r}: a {type(value).__name__} needs "
+                    "state_dict() and load_state_dict()."
+                )
+        self._objects.update(objects)
+
+    def every(self, n: int, fn: Callable[[], object]) -> None:
+        """Run `fn()` on every worker after each `n` steps, and again if a loss interrupts it."""
+        self._check_in_set_up("job.every()")
+        self._calls.append(Call(_whole_number("n", n), fn))
+
+    def at_end(self, fn: Callable[[], object]) -> None:
+        """Like `every`, but once: after the last step and before the final checkpoint."""
+        self._check_in_set_up("job.at_end()")
+        self._calls.append(Call(None, fn))
+
+    def steps(
+        self,
+        dataset: Any,
+        *,
+        global_batch: int,
+        micro_batch: int,
+        total: int | None = None,
+        epochs: int | None = None,
+        shuffle: bool = True,
+        collate_fn: Collate | None = None,
+        num_workers: int = 0,
+        prefetch_factor: int = 2,
+    ) -> Iterator[Step]:
+        """The job's remaining steps, out of `total` steps or `epochs` passes over a map-style dataset."""
+        if self._loop is not None:
+            raise UsageError(
+                "A script may have one job.steps() loop. Use epochs= for several passes, "
+                "and step.index or step.epoch to tell phases apart."
+            )
+        if (total is None) == (epochs is None):
+            raise UsageError("Give job.steps() either total= or epochs=.")
+        if not self._modules:
+            raise UsageError("Call job.replicate(model) before job.steps().")
+        default_group.check_unclaimed()
+        plan = BatchPlan(
+            samples=_length(dataset),
+            global_batch=_whole_number("global_batch", global_batch),
+            micro_batch=_whole_number("micro_batch", micro_batch),
+            shuffle=bool(shuffle),
+            seed=self._seed,
+        )
+        if total is None:
+            total = _whole_number("epochs", epochs, least=0) * plan.steps_per_epoch
+        total = _whole_number("total", total, least=0)
+        tracked = Tracked(self._objects, plan, self.device)
+        loader = Loader(
+            dataset,
+            plan,
+            total,
+            self.device,
+            collate_fn or default_collate,
+            _whole_number("num_workers", num_workers, least=0),
+            _whole_number("prefetch_factor", prefetch_factor),
+        )
+        duties = DriverDuties(tracked, self._link) if self._link else Duties(tracked)
+        self._loop = Loop(plan, total, self.device, self._modules, self._calls, tracked, loader, duties)
+        steps = self._loop.run()
+        self._steps = weakref.ref(steps)  # Weak, so that `break` closes it.
+        return steps
+
+    def log(self, **metrics: SupportsFloat) -> None:
+        """Show these numbers with the job's progress."""
+        loop = self._running("job.log()")
+        for name, value in metrics.items():
+            try:
+                number = float(value.detach() if isinstance(value, torch.Tensor) else value)
+            except (TypeError, ValueError, RuntimeError):
+                raise UsageError(f"job.log() takes single numbers, and {name!r} is not one.") from None
+            loop.metrics[name] = number if math.isfinite(number) else None
+
+    def stop(self) -> None:
+        """Make this step the last, on every worker. One worker's call is enough, and a resume honours it."""
+        self._running("job.stop()").stop_wanted = True
+
+    def _running(self, what: str) -> Loop:
+        if self._loop is None or not self._loop.begun:
+            raise UsageError(
+                f"{what} is not available before the job.steps() loop. Workers that join later run the set-up "
+                "again, so it must not depend on which workers exist."
+            )
+        return self._loop
+
+    def _check_in_set_up(self, what: str) -> None:
+        if self._loop is not None:
+            raise UsageError(f"Call {what} before job.steps(): a worker that joins later must know of it.")
+
+
+def start(seed: int) -> Job:
+    global _job
+    seed = _whole_number("seed", seed, least=0)
+    # Under plain python a finished job may be followed by another, as in a notebook.
+    if _job and (_job._link or dist.is_torchelastic_launched() or not (_job._loop and _job._loop.over)):
+        if seed != _job._seed:
+            raise UsageError(f"elastic_agent.init() was already called with seed={_job._seed}.")
+        return _job
+    default_group.check_unclaimed()
+    link = None
+    # Taken out of the environment so that the script's own subprocesses do not join the job.
+    if setup := os.environ.pop(SETUP_VARIABLE, None):
+        os.environ.update(_NCCL_SETTINGS)
+        link = Link(ScriptSetup.from_json(setup))
+        link.send(m.Initialized())
+    _job = Job(seed, link)
+    return _job
+
+
+def script_succeeded() -> None:
+    if _job and _job._loop:
+        if _job._steps and (steps := _job._steps()):
+            steps.close()
+        _job._loop.check_left_cleanly()
+        _job._loop.duties.script_succeeded()
+
+
+def script_failed(error: BaseException) -> None:
+    if not (_job and _job._link):
+        return
+    if isinstance(error, ElasticError):
+        _job._link.send(m.Refused(reason=str(error)))
+    else:
+        broken = _job._loop.duties.membership.broken_generation() if _job._loop else None
+        _job._link.send(m.Failing(traceback="".join(traceback.format_exception(error)), broken=broken))
+
+
+def _claim_device(link: Link | None) -> torch.device:
+    if link and not link.setup.gpu:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        if link:
+            link.send(m.Remark(text="It has a GPU that its torch cannot use, so it trains on the CPU."))
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+    torch.cuda.init()
+    return device
+
+
+def _whole_number(name: str, value: Any, least: int = 1) -> int:
+    if not hasattr(value, "__index__") or operator.index(value) < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return operator.index(value)
+
+
+def _length(dataset: Any) -> int:
+    if isinstance(dataset, IterableDataset | DataLoader) or not (
+        hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    ):
+        raise UsageError(
+            f"job.steps() takes a map-style dataset, with __len__ and __getitem__, not a {type(dataset).__name__}."
+        )
+    if len(dataset) == 0:
+        raise UsageError("The dataset given to job.steps() is empty.")
+    return len(dataset)

@@ -1,0 +1,112 @@
+"""The script's connection to the driver, through its worker."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import threading
+import time
+
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.spec import ScriptSetup
+from elastic_agent.training.formation import Formation
+from elastic_agent.training.group import Group
+
+_PROGRESS_PERIOD = 0.2
+
+
+class Link:
+    """Orders arrive on a thread of their own, so that they can end a wait of the training thread."""
+
+    def __init__(self, setup: ScriptSetup) -> None:
+        self.setup = setup
+        self.save_order: m.Save | None = None
+        self.progress: m.Progress | None = None
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(setup.socket)
+        self._sending = threading.Lock()
+        self._changed = threading.Condition()
+        self._formations: dict[int, Formation] = {}
+        self._current: Formation | None = None
+        self._planned: Formation | None = None
+        self._may_proceed = False
+        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._report_progress, daemon=True).start()
+
+    def send(self, message: m.Message) -> None:
+        with self._sending:
+            self._socket.sendall(message.encode())
+
+    def formation(self) -> Formation:
+        """The generation to train in. Waits while there is none."""
+        with self._changed:
+            while self._current is None or self._current.ended:
+                self._changed.wait()
+            return self._current
+
+    def prepared(self) -> int:
+        """The number of the planned generation once its group is connected, or else 0."""
+        planned = self._planned
+        return planned.number if planned and planned.everyone.connected else 0
+
+    def adopt(self, number: int) -> None:
+        with self._changed:
+            if self._planned and self._planned.number == number:
+                self._current, self._planned = self._planned, None
+
+    def retire_before(self, formation: Formation) -> None:
+        """Only once all ranks have met in the new one: a slow rank may still be reading from the old."""
+        with self._changed:
+            for number in [number for number in self._formations if number < formation.number]:
+                self._formations.pop(number).end("The job has moved to a newer generation.")
+
+    def wait_to_proceed(self, group: Group) -> bool:
+        """False if the group broke first."""
+        with self._changed:
+            while not self._may_proceed and not group.abandoned:
+                self._changed.wait(0.1)
+            return self._may_proceed
+
+    def _listen(self) -> None:
+        try:
+            for line in self._socket.makefile("rb"):
+                with self._changed:
+                    self._obey(m.decode(line))
+                    self._changed.notify_all()
+        finally:
+            # Without its worker this process is no part of the job, and must not act as one.
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def _obey(self, order: m.Message) -> None:
+        match order:
+            case m.Generation():
+                if not order.planned:
+                    self._end_all()
+                formation = self._formations[order.number] = Formation(order, self.setup.address, self.send)
+                if order.planned and self._current:
+                    self._planned = formation
+                else:
+                    self._current = formation
+            case m.Suspend():
+                self._end_all()
+            case m.Post() if order.generation in self._formations:
+                self._formations[order.generation].store.receive(order.key, bytes.fromhex(order.value))
+            case m.Save():
+                self.save_order = order
+            case m.Proceed():
+                self._may_proceed = True
+
+    def _end_all(self) -> None:
+        for formation in self._formations.values():
+            formation.end("A worker was lost.")
+        self._formations.clear()
+        self._planned = None
+
+    def _report_progress(self) -> None:
+        # On a timer, so that short steps cost no message each.
+        reported = None
+        while True:
+            time.sleep(_PROGRESS_PERIOD)
+            if (progress := self.progress) is not reported and progress:
+                self.send(reported := progress)

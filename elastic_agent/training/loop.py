@@ -1,0 +1,186 @@
+"""The outer loop: steps, and what happens between them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+
+import torch
+
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.batches import BatchPlan
+from elastic_agent.protocol.errors import UsageError
+from elastic_agent.training import seeds
+from elastic_agent.training.buffers import Buffers
+from elastic_agent.training.duties import Duties
+from elastic_agent.training.loading import Loader
+from elastic_agent.training.replicas import Replicas
+from elastic_agent.training.step import UNFINISHED, Step, StepParts, has_finished, has_started
+from elastic_agent.training.tracked import Tracked
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function of the user's, run after every `period` steps, or at the end if that is None."""
+
+    period: int | None
+    function: Callable[[], object]
+
+
+class Loop:
+    def __init__(
+        self,
+        plan: BatchPlan,
+        total: int,
+        device: torch.device,
+        modules: list[torch.nn.Module],
+        calls: list[Call],
+        tracked: Tracked,
+        loader: Loader,
+        duties: Duties,
+    ) -> None:
+        self._total, self._device, self._calls = total, device, calls
+        self._tracked, self.duties = tracked, duties
+        self._parts = StepParts(
+            plan, duties.membership, loader, Replicas(modules), Buffers(modules), self._seed, self._report
+        )
+        tracked.check_covers(self._parts.replicas.parameters)
+        self._step: Step | None = None
+        self.metrics: dict[str, float | None] = {}
+        self.stop_wanted = False
+        self.begun = False
+        self.over = False
+
+    def run(self) -> Generator[Step, None, None]:
+        tracked, parts = self._tracked, self._parts
+        for scaler in tracked.of_type(torch.amp.GradScaler):
+            # It sets itself up on first use, and a worker with no micro-batch must still step with it.
+            scaler.scale(torch.zeros((), device=self._device))
+        self.duties.begin(
+            lambda: m.Ready(plan=parts.plan, data=parts.loader.digest(), total_steps=self._total)
+        )
+        self.begun = True
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._release)
+            for optimizer in tracked.of_type(torch.optim.Optimizer):
+                cleanup.enter_context(optimizer.register_step_pre_hook(self._refuse_unfinished_step))
+            while not self._done():
+                yield from self._one_step()
+                self._run_calls(lambda period: period is not None and tracked.step % period == 0)
+                self._vote()
+        stored = tracked.finished
+        if not stored:
+            self._run_calls(lambda period: period is None)
+            tracked.finished = True
+        self._report()
+        self.duties.end(stored)
+        parts.membership.publish()
+        self._seed("end")
+
+    def check_left_cleanly(self) -> None:
+        self._refuse_unfinished_step()
+        if self._step and any(call.period is None for call in self._calls):
+            raise UsageError("`break` skips the functions given to job.at_end(). Call job.stop() instead.")
+
+    def _done(self) -> bool:
+        return self._tracked.stopped or self._tracked.step >= self._total
+
+    def _one_step(self) -> Generator[Step, None, None]:
+        tracked = self._tracked
+        tracked.finished = False
+        step = self._step = Step(tracked.step, self._parts)
+        self._seed(step.index, "before")
+        try:
+            yield step
+        except GeneratorExit:
+            tracked.stopped = tracked.finished = True
+            tracked.step += has_finished(step)
+            self.duties.leave(m.Left(step=step.index, started=has_started(step)))
+            raise
+        if not has_finished(step):
+            raise UsageError(UNFINISHED)
+        self._step = None
+        tracked.step += 1
+        self._report()
+
+    def _run_calls(self, due: Callable[[int | None], bool]) -> None:
+        for number, call in enumerate(self._calls):
+            if due(call.period):
+                self._run_call(number, call)
+                self.duties.after_call()
+
+    def _run_call(self, number: int, call: Call) -> None:
+        membership, stop_wanted = self._parts.membership, self.stop_wanted
+        modes = [
+            (part, part.training)
+            for root in self._tracked.of_type(torch.nn.Module)
+            for part in root.modules()
+        ]
+        while True:
+            put_back = self._tracked.remember()
+            membership.publish()
+            self._seed(self._tracked.step, "call", number)
+            try:
+                call.function()
+            except Exception as error:
+                if not membership.group.abandoned:
+                    raise
+                tally = membership.recover(error)
+            else:
+                tally = membership.agree(torch.zeros(1, dtype=torch.float64, device="cpu"))
+            if tally is not None:
+                break
+            put_back()
+            self.stop_wanted = stop_wanted
+        for module, training in modes:
+            module.training = training
+
+    def _vote(self) -> None:
+        """Agree on what happens at this boundary: a stop, a checkpoint, a new generation."""
+        membership = self._parts.membership
+        while True:
+            order = self.duties.open_order()
+            ballot = torch.zeros(membership.group.size(), 4, dtype=torch.float64, device="cpu")
+            row = [
+                self.stop_wanted,
+                membership.prepared(),
+                order.request if order else 0,
+                bool(order and order.halt),
+            ]
+            ballot[membership.group.rank()] = torch.tensor(row, dtype=torch.float64, device="cpu")
+            if (tally := membership.agree(ballot.flatten())) is None:
+                continue
+            stops, generations, requests, halts = tally.view(-1, 4).T.int().tolist()
+            self._tracked.stopped = any(stops)
+            if self._done():
+                return
+            if request := _unanimous(requests):
+                self.duties.save(request)
+                if all(halts):
+                    membership.group.wait_until_abandoned()
+                    continue
+            if generation := _unanimous(generations):
+                membership.admit(generation)
+            return
+
+    def _refuse_unfinished_step(self, *_: object) -> None:
+        if self._step and has_started(self._step) and not has_finished(self._step):
+            raise UsageError(UNFINISHED)
+
+    def _report(self) -> None:
+        self.duties.report(
+            m.Progress(step=self._tracked.step, started=self._step is not None, metrics=self.metrics)
+        )
+
+    def _seed(self, *position: int | str) -> None:
+        seeds.seed_all(seeds.derive(self._parts.plan.seed, *position), self._device)
+
+    def _release(self) -> None:
+        self.over = True
+        self._parts.replicas.release()
+        self._parts.loader.close()
+
+
+def _unanimous(votes: list[int]) -> int:
+    return votes[0] if len(set(votes)) == 1 else 0

@@ -1,0 +1,193 @@
+"""Keeps the workers at one point of the job through losses and joins.
+
+The job is a sequence of units: a step's gradient, a call of the user's, a vote, an admission. Each
+ends in a small sum over all ranks, which no rank can get past unless all have finished the unit's
+work. So after a loss, if any survivor got past it, the others take its sum and go on. If none did,
+all do the unit again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from abc import ABC, abstractmethod
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.training import default_group, transfer
+from elastic_agent.training.formation import Formation
+from elastic_agent.training.group import Group
+from elastic_agent.training.link import Link
+from elastic_agent.training.saver import Saver
+from elastic_agent.training.tracked import Tracked
+
+_NO_STATE = -1
+
+
+class Membership(ABC):
+    group: Group
+    rank: int
+    world_size: int
+
+    @abstractmethod
+    def admit(self, generation: int = 0) -> None:
+        """Between steps: move to the generation, and give its newcomers the state or take it from a peer."""
+
+    @abstractmethod
+    def recover(self, error: Exception) -> torch.Tensor | None:
+        """Regroup. Gives the unit's sum if a survivor has it, and None if the unit must be done again."""
+
+    def prepared(self) -> int:
+        """The generation that this rank is ready to move to, or 0."""
+        return 0
+
+    def broken_generation(self) -> int | None:
+        """The generation whose group the user's own collectives would find abandoned."""
+        return None
+
+    def agree(self, ballot: torch.Tensor) -> torch.Tensor | None:
+        """End a unit with the sum of all ranks' float64 ballots. None if it must be done again."""
+        try:
+            self.group.confirm()
+            return self._close(self.group.sum(ballot))
+        except PeerLost as error:
+            return self.recover(error)
+
+    def publish(self) -> None:
+        """Let the user's own collectives use the group."""
+        default_group.install(self.group)
+        self._show(self.group.size())
+
+    def _show(self, world_size: int) -> None:
+        self.rank, self.world_size = self.group.rank(), world_size
+
+    def _close(self, tally: torch.Tensor) -> torch.Tensor:
+        return tally
+
+
+class FixedMembership(Membership):
+    """Under plain `python` or `torchrun`, where nobody joins and a loss is the launcher's business."""
+
+    def __init__(self, tracked: Tracked) -> None:
+        self._tracked = tracked
+
+    def admit(self, generation: int = 0) -> None:
+        if not dist.is_torchelastic_launched():
+            self.group = Group(dist.HashStore(), 0, 1, "127.0.0.1")
+        else:
+            store, rank, size = next(dist.rendezvous("env://"))
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            self.group = Group(dist.PrefixStore(f"elastic_agent/{attempt}", store), rank, size, None)
+            if rank == 0:
+                transfer.send_state(self.group, [0], self._tracked.capture())
+            else:
+                self._tracked.load(transfer.receive_state(self.group, [0]))
+        self.publish()
+
+    def recover(self, error: Exception) -> torch.Tensor | None:
+        raise PeerLost(
+            "A peer has exited. If it left the steps loop with `break`, call job.stop() there instead. "
+            "To survive lost workers, run the script with `elastic-train submit`."
+        ) from error
+
+
+class ElasticMembership(Membership):
+    def __init__(self, tracked: Tracked, link: Link, saver: Saver) -> None:
+        self._tracked, self._link, self._saver = tracked, link, saver
+        self._closed = _NO_STATE  # How many units have ended since the state was loaded.
+        self._tally = torch.zeros(0, dtype=torch.float64, device="cpu")
+        self._source: Literal["kept", "peer", "checkpoint", "set-up"] = "peer"
+        self._formation: Formation | None = None
+        self._published: tuple[int, Group] | None = None
+
+    @property
+    def generation(self) -> int:
+        return self._formation.number if self._formation else 0
+
+    def admit(self, generation: int = 0) -> None:
+        self._link.adopt(generation)
+        self._regroup(admitting=True)
+
+    def recover(self, error: Exception) -> torch.Tensor | None:
+        return self._regroup(admitting=False)
+
+    def prepared(self) -> int:
+        newcomers_wait = self._formation and self.group is not self._formation.everyone
+        return self.generation if newcomers_wait else self._link.prepared()
+
+    def publish(self) -> None:
+        super().publish()
+        self._published = self.generation, self.group
+
+    def broken_generation(self) -> int | None:
+        return self._published[0] if self._published and self._published[1].abandoned else None
+
+    def _show(self, world_size: int) -> None:
+        super()._show(world_size)
+        os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(world_size))
+
+    def _close(self, tally: torch.Tensor) -> torch.Tensor:
+        self._closed += 1
+        self._tally = tally
+        return tally
+
+    def _regroup(self, admitting: bool) -> torch.Tensor | None:
+        while True:
+            formation = self._link.formation()
+            self._link.send(m.Arrived(generation=formation.number))
+            try:
+                places = formation.everyone.table([self._closed, admitting])
+                self._link.retire_before(formation)
+                holders = [rank for rank, (closed, _) in enumerate(places) if closed != _NO_STATE]
+                if not holders:
+                    if formation.everyone.rank() == 0:
+                        self._restore()
+                    continue
+                ahead = max(holders, key=lambda rank: places[rank][0])
+                newest = places[ahead][0]
+                if all(places[rank] == [newest, True] for rank in holders):
+                    self._hand_over(formation, holders, newest)
+                    return None
+                tally = formation.everyone.spread(self._tally, ahead)
+            except PeerLost:
+                continue
+            if self._closed == _NO_STATE or (admitting and self._closed == newest):
+                continue  # Wait for the holders to come to a step boundary.
+            missed = self._close(tally) if self._closed < newest else None
+            self._enter(formation, holders)
+            return missed
+
+    def _restore(self) -> None:
+        state = self._saver.read_newest()
+        if state:
+            self._tracked.load(state)
+        self._source, self._closed = "checkpoint" if state else "set-up", 0
+
+    def _hand_over(self, formation: Formation, holders: list[int], newest: int) -> None:
+        group = formation.everyone
+        formation.drop_parts()
+        if self._closed == _NO_STATE:
+            self._tracked.load(transfer.receive_state(group, holders))
+        elif len(holders) < group.size():
+            # Other holders may get through and go on, so this one does too. Its next unit regroups.
+            with contextlib.suppress(PeerLost):
+                transfer.send_state(group, holders, self._tracked.capture())
+        self._closed = newest + 1
+        self._enter(formation, list(range(group.size())))
+
+    def _enter(self, formation: Formation, holders: list[int]) -> None:
+        self._formation = formation
+        if len(holders) == formation.everyone.size():
+            self.group = formation.everyone
+            self.publish()
+        else:
+            # The code before the inner loop may have changed the state already, so a newcomer could not
+            # take it up exactly. It gets no share of this step, and the state at the next boundary.
+            self.group = formation.part(holders)
+            self._show(formation.everyone.size())
+        self._link.send(m.Entered(generation=formation.number, step=self._tracked.step, source=self._source))
+        self._source = "kept"

@@ -1,0 +1,78 @@
+"""The script's traffic with storage. Failures are retried until the driver gives up on the job."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from elastic_agent.checkpoint import catalog, restore, shards
+from elastic_agent.checkpoint.shards import Snapshot
+from elastic_agent.checkpoint.tree import FlatState
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import StorageError
+from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.storage import run_storage
+from elastic_agent.training.link import Link
+
+T = TypeVar("T")
+
+
+class Saver:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._storage = run_storage(link.setup.run)
+        self._upload: threading.Thread | None = None
+        self._superseded = threading.Event()
+        self._served = 0
+
+    def open_order(self) -> m.Save | None:
+        """The driver's request, unless an upload is under way: one snapshot at a time bounds the memory."""
+        order = self._link.save_order
+        busy = self._upload is not None and self._upload.is_alive()
+        return order if order and order.request > self._served and not busy else None
+
+    def save_in_background(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> None:
+        def upload() -> None:
+            if saved := self._persist(lambda: self._write(checkpoint, request, snapshot), self._superseded):
+                self._link.send(saved)
+
+        self._served = request
+        self._upload = threading.Thread(target=upload, daemon=True)
+        self._upload.start()
+
+    def save_final(self, checkpoint: CheckpointId, snapshot: Snapshot) -> m.ShardSaved | None:
+        self._superseded.set()
+        if self._upload:
+            self._upload.join()
+        return self._persist(lambda: self._write(checkpoint, 0, snapshot), threading.Event())
+
+    def read_newest(self) -> FlatState | None:
+        def warn(text: str) -> None:
+            self._link.send(m.Remark(text=text))
+
+        return self._persist(
+            lambda: catalog.read_newest(self._storage, restore.read_state, warn), threading.Event()
+        )
+
+    def _write(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> m.ShardSaved:
+        return m.ShardSaved(
+            checkpoint=checkpoint,
+            request=request,
+            rank=snapshot.rank,
+            world_size=snapshot.world_size,
+            shard=shards.write_shard(self._storage, checkpoint, snapshot),
+            layout_digest=snapshot.layout.digest,
+            layout=snapshot.layout if snapshot.rank == 0 else None,
+        )
+
+    def _persist(self, action: Callable[[], T], give_up: threading.Event) -> T | None:
+        pause = 0.5
+        while True:
+            try:
+                return action()
+            except StorageError as error:
+                self._link.send(m.StorageFailed(reason=str(error)))
+            if give_up.wait(pause):
+                return None
+            pause = min(2 * pause, 30)

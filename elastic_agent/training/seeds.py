@@ -1,0 +1,27 @@
+"""Random numbers that depend on the position in the job, never on rank or history."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+import sys
+
+import torch
+
+
+def derive(*position: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=8).digest()) >> 1
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    # Not torch.manual_seed, which spends far longer queueing work for devices that are not in use.
+    torch.default_generator.manual_seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    seed_host(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)

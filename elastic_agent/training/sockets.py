@@ -1,0 +1,43 @@
+"""Finds gloo's sockets, which it does not expose. Cutting them frees threads stuck on a silent peer."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import stat
+from collections.abc import Collection, Iterator
+
+Address = tuple[str, int]
+Connection = tuple[Address, Address]
+
+
+def listeners() -> set[Address]:
+    return {local for _, local, remote in _tcp_sockets() if remote is None}
+
+
+def connections_with(endpoints: Collection[Address]) -> set[Connection]:
+    return {
+        (local, remote)
+        for _, local, remote in _tcp_sockets()
+        if remote and (local in endpoints or remote in endpoints)
+    }
+
+
+def cut(connections: Collection[Connection]) -> None:
+    for copy, local, remote in _tcp_sockets():
+        if (local, remote) in connections:
+            with contextlib.suppress(OSError):
+                copy.shutdown(socket.SHUT_RDWR)
+
+
+def _tcp_sockets() -> Iterator[tuple[socket.socket, Address, Address | None]]:
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        # Other threads may close a descriptor at any moment.
+        with contextlib.suppress(OSError):
+            if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                continue
+            with socket.socket(fileno=os.dup(descriptor)) as copy:
+                if copy.family in (socket.AF_INET, socket.AF_INET6) and copy.type == socket.SOCK_STREAM:
+                    listening = copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                    yield copy, copy.getsockname()[:2], None if listening else copy.getpeername()[:2]

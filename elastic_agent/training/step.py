@@ -1,0 +1,140 @@
+"""One step: this worker's micro-batches, repeated until the gradient is complete."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from elastic_agent.protocol.batches import BatchPlan, share
+from elastic_agent.protocol.errors import UsageError
+from elastic_agent.training.buffers import Buffers
+from elastic_agent.training.loading import Loader
+from elastic_agent.training.membership import Membership
+from elastic_agent.training.replicas import Replicas
+
+UNFINISHED = (
+    "The inner loop, `for batch in step`, must run to its end once in every step, and the optimizer steps after it. "
+    "To end training early, call job.stop() instead of `break`."
+)
+
+
+@dataclass(frozen=True)
+class StepParts:
+    plan: BatchPlan
+    membership: Membership
+    loader: Loader
+    replicas: Replicas
+    buffers: Buffers
+    seed: Callable[..., None]
+    on_start: Callable[[], None]
+
+
+class Step:
+    """Iterate over it for this worker's micro-batches. When that loop ends, gradients are the global batch's.
+
+    `index` counts from 0 over the whole job. `attempt` counts from 0 too, and rises when a loss makes
+    the inner loop start over.
+    """
+
+    def __init__(self, index: int, parts: StepParts) -> None:
+        self.index = index
+        self.epoch = index // parts.plan.steps_per_epoch
+        self.attempt = 0
+        self._parts = parts
+        self._sizes = [len(positions) for positions in parts.plan.micro_batches(index)]
+        self._samples = sum(self._sizes)
+        self._started = False
+        self._loss: float | None = None
+        self._losses: dict[int, torch.Tensor] = {}
+        self._number: int | None = None
+
+    @property
+    def loss(self) -> float:
+        """The mean loss over the global batch, the same on every worker."""
+        if self._loss is None:
+            raise UsageError(
+                "step.loss is known only after the inner loop, since it is the global batch's mean."
+            )
+        return self._loss
+
+    def backward(self, loss: torch.Tensor, *, scaler: torch.amp.GradScaler | None = None) -> None:
+        """Add the gradient of this micro-batch's mean loss. With `scaler`, `step.loss` stays unscaled."""
+        number, group = self._number, self._parts.membership.group
+        if number is None:
+            raise UsageError("Call step.backward() inside the inner loop, `for batch in step`.")
+        if number in self._losses:
+            raise UsageError(
+                "step.backward() was called twice for one micro-batch. Add the losses and call it once."
+            )
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            raise UsageError("step.backward() takes the micro-batch's mean loss: a tensor with one element.")
+        self._losses[number] = loss.detach().reshape(())
+        weighted = (scaler.scale(loss) if scaler else loss) * self._weight(number)
+        try:
+            last = number == share(len(self._sizes), group.rank(), group.size())[-1]
+            self._parts.replicas.backward(weighted, last)
+        except RuntimeError:
+            if not group.abandoned:
+                raise
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._started:
+            raise UsageError(UNFINISHED)
+        self._started = True
+        self._parts.on_start()
+        return self._micro_batches()
+
+    def _micro_batches(self) -> Iterator[Any]:
+        parts = self._parts
+        while True:
+            group = parts.membership.group
+            self._losses.clear()
+            parts.buffers.begin()
+            parts.replicas.begin(group)
+            for number, batch in parts.loader.micro_batches(self.index, group.rank(), group.size()):
+                if group.abandoned:
+                    break
+                parts.seed(self.index, "micro-batch", number)
+                self._number = number
+                yield batch
+                self._number = None
+                parts.buffers.after_micro_batch(self._sizes[number])
+            if (tally := self._close()) is not None:
+                break
+            parts.buffers.roll_back()
+            self.attempt += 1
+        losses = tally[: len(self._sizes)].tolist()
+        parts.buffers.apply(tally[len(self._sizes) :], self._samples)
+        self._loss = sum(loss * self._weight(number) for number, loss in enumerate(losses))
+        parts.seed(self.index, "after")
+
+    def _close(self) -> torch.Tensor | None:
+        parts, group = self._parts, self._parts.membership.group
+        try:
+            if not group.abandoned:
+                parts.replicas.finish()
+            group.confirm()
+            # A slot for each micro-batch, so that their sum does not depend on who computed which.
+            losses = torch.zeros(len(self._sizes), dtype=torch.float64, device="cpu")
+            if self._losses:
+                losses[list(self._losses)] = torch.stack(list(self._losses.values())).to(losses)
+            ballot = torch.cat([losses, *parts.buffers.ballots(group)])
+        except RuntimeError as error:
+            if not group.abandoned:
+                raise
+            return parts.membership.recover(error)
+        return parts.membership.agree(ballot)
+
+    def _weight(self, number: int) -> float:
+        return self._sizes[number] / self._samples
+
+
+def has_started(step: Step) -> bool:
+    return step._started
+
+
+def has_finished(step: Step) -> bool:
+    return step._loss is not None

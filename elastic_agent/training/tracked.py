@@ -1,0 +1,133 @@
+"""The job's state: the objects that the script tracks, and how far it has come."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from elastic_agent import torch_private
+from elastic_agent.checkpoint import tree
+from elastic_agent.checkpoint.tree import FlatState
+from elastic_agent.protocol.batches import BatchPlan
+from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError
+
+T = TypeVar("T")
+
+OWN_KEY = "elastic_agent"
+# Copying every weight before each evaluation would cost too much; these are watched instead.
+_LARGEST_COPIED = 2**20
+
+
+class Tracked:
+    def __init__(self, objects: dict[str, Any], plan: BatchPlan, device: torch.device) -> None:
+        self._objects, self._plan, self._device = objects, plan, device
+        self.step = 0
+        self.stopped = False
+        self.finished = False
+
+    def of_type(self, kind: type[T]) -> Iterator[T]:
+        return (value for value in self._objects.values() if isinstance(value, kind))
+
+    def capture(self) -> FlatState:
+        own = {
+            "step": self.step,
+            "stopped": self.stopped,
+            "finished": self.finished,
+            "plan": self._plan.model_dump(),
+            "optimizers": self._optimizer_kinds(),
+            # state_dict() leaves these out, yet a script may change them as it goes.
+            "frozen": [name for name, parameter in self._parameters() if not parameter.requires_grad],
+            "evaluating": [name for name, module in self._modules() if not module.training],
+        }
+        return tree.split(
+            {name: value.state_dict() for name, value in self._objects.items()} | {OWN_KEY: own}
+        )
+
+    def load(self, flat: FlatState) -> None:
+        states = tree.join(flat.layout, self._placed(flat))
+        own = states.pop(OWN_KEY)
+        if difference := self._plan.difference(BatchPlan.model_validate(own["plan"])):
+            raise _misfit(f"{difference} as when it was saved")
+        if set(states) != set(self._objects):
+            raise _misfit(f"it holds {sorted(states)}, but the script tracks {sorted(self._objects)}")
+        if own["optimizers"] != self._optimizer_kinds():
+            raise _misfit(f"its optimizers are {own['optimizers']}, not {self._optimizer_kinds()}")
+        for name, value in self._objects.items():
+            try:
+                value.load_state_dict(states[name])
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, ValueError, KeyError) as error:
+                raise _misfit(
+                    f"loading {name!r} failed. {' '.join(str(error).split()).rstrip('.')}"
+                ) from error
+        frozen, evaluating = set(own["frozen"]), set(own["evaluating"])
+        for name, parameter in self._parameters():
+            parameter.requires_grad_(name not in frozen)
+        for name, module in self._modules():
+            module.training = name not in evaluating
+        self.step, self.stopped, self.finished = own["step"], own["stopped"], own["finished"]
+
+    def remember(self) -> Callable[[], None]:
+        """Gives a function that puts the state back as it is now."""
+        layout, tensors = self.capture()
+        kept = [tensor if tensor.nbytes > _LARGEST_COPIED else tensor.clone() for tensor in tensors]
+        writes = [torch_private.write_count(tensor) for tensor in kept]
+
+        def put_back() -> None:
+            if writes != [torch_private.write_count(tensor) for tensor in kept]:
+                raise PeerLost("A worker was lost during a call that had changed large tensors in place.")
+            self.load(FlatState(layout, kept))
+
+        return put_back
+
+    def check_covers(self, replicated: list[torch.nn.Parameter]) -> None:
+        """Either mistake would quietly change the model at the first resize."""
+        saved = {tensor.data_ptr() for tensor in self.capture().tensors}
+        if any(parameter.requires_grad and parameter.data_ptr() not in saved for parameter in replicated):
+            raise UsageError("A replicated model is not tracked. Add it to job.track(model=model, ...).")
+        reduced = set(replicated)
+        for optimizer in self.of_type(torch.optim.Optimizer):
+            for group in optimizer.param_groups:
+                if any(parameter.requires_grad and parameter not in reduced for parameter in group["params"]):
+                    raise UsageError(
+                        f"{type(optimizer).__name__} updates a parameter that is in no replicated module, so each "
+                        "worker would train a copy of its own. Pass its module to job.replicate()."
+                    )
+
+    def _placed(self, flat: FlatState) -> list[torch.Tensor]:
+        """Modules and optimizers move what they load. Other objects expect it where it was."""
+        movers = tuple(
+            f"{name}."
+            for name, value in self._objects.items()
+            if isinstance(value, torch.nn.Module | torch.optim.Optimizer)
+        )
+        return [
+            tensor.to(self._device) if entry.on_gpu and not entry.name.startswith(movers) else tensor
+            for entry, tensor in zip(flat.layout.tensors, flat.tensors, strict=True)
+        ]
+
+    def _optimizer_kinds(self) -> dict[str, str]:
+        return {
+            name: type(value).__name__
+            for name, value in self._objects.items()
+            if isinstance(value, torch.optim.Optimizer)
+        }
+
+    def _modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
+        for name, value in self._objects.items():
+            if isinstance(value, torch.nn.Module):
+                yield from value.named_modules(prefix=name)
+
+    def _parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        for name, value in self._objects.items():
+            if isinstance(value, torch.nn.Module):
+                yield from value.named_parameters(prefix=name)
+
+
+def _misfit(cause: str) -> ElasticError:
+    return ElasticError(
+        f"The job's checkpoint does not fit this script: {cause}. Undo the change, or start over under another --name."
+    )

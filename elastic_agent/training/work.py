@@ -1,0 +1,65 @@
+"""Handles on collectives whose waits end when the group is abandoned."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from elastic_agent.protocol.errors import PeerLost
+
+
+class HostWork(dist.Work):
+    """Settled once: by gloo, or by whoever abandons the group. Nobody waits inside gloo."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__()
+        self._result = result
+        self._failure: str | None = None
+        self._settled = threading.Event()
+        self._gate: torch.futures.Future[None] = torch.futures.Future()
+
+    def settle(self, failure: str | None) -> None:
+        self._failure = failure
+        self._settled.set()
+        self._gate.set_result(None)
+
+    def is_completed(self) -> bool:
+        return self._settled.is_set()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._settled.wait()
+        if self._failure is not None:
+            raise PeerLost(self._failure)
+        return True
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        # Raising inside then() gives an error that C++ callers, DDP's reducer among them, see too.
+        return self._gate.then(lambda _: self.wait() and self._result)
+
+
+class DeviceWork(dist.Work):
+    """An NCCL collective. An abort ends it with junk in its output and no error, so `wait` checks."""
+
+    def __init__(self, inner: Any, confirm: Callable[[], None]) -> None:
+        super().__init__()
+        self._inner = inner  # None for a collective that ran on the caller's own stream.
+        self._confirm = confirm
+
+    def is_completed(self) -> bool:
+        return self._inner is None or bool(self._inner.is_completed())
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        try:
+            if self._inner is not None:
+                self._inner.wait()
+        finally:
+            self._confirm()
+        return True
+
+    def get_future(self) -> Any:
+        return self._inner.get_future()

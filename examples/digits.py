@@ -1,0 +1,77 @@
+"""Classifies scikit-learn's handwritten digits.
+
+elastic-train submit examples/digits.py --chaos 20s
+torchrun --standalone --nproc-per-node 2 examples/digits.py
+python examples/digits.py
+"""
+
+import argparse
+import time
+
+import torch
+import torch.distributed as dist
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import elastic_agent
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=600)
+parser.add_argument(
+    "--pause", type=float, default=0, help="seconds added to each step, to leave time for faults"
+)
+args = parser.parse_args()
+
+job = elastic_agent.init()
+
+digits = load_digits()
+images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
+labels = torch.tensor(digits.target)
+held_out = torch.arange(len(images)) % 5 == 0
+train = TensorDataset(images[~held_out], labels[~held_out])
+test_images, test_labels = images[held_out].to(job.device), labels[held_out].to(job.device)
+
+model = job.replicate(
+    nn.Sequential(
+        nn.Conv2d(1, 16, 3, padding=1),
+        nn.BatchNorm2d(16),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Dropout(0.25),
+        nn.Linear(32 * 4 * 4, 10),
+    ).to(job.device)
+)
+optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
+job.track(model=model, optimizer=optimizer, schedule=schedule)
+
+
+@torch.no_grad()
+def accuracy() -> float:
+    """Each worker scores its part of the held-out digits."""
+    model.eval()
+    mine = slice(job.rank, None, job.world_size)
+    correct = (model(test_images[mine]).argmax(1) == test_labels[mine]).sum()
+    dist.all_reduce(correct)
+    return correct.item() / len(test_labels)
+
+
+job.every(100, lambda: job.log(accuracy=accuracy()))
+
+for step in job.steps(train, global_batch=64, micro_batch=16, total=args.steps):
+    for x, y in step:
+        step.backward(nn.functional.cross_entropy(model(x), y))
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    schedule.step()
+    job.log(loss=step.loss)
+    time.sleep(args.pause)
+
+final_accuracy = accuracy()
+if job.rank == 0:
+    torch.save(model.state_dict(), job.output_dir / "digits.pt")
+    print(f"Accuracy on {len(test_labels)} held-out digits: {final_accuracy:.1%}")
