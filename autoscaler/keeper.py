@@ -72,11 +72,7 @@ def _watch(owner: int, child: int) -> int:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid == child:
             return os.waitstatus_to_exitcode(status)
-        if (
-            not pid
-            and (received := signal.sigtimedwait(_WATCHED, 0.1))
-            and received.si_signo != signal.SIGCHLD
-        ):
+        if not pid and (received := signal.sigtimedwait(_WATCHED, 0.1)) and received.si_signo != signal.SIGCHLD:
             break
     return -signal.SIGKILL
 

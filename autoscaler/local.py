@@ -40,7 +40,7 @@ class LocalNode:
         folder.mkdir()
         self._log = folder / "start.log"
         command = [
-            *(sys.executable, "-u", "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"),
+            *(sys.executable, "-u", "-m", "autoscaler.ray_private", "start", "--block", "--disable-usage-stats"),
             *("--node-ip-address=127.0.0.1", f"--temp-dir={folder}", "--object-store-memory=100000000"),
             *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
             *("--include-log-monitor=false", *options),
@@ -94,9 +94,7 @@ class LocalCluster:
             self._env | {"HOME": str(self._folder), "PYTHONUSERBASE": site.getuserbase()},
         )
 
-    def add_node(
-        self, cpus: int = 1, gpu: str | None = None, env: Mapping[str, str] | None = None
-    ) -> LocalNode:
+    def add_node(self, cpus: int = 1, gpu: str | None = None, env: Mapping[str, str] | None = None) -> LocalNode:
         """`gpu` is an entry of CUDA_VISIBLE_DEVICES. The head must be up."""
         node = LocalNode(
             self._folder / f"n{next(self._names)}",

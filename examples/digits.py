@@ -18,9 +18,7 @@ import elastic_agent
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=600)
-parser.add_argument(
-    "--pause", type=float, default=0, help="seconds added to each step, to leave time for faults"
-)
+parser.add_argument("--pause", type=float, default=0, help="seconds added to each step, to leave time for faults")
 args = parser.parse_args()
 
 job = elastic_agent.init()

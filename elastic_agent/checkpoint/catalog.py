@@ -45,9 +45,7 @@ def committed(storage: Storage) -> list[CheckpointId]:
     return _committed(_attempts(storage))
 
 
-def read_newest(
-    storage: Storage, read: Callable[[Storage, CheckpointId], T], warn: Callable[[str], None]
-) -> T | None:
+def read_newest(storage: Storage, read: Callable[[Storage, CheckpointId], T], warn: Callable[[str], None]) -> T | None:
     """What `read` makes of the newest undamaged checkpoint, or None if the job has never committed one."""
     damage = []
     for checkpoint in committed(storage):

@@ -26,9 +26,7 @@ from elastic_agent.protocol.manifest import Manifest
 def write_index(manifest: Manifest, folder: Path) -> None:
     entries = manifest.layout.tensors
     tensors: dict[str, Any] = {
-        entry.name: TensorStorageMetadata(
-            TensorProperties(dtype_named(entry.dtype)), torch.Size(entry.shape), []
-        )
+        entry.name: TensorStorageMetadata(TensorProperties(dtype_named(entry.dtype)), torch.Size(entry.shape), [])
         for entry in entries
     }
     places = {}

@@ -38,9 +38,7 @@ def portion(tensors: Sequence[torch.Tensor], part: int, parts: int) -> Iterator[
         if tensor.nbytes:
             rows = len(tensor) if tensor.dim() else 1
             # A row belongs to the part that holds its first byte.
-            first, last = (
-                min(rows, max(0, -((start - edge) * rows // tensor.nbytes))) for edge in (low, high)
-            )
+            first, last = (min(rows, max(0, -((start - edge) * rows // tensor.nbytes))) for edge in (low, high))
             if first < last:
                 yield Rows(index, first, last - first)
         start += tensor.nbytes

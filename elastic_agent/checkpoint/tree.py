@@ -32,9 +32,7 @@ def split(state: Any) -> FlatState:
     splitter = _Splitter()
     tree = json.dumps(splitter.encode(state, ()), separators=(",", ":"))
     entries = tuple(
-        TensorEntry(
-            name=name, dtype=_dtype_name(tensor.dtype), shape=tuple(tensor.shape), on_gpu=tensor.is_cuda
-        )
+        TensorEntry(name=name, dtype=_dtype_name(tensor.dtype), shape=tuple(tensor.shape), on_gpu=tensor.is_cuda)
         for name, tensor in splitter.tensors.items()
     )
     return FlatState(Layout(tree=tree, tensors=entries), list(splitter.tensors.values()))
@@ -45,9 +43,7 @@ def join(layout: Layout, tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def allocate(layout: Layout) -> list[torch.Tensor]:
-    return [
-        torch.empty(entry.shape, dtype=dtype_named(entry.dtype), device="cpu") for entry in layout.tensors
-    ]
+    return [torch.empty(entry.shape, dtype=dtype_named(entry.dtype), device="cpu") for entry in layout.tensors]
 
 
 def dtype_named(name: str) -> torch.dtype:
@@ -90,11 +86,7 @@ class _Splitter:
         if kind is torch.dtype:
             return ["dtype", _dtype_name(value)]
         numpy = sys.modules.get("numpy")
-        if (
-            numpy
-            and (kind is numpy.ndarray or isinstance(value, numpy.generic))
-            and value.dtype.kind in "biufc"
-        ):
+        if numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic)) and value.dtype.kind in "biufc":
             tensor = torch.from_numpy(numpy.array(value, order="C"))
             return ["ndarray" if kind is numpy.ndarray else "scalar", self._add(tensor, path)]
         raise UsageError(

@@ -73,9 +73,7 @@ def describe(status: JobStatus) -> str:
     ]
     for worker in status.workers:
         rank = "" if worker.rank is None else f"rank {worker.rank}, "
-        lines.append(
-            f"  worker {worker.id:<4} {worker.state}: {rank}node {worker.address} ({worker.node[:8]})"
-        )
+        lines.append(f"  worker {worker.id:<4} {worker.state}: {rank}node {worker.address} ({worker.node[:8]})")
     return "\n".join(lines + ([status.reason] if status.reason else []))
 
 
@@ -83,9 +81,5 @@ def _line(entry: LogEntry) -> str:
     clock = time.strftime("%H:%M:%S", time.localtime(entry.time))
     if entry.topic != "output":
         return f"{clock} {entry.text}"
-    source = (
-        f"worker {entry.worker}"
-        if entry.rank is None
-        else f"rank {entry.rank}, generation {entry.generation}"
-    )
+    source = f"worker {entry.worker}" if entry.rank is None else f"rank {entry.rank}, generation {entry.generation}"
     return f"{clock} [{source}] {entry.text}"

@@ -57,9 +57,7 @@ class FoundJob:
             raise ElasticError(f"Job {self.status.name} has not stored anything yet.")
         if self.storage.startswith("s3://") or not self.remote:
             try:
-                return download.fetch(
-                    job_storage(self.storage, self.status.name), folder, checkpoint, complain
-                )
+                return download.fetch(job_storage(self.storage, self.status.name), folder, checkpoint, complain)
             except StorageError:
                 if not self.remote:
                     raise
@@ -101,9 +99,7 @@ def follow_found(job: FoundJob, printer: LogPrinter) -> int:
     while not job.status.ended:
         time.sleep(1)
         job = job.again()
-        with contextlib.suppress(
-            ElasticError
-        ):  # An embedded cluster ends with its job. Storage has the rest.
+        with contextlib.suppress(ElasticError):  # An embedded cluster ends with its job. Storage has the rest.
             job.show_log(printer)
     job.again().show_log(printer)
     printer.show_result(job.status)
@@ -128,9 +124,7 @@ def _on_embedded_cluster(name: str, note: embedded.LocalJob) -> FoundJob:
             return FoundJob(client.status(relay), note.storage, client, relay)
     except ElasticError:  # The cluster is being taken down.
         return _in_storage(name, note.storage)
-    return FoundJob(
-        JobStatus(name=name, state="starting", reason="Starting the embedded cluster."), note.storage
-    )
+    return FoundJob(JobStatus(name=name, state="starting", reason="Starting the embedded cluster."), note.storage)
 
 
 def _in_storage(name: str, location: str) -> FoundJob:
@@ -140,7 +134,5 @@ def _in_storage(name: str, location: str) -> FoundJob:
         )
     if not status.ended and (silence := time.time() - status.updated) > 5 * record.STATUS_PERIOD:
         reason = f"Its driver has been silent for {silence:.0f} s. Submit again with --name {name} to resume."
-        status = status.model_copy(
-            update={"state": "failed", "reason": reason, "workers": (), "world_size": 0}
-        )
+        status = status.model_copy(update={"state": "failed", "reason": reason, "workers": (), "world_size": 0})
     return FoundJob(status, location)

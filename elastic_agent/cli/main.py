@@ -26,9 +26,7 @@ app = typer.Typer(
 )
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.")]
-Address = Annotated[
-    str | None, typer.Option(metavar="URL", help="A Ray cluster's dashboard. [default: $RAY_ADDRESS]")
-]
+Address = Annotated[str | None, typer.Option(metavar="URL", help="A Ray cluster's dashboard. [default: $RAY_ADDRESS]")]
 Local = Annotated[bool, typer.Option("--local", help="Use this machine, whatever $RAY_ADDRESS says.")]
 Storage = Annotated[str | None, typer.Option(metavar="PLACE", help="s3://BUCKET/PREFIX, or a folder.")]
 
@@ -36,38 +34,20 @@ Storage = Annotated[str | None, typer.Option(metavar="PLACE", help="s3://BUCKET/
 @app.command()
 def submit(
     script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="The training script.")],
-    args: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- SCRIPT_ARGS]", help="Passed to the script.")
-    ] = None,
+    args: Annotated[list[str] | None, typer.Argument(metavar="[-- SCRIPT_ARGS]", help="Passed to the script.")] = None,
     name: Annotated[str | None, typer.Option(help="The same name and storage resume a job.")] = None,
-    workers: Annotated[
-        str | None, typer.Option(metavar="N|MIN:MAX", help="[default: 1 to all that fit]")
-    ] = None,
-    gpus_per_worker: Annotated[
-        int | None, typer.Option(min=0, max=1, help="[default: 1 if there are GPUs]")
-    ] = None,
+    workers: Annotated[str | None, typer.Option(metavar="N|MIN:MAX", help="[default: 1 to all that fit]")] = None,
+    gpus_per_worker: Annotated[int | None, typer.Option(min=0, max=1, help="[default: 1 if there are GPUs]")] = None,
     cpus_per_worker: Annotated[int | None, typer.Option(min=1, help="Also the thread count.")] = None,
     storage: Storage = None,
-    checkpoint_every: Annotated[
-        str, typer.Option(metavar="TIME|auto", help="Such as 5s, 10m or 1h.")
-    ] = "auto",
-    heartbeat_timeout: Annotated[
-        str, typer.Option(metavar="TIME", help="Drop a worker silent for this long.")
-    ] = "3s",
-    storage_timeout: Annotated[
-        str, typer.Option(metavar="TIME", help="Fail if storage fails for this long.")
-    ] = "1h",
-    max_failures: Annotated[
-        int, typer.Option(min=0, help="Retries after exceptions. Losses are not counted.")
-    ] = 2,
+    checkpoint_every: Annotated[str, typer.Option(metavar="TIME|auto", help="Such as 5s, 10m or 1h.")] = "auto",
+    heartbeat_timeout: Annotated[str, typer.Option(metavar="TIME", help="Drop a worker silent for this long.")] = "3s",
+    storage_timeout: Annotated[str, typer.Option(metavar="TIME", help="Fail if storage fails for this long.")] = "1h",
+    max_failures: Annotated[int, typer.Option(min=0, help="Retries after exceptions. Losses are not counted.")] = 2,
     address: Address = None,
     local: Local = False,
-    chaos: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Kill a node this often. Implies --local.")
-    ] = None,
-    working_dir: Annotated[
-        Path | None, typer.Option(help="The folder to send. [default: the script's]")
-    ] = None,
+    chaos: Annotated[str | None, typer.Option(metavar="TIME", help="Kill a node this often. Implies --local.")] = None,
+    working_dir: Annotated[Path | None, typer.Option(help="The folder to send. [default: the script's]")] = None,
     requirements: Annotated[Path | None, typer.Option(help="A pip requirements file to install.")] = None,
     env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once the job has started.")] = False,
@@ -123,9 +103,7 @@ def status(
 @app.command()
 def logs(
     name: Name,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Until the job ends; exit as submit does.")
-    ] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends; exit as submit does.")] = False,
     address: Address = None,
     local: Local = False,
     storage: Storage = None,
@@ -164,9 +142,7 @@ def download(
 
 def _cluster_url(address: str | None, local: bool) -> str | None:
     if local and address:
-        raise ElasticError(
-            "--address names another cluster, while --local and --chaos mean this machine. Give one."
-        )
+        raise ElasticError("--address names another cluster, while --local and --chaos mean this machine. Give one.")
     address = None if local else address or os.environ.get("RAY_ADDRESS")
     if address is None or not address.strip():
         # Nothing here is to ask a cloud's metadata service for credentials, unless the user says so.

@@ -97,9 +97,7 @@ def script_and_folder(script: Path, working_dir: Path | None) -> tuple[Path, Pat
     if not working_dir.is_dir():
         raise ElasticError(f"--working-dir {working_dir} is not a folder.")
     if not script.is_relative_to(working_dir.resolve()):
-        raise ElasticError(
-            f"The script {script} is outside --working-dir {working_dir}, so it would not be sent."
-        )
+        raise ElasticError(f"The script {script} is outside --working-dir {working_dir}, so it would not be sent.")
     return script, working_dir.resolve()
 
 

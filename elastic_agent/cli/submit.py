@@ -56,12 +56,8 @@ def submit_embedded(parcel: Parcel, chaos_period: float | None) -> int:
     spec = embedded.fit_to_machine(parcel.submission.spec)
     spec = spec.model_copy(update={"storage": spec.storage or default_storage()})
     parcel = dataclasses.replace(parcel, submission=parcel.submission.model_copy(update={"spec": spec}))
-    nodes = (
-        f"{spec.max_workers} {'GPU' if spec.gpus_per_worker else 'CPU'} node{'s' * (spec.max_workers != 1)}"
-    )
-    say(
-        f"Job {spec.name} runs on this machine, in an embedded cluster of {nodes}. It is stored in {spec.storage}."
-    )
+    nodes = f"{spec.max_workers} {'GPU' if spec.gpus_per_worker else 'CPU'} node{'s' * (spec.max_workers != 1)}"
+    say(f"Job {spec.name} runs on this machine, in an embedded cluster of {nodes}. It is stored in {spec.storage}.")
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) is not signal.SIG_IGN:  # As under nohup.
             signal.signal(stop, lambda *_: signal.raise_signal(signal.SIGINT))

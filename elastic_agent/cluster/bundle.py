@@ -39,9 +39,7 @@ def list_files(root: Path, script: Path) -> list[Path]:
 
 def pack(root: Path, files: list[Path], scratch: Path) -> Path:
     archive = scratch / "working-dir.zip"
-    with zipfile.ZipFile(
-        archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
-    ) as packed:
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as packed:
         for path in files:
             packed.write(path, path.relative_to(root))
     return archive
@@ -96,9 +94,7 @@ def _rules_in(folder: Path) -> _Rules:
     try:
         return [(folder, GitIgnoreSpec.from_lines(file.read_text("utf-8-sig").splitlines()))]
     except ValueError as error:
-        raise ElasticError(
-            f"Cannot read {file} as UTF-8 patterns ({error}). Mend it and submit again."
-        ) from None
+        raise ElasticError(f"Cannot read {file} as UTF-8 patterns ({error}). Mend it and submit again.") from None
 
 
 def _ignored(path: Path, rules: _Rules) -> bool:

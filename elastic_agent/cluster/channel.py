@@ -52,7 +52,7 @@ class Channel:
             writer.transport.abort()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
             offered = await asyncio.wait_for(reader.readexactly(len(self._secret)), 30)
             if not secrets.compare_digest(offered, self._secret.encode()):
                 return

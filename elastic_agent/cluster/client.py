@@ -42,23 +42,19 @@ _CHECK_PYTHON = (
 class Client:
     def __init__(self, url: str, token: str | None = None, python: str = "python") -> None:
         self.url, self._python = url, python
-        logging.getLogger("ray").setLevel(logging.ERROR)
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+        for chatty in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
+            logging.getLogger(chatty).setLevel(logging.ERROR)
         # Ray lets RAY_ADDRESS win over the argument, and this win over RAY_ADDRESS.
         os.environ["RAY_API_SERVER_ADDRESS"] = url
         try:
             with self._errors():
                 if url.startswith("http"):
                     requests.get(f"{url}/api/version", timeout=10)  # Ray's own requests have no time limit.
-                self._jobs = JobSubmissionClient(
-                    url, headers={"Authorization": f"Bearer {token}"} if token else None
-                )
+                self._jobs = JobSubmissionClient(url, headers={"Authorization": f"Bearer {token}"} if token else None)
         finally:
             del os.environ["RAY_API_SERVER_ADDRESS"]
 
-    def submit(
-        self, submission: Submission, working_dir: Path, requirements: list[str], env: dict[str, str]
-    ) -> str:
+    def submit(self, submission: Submission, working_dir: Path, requirements: list[str], env: dict[str, str]) -> str:
         """Returns the relay's id. `env` is for the actors themselves."""
         runtime_env: dict[str, Any] = {"working_dir": str(working_dir), "env_vars": env}
         if requirements:
@@ -74,9 +70,7 @@ class Client:
         """The relay of the newest job of that name. A job that has lost its relay gets a new one."""
         relays = self._relays(name)
         # One that has no status yet may be a duplicate, about to be refused.
-        live = [
-            relay for relay in relays if STATUS_KEY in _metadata(relay) and not relay.status.is_terminal()
-        ]
+        live = [relay for relay in relays if STATUS_KEY in _metadata(relay) and not relay.status.is_terminal()]
         if not relays:
             return None
         newest = (live or relays)[-1]
@@ -89,9 +83,7 @@ class Client:
     def status(self, relay: str) -> JobStatus:
         details = self._details(relay)
         name = _metadata(details)[NAME_KEY]
-        return self._status_of(details) or JobStatus(
-            name=name, state="starting", reason="Starting the driver."
-        )
+        return self._status_of(details) or JobStatus(name=name, state="starting", reason="Starting the driver.")
 
     def cancel(self, relay: str) -> None:
         with self._errors():
@@ -126,9 +118,7 @@ class Client:
     def download(self, relay: str, storage: str, folder: Path, checkpoint: bool) -> None:
         """For storage that only the cluster can read."""
         submission = _submission_of(self._details(relay))
-        submission = submission.model_copy(
-            update={"spec": submission.spec.model_copy(update={"storage": storage})}
-        )
+        submission = submission.model_copy(update={"spec": submission.spec.model_copy(update={"storage": storage})})
         sender = self._start_relay("checkpoint" if checkpoint else "outputs", submission, {})
         while not (details := self._details(sender)).status.is_terminal():
             time.sleep(_POLL)
@@ -138,9 +128,7 @@ class Client:
         if details.status != "SUCCEEDED":
             raise _failure_of(details)
         parts = [
-            base64.b64decode(line.removeprefix(ARCHIVE_PREFIX))
-            for line in lines
-            if line.startswith(ARCHIVE_PREFIX)
+            base64.b64decode(line.removeprefix(ARCHIVE_PREFIX)) for line in lines if line.startswith(ARCHIVE_PREFIX)
         ]
         zipfile.ZipFile(io.BytesIO(b"".join(parts))).extractall(folder)
 
@@ -154,9 +142,7 @@ class Client:
         check = shlex.join([self._python, "-c", _CHECK_PYTHON])
         command = shlex.join([self._python, "-m", "elastic_agent.cluster.relay", task, relay])
         with tempfile.TemporaryDirectory() as scratch, self._errors():
-            modules = bundle.packages(
-                Path(scratch), with_boto3=storage is None or storage.startswith("s3://")
-            )
+            modules = bundle.packages(Path(scratch), with_boto3=storage is None or storage.startswith("s3://"))
             return self._jobs.submit_job(
                 entrypoint=f"{check} && exec {command}",
                 submission_id=relay,
@@ -216,9 +202,7 @@ class Client:
                 "dashboard's address (port 8265 by default)."
             ) from error
         except RuntimeError as error:
-            raise ElasticError(
-                f"The cluster at {self.url} refused the request: {str(error)[:1000]}"
-            ) from error
+            raise ElasticError(f"The cluster at {self.url} refused the request: {str(error)[:1000]}") from error
 
 
 def _metadata(details: JobDetails) -> dict[str, str]:
@@ -226,19 +210,13 @@ def _metadata(details: JobDetails) -> dict[str, str]:
 
 
 def _submission_of(details: JobDetails) -> Submission:
-    return Submission.from_json(
-        base64.b64decode((details.runtime_env or {})["env_vars"][SUBMISSION_VARIABLE])
-    )
+    return Submission.from_json(base64.b64decode((details.runtime_env or {})["env_vars"][SUBMISSION_VARIABLE]))
 
 
 def _failure_of(details: JobDetails) -> ElasticError:
     if refusal := _metadata(details).get(REFUSAL_KEY):
         return ElasticError(refusal)
-    lines = [
-        line
-        for line in (details.message or "").strip().splitlines()
-        if not line.startswith("Running entrypoint")
-    ]
+    lines = [line for line in (details.message or "").strip().splitlines() if not line.startswith("Running entrypoint")]
     return ElasticError("\n".join(["The cluster could not start the job:", *lines[-15:]]))
 
 

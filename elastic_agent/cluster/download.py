@@ -29,9 +29,7 @@ def fetch(storage: Storage, folder: Path, checkpoint: bool, warn: Callable[[str]
             raise ElasticError(f"There is no checkpoint in {storage.url} yet.")
         return
     if not (outputs := record.read_outputs(storage)):
-        raise ElasticError(
-            "The job has stored no file from job.output_dir. For its checkpoint, add --checkpoint."
-        )
+        raise ElasticError("The job has stored no file from job.output_dir. For its checkpoint, add --checkpoint.")
     for path, key in outputs.items():
         storage.download(key, _inside(folder, path))
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import ray
 
-from elastic_agent.cluster import ray_private, record
+from autoscaler import ray_private
+from elastic_agent.cluster import record
 from elastic_agent.cluster.channel import Invitation
 from elastic_agent.cluster.driver_loop import DriverLoop
 from elastic_agent.cluster.environment import adopt_aws_settings, default_storage
@@ -88,9 +89,7 @@ class Driver:
         if not location.startswith("s3://"):
             location = str(Path(location).expanduser())
         try:
-            run = await asyncio.to_thread(
-                lambda: record.claim_run(job_storage(location, spec.name), spec, location)
-            )
+            run = await asyncio.to_thread(lambda: record.claim_run(job_storage(location, spec.name), spec, location))
         except StorageError as error:
             return f"The driver {error}. Check that it exists and that the head may use it, or give another --storage."
         except ElasticError as error:

@@ -42,9 +42,7 @@ class EmbeddedCluster:
         assert spec.max_workers
         self._cluster = cluster
         gpus: list[str | None] = [*local_gpus()] if spec.gpus_per_worker else [None] * spec.max_workers
-        self._cpus = spec.cpus_per_worker or (
-            max(1, (os.cpu_count() or 1) // len(gpus)) if spec.gpus_per_worker else 1
-        )
+        self._cpus = spec.cpus_per_worker or (max(1, (os.cpu_count() or 1) // len(gpus)) if spec.gpus_per_worker else 1)
         cluster.head.wait_until_up()
         self._gpus = {cluster.add_node(self._cpus, gpu): gpu for gpu in gpus[: spec.max_workers]}
         self.client = _client(cluster.url, cluster.token)
@@ -64,11 +62,7 @@ def fit_to_machine(spec: JobSpec) -> JobSpec:
     per_worker = int(gpus > 0) if spec.gpus_per_worker is None else spec.gpus_per_worker
     room = gpus if per_worker else _MOST_NODES
     if spec.min_workers > room:
-        limit = (
-            f"this machine has {gpus} GPUs"
-            if per_worker
-            else f"the embedded cluster has at most {room} nodes"
-        )
+        limit = f"this machine has {gpus} GPUs" if per_worker else f"the embedded cluster has at most {room} nodes"
         raise ElasticError(
             f"The job needs {spec.min_workers} workers, and {limit}. Lower --workers or --gpus-per-worker."
         )
@@ -86,9 +80,7 @@ def local_gpus() -> list[str]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return present
     return [
-        gpu
-        for gpu in visible.replace(" ", "").split(",")
-        if present and (gpu in present or gpu[:3] in ("GPU", "MIG"))
+        gpu for gpu in visible.replace(" ", "").split(",") if present and (gpu in present or gpu[:3] in ("GPU", "MIG"))
     ]
 
 
@@ -98,9 +90,7 @@ def start(spec: JobSpec) -> Iterator[EmbeddedCluster]:
     note = _note_path(spec.name)
     note.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     with note.with_suffix(".lock").open("w") as lock:
-        if not any(
-            _try_lock(lock, fcntl.LOCK_EX, pause) for pause in (0, 0.2)
-        ):  # A reader holds it for an instant.
+        if not any(_try_lock(lock, fcntl.LOCK_EX, pause) for pause in (0, 0.2)):  # A reader holds it for an instant.
             raise record.already_running(spec.name)
         _write_note(note, LocalJob(storage=spec.storage))
         with contextlib.closing(LocalCluster()) as cluster:

@@ -106,9 +106,7 @@ def _has_live_driver(storage: Storage) -> bool:
 
 
 def _runs(storage: Storage) -> list[int]:
-    return [
-        int(match[1]) for key in storage.keys("runs") if (match := re.fullmatch(r"runs/(\d+)/run\.json", key))
-    ]
+    return [int(match[1]) for key in storage.keys("runs") if (match := re.fullmatch(r"runs/(\d+)/run\.json", key))]
 
 
 def _key(run: int, file: str) -> str:

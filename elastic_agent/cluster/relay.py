@@ -21,7 +21,8 @@ from typing import Any
 
 import ray
 
-from elastic_agent.cluster import download, driver, ray_private, record
+from autoscaler import ray_private
+from elastic_agent.cluster import download, driver, record
 from elastic_agent.cluster.environment import SUBMISSION_VARIABLE, adopt_aws_settings
 from elastic_agent.cluster.relay_terms import ARCHIVE_PREFIX, MOST_RELAYED_BYTES, REFUSAL_KEY, STATUS_KEY
 from elastic_agent.protocol.errors import ElasticError
@@ -115,9 +116,7 @@ def _poll(actor: Any, last: JobStatus, seen: int) -> tuple[JobStatus, list[LogEn
     if actor:
         with contextlib.suppress(ray.exceptions.RayActorError):
             return ray.get(actor.poll.remote(seen)) or (last, [])
-    reason = (
-        f"The driver has died. Submit again with --name {last.name} to resume from the newest checkpoint."
-    )
+    reason = f"The driver has died. Submit again with --name {last.name} to resume from the newest checkpoint."
     return last.model_copy(update={"state": "failed", "workers": (), "world_size": 0, "reason": reason}), []
 
 

@@ -48,9 +48,7 @@ class ScriptProcess:
     def traceback(self) -> str | None:
         try:
             return str(
-                json.loads(Path(self._context.error_files[0]).read_bytes())["message"]["extraInfo"][
-                    "py_callstack"
-                ]
+                json.loads(Path(self._context.error_files[0]).read_bytes())["message"]["extraInfo"]["py_callstack"]
             )
         except (OSError, ValueError):
             return None

@@ -117,7 +117,7 @@ class ScriptRun:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
             try:
                 while True:
                     self._hear(m.decode(await reader.readuntil()))

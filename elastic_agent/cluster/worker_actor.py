@@ -18,9 +18,7 @@ class Worker:
         os.environ.pop(SUBMISSION_VARIABLE, None)
         adopt_aws_settings(env)
         gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU")
-        host = await asyncio.to_thread(
-            _inspect, ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None
-        )
+        host = await asyncio.to_thread(_inspect, ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None)
         await WorkerLoop(run, env, invitation, host).run()
 
 
@@ -29,7 +27,5 @@ def _inspect(address: str, device: str | None) -> Host:
         # Imported here since the driver imports this module, and the head needs no torch.
         from elastic_agent.cluster import script_process
     except ImportError as error:
-        return Host(
-            address, device, problem=f"cannot import torch ({error}). Install torch on every worker node."
-        )
+        return Host(address, device, problem=f"cannot import torch ({error}). Install torch on every worker node.")
     return Host(address, device, script_process.TORCH_VERSION, script_process.ScriptProcess)

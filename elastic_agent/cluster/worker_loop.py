@@ -67,12 +67,8 @@ class WorkerLoop:
     def _prepare(self, order: m.Launch) -> ScriptRun:
         env = order.env | self._env
         if "PYTHONPATH" in env:  # Ray's own value holds this package.
-            env["PYTHONPATH"] = os.pathsep.join(
-                filter(None, [env["PYTHONPATH"], os.environ.get("PYTHONPATH")])
-            )
-        self._script = ScriptRun(
-            self._run, self._storage, env, self._host.address, bool(self._host.device), self._send
-        )
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [env["PYTHONPATH"], os.environ.get("PYTHONPATH")]))
+        self._script = ScriptRun(self._run, self._storage, env, self._host.address, bool(self._host.device), self._send)
         return self._script
 
     async def _run_script(self, script: ScriptRun) -> None:

@@ -61,9 +61,7 @@ def restart_casualties(turn: Turn) -> None:
     floor = turn.state.generations.floor
     for worker in turn.state.members:
         script = worker.script
-        hit = (script.left and script.entered < floor) or (
-            script.failing and (script.failing.broken or 0) < floor
-        )
+        hit = (script.left and script.entered < floor) or (script.failing and (script.failing.broken or 0) < floor)
         if hit and worker.phase is Phase.MEMBER:
             turn.record("info", f"Restarting {worker}: the loss reached the script's own code.")
             turn.kill_scripts([worker])
@@ -80,9 +78,7 @@ def note_crash(turn: Turn, worker: Worker, exited: m.Exited) -> None:
         name = signal.Signals(-exited.code).name
         turn.record("loss", f"Lost the script of {worker} at step {turn.state.step}: it got {name}.")
         _after_script_lost(turn, phase)
-        _count_setback(
-            turn, f"The script keeps getting {name}, which often means that its node is out of memory."
-        )
+        _count_setback(turn, f"The script keeps getting {name}, which often means that its node is out of memory.")
     else:
         how = f"exited with code {exited.code}" if exited.code >= 0 else f"died of signal {-exited.code}"
         fail(turn, worker, how, exited.detail, phase)

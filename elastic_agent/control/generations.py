@@ -113,11 +113,6 @@ def _order(turn: Turn, roster: list[Worker], planned: bool) -> None:
 def _difference(ready: m.Ready, reference: m.Ready) -> str | None:
     if ready.total_steps != reference.total_steps and ready.plan == reference.plan:
         return f"it would take {ready.total_steps} steps, not {reference.total_steps}"
-    if (
-        ready.plan == reference.plan
-        and ready.data
-        and reference.data
-        and not ready.data.matches(reference.data)
-    ):
+    if ready.plan == reference.plan and ready.data and reference.data and not ready.data.matches(reference.data):
         return "the samples have other values"
     return ready.plan.difference(reference.plan)

@@ -40,9 +40,7 @@ def _launch(turn: Turn, workers: list[Worker]) -> None:
                 "OMP_NUM_THREADS": max(1, int(worker.cpus)),
                 "MKL_NUM_THREADS": max(1, int(worker.cpus)),
                 # In local rank order, so that LOCAL_RANK names the worker's own GPU.
-                "CUDA_VISIBLE_DEVICES": ",".join(
-                    w.hello.device for w in neighbours if w.hello and w.hello.device
-                ),
+                "CUDA_VISIBLE_DEVICES": ",".join(w.hello.device for w in neighbours if w.hello and w.hello.device),
             }
             worker.script = Script()
             turn.move(worker, Phase.SETTING_UP)

@@ -55,9 +55,7 @@ def greet(turn: Turn, worker: Worker, hello: m.Hello) -> None:
         else:
             turn.finish("failed", f"{worker} {problem}")
         return
-    others = {w.hello.torch for w in state.workers.values() if w.hello} | {
-        state.spec.client_torch or hello.torch
-    }
+    others = {w.hello.torch for w in state.workers.values() if w.hello} | {state.spec.client_torch or hello.torch}
     for other in sorted(others):
         if _release_of(other) != _release_of(hello.torch):
             turn.warn_once(
@@ -82,7 +80,9 @@ def _release_of(version: str) -> tuple[int, ...]:
 def _torch_problem(version: str) -> str | None:
     if _release_of(version) >= OLDEST_TORCH:
         return None
-    return f"has torch {version}, and elastic-train needs {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or newer. Upgrade it there."
+    return (
+        f"has torch {version}, and elastic-train needs {OLDEST_TORCH[0]}.{OLDEST_TORCH[1]} or newer. Upgrade it there."
+    )
 
 
 def _free_slots(state: State, node: Node, cpus: float, gpus: int) -> int:

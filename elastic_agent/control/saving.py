@@ -21,9 +21,7 @@ def request_saves(turn: Turn) -> None:
     state, saves = turn.state, turn.state.saves
     if saves.failing and turn.now - saves.failing[0] > state.spec.storage_timeout:
         limit = state.spec.storage_timeout
-        turn.finish(
-            "failed", f"Storage has been failing for {limit:g} s (--storage-timeout): {saves.failing[1]}."
-        )
+        turn.finish("failed", f"Storage has been failing for {limit:g} s (--storage-timeout): {saves.failing[1]}.")
     if not (state.generations.live and state.holders) or state.loop_over:
         return
     if saves.due is None:
@@ -58,12 +56,8 @@ def commit(turn: Turn, shards: list[m.ShardSaved]) -> None:
     assert first.layout
     saves.newest = first.checkpoint
     saves.committing[first.checkpoint] = first.request
-    saves.shards = {
-        key: found for key, found in saves.shards.items() if key[0].order > first.checkpoint.order
-    }
-    manifest = Manifest(
-        checkpoint=first.checkpoint, layout=first.layout, shards=tuple(s.shard for s in shards)
-    )
+    saves.shards = {key: found for key, found in saves.shards.items() if key[0].order > first.checkpoint.order}
+    manifest = Manifest(checkpoint=first.checkpoint, layout=first.layout, shards=tuple(s.shard for s in shards))
     turn.actions.append(Commit(manifest))
 
 

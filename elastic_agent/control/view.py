@@ -13,9 +13,7 @@ def status(state: State, now: float) -> JobStatus:
     workers = tuple(
         WorkerStatus(
             id=worker.id,
-            state="joining"
-            if worker.phase is Phase.MEMBER and not worker.script.entered
-            else worker.phase.value,
+            state="joining" if worker.phase is Phase.MEMBER and not worker.script.entered else worker.phase.value,
             rank=worker.script.rank if worker.phase is Phase.MEMBER else None,
             node=worker.node.id,
             address=worker.node.address,
@@ -52,11 +50,7 @@ def _condition(state: State) -> tuple[JobState, str | None]:
     if state.holders:
         kept = f" Step {state.step} is kept in memory."
     else:
-        kept = (
-            ""
-            if state.saves.step is None
-            else f" It will resume from the checkpoint at step {state.saves.step}."
-        )
+        kept = "" if state.saves.step is None else f" It will resume from the checkpoint at step {state.saves.step}."
     if len(placed) < state.fewest_workers:
         cpus, gpus = placement.worker_shape(state)
         room = "a free GPU" if gpus else f"{cpus:g} free CPU{'s' * (cpus != 1)}"

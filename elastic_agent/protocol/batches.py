@@ -55,8 +55,5 @@ class DataDigest(Frozen):
         return (
             self.exact == other.exact
             and len(self.sums) == len(other.sums)
-            and all(
-                math.isclose(a, b, rel_tol=1e-4, abs_tol=1e-6)
-                for a, b in zip(self.sums, other.sums, strict=True)
-            )
+            and all(math.isclose(a, b, rel_tol=1e-4, abs_tol=1e-6) for a, b in zip(self.sums, other.sums, strict=True))
         )

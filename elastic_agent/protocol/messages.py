@@ -96,10 +96,7 @@ class Progress(Message):
     metrics: dict[str, float | None] = {}  # noqa: RUF012 (pydantic copies defaults)
 
     def describe(self, total: int | None = None) -> str:
-        values = (
-            f"{name} {'not finite' if value is None else f'{value:.5g}'}"
-            for name, value in self.metrics.items()
-        )
+        values = (f"{name} {'not finite' if value is None else f'{value:.5g}'}" for name, value in self.metrics.items())
         return "  ".join([f"step {self.step}" + (f"/{total}" if total else ""), *values])
 
 

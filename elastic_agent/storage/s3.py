@@ -42,9 +42,7 @@ class S3Storage:
                 if replace:
                     self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data)
                 else:
-                    self._client.put_object(
-                        Bucket=self._bucket, Key=self._prefix + key, Body=data, IfNoneMatch="*"
-                    )
+                    self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data, IfNoneMatch="*")
         except KeyExists:
             # A retry of a write whose answer was lost collides with itself.
             if self.get(key) != data:
@@ -68,9 +66,7 @@ class S3Storage:
                 Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/"
             )
             return sorted(
-                entry["Key"].removeprefix(self._prefix)
-                for page in pages
-                for entry in page.get("Contents", ())
+                entry["Key"].removeprefix(self._prefix) for page in pages for entry in page.get("Contents", ())
             )
 
     def delete(self, keys: Iterable[str]) -> None:

@@ -101,9 +101,7 @@ class _Other:
 
     @property
     def _value(self) -> torch.Tensor:
-        return self._module.get_buffer(
-            self._name
-        )  # Looked up each time, since a module may assign a new one.
+        return self._module.get_buffer(self._name)  # Looked up each time, since a module may assign a new one.
 
 
 class Buffers:

@@ -57,9 +57,7 @@ class ChannelStore(dist.Store):
 class Formation:
     def __init__(self, order: Generation, address: str, send: Callable[[Message], None]) -> None:
         self.number = order.number
-        self.store = ChannelStore(
-            lambda key, value: send(Post(generation=order.number, key=key, value=value.hex()))
-        )
+        self.store = ChannelStore(lambda key, value: send(Post(generation=order.number, key=key, value=value.hex())))
         self._address, self._send = address, send
         self._lock = threading.RLock()
         self._groups: list[Group] = []

@@ -204,9 +204,7 @@ class Group(dist.ProcessGroup):
         if self._nccl is not None:
             self._nccl.abort()
         sockets.cut(self._connections)
-        self._gloo = (
-            None  # Its destructor waits for gloo's threads, which is why this has a thread of its own.
-        )
+        self._gloo = None  # Its destructor waits for gloo's threads, which is why this has a thread of its own.
         _open_groups.discard(self)
 
 

@@ -57,9 +57,7 @@ class Loop:
         for scaler in tracked.of_type(torch.amp.GradScaler):
             # It sets itself up on first use, and a worker with no micro-batch must still step with it.
             scaler.scale(torch.zeros((), device=self._device))
-        self.duties.begin(
-            lambda: m.Ready(plan=parts.plan, data=parts.loader.digest(), total_steps=self._total)
-        )
+        self.duties.begin(lambda: m.Ready(plan=parts.plan, data=parts.loader.digest(), total_steps=self._total))
         self.begun = True
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._release)
@@ -112,11 +110,7 @@ class Loop:
 
     def _run_call(self, number: int, call: Call) -> None:
         membership, stop_wanted = self._parts.membership, self.stop_wanted
-        modes = [
-            (part, part.training)
-            for root in self._tracked.of_type(torch.nn.Module)
-            for part in root.modules()
-        ]
+        modes = [(part, part.training) for root in self._tracked.of_type(torch.nn.Module) for part in root.modules()]
         while True:
             put_back = self._tracked.remember()
             membership.publish()
@@ -169,9 +163,7 @@ class Loop:
             raise UsageError(UNFINISHED)
 
     def _report(self) -> None:
-        self.duties.report(
-            m.Progress(step=self._tracked.step, started=self._step is not None, metrics=self.metrics)
-        )
+        self.duties.report(m.Progress(step=self._tracked.step, started=self._step is not None, metrics=self.metrics))
 
     def _seed(self, *position: int | str) -> None:
         seeds.seed_all(seeds.derive(self._parts.plan.seed, *position), self._device)

@@ -93,9 +93,7 @@ class Replicas:
         if self._witness is not None and self._witness.grad is None:
             raise UsageError("Do not call zero_grad() in the inner loop: it clears gradients when it starts.")
         if self._witness is None and any(parameter.grad is not None for parameter in self.parameters):
-            raise UsageError(
-                "Call step.backward(loss), not loss.backward(): it weights and reduces the gradient."
-            )
+            raise UsageError("Call step.backward(loss), not loss.backward(): it weights and reduces the gradient.")
 
 
 def _wrap(parameters: list[torch.nn.Parameter], group: Group) -> DistributedDataParallel:
@@ -114,5 +112,6 @@ def warm_up() -> None:
     """A process's first DDP costs seconds, which a newcomer must not spend while its peers wait."""
     group = Group(dist.HashStore(), 0, 1, "127.0.0.1")
     with torch.enable_grad():
-        _wrap([torch.nn.Parameter(torch.zeros(1, device="cpu"))], group)(0.0).backward()
+        ddp = _wrap([torch.nn.Parameter(torch.zeros(1, device="cpu"))], group)
+        ddp(0.0).backward()
     group.abandon("Warmed up.")

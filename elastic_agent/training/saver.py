@@ -51,9 +51,7 @@ class Saver:
         def warn(text: str) -> None:
             self._link.send(m.Remark(text=text))
 
-        return self._persist(
-            lambda: catalog.read_newest(self._storage, restore.read_state, warn), threading.Event()
-        )
+        return self._persist(lambda: catalog.read_newest(self._storage, restore.read_state, warn), threading.Event())
 
     def _write(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> m.ShardSaved:
         return m.ShardSaved(

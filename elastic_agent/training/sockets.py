@@ -18,9 +18,7 @@ def listeners() -> set[Address]:
 
 def connections_with(endpoints: Collection[Address]) -> set[Connection]:
     return {
-        (local, remote)
-        for _, local, remote in _tcp_sockets()
-        if remote and (local in endpoints or remote in endpoints)
+        (local, remote) for _, local, remote in _tcp_sockets() if remote and (local in endpoints or remote in endpoints)
     }
 
 

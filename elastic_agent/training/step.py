@@ -55,9 +55,7 @@ class Step:
     def loss(self) -> float:
         """The mean loss over the global batch, the same on every worker."""
         if self._loss is None:
-            raise UsageError(
-                "step.loss is known only after the inner loop, since it is the global batch's mean."
-            )
+            raise UsageError("step.loss is known only after the inner loop, since it is the global batch's mean.")
         return self._loss
 
     def backward(self, loss: torch.Tensor, *, scaler: torch.amp.GradScaler | None = None) -> None:
@@ -66,9 +64,7 @@ class Step:
         if number is None:
             raise UsageError("Call step.backward() inside the inner loop, `for batch in step`.")
         if number in self._losses:
-            raise UsageError(
-                "step.backward() was called twice for one micro-batch. Add the losses and call it once."
-            )
+            raise UsageError("step.backward() was called twice for one micro-batch. Add the losses and call it once.")
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise UsageError("step.backward() takes the micro-batch's mean loss: a tensor with one element.")
         self._losses[number] = loss.detach().reshape(())

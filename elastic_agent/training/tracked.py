@@ -41,9 +41,7 @@ class Tracked:
             "frozen": [name for name, parameter in self._parameters() if not parameter.requires_grad],
             "evaluating": [name for name, module in self._modules() if not module.training],
         }
-        return tree.split(
-            {name: value.state_dict() for name, value in self._objects.items()} | {OWN_KEY: own}
-        )
+        return tree.split({name: value.state_dict() for name, value in self._objects.items()} | {OWN_KEY: own})
 
     def load(self, flat: FlatState) -> None:
         states = tree.join(flat.layout, self._placed(flat))
@@ -60,9 +58,7 @@ class Tracked:
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, ValueError, KeyError) as error:
-                raise _misfit(
-                    f"loading {name!r} failed. {' '.join(str(error).split()).rstrip('.')}"
-                ) from error
+                raise _misfit(f"loading {name!r} failed. {' '.join(str(error).split()).rstrip('.')}") from error
         frozen, evaluating = set(own["frozen"]), set(own["evaluating"])
         for name, parameter in self._parameters():
             parameter.requires_grad_(name not in frozen)

@@ -17,9 +17,7 @@ from elastic_agent.training.group import Group
 def send_state(group: Group, holders: list[int], state: FlatState) -> None:
     _share_layout(group, holders, state.layout)
     newcomers = [rank for rank in range(group.size()) if rank not in holders]
-    mine = [
-        rows.of(state.tensors) for rows in portion(state.tensors, holders.index(group.rank()), len(holders))
-    ]
+    mine = [rows.of(state.tensors) for rows in portion(state.tensors, holders.index(group.rank()), len(holders))]
 
     def send(gloo: Any) -> None:
         for tag, values in enumerate(mine):

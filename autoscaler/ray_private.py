@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from ray._private import state
+from ray._private import ray_constants, services, state
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -28,3 +28,17 @@ def set_job_metadata(submission: str, key: str, value: str) -> None:
     info = json.loads(internal_kv._internal_kv_get(record, namespace=b"job"))
     info["metadata"][key] = value
     internal_kv._internal_kv_put(record, json.dumps(info).encode(), namespace=b"job")
+
+
+def run_ray_command_on_loopback() -> None:
+    """Ray's own command line. Left alone, it swaps 127.0.0.1 for the machine's address and listens on all."""
+    from ray.scripts.scripts import main
+
+    services.resolve_ip_for_localhost = lambda host: host
+    # Only for this process, which would otherwise refuse to add a node. Its children stay on loopback.
+    ray_constants.ENABLE_RAY_CLUSTER = True
+    main()
+
+
+if __name__ == "__main__":
+    run_ray_command_on_loopback()

@@ -1,0 +1,60 @@
+import contextlib
+import os
+import uuid
+
+import pytest
+
+from tests.rig.s3 import CREDENTIALS, FaultyProxy, s3_server
+from tests.rig.stage import Stage
+
+
+
+@pytest.fixture(scope="session", autouse=True)
+def nothing_leaves_this_machine(tmp_path_factory):
+    """No test may find the user's own clusters, credentials or proxy, or ask a cloud's metadata service."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "RAY_", "ELASTIC_TRAIN_")) or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        settings = CREDENTIALS | {
+            "HOME": str(tmp_path_factory.mktemp("home")),
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+        }
+        for name, value in settings.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(nothing_leaves_this_machine, tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as endpoint, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", endpoint)
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(s3_endpoint):
+    import boto3
+
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    boto3.Session().client("s3").create_bucket(Bucket=name)
+    return f"s3://{name}/some/prefix"
+
+
+@pytest.fixture
+def proxy(bucket, s3_endpoint, monkeypatch):
+    with contextlib.closing(FaultyProxy(s3_endpoint)) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        yield proxy
+
+
+@pytest.fixture
+def stage(tmp_path):
+    return Stage(tmp_path)
+
+
+@pytest.fixture
+def s3_stage(tmp_path, bucket):
+    return Stage(tmp_path, bucket)

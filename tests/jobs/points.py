@@ -1,0 +1,66 @@
+"""Named points at which a job waits for the test to act. See tests/rig/story.py."""
+
+import json
+import os
+import socket
+import sys
+import time
+
+from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.training import job, membership, transfer
+from elastic_agent.training.group import Group
+
+WATCHED = json.loads(os.environ.get("STORY_POINTS", "[]"))
+NODE = os.environ.get("STORY_NODE")
+where = {"step": None, "rank": None}
+
+
+def point(name):
+    """Gives the test's answer."""
+    if [name, where["step"]] not in WATCHED and [name, None] not in WATCHED:
+        return None
+    with socket.create_connection(("127.0.0.1", int(os.environ["STORY_PORT"]))) as test:
+        test.sendall(json.dumps({"point": name, "node": NODE, "pid": os.getpid(), **where}).encode() + b"\n")
+        answer = test.makefile().readline().strip()
+    if answer == "raise":
+        raise ValueError(f"a bug on rank {where['rank']} at step {where['step']}")
+    duties = job._job._loop.duties if job._job and job._job._loop else None
+    while (answer == "await an order to save" and not duties.open_order()) or (
+        answer == "await the next group" and not duties.membership.prepared()
+    ):
+        time.sleep(0.01)
+    return answer
+
+
+def trace(**facts):
+    if path := os.environ.get("STORY_TRACE"):
+        with open(path, "a") as file:
+            file.write(json.dumps({"node": NODE, "pid": os.getpid(), **facts}) + "\n")
+
+
+def add_points_inside_the_library():
+    def before(owner, name, label):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args: (point(label), original(*args))[1])
+
+    before(membership.ElasticMembership, "recover", "regroup")
+    before(transfer, "_as_bytes", "transfer")
+    agree = membership.Membership.agree
+
+    def agree_or_miss_the_answer(self, ballot):
+        """On "miss", this rank's part reaches its peers, but a loss ends its own wait first."""
+        caller = sys._getframe(1).f_code.co_name
+        label = {"_close": "closing", "_vote": "voting", "_run_call": "closing a call"}[caller]
+        group = self.group
+        if point(label) == "miss":
+
+            def miss(values):
+                Group.sum(group, values)
+                point("missed")
+                group.wait_until_abandoned()
+                raise PeerLost("missed")
+
+            group.sum = miss
+        return agree(self, ballot)
+
+    membership.Membership.agree = agree_or_miss_the_answer

@@ -1,0 +1,62 @@
+"""Real script processes, forked from one that has imported torch, so that each starts in milliseconds."""
+
+import atexit
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch._dynamo", "elastic_agent.training.main", "boto3", "tests.rig.processes"])
+
+
+def _main(command, env, folder):
+    from elastic_agent.training import main
+
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(folder)
+    for stream, name in ((sys.stdout, "stdout"), (sys.stderr, "stderr")):
+        os.dup2(os.open(name, os.O_WRONLY | os.O_APPEND), stream.fileno())
+        stream.reconfigure(line_buffering=True)
+    multiprocessing.set_start_method("fork", force=True)
+    sys.modules["torch"].set_num_threads(1)
+    try:
+        sys.exit(main.run(command[0], command[1:]))
+    finally:
+        atexit._run_exitfuncs()  # multiprocessing skips them.
+
+
+class ForkedScript:
+    """Stands in for ScriptProcess."""
+
+    def __init__(self, command, env, folder):
+        self.logs = [folder / "stdout", folder / "stderr"]
+        for log in self.logs:
+            log.touch()
+        self._process = _context.Process(target=_main, args=(command, dict(os.environ) | env, str(folder)))
+        self._process.start()
+
+    def script_pid(self):
+        return self._process.pid
+
+    def exit_code(self):
+        return self._process.exitcode
+
+    def traceback(self):
+        return None
+
+    def signal(self, number):
+        if self._process.exitcode is None:
+            for send in (os.kill, os.killpg):
+                with contextlib.suppress(ProcessLookupError):
+                    send(self._process.pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+
+    def wait(self):
+        self._process.join()
+        return self._process.exitcode, "".join(log.read_text() for log in self.logs)

@@ -1,0 +1,144 @@
+"""The real driver and workers with real script processes, but no Ray: a fault test takes seconds here."""
+
+import asyncio
+import signal
+import tempfile
+import threading
+from pathlib import Path
+
+import torch
+
+from elastic_agent.cluster import download, record
+from elastic_agent.cluster.driver_loop import DriverLoop
+from elastic_agent.cluster.worker_loop import Host, WorkerLoop
+from elastic_agent.control.events import Node
+from elastic_agent.protocol.spec import JobSpec
+from elastic_agent.protocol.status import DriverStatus
+from elastic_agent.storage import job_storage
+from tests.rig.processes import ForkedScript
+from tests.rig.story import JOBS, Director, arguments, assert_matches_plain_pytorch
+
+
+class Stage:
+    """Runs one job. Each node has room for one worker."""
+
+    def __init__(self, folder, storage=None):
+        self.folder = folder
+        self.location = storage or str(folder / "storage")
+        self.gpu = None
+        self.node_env = {}
+        self.scripts = {}
+
+    @property
+    def storage(self):
+        return job_storage(self.location, "job")
+
+    def train(self, recipe, *cues, **options):
+        self.recipe = recipe
+        return self.run(JOBS / "train.py", *cues, args=arguments(recipe), **options)
+
+    def run(self, script, *cues, nodes="abc", args=(), **spec):
+        spec = JobSpec(name="job", script=str(script), args=args, **spec)
+        self._nodes, self._workers = set(nodes), {}
+        self._run = record.claim_run(self.storage, spec, self.location)
+        self._director = Director(self, cues, self.folder)
+        self.trace = self._director.trace
+        try:
+            self.result = asyncio.run(self._drive())
+        finally:
+            self._director.close()
+            for script in self.scripts.values():
+                script.kill()
+            print(*(f"{entry.time % 1000:.2f} {entry.worker or ''} {entry.text}" for entry in self.log()), sep="\n")
+        print(self.result.state, self.result.reason)
+        self._director.check()
+        return self.result
+
+    def log(self, *topics):
+        return [entry for entry in self._driver.journal.after(0) if not topics or entry.topic in topics]
+
+    def said(self, *topics):
+        return "\n".join(entry.text for entry in self.log(*topics))
+
+    def output(self, name="result.pt"):
+        with tempfile.TemporaryDirectory() as folder:
+            download.fetch(self.storage, Path(folder), checkpoint=False, warn=print)
+            return torch.load(Path(folder, name))
+
+    def assert_matches_plain_pytorch(self, steps=None):
+        assert self.result.state == "succeeded"
+        assert self.result.step == (steps or self.recipe.steps)
+        assert_matches_plain_pytorch(self.output(), self.trace, self.recipe, steps)
+
+    # What cues do, from threads of their own.
+
+    def status(self):
+        return self._call(self._driver.status)
+
+    def cancel(self):
+        self._call(self._driver.cancel)
+
+    def add(self, node):
+        self._call(lambda: self._nodes.add(node))
+
+    def kill(self, *nodes):
+        def kill():
+            for node in nodes:
+                self._nodes.discard(node)
+                self.scripts[node].kill()
+                self._workers[node].cancel()
+
+        self._call(kill)
+
+    def kill_all(self):
+        self.kill(*self._nodes)
+
+    def freeze(self, node):
+        """The worker hears nothing more, as on a silent node, so its script outlives being dropped."""
+        script = self.scripts[node]
+        self._call(lambda: self._nodes.discard(node))
+        script.kill = lambda: None
+        script.signal(signal.SIGSTOP)
+
+    def wake(self, node):
+        del self.scripts[node].kill
+        self.scripts[node].signal(signal.SIGCONT)
+
+    def _call(self, function):
+        async def call():
+            return function()
+
+        assert threading.current_thread() is not threading.main_thread()
+        return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
+
+    async def _drive(self):
+        self._loop = asyncio.get_running_loop()
+        self._driver = DriverLoop(self._run, self, "127.0.0.1", DriverStatus(pid=0, node="head"))
+        try:
+            return await asyncio.wait_for(self._driver.run(), 120)
+        finally:
+            for script in self.scripts.values():
+                script.signal(signal.SIGKILL)
+
+    # The driver's Pool.
+
+    async def nodes(self):
+        gpus = int(bool(self.gpu))
+        return tuple(Node(node, "127.0.0.1", 1, gpus, 1, gpus) for node in sorted(self._nodes))
+
+    async def run_worker(self, order, invitation):
+        def launch(command, env, folder):
+            self.scripts[order.node] = ForkedScript(command, env, folder)
+            return self.scripts[order.node]
+
+        if order.node not in self._nodes:
+            return "no such node"
+        env = self._director.env | {"STORY_NODE": order.node} | self.node_env.get(order.node, {})
+        worker = WorkerLoop(self._run, env, invitation, Host("127.0.0.1", self.gpu, torch.__version__, launch))
+        task = self._workers[order.node] = self._workers[order.worker] = asyncio.create_task(worker.run())
+        await asyncio.wait([task])
+        return "killed" if task.cancelled() else task.result() or "ended"
+
+    async def stop_worker(self, worker):
+        if worker in self._workers:
+            await asyncio.wait([self._workers[worker]])
