@@ -36,11 +36,19 @@ class RayStartFailed(Exception):
 class LocalNode:
     """One `ray start`, with all that it spawns."""
 
-    def __init__(self, folder: Path, options: list[str], env: Mapping[str, str]) -> None:
+    def __init__(self, folder: Path, options: list[str], env: Mapping[str, str], python: str) -> None:
         folder.mkdir()
         self._log = folder / "start.log"
         command = [
-            *(sys.executable, "-u", "-m", "autoscaler.ray_private", "start", "--block", "--disable-usage-stats"),
+            *(
+                python,
+                "-u",
+                "-P",
+                str(Path(__file__).with_name("ray_private.py")),
+                "start",
+                "--block",
+                "--disable-usage-stats",
+            ),
             *("--node-ip-address=127.0.0.1", f"--temp-dir={folder}", "--object-store-memory=100000000"),
             *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
             *("--include-log-monitor=false", *options),
@@ -72,7 +80,8 @@ class LocalNode:
 
 
 class LocalCluster:
-    def __init__(self, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, env: Mapping[str, str] | None = None, python: str = sys.executable) -> None:
+        self._python = python
         self.token = secrets.token_hex(32)
         self.nodes: list[LocalNode] = []
         # Not $TMPDIR: Ray's socket paths must stay under 108 bytes.
@@ -92,6 +101,7 @@ class LocalCluster:
             self._folder / "head",
             ["--head", "--num-cpus=0", "--num-gpus=0", *options],
             self._env | {"HOME": str(self._folder), "PYTHONUSERBASE": site.getuserbase()},
+            python,
         )
 
     def add_node(self, cpus: int = 1, gpu: str | None = None, env: Mapping[str, str] | None = None) -> LocalNode:
@@ -100,6 +110,7 @@ class LocalCluster:
             self._folder / f"n{next(self._names)}",
             [f"--address=127.0.0.1:{self._port}", f"--num-cpus={cpus}", f"--num-gpus={int(gpu is not None)}"],
             self._env | {"CUDA_VISIBLE_DEVICES": gpu or "", **(env or {})},
+            self._python,
         )
         self.nodes.append(node)
         return node

@@ -8,7 +8,6 @@ from tests.rig.s3 import CREDENTIALS, FaultyProxy, s3_server
 from tests.rig.stage import Stage
 
 
-
 @pytest.fixture(scope="session", autouse=True)
 def nothing_leaves_this_machine(tmp_path_factory):
     """No test may find the user's own clusters, credentials or proxy, or ask a cloud's metadata service."""

@@ -109,7 +109,7 @@ def follow_found(job: FoundJob, printer: LogPrinter) -> int:
 def cancel(job: FoundJob) -> JobStatus:
     if not job.client:
         raise ElasticError(
-            f"No cluster is known for job {job.status.name}. Give its --address, or press Ctrl-C where it was submitted."
+            f"No cluster is known for job {job.status.name}. Give its --address, or press Ctrl-C in its terminal."
         )
     job.client.cancel(job.relay)
     while not job.status.ended:

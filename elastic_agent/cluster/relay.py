@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import logging
 import os
 import shutil
 import signal
@@ -37,7 +38,7 @@ _OLDEST_RAY = (2, 61)
 def main(task: str, relay_id: str) -> int:
     stopping = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
-    ray.init(address="auto", namespace=driver.NAMESPACE, log_to_driver=False, logging_level="ERROR")
+    ray.init(address="auto", namespace=driver.NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())  # ray.init installs a handler of its own.
     submission = Submission.from_json(base64.b64decode(os.environ[SUBMISSION_VARIABLE]))
     try:

@@ -83,6 +83,8 @@ class ScriptRun:
                     process.kill()
                     storing.cancel()
                     server.close()
+                    if self._writer:
+                        self._writer.close()
 
     def obey(self, order: m.Message) -> None:
         if isinstance(order, m.Kill):

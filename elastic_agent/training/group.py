@@ -37,7 +37,7 @@ class Group(dist.ProcessGroup):
         address: str | None,
         on_failure: Callable[[str], None] = lambda reason: None,
     ) -> None:
-        super().__init__(rank, size)
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type, unused-ignore]
         self._store, self._address, self._on_failure = store, address, on_failure
         self._lock = threading.RLock()
         self._pending: set[HostWork] = set()

@@ -44,7 +44,7 @@ class _Parameters(torch.nn.Module):
 
 def _sum_bucket(group: Group, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """DDP's default divides by the world size, which would make half-precision overflow depend on it."""
-    return group.allreduce([bucket.buffer()]).get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+    return group.allreduce([bucket.buffer()]).get_future().then(lambda done: done.value()[0])
 
 
 class Replicas:

@@ -3,7 +3,6 @@
 import hashlib
 import threading
 
-
 import pytest
 import torch
 
@@ -18,7 +17,9 @@ OFTEN = {"checkpoint_every": 0.01}
 
 
 def contents(storage):
-    return {key: storage.get(key) for folder in ("checkpoints", "runs", "outputs", "logs") for key in storage.keys(folder)}
+    return {
+        key: storage.get(key) for folder in ("checkpoints", "runs", "outputs", "logs") for key in storage.keys(folder)
+    }
 
 
 def flip_a_byte(storage, saved):
@@ -29,7 +30,9 @@ def flip_a_byte(storage, saved):
 
 
 def cancel_after(step):
-    return Cue(lambda stage, visit: stage.cancel() or "await an order to save", at="after", step=step, times=float("inf"))
+    return Cue(
+        lambda stage, visit: stage.cancel() or "await an order to save", at="after", step=step, times=float("inf")
+    )
 
 
 @pytest.mark.parametrize("newcomers", ["c", "cde"])

@@ -64,7 +64,8 @@ FEATURES = {
     """,
     "a collate function in background processes": """
         def collate(samples):
-            return {"x": torch.stack([x for x, _ in samples]) + torch.rand(()), "y": torch.stack([y for _, y in samples])}
+            x, y = map(torch.stack, zip(*samples))
+            return {"x": x + torch.rand(()), "y": y}
         def each(step):
             for batch in step:
                 step.backward(loss_of(**batch))
@@ -146,7 +147,7 @@ def test_one_reduction_a_step_which_overlaps_with_backward(stage, tmp_path):
         from elastic_agent.training.group import Group
         prepare(nn.Sequential(nn.Linear(4, 2000), nn.Linear(2000, 2000), nn.Linear(2000, 2000), nn.Linear(2000, 1)))
         happened, allreduce = [], Group.allreduce
-        Group.allreduce = lambda group, tensors, *rest: happened.append(tensors[0].numel()) or allreduce(group, tensors, *rest)
+        Group.allreduce = lambda *args: happened.append(args[1][0].numel()) or allreduce(*args)
         model[0].weight.register_hook(lambda gradient: happened.append("backward ends"))
         for step in steps(micro_batch=2, total=2):
             happened.clear()

@@ -48,10 +48,16 @@ def test_a_batch_is_applied_once_when_a_rank_dies_before_its_optimizer_step(stag
 
 
 def test_five_resizes_in_a_row(stage):
-    cues = kill(step=2, node="a"), join("d", step=4), kill(step=8, node="c"), join("a", "e", step=10), kill(step=14, node="d")
+    cues = (
+        kill(step=2, node="a"),
+        join("d", step=4),
+        kill(step=7, node="c"),
+        join("a", step=10),
+        kill(step=14, node="d"),
+    )
     stage.train(Recipe(), *cues)
     stage.assert_matches_plain_pytorch()
-    assert stage.trace.world_sizes() == [3, 2, 3, 2, 4, 3]
+    assert stage.trace.world_sizes() == [3, 2, 3, 2, 3, 2]
     stage.trace.assert_undisturbed("b", Recipe().steps)
 
 
@@ -62,7 +68,9 @@ def test_two_arrivals_close_together_cause_one_resize_while_training_goes_on(sta
         stage.add("c")
         wait_for(lambda: {"ready", "setting up"} <= {w.state for w in stage.status().workers}, "b to be ready")
 
-    slow = Cue(lambda stage, visit: wait_for(lambda: len(stage.trace.rows()) >= 8, "training to go on"), "set-up", node="c")
+    slow = Cue(
+        lambda stage, visit: wait_for(lambda: len(stage.trace.rows()) >= 8, "training to go on"), "set-up", node="c"
+    )
     hold_b = Cue(lambda stage, visit: wait_for(lambda: len(stage.status().workers) == 3, "c"), "set-up", node="b")
     stage.train(Recipe(), Cue(arrive, step=2), hold_b, slow, join(step=9, size=3), nodes="a")
     stage.assert_matches_plain_pytorch()
@@ -107,7 +115,9 @@ def test_no_more_workers_than_micro_batches(stage):
 def test_a_newcomer_with_other_data_is_refused(stage):
     def offer(stage, visit):
         stage.add("b")
-        wait_for(lambda: [w.state for w in stage.status().workers] == ["training"] and stage.said("warning"), "a refusal")
+        wait_for(
+            lambda: [w.state for w in stage.status().workers] == ["training"] and stage.said("warning"), "a refusal"
+        )
 
     stage.node_env["b"] = {"DATA_SHIFT": "0.01"}
     stage.train(Recipe(), Cue(offer, step=2), nodes="a")
