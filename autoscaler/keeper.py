@@ -21,7 +21,7 @@ if find_spec("psutil") is None:
 import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_WATCHED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 
 def kept(command: list[str]) -> list[str]:
@@ -68,12 +68,13 @@ def _living_descendants(pid: int) -> list[psutil.Process]:
 
 
 def _watch(owner: int, child: int) -> int:
-    while os.getppid() == owner:
+    while os.getppid() == owner and not signal.sigpending() & _ENDING:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid == child:
             return os.waitstatus_to_exitcode(status)
-        if not pid and (received := signal.sigtimedwait(_WATCHED, 0.1)) and received.si_signo != signal.SIGCHLD:
-            break
+        if not pid:
+            # Only as a sleep: after a SIGSTOP, Python may report a signal that never came.
+            signal.sigtimedwait({signal.SIGCHLD}, 0.1)
     return -signal.SIGKILL
 
 
@@ -84,7 +85,7 @@ def _keep(owner: int, command: list[str], keepers: int) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         os.execvp(command[0], command)
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_ENDING})
     me = os.getpid()
     if not (child := os.fork()):
         _keep(me, command, keepers - 1)

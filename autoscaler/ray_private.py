@@ -35,6 +35,7 @@ def run_ray_command_on_loopback() -> None:
     from ray.scripts.scripts import main
 
     services.resolve_ip_for_localhost = lambda host: host
+    services.get_node_ip_address = services.node_ip_address_from_perspective = lambda address=None: "127.0.0.1"
     # Only for this process, which would otherwise refuse to add a node. Its children stay on loopback.
     ray_constants.ENABLE_RAY_CLUSTER = True
     main()

@@ -85,7 +85,7 @@ def requirements(file: Path | None) -> list[str]:
         raise ElasticError(f"Cannot read --requirements {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise ElasticError(f"--requirements {file} is not UTF-8 text. Save it as UTF-8.") from None
-    return [line for line in map(str.strip, lines) if line and not line.startswith("#")]
+    return [bare for line in lines if (bare := re.sub(r"(^|\s)#.*", "", line).strip())]
 
 
 def script_and_folder(script: Path, working_dir: Path | None) -> tuple[Path, Path]:

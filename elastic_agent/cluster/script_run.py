@@ -54,7 +54,7 @@ class ScriptRun:
         self.pid: int | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._hung_up = asyncio.Event()
-        self._failing = False
+        self._failing = self._storage_failing = False
         self._kill_at: float | None = None
         self._held: asyncio.Queue[m.Message | None] = asyncio.Queue()
 
@@ -130,6 +130,7 @@ class ScriptRun:
         # A checkpoint must not be committed before the files that were written ahead of it are stored.
         if isinstance(message, m.ShardSaved | m.Ended | m.OutputsChanged):
             self._held.put_nowait(message)
+            self._excuse(message)
             return
         if isinstance(message, m.Failing | m.Refused):
             self._failing = True
@@ -147,14 +148,22 @@ class ScriptRun:
                     break
                 except StorageError as error:
                     self._send(m.StorageFailed(reason=str(error)))
+                    self._storage_failing = True
+                    messages += [self._held.get_nowait() for _ in range(self._held.qsize())]
+                    for message in messages:
+                        self._excuse(message)
                     await asyncio.sleep(pause := min(2 * pause, 30))
+            self._storage_failing = False
             if keys:
                 self._send(m.FilesStored(keys=keys))
             for message in messages:
                 if message is None:
                     return
-                if not isinstance(message, m.OutputsChanged):
-                    self._send(message)
+                (self.obey if isinstance(message, m.OutputsChanged) else self._send)(message)
+
+    def _excuse(self, message: m.Message | None) -> None:
+        if self._storage_failing and isinstance(message, m.OutputsChanged) and not message.insist:
+            self.obey(message)
 
     def _forward_output(self, ended: bool = False) -> bool:
         if lines := self._tail.read(ended):

@@ -22,7 +22,8 @@ def note_ended(turn: Turn, worker: Worker, ended: m.Ended) -> None:
     through = {w.id: e for w in state.members if (e := w.script.ended) and e.generation == ended.generation}
     if len(through) < ended.world_size:
         return
-    state.loop_over, state.step, state.saves.open = True, ended.step, None
+    state.loop_over, state.step = True, ended.step
+    state.saves.open = state.generations.broken = None
     turn.kill_scripts([other for other in state.in_phase(*RUNNING_SCRIPT) if other.id not in through])
     if ended.saved:
         state.final = ended.saved.checkpoint

@@ -5,13 +5,14 @@ from __future__ import annotations
 import signal
 
 from elastic_agent.control import generations, placement
-from elastic_agent.control.state import RUNNING_SCRIPT, Phase, Turn, Worker
+from elastic_agent.control.state import RUNNING_SCRIPT, Phase, State, Turn, Worker
 from elastic_agent.protocol import messages as m
 
 REGROUP_DEADLINE = 120.0
 MOST_SETBACKS = 8
 # A tick this late means that the driver stalled, and the workers' silence proves nothing.
 LATE_TICK = 0.25
+_CHECK_NETWORK = "Check that the nodes can reach each other on any TCP port."
 
 
 def watch(turn: Turn) -> None:
@@ -24,9 +25,12 @@ def watch(turn: Turn) -> None:
         if worker.hello and turn.now - worker.heard > timeout:
             lose_worker(turn, worker, f"no heartbeat for {timeout:g} s")
     if (broken := state.generations.broken) and turn.now - broken[0] > timeout:
-        turn.record("warning", f"{broken[1]} No worker was lost, so the same ones regroup.")
+        turn.record("warning", f"{broken[1]} No worker was lost, so the job regroups.")
+        # A newcomer that its peers cannot reach must not keep them from training.
+        for worker in [w for w in state.members if not w.script.entered] if state.holders else []:
+            placement.bar(turn, worker, f"{worker} could not join. {_CHECK_NETWORK}", placement.PAUSE_AFTER_PROBLEM)
         _interrupt(turn)
-        _count_setback(turn, f"{broken[1]} Check that the nodes can reach each other on any TCP port.")
+        _count_setback(turn, f"{broken[1]} {_CHECK_NETWORK}")
     _restart_stragglers(turn)
 
 
@@ -46,7 +50,8 @@ def lose_worker(turn: Turn, worker: Worker, cause: str) -> None:
 def note_broken(turn: Turn, broken: m.Broken) -> None:
     """Usually the loss that explains it is reported a moment later."""
     current = turn.state.generations
-    if broken.generation >= current.floor and current.broken is None:
+    # Once the loop is over, no collective needs the driver's help: the script that it fails under reports that.
+    if broken.generation >= current.floor and current.broken is None and not turn.state.loop_over:
         current.broken = turn.now, broken.reason
 
 
@@ -135,12 +140,17 @@ def _count_setback(turn: Turn, reason: str) -> None:
         turn.finish("failed", f"The job is not getting past step {turn.state.furthest_step}. {reason}")
 
 
-def _restart_stragglers(turn: Turn) -> None:
-    state, current = turn.state, turn.state.generations
+def stragglers(state: State) -> list[Worker]:
+    current = state.generations
     # A planned generation has no deadline: it begins whenever the step ends.
-    if current.number != current.floor or state.loop_over or turn.now - current.ordered_at < REGROUP_DEADLINE:
-        return
-    late = [worker for worker in state.members if worker.script.arrived < current.number]
+    if current.number != current.floor or state.loop_over:
+        return []
+    return [worker for worker in state.members if worker.script.arrived < current.number]
+
+
+def _restart_stragglers(turn: Turn) -> None:
+    state = turn.state
+    late = stragglers(state) if turn.now - state.generations.ordered_at > REGROUP_DEADLINE else []
     if late and any(worker not in late for worker in state.holders):
         for worker in late:
             turn.record("warning", f"Restarting {worker}: it did not regroup within {REGROUP_DEADLINE:g} s.")

@@ -74,6 +74,8 @@ def form_generation(turn: Turn) -> None:
     members, ready = state.members, state.in_phase(Phase.READY)
     if state.loop_over or any(worker.script.left for worker in members):
         return
+    if state.saves.committing and not state.holders:
+        return  # The newest checkpoint is about to appear.
     if generations.live:
         if ready and settled(state) and not _gathering(turn, ready, GATHER_WHILE_TRAINING):
             _order(turn, members + ready, planned=True)

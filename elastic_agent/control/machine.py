@@ -67,8 +67,6 @@ def _hear_worker(turn: Turn, worker: Worker, message: m.Message) -> None:
             ending.note_exit(turn, worker, message)
         case m.StorageFailed():
             saving.note_storage_failure(turn, f"{worker} {message.reason}")
-        case m.FilesStored() if turn.state.loop_over and turn.state.final is None:
-            turn.state.saves.failing = None  # No checkpoint is left to show that storage is back.
         case m.ShardSaved():
             saving.collect_shard(turn, message)
         case _ if worker.phase in RUNNING_SCRIPT:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from elastic_agent.control.actions import Commit
-from elastic_agent.control.state import State, Turn
+from elastic_agent.control.state import State, StorageTrouble, Turn
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import UNEQUAL_STATE
 from elastic_agent.protocol.manifest import CheckpointId, Manifest
 
 SHORTEST_AUTO_INTERVAL = 30.0
 LONGEST_AUTO_INTERVAL = 600.0
+# Whoever still fails retries and reports more often than this.
+FAILURE_FORGOTTEN = 600.0
 
 
 def interval(state: State) -> float:
@@ -19,9 +21,8 @@ def interval(state: State) -> float:
 
 def request_saves(turn: Turn) -> None:
     state, saves = turn.state, turn.state.saves
-    if saves.failing and turn.now - saves.failing[0] > state.spec.storage_timeout:
-        limit = state.spec.storage_timeout
-        turn.finish("failed", f"Storage has been failing for {limit:g} s (--storage-timeout): {saves.failing[1]}.")
+    if saves.failing and turn.now - saves.failing.last > FAILURE_FORGOTTEN:
+        saves.failing = None
     if not (state.generations.live and state.holders) or state.loop_over:
         return
     if saves.due is None:
@@ -81,4 +82,6 @@ def note_storage_failure(turn: Turn, reason: str) -> None:
     saves = turn.state.saves
     if saves.failing is None:
         turn.record("warning", f"Storage is failing, and will be retried: {reason}.")
-    saves.failing = saves.failing[0] if saves.failing else turn.now, reason
+    saves.failing = StorageTrouble(saves.failing.first if saves.failing else turn.now, turn.now, reason)
+    if turn.now - saves.failing.first > (limit := turn.state.spec.storage_timeout):
+        turn.finish("failed", f"Storage has been failing for {limit:g} s (--storage-timeout): {reason}.")

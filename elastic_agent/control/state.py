@@ -75,6 +75,13 @@ class Generations:
         return self.number >= self.floor
 
 
+@dataclass(frozen=True)
+class StorageTrouble:
+    first: float
+    last: float
+    reason: str
+
+
 @dataclass
 class Saves:
     requests: int = 0
@@ -87,7 +94,7 @@ class Saves:
     newest: CheckpointId | None = None
     step: int | None = None
     committed_at: float | None = None
-    failing: tuple[float, str] | None = None
+    failing: StorageTrouble | None = None
 
 
 @dataclass

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from elastic_agent.control import placement
+from elastic_agent.control import faults, placement
 from elastic_agent.control.state import Phase, State
 from elastic_agent.protocol.status import JobState, JobStatus, WorkerStatus
 
 
 def status(state: State, now: float) -> JobStatus:
-    job_state, reason = _condition(state)
+    job_state, reason = _condition(state, now)
     saved_at = state.saves.committed_at
     workers = tuple(
         WorkerStatus(
@@ -38,14 +38,14 @@ def status(state: State, now: float) -> JobStatus:
     )
 
 
-def _condition(state: State) -> tuple[JobState, str | None]:
+def _condition(state: State, now: float) -> tuple[JobState, str | None]:
     if state.outcome:
         return state.outcome
-    storage_trouble = state.saves.failing and f"Storage is failing: {state.saves.failing[1]}."
+    storage_trouble = f"Storage is failing: {state.saves.failing.reason}." if state.saves.failing else None
     if state.cancelled_at is not None:
         return "stopping", storage_trouble or "Saving a last checkpoint."
     if state.loop_over or state.in_phase(Phase.DONE) or (state.generations.live and state.holders):
-        return "running", storage_trouble
+        return "running", storage_trouble or _slow_regroup(state, now)
     placed = [w for w in state.workers.values() if w.hello or w.node.id not in state.suspect_nodes]
     if state.holders:
         kept = f" Step {state.step} is kept in memory."
@@ -65,3 +65,9 @@ def _condition(state: State) -> tuple[JobState, str | None]:
     else:
         doing = "Waiting for workers to start."
     return "waiting" if state.generations.announced[0] else "starting", storage_trouble or doing + kept
+
+
+def _slow_regroup(state: State, now: float) -> str | None:
+    if (late := faults.stragglers(state)) and now - state.generations.ordered_at > state.spec.heartbeat_timeout:
+        return f"Waiting for {late[0]} to regroup: it is still in the script's own code."
+    return None

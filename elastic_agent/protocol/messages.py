@@ -115,7 +115,13 @@ class StorageFailed(Message):
 
 
 class OutputsChanged(Message):
-    """Asks the worker to store what is new in `job.output_dir`."""
+    """Asks the worker to store what is new in `job.output_dir`, and to send this back once it has.
+
+    Unless `insist`, the answer also comes when storage fails, so that training goes on.
+    """
+
+    number: int
+    insist: bool
 
 
 class Left(Message):

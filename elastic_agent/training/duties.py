@@ -40,8 +40,8 @@ class Duties:
     def save(self, request: int) -> None:
         raise AssertionError("No save is ever ordered without a driver.")
 
-    def after_call(self) -> None:
-        """A function of the user's has run between steps."""
+    def store_outputs(self, insist: bool) -> None:
+        """Wait until what is in `job.output_dir` would outlive this node."""
 
     def end(self, stored: bool) -> None:
         """The loop is over. `stored` if the state is that of the final checkpoint already."""
@@ -74,8 +74,8 @@ class DriverDuties(Duties):
     def save(self, request: int) -> None:
         self._saver.save_in_background(self._checkpoint(final=False), request, self._snapshot())
 
-    def after_call(self) -> None:
-        self._link.send(m.OutputsChanged())
+    def store_outputs(self, insist: bool) -> None:
+        self._link.store_outputs(self.membership.group, insist)
 
     def end(self, stored: bool) -> None:
         while not self._commit_final(None if stored else self._snapshot()):

@@ -159,7 +159,10 @@ class Group(dist.ProcessGroup):
         with self._lock:
             self._check()
             self._nccl = nccl
-        nccl.eager_connect_single_device(device)
+        # The first collective waits for the set-up while it holds a lock that abort() needs, so it runs here.
+        with torch.cuda.stream(stream := torch.cuda.Stream(device)):
+            nccl.allreduce([torch.zeros(1, device=device)]).wait()
+        stream.synchronize()
 
     def _live_gloo(self) -> Any:
         with self._lock:
@@ -201,9 +204,9 @@ class Group(dist.ProcessGroup):
 
     def _close_once_abandoned(self) -> None:
         self._abandoned.wait()
+        sockets.cut(self._connections)
         if self._nccl is not None:
             self._nccl.abort()
-        sockets.cut(self._connections)
         self._gloo = None  # Its destructor waits for gloo's threads, which is why this has a thread of its own.
         _open_groups.discard(self)
 

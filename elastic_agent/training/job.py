@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.batches import BatchPlan
-from elastic_agent.protocol.errors import ElasticError, UsageError
+from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError
 from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
 from elastic_agent.training import default_group, seeds
 from elastic_agent.training.duties import DriverDuties, Duties
@@ -36,6 +36,8 @@ _NCCL_SETTINGS = {
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
+    # All connections are made at the start, on a thread that can be left behind.
+    "NCCL_RUNTIME_CONNECT": "0",
 }
 
 _job: Job | None = None
@@ -212,6 +214,8 @@ def script_failed(error: BaseException) -> None:
         _job._link.send(m.Refused(reason=str(error)))
     else:
         broken = _job._loop.duties.membership.broken_generation() if _job._loop else None
+        if broken is None and isinstance(error, PeerLost):  # It surfaced only after the regroup.
+            broken = 0
         _job._link.send(m.Failing(traceback="".join(traceback.format_exception(error)), broken=broken))
 
 

@@ -7,6 +7,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import ScriptSetup
@@ -31,6 +32,7 @@ class Link:
         self._current: Formation | None = None
         self._planned: Formation | None = None
         self._may_proceed = False
+        self._stores_asked = self._stores_done = 0
         threading.Thread(target=self._listen, daemon=True).start()
         threading.Thread(target=self._report_progress, daemon=True).start()
 
@@ -63,10 +65,18 @@ class Link:
 
     def wait_to_proceed(self, group: Group) -> bool:
         """False if the group broke first."""
+        return self._wait(lambda: self._may_proceed, group)
+
+    def store_outputs(self, group: Group, insist: bool) -> None:
+        self._stores_asked += 1
+        self.send(m.OutputsChanged(number=self._stores_asked, insist=insist))
+        self._wait(lambda: self._stores_done >= self._stores_asked, group)
+
+    def _wait(self, done: Callable[[], bool], group: Group) -> bool:
         with self._changed:
-            while not self._may_proceed and not group.abandoned:
+            while not done() and not group.abandoned:
                 self._changed.wait(0.1)
-            return self._may_proceed
+            return done()
 
     def _listen(self) -> None:
         try:
@@ -94,6 +104,8 @@ class Link:
                 self._formations[order.generation].store.receive(order.key, bytes.fromhex(order.value))
             case m.Save():
                 self.save_order = order
+            case m.OutputsChanged():
+                self._stores_done = max(self._stores_done, order.number)
             case m.Proceed():
                 self._may_proceed = True
 

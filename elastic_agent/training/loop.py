@@ -106,7 +106,6 @@ class Loop:
         for number, call in enumerate(self._calls):
             if due(call.period):
                 self._run_call(number, call)
-                self.duties.after_call()
 
     def _run_call(self, number: int, call: Call) -> None:
         membership, stop_wanted = self._parts.membership, self.stop_wanted
@@ -122,6 +121,8 @@ class Loop:
                     raise
                 tally = membership.recover(error)
             else:
+                # Before the agreement, so that a call whose files are lost with a node runs again.
+                self.duties.store_outputs(insist=call.period is None)
                 tally = membership.agree(torch.zeros(1, dtype=torch.float64, device="cpu"))
             if tally is not None:
                 break
@@ -134,15 +135,15 @@ class Loop:
         """Agree on what happens at this boundary: a stop, a checkpoint, a new generation."""
         membership = self._parts.membership
         while True:
-            order = self.duties.open_order()
-            ballot = torch.zeros(membership.group.size(), 4, dtype=torch.float64, device="cpu")
+            group, order = membership.group, self.duties.open_order()
+            ballot = torch.zeros(group.size(), 4, dtype=torch.float64, device="cpu")
             row = [
                 self.stop_wanted,
                 membership.prepared(),
                 order.request if order else 0,
                 bool(order and order.halt),
             ]
-            ballot[membership.group.rank()] = torch.tensor(row, dtype=torch.float64, device="cpu")
+            ballot[group.rank()] = torch.tensor(row, dtype=torch.float64, device="cpu")
             if (tally := membership.agree(ballot.flatten())) is None:
                 continue
             stops, generations, requests, halts = tally.view(-1, 4).T.int().tolist()
@@ -150,9 +151,10 @@ class Loop:
             if self._done():
                 return
             if request := _unanimous(requests):
-                self.duties.save(request)
+                if membership.group is group:  # Or else a loss has voided the request, and the driver asks again.
+                    self.duties.save(request)
                 if all(halts):
-                    membership.group.wait_until_abandoned()
+                    group.wait_until_abandoned()
                     continue
             if generation := _unanimous(generations):
                 membership.admit(generation)

@@ -70,11 +70,11 @@ class Tracked:
         """Gives a function that puts the state back as it is now."""
         layout, tensors = self.capture()
         kept = [tensor if tensor.nbytes > _LARGEST_COPIED else tensor.clone() for tensor in tensors]
-        writes = [torch_private.write_count(tensor) for tensor in kept]
+        marks = _marks(FlatState(layout, tensors))
 
         def put_back() -> None:
-            if writes != [torch_private.write_count(tensor) for tensor in kept]:
-                raise PeerLost("A worker was lost during a call that had changed large tensors in place.")
+            if not marks.items() <= _marks(self.capture()).items():
+                raise PeerLost("A worker was lost during a call that had changed large tensors.")
             self.load(FlatState(layout, kept))
 
         return put_back
@@ -121,6 +121,16 @@ class Tracked:
         for name, value in self._objects.items():
             if isinstance(value, torch.nn.Module):
                 yield from value.named_parameters(prefix=name)
+
+
+def _marks(flat: FlatState) -> dict[str, object]:
+    """Tells whether a large tensor has changed. Writes through `.data` are not counted, so values are sampled too."""
+    marks: dict[str, object] = {}
+    for entry, tensor in zip(flat.layout.tensors, flat.tensors, strict=True):
+        if tensor.nbytes > _LARGEST_COPIED:
+            sample = tensor.take(torch.arange(0, tensor.numel(), tensor.numel() // 251, device=tensor.device))
+            marks[entry.name] = tensor.data_ptr(), torch_private.write_count(tensor), sample.view(torch.uint8).tolist()
+    return marks
 
 
 def _misfit(cause: str) -> ElasticError:

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from elastic_agent.checkpoint import catalog, restore, tree
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.manifest import CheckpointId
 from tests.jobs.recipe import Recipe, plain_pytorch
+from tests.rig.scripts import write_script
 from tests.rig.stage import Stage
 from tests.rig.story import Cue, answer, checkpoint, replace_all, wait_for
 
@@ -206,3 +208,24 @@ def test_a_second_driver_for_a_running_job_is_refused(stage, tmp_path):
 
     stage.train(Recipe(epochs=1), Cue(submit_again, step=1, rank=0))
     stage.assert_matches_plain_pytorch()
+
+
+def test_a_loss_in_the_vote_that_halts_a_cancelled_job(stage):
+    lose_c = Cue(lambda stage, visit: (time.sleep(0.2), stage.kill("c")), at="missed")
+    result = stage.train(Recipe(), cancel_after(4), answer("miss", at="voting", step=4, node="b"), lose_c)
+    assert (result.state, result.reason) == ("cancelled", None)
+    assert result.checkpoint_step == stage.trace.rows()[-1]["step"] + 1
+
+
+def test_a_call_runs_again_if_its_files_are_lost_with_their_node(proxy, s3_stage, tmp_path):
+    def lose_the_uploader(method, path):
+        if "/outputs/" in path and not s3_stage.log("loss"):
+            s3_stage.kill(next(worker.node for worker in s3_stage.status().workers if worker.rank == 0))
+            return 403
+        return None
+
+    proxy.rule = lose_the_uploader
+    script = write_script(tmp_path, "prepare(); job.at_end(save)\nfor step in steps(): train(step)")
+    assert s3_stage.run(script, nodes="ab").state == "succeeded"
+    assert len(s3_stage.log("loss")) == 1
+    assert "weight" in s3_stage.output()["model"]

@@ -176,3 +176,19 @@ def test_files_written_before_a_checkpoint_outlive_their_node(stage, tmp_path):
     """
     assert stage.run(write_script(tmp_path, body), nodes="a").state == "succeeded"
     assert stage.output("a folder/é $x.pt") == "kept"
+
+
+def test_a_loss_while_evaluation_has_other_weights_swapped_in(stage, tmp_path):
+    body = """
+        prepare(nn.Sequential(nn.Linear(4, 400), nn.Linear(400, 400), nn.Linear(400, 1)))
+        def evaluate():
+            own = model[1].weight.data.clone()
+            model[1].weight.data.mul_(0.5)
+            if job.rank == 2 and not os.path.exists(died := __file__ + ".died"):
+                open(died, "w").close()
+                os.kill(os.getpid(), 9)
+            dist.barrier()
+            model[1].weight.data.copy_(own)
+        job.every(1, evaluate); run(train, total=2); save()
+    """
+    torch.testing.assert_close(*both_results(stage, tmp_path, body), rtol=0, atol=1e-9)

@@ -1,0 +1,33 @@
+# Each target sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-gpu lint bench
+
+demo: .venv/examples
+	$(BIN)/elastic-train submit examples/digits.py --chaos 20s -- --pause 0.1
+
+test: .venv/dev
+	$(BIN)/python -m pytest
+
+# With the machine's own Python, which has the CUDA build of torch.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu tests/gpu
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev
+	$(BIN)/python -m benchmarks.stall
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/examples .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "$$(grep ^torch== constraints.txt)"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$(@F)]'
+	touch $@

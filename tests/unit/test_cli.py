@@ -1,0 +1,111 @@
+"""Options and files as users type and save them."""
+
+import sys
+
+import pytest
+
+from elastic_agent.cli import display, main, options
+from elastic_agent.cluster import bundle, embedded
+from elastic_agent.cluster.log_tail import LONGEST_LINE, LogTail
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.spec import JobSpec
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(text.encode())
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("submit missing.py", "The script missing.py does not exist"),
+        ("submit folder", "is a folder"),
+        ("submit job.py --workers 5:2", "the minimum is above the maximum"),
+        ("submit job.py --workers 0", "at least 1 worker"),
+        ("submit job.py --workers 1-3", "takes N or MIN:MAX"),
+        ("submit job.py --workers 100", "at most 32 nodes"),
+        ("submit job.py --name ../up", "is not a job name"),
+        (f"submit job.py --name {'x' * 64}", "is not a job name"),
+        ("submit job.py --checkpoint-every 5", "with its unit"),
+        ("submit job.py --heartbeat-timeout 0s", "at least 0.5s"),
+        ("submit job.py --storage gs://bucket", "s3://BUCKET/PREFIX or a folder"),
+        ("submit job.py --storage s3://", "s3://BUCKET/PREFIX or a folder"),
+        ("submit job.py --env secret", "NAME=VALUE"),
+        ("submit job.py --working-dir folder", "outside --working-dir"),
+        ("submit job.py --requirements missing.txt", "Cannot read --requirements"),
+        ("submit job.py --detach", "--detach needs --address"),
+        ("submit job.py --chaos 5s --address http://127.0.0.1:9", "Give one"),
+        ("submit job.py --address http://127.0.0.1:9", "No Ray dashboard answers"),
+        ("status unknown", "There is no job named unknown"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, args, message):
+    write(tmp_path, {"job.py": "", "folder/file": ""})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["elastic-train", *args.split()])
+    with pytest.raises(SystemExit) as ending:
+        main.main()
+    out, err = capsys.readouterr()
+    assert (ending.value.code, out, len(err.splitlines())) == (1, "", 1)
+    assert message in err
+
+
+def test_options_as_typed():
+    assert [options.duration("", text) for text in (" 5S ", "1.5 min", "1h30m", "250ms")] == [5, 90, 5400, 0.25]
+    assert options.workers(" 2 : 8 ") == (2, 8)
+    assert options.storage(" S3://bucket//a b/ ", on_this_machine=False) == "s3://bucket/a b"
+    assert options.address("head:8265/") == options.address("HTTP://head:8265") == "http://head:8265"
+    assert options.environment(["A=b=c", "EMPTY="]) == {"A": "b=c", "EMPTY": ""}
+
+
+def test_requirements_saved_on_windows(tmp_path):
+    write(tmp_path, {"r.txt": "\ufeffnumpy>=2 \r\n\r\n# Comment\r\n  rich  # Why\r\n"})
+    assert options.requirements(tmp_path / "r.txt") == ["numpy>=2", "rich"]
+
+
+def test_what_is_sent(tmp_path):
+    ignored = ["project/.env", "project/data/big", "project/sub/a.log", "project/env/pyvenv.cfg", "project/sub/local"]
+    sent = ["project/job.py", "project/keep.log", "project/local", "project/sub/module.py"]
+    rules = {
+        ".gitignore": ".env\n*.log\n",
+        "project/.gitignore": "\ufeffdata/\r\n!keep.log\r\njob.py\r\n",
+        "project/sub/.gitignore": "/local",
+    }
+    write(tmp_path, dict.fromkeys([".git/HEAD", *ignored, *sent], "") | rules)
+    (tmp_path / "project/sub/circle").symlink_to("..")
+    files = bundle.list_files(tmp_path / "project", tmp_path / "project/job.py")
+    assert {str(file.relative_to(tmp_path)) for file in files} == {*sent, *rules} - {".gitignore"}
+
+
+def test_a_folder_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "data.bin").open("wb") as sparse:
+        sparse.truncate(2**40)
+    with pytest.raises(ElasticError, match=r"data\.bin passed one"):
+        bundle.list_files(tmp_path, tmp_path / "job.py")
+
+
+@pytest.mark.parametrize(("visible", "expected"), [(None, ["0", "1", "2"]), ("2, 0", ["2", "0"]), ("", []), ("-1", [])])
+def test_the_embedded_cluster_uses_the_machines_gpus(tmp_path, monkeypatch, visible, expected):
+    write(tmp_path, {"nvidia-smi": "#!/bin/sh\nprintf '0\\n1\\n2\\n'"})
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    spec = embedded.fit_to_machine(JobSpec(name="job", script="job.py"))
+    assert (embedded.local_gpus(), spec.max_workers, spec.gpus_per_worker) == (
+        expected,
+        len(expected) or 2,
+        bool(expected),
+    )
+
+
+def test_odd_output_stays_text(tmp_path, capsys):
+    (log := tmp_path / "log").write_bytes(b"10%\r100%\r\n\xff\x1b[31m[bold]\x1b[2J\n" + b"x" * (LONGEST_LINE + 1))
+    tail = LogTail([log])
+    for line in tail.read():
+        display.say(line)
+    assert capsys.readouterr().out.splitlines() == ["100%", "\ufffd[bold]\ufffd[2J", "x" * LONGEST_LINE]
+    assert tail.read(ended=True) == ["x"]

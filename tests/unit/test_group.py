@@ -1,0 +1,29 @@
+import gc
+import threading
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.training.group import Group
+from tests.rig.story import wait_for
+
+
+def test_abandoning_a_group_frees_its_threads_and_sockets_though_the_peer_stays_silent():
+    def in_use():
+        gc.collect()
+        return psutil.Process().num_threads(), len(psutil.Process().net_connections("tcp"))
+
+    store, values = dist.HashStore(), torch.ones(10_000_000)
+    silent, waiting = (Group(store, rank, 2, "127.0.0.1") for rank in range(2))
+    wait_for(lambda: silent.connected and waiting.connected, "the group")
+    threads, sockets = in_use()
+    work = waiting.allreduce([values])
+    threading.Timer(0.2, waiting.abandon, ["The peer is silent."]).start()
+    with pytest.raises(PeerLost, match="silent"):
+        work.wait()
+    # Gloo's three threads and the one that closes it; its listener and its connection.
+    wait_for(lambda: (now := in_use())[0] <= threads - 4 and now[1] <= sockets - 2, "them to end", seconds=30)
+    silent.abandon("Done.")

@@ -1,0 +1,46 @@
+"""Fails when an upgrade moves something that torch_private.py or ray_private.py relies on."""
+
+import inspect
+import threading
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from autoscaler import ray_private
+from elastic_agent import torch_private
+from elastic_agent.training import group, replicas
+
+
+def test_torch():
+    assert issubclass(torch.nn.BatchNorm2d, torch_private.BatchNorm)
+    assert all(hasattr(dist.ProcessGroupGloo, method) for method in torch_private.BACKEND_METHODS.values())
+    assert torch_private.write_count(torch.zeros(1).add_(1)) == 1
+    assert torch_private.dcp_storage_info("file", 1, 2).length == 2
+    alone, weight = group.Group(dist.HashStore(), 0, 1, "127.0.0.1"), torch.nn.Parameter(torch.ones(1))
+    ddp = replicas._wrap([weight], alone)
+    loss = ddp(weight.sum())
+    torch_private.unhook(ddp)
+    alone.abandon("A reduction would now fail.")
+    loss.backward()
+    assert weight.grad == 1
+
+
+def test_a_collective_may_take_longer_than_connecting_may(monkeypatch):
+    monkeypatch.setattr(group, "_CONNECT_TIMEOUT", timedelta(seconds=1))
+    store = dist.HashStore()
+    first, second = (group.Group(store, rank, 2, "127.0.0.1") for rank in range(2))
+    threading.Thread(target=lambda: (time.sleep(2), second.sum(torch.ones(1)))).start()
+    assert first.sum(torch.ones(1)) == 2
+    first.abandon("Done.")
+    second.abandon("Done.")
+
+
+def test_ray():
+    assert ray_private.on_node_or_fail("0" * 55 + "1")._fail_on_unavailable
+    assert callable(ray_private.state.available_resources_per_node)
+    assert callable(ray_private.services.resolve_ip_for_localhost)
+    assert isinstance(ray_private.ray_constants.ENABLE_RAY_CLUSTER, bool)
+    for call in (ray_private.internal_kv._internal_kv_get, ray_private.internal_kv._internal_kv_put):
+        assert "namespace" in inspect.signature(call).parameters
