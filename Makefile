@@ -7,8 +7,10 @@ BIN := .venv/bin
 demo: .venv/examples
 	$(BIN)/elastic-train submit examples/digits.py --chaos 20s -- --pause 0.1
 
+# Two Ray clusters at once would starve a small machine, so those tests run one at a time.
 test: .venv/dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 3 tests/unit tests/recovery
+	$(BIN)/python -m pytest tests/cluster
 
 # With the machine's own Python, which has the CUDA build of torch.
 test-gpu:

@@ -49,14 +49,6 @@ def test_chaos_then_ctrl_c_saves_stops_and_leaves_nothing_behind(tmp_path):
     assert "Lost worker" in cli("logs", "rehearsal")[1]
 
 
-def test_the_cluster_dies_with_a_killed_command(tmp_path):
-    with contextlib.closing(Background(tmp_path, "submit", write_script(tmp_path, SLOW), "--workers", "1")) as submit:
-        command = psutil.Process(submit.process.pid)
-        wait_for(lambda: "Waiting for" in submit.screen, "the driver")
-        processes = command.children(recursive=True)
-    wait_for(lambda: all(is_gone(process.pid) for process in processes), "its processes to end", seconds=30)
-
-
 def test_digits_from_a_wheel_that_pip_built_from_a_git_url(tmp_path):
     def run(*command, cwd=tmp_path):
         return subprocess.run(command, cwd=cwd, check=True, capture_output=True, text=True).stdout

@@ -1,5 +1,6 @@
 import signal
 import subprocess
+import sys
 import time
 
 import psutil
@@ -42,3 +43,13 @@ def test_a_freeze_and_a_thaw_end_nothing():
         time.sleep(0.3)
         kept.stdin.close()
         assert kept.wait() == 7
+
+
+def test_the_tree_dies_with_a_killed_owner():
+    owner = (
+        f"import subprocess; from autoscaler.keeper import kept; subprocess.run(kept(['sh', '-c', {WITH_A_DAEMON!r}]))"
+    )
+    with subprocess.Popen([sys.executable, "-c", owner], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        daemon = int(process.stdout.readline())
+        process.kill()
+        wait_for(lambda: is_gone(daemon), "the daemon to end", seconds=15)
