@@ -21,7 +21,8 @@ if find_spec("psutil") is None:
 import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+# SIGHUP ends the tree. The others are for the command, which gets them too when a whole tree is signalled.
+_BLOCKED = {signal.SIGCHLD, signal.SIGHUP, signal.SIGTERM, signal.SIGINT}
 
 
 def kept(command: list[str]) -> list[str]:
@@ -40,11 +41,14 @@ def command_process(keeper: int) -> psutil.Process | None:
 
 
 def kill_tree(pid: int) -> None:
-    """Kills a keeper and all below it. The keeper goes last, so that no orphan slips away."""
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGSTOP)
-        _kill_descendants(pid)
-        os.kill(pid, signal.SIGKILL)
+    """Kills a keeper and all below it. If this is interrupted, the keeper finishes the work itself."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        outer = psutil.Process(pid)
+        deadline = time.monotonic() + 15
+        while outer.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            outer.send_signal(signal.SIGHUP)  # Again and again: under nohup, one that is still starting ignores it.
+            outer.resume()
+            time.sleep(0.005)
 
 
 def _kill_descendants(pid: int) -> None:
@@ -68,13 +72,13 @@ def _living_descendants(pid: int) -> list[psutil.Process]:
 
 
 def _watch(owner: int, child: int) -> int:
-    while os.getppid() == owner and not signal.sigpending() & _ENDING:
+    while os.getppid() == owner and signal.SIGHUP not in signal.sigpending():
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid == child:
             return os.waitstatus_to_exitcode(status)
         if not pid:
             # Only as a sleep: after a SIGSTOP, Python may report a signal that never came.
-            signal.sigtimedwait({signal.SIGCHLD}, 0.1)
+            signal.sigtimedwait({signal.SIGCHLD}, 0.05)
     return -signal.SIGKILL
 
 
@@ -85,7 +89,8 @@ def _keep(owner: int, command: list[str], keepers: int) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         os.execvp(command[0], command)
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_ENDING})
+    prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)  # A stopped keeper could not clean up.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
     me = os.getpid()
     if not (child := os.fork()):
         _keep(me, command, keepers - 1)
@@ -98,7 +103,7 @@ def _keep(owner: int, command: list[str], keepers: int) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -code != signal.SIGKILL:
             signal.signal(-code, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {-code})
         os.kill(me, -code)
     os._exit(code)
 

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -68,7 +67,7 @@ def measure(events: int, scratch: Path, cluster: LocalCluster) -> dict[str, list
     for _ in range(3):
         cluster.add_node()
     spec = JobSpec(name="stall", script=JOB.name, args=(str(scratch / "times"),), storage=str(scratch), max_workers=3)
-    Parcel(Submission(spec=spec), JOB.parent, [JOB], []).send(Client(cluster.url, cluster.token, sys.executable), {})
+    Parcel(Submission(spec=spec), JOB.parent, [JOB], []).send(Client(cluster.url, cluster.token), {})
     times.wait_for(3)
     for kind in ["killed", "silent"] * events:
         time.sleep(chance.random())  # At any point of a step.

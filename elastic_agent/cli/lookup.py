@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import shutil
 import tempfile
 import time
@@ -18,6 +19,8 @@ from elastic_agent.protocol.errors import ElasticError, StorageError
 from elastic_agent.protocol.manifest import Manifest
 from elastic_agent.protocol.status import JobStatus
 from elastic_agent.storage import job_storage
+
+_STARTING = "Starting the embedded cluster."
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class FoundJob:
         if self.storage and not self.remote:  # Earlier runs had other embedded clusters.
             printer.show(record.read_log(job_storage(self.storage, self.status.name)))
         if self.client:
-            printer.show(self.client.log(self.status.name))
+            printer.show(self.client.log(self.status.name, self.status.storage))
 
     def download(self, target: Path, checkpoint: bool) -> list[str]:
         """Through a scratch folder, so that a failure leaves the target as it was."""
@@ -78,8 +81,9 @@ def find(name: str, url: str | None, storage: str | None) -> FoundJob:
     elif local := embedded.find_local_job(name):
         note, running = local
         storage = storage or note.storage
-        if running and storage == note.storage:
-            return _on_embedded_cluster(name, note)
+        if storage == note.storage:
+            # Another cluster may have resumed it since, in which case its status is still being rewritten.
+            return _on_embedded_cluster(name, note) if running else _in_storage(name, storage, patience=2)
     return _in_storage(name, storage or default_storage())
 
 
@@ -107,14 +111,17 @@ def follow_found(job: FoundJob, printer: LogPrinter) -> int:
 
 
 def cancel(job: FoundJob) -> JobStatus:
+    while not job.client and job.status.reason == _STARTING:
+        time.sleep(0.3)
+        job = job.again()
     if not job.client:
         raise ElasticError(
             f"No cluster is known for job {job.status.name}. Give its --address, or press Ctrl-C in its terminal."
         )
-    job.client.cancel(job.relay)
+    (client := job.client).cancel(job.relay)
     while not job.status.ended:
         time.sleep(0.3)
-        job = job.again()
+        job = dataclasses.replace(job, status=client.status(job.relay)) if job.remote else job.again()
     return job.status
 
 
@@ -124,15 +131,15 @@ def _on_embedded_cluster(name: str, note: embedded.LocalJob) -> FoundJob:
             return FoundJob(client.status(relay), note.storage, client, relay)
     except ElasticError:  # The cluster is being taken down.
         return _in_storage(name, note.storage)
-    return FoundJob(JobStatus(name=name, state="starting", reason="Starting the embedded cluster."), note.storage)
+    return FoundJob(JobStatus(name=name, state="starting", reason=_STARTING), note.storage)
 
 
-def _in_storage(name: str, location: str) -> FoundJob:
+def _in_storage(name: str, location: str, patience: int = 5) -> FoundJob:
     if not (status := record.read_status(job_storage(location, name))):
         raise ElasticError(
             f"There is no job named {name} in {location}. Give the --address or --storage that it was submitted with."
         )
-    if not status.ended and (silence := time.time() - status.updated) > 5 * record.STATUS_PERIOD:
+    if not status.ended and (silence := time.time() - status.updated) > patience * record.STATUS_PERIOD:
         reason = f"Its driver has been silent for {silence:.0f} s. Submit again with --name {name} to resume."
         status = status.model_copy(update={"state": "failed", "reason": reason, "workers": (), "world_size": 0})
     return FoundJob(status, location)

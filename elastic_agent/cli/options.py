@@ -76,16 +76,27 @@ def environment(settings: list[str]) -> dict[str, str]:
     return env
 
 
-def requirements(file: Path | None) -> list[str]:
+def requirements(file: Path | None, including: tuple[Path, ...] = ()) -> list[str]:
+    """Ray takes the lines and not the file, so other files that it names are read here."""
     if file is None:
         return []
+    if file.resolve() in including:
+        raise ElasticError(f"--requirements {file} includes itself.")
     try:
         lines = file.read_text("utf-8-sig").splitlines()
     except OSError as error:
         raise ElasticError(f"Cannot read --requirements {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise ElasticError(f"--requirements {file} is not UTF-8 text. Save it as UTF-8.") from None
-    return [bare for line in lines if (bare := re.sub(r"(^|\s)#.*", "", line).strip())]
+    found = []
+    for line in filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)):
+        if nested := re.fullmatch(r"(?:-r|--requirement)[\s=]*(.+)", line):
+            found += requirements(file.parent / nested[1], (*including, file.resolve()))
+        elif re.match(r"(-c|--constraint|-e|--editable)(?!.*://)|\.", line):
+            raise ElasticError(f"--requirements {file}: {line!r} names a local path, which the nodes do not have.")
+        else:
+            found.append(line)
+    return found
 
 
 def script_and_folder(script: Path, working_dir: Path | None) -> tuple[Path, Path]:

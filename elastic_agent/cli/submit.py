@@ -42,7 +42,7 @@ def submit_remote(parcel: Parcel, url: str, detach: bool) -> int:
     come_back = f"Follow it with: elastic-train logs {name} --follow --address {shlex.quote(url)}"
     relay = parcel.send(client, {})
     try:
-        client.wait_until_accepted(relay)
+        client.wait_until_accepted(relay, say)
         if detach:
             say(come_back)
             return 0
@@ -68,7 +68,7 @@ def submit_embedded(parcel: Parcel, chaos_period: float | None) -> int:
         relay = parcel.send(client, {"HOME": os.path.expanduser("~")})
         for node in cluster.nodes:
             node.wait_until_up()
-        client.wait_until_accepted(relay)
+        client.wait_until_accepted(relay, say)
         try:
             with chaos(cluster, relay, chaos_period) if chaos_period else contextlib.nullcontext():
                 return follow_job(client, spec.name, relay, printer)

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
+from elastic_agent.cluster.gitignore import GitIgnore
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.storage import CARRIED_PACKAGES
 
@@ -19,8 +18,6 @@ MOST_FILES = 50_000
 _NEVER_SENT = {".git", "__pycache__"}
 _BOTO3 = ("boto3", "botocore", "s3transfer", "jmespath", "dateutil", "six")
 _BOTO3_SERVICES = {"s3", "sts", "sso", "sso-oidc", "signin"}
-
-_Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
 def list_files(root: Path, script: Path) -> list[Path]:
@@ -67,7 +64,7 @@ def _copy_package(name: str, into: Path) -> Path:
     return Path(shutil.copytree(Path(spec.origin).parent, into / name, ignore=unwanted))
 
 
-def _walk(folder: Path, rules: _Rules, ancestors: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, rules: list[GitIgnore], ancestors: set[Path]) -> Iterator[Path]:
     rules = rules + _rules_in(folder)
     for path in sorted(folder.iterdir()):
         if path.name in _NEVER_SENT or _ignored(path, rules):
@@ -79,7 +76,7 @@ def _walk(folder: Path, rules: _Rules, ancestors: set[Path]) -> Iterator[Path]:
             yield from _walk(path, rules, ancestors | {path.resolve()})
 
 
-def _inherited_rules(root: Path) -> _Rules:
+def _inherited_rules(root: Path) -> list[GitIgnore]:
     """The rules from further up in the repository, unless they ignore the whole folder."""
     top = next((folder for folder in (root, *root.parents) if os.path.exists(folder / ".git")), root)
     above = [folder for folder in reversed(root.parents) if folder.is_relative_to(top)]
@@ -87,19 +84,10 @@ def _inherited_rules(root: Path) -> _Rules:
     return [] if _ignored(root, rules) else rules
 
 
-def _rules_in(folder: Path) -> _Rules:
-    file = folder / ".gitignore"
-    if not file.is_file():
-        return []
-    try:
-        return [(folder, GitIgnoreSpec.from_lines(file.read_text("utf-8-sig").splitlines()))]
-    except ValueError as error:
-        raise ElasticError(f"Cannot read {file} as UTF-8 patterns ({error}). Mend it and submit again.") from None
+def _rules_in(folder: Path) -> list[GitIgnore]:
+    return [GitIgnore(file)] if (file := folder / ".gitignore").is_file() else []
 
 
-def _ignored(path: Path, rules: _Rules) -> bool:
-    for folder, spec in reversed(rules):  # The nearest file that has an opinion wins.
-        verdict = spec.check_file(path.relative_to(folder).as_posix() + "/" * path.is_dir()).include
-        if verdict is not None:
-            return verdict
-    return False
+def _ignored(path: Path, rules: list[GitIgnore]) -> bool:
+    """The nearest file that has an opinion wins."""
+    return next((verdict for rule in reversed(rules) if (verdict := rule.ignores(path)) is not None), False)

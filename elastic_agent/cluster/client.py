@@ -7,13 +7,14 @@ import base64
 import contextlib
 import io
 import logging
+import math
 import os
 import shlex
 import tempfile
 import time
 import uuid
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,12 @@ from elastic_agent.protocol.status import JobStatus, LogEntry
 
 _POLL = 0.2
 _RECONNECT_FOR = 60.0
+# The `python` on the PATH may not be Ray's. The raylet, which is this shell's grandparent, names the right one.
+_FIND_PYTHON = (
+    r"raylet=$(sed -n 's/^PPid:\s*//p' /proc/$PPID/status); "
+    r"python=$(tr '\0' '\n' </proc/$raylet/cmdline | sed -n 's/^--python_worker_command=\([^ ]*\).*/\1/p'); "
+    "python=${python:-python}"
+)
 # Runs before anything of ours is imported, since this package's syntax needs a new Python.
 _CHECK_PYTHON = (
     "import sys; sys.version_info >= (3, 11) or "
@@ -40,8 +47,8 @@ _CHECK_PYTHON = (
 
 
 class Client:
-    def __init__(self, url: str, token: str | None = None, python: str = "python") -> None:
-        self.url, self._python = url, python
+    def __init__(self, url: str, token: str | None = None) -> None:
+        self.url = url
         for chatty in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
             logging.getLogger(chatty).setLevel(logging.ERROR)
         # Ray lets RAY_ADDRESS win over the argument, and this win over RAY_ADDRESS.
@@ -61,64 +68,68 @@ class Client:
             runtime_env["pip"] = requirements
         return self._start_relay("start", submission, runtime_env)
 
-    def wait_until_accepted(self, relay: str) -> JobStatus:
-        while not (status := self._status_of(self._details(relay))):
+    def wait_until_accepted(self, relay: str, on_delay: Callable[[str], None] = lambda reason: None) -> JobStatus:
+        explain_at = time.monotonic() + 15
+        while not (status := self._status_of(details := self._details(relay))):
+            if time.monotonic() > explain_at:
+                explain_at = math.inf
+                on_delay(_starting(details))
             time.sleep(_POLL)
         return status
 
     def find(self, name: str) -> str | None:
         """The relay of the newest job of that name. A job that has lost its relay gets a new one."""
-        relays = self._relays(name)
-        # One that has no status yet may be a duplicate, about to be refused.
-        live = [relay for relay in relays if STATUS_KEY in _metadata(relay) and not relay.status.is_terminal()]
-        if not relays:
+        if not (relays := self._relays(name)):
             return None
-        newest = (live or relays)[-1]
-        stored = _metadata(newest).get(STATUS_KEY)
-        if stored and newest.status.is_terminal() and not JobStatus.from_json(stored).ended:
-            self.wait_until_accepted(relay := self._start_relay("attach", _submission_of(newest), {}))
+        # One that has no status may be a duplicate that was refused, or is about to be.
+        newest = max(relays, key=lambda r: (not r.status.is_terminal(), bool(_published(r)), r.start_time or 0))
+        if (last := _published(newest)) and newest.status.is_terminal() and not last.ended:
+            relay = self._start_relay("attach", _submission_of(newest, last.storage), {})
+            self.wait_until_accepted(relay)
             return relay
         return newest.submission_id
 
     def status(self, relay: str) -> JobStatus:
         details = self._details(relay)
         name = _metadata(details)[NAME_KEY]
-        return self._status_of(details) or JobStatus(name=name, state="starting", reason="Starting the driver.")
+        return self._status_of(details) or JobStatus(name=name, state="starting", reason=_starting(details))
 
     def cancel(self, relay: str) -> None:
         with self._errors():
             self._jobs.stop_job(relay)
 
-    def log(self, name: str) -> Iterator[LogEntry]:
+    def log(self, name: str, storage: str | None) -> Iterator[LogEntry]:
         """So far, over all of the job's runs on this cluster."""
         for relay in self._relays(name):
+            if not (status := _published(relay)) or status.storage != storage:
+                continue
             with self._errors():
                 yield from _entries(self._jobs.get_job_logs(str(relay.submission_id)).splitlines())
 
     def follow(self, relay: str) -> Iterator[LogEntry]:
         """Until the relay ends. After a broken connection it starts over, so entries may repeat."""
-        connected_at = time.monotonic()
+        while True:
+            with contextlib.suppress(RuntimeError, OSError, aiohttp.ClientError):
+                yield from _entries(self._tail(relay))
+            if self._details_patiently(relay).status.is_terminal():
+                with self._errors():  # The tail may close before it has sent the last lines.
+                    yield from _entries(self._jobs.get_job_logs(relay).splitlines())
+                return
+            time.sleep(1)
+
+    def _details_patiently(self, relay: str) -> JobDetails:
+        deadline = time.monotonic() + _RECONNECT_FOR
         while True:
             try:
-                for entry in _entries(self._tail(relay)):
-                    connected_at = time.monotonic()
-                    yield entry
-                if self._details(relay).status.is_terminal():
-                    with self._errors():  # The tail may close before it has sent the last lines.
-                        yield from _entries(self._jobs.get_job_logs(relay).splitlines())
-                    return
-                connected_at = time.monotonic()
-            except (ElasticError, RuntimeError, OSError, aiohttp.ClientError) as error:
-                if time.monotonic() - connected_at > _RECONNECT_FOR:
-                    raise ElasticError(
-                        f"Lost contact with {self.url} ({error}). The job may still be running."
-                    ) from error
+                return self._details(relay)
+            except ElasticError as error:
+                if time.monotonic() > deadline:
+                    raise ElasticError(f"{error} The job may still be running.") from error
             time.sleep(1)
 
     def download(self, relay: str, storage: str, folder: Path, checkpoint: bool) -> None:
         """For storage that only the cluster can read."""
-        submission = _submission_of(self._details(relay))
-        submission = submission.model_copy(update={"spec": submission.spec.model_copy(update={"storage": storage})})
+        submission = _submission_of(self._details(relay), storage)
         sender = self._start_relay("checkpoint" if checkpoint else "outputs", submission, {})
         while not (details := self._details(sender)).status.is_terminal():
             time.sleep(_POLL)
@@ -139,12 +150,12 @@ class Client:
             SUBMISSION_VARIABLE: base64.b64encode(submission.to_json()).decode(),
             "RAY_JOB_STOP_WAIT_TIME_S": str(int(2 * CANCEL_DEADLINE)),
         }
-        check = shlex.join([self._python, "-c", _CHECK_PYTHON])
-        command = shlex.join([self._python, "-m", "elastic_agent.cluster.relay", task, relay])
+        check = shlex.join(["-c", _CHECK_PYTHON])
+        command = shlex.join(["-m", "elastic_agent.cluster.relay", task, relay])
         with tempfile.TemporaryDirectory() as scratch, self._errors():
             modules = bundle.packages(Path(scratch), with_boto3=storage is None or storage.startswith("s3://"))
             return self._jobs.submit_job(
-                entrypoint=f"{check} && exec {command}",
+                entrypoint=f'{_FIND_PYTHON}; "$python" {check} && exec "$python" {command}',
                 submission_id=relay,
                 runtime_env=runtime_env
                 | {"py_modules": list(map(str, modules)), "env_vars": runtime_env.get("env_vars", {}) | env},
@@ -152,14 +163,14 @@ class Client:
             )
 
     def _relays(self, name: str) -> list[JobDetails]:
-        """Oldest first, without those that ended before they had a job."""
+        """Oldest first."""
         with self._errors():
             listed = self._jobs.list_jobs()
         relays = [
             relay
             for relay in listed
             if (metadata := _metadata(relay)).get(NAME_KEY) == name
-            and (STATUS_KEY in metadata or (metadata[TASK_KEY] == "start" and not relay.status.is_terminal()))
+            and (STATUS_KEY in metadata or metadata[TASK_KEY] == "start")
         ]
         return sorted(relays, key=lambda relay: relay.start_time or 0)
 
@@ -168,8 +179,8 @@ class Client:
             return self._jobs.get_job_info(relay)
 
     def _status_of(self, details: JobDetails) -> JobStatus | None:
-        if stored := _metadata(details).get(STATUS_KEY):
-            return JobStatus.from_json(stored)
+        if status := _published(details):
+            return status
         if details.status == "STOPPED":
             return JobStatus(name=_metadata(details)[NAME_KEY], state="cancelled")
         if details.status.is_terminal():
@@ -209,8 +220,21 @@ def _metadata(details: JobDetails) -> dict[str, str]:
     return details.metadata or {}
 
 
-def _submission_of(details: JobDetails) -> Submission:
-    return Submission.from_json(base64.b64decode((details.runtime_env or {})["env_vars"][SUBMISSION_VARIABLE]))
+def _published(details: JobDetails) -> JobStatus | None:
+    stored = _metadata(details).get(STATUS_KEY)
+    return JobStatus.from_json(stored) if stored else None
+
+
+def _starting(details: JobDetails) -> str:
+    if details.status == "PENDING":
+        return "Waiting for Ray to unpack the job and install its requirements."
+    return "Waiting for the driver to check the storage, and that no other cluster runs this job."
+
+
+def _submission_of(details: JobDetails, storage: str | None) -> Submission:
+    """With the storage that the driver chose, if the user named none."""
+    sent = Submission.from_json(base64.b64decode((details.runtime_env or {})["env_vars"][SUBMISSION_VARIABLE]))
+    return sent.model_copy(update={"spec": sent.spec.model_copy(update={"storage": storage})})
 
 
 def _failure_of(details: JobDetails) -> ElasticError:

@@ -7,7 +7,6 @@ import fcntl
 import os
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -135,4 +134,4 @@ def _write_note(path: Path, job: LocalJob) -> None:
 
 def _client(url: str, token: str | None) -> Client:
     os.environ.update(loopback_bypasses_proxy(os.environ))
-    return Client(url, token, python=sys.executable)
+    return Client(url, token)

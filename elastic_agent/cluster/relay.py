@@ -26,8 +26,8 @@ from autoscaler import ray_private
 from elastic_agent.cluster import download, driver, record
 from elastic_agent.cluster.environment import SUBMISSION_VARIABLE, adopt_aws_settings
 from elastic_agent.cluster.relay_terms import ARCHIVE_PREFIX, MOST_RELAYED_BYTES, REFUSAL_KEY, STATUS_KEY
-from elastic_agent.protocol.errors import ElasticError
-from elastic_agent.protocol.spec import Submission
+from elastic_agent.protocol.errors import ElasticError, StorageError
+from elastic_agent.protocol.spec import JobSpec, Submission
 from elastic_agent.protocol.status import JobStatus, LogEntry
 from elastic_agent.storage import job_storage
 
@@ -41,11 +41,12 @@ def main(task: str, relay_id: str) -> int:
     ray.init(address="auto", namespace=driver.NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())  # ray.init installs a handler of its own.
     submission = Submission.from_json(base64.b64decode(os.environ[SUBMISSION_VARIABLE]))
+    adopt_aws_settings(submission.env)
     try:
         if task in ("outputs", "checkpoint"):
             return _send_archive(submission, task == "checkpoint")
         actor = _start(submission) if task == "start" else _existing(submission.spec.name)
-        return _follow(actor, submission.spec.name, relay_id, stopping)
+        return _follow(actor, submission.spec, relay_id, stopping)
     except ElasticError as error:
         ray_private.set_job_metadata(relay_id, REFUSAL_KEY, str(error))
         return 1
@@ -96,8 +97,8 @@ def _retire(actor: Any, name: str) -> None:
         time.sleep(_POLL)
 
 
-def _follow(actor: Any, name: str, relay_id: str, stopping: threading.Event) -> int:
-    status, seen = JobStatus(name=name, state="starting"), 0
+def _follow(actor: Any, spec: JobSpec, relay_id: str, stopping: threading.Event) -> int:
+    status, seen = JobStatus(name=spec.name, state="starting", storage=spec.storage), 0
     while not status.ended:
         if actor and stopping.is_set():
             actor.cancel.remote()
@@ -117,13 +118,17 @@ def _poll(actor: Any, last: JobStatus, seen: int) -> tuple[JobStatus, list[LogEn
     if actor:
         with contextlib.suppress(ray.exceptions.RayActorError):
             return ray.get(actor.poll.remote(seen)) or (last, [])
+    if last.storage:  # The job may have ended while no relay was there.
+        with contextlib.suppress(StorageError):
+            last = record.read_status(job_storage(last.storage, last.name)) or last
+    if last.ended:
+        return last, []
     reason = f"The driver has died. Submit again with --name {last.name} to resume from the newest checkpoint."
     return last.model_copy(update={"state": "failed", "workers": (), "world_size": 0, "reason": reason}), []
 
 
 def _send_archive(submission: Submission, checkpoint: bool) -> int:
     assert submission.spec.storage
-    adopt_aws_settings(submission.env)
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "files")).mkdir()
         download.fetch(job_storage(submission.spec.storage, submission.spec.name), folder, checkpoint, print)

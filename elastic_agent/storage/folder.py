@@ -58,8 +58,10 @@ class FolderStorage:
                 (self._root / key).unlink(missing_ok=True)
             except OSError as error:
                 raise self._error("delete from", error) from error
-            with contextlib.suppress(OSError):
-                (self._root / key).parent.rmdir()
+            # Only a checkpoint's own folder: another process may be about to write in any other.
+            if key.startswith("checkpoints/"):
+                with contextlib.suppress(OSError):
+                    (self._root / key).parent.rmdir()
 
     def _write(self, key: str, source: BinaryIO, replace: bool) -> None:
         path = self._root / key

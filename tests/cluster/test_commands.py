@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import signal
 
@@ -42,8 +41,7 @@ ENDLESS = """
 @pytest.fixture(scope="module")
 def head(s3_endpoint, tmp_path_factory):
     python = bare_python(tmp_path_factory.mktemp("bare"), "ray[default]", "torch")
-    env = os.environ | {"PATH": f"{python.parent}:{os.environ['PATH']}"}
-    with contextlib.closing(LocalCluster(env, python=str(python))) as cluster:
+    with contextlib.closing(LocalCluster(python=str(python))) as cluster:
         cluster.head.wait_until_up()
         cluster.add_node(cpus=4).wait_until_up()
         yield cluster

@@ -43,7 +43,7 @@ def s3_server(folder):
         wait_for(answers, "the S3 server")
         yield f"http://127.0.0.1:{port}"
     finally:
-        server.terminate()
+        keeper.kill_tree(server.pid)
         server.wait()
 
 

@@ -1,5 +1,6 @@
 """Options and files as users type and save them."""
 
+import subprocess
 import sys
 
 import pytest
@@ -109,3 +110,33 @@ def test_odd_output_stays_text(tmp_path, capsys):
         display.say(line)
     assert capsys.readouterr().out.splitlines() == ["100%", "\ufffd[bold]\ufffd[2J", "x" * LONGEST_LINE]
     assert tail.read(ended=True) == ["x"]
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        "* !*/ !*.py",
+        "data/** !data/labels.json",
+        "data/** !data/**/ !*.yaml",
+        "data/* !data/c",
+        "/a.py c/ **/lib/*.t?t \\#x [^j]*.json",
+    ],
+)
+def test_the_same_files_as_git(tmp_path, patterns):
+    names = ["job.py", "a.py", "#x", "lib/a.py", "lib/b.txt", "lib/c", "data/labels.json", "data/c/a.yaml", "data/c/b"]
+    write(tmp_path, dict.fromkeys(names, "") | {".gitignore": "\n".join(patterns.split())})
+    subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
+    kept = subprocess.check_output(["git", "ls-files", "--others", "--exclude-standard"], cwd=tmp_path, text=True)
+    assert {str(file.relative_to(tmp_path)) for file in bundle.list_files(tmp_path, tmp_path / "job.py")} == set(
+        kept.split()
+    )
+
+
+def test_requirements_may_include_others(tmp_path):
+    write(
+        tmp_path, {"r.txt": "-r more/r.txt\nrich", "more/r.txt": "numpy", "loop.txt": "-rloop.txt", "c.txt": "-c r.txt"}
+    )
+    assert options.requirements(tmp_path / "r.txt") == ["numpy", "rich"]
+    for name, message in {"loop.txt": "includes itself", "c.txt": "-c r.txt"}.items():
+        with pytest.raises(ElasticError, match=message):
+            options.requirements(tmp_path / name)
