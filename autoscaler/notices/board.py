@@ -1,0 +1,61 @@
+"""The file in which the workers of a node share the latest look, and the lock that lets one look at a time."""
+
+import fcntl
+import hashlib
+import json
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from autoscaler.notices.sighting import Sighting
+
+
+@dataclass(frozen=True)
+class Look:
+    sighting: Sighting = field(default_factory=Sighting)
+    began: float = float("-inf")  # By time.monotonic(), which the processes of a machine share.
+    failures: int = 0  # In a row, whoever looked.
+
+
+class Board:
+    def __init__(self, node_id: str) -> None:
+        self._name = hashlib.sha256(node_id.encode()).hexdigest()[:32]
+
+    def read(self) -> Look:
+        try:
+            fields = json.loads(self._path(".json").read_text())
+            return Look(Sighting(**fields["sighting"]), float(fields["began"]), int(fields["failures"]))
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return Look()
+
+    def write(self, look: Look) -> None:
+        draft = self._path(".draft")
+        draft.write_text(json.dumps(asdict(look)))
+        draft.replace(self._path(".json"))
+
+    @contextmanager
+    def turn(self) -> Iterator[bool]:
+        """Whether the lock is ours. It is held for one look only, so an idle worker keeps nobody waiting."""
+        with self._path(".lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                ours = True
+            except BlockingIOError:
+                ours = False
+            try:
+                yield ours
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)  # Closing is not enough if a data loader forked meanwhile.
+
+    def _path(self, suffix: str) -> Path:
+        # Checked each time, since temporary folders get swept. Whoever can write here can forge a notice.
+        folder = Path(tempfile.gettempdir(), f"elastic-train-notices-{os.getuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        found = folder.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+            raise PermissionError(f"{folder} is not a private folder")
+        return folder / (self._name + suffix)

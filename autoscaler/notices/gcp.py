@@ -1,0 +1,21 @@
+"""Compute Engine's preemption flag."""
+
+import time
+
+from autoscaler.notices.endpoint import Visit
+from autoscaler.notices.sighting import Sighting
+
+_GRACE = 30.0  # The flag names no deadline. This is the most that a VM gets by default.
+
+
+class Gcp:
+    name = "GCP"
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    def look(self) -> Sighting:
+        answer = Visit(self.url).ask("/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
+        if answer not in ("TRUE", "FALSE"):
+            raise ValueError("the answer is neither TRUE nor FALSE")
+        return Sighting(time.time() + _GRACE, self.name) if answer == "TRUE" else Sighting()

@@ -1,0 +1,19 @@
+"""What a watcher reports, and what it needs of a source."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Sighting:
+    deadline: float | None = None  # The time.time() at which the node goes; None without a notice.
+    source: str | None = None  # Who gave the notice or the recommendation, for people.
+    rebalance: bool = False  # EC2 recommends leaving, but names no deadline.
+    blind: str | None = None  # Why a notice would now be missed.
+
+
+class Source(Protocol):
+    name: str
+
+    def look(self) -> Sighting:
+        """Raises unless the answer is clear: junk is neither a notice nor the lack of one."""
