@@ -1,0 +1,69 @@
+"""Finds and reads the file that a cluster was started from. Quick, since it imports neither Ray nor boto3."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import yaml  # type: ignore[import-untyped, unused-ignore]
+
+from elastic_agent.aws.template import PLACEHOLDER
+from elastic_agent.protocol.errors import ElasticError
+
+DEFAULT = Path("cluster.yaml")
+_NEEDED = ("cluster_name", "provider.type", "provider.region", "auth.ssh_user")
+_OPTIONAL = ("auth.ssh_private_key", "auth.ssh_proxy_command")
+_REPAIR = "Correct it, or move it away and run `elastic-train init`."
+
+
+def choose(explicit: Path | None) -> Path | None:
+    """The given file, else ./cluster.yaml once its placeholders are filled in, else None."""
+    if explicit is None and (not DEFAULT.exists() or _placeholders(_parse(DEFAULT))):
+        return None
+    load(file := explicit or DEFAULT)
+    return file
+
+
+def load(file: Path) -> dict[str, Any]:
+    config = _parse(file)
+    if left := _placeholders(config):
+        raise ElasticError(f"{file} still has placeholders ({', '.join(left)}). `elastic-train init` fills them in.")
+    if (provider := _at(config, "provider.type")) not in (None, "aws"):
+        raise ElasticError(f"{file} is for the provider {provider!r}, not AWS. Give that cluster's --address instead.")
+    for key in _NEEDED + _OPTIONAL:
+        if (value := _at(config, key)) is None and key in _NEEDED:
+            raise ElasticError(f"The cluster file {file} has no {key}. {_REPAIR}")
+        if value is not None and not (isinstance(value, str) and value.strip()):
+            raise ElasticError(f"In the cluster file {file}, {key} must be text. {_REPAIR}")
+    return config
+
+
+def read(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except OSError as error:
+        raise ElasticError(f"Cannot read the cluster file {file}: {error.strerror}. Check its path.") from None
+    except UnicodeDecodeError:
+        raise ElasticError(f"The cluster file {file} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(read(file))
+    except (yaml.YAMLError, ValueError) as error:  # The latter for what looks like a date and is none.
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else ""
+        raise ElasticError(f"The cluster file {file} is not valid YAML{where}. {_REPAIR}") from None
+    if not isinstance(config, dict):
+        raise ElasticError(f"The cluster file {file} holds no settings. {_REPAIR}")
+    return config
+
+
+def _placeholders(config: dict[str, Any]) -> list[str]:
+    return sorted(set(PLACEHOLDER.findall(repr(config))))  # Not in the text, where comments would count.
+
+
+def _at(config: Any, key: str) -> Any:
+    for part in key.split("."):
+        config = config.get(part) if isinstance(config, dict) else None
+    return config
