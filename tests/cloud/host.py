@@ -1,0 +1,84 @@
+"""What stands in for an EC2 instance: its own network, processes, home and /tmp, with sshd and a metadata service."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.cloud import network
+from tests.rig.metadata import MetadataMock
+from tests.rig.story import Director, wait_for
+
+_HOME = "/run/host/ubuntu"
+_SSHD_CONFIG = """\
+HostKey /run/host/host_key
+PidFile none
+UsePAM no
+StrictModes no
+PasswordAuthentication no
+PermitRootLogin prohibit-password
+PermitUserEnvironment yes
+"""
+_SETTINGS = {
+    # What `ray up` copies there. A real node has this in its own venv, but the hosts share the test's.
+    "PYTHONPATH": f"{_HOME}/elastic-train",
+    # The head reports once that statistics are off. This is no URL, so nothing is sent.
+    "RAY_USAGE_STATS_REPORT_URL": "off",
+    # All hosts share one small machine.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": "100000000",
+}
+
+
+class Host:
+    def __init__(self, instance, public_key, folder, env, cues):
+        """`instance` is moto's. The host can see `folder`, and keeps its own files in a part of it."""
+        self.id, self.address, self.folder = instance.id, instance.private_ip, folder / instance.id
+        self._cable = self.id[:15]
+        name = "ip-" + self.address.replace(".", "-")
+        (self.folder / "tmp").mkdir(parents=True)
+        (self.folder / "ubuntu/.ssh").mkdir(parents=True)
+        # The image's user is root by another name, since this machine's Python may be for root's eyes only.
+        self._write("passwd", f"ubuntu:*:0:0::{_HOME}:/bin/bash\n" + Path("/etc/passwd").read_text())
+        self._write("hosts", f"127.0.0.1 localhost\n{self.address} {name}\n")
+        self._write("sshd_config", _SSHD_CONFIG)
+        self._write("ubuntu/.bashrc", "")
+        self._write("ubuntu/.profile", ". ~/.bashrc\n")
+
+        unshare = ["unshare", "--net", "--pid", "--uts", "--ipc", "--mount-proc", "--fork", "--kill-child"]
+        visible = [folder, sys.prefix, sys.base_prefix]
+        with (self.folder / "boot.log").open("w") as log:
+            self._process = subprocess.Popen(
+                [*unshare, Path(__file__).with_name("boot"), self.folder, name, *visible],
+                env={"PATH": os.environ["PATH"]},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        wait_for(self._listens, f"sshd on {self.id}", 30)
+        with network.network_of(self._process.pid):
+            network.ip("link set lo up")
+            self.metadata = MetadataMock("127.0.0.1", 1338)
+            self.director = Director(self, cues, self.folder)
+        own = {"AWS_EC2_METADATA_SERVICE_ENDPOINT": self.metadata.url, "STORY_NODE": self.id}
+        settings = _SETTINGS | self.director.env | own | env
+        self._write("ubuntu/.ssh/environment", "".join(f"{key}={value}\n" for key, value in settings.items()))
+        self._write("ubuntu/.ssh/authorized_keys", public_key)
+        network.plug_in(self._process.pid, self._cable, self.address)
+
+    def _write(self, name, text):
+        (self.folder / name).write_text(text)
+
+    def _listens(self):
+        log = (self.folder / "boot.log").read_text()
+        assert self._process.poll() is None, f"{self.id} did not boot:\n{log}"
+        return "Server listening" in log
+
+    def power_off(self):
+        """The cable goes first: peers of a terminated instance hear nothing more, not even a reset."""
+        network.unplug(self._cable)
+        self._process.kill()
+        self._process.wait()
+        self.metadata.close()
+        self.director.close()
