@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import os
 import secrets
 import shutil
@@ -13,9 +14,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from autoscaler import keeper
+from autoscaler import keeper, node_types
 
 _START_DEADLINE = 120.0
 _SETTINGS = {
@@ -24,9 +26,32 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # The head reports once that statistics are off. This is no URL, so nothing is sent.
     "RAY_USAGE_STATS_REPORT_URL": "off",
+    "ELASTIC_TRAIN_DETECT_CLOUD": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
+
+
+HEAD_TYPE, NODE_TYPE = "head", "local"
+_AUTOSCALER_SETTINGS = {
+    "RAY_enable_autoscaler_v2": "1",
+    "RAY_CLOUD_INSTANCE_ID": "head",
+    "RAY_NODE_TYPE_NAME": HEAD_TYPE,
+    "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+    # A silent node is replaced after about 10 s, and not a minute.
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "2000",
+    "RAY_health_check_failure_threshold": "3",
+}
+
+
+@dataclass(frozen=True)
+class Autoscaling:
+    """Nodes of one kind, launched by Ray's autoscaler. With `gpus`, each node takes one of them."""
+
+    cpus: int
+    gpus: list[str]
+    max_nodes: int
 
 
 class RayStartFailed(Exception):
@@ -66,6 +91,10 @@ class LocalNode:
             )
         self.pid = self._keeper.pid
 
+    @property
+    def alive(self) -> bool:
+        return self._keeper.poll() is None
+
     def wait_until_up(self) -> None:
         deadline = time.monotonic() + _START_DEADLINE
         while "Ray runtime started" not in (log := self._log.read_text(errors="replace")):
@@ -80,35 +109,46 @@ class LocalNode:
 
 
 class LocalCluster:
-    def __init__(self, env: Mapping[str, str] | None = None, python: str = sys.executable) -> None:
+    def __init__(
+        self, env: Mapping[str, str] | None = None, python: str = sys.executable, autoscaling: Autoscaling | None = None
+    ) -> None:
         self._python = python
         self.token = secrets.token_hex(32)
         self.nodes: list[LocalNode] = []
         # Not $TMPDIR: Ray's socket paths must stay under 108 bytes.
-        self._folder = Path(tempfile.mkdtemp(prefix="et-", dir="/tmp"))
+        self.folder = Path(tempfile.mkdtemp(prefix="et-", dir="/tmp"))
         self._names = itertools.count(1)
-        self._env = _isolated(os.environ if env is None else env) | {"RAY_AUTH_TOKEN": self.token}
+        self._env = node_environment(os.environ if env is None else env, self.token)
         self._port, dashboard, client = _free_ports(3)
         self.url = f"http://127.0.0.1:{dashboard}"
         # The head asks the clouds' metadata services where it is, unless its home holds this file.
-        (self._folder / "ray_bootstrap_config.yaml").write_text("{}")
+        config = self.folder / "ray_bootstrap_config.yaml"
+        config.write_text(json.dumps(self._autoscaler_config(autoscaling) if autoscaling else {}))
         options = [
             f"--port={self._port}",
             f"--dashboard-port={dashboard}",
             f"--ray-client-server-port={client}",
         ]
+        head_env = {
+            "HOME": str(self.folder),
+            "PYTHONUSERBASE": site.getuserbase(),
+            node_types.CONFIG_VARIABLE: str(config),
+        }
+        if autoscaling:
+            options.append(f"--autoscaling-config={config}")
+            head_env |= _AUTOSCALER_SETTINGS | {"ELASTIC_TRAIN_MAX_NODES": str(autoscaling.max_nodes)}
         self.head = LocalNode(
-            self._folder / "head",
+            self.folder / "head",
             ["--head", "--num-cpus=0", "--num-gpus=0", *options],
-            self._env | {"HOME": str(self._folder), "PYTHONUSERBASE": site.getuserbase()},
+            self._env | head_env,
             python,
         )
 
     def add_node(self, cpus: int = 1, gpu: str | None = None, env: Mapping[str, str] | None = None) -> LocalNode:
         """`gpu` is an entry of CUDA_VISIBLE_DEVICES. The head must be up."""
         node = LocalNode(
-            self._folder / f"n{next(self._names)}",
-            [f"--address=127.0.0.1:{self._port}", f"--num-cpus={cpus}", f"--num-gpus={int(gpu is not None)}"],
+            self.folder / f"n{next(self._names)}",
+            node_options(self._port, cpus, gpu),
             self._env | {"CUDA_VISIBLE_DEVICES": gpu or "", **(env or {})},
             self._python,
         )
@@ -123,14 +163,48 @@ class LocalCluster:
         for node in [*self.nodes, self.head]:
             node.kill()
         self.nodes.clear()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _autoscaler_config(self, nodes: Autoscaling) -> dict[str, object]:
+        with_replacements = 2 * nodes.max_nodes
+        provider = {
+            "type": "external",
+            "module": "autoscaler.local_provider.LocalProvider",
+            "disable_node_updaters": True,
+            "disable_launch_config_check": True,
+            "folder": str(self.folder),
+            "port": self._port,
+            "python": self._python,
+            "home": os.path.expanduser("~"),
+            "gpus": nodes.gpus,
+        }
+        node = {
+            "resources": {"CPU": nodes.cpus} | ({"GPU": 1} if nodes.gpus else {}),
+            "labels": {node_types.TYPE_LABEL: NODE_TYPE},
+            "max_workers": with_replacements,
+            "node_config": {},
+        }
+        head = {"resources": {"CPU": 0}, "max_workers": 0, "node_config": {}}
+        return {
+            "cluster_name": self.folder.name.replace("_", "-"),
+            "provider": provider,
+            "max_workers": with_replacements,
+            "idle_timeout_minutes": 0.5,
+            "upscaling_speed": 100,
+            "head_node_type": HEAD_TYPE,
+            "available_node_types": {HEAD_TYPE: head, NODE_TYPE: node},
+        }
 
 
-def _isolated(env: Mapping[str, str]) -> dict[str, str]:
+def node_options(head_port: int, cpus: int, gpu: str | None) -> list[str]:
+    return [f"--address=127.0.0.1:{head_port}", f"--num-cpus={cpus}", f"--num-gpus={int(gpu is not None)}"]
+
+
+def node_environment(env: Mapping[str, str], token: str) -> dict[str, str]:
     isolated = {name: value for name, value in env.items() if not name.startswith("RAY_")} | _SETTINGS
     if "AWS_EC2_METADATA_SERVICE_ENDPOINT" not in isolated:
         isolated.setdefault("AWS_EC2_METADATA_DISABLED", "true")
-    return isolated | loopback_bypasses_proxy(env)
+    return isolated | loopback_bypasses_proxy(env) | {"RAY_AUTH_TOKEN": token}
 
 
 def loopback_bypasses_proxy(env: Mapping[str, str]) -> dict[str, str]:

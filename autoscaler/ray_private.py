@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import json
+from typing import TYPE_CHECKING
 
+import ray
 from ray._private import ray_constants, services, state
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+if TYPE_CHECKING:
+    from ray.autoscaler.v2.schema import ClusterStatus
 
 HEAD_RESOURCE = "node:__internal_head__"
 
@@ -15,6 +20,17 @@ def free_resources() -> dict[str, dict[str, float]]:
     """By node id."""
     free: dict[str, dict[str, float]] = state.available_resources_per_node()
     return free
+
+
+def draining_nodes() -> dict[str, float | None]:
+    """By node id, the time at which it goes, if Ray knows one."""
+    return {node: deadline / 1000 or None for node, deadline in state.state.get_draining_nodes().items()}
+
+
+def autoscaler_status() -> ClusterStatus:
+    from ray.autoscaler.v2.sdk import get_cluster_status
+
+    return get_cluster_status(ray.get_runtime_context().gcs_address)
 
 
 def on_node_or_fail(node: str) -> NodeAffinitySchedulingStrategy:

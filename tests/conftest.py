@@ -18,6 +18,7 @@ def nothing_leaves_this_machine(tmp_path_factory):
         settings = CREDENTIALS | {
             "HOME": str(tmp_path_factory.mktemp("home")),
             "AWS_EC2_METADATA_DISABLED": "true",
+            "ELASTIC_TRAIN_DETECT_CLOUD": "0",
             "AWS_DEFAULT_REGION": "us-east-1",
             "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
         }

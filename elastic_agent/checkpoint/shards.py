@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,15 +53,16 @@ class Snapshot:
     world_size: int
     layout: Layout
     copies: list[tuple[Rows, torch.Tensor]]
+    seconds: float
 
 
 def take_snapshot(state: FlatState, rank: int, world_size: int) -> Snapshot:
-    layout, tensors = state
+    began, (layout, tensors) = time.monotonic(), state
     copies = [
         (rows, rows.of(tensors).to("cpu", copy=True, memory_format=torch.contiguous_format))
         for rows in portion(tensors, rank, world_size)
     ]
-    return Snapshot(rank, world_size, layout, copies)
+    return Snapshot(rank, world_size, layout, copies, time.monotonic() - began)
 
 
 def write_shard(storage: Storage, checkpoint: CheckpointId, snapshot: Snapshot) -> Shard:

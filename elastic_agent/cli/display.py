@@ -74,6 +74,12 @@ def describe(status: JobStatus) -> str:
     for worker in status.workers:
         rank = "" if worker.rank is None else f"rank {worker.rank}, "
         lines.append(f"  worker {worker.id:<4} {worker.state}: {rank}node {worker.address} ({worker.node[:8]})")
+        if worker.seconds_left is not None:
+            lines[-1] += f", preempted in {max(0, worker.seconds_left):.0f} s"
+        elif worker.at_risk:
+            lines[-1] += ", at risk of preemption"
+        if worker.watcher_blind:
+            lines[-1] += f", blind to notices: {worker.watcher_blind}"
     return "\n".join(lines + ([status.reason] if status.reason else []))
 
 

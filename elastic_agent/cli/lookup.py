@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from elastic_agent.checkpoint import catalog
+from elastic_agent.cli.destination import Remote
 from elastic_agent.cli.display import LogPrinter, complain
 from elastic_agent.cluster import download, embedded, record
 from elastic_agent.cluster.client import Client
@@ -29,10 +30,10 @@ class FoundJob:
     storage: str | None
     client: Client | None = None
     relay: str = ""
-    remote: bool = False
+    remote: Remote | None = None
 
     def again(self) -> FoundJob:
-        return find(self.status.name, self.client.url if self.client and self.remote else None, self.storage)
+        return find(self.status.name, self.remote, self.storage)
 
     def show_log(self, printer: LogPrinter) -> None:
         if self.storage and not self.remote:  # Earlier runs had other embedded clusters.
@@ -68,15 +69,15 @@ class FoundJob:
         self.client.download(self.relay, self.storage, folder, checkpoint)
 
 
-def find(name: str, url: str | None, storage: str | None) -> FoundJob:
-    if url:
-        client = Client(url)
+def find(name: str, remote: Remote | None, storage: str | None) -> FoundJob:
+    if remote:
+        client = Client(remote.url, remote.token)
         if relay := client.find(name):
             status = client.status(relay)
-            return FoundJob(status, status.storage, client, relay, remote=True)
+            return FoundJob(status, status.storage, client, relay, remote)
         if storage is None:
             raise ElasticError(
-                f"The cluster at {url} has no job named {name}. If it ran elsewhere, give its --storage."
+                f"There is no job named {name} on {remote.description}. If it ran elsewhere, give its --storage."
             )
     elif local := embedded.find_local_job(name):
         note, running = local

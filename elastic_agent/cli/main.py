@@ -1,16 +1,18 @@
 """The commands and their options. Ray is imported only once the options are known to be good."""
 
+import contextlib
 import json
-import os
 import sys
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastic_agent.cli import options
+from elastic_agent.cli import destination, options
 from elastic_agent.cli.display import LogPrinter, complain, describe, describe_cancelled, say
+from elastic_agent.cli.init import init
 from elastic_agent.protocol.errors import ElasticError, StorageError
 from elastic_agent.protocol.spec import JobSpec, Submission, check_name
 
@@ -27,7 +29,8 @@ app = typer.Typer(
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.")]
 Address = Annotated[str | None, typer.Option(metavar="URL", help="A Ray cluster's dashboard. [default: $RAY_ADDRESS]")]
-Local = Annotated[bool, typer.Option("--local", help="Use this machine, whatever $RAY_ADDRESS says.")]
+Cluster = Annotated[Path | None, typer.Option(metavar="FILE", help="What `ray up` was given. [default: cluster.yaml]")]
+Local = Annotated[bool, typer.Option("--local", help="Use this machine, whatever other cluster there is.")]
 Storage = Annotated[str | None, typer.Option(metavar="PLACE", help="s3://BUCKET/PREFIX, or a folder.")]
 
 
@@ -45,25 +48,33 @@ def submit(
     storage_timeout: Annotated[str, typer.Option(metavar="TIME", help="Fail if storage fails for this long.")] = "1h",
     max_failures: Annotated[int, typer.Option(min=0, help="Retries after exceptions. Losses are not counted.")] = 2,
     address: Address = None,
+    cluster: Cluster = None,
     local: Local = False,
-    chaos: Annotated[str | None, typer.Option(metavar="TIME", help="Kill a node this often. Implies --local.")] = None,
+    chaos: Annotated[str | None, typer.Option(metavar="TIME", help="Lose a node this often. Implies --local.")] = None,
+    replay: Annotated[
+        Path | None, typer.Option(metavar="TRACE", help="Follow a capacity trace. Implies --local.")
+    ] = None,
+    speed: Annotated[float, typer.Option(help="How many times faster than life to replay it.")] = 1,
+    on_demand_after: Annotated[str | None, typer.Option(metavar="TIME", help="Hold MIN on demand after this.")] = None,
     working_dir: Annotated[Path | None, typer.Option(help="The folder to send. [default: the script's]")] = None,
     requirements: Annotated[Path | None, typer.Option(help="A pip requirements file to install.")] = None,
     env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once the job has started.")] = False,
 ) -> None:
     """Run a training script, and follow it to its end."""
-    url = _cluster_url(address, local or chaos is not None)
-    if detach and url is None:
-        raise ElasticError("--detach needs --address: the embedded cluster ends with this command.")
+    where = destination.choose(address, cluster, local or chaos is not None or replay is not None)
+    if detach and where is None:
+        raise ElasticError("--detach needs --address or --cluster: the embedded cluster ends with this command.")
     script, folder = options.script_and_folder(script, working_dir)
     fewest, most = options.workers(workers)
+    trace = options.trace(replay, speed, fewest)
+    most = most or (max(trace.nodes) if trace else None)
     automatic = checkpoint_every.strip().lower() == "auto"
     spec = JobSpec(
         name=options.new_name(script) if name is None else check_name(name),
         script=str(script.relative_to(folder)),
         args=tuple(args or ()),
-        storage=options.storage(storage, on_this_machine=url is None),
+        storage=options.storage(storage, on_this_machine=where is None),
         min_workers=fewest,
         max_workers=most,
         gpus_per_worker=gpus_per_worker,
@@ -72,6 +83,9 @@ def submit(
         heartbeat_timeout=options.duration("--heartbeat-timeout", heartbeat_timeout, least=0.5),
         storage_timeout=options.duration("--storage-timeout", storage_timeout, least=1),
         max_failures=max_failures,
+        on_demand_after=None
+        if on_demand_after is None
+        else options.duration("--on-demand-after", on_demand_after, least=0),
         client_torch=version("torch"),
     )
     submission = Submission(spec=spec, env=options.environment(env or []))
@@ -82,9 +96,10 @@ def submit(
     from elastic_agent.cluster import bundle
 
     parcel = submitting.Parcel(submission, folder, bundle.list_files(folder, script), packages)
-    raise typer.Exit(
-        submitting.submit_remote(parcel, url, detach) if url else submitting.submit_embedded(parcel, period)
-    )
+    with destination.reach(where) as remote:
+        if remote:
+            raise typer.Exit(submitting.submit_remote(parcel, remote, detach))
+        raise typer.Exit(submitting.submit_embedded(parcel, submitting.Faults(period, trace, speed)))
 
 
 @app.command()
@@ -92,12 +107,13 @@ def status(
     name: Name,
     as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False,
     address: Address = None,
+    cluster: Cluster = None,
     local: Local = False,
     storage: Storage = None,
 ) -> None:
     """Show what a job is doing."""
-    found = _find(name, address, local, storage).status
-    say(json.dumps(found.model_dump(), indent=2) if as_json else describe(found))
+    with _find(name, address, cluster, local, storage) as job:
+        say(json.dumps(job.status.model_dump(), indent=2) if as_json else describe(job.status))
 
 
 @app.command()
@@ -105,25 +121,45 @@ def logs(
     name: Name,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends; exit as submit does.")] = False,
     address: Address = None,
+    cluster: Cluster = None,
     local: Local = False,
     storage: Storage = None,
 ) -> None:
     """Print a job's output and events, those of lost nodes included."""
     from elastic_agent.cli import lookup
 
-    job, printer = _find(name, address, local, storage), LogPrinter()
-    job.show_log(printer)
-    if follow:
-        raise typer.Exit(lookup.follow_found(job, printer))
+    with _find(name, address, cluster, local, storage) as job:
+        job.show_log(printer := LogPrinter())
+        if follow:
+            raise typer.Exit(lookup.follow_found(job, printer))
 
 
 @app.command()
-def cancel(name: Name, address: Address = None, local: Local = False, storage: Storage = None) -> None:
+def scale(
+    name: Name,
+    workers: Annotated[str, typer.Argument(metavar="MIN:MAX", help="Or one number.")],
+    address: Address = None,
+    cluster: Cluster = None,
+    local: Local = False,
+) -> None:
+    """Change how many workers a running job has."""
+    fewest, most = options.workers(workers)
+    with _find(name, address, cluster, local, None) as job:
+        if job.status.ended or not job.client:
+            raise ElasticError(f"Job {name} is not running: its state is {job.status.state}.")
+        job.client.scale(job.relay, job.storage, fewest, most)
+    say(f"Job {name} is now to have {fewest} to {most} workers.")
+
+
+@app.command()
+def cancel(
+    name: Name, address: Address = None, cluster: Cluster = None, local: Local = False, storage: Storage = None
+) -> None:
     """Save a checkpoint and stop a job. Submitting its name again resumes it."""
     from elastic_agent.cli import lookup
 
-    job = _find(name, address, local, storage)
-    ended = job.status if job.status.ended else lookup.cancel(job)
+    with _find(name, address, cluster, local, storage) as job:
+        ended = job.status if job.status.ended else lookup.cancel(job)
     say(describe_cancelled(ended) if ended.state == "cancelled" else f"Job {name} has already {ended.state}.")
 
 
@@ -133,30 +169,27 @@ def download(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder. [default: ./NAME]")] = None,
     checkpoint: Annotated[bool, typer.Option("--checkpoint", help="The newest checkpoint instead.")] = False,
     address: Address = None,
+    cluster: Cluster = None,
     local: Local = False,
     storage: Storage = None,
 ) -> None:
     """Fetch the files that a job wrote to job.output_dir."""
-    say("\n".join(_find(name, address, local, storage).download(output or Path(name), checkpoint)))
+    with _find(name, address, cluster, local, storage) as job:
+        say("\n".join(job.download(output or Path(name), checkpoint)))
 
 
-def _cluster_url(address: str | None, local: bool) -> str | None:
-    if local and address:
-        raise ElasticError("--address names another cluster, while --local and --chaos mean this machine. Give one.")
-    address = None if local else address or os.environ.get("RAY_ADDRESS")
-    if address is None or not address.strip():
-        # Nothing here is to ask a cloud's metadata service for credentials, unless the user says so.
-        if "AWS_EC2_METADATA_SERVICE_ENDPOINT" not in os.environ:
-            os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
-        return None
-    return options.address(address)
+app.command()(init)
 
 
-def _find(name: str, address: str | None, local: bool, storage: str | None) -> "FoundJob":
-    name, url = check_name(name), _cluster_url(address, local)
+@contextlib.contextmanager
+def _find(
+    name: str, address: str | None, cluster: Path | None, local: bool, storage: str | None
+) -> Iterator["FoundJob"]:
+    name, where = check_name(name), destination.choose(address, cluster, local)
     from elastic_agent.cli import lookup
 
-    return lookup.find(name, url, options.storage(storage, on_this_machine=True))
+    with destination.reach(where) as remote:
+        yield lookup.find(name, remote, options.storage(storage, on_this_machine=True))
 
 
 def main() -> None:

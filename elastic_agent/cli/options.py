@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import secrets
 from pathlib import Path
 
+from autoscaler.trace import BadTrace, Trace, read_trace
 from elastic_agent.protocol.errors import ElasticError
 
 _SECONDS = {
@@ -96,6 +98,24 @@ def requirements(file: Path | None, including: tuple[Path, ...] = ()) -> list[st
             raise ElasticError(f"--requirements {file}: {line!r} names a local path, which the nodes do not have.")
         else:
             found.append(line)
+    return found
+
+
+def trace(file: Path | None, speed: float, fewest: int) -> Trace | None:
+    if file is None:
+        if speed != 1:
+            raise ElasticError("--speed goes with --replay.")
+        return None
+    if not 0 < speed < math.inf:
+        raise ElasticError(f"--speed must be above 0, not {speed:g}.")
+    try:
+        found = read_trace(file)
+    except BadTrace as error:
+        raise ElasticError(str(error)) from None
+    if max(found.nodes) < fewest:
+        raise ElasticError(
+            f"The trace {file} never has more than {max(found.nodes)} nodes, and the job needs {fewest}."
+        )
     return found
 
 

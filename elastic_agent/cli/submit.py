@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import functools
 import os
-import shlex
 import signal
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from autoscaler.trace import Trace
+from elastic_agent.cli.destination import Remote
 from elastic_agent.cli.display import LogPrinter, say
 from elastic_agent.cli.lookup import follow_job
 from elastic_agent.cluster import bundle, embedded
-from elastic_agent.cluster.chaos import chaos
+from elastic_agent.cluster.chaos import Weather
 from elastic_agent.cluster.client import Client
 from elastic_agent.cluster.environment import default_storage
 from elastic_agent.protocol.spec import Submission
@@ -35,11 +37,18 @@ class Parcel:
             return client.submit(self.submission, archive, self.requirements, env)
 
 
-def submit_remote(parcel: Parcel, url: str, detach: bool) -> int:
+@dataclass(frozen=True)
+class Faults:
+    chaos: float | None
+    trace: Trace | None
+    speed: float
+
+
+def submit_remote(parcel: Parcel, remote: Remote, detach: bool) -> int:
     name = parcel.submission.spec.name
-    client = Client(url)
-    say(f"Job {name} runs on the Ray cluster at {url}.")
-    come_back = f"Follow it with: elastic-train logs {name} --follow --address {shlex.quote(url)}"
+    client = Client(remote.url, remote.token)
+    say(f"Job {name} runs on {remote.description}.")
+    come_back = f"Follow it with: elastic-train logs {name} --follow {remote.option}"
     relay = parcel.send(client, {})
     try:
         client.wait_until_accepted(relay, say)
@@ -52,7 +61,7 @@ def submit_remote(parcel: Parcel, url: str, detach: bool) -> int:
         return INTERRUPTED
 
 
-def submit_embedded(parcel: Parcel, chaos_period: float | None) -> int:
+def submit_embedded(parcel: Parcel, faults: Faults) -> int:
     spec = embedded.fit_to_machine(parcel.submission.spec)
     spec = spec.model_copy(update={"storage": spec.storage or default_storage()})
     parcel = dataclasses.replace(parcel, submission=parcel.submission.model_copy(update={"spec": spec}))
@@ -64,13 +73,18 @@ def submit_embedded(parcel: Parcel, chaos_period: float | None) -> int:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with embedded.start(spec) as cluster:
         client, printer = cluster.client, LogPrinter()
+        if faults.trace:
+            cluster.cloud.set_capacity(0)  # Until the replay begins.
         # The head has a home of its own, but the driver needs the user's for ~/.aws.
         relay = parcel.send(client, {"HOME": os.path.expanduser("~")})
-        for node in cluster.nodes:
-            node.wait_until_up()
         client.wait_until_accepted(relay, say)
+        weather, plans = Weather(cluster.cloud), list[Callable[[], None]]()
+        if faults.chaos:
+            plans.append(functools.partial(weather.chaos, faults.chaos, lambda: client.status(relay)))
+        if faults.trace:
+            plans.append(functools.partial(weather.replay, faults.trace, faults.speed))
         try:
-            with chaos(cluster, relay, chaos_period) if chaos_period else contextlib.nullcontext():
+            with weather.running(plans):
                 return follow_job(client, spec.name, relay, printer)
         except KeyboardInterrupt:
             client.cancel(relay)

@@ -129,19 +129,30 @@ class Client:
 
     def download(self, relay: str, storage: str, folder: Path, checkpoint: bool) -> None:
         """For storage that only the cluster can read."""
-        submission = _submission_of(self._details(relay), storage)
-        sender = self._start_relay("checkpoint" if checkpoint else "outputs", submission, {})
-        while not (details := self._details(sender)).status.is_terminal():
-            time.sleep(_POLL)
-        with self._errors():
-            lines = self._jobs.get_job_logs(sender).splitlines()
-            self._jobs.delete_job(sender)
-        if details.status != "SUCCEEDED":
-            raise _failure_of(details)
+        lines = self._run_errand(
+            "checkpoint" if checkpoint else "outputs", _submission_of(self._details(relay), storage)
+        )
         parts = [
             base64.b64decode(line.removeprefix(ARCHIVE_PREFIX)) for line in lines if line.startswith(ARCHIVE_PREFIX)
         ]
         zipfile.ZipFile(io.BytesIO(b"".join(parts))).extractall(folder)
+
+    def scale(self, relay: str, storage: str | None, fewest: int, most: int | None) -> None:
+        sent = _submission_of(self._details(relay), storage)
+        spec = sent.spec.model_copy(update={"min_workers": fewest, "max_workers": most})
+        self._run_errand("scale", sent.model_copy(update={"spec": spec}))
+
+    def _run_errand(self, task: str, submission: Submission) -> list[str]:
+        """A short relay, and what it printed."""
+        errand = self._start_relay(task, submission, {})
+        while not (details := self._details(errand)).status.is_terminal():
+            time.sleep(_POLL)
+        with self._errors():
+            lines = self._jobs.get_job_logs(errand).splitlines()
+            self._jobs.delete_job(errand)
+        if details.status != "SUCCEEDED":
+            raise _failure_of(details)
+        return lines
 
     def _start_relay(self, task: str, submission: Submission, runtime_env: dict[str, Any]) -> str:
         name, storage = submission.spec.name, submission.spec.storage

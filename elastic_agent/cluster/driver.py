@@ -5,21 +5,25 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import time
 from pathlib import Path
 from typing import Any
 
 import ray
 
 from autoscaler import ray_private
+from autoscaler.demand import Demand
+from autoscaler.fleet import FleetLink
+from autoscaler.node_types import read_node_types
 from elastic_agent.cluster import record
 from elastic_agent.cluster.channel import Invitation
 from elastic_agent.cluster.driver_loop import DriverLoop
-from elastic_agent.cluster.environment import adopt_aws_settings, default_storage
+from elastic_agent.cluster.environment import adopt_aws_settings, default_storage, on_own_disk
 from elastic_agent.cluster.worker_actor import Worker
 from elastic_agent.control.actions import StartWorker
-from elastic_agent.control.events import Node
+from elastic_agent.control.events import Node, NodesSeen
 from elastic_agent.protocol.errors import ElasticError, StorageError
-from elastic_agent.protocol.spec import Run, Submission
+from elastic_agent.protocol.spec import SIGTERM_GRACE, Run, Submission
 from elastic_agent.protocol.status import DriverStatus, JobStatus, LogEntry
 from elastic_agent.storage import job_storage
 
@@ -33,10 +37,21 @@ _LINGER = 60.0
 class RayPool:
     def __init__(self, run: Run, env: dict[str, str]) -> None:
         self._run, self._env = run, env
+        self._fleet = FleetLink(NAMESPACE)
         self._workers: dict[int, tuple[Any, asyncio.Future[Any]]] = {}
 
-    async def nodes(self) -> tuple[Node, ...]:
-        listed, free = await asyncio.to_thread(lambda: (ray.nodes(), ray_private.free_resources()))
+    async def survey(self, demand: Demand) -> NodesSeen:
+        nodes = await asyncio.to_thread(self._nodes)
+        grant = await self._fleet.report(demand)
+        # A node that the fleet has not seen yet might be an on-demand one.
+        return NodesSeen(tuple(node for node in nodes if node.id in grant.nodes or node.drains_in is not None), grant)
+
+    async def withdraw(self) -> None:
+        await self._fleet.withdraw(self._run.spec.name)
+
+    def _nodes(self) -> tuple[Node, ...]:
+        listed, free, now = ray.nodes(), ray_private.free_resources(), time.time()
+        draining = {node: at - now if at else SIGTERM_GRACE for node, at in ray_private.draining_nodes().items()}
         return tuple(
             Node(
                 id=node["NodeID"],
@@ -45,6 +60,7 @@ class RayPool:
                 gpus=node["Resources"].get("GPU", 0),
                 free_cpus=free[node["NodeID"]].get("CPU", 0),
                 free_gpus=free[node["NodeID"]].get("GPU", 0),
+                drains_in=draining.get(node["NodeID"]),
             )
             for node in listed
             if node["Alive"] and node["NodeID"] in free
@@ -88,6 +104,10 @@ class Driver:
         location = spec.storage or default_storage()
         if not location.startswith("s3://"):
             location = str(Path(location).expanduser())
+            if read_node_types().other_machines and on_own_disk(Path(location)):
+                return (
+                    f"{location} is on the head's own disk, which workers cannot see. Use --storage s3://BUCKET/PREFIX."
+                )
         try:
             run = await asyncio.to_thread(lambda: record.claim_run(job_storage(location, spec.name), spec, location))
         except StorageError as error:
@@ -102,6 +122,10 @@ class Driver:
     async def poll(self, after: int) -> tuple[JobStatus, list[LogEntry]] | None:
         """None until the job has started."""
         return (self._loop.status(), self._loop.journal.after(after)) if self._loop else None
+
+    async def scale(self, fewest: int, most: int) -> None:
+        if self._loop:
+            self._loop.scale(fewest, most)
 
     async def cancel(self) -> None:
         if self._loop:

@@ -9,11 +9,12 @@ import traceback
 from collections.abc import Coroutine
 from typing import Any, Protocol
 
+from autoscaler.demand import Demand
 from elastic_agent.checkpoint import catalog
 from elastic_agent.cluster import record
 from elastic_agent.cluster.channel import Channel, Invitation
 from elastic_agent.cluster.journal import Journal
-from elastic_agent.control import actions, events, machine, view
+from elastic_agent.control import actions, events, machine, placement, view
 from elastic_agent.control.state import State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import StorageError
@@ -30,7 +31,10 @@ _STORAGE_RETRY = 1.0
 class Pool(Protocol):
     """Where workers run."""
 
-    async def nodes(self) -> tuple[events.Node, ...]: ...
+    async def survey(self, demand: Demand) -> events.NodesSeen:
+        """Renews the job's demand for nodes, and says which exist."""
+
+    async def withdraw(self) -> None: ...
 
     async def run_worker(self, order: actions.StartWorker, invitation: Invitation) -> str:
         """Returns why the worker ended."""
@@ -64,12 +68,16 @@ class DriverLoop:
         async with self._committing:  # Lets the last pruning finish.
             for task in self._tasks:
                 task.cancel()
+        await self._pool.withdraw()
         self._show_progress()
         self._result = await self._store_result()
         return self._result
 
     def cancel(self) -> None:
         self._handle(events.CancelRequested())
+
+    def scale(self, fewest: int, most: int) -> None:
+        self._handle(events.ScaleRequested(fewest, most))
 
     def status(self) -> JobStatus:
         """Shows the job as ended only once its workers are gone and its record is stored."""
@@ -146,7 +154,7 @@ class DriverLoop:
 
     async def _poll_nodes(self) -> None:
         while True:
-            self._handle(events.NodesSeen(await self._pool.nodes()))
+            self._handle(await self._pool.survey(placement.demand(self._state, time.monotonic())))
             await asyncio.sleep(_NODE_POLL)
 
     async def _commit(self) -> None:
@@ -200,7 +208,7 @@ class DriverLoop:
         while True:
             await asyncio.sleep(0.5)
             status, now = self._view(), time.monotonic()
-            reason = status.reason if status.state in ("starting", "waiting") else None
+            reason = status.reason if status.state in ("starting", "waiting") else self._state.grant.news
             if reason and reason != shown_reason:
                 self.journal.add("info", reason)
             shown_reason = reason

@@ -9,10 +9,12 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from autoscaler.local import LocalCluster, LocalNode, RayStartFailed, loopback_bypasses_proxy
+from autoscaler.local import Autoscaling, LocalCluster, RayStartFailed, loopback_bypasses_proxy
+from autoscaler.local_provider import LocalCloud
 from elastic_agent.cluster import record
 from elastic_agent.cluster.client import Client
 from elastic_agent.cluster.environment import home
@@ -34,26 +36,17 @@ class LocalJob(Stored):
         return _client(self.url, self.token) if self.url else None
 
 
+@dataclass(frozen=True)
 class EmbeddedCluster:
+    client: Client
+    cloud: LocalCloud
+
+
+def _autoscaling(spec: JobSpec) -> Autoscaling:
     """One node for each worker, so that each can be lost alone."""
-
-    def __init__(self, spec: JobSpec, cluster: LocalCluster) -> None:
-        assert spec.max_workers
-        self._cluster = cluster
-        gpus: list[str | None] = [*local_gpus()] if spec.gpus_per_worker else [None] * spec.max_workers
-        self._cpus = spec.cpus_per_worker or (max(1, (os.cpu_count() or 1) // len(gpus)) if spec.gpus_per_worker else 1)
-        cluster.head.wait_until_up()
-        self._gpus = {cluster.add_node(self._cpus, gpu): gpu for gpu in gpus[: spec.max_workers]}
-        self.client = _client(cluster.url, cluster.token)
-
-    @property
-    def nodes(self) -> list[LocalNode]:
-        return list(self._gpus)
-
-    def replace(self, node: LocalNode) -> None:
-        self._cluster.kill_node(node)
-        gpu = self._gpus.pop(node)
-        self._gpus[self._cluster.add_node(self._cpus, gpu)] = gpu
+    gpus = local_gpus() if spec.gpus_per_worker else []
+    cpus = spec.cpus_per_worker or (max(1, (os.cpu_count() or 1) // len(gpus)) if gpus else 1)
+    return Autoscaling(cpus, gpus, len(gpus) or _MOST_NODES)
 
 
 def fit_to_machine(spec: JobSpec) -> JobSpec:
@@ -92,9 +85,10 @@ def start(spec: JobSpec) -> Iterator[EmbeddedCluster]:
         if not any(_try_lock(lock, fcntl.LOCK_EX, pause) for pause in (0, 0.2)):  # A reader holds it for an instant.
             raise record.already_running(spec.name)
         _write_note(note, LocalJob(storage=spec.storage))
-        with contextlib.closing(LocalCluster()) as cluster:
+        with contextlib.closing(LocalCluster(autoscaling=_autoscaling(spec))) as cluster:
             try:
-                embedded = EmbeddedCluster(spec, cluster)
+                cluster.head.wait_until_up()
+                embedded = EmbeddedCluster(_client(cluster.url, cluster.token), LocalCloud(cluster.folder))
                 _write_note(note, LocalJob(storage=spec.storage, url=cluster.url, token=cluster.token))
                 yield embedded
             except RayStartFailed as error:

@@ -45,6 +45,11 @@ def main(task: str, relay_id: str) -> int:
     try:
         if task in ("outputs", "checkpoint"):
             return _send_archive(submission, task == "checkpoint")
+        if task == "scale":
+            if not (actor := _existing(submission.spec.name)):
+                raise ElasticError(f"Job {submission.spec.name} is not running.")
+            ray.get(actor.scale.remote(submission.spec.min_workers, submission.spec.max_workers))
+            return 0
         actor = _start(submission) if task == "start" else _existing(submission.spec.name)
         return _follow(actor, submission.spec, relay_id, stopping)
     except ElasticError as error:

@@ -3,23 +3,41 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import dataclasses
 import os
+import signal
+import time
 
 import ray
 
+from autoscaler.notices import NodeWatcher, Sighting
 from elastic_agent.cluster.channel import Invitation
 from elastic_agent.cluster.environment import SUBMISSION_VARIABLE, adopt_aws_settings
 from elastic_agent.cluster.worker_loop import Host, WorkerLoop
-from elastic_agent.protocol.spec import Run
+from elastic_agent.protocol.spec import SIGTERM_GRACE, Run
 
 
 class Worker:
+    def __init__(self) -> None:
+        self._terminated_at: float | None = None
+        signal.signal(signal.SIGTERM, self._note_sigterm)
+
     async def run(self, run: Run, env: dict[str, str], invitation: Invitation) -> None:
         os.environ.pop(SUBMISSION_VARIABLE, None)
         adopt_aws_settings(env)
         gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU")
         host = await asyncio.to_thread(_inspect, ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None)
-        await WorkerLoop(run, env, invitation, host).run()
+        with contextlib.closing(NodeWatcher(ray.get_runtime_context().get_node_id())) as watcher:
+            await WorkerLoop(run, env, invitation, dataclasses.replace(host, watch=lambda: self._watch(watcher))).run()
+
+    def _watch(self, watcher: NodeWatcher) -> Sighting:
+        if self._terminated_at:
+            return Sighting(deadline=self._terminated_at + SIGTERM_GRACE, source="SIGTERM")
+        return watcher.poll()
+
+    def _note_sigterm(self, *_: object) -> None:
+        self._terminated_at = self._terminated_at or time.time()
 
 
 def _inspect(address: str, device: str | None) -> Host:

@@ -9,8 +9,11 @@ import asyncio
 import contextlib
 import os
 import socket
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from autoscaler.notices import Sighting
 from elastic_agent.cluster import record
 from elastic_agent.cluster.channel import Invitation
 from elastic_agent.cluster.script_run import Launcher, ScriptRun
@@ -27,6 +30,7 @@ class Host:
     torch: str = ""
     launcher: Launcher | None = None
     problem: str | None = None
+    watch: Callable[[], Sighting] = Sighting
 
 
 class WorkerLoop:
@@ -37,6 +41,7 @@ class WorkerLoop:
     async def run(self) -> None:
         """Ends, and ends the script, when the connection does: that is how a worker is dropped."""
         problem = self._host.problem or await asyncio.to_thread(self._open_storage)
+        sighting = await asyncio.to_thread(self._host.watch)
         reader, self._writer = await asyncio.open_connection(
             self._invitation.host, self._invitation.port, limit=m.MAX_MESSAGE_BYTES
         )
@@ -49,16 +54,17 @@ class WorkerLoop:
                 device=self._host.device,
                 free_port=self._free_port(),
                 problem=problem,
+                watch=_message_of(sighting),
             )
         )
         with contextlib.closing(self._writer):
             async with asyncio.TaskGroup() as tasks:
-                children = [tasks.create_task(self._beat())]
+                children = [tasks.create_task(self._beat()), tasks.create_task(self._watch(sighting))]
                 with contextlib.suppress(OSError, EOFError):
                     while True:
                         order = m.decode(await reader.readuntil())
                         if isinstance(order, m.Launch):
-                            children[1:] = [tasks.create_task(self._run_script(self._prepare(order)))]
+                            children[2:] = [tasks.create_task(self._run_script(self._prepare(order)))]
                         elif self._script:
                             self._script.obey(order)
                 for child in children:
@@ -83,6 +89,12 @@ class WorkerLoop:
                 self._send(m.Beat(script_pid=self._script.pid if self._script else None))
             await asyncio.sleep(min(0.25, self._run.spec.heartbeat_timeout / 6))
 
+    async def _watch(self, reported: Sighting) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            if (sighting := await asyncio.to_thread(self._host.watch)) != reported:
+                self._send(_message_of(reported := sighting))
+
     def _send(self, message: m.Message) -> None:
         if not self._writer.is_closing():
             self._writer.write(message.encode())
@@ -100,3 +112,9 @@ class WorkerLoop:
     def _free_port(self) -> int:
         with socket.create_server((self._host.address, 0)) as server:
             return int(server.getsockname()[1])
+
+
+def _message_of(sighting: Sighting) -> m.Watch:
+    """With the time left and not the deadline, since the driver has another clock."""
+    left = None if sighting.deadline is None else sighting.deadline - time.time()
+    return m.Watch(seconds_left=left, source=sighting.source, rebalance=sighting.rebalance, blind=sighting.blind)

@@ -19,12 +19,16 @@ def note_ended(turn: Turn, worker: Worker, ended: m.Ended) -> None:
     worker.script.ended = ended
     if ended.generation < state.generations.floor or _diverged(turn):
         return
-    through = {w.id: e for w in state.members if (e := w.script.ended) and e.generation == ended.generation}
+    voters = state.members + state.in_phase(Phase.LEAVING)  # The loop may end before a planned change.
+    through = {w.id: e for w in voters if (e := w.script.ended) and e.generation == ended.generation}
     if len(through) < ended.world_size:
         return
     state.loop_over, state.step = True, ended.step
     state.saves.open = state.generations.broken = None
     turn.kill_scripts([other for other in state.in_phase(*RUNNING_SCRIPT) if other.id not in through])
+    for leaver in state.in_phase(Phase.LEAVING):
+        turn.move(leaver, Phase.MEMBER)
+        state.generations.roster.append(leaver.id)
     if ended.saved:
         state.final = ended.saved.checkpoint
         saving.commit(turn, [each.saved for each in through.values() if each.saved])

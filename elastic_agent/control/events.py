@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from autoscaler.demand import Grant
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.messages import Message
 
@@ -16,6 +17,7 @@ class Node:
     gpus: float
     free_cpus: float
     free_gpus: float
+    drains_in: float | None = None
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Tick:
 @dataclass(frozen=True)
 class NodesSeen:
     nodes: tuple[Node, ...]
+    grant: Grant = field(default_factory=Grant)
 
 
 @dataclass(frozen=True)
@@ -55,4 +58,10 @@ class CancelRequested:
     pass
 
 
-Event = Tick | NodesSeen | Received | WorkerGone | Committed | CommitFailed | CancelRequested
+@dataclass(frozen=True)
+class ScaleRequested:
+    fewest: int
+    most: int
+
+
+Event = ScaleRequested | Tick | NodesSeen | Received | WorkerGone | Committed | CommitFailed | CancelRequested

@@ -19,6 +19,7 @@ def watch(turn: Turn) -> None:
     state, timeout = turn.state, turn.state.spec.heartbeat_timeout
     stalled = 0.0 if state.last_tick is None else turn.now - state.last_tick
     state.last_tick = turn.now
+    state.trained_for += stalled * bool(state.holders)
     for worker in list(state.workers.values()):
         if stalled > LATE_TICK:
             worker.heard = min(turn.now, worker.heard + stalled)
@@ -43,6 +44,7 @@ def lose_worker(turn: Turn, worker: Worker, cause: str) -> None:
     elif phase is not Phase.DONE:
         turn.record("loss", f"Lost {worker} at step {state.step}: {cause}.")
         state.setbacks = 0
+        state.total_losses += state.holders == [worker] and worker.node.id not in state.warnings
     turn.release(worker)
     _after_script_lost(turn, phase)
 
@@ -97,7 +99,7 @@ def fail(turn: Turn, worker: Worker, how: str, detail: str, phase: Phase | None 
         return
     summary = detail.strip().rpartition("\n")[2]
     turn.record("failure", f"{worker} {how}. Retry {state.failures} of {allowed}. {summary}".rstrip())
-    if state.members and (phase or worker.phase) is not Phase.MEMBER:
+    if state.members and (phase or worker.phase) not in (Phase.MEMBER, Phase.LEAVING):
         turn.kill_scripts(state.in_phase(Phase.SETTING_UP))  # They would fail alike, and count again.
     else:
         state.retrying = True
@@ -117,7 +119,7 @@ def restart_all(turn: Turn) -> None:
 
 def _after_script_lost(turn: Turn, phase: Phase) -> None:
     state = turn.state
-    if phase is Phase.MEMBER:
+    if generations.depends_on(state, phase):
         _interrupt(turn)
     elif phase in RUNNING_SCRIPT and (not state.elastic or state.in_phase(Phase.DONE)):
         restart_all(turn)

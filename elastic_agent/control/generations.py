@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from elastic_agent.control import placement
+from elastic_agent.control import placement, roster
 from elastic_agent.control.state import Phase, State, Turn, Worker
 from elastic_agent.protocol import messages as m
 
@@ -61,30 +61,45 @@ def settled(state: State) -> bool:
     return all(worker.script.entered == state.generations.number for worker in state.members)
 
 
+def depends_on(state: State, phase: Phase) -> bool:
+    """Whether the members' collectives may be waiting for a worker in this phase."""
+    met = all(worker.script.arrived == state.generations.number for worker in state.members)
+    return phase is Phase.MEMBER or (phase is Phase.LEAVING and not met)
+
+
 def end_generation(turn: Turn) -> None:
     state = turn.state
     state.generations.floor = state.generations.number + 1
-    state.generations.broken = None
+    state.generations.broken = state.timed_from = None
+    for worker in state.in_phase(Phase.LEAVING):
+        turn.release(worker)
     if state.saves.open:  # Its shards may never all arrive.
         state.saves.open, state.saves.due = None, turn.now
 
 
 def form_generation(turn: Turn) -> None:
     state, generations = turn.state, turn.state.generations
-    members, ready = state.members, state.in_phase(Phase.READY)
+    members = state.members
     if state.loop_over or any(worker.script.left for worker in members):
         return
     if state.saves.committing and not state.holders:
         return  # The newest checkpoint is about to appear.
+    wanted = roster.wanted(state, turn.now)
+    newcomers = [worker for worker in wanted if worker not in members]
     if generations.live:
-        if ready and settled(state) and not _gathering(turn, ready, GATHER_WHILE_TRAINING):
-            _order(turn, members + ready, planned=True)
-    elif len(members) >= state.fewest_workers or (state.holders and state.cancelled_at is not None):
+        leaving = [worker for worker in members if worker not in wanted]
+        patient = not leaving and (not newcomers or _gathering(turn, newcomers, GATHER_WHILE_TRAINING))
+        if settled(state) and not state.halting and not patient and roster.can_carry_on(state, wanted):
+            for worker in leaving:
+                turn.move(worker, Phase.LEAVING)
+            turn.send(leaving, m.Depart(generation=generations.number + 1))
+            _order(turn, wanted, planned=True)
+    elif len(members) >= state.fewest_workers or (state.holders and state.halting):
         # Newcomers would make the survivors wait for a state transfer, so they come in the next one.
         _order(turn, members, planned=False)
-    elif len(members + ready) >= state.fewest_workers:
-        if members or not _gathering(turn, ready, GATHER_FOR_RETRY if state.retrying else GATHER_AT_START):
-            _order(turn, members + ready, planned=False)
+    elif len(members + newcomers) >= state.fewest_workers:
+        if members or not _gathering(turn, newcomers, GATHER_FOR_RETRY if state.retrying else GATHER_AT_START):
+            _order(turn, (members + newcomers)[: state.most_workers], planned=False)
     elif members and not generations.suspended:
         generations.suspended = True
         turn.send(members, m.Suspend())
@@ -97,18 +112,18 @@ def _gathering(turn: Turn, ready: list[Worker], patience: float) -> bool:
     return expected and turn.now - min(worker.since for worker in ready) < patience
 
 
-def _order(turn: Turn, roster: list[Worker], planned: bool) -> None:
+def _order(turn: Turn, workers: list[Worker], planned: bool) -> None:
     generations = turn.state.generations
     generations.number += 1
-    generations.roster = [worker.id for worker in roster]
+    generations.roster = [worker.id for worker in workers]
     generations.ordered_at, generations.suspended = turn.now, False
     turn.state.retrying = False
-    for rank, worker in enumerate(roster):
+    for rank, worker in enumerate(workers):
         turn.move(worker, Phase.MEMBER)
         worker.script.rank, worker.script.generation = rank, generations.number
         turn.send(
             [worker],
-            m.Generation(number=generations.number, rank=rank, world_size=len(roster), planned=planned),
+            m.Generation(number=generations.number, rank=rank, world_size=len(workers), planned=planned),
         )
 
 

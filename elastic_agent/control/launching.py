@@ -21,7 +21,7 @@ def launch_scripts(turn: Turn) -> None:
     if state.in_phase(*RUNNING_SCRIPT, Phase.KILLING) or len(idle) < state.fewest_workers:
         return
     if not state.in_phase(Phase.REQUESTED) or turn.now - min(worker.since for worker in idle) >= GATHER:
-        _launch(turn, idle)
+        _launch(turn, idle[: state.most_workers])
 
 
 def _launch(turn: Turn, workers: list[Worker]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from elastic_agent.control import ending, events, faults, generations, launching, placement, saving
+from elastic_agent.control import departures, ending, events, faults, generations, launching, notices, placement, saving
 from elastic_agent.control.actions import Action
 from elastic_agent.control.state import RUNNING_SCRIPT, Phase, State, Turn, Worker
 from elastic_agent.protocol import messages as m
@@ -11,6 +11,9 @@ from elastic_agent.protocol import messages as m
 _POLICIES = (
     faults.restart_casualties,
     ending.check,
+    notices.tidy,
+    departures.plan_evacuation,
+    departures.see_off,
     placement.place_workers,
     launching.launch_scripts,
     generations.form_generation,
@@ -40,6 +43,15 @@ def _learn(turn: Turn, event: events.Event) -> None:
         case events.NodesSeen():
             state.nodes = {node.id: node for node in event.nodes}
             state.suspect_nodes &= state.nodes.keys()
+            state.grant = event.grant
+            for node in event.nodes:
+                if node.drains_in is not None:
+                    notices.warn(turn, node.id, node.drains_in, "Ray")
+        case events.ScaleRequested():
+            state.spec = state.spec.model_copy(update={"min_workers": event.fewest, "max_workers": event.most})
+            turn.record("info", f"The job is now to have {event.fewest} to {event.most} workers.")
+            if len(state.members) < state.fewest_workers and state.generations.live and not state.loop_over:
+                generations.end_generation(turn)
         # Whatever a dropped worker says or does is ignored.
         case events.Received() if event.worker in state.workers:
             _hear_worker(turn, state.workers[event.worker], event.message)
@@ -65,6 +77,8 @@ def _hear_worker(turn: Turn, worker: Worker, message: m.Message) -> None:
             assert worker.hello
             worker.hello = worker.hello.model_copy(update={"free_port": message.free_port})
             ending.note_exit(turn, worker, message)
+        case m.Watch():
+            notices.note_watch(turn, worker, message)
         case m.StorageFailed():
             saving.note_storage_failure(turn, f"{worker} {message.reason}")
         case m.ShardSaved():
@@ -89,7 +103,7 @@ def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
         case m.Broken():
             faults.note_broken(turn, message)
         case m.Progress():
-            _note_progress(state, worker, message)
+            _note_progress(state, worker, message, turn.now)
         case m.Left():
             script.left, script.position = True, (message.step, message.started)
         case m.Ended():
@@ -102,9 +116,15 @@ def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
             turn.record("warning", f"{worker}: {message.text}")
 
 
-def _note_progress(state: State, worker: Worker, progress: m.Progress) -> None:
+def _note_progress(state: State, worker: Worker, progress: m.Progress, now: float) -> None:
     if not worker.script.left:
         worker.script.position = progress.step, progress.started
+    if state.timed_from is None or progress.step > state.timed_from[0]:
+        if state.timed_from:
+            # One slow step raises the estimate at once, and it comes down gradually.
+            measured = (now - state.timed_from[1]) / (progress.step - state.timed_from[0])
+            state.step_time = max(measured, 0.9 * (state.step_time or 0))
+        state.timed_from = progress.step, now
     if progress.step >= state.step:
         state.step = progress.step
         state.metrics.update(progress.metrics)

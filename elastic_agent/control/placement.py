@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import re
 
+from autoscaler.demand import Demand, cpus_per_worker
+from elastic_agent.control import notices
 from elastic_agent.control.actions import StartWorker
 from elastic_agent.control.events import Node
 from elastic_agent.control.state import Phase, State, Turn, Worker
@@ -16,35 +18,72 @@ PAUSE_AFTER_PROBLEM = 60.0
 
 
 def place_workers(turn: Turn) -> None:
-    state = turn.state
-    _release_surplus(turn)
-    if state.loop_over or state.cancelled_at is not None:
+    state, grant = turn.state, turn.state.grant
+    if grant.impossible and not state.has_trained:
+        turn.finish("failed", grant.impossible)
+    if state.outcome or state.loop_over or state.cancelled_at is not None:
         return
-    nodes = [node for node in state.nodes.values() if turn.now >= state.barred_until.get(node.id, -math.inf)]
-    # Ray lists a silent node as alive for a minute. A start there must not hold up one elsewhere.
-    counted = sum(
-        w.phase is not Phase.REQUESTED or w.node.id not in state.suspect_nodes for w in state.workers.values()
+    doomed = notices.doomed(state, turn.now) | grant.doomed
+    # Workers on doomed nodes are not counted, so that their replacements warm up beside them.
+    lasting = [worker for worker in state.workers.values() if worker.node.id not in doomed]
+    nodes = [
+        node
+        for node in state.nodes.values()
+        if node.id not in doomed and turn.now >= state.barred_until.get(node.id, -math.inf)
+    ]
+    spot = [worker for worker in lasting if worker.node.id not in grant.on_demand_nodes]
+    limit = state.most_workers if grant.share is None else min(state.most_workers, grant.share)
+    _keep(turn, spot, limit, [node for node in nodes if node.id not in grant.on_demand_nodes])
+    gap = state.fewest_workers - sum(worker.hello is not None and worker.id in state.workers for worker in spot)
+    on_demand = [node for node in nodes if node.id in grant.on_demand_nodes and grant.may_use_on_demand]
+    _keep(turn, [worker for worker in lasting if worker not in spot], max(0, gap), on_demand)
+
+
+def demand(state: State, now: float) -> Demand:
+    # Until the script has shown how many workers it can use, an open-ended job pays only for its minimum.
+    growing = (state.reference or state.spec.max_workers) and not state.loop_over
+    return Demand(
+        job=state.spec.name,
+        fewest=state.fewest_workers,
+        most=state.most_workers if growing else max(state.fewest_workers, len(state.workers)),
+        gpus=state.spec.gpus_per_worker if state.gpus_per_worker is None else state.gpus_per_worker,
+        cpus=state.spec.cpus_per_worker,
+        on_demand_after=state.spec.on_demand_after,
+        doomed=notices.doomed(state, now),
     )
+
+
+def worker_shape(state: State, node: Node | None = None) -> tuple[float, int]:
+    """CPUs and GPUs. The first worker settles whether the job uses GPUs."""
+    choices = state.gpus_per_worker, state.spec.gpus_per_worker, state.grant.gpus
+    gpus = next((n for n in choices if n is not None), int(any(other.gpus for other in state.nodes.values())))
+    return cpus_per_worker(state.spec.cpus_per_worker, gpus, *((node.cpus, node.gpus) if node else (0, 0))), gpus
+
+
+def _keep(turn: Turn, workers: list[Worker], limit: int, nodes: list[Node]) -> None:
+    """Start or release workers until there are `limit` of them."""
+    state = turn.state
+    if sum(worker.phase is not Phase.REQUESTED for worker in workers) >= limit:
+        # Those that train, or run a script whose ranks stand or fall together, leave by other roads.
+        spare = [Phase.READY, Phase.SETTING_UP, Phase.KILLING] * state.elastic + [Phase.IDLE, Phase.REQUESTED]
+        ranked = sorted(workers, key=lambda worker: spare.index(worker.phase) if worker.phase in spare else -1)
+        for worker in ranked[limit:]:
+            if worker.phase in spare:
+                turn.release(worker)
+        return
+    # Ray may list a silent node as alive for a minute. A start there must not hold up one elsewhere.
+    counted = sum(w.phase is not Phase.REQUESTED or w.node.id not in state.suspect_nodes for w in workers)
     for node in sorted(nodes, key=lambda node: node.id in state.suspect_nodes):
         cpus, gpus = worker_shape(state, node)
         slots = _free_slots(state, node, cpus, gpus)
         if node.id in state.suspect_nodes:
             slots = min(slots, not any(w.node.id == node.id for w in state.in_phase(Phase.REQUESTED)))
-        for _ in range(int(min(slots, state.most_workers - counted))):
+        for _ in range(min(slots, limit - counted)):
             state.gpus_per_worker = gpus
             state.last_worker += 1
             state.workers[state.last_worker] = Worker(state.last_worker, node, cpus, turn.now)
             turn.actions.append(StartWorker(state.last_worker, node.id, cpus, gpus))
             counted += 1
-
-
-def worker_shape(state: State, node: Node | None = None) -> tuple[float, int]:
-    """CPUs and GPUs. The first worker settles whether the job uses GPUs."""
-    gpus = state.spec.gpus_per_worker if state.gpus_per_worker is None else state.gpus_per_worker
-    if gpus is None:
-        gpus = int(any(other.gpus for other in state.nodes.values()))
-    default = node.cpus // node.gpus if gpus and node and node.gpus else 1
-    return state.spec.cpus_per_worker or default, gpus
 
 
 def greet(turn: Turn, worker: Worker, hello: m.Hello) -> None:
@@ -65,6 +104,8 @@ def greet(turn: Turn, worker: Worker, hello: m.Hello) -> None:
     worker.hello = hello
     state.suspect_nodes.discard(worker.node.id)
     turn.move(worker, Phase.IDLE)
+    if hello.watch:
+        notices.note_watch(turn, worker, hello.watch)
 
 
 def bar(turn: Turn, worker: Worker, reason: str, seconds: float) -> None:
@@ -93,21 +134,3 @@ def _free_slots(state: State, node: Node, cpus: float, gpus: int) -> int:
     # Ray's count of free resources lags, so this job's own workers are counted as well.
     requested = sum(worker.phase is Phase.REQUESTED for worker in here)
     return min(fit(node.cpus, node.gpus) - len(here), fit(node.free_cpus, node.free_gpus) - requested)
-
-
-def _release_surplus(turn: Turn) -> None:
-    state = turn.state
-    order = [
-        Phase.MEMBER,
-        Phase.DONE,
-        Phase.READY,
-        Phase.SETTING_UP,
-        Phase.KILLING,
-        Phase.IDLE,
-        Phase.REQUESTED,
-    ]
-    ranked = sorted(state.workers.values(), key=lambda worker: order.index(worker.phase))
-    present = sum(worker.phase is not Phase.REQUESTED for worker in ranked)
-    if present >= state.most_workers:
-        for worker in ranked[int(state.most_workers) :]:
-            turn.release(worker)

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import math
+
+from elastic_agent.control import departures, generations
 from elastic_agent.control.actions import Commit
-from elastic_agent.control.state import State, StorageTrouble, Turn
+from elastic_agent.control.state import Phase, State, StorageTrouble, Turn
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import UNEQUAL_STATE
 from elastic_agent.protocol.manifest import CheckpointId, Manifest
 
 SHORTEST_AUTO_INTERVAL = 30.0
-LONGEST_AUTO_INTERVAL = 600.0
+LONGEST_AUTO_INTERVAL = 900.0
+ASSUMED_BETWEEN_LOSSES = 4 * 3600.0
+# The share of a background upload's duration that training is taken to lose to it.
+UPLOAD_DRAG = 0.1
 # Whoever still fails retries and reports more often than this.
 FAILURE_FORGOTTEN = 600.0
 
 
 def interval(state: State) -> float:
-    auto = min(max(10 * state.saves.duration, SHORTEST_AUTO_INTERVAL), LONGEST_AUTO_INTERVAL)
-    return state.spec.checkpoint_every or auto
+    """Young's formula, which balances the cost of saving against the steps that a total loss would undo."""
+    saves = state.saves
+    between_losses = (state.trained_for + ASSUMED_BETWEEN_LOSSES) / (state.total_losses + 1)
+    best = math.sqrt(2 * (saves.pause + UPLOAD_DRAG * saves.duration) * between_losses)
+    return state.spec.checkpoint_every or min(max(best, SHORTEST_AUTO_INTERVAL), LONGEST_AUTO_INTERVAL)
 
 
 def request_saves(turn: Turn) -> None:
@@ -27,12 +36,13 @@ def request_saves(turn: Turn) -> None:
         return
     if saves.due is None:
         saves.due = turn.now + interval(state)
-    halt = state.cancelled_at is not None
+    halt = state.halting
     if (saves.open is None and turn.now >= saves.due) or (halt and not (saves.open and saves.open.halt)):
         saves.requests += 1
-        saves.open, saves.asked_at = m.Save(request=saves.requests, halt=halt), turn.now
+        saves.open, saves.asked_at, saves.due = m.Save(request=saves.requests, halt=halt), turn.now, math.inf
     if saves.open:
-        unasked = [worker for worker in state.members if worker.script.save_request != saves.open.request]
+        voters = state.members + ([] if generations.settled(state) else state.in_phase(Phase.LEAVING))
+        unasked = [worker for worker in voters if worker.script.save_request != saves.open.request]
         turn.send(unasked, saves.open)
         for worker in unasked:
             worker.script.save_request = saves.open.request
@@ -55,7 +65,7 @@ def commit(turn: Turn, shards: list[m.ShardSaved]) -> None:
         turn.finish("failed", UNEQUAL_STATE)
         return
     assert first.layout
-    saves.newest = first.checkpoint
+    saves.newest, saves.pause = first.checkpoint, max(saved.pause for saved in shards)
     saves.committing[first.checkpoint] = first.request
     saves.shards = {key: found for key, found in saves.shards.items() if key[0].order > first.checkpoint.order}
     manifest = Manifest(checkpoint=first.checkpoint, layout=first.layout, shards=tuple(s.shard for s in shards))
@@ -71,11 +81,14 @@ def note_committed(turn: Turn, checkpoint: CheckpointId) -> None:
         f"Saved {'the final' if checkpoint.final else 'a'} checkpoint at step {checkpoint.step}.",
     )
     if saves.open and saves.open.request == request:
-        if saves.open.halt:
+        halted, saves.open, saves.duration = saves.open.halt, None, turn.now - saves.asked_at
+        saves.due = min(saves.due or math.inf, saves.asked_at + interval(state))
+        if halted:
             state.step = checkpoint.step
-            turn.finish("cancelled")
-        saves.open, saves.duration = None, turn.now - saves.asked_at
-        saves.due = saves.asked_at + interval(state)
+            if state.cancelled_at is not None:
+                turn.finish("cancelled")
+            elif not state.loop_over:
+                departures.after_halt(turn)
 
 
 def note_storage_failure(turn: Turn, reason: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
+from autoscaler.demand import Grant
 from elastic_agent.control.actions import Action, Record, ReleaseWorker, Send
 from elastic_agent.control.events import Node
 from elastic_agent.protocol import messages as m
@@ -20,11 +21,14 @@ class Phase(Enum):
     SETTING_UP = "setting up"
     READY = "ready"
     MEMBER = "training"
+    LEAVING = "leaving"
     KILLING = "restarting"
     DONE = "done"
 
 
-RUNNING_SCRIPT = (Phase.SETTING_UP, Phase.READY, Phase.MEMBER)
+RUNNING_SCRIPT = (Phase.SETTING_UP, Phase.READY, Phase.MEMBER, Phase.LEAVING)
+# Stands in for "as many as the cluster allows".
+UNLIMITED = 100_000
 
 
 @dataclass
@@ -52,11 +56,18 @@ class Worker:
     phase: Phase = Phase.REQUESTED
     heard: float = 0.0
     hello: m.Hello | None = None
+    blind: str | None = None
     script: Script = field(default_factory=Script)
 
     def __str__(self) -> str:
         rank = "" if self.script.rank is None else f"rank {self.script.rank}, "
         return f"worker {self.id} ({rank}node {self.node.address})"
+
+
+@dataclass
+class Preemption:
+    deadline: float
+    slack: float
 
 
 @dataclass
@@ -89,6 +100,7 @@ class Saves:
     asked_at: float = 0.0
     due: float | None = None
     duration: float = 0.0
+    pause: float = 0.0
     shards: dict[tuple[CheckpointId, int], dict[int, m.ShardSaved]] = field(default_factory=dict)
     committing: dict[CheckpointId, int] = field(default_factory=dict)  # With the request that each answers.
     newest: CheckpointId | None = None
@@ -122,7 +134,15 @@ class State:
     final: CheckpointId | None = None  # Being committed while the scripts wait.
     loop_over: bool = False
     cancelled_at: float | None = None
-    warnings: set[str] = field(default_factory=set)
+    said: set[str] = field(default_factory=set)
+    grant: Grant = field(default_factory=Grant)
+    warnings: dict[str, Preemption] = field(default_factory=dict)  # By node.
+    rebalances: dict[str, float] = field(default_factory=dict)
+    evacuees: set[int] = field(default_factory=set)  # They leave once a checkpoint is committed.
+    step_time: float | None = None
+    timed_from: tuple[int, float] | None = None  # A step, and when it was reported.
+    trained_for: float = 0.0
+    total_losses: int = 0  # Unwarned ones.
     outcome: tuple[Outcome, str | None] | None = None
 
     def in_phase(self, *phases: Phase) -> list[Worker]:
@@ -138,17 +158,22 @@ class State:
         return [worker for worker in self.members if worker.script.entered]
 
     @property
+    def halting(self) -> bool:
+        """The members are to save at the next step boundary, and then stand still."""
+        return self.cancelled_at is not None or bool(self.evacuees) or bool(self.saves.open and self.saves.open.halt)
+
+    @property
     def has_trained(self) -> bool:
         return self.generations.number > 0
 
     @property
-    def most_workers(self) -> float:
-        useful = self.reference.plan.most_micro_batches if self.reference else float("inf")
+    def most_workers(self) -> int:
+        useful = self.reference.plan.most_micro_batches if self.reference else UNLIMITED
         return min(self.spec.max_workers or useful, useful)
 
     @property
     def fewest_workers(self) -> int:
-        return int(min(self.spec.min_workers, self.most_workers))
+        return min(self.spec.min_workers, self.most_workers)
 
 
 @dataclass
@@ -167,8 +192,8 @@ class Turn:
         self.actions.append(Record(topic, _sentence(text)))
 
     def warn_once(self, text: str) -> None:
-        if text not in self.state.warnings:
-            self.state.warnings.add(text)
+        if text not in self.state.said:
+            self.state.said.add(text)
             self.record("warning", text)
 
     def move(self, worker: Worker, phase: Phase) -> None:

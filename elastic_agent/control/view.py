@@ -19,8 +19,11 @@ def status(state: State, now: float) -> JobStatus:
             address=worker.node.address,
             pid=worker.script.pid,
             actor_pid=worker.hello.pid if worker.hello else None,
+            seconds_left=round(w.deadline - now, 1) if (w := state.warnings.get(worker.node.id)) else None,
+            at_risk=worker.node.id in state.rebalances,
+            watcher_blind=worker.blind,
         )
-        for worker in state.members + [w for w in state.workers.values() if w.phase is not Phase.MEMBER]
+        for worker in state.members + [other for other in state.workers.values() if other.phase is not Phase.MEMBER]
     )
     return JobStatus(
         name=state.spec.name,
@@ -29,6 +32,8 @@ def status(state: State, now: float) -> JobStatus:
         step=state.step,
         total_steps=state.reference.total_steps if state.reference else None,
         world_size=len(state.holders),
+        min_workers=state.spec.min_workers,
+        max_workers=state.spec.max_workers,
         generation=state.generations.number,
         failures=state.failures,
         workers=workers,
@@ -52,11 +57,13 @@ def _condition(state: State, now: float) -> tuple[JobState, str | None]:
     else:
         kept = "" if state.saves.step is None else f" It will resume from the checkpoint at step {state.saves.step}."
     if len(placed) < state.fewest_workers:
+        crowded = "Other jobs have the rest." if state.grant.share is not None else None
+        why = f" {news}" if (news := state.grant.impossible or state.grant.news or crowded) else ""
         cpus, gpus = placement.worker_shape(state)
         room = "a free GPU" if gpus else f"{cpus:g} free CPU{'s' * (cpus != 1)}"
         return (
             "waiting",
-            f"Waiting for a node with {room}: the job has {len(placed)} of {state.fewest_workers} workers.{kept}",
+            f"Waiting for a node with {room}: the job has {len(placed)} of {state.fewest_workers} workers.{kept}{why}",
         )
     if state.generations.live:
         doing = "Loading the job's state."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import zlib
 
@@ -15,21 +16,24 @@ class CheckpointId(Frozen):
     generation: int
     step: int
     final: bool = False
+    call: int | None = None  # Taken while this function of the user's ran, and holding the state from before it.
 
     @property
-    def order(self) -> tuple[int, int, int, bool]:
+    def order(self) -> tuple[int, int, int, float, bool]:
         # Not the step first: after a fall back to an older checkpoint, newer ones have lower steps.
-        return self.run, self.generation, self.step, self.final
+        return self.run, self.generation, self.step, math.inf if self.call is None else self.call, self.final
 
     @property
     def folder(self) -> str:
-        return f"step-{self.step:09d}-run{self.run}-gen{self.generation}" + "-final" * self.final
+        call = "" if self.call is None else f"-call{self.call}"
+        return f"step-{self.step:09d}-run{self.run}-gen{self.generation}{call}" + "-final" * self.final
 
     @classmethod
     def from_folder(cls, folder: str) -> CheckpointId | None:
-        if not (match := re.fullmatch(r"step-(\d+)-run(\d+)-gen(\d+)(-final)?", folder)):
+        if not (match := re.fullmatch(r"step-(\d+)-run(\d+)-gen(\d+)(?:-call(\d+))?(-final)?", folder)):
             return None
-        return cls(step=int(match[1]), run=int(match[2]), generation=int(match[3]), final=bool(match[4]))
+        call = int(match[4]) if match[4] else None
+        return cls(step=int(match[1]), run=int(match[2]), generation=int(match[3]), call=call, final=bool(match[5]))
 
 
 class Piece(Frozen):

@@ -21,6 +21,15 @@ class Message(Frozen):
 # From a worker to the driver.
 
 
+class Watch(Message):
+    """What the node's notice watcher sees, or the script's word of a SIGTERM."""
+
+    seconds_left: float | None = None
+    source: str | None = None
+    rebalance: bool = False
+    blind: str | None = None
+
+
 class Hello(Message):
     worker: int
     pid: int
@@ -28,6 +37,7 @@ class Hello(Message):
     device: str | None = None
     free_port: int = 0
     problem: str | None = None
+    watch: Watch | None = None
 
 
 class Beat(Message):
@@ -108,6 +118,7 @@ class ShardSaved(Message):
     shard: Shard
     layout_digest: int
     layout: Layout | None
+    pause: float = 0.0
 
 
 class StorageFailed(Message):
@@ -189,6 +200,12 @@ class Generation(Message):
     rank: int
     world_size: int
     planned: bool
+
+
+class Depart(Message):
+    """This planned generation goes on without the script, which votes for it like the others."""
+
+    generation: int
 
 
 class Suspend(Message):

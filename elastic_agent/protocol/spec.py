@@ -33,6 +33,7 @@ class JobSpec(Frozen):
     heartbeat_timeout: float = 3.0
     storage_timeout: float = 3600.0
     max_failures: int = 2
+    on_demand_after: float | None = None
     client_torch: str | None = None
 
 
@@ -63,3 +64,5 @@ class ScriptSetup(Frozen):
 
 
 SETUP_VARIABLE = "ELASTIC_TRAIN_SETUP"
+# What Kubernetes and Slurm allow by default between SIGTERM and SIGKILL.
+SIGTERM_GRACE = 30.0

@@ -8,7 +8,7 @@ from elastic_agent.protocol.frozen import Frozen, Stored
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
 JobState = Literal["starting", "running", "waiting", "stopping", "succeeded", "failed", "cancelled"]
-Topic = Literal["output", "progress", "info", "loss", "resize", "resume", "checkpoint", "failure", "warning"]
+Topic = Literal["output", "progress", "info", "notice", "loss", "resize", "resume", "checkpoint", "failure", "warning"]
 
 
 class WorkerStatus(Frozen):
@@ -19,6 +19,9 @@ class WorkerStatus(Frozen):
     address: str
     pid: int | None
     actor_pid: int | None
+    seconds_left: float | None = None
+    at_risk: bool = False
+    watcher_blind: str | None = None
 
 
 class DriverStatus(Frozen):
@@ -33,6 +36,8 @@ class JobStatus(Stored):
     step: int = 0
     total_steps: int | None = None
     world_size: int = 0
+    min_workers: int | None = None
+    max_workers: int | None = None
     generation: int = 0
     failures: int = 0
     workers: tuple[WorkerStatus, ...] = ()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from elastic_agent.checkpoint.shards import Snapshot, take_snapshot
 from elastic_agent.protocol import messages as m
@@ -14,9 +16,10 @@ from elastic_agent.training import replicas
 from elastic_agent.training.link import Link
 from elastic_agent.training.membership import ElasticMembership, FixedMembership, Membership
 from elastic_agent.training.saver import Saver
-from elastic_agent.training.tracked import Tracked
+from elastic_agent.training.tracked import Memory, Tracked
 
 _PRINT_PERIOD = 5.0
+_CALL_POLL = 0.5
 
 
 class Duties:
@@ -42,6 +45,11 @@ class Duties:
 
     def store_outputs(self, insist: bool) -> None:
         """Wait until what is in `job.output_dir` would outlive this node."""
+
+    @contextlib.contextmanager
+    def during_call(self, number: int, before: Memory) -> Iterator[None]:
+        """If the job must halt meanwhile, save the state from before the call: a notice cannot wait for it."""
+        yield
 
     def end(self, stored: bool) -> None:
         """The loop is over. `stored` if the state is that of the final checkpoint already."""
@@ -76,6 +84,28 @@ class DriverDuties(Duties):
 
     def store_outputs(self, insist: bool) -> None:
         self._link.store_outputs(self.membership.group, insist)
+
+    @contextlib.contextmanager
+    def during_call(self, number: int, before: Memory) -> Iterator[None]:
+        group, over, copying = self.membership.group, threading.Event(), threading.Lock()
+        checkpoint = self._checkpoint(final=False).model_copy(update={"call": number})
+
+        def watch() -> None:
+            while not over.wait(_CALL_POLL):
+                if (order := self.open_order()) and order.halt:
+                    with copying:
+                        snapshot = take_snapshot(before.state, group.rank(), group.size())
+                        usable = before.intact() and not over.is_set() and not group.abandoned
+                    if usable:
+                        self._saver.save_aside(checkpoint, order.request, snapshot, over)
+                    return
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            with copying:  # Training must not change the tensors under a copy.
+                over.set()
 
     def end(self, stored: bool) -> None:
         while not self._commit_final(None if stored else self._snapshot()):

@@ -195,6 +195,7 @@ def start(seed: int) -> Job:
         os.environ.update(_NCCL_SETTINGS)
         link = Link(ScriptSetup.from_json(setup))
         link.send(m.Initialized())
+        link.treat_sigterm_as_notice()
     _job = Job(seed, link)
     return _job
 

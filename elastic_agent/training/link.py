@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.spec import ScriptSetup
+from elastic_agent.protocol.spec import SIGTERM_GRACE, ScriptSetup
 from elastic_agent.training.formation import Formation
 from elastic_agent.training.group import Group
 
@@ -31,6 +31,7 @@ class Link:
         self._formations: dict[int, Formation] = {}
         self._current: Formation | None = None
         self._planned: Formation | None = None
+        self._departure = 0
         self._may_proceed = False
         self._stores_asked = self._stores_done = 0
         threading.Thread(target=self._listen, daemon=True).start()
@@ -39,6 +40,17 @@ class Link:
     def send(self, message: m.Message) -> None:
         with self._sending:
             self._socket.sendall(message.encode())
+
+    def treat_sigterm_as_notice(self) -> None:
+        """Kubernetes and Slurm signal first and kill later. A handler of the script's own is left in place."""
+
+        def warn(*_: object) -> None:
+            # From a thread, since the interrupted code may be sending.
+            threading.Thread(target=self.send, args=(m.Watch(seconds_left=SIGTERM_GRACE, source="SIGTERM"),)).start()
+
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, warn)
+            os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
     def formation(self) -> Formation:
         """The generation to train in. Waits while there is none."""
@@ -50,12 +62,14 @@ class Link:
     def prepared(self) -> int:
         """The number of the planned generation once its group is connected, or else 0."""
         planned = self._planned
-        return planned.number if planned and planned.everyone.connected else 0
+        return planned.number if planned and planned.everyone.connected else self._departure
 
     def adopt(self, number: int) -> None:
         with self._changed:
             if self._planned and self._planned.number == number:
                 self._current, self._planned = self._planned, None
+            elif number and number == self._departure:
+                self._current = None  # So the script waits here until its worker is released.
 
     def retire_before(self, formation: Formation) -> None:
         """Only once all ranks have met in the new one: a slow rank may still be reading from the old."""
@@ -98,6 +112,8 @@ class Link:
                     self._planned = formation
                 else:
                     self._current = formation
+            case m.Depart():
+                self._departure = order.generation
             case m.Suspend():
                 self._end_all()
             case m.Post() if order.generation in self._formations:

@@ -63,10 +63,11 @@ class Loop:
             cleanup.callback(self._release)
             for optimizer in tracked.of_type(torch.optim.Optimizer):
                 cleanup.enter_context(optimizer.register_step_pre_hook(self._refuse_unfinished_step))
+            if tracked.next_call is not None and any(call.period for call in self._calls[tracked.next_call :][:1]):
+                self._between_steps()  # The checkpoint was taken during one of these.
             while not self._done():
                 yield from self._one_step()
-                self._run_calls(lambda period: period is not None and tracked.step % period == 0)
-                self._vote()
+                self._between_steps()
         stored = tracked.finished
         if not stored:
             self._run_calls(lambda period: period is None)
@@ -86,7 +87,7 @@ class Loop:
 
     def _one_step(self) -> Generator[Step, None, None]:
         tracked = self._tracked
-        tracked.finished = False
+        tracked.finished, tracked.next_call = False, None
         step = self._step = Step(tracked.step, self._parts)
         self._seed(step.index, "before")
         try:
@@ -102,31 +103,39 @@ class Loop:
         tracked.step += 1
         self._report()
 
+    def _between_steps(self) -> None:
+        self._run_calls(lambda period: period is not None and self._tracked.step % period == 0)
+        self._vote()
+
     def _run_calls(self, due: Callable[[int | None], bool]) -> None:
-        for number, call in enumerate(self._calls):
+        for number, call in list(enumerate(self._calls))[self._tracked.next_call :]:
             if due(call.period):
+                self._tracked.next_call = number
                 self._run_call(number, call)
+        self._tracked.next_call = None
 
     def _run_call(self, number: int, call: Call) -> None:
         membership, stop_wanted = self._parts.membership, self.stop_wanted
         modes = [(part, part.training) for root in self._tracked.of_type(torch.nn.Module) for part in root.modules()]
         while True:
-            put_back = self._tracked.remember()
+            before = self._tracked.remember()
             membership.publish()
             self._seed(self._tracked.step, "call", number)
-            try:
-                call.function()
-            except Exception as error:
-                if not membership.group.abandoned:
-                    raise
-                tally = membership.recover(error)
-            else:
-                # Before the agreement, so that a call whose files are lost with a node runs again.
-                self.duties.store_outputs(insist=call.period is None)
-                tally = membership.agree(torch.zeros(1, dtype=torch.float64, device="cpu"))
+            # A stop that has not been voted on is in no rank's state, so a checkpoint now would lose it.
+            with contextlib.nullcontext() if stop_wanted else self.duties.during_call(number, before):
+                try:
+                    call.function()
+                except Exception as error:
+                    if not membership.group.abandoned:
+                        raise
+                    tally = membership.recover(error)
+                else:
+                    # Before the agreement, so that a call whose files are lost with a node runs again.
+                    self.duties.store_outputs(insist=call.period is None)
+                    tally = membership.agree(torch.zeros(1, dtype=torch.float64, device="cpu"))
             if tally is not None:
                 break
-            put_back()
+            self._tracked.put_back(before)
             self.stop_wanted = stop_wanted
         for module, training in modes:
             module.training = training

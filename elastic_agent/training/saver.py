@@ -41,6 +41,11 @@ class Saver:
         self._upload = threading.Thread(target=upload, daemon=True)
         self._upload.start()
 
+    def save_aside(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot, too_late: threading.Event) -> None:
+        """Leaves the request open, so that the next step boundary serves it too if that comes first."""
+        if saved := self._persist(lambda: self._write(checkpoint, request, snapshot), too_late):
+            self._link.send(saved)
+
     def save_final(self, checkpoint: CheckpointId, snapshot: Snapshot) -> m.ShardSaved | None:
         self._superseded.set()
         if self._upload:
@@ -62,6 +67,7 @@ class Saver:
             shard=shards.write_shard(self._storage, checkpoint, snapshot),
             layout_digest=snapshot.layout.digest,
             layout=snapshot.layout if snapshot.rank == 0 else None,
+            pause=snapshot.seconds,
         )
 
     def _persist(self, action: Callable[[], T], give_up: threading.Event) -> T | None:

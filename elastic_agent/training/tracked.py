@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -20,12 +21,24 @@ OWN_KEY = "elastic_agent"
 _LARGEST_COPIED = 2**20
 
 
+@dataclass(frozen=True)
+class Memory:
+    """The state from before a call: copies of small tensors, and the large ones themselves."""
+
+    state: FlatState
+    marks: dict[str, object]
+
+    def intact(self) -> bool:
+        return _marks(self.state) == self.marks
+
+
 class Tracked:
     def __init__(self, objects: dict[str, Any], plan: BatchPlan, device: torch.device) -> None:
         self._objects, self._plan, self._device = objects, plan, device
         self.step = 0
         self.stopped = False
         self.finished = False
+        self.next_call: int | None = None  # Set while a function of the user's runs between steps.
 
     def of_type(self, kind: type[T]) -> Iterator[T]:
         return (value for value in self._objects.values() if isinstance(value, kind))
@@ -35,6 +48,7 @@ class Tracked:
             "step": self.step,
             "stopped": self.stopped,
             "finished": self.finished,
+            "next_call": self.next_call,
             "plan": self._plan.model_dump(),
             "optimizers": self._optimizer_kinds(),
             # state_dict() leaves these out, yet a script may change them as it goes.
@@ -65,19 +79,17 @@ class Tracked:
         for name, module in self._modules():
             module.training = name not in evaluating
         self.step, self.stopped, self.finished = own["step"], own["stopped"], own["finished"]
+        self.next_call = own.get("next_call")
 
-    def remember(self) -> Callable[[], None]:
-        """Gives a function that puts the state back as it is now."""
+    def remember(self) -> Memory:
         layout, tensors = self.capture()
-        kept = [tensor if tensor.nbytes > _LARGEST_COPIED else tensor.clone() for tensor in tensors]
-        marks = _marks(FlatState(layout, tensors))
+        kept = FlatState(layout, [each if each.nbytes > _LARGEST_COPIED else each.clone() for each in tensors])
+        return Memory(kept, _marks(kept))
 
-        def put_back() -> None:
-            if not marks.items() <= _marks(self.capture()).items():
-                raise PeerLost("A worker was lost during a call that had changed large tensors.")
-            self.load(FlatState(layout, kept))
-
-        return put_back
+    def put_back(self, memory: Memory) -> None:
+        if not memory.marks.items() <= _marks(self.capture()).items():
+            raise PeerLost("A worker was lost during a call that had changed large tensors.")
+        self.load(memory.state)
 
     def check_covers(self, replicated: list[torch.nn.Parameter]) -> None:
         """Either mistake would quietly change the model at the first resize."""

@@ -148,4 +148,4 @@ def test_a_wrong_token_and_an_unknown_name(ray_stage):
     code, screen = cli("status", "job", env=ray_stage.env | {"RAY_AUTH_TOKEN": "wrong"})
     assert (code, len(screen.splitlines())) == (1, 1)
     assert "needs its token" in screen
-    assert ray_stage.cli("status", "unknown")[1].startswith(f"Error: The cluster at {ray_stage.cluster.url} has no job")
+    assert ray_stage.cli("status", "unknown")[1].startswith("Error: There is no job named unknown on the Ray cluster")

@@ -34,10 +34,11 @@ def test_chaos_then_ctrl_c_saves_stops_and_leaves_nothing_behind(tmp_path):
 
     # If the embedded cluster heeded this, it would find nothing there.
     with contextlib.closing(Background(tmp_path, *args, env={"RAY_ADDRESS": "http://127.0.0.1:9"})) as submit:
-        wait_for(lambda: look("World size 2 -> 1"), "a node to be killed")
+        wait_for(lambda: look("Lost worker"), "a node to be killed")
         assert json.loads(cli("status", "rehearsal", "--json")[1])["state"] in ("running", "waiting")
         assert "already running" in cli(*args)[1]
-        wait_for(lambda: look("World size 1 -> 2") or look("Started again") or look("Resumed"), "its replacement")
+        wait_for(lambda: look("ahead of its preemption") and look("no heartbeat"), "a warned and a silent loss")
+        wait_for(lambda: look("") and submit.screen.splitlines()[-1][9:].startswith("step "), "training to go on")
         submit.press_ctrl_c()
         assert submit.process.wait() == 130
 

@@ -5,14 +5,18 @@ import os
 import signal
 import tempfile
 import threading
+import time
+from collections import defaultdict
 from pathlib import Path
 
 import torch
 
+from autoscaler.demand import Grant
+from autoscaler.notices import Sighting
 from elastic_agent.cluster import download, record
 from elastic_agent.cluster.driver_loop import DriverLoop
 from elastic_agent.cluster.worker_loop import Host, WorkerLoop
-from elastic_agent.control.events import Node
+from elastic_agent.control.events import Node, NodesSeen
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import DriverStatus
 from elastic_agent.storage import job_storage
@@ -29,6 +33,8 @@ class Stage:
         self.gpu = None
         self.node_env = {}
         self.scripts = {}
+        self.grant = Grant()
+        self.sightings = defaultdict(Sighting)
 
     @property
     def storage(self):
@@ -83,13 +89,22 @@ class Stage:
         self._call(lambda: self._nodes.add(node))
 
     def kill(self, *nodes):
-        def kill():
-            for node in nodes:
-                self._nodes.discard(node)
-                self.scripts[node].kill()
-                self._workers[node].cancel()
+        self._call(lambda: self._kill(nodes))
 
-        self._call(kill)
+    def _kill(self, nodes):
+        for node in nodes:
+            self._nodes.discard(node)
+            self.scripts[node].kill()
+            self._workers[node].cancel()
+
+    def scale(self, fewest, most):
+        self._call(lambda: self._driver.scale(fewest, most))
+
+    def warn(self, *nodes, seconds):
+        """The nodes are killed at the deadline."""
+        for node in nodes:
+            self.sightings[node] = Sighting(deadline=time.time() + seconds, source="the test")
+        self._call(lambda: self._loop.call_later(seconds, self._kill, nodes))
 
     def kill_all(self):
         self.kill(*self._nodes)
@@ -123,9 +138,13 @@ class Stage:
 
     # The driver's Pool.
 
-    async def nodes(self):
+    async def withdraw(self):
+        self.demand = None
+
+    async def survey(self, demand):
+        self.demand = demand
         gpus = int(bool(self.gpu))
-        return tuple(Node(node, "127.0.0.1", 1, gpus, 1, gpus) for node in sorted(self._nodes))
+        return NodesSeen(tuple(Node(node, "127.0.0.1", 1, gpus, 1, gpus) for node in sorted(self._nodes)), self.grant)
 
     async def run_worker(self, order, invitation):
         def launch(command, env, folder):
@@ -135,7 +154,12 @@ class Stage:
         if order.node not in self._nodes:
             return "no such node"
         env = self._director.env | {"STORY_NODE": order.node} | self.node_env.get(order.node, {})
-        worker = WorkerLoop(self._run, env, invitation, Host("127.0.0.1", self.gpu, torch.__version__, launch))
+        worker = WorkerLoop(
+            self._run,
+            env,
+            invitation,
+            Host("127.0.0.1", self.gpu, torch.__version__, launch, watch=lambda: self.sightings[order.node]),
+        )
         task = self._workers[order.node] = self._workers[order.worker] = asyncio.create_task(worker.run())
         await asyncio.wait([task])
         return "killed" if task.cancelled() else task.result() or "ended"

@@ -31,8 +31,9 @@ def test_a_collective_may_take_longer_than_connecting_may(monkeypatch):
     monkeypatch.setattr(group, "_CONNECT_TIMEOUT", timedelta(seconds=1))
     store = dist.HashStore()
     first, second = (group.Group(store, rank, 2, "127.0.0.1") for rank in range(2))
-    threading.Thread(target=lambda: (time.sleep(2), second.sum(torch.ones(1)))).start()
+    (late := threading.Thread(target=lambda: (time.sleep(2), second.sum(torch.ones(1))))).start()
     assert first.sum(torch.ones(1)) == 2
+    late.join()
     first.abandon("Done.")
     second.abandon("Done.")
 

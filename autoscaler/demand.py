@@ -1,0 +1,36 @@
+"""What a job tells the fleet, and what it is told."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Demand:
+    """`gpus` and `cpus` are for each worker, and None leaves them to the nodes. `doomed` nodes are to be replaced."""
+
+    job: str
+    fewest: int
+    most: int
+    gpus: int | None = None
+    cpus: int | None = None
+    on_demand_after: float | None = None
+    doomed: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Grant:
+    """`share` caps the job's workers on nodes that are neither doomed nor on-demand. None if no job competes."""
+
+    share: int | None = None
+    gpus: int | None = None
+    nodes: frozenset[str] = frozenset()
+    on_demand_nodes: frozenset[str] = frozenset()
+    may_use_on_demand: bool = False
+    doomed: frozenset[str] = frozenset()
+    news: str | None = None
+    impossible: str | None = None
+
+
+def cpus_per_worker(asked: int | None, gpus: int, node_cpus: float, node_gpus: float) -> float:
+    return asked or (node_cpus // node_gpus if gpus and node_gpus else 1)

@@ -1,0 +1,146 @@
+"""The fleet actor: one for the cluster, since Ray keeps a single resource request, which outlives its caller."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+import ray
+from ray.autoscaler.sdk import request_resources
+
+from autoscaler import ray_private
+from autoscaler.capacity import LiveNode, Observation, Plan, Planner
+from autoscaler.demand import Demand, Grant
+from autoscaler.node_types import TYPE_LABEL, read_node_types
+
+# A driver that has not repeated its demand for this long is taken for dead.
+LEASE = 15.0
+_PERIOD = 0.5
+_LINGER = 30.0
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self._node_types = read_node_types()
+        self._planner = Planner(self._node_types)
+        self._demands: dict[str, tuple[Demand, float]] = {}
+        self._grants: dict[str, Grant] = {}
+        self._request: object = None
+        self._planning = asyncio.Lock()
+        self._running: asyncio.Task[None] | None = None
+        if self._node_types.types:
+            request_resources(bundles=[])  # After a restart, the drivers that still live say again what they need.
+
+    async def report(self, demand: Demand) -> Grant:
+        self._running = self._running or asyncio.create_task(self._run())
+        changed = self._demands.get(demand.job, (None,))[0] != demand
+        self._demands[demand.job] = demand, time.monotonic()
+        if changed or demand.job not in self._grants:
+            await self._plan()
+        return self._grants.get(demand.job, Grant())
+
+    async def withdraw(self, job: str) -> None:
+        self._demands.pop(job, None)
+        await self._plan()
+
+    async def _run(self) -> None:
+        needed_at = time.monotonic()
+        while self._demands or self._request or time.monotonic() - needed_at < _LINGER:
+            await asyncio.sleep(_PERIOD)
+            now = time.monotonic()
+            self._demands = {job: entry for job, entry in self._demands.items() if now - entry[1] < LEASE}
+            needed_at = now if self._demands else needed_at
+            with contextlib.suppress(ray.exceptions.RayError):  # The next round tries again.
+                await self._plan()
+        ray.kill(ray.get_runtime_context().current_actor)
+
+    async def _plan(self) -> None:
+        async with self._planning:
+            seen = await asyncio.to_thread(self._observe)
+            plan = self._planner.plan(seen, [demand for demand, _ in self._demands.values()], time.time())
+            self._grants = plan.grants
+            if (request := _request_for(plan, seen)) != (self._request or None):
+                bundles, selectors = request or ([], None)
+                await asyncio.to_thread(request_resources, bundles=bundles, bundle_label_selectors=selectors)
+                self._request = request
+
+    def _observe(self) -> Observation:
+        listed = [node for node in ray.nodes() if node["Alive"]]
+        leaving = ray_private.draining_nodes()
+        status = ray_private.autoscaler_status() if self._node_types.types else None
+        types = (
+            {node.node_id: node.ray_node_type_name for node in status.active_nodes + status.idle_nodes}
+            if status
+            else {}
+        )
+        nodes = tuple(
+            LiveNode(
+                node["NodeID"], types.get(node["NodeID"]), *(node["Resources"].get(key, 0) for key in ("CPU", "GPU"))
+            )
+            for node in listed
+            if node["NodeID"] not in leaving
+        )
+        if not status:
+            return Observation(nodes)
+        return Observation(
+            nodes,
+            booting={node.instance_id: node.ray_node_type_name for node in status.pending_nodes},
+            asked={each.ray_node_type_name: each.request_ts_s for each in status.pending_launches if each.request_ts_s},
+            refused={
+                each.ray_node_type_name: each.failed_ts_s or 0
+                for each in sorted(status.failed_launches, key=lambda each: each.failed_ts_s or 0)
+            },
+        )
+
+
+def _request_for(plan: Plan, seen: Observation) -> tuple[list[dict[str, float]], list[dict[str, str]]] | None:
+    """One bundle for each node that is missing. Live nodes need none: their worker actors hold them."""
+    bundles, selectors = [], []
+    not_live = {"ray.io/node-id": f"!in({','.join(sorted(node.id for node in seen.nodes))})"}
+    for kind in plan.wanted.elements():
+        bundles.append({name: amount for name, amount in (("CPU", kind.cpus), ("GPU", kind.gpus)) if amount})
+        selectors.append(not_live | ({TYPE_LABEL: kind.label} if kind.label else {}))
+    return (bundles, selectors) if bundles else None
+
+
+class FleetLink:
+    """A driver's way to the fleet, which it starts if there is none."""
+
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+        self._actor: Any = None
+        self._grant: Grant | None = None
+
+    async def report(self, demand: Demand) -> Grant:
+        """If the fleet is slow or restarting, the last grant stands."""
+        while True:
+            try:
+                self._actor = self._actor or await asyncio.to_thread(self._find)
+                self._grant = await asyncio.wait_for(self._actor.report.remote(demand), 2 if self._grant else 60)
+            except (ray.exceptions.RayError, TimeoutError):
+                self._actor = None
+            if self._grant:
+                return self._grant
+            await asyncio.sleep(_PERIOD)
+
+    async def withdraw(self, job: str) -> None:
+        with contextlib.suppress(ray.exceptions.RayError, TimeoutError):  # Its lease runs out anyway.
+            if self._actor:
+                await asyncio.wait_for(self._actor.withdraw.remote(job), 5)
+
+    def _find(self) -> Any:
+        return (
+            ray.remote(Fleet)
+            .options(
+                name=" fleet",  # No job's name has a space.
+                namespace=self._namespace,
+                get_if_exists=True,
+                lifetime="detached",
+                max_restarts=-1,
+                num_cpus=0,
+                resources={ray_private.HEAD_RESOURCE: 0.001},
+            )
+            .remote()
+        )

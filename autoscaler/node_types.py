@@ -1,0 +1,65 @@
+"""The kinds of node that Ray's autoscaler can launch for this cluster."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+TYPE_LABEL = "elastic-train/node-type"
+MARKET_LABEL = "elastic-train/market"
+CONFIG_VARIABLE = "ELASTIC_TRAIN_CLUSTER_CONFIG"
+
+
+@dataclass(frozen=True)
+class NodeType:
+    name: str
+    cpus: float
+    gpus: float
+    max_nodes: int
+    on_demand: bool = False
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class NodeTypes:
+    """In order of preference. Ray allows `max_nodes`; what is above `working_nodes` is room for replacements."""
+
+    types: tuple[NodeType, ...] = ()
+    max_nodes: int = 0
+    working_nodes: int = 0
+    other_machines: bool = False
+
+
+def read_node_types() -> NodeTypes:
+    """On the head, from the file that `ray up` left there. A cluster started by hand has none."""
+    file = Path(os.environ.get(CONFIG_VARIABLE, "~/ray_bootstrap_config.yaml")).expanduser()
+    config = yaml.safe_load(file.read_bytes()) if file.is_file() else None
+    if not config or "available_node_types" not in config:
+        return NodeTypes()
+    max_nodes, provider = config.get("max_workers", 0), config["provider"]["type"]
+    types = tuple(
+        NodeType(
+            name=name,
+            cpus=node.get("resources", {}).get("CPU", 0),
+            gpus=node.get("resources", {}).get("GPU", 0),
+            max_nodes=node.get("max_workers", max_nodes),
+            on_demand=_on_demand(node, provider),
+            label=node.get("labels", {}).get(TYPE_LABEL),
+        )
+        for name, node in config["available_node_types"].items()
+        if name != config["head_node_type"]
+    )
+    working = min(int(os.environ.get("ELASTIC_TRAIN_MAX_NODES", max_nodes)), max_nodes)
+    return NodeTypes(types, max_nodes, working, other_machines=provider != "external")
+
+
+def _on_demand(node: dict[str, Any], provider: str) -> bool:
+    if node.get("min_workers"):
+        return False  # The user pays for these anyway.
+    if market := node.get("labels", {}).get(MARKET_LABEL):
+        return bool(market == "on-demand")
+    return provider == "aws" and "InstanceMarketOptions" not in node.get("node_config", {})

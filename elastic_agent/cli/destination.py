@@ -1,0 +1,51 @@
+"""Which cluster a command talks to."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from elastic_agent.aws import cluster_file
+from elastic_agent.cli import options
+from elastic_agent.protocol.errors import ElasticError
+
+
+@dataclass(frozen=True)
+class Remote:
+    url: str
+    token: str | None
+    description: str
+    option: str  # What to type to reach it again.
+
+
+def choose(address: str | None, cluster: Path | None, local: bool) -> str | Path | None:
+    """A dashboard's URL, the file that `ray up` started a cluster from, or None for this machine."""
+    if bool(address) + bool(cluster) + local > 1:
+        raise ElasticError(
+            "--address, --cluster and --local (which --chaos and --replay imply) exclude each other. Give one."
+        )
+    if not (local or cluster) and (address := (address or os.environ.get("RAY_ADDRESS", "")).strip()):
+        return options.address(address)
+    if not local and (file := cluster_file.choose(cluster)):
+        return file
+    # Nothing here is to ask a cloud's metadata service for credentials, unless the user says so.
+    if "AWS_EC2_METADATA_SERVICE_ENDPOINT" not in os.environ:
+        os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+    return None
+
+
+@contextlib.contextmanager
+def reach(destination: str | Path | None) -> Iterator[Remote | None]:
+    if isinstance(destination, Path):
+        from elastic_agent.aws import tunnel  # Imports boto3, which is slow.
+
+        with tunnel.connect(destination) as (url, token):
+            yield Remote(url, token, f"the cluster of {destination}", f"--cluster {shlex.quote(str(destination))}")
+    elif destination:
+        yield Remote(destination, None, f"the Ray cluster at {destination}", f"--address {shlex.quote(destination)}")
+    else:
+        yield None

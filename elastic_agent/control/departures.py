@@ -1,0 +1,55 @@
+"""Workers that leave on purpose: at a step boundary, or after a checkpoint if the rest could not carry on."""
+
+from __future__ import annotations
+
+from elastic_agent.control import generations, roster
+from elastic_agent.control.state import Phase, Turn, Worker
+
+# So close to its deadline, a worker that has not reached a step boundary is dropped where it is.
+LAST_MOMENT = 0.5
+
+
+def see_off(turn: Turn) -> None:
+    state = turn.state
+    if state.loop_over:
+        return
+    for worker in state.in_phase(Phase.LEAVING):
+        uploading = state.saves.open and worker.script.save_request == state.saves.open.request
+        if generations.settled(state) and not uploading:
+            _dismiss(turn, worker)
+    if not state.halting:
+        for worker in state.members + state.in_phase(Phase.LEAVING):
+            warning = state.warnings.get(worker.node.id)
+            safe = any(holder.node.id not in state.warnings for holder in state.holders)
+            if warning and turn.now >= warning.deadline - LAST_MOMENT and safe and worker.id in state.workers:
+                needed = generations.depends_on(state, worker.phase)
+                _dismiss(turn, worker)
+                if needed:
+                    generations.end_generation(turn)
+
+
+def after_halt(turn: Turn) -> None:
+    """The checkpoint is committed and the members stand still. Ending the generation wakes those that stay."""
+    for worker in turn.state.evacuees & turn.state.workers.keys():
+        _dismiss(turn, turn.state.workers[worker])
+    turn.state.evacuees.clear()
+    generations.end_generation(turn)
+
+
+def plan_evacuation(turn: Turn) -> None:
+    state = turn.state
+    state.evacuees &= {worker.id for worker in state.members}
+    if state.holders and not state.loop_over:
+        wanted = roster.wanted(state, turn.now)
+        if not roster.can_carry_on(state, wanted):
+            state.evacuees |= {worker.id for worker in state.members if worker not in wanted}
+
+
+def _dismiss(turn: Turn, worker: Worker) -> None:
+    state = turn.state
+    if worker.node.id in state.warnings:
+        turn.record("loss", f"{worker} left at step {state.step}, ahead of its preemption.")
+    else:
+        why = "spot nodes are back" if worker.node.id in state.grant.on_demand_nodes else "the job has enough"
+        turn.record("info", f"Gave up {worker} at step {state.step}: {why}.")
+    turn.release(worker)

@@ -1,0 +1,42 @@
+"""Who should be training: members come first, and warned or on-demand ones only fill gaps."""
+
+from __future__ import annotations
+
+from elastic_agent.control import notices
+from elastic_agent.control.state import Phase, State, Worker
+
+# Workers that are due this close together leave together.
+_TOGETHER = 5.0
+
+
+def wanted(state: State, now: float) -> list[Worker]:
+    """In rank order."""
+    members, doomed = state.members, notices.doomed(state, now)
+    candidates = members + state.in_phase(Phase.READY)
+    unwarned = [worker for worker in candidates if worker.node.id not in state.warnings]
+    on_demand = [worker for worker in unwarned if worker.node.id in state.grant.on_demand_nodes]
+    spot = [worker for worker in unwarned if worker not in on_demand]
+    # A node that is only at risk keeps its place, and is no part of the fleet's sums.
+    beyond_share = (
+        [] if state.grant.share is None else [w for w in spot if w.node.id not in doomed][state.grant.share :]
+    )
+    chosen = [worker for worker in spot if worker not in beyond_share][: state.most_workers]
+    chosen += on_demand[: max(0, state.fewest_workers - len(chosen))]
+
+    staying = _warned_with_time(state, now, saving_first=not can_carry_on(state, chosen))
+    gaps = max(len(members), state.fewest_workers) - len(chosen)
+    if chosen and not any(worker.script.entered for worker in chosen):
+        # One stays to hand the state over, if there is room for it.
+        gaps, staying = max(gaps, 1), staying or [worker for worker in on_demand if worker.script.entered]
+    chosen += staying[: max(0, min(gaps, state.most_workers - len(chosen)))]
+    return [worker for worker in candidates if worker in chosen]
+
+
+def can_carry_on(state: State, roster: list[Worker]) -> bool:
+    return len(roster) >= state.fewest_workers and any(worker.script.entered for worker in roster)
+
+
+def _warned_with_time(state: State, now: float, saving_first: bool) -> list[Worker]:
+    times = {w.id: notices.leave_at(state, w, saving_first) for w in state.members if w.node.id in state.warnings}
+    cutoff = now + _TOGETHER * any(time <= now for time in times.values())
+    return [state.workers[worker] for worker in sorted(times, key=lambda w: -times[w]) if times[worker] > cutoff]
