@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-cloud test-gpu lint bench
 
 demo: .venv/examples
 	$(BIN)/elastic-train submit examples/digits.py --chaos 20s -- --pause 0.1
@@ -11,6 +11,10 @@ demo: .venv/examples
 test: .venv/dev
 	$(BIN)/python -m pytest --numprocesses 3 tests/unit tests/recovery
 	$(BIN)/python -m pytest tests/cluster
+
+# Needs root, MinIO, sshd, rsync and iproute2.
+test-cloud: .venv/dev
+	PYTHON=$(CURDIR)/$(BIN)/python tests/cloud/run
 
 # With the machine's own Python, which has the CUDA build of torch.
 test-gpu:

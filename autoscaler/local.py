@@ -119,13 +119,13 @@ class LocalCluster:
         self.folder = Path(tempfile.mkdtemp(prefix="et-", dir="/tmp"))
         self._names = itertools.count(1)
         self._env = node_environment(os.environ if env is None else env, self.token)
-        self._port, dashboard, client = _free_ports(3)
+        self.port, dashboard, client = _free_ports(3)
         self.url = f"http://127.0.0.1:{dashboard}"
         # The head asks the clouds' metadata services where it is, unless its home holds this file.
         config = self.folder / "ray_bootstrap_config.yaml"
         config.write_text(json.dumps(self._autoscaler_config(autoscaling) if autoscaling else {}))
         options = [
-            f"--port={self._port}",
+            f"--port={self.port}",
             f"--dashboard-port={dashboard}",
             f"--ray-client-server-port={client}",
         ]
@@ -148,7 +148,7 @@ class LocalCluster:
         """`gpu` is an entry of CUDA_VISIBLE_DEVICES. The head must be up."""
         node = LocalNode(
             self.folder / f"n{next(self._names)}",
-            node_options(self._port, cpus, gpu),
+            node_options(self.port, cpus, gpu),
             self._env | {"CUDA_VISIBLE_DEVICES": gpu or "", **(env or {})},
             self._python,
         )
@@ -173,7 +173,7 @@ class LocalCluster:
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
             "folder": str(self.folder),
-            "port": self._port,
+            "port": self.port,
             "python": self._python,
             "home": os.path.expanduser("~"),
             "gpus": nodes.gpus,
