@@ -35,6 +35,8 @@ _SETTINGS = {
 HEAD_TYPE, NODE_TYPE = "head", "local"
 _AUTOSCALER_SETTINGS = {
     "RAY_enable_autoscaler_v2": "1",
+    # Ray's monitor is a script beside an autoscaler.py, which would hide this package.
+    "PYTHONSAFEPATH": "1",
     "RAY_CLOUD_INSTANCE_ID": "head",
     "RAY_NODE_TYPE_NAME": HEAD_TYPE,
     "AUTOSCALER_UPDATE_INTERVAL_S": "1",
@@ -185,7 +187,13 @@ class LocalCluster:
             "node_config": {},
         }
         head = {"resources": {"CPU": 0}, "max_workers": 0, "node_config": {}}
+        # Ray fills in no defaults for a provider of one's own.
+        commands = ("setup", "head_setup", "worker_setup", "initialization", "head_start_ray", "worker_start_ray")
         return {
+            **{f"{name}_commands": [] for name in commands},
+            "auth": {},
+            "file_mounts": {},
+            "cluster_synced_files": [],
             "cluster_name": self.folder.name.replace("_", "-"),
             "provider": provider,
             "max_workers": with_replacements,

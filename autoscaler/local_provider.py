@@ -133,6 +133,7 @@ class LocalProvider(NodeProvider):
         name, config = f"n{next(self._names)}", self.provider_config
         env = node_environment(os.environ, os.environ["RAY_AUTH_TOKEN"]) | {
             "HOME": config["home"],
+            "PYTHONSAFEPATH": "",
             "CUDA_VISIBLE_DEVICES": gpu or "",
             "RAY_CLOUD_INSTANCE_ID": name,
             "RAY_NODE_TYPE_NAME": tags[TAG_RAY_USER_NODE_TYPE],

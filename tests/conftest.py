@@ -3,9 +3,14 @@ import os
 import uuid
 
 import pytest
+import torch
 
 from tests.rig.s3 import CREDENTIALS, FaultyProxy, s3_server
 from tests.rig.stage import Stage
+
+
+# The reference runs are tiny, and more threads would only spin against the scripts under test.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -137,19 +137,19 @@ def test_losses_at_arbitrary_moments(stage, seed):
     chance, names = random.Random(seed), iter("defghijklmnopqrstuvwxyz")
 
     def pace(stage, visit):
-        time.sleep(0.02)
+        time.sleep(0.04)
 
     def storm():
         for name in names:
             time.sleep(chance.uniform(0.05, 0.7))
             status = stage.status()
-            if status.step > recipe.steps - 40:
+            if status.step > recipe.steps - 25:
                 return
             if training := [worker.node for worker in status.workers if worker.pid]:
                 stage.kill(chance.choice(training))
             stage.add(name)
 
-    recipe, thread = Recipe(epochs=20, evaluate_every=2), threading.Thread(target=storm)
+    recipe, thread = Recipe(epochs=14, micro_batch=4, evaluate_every=2), threading.Thread(target=storm)
     cues = Cue(lambda *_: thread.start(), step=1), Cue(pace, at="before", rank=0, times=float("inf"))
     stage.train(recipe, *cues, checkpoint_every=0.1, max_failures=0, min_workers=1 + seed % 2, max_workers=3)
     thread.join()

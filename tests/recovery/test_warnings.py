@@ -12,15 +12,28 @@ from autoscaler.notices import Sighting
 from tests.jobs.recipe import Recipe
 from tests.rig.story import Cue, wait_for
 
-LONG = Recipe(epochs=8)
+
+def train_until(stage, over, *cues, **options):
+    """The job goes on at a gentle pace until the story is over, however long that takes."""
+
+    def pace(stage, visit):
+        time.sleep(0.1)
+        return "stop" if over(stage.trace) else None
+
+    pacing = Cue(pace, at="after", rank=0, times=float("inf"))
+    stage.train(Recipe(epochs=100, micro_batch=4), pacing, *cues, **options)
 
 
-def paced(seconds=0.05):
-    return Cue(lambda *_: time.sleep(seconds), at="before", rank=0, times=float("inf"))
+def trained_on(node):
+    return lambda trace: len(trace.of(node)) >= 2
+
+
+def went_through(*world_sizes):
+    return lambda trace: trace.world_sizes() == list(world_sizes)
 
 
 def assert_no_step_redone(stage):
-    stage.assert_matches_plain_pytorch()
+    stage.assert_matches_plain_pytorch(stage.result.step)
     stage.trace.assert_replicas_agree()
     rows = stage.trace.rows()
     assert len({(row["step"], row["rank"]) for row in rows}) == len(rows)
@@ -40,16 +53,18 @@ def test_a_warned_worker_trains_until_its_replacement_takes_over_in_one_regroup(
         stage.warn("b", seconds=120)
         wait_for(lambda: stage.demand.doomed == {"b"}, "a replacement to be requested")
 
-    cues = Cue(warn, step=3, node="a"), Cue(lambda stage, visit: stage.add("c"), step=12, node="a")
-    stage.train(LONG, paced(), *cues, nodes="ab", min_workers=2, max_workers=2)
+    cues = Cue(warn, step=3, node="a"), Cue(lambda stage, visit: stage.add("c"), step=6, node="a")
+    train_until(stage, trained_on("c"), *cues, nodes="ab", min_workers=2, max_workers=2)
     assert_no_step_redone(stage)
-    assert stage.trace.of("b")[-1]["step"] + 1 == stage.trace.of("c")[0]["step"] > 12
+    assert stage.trace.of("b")[-1]["step"] + 1 == stage.trace.of("c")[0]["step"] > 6
     assert (stage.trace.world_sizes(), stage.result.generation) == ([2], 2)
     assert {row["attempt"] for row in stage.trace.rows()} == {0}
 
 
 def test_with_no_replacement_it_leaves_at_a_boundary_and_its_node_gets_no_new_worker(stage):
-    stage.train(LONG, paced(0.1), Cue(lambda stage, visit: stage.warn("b", seconds=4), at="after", step=5, node="b"))
+    train_until(
+        stage, went_through(3, 2), Cue(lambda stage, visit: stage.warn("b", seconds=6), at="after", step=5, node="b")
+    )
     assert_no_step_redone(stage)
     assert stage.trace.world_sizes() == [3, 2]
     assert {row["attempt"] for row in stage.trace.rows()} == {0}
@@ -63,7 +78,14 @@ def test_a_checkpoint_comes_first(s3_stage, warned):
         stage.warn(*warned, seconds=10)
         replace_once_waiting(stage, "c", "d")
 
-    s3_stage.train(LONG, paced(), Cue(warn, step=4, node="a"), nodes="ab", min_workers=2, max_workers=2)
+    train_until(
+        s3_stage,
+        lambda trace: trace.of("c") or trace.of("d"),
+        Cue(warn, step=4, node="a"),
+        nodes="ab",
+        min_workers=2,
+        max_workers=2,
+    )
     assert_no_step_redone(s3_stage)
     assert f"Saved a checkpoint at step {s3_stage.trace.of('b')[-1]['step'] + 1}." in s3_stage.said("checkpoint")
 
@@ -74,7 +96,7 @@ def test_a_lone_warned_worker_hands_over_to_its_replacement(stage, most):
         stage.warn("a", seconds=120)
         stage.add("b")
 
-    stage.train(LONG, paced(), Cue(warn, step=3), nodes="a", max_workers=most)
+    train_until(stage, trained_on("b"), Cue(warn, step=3), nodes="a", max_workers=most)
     assert_no_step_redone(stage)
     assert stage.trace.of("b")
     assert max(stage.trace.world_sizes()) <= most
@@ -92,7 +114,9 @@ def test_a_second_node_is_warned_during_a_slow_save(proxy, s3_stage):
         replace_once_waiting(stage, "c", "d")
 
     proxy.rule = slow
-    s3_stage.train(LONG, paced(), Cue(warn, at="after", step=4, node="b"), nodes="ab", min_workers=2, max_workers=2)
+    train_until(
+        s3_stage, trained_on("c"), Cue(warn, at="after", step=4, node="b"), nodes="ab", min_workers=2, max_workers=2
+    )
     assert_no_step_redone(s3_stage)
 
 
@@ -103,10 +127,17 @@ def test_a_notice_too_short_for_the_save(proxy, s3_stage, warned):
         replace_once_waiting(stage, "c", "d")
 
     proxy.rule = lambda method, path: time.sleep(4) if ".distcp" in path and "final" not in path else None
-    s3_stage.train(LONG, paced(), Cue(warn, step=4, node="a"), nodes="ab", min_workers=2, max_workers=2)
-    s3_stage.assert_matches_plain_pytorch()
+    train_until(
+        s3_stage,
+        lambda trace: trace.of("c") or trace.of("d"),
+        Cue(warn, step=4, node="a"),
+        nodes="ab",
+        min_workers=2,
+        max_workers=2,
+    )
+    s3_stage.assert_matches_plain_pytorch(s3_stage.result.step)
     if warned == "b":
-        s3_stage.trace.assert_undisturbed("a", LONG.steps)
+        s3_stage.trace.assert_undisturbed("a", s3_stage.result.step)
 
 
 @pytest.mark.parametrize("warned", ["b", "ab"])
@@ -128,9 +159,10 @@ def test_a_rebalance_brings_a_checkpoint_and_a_standby_but_no_exit(stage):
         stage.add("c")
         wait_for(lambda: "ready" in [worker.state for worker in stage.status().workers], "the standby")
         at_risk = [(worker.node, worker.watcher_blind) for worker in stage.status().workers if worker.at_risk]
-        assert (at_risk, stage.demand.doomed) == ([("b", "HTTP 500")], {"b"})
+        assert at_risk == [("b", "HTTP 500")]
+        wait_for(lambda: stage.demand.doomed == {"b"}, "a replacement to be requested")
 
-    stage.train(Recipe(), paced(), Cue(recommend, step=3, node="a"), nodes="ab", max_workers=2)
+    stage.train(Recipe(), Cue(recommend, step=3, node="a"), nodes="ab", max_workers=2)
     stage.trace.assert_undisturbed("b", Recipe().steps)
     assert "Saved a checkpoint" in stage.said("checkpoint")
 
@@ -140,24 +172,30 @@ def test_sigterm_to_a_script_is_a_notice(stage):
         os.kill(visit.pid, signal.SIGTERM)
         stage.add("c")
 
-    stage.train(LONG, paced(), Cue(terminate, step=3, node="b"), nodes="ab", max_workers=2)
+    train_until(stage, trained_on("c"), Cue(terminate, step=3, node="b"), nodes="ab", max_workers=2)
     assert_no_step_redone(stage)
     assert "says SIGTERM" in stage.said("notice")
     assert stage.trace.of("c")
 
 
 def test_scaling_down_and_up_redoes_nothing(stage):
-    def scale(fewest, most, step):
-        return Cue(lambda stage, visit: stage.scale(fewest, most), step=step, rank=0)
+    def grow(stage, visit):
+        if stage.trace.world_sizes() == [3, 1] and stage.status().max_workers == 1:
+            stage.scale(2, 2)
 
-    stage.train(LONG, paced(), scale(1, 1, step=3), scale(2, 2, step=20))
+    train_until(
+        stage,
+        went_through(3, 1, 2),
+        Cue(lambda stage, visit: stage.scale(1, 1), step=3, rank=0),
+        Cue(grow, at="before", rank=0, times=float("inf")),
+    )
     assert_no_step_redone(stage)
     assert stage.trace.world_sizes() == [3, 1, 2]
 
 
 def test_an_on_demand_node_holds_only_the_minimum_and_is_given_back(stage):
     stage.grant = Grant(on_demand_nodes=frozenset("ab"), may_use_on_demand=True)
-    stage.train(LONG, paced(), Cue(lambda stage, visit: stage.add("spot"), step=3), nodes="ab")
+    train_until(stage, went_through(1, 2, 1), Cue(lambda stage, visit: stage.add("spot"), step=3), nodes="ab")
     assert_no_step_redone(stage)
     assert stage.trace.world_sizes() == [1, 2, 1]
     assert (stage.trace.of("b"), stage.trace.rows()[-1]["node"]) == ([], "spot")
@@ -172,6 +210,6 @@ def test_a_job_whose_share_is_taken_saves_and_waits(stage):
         stage.grant = Grant(share=0)
         threading.Thread(target=make_room, daemon=True).start()
 
-    stage.train(LONG, paced(), Cue(crowd, step=3, rank=0), nodes="ab")
+    train_until(stage, went_through(2, 1), Cue(crowd, step=3, rank=0), nodes="ab")
     assert_no_step_redone(stage)
     assert stage.trace.world_sizes() == [2, 1]

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -14,6 +15,7 @@ _context.set_forkserver_preload(["torch._dynamo", "elastic_agent.training.main",
 def _main(command, env, folder):
     from elastic_agent.training import main
 
+    gc.freeze()  # Or the first collection would copy all of the parent's memory.
     os.setsid()
     os.environ.clear()
     os.environ.update(env)
