@@ -28,8 +28,7 @@ def test_a_kill_a_freeze_a_join_and_a_total_loss(ray_stage, tmp_path, random):
     stage, recipe, frozen = ray_stage, Recipe(random=random, evaluate_every=5), []
 
     def all_three_train(stage, visit):
-        wait_for(lambda: len([w for w in stage.status().workers if w.rank is not None]) == 3, "three workers")
-        return "await the next group" if stage.status().world_size < 3 else None
+        return join(size=3).action(stage, visit) if visit.world_size < 3 else None
 
     def wake(stage, visit):
         stage.wake(frozen[0].node)

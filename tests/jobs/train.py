@@ -46,13 +46,13 @@ for step in job.steps(
     shuffle=recipe.random,
     num_workers=recipe.num_workers,
 ):
-    where.update(step=step.index, rank=job.rank)
+    where.update(step=step.index, rank=job.rank, world_size=job.world_size)
     if point("before") == "break":
         break
     weight = tally.next_weight() + recipe.random * torch.rand(()).item()
     used = {}
     for x, y, ids in step:
-        where.update(rank=job.rank)
+        where.update(rank=job.rank, world_size=job.world_size)
         point("forward")
         used.setdefault(step.attempt, []).extend(ids.tolist())
         step.backward(weight * mean_loss(model, x, y, ids))

@@ -55,7 +55,7 @@ def join(*nodes, size=None, **where):
     """The nodes take part from the next step on, or the one after it."""
 
     def action(stage, visit):
-        last = (size or len([worker for worker in stage.status().workers if worker.rank is not None]) + len(nodes)) - 1
+        last = (size or visit.world_size + len(nodes)) - 1
         for node in nodes:
             stage.add(node)
         wait_for(lambda: [worker.rank for worker in stage.status().workers].count(last), f"{nodes} to join")
