@@ -8,6 +8,7 @@ import dataclasses
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import ray
 
@@ -23,13 +24,17 @@ class Worker:
         self._terminated_at: float | None = None
         signal.signal(signal.SIGTERM, self._note_sigterm)
 
-    async def run(self, run: Run, env: dict[str, str], invitation: Invitation) -> None:
+    def run(self, run: Run, env: dict[str, str], invitation: Invitation) -> None:
+        """Not async: Ray would then build the actor off the main thread, where signals cannot be caught."""
         os.environ.pop(SUBMISSION_VARIABLE, None)
         adopt_aws_settings(env)
         gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU")
-        host = await asyncio.to_thread(_inspect, ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None)
+        host = _inspect(ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None)
         with contextlib.closing(NodeWatcher(ray.get_runtime_context().get_node_id())) as watcher:
-            await WorkerLoop(run, env, invitation, dataclasses.replace(host, watch=lambda: self._watch(watcher))).run()
+            watched = dataclasses.replace(host, watch=lambda: self._watch(watcher))
+            # On the main thread, torchelastic would take SIGTERM for itself.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(lambda: asyncio.run(WorkerLoop(run, env, invitation, watched).run())).result()
 
     def _watch(self, watcher: NodeWatcher) -> Sighting:
         if self._terminated_at:
