@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from autoscaler.demand import Demand, Grant
-from autoscaler.node_types import NodeType, NodeTypes
+from autoscaler.node_types import TYPE_LABEL, NodeType, NodeTypes
 from autoscaler.packing import Room, seat, share_out
 
 COOL_DOWN = 180.0
@@ -52,7 +52,9 @@ class Planner:
         self._node_types = node_types
         self._types = {kind.name: kind for kind in node_types.types}
         self._failed_at: dict[str, float] = {}
-        self._booting_since: dict[str, float] = {}
+        self._boots: dict[str, tuple[str, float]] = {}
+        self._known: set[str] = set()
+        self._arrivals: Counter[str] = Counter()
         self._short_since: dict[str, float] = {}
 
     def plan(self, seen: Observation, demands: Sequence[Demand], now: float) -> Plan:
@@ -63,7 +65,10 @@ class Planner:
         doomed = frozenset(node for each in demands for node in each.doomed)
         on_demand = frozenset(node.id for node in seen.nodes if (kind := self._type_of(node)) and kind.on_demand)
         spot = [node for node in seen.nodes if node.id not in doomed | on_demand]
-        shares = share_out(_rooms(spot), demands)
+        # Replacements for nodes that then stayed can take the cluster past its limit.
+        launched = sorted(filter(self._type_of, spot), key=lambda node: (-node.gpus, -node.cpus))
+        extra = launched[self._node_types.working_nodes :]
+        shares = share_out(_rooms([node for node in spot if node not in extra]), demands)
         overdue = self._overdue(demands, shares, now)
 
         order = _Order(self._node_types, seen, booting, self._preference(now))
@@ -74,12 +79,12 @@ class Planner:
         for each in possible:
             if each.job in overdue:
                 seat(fallback, each, each.fewest - soon[each.job], lambda demand: order.add(demand, on_demand=True))
-        room_for = self._node_types.working_nodes - sum(self._type_of(node) is not None for node in spot)
+        room_for = self._node_types.working_nodes - len(launched)
         share_out(_rooms(spot), possible, lambda demand: order.add(demand, on_demand=False, limit=room_for))
 
         grants = {
             each.job: Grant(
-                share=shares[each.job] if len(demands) > 1 else None,
+                share=shares[each.job] if len(demands) > 1 or extra else None,
                 gpus=each.gpus if self._types else None,
                 nodes=frozenset(node.id for node in seen.nodes),
                 on_demand_nodes=on_demand,
@@ -98,11 +103,22 @@ class Planner:
     def _healthy_boots(self, seen: Observation, now: float) -> list[NodeType]:
         for name, at in seen.refused.items():
             self._failed_at[name] = max(at, self._failed_at.get(name, -math.inf))
-        self._booting_since = {instance: self._booting_since.get(instance, now) for instance in seen.booting}
-        slow = {instance for instance, since in self._booting_since.items() if now - since > SLOW_BOOT}
+        self._note_failed_boots(seen, now)
+        self._boots = {key: self._boots.get(key, (name, now)) for key, name in seen.booting.items()}
+        slow = {key for key, (_, since) in self._boots.items() if now - since > SLOW_BOOT}
         unanswered = [name for name, since in seen.asked.items() if now - since > SLOW_LAUNCH]
         self._failed_at |= dict.fromkeys([*unanswered, *(seen.booting[instance] for instance in slow)], now)
         return [self._types[name] for key, name in seen.booting.items() if key not in slow and name in self._types]
+
+    def _note_failed_boots(self, seen: Observation, now: float) -> None:
+        """Ray reports no error for these. An instance just stops booting, and no node of its type arrives."""
+        booting = Counter(name for name, _ in self._boots.values())
+        typed = {node.id: node.type for node in seen.nodes if node.type}
+        self._arrivals = (self._arrivals + Counter(typed[node] for node in typed.keys() - self._known)) & booting
+        self._known = set(typed)
+        ended = Counter(name for key, (name, _) in self._boots.items() if key not in seen.booting)
+        self._failed_at |= dict.fromkeys(ended - self._arrivals, now)
+        self._arrivals -= ended
 
     def _cooling(self, now: float) -> dict[str, float]:
         return {name: at for name, at in self._failed_at.items() if now - at < COOL_DOWN}
@@ -124,6 +140,11 @@ class Planner:
     def _impossible(self, demand: Demand, seen: Observation) -> str | None:
         if not self._types:
             return None  # Someone may add a node by hand.
+        kinds = self._types.values()
+        if len({kind.on_demand for kind in kinds}) > 1 and not all(kind.label for kind in kinds):
+            return (
+                f"Give each node type the label {TYPE_LABEL}: NAME, or Ray might launch on-demand nodes for spot ones."
+            )
         largest_first = sorted(self._types.values(), key=lambda kind: -_workers_in(kind, demand))
         order = _Order(self._node_types, Observation(), [], largest_first, strict=False)
         limit, opted_in = self._node_types.working_nodes, demand.on_demand_after is not None

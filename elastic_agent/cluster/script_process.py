@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -14,19 +15,25 @@ from autoscaler import keeper
 
 TORCH_VERSION = str(torch.__version__)
 
-# It warns that it cannot catch signals off the main thread. The keepers make that unnecessary.
+# It logs each failure, which the driver reports better.
 logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
 
 
 class ScriptProcess:
     def __init__(self, command: list[str], env: dict[str, str], folder: Path) -> None:
         entrypoint, *args = keeper.kept([sys.executable, "-u", "-m", "elastic_agent.training.main", *command])
-        self._context = start_processes(
-            name="script",
-            entrypoint=entrypoint,
-            args={0: tuple(args)},
-            envs={0: env},
-            logs_specs=DefaultLogsSpecs(log_dir=str(folder), redirects=Std.ALL),
+        # On the main thread it would take over SIGTERM, which is a notice here.
+        self._context = (
+            ThreadPoolExecutor(1)
+            .submit(
+                start_processes,
+                name="script",
+                entrypoint=entrypoint,
+                args={0: tuple(args)},
+                envs={0: env},
+                logs_specs=DefaultLogsSpecs(log_dir=str(folder), redirects=Std.ALL),
+            )
+            .result()
         )
         self._keeper = self._context.pids()[0]
         self._code: int | None = None

@@ -8,7 +8,6 @@ import dataclasses
 import os
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import ray
 
@@ -20,21 +19,21 @@ from elastic_agent.protocol.spec import SIGTERM_GRACE, Run
 
 
 class Worker:
+    """Not an async actor: only the main thread can catch SIGTERM."""
+
     def __init__(self) -> None:
         self._terminated_at: float | None = None
-        signal.signal(signal.SIGTERM, self._note_sigterm)
 
     def run(self, run: Run, env: dict[str, str], invitation: Invitation) -> None:
-        """Not async: Ray would then build the actor off the main thread, where signals cannot be caught."""
         os.environ.pop(SUBMISSION_VARIABLE, None)
         adopt_aws_settings(env)
-        gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU")
+        signal.signal(signal.SIGTERM, self._note_sigterm)
+        context = ray.get_runtime_context()
+        gpus = context.get_accelerator_ids().get("GPU")
         host = _inspect(ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None)
-        with contextlib.closing(NodeWatcher(ray.get_runtime_context().get_node_id())) as watcher:
-            watched = dataclasses.replace(host, watch=lambda: self._watch(watcher))
-            # On the main thread, torchelastic would take SIGTERM for itself.
-            with ThreadPoolExecutor(1) as thread:
-                thread.submit(lambda: asyncio.run(WorkerLoop(run, env, invitation, watched).run())).result()
+        with contextlib.closing(NodeWatcher(context.get_node_id())) as watcher:
+            host = dataclasses.replace(host, watch=lambda: self._watch(watcher))
+            asyncio.run(WorkerLoop(run, env, invitation, host).run())
 
     def _watch(self, watcher: NodeWatcher) -> Sighting:
         if self._terminated_at:

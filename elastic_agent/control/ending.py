@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 
-from elastic_agent.control import faults, saving
+from elastic_agent.control import faults, generations, saving
 from elastic_agent.control.state import RUNNING_SCRIPT, Phase, Turn, Worker
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
@@ -26,9 +26,7 @@ def note_ended(turn: Turn, worker: Worker, ended: m.Ended) -> None:
     state.loop_over, state.step = True, ended.step
     state.saves.open = state.generations.broken = None
     turn.kill_scripts([other for other in state.in_phase(*RUNNING_SCRIPT) if other.id not in through])
-    for leaver in state.in_phase(Phase.LEAVING):
-        turn.move(leaver, Phase.MEMBER)
-        state.generations.roster.append(leaver.id)
+    generations.recall_leavers(turn)
     if ended.saved:
         state.final = ended.saved.checkpoint
         saving.commit(turn, [each.saved for each in through.values() if each.saved])

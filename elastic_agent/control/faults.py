@@ -10,6 +10,7 @@ from elastic_agent.protocol import messages as m
 
 REGROUP_DEADLINE = 120.0
 MOST_SETBACKS = 8
+MOST_FAILED_STARTS = 30
 # A tick this late means that the driver stalled, and the workers' silence proves nothing.
 LATE_TICK = 0.25
 _CHECK_NETWORK = "Check that the nodes can reach each other on any TCP port."
@@ -23,7 +24,7 @@ def watch(turn: Turn) -> None:
     for worker in list(state.workers.values()):
         if stalled > LATE_TICK:
             worker.heard = min(turn.now, worker.heard + stalled)
-        if worker.hello and turn.now - worker.heard > timeout:
+        if worker.id in state.workers and worker.hello and turn.now - worker.heard > timeout:
             lose_worker(turn, worker, f"no heartbeat for {timeout:g} s")
     if (broken := state.generations.broken) and turn.now - broken[0] > timeout:
         turn.record("warning", f"{broken[1]} No worker was lost, so the job regroups.")
@@ -41,12 +42,16 @@ def lose_worker(turn: Turn, worker: Worker, cause: str) -> None:
     if phase is Phase.REQUESTED:
         turn.warn_once(f"A worker could not start on node {worker.node.address}: {cause}.")
         state.barred_until[worker.node.id] = turn.now + placement.PAUSE_AFTER_FAILED_START
+        state.failed_starts += 1
     elif phase is not Phase.DONE:
         turn.record("loss", f"Lost {worker} at step {state.step}: {cause}.")
         state.setbacks = 0
-        state.total_losses += state.holders == [worker] and worker.node.id not in state.warnings
+        last = state.holders == [worker] and not state.in_phase(Phase.LEAVING)
+        state.total_losses += last and worker.node.id not in state.warnings
     turn.release(worker)
     _after_script_lost(turn, phase)
+    if state.failed_starts > MOST_FAILED_STARTS and not state.workers:
+        turn.finish("failed", f"Workers keep failing to start: {cause}.")
 
 
 def note_broken(turn: Turn, broken: m.Broken) -> None:
@@ -133,6 +138,8 @@ def _interrupt(turn: Turn) -> None:
         restart_all(turn)
     else:
         turn.kill_scripts([worker for worker in state.members if worker.script.left])
+        if not state.holders:  # Those that were on their way out are the last to have the state.
+            generations.recall_leavers(turn)
         generations.end_generation(turn)
 
 

@@ -67,6 +67,12 @@ def depends_on(state: State, phase: Phase) -> bool:
     return phase is Phase.MEMBER or (phase is Phase.LEAVING and not met)
 
 
+def recall_leavers(turn: Turn) -> None:
+    for leaver in turn.state.in_phase(Phase.LEAVING):
+        turn.move(leaver, Phase.MEMBER)
+        turn.state.generations.roster.insert(0, leaver.id)
+
+
 def end_generation(turn: Turn) -> None:
     state = turn.state
     state.generations.floor = state.generations.number + 1

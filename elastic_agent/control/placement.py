@@ -101,7 +101,7 @@ def greet(turn: Turn, worker: Worker, hello: m.Hello) -> None:
                 f"Node {worker.node.address} has torch {hello.torch}, but torch {other} is in use too "
                 "(on another node, or where the job was submitted). Results may differ between them."
             )
-    worker.hello = hello
+    worker.hello, state.failed_starts = hello, 0
     state.suspect_nodes.discard(worker.node.id)
     turn.move(worker, Phase.IDLE)
     if hello.watch:

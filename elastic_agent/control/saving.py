@@ -34,11 +34,17 @@ def request_saves(turn: Turn) -> None:
         saves.failing = None
     if not (state.generations.live and state.holders) or state.loop_over:
         return
+    if saves.open and not saves.asked <= {worker.id for worker in state.in_phase(Phase.MEMBER, Phase.LEAVING)}:
+        # A worker has gone after its last step, but before its shard was stored.
+        if saves.open.halt:
+            return generations.end_generation(turn)
+        saves.open, saves.due = None, turn.now
     if saves.due is None:
         saves.due = turn.now + interval(state)
     halt = state.halting
     if (saves.open is None and turn.now >= saves.due) or (halt and not (saves.open and saves.open.halt)):
         saves.requests += 1
+        saves.asked.clear()
         saves.open, saves.asked_at, saves.due = m.Save(request=saves.requests, halt=halt), turn.now, math.inf
     if saves.open:
         voters = state.members + ([] if generations.settled(state) else state.in_phase(Phase.LEAVING))
@@ -46,6 +52,7 @@ def request_saves(turn: Turn) -> None:
         turn.send(unasked, saves.open)
         for worker in unasked:
             worker.script.save_request = saves.open.request
+            saves.asked.add(worker.id)
 
 
 def collect_shard(turn: Turn, saved: m.ShardSaved) -> None:

@@ -98,6 +98,7 @@ class Saves:
     requests: int = 0
     open: m.Save | None = None
     asked_at: float = 0.0
+    asked: set[int] = field(default_factory=set)  # Workers whose shard the open request may still need.
     due: float | None = None
     duration: float = 0.0
     pause: float = 0.0
@@ -129,6 +130,7 @@ class State:
     failures: int = 0
     retrying: bool = False
     restarts: int = 0
+    failed_starts: int = 0  # In a row.
     setbacks: int = 0  # Unexplained interruptions since the job last got further than before.
     diverged_at: float | None = None
     final: CheckpointId | None = None  # Being committed while the scripts wait.

@@ -129,7 +129,8 @@ class Link:
         for formation in self._formations.values():
             formation.end("A worker was lost.")
         self._formations.clear()
-        self._planned = None
+        # The driver repeats whatever it still wants.
+        self._planned, self._departure, self.save_order = None, 0, None
 
     def _report_progress(self) -> None:
         # On a timer, so that short steps cost no message each.

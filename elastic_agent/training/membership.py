@@ -157,6 +157,8 @@ class ElasticMembership(Membership):
                 continue
             if self._closed == _NO_STATE or (admitting and self._closed == newest):
                 continue  # Wait for the holders to come to a step boundary.
+            if self._closed < newest - 1:
+                raise PeerLost("This worker had left the job, and its state is out of date.")
             missed = self._close(tally) if self._closed < newest else None
             self._enter(formation, holders)
             return missed

@@ -140,15 +140,17 @@ def test_a_notice_too_short_for_the_save(proxy, s3_stage, warned):
         s3_stage.trace.assert_undisturbed("a", s3_stage.result.step)
 
 
-@pytest.mark.parametrize("warned", ["b", "ab"])
-def test_a_notice_does_not_wait_for_an_evaluation(stage, warned):
+@pytest.mark.parametrize(("warned", "fewest"), [("b", 1), ("b", 2), ("ab", 1)])
+def test_a_notice_does_not_wait_for_an_evaluation(stage, warned, fewest):
     def warn_and_hang(stage, visit):
         stage.warn(*warned, seconds=6)
-        if warned == "ab":
+        if 2 - len(warned) < fewest:
             replace_once_waiting(stage, "c")
         time.sleep(30)
 
-    stage.train(Recipe(evaluate_every=6), Cue(warn_and_hang, at="evaluating", step=11, node="b"), nodes="ab")
+    stage.train(
+        Recipe(evaluate_every=6), Cue(warn_and_hang, at="evaluating", step=11, node="b"), nodes="ab", min_workers=fewest
+    )
     assert_no_step_redone(stage)
     assert "Lost" not in stage.said("loss")
 

@@ -12,7 +12,9 @@ from elastic_agent.control import saving
 from elastic_agent.control.state import State
 from elastic_agent.protocol.spec import JobSpec
 
-TYPES = NodeTypes((NodeType("A", 4, 1, 8), NodeType("B", 16, 2, 8), NodeType("D", 4, 1, 8, on_demand=True)), 8, 4)
+TYPES = NodeTypes(
+    (NodeType("A", 4, 1, 8, False, "A"), NodeType("B", 16, 2, 8, False, "B"), NodeType("D", 4, 1, 8, True, "D")), 8, 4
+)
 
 
 def nodes(types):
@@ -47,6 +49,18 @@ def test_slow_launches_and_boots_give_way_too(plan):
     assert plan(job, at=SLOW_LAUNCH + 1, asked={"A": 0})[0] == "B"
     assert plan(job, at=1000, booting={"i": "A"})[0] == "A"
     assert plan(job, at=1001 + SLOW_BOOT, booting={"i": "A"})[0] == "B"
+
+
+def test_a_boot_that_ends_with_no_node_counts_as_a_refusal(plan):
+    job = Demand("job", 1, 2)
+    plan(job, booting={"i": "A", "j": "A"})
+    plan(job, live="A", booting={"i": "A", "j": "A"})
+    assert plan(job, live="A", booting={"j": "A"})[1].news == "Booting A."
+    assert plan(job, live="A")[0] == "B"
+
+
+def test_nodes_beyond_the_working_limit_are_given_up(plan):
+    assert plan(Demand("job", 1, 99), live="AAAAAA")[1].share == 4
 
 
 def test_a_doomed_node_is_replaced_at_once_within_the_clusters_limits(plan):

@@ -222,3 +222,35 @@ def test_one_storage_error_does_not_end_the_job_an_hour_later():
     driver.wait(701)
     driver.hear(m.StorageFailed(reason="cannot write"), 1)
     assert driver.status.state == "running"
+
+
+def swap_in_progress():
+    """Worker 2 is warned and leaving, and worker 3 is to take its place."""
+    driver = Driver(node("a"), node("b"), max_workers=2).train(1, 2)
+    driver.hear(m.Watch(seconds_left=120), 2)
+    driver.see(node("a"), node("b"), node("c"))
+    driver.greet(3)
+    driver.hear(READY, 3)
+    assert driver.sent(m.Depart) == [((2,), m.Depart(generation=2))]
+    return driver
+
+
+def test_a_leaver_is_recalled_if_it_is_the_last_to_have_the_state():
+    driver = swap_in_progress()
+    driver(events.WorkerGone(1, "killed"))
+    assert [worker.id for worker in driver.state.holders] == [2]
+
+
+def test_a_member_and_a_leaver_may_go_silent_together():
+    driver = swap_in_progress()
+    driver.wait(3.2, silent=[1, 2])
+    assert (driver.state.outcome, driver.state.generations.roster) == (None, [3])
+
+
+def test_a_save_is_asked_for_again_if_a_leaver_goes_without_storing_its_shard():
+    driver = swap_in_progress()
+    driver.hear(m.Arrived(generation=2), 1, 3)
+    driver.enter()
+    driver(events.WorkerGone(2, "killed"))
+    assert driver.sent(m.Save)[-1] == ((1, 3), m.Save(request=2, halt=False))
+    assert driver.status.generation == 2
