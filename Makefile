@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo test test-cloud test-gpu lint bench
 
 demo: .venv/examples
-	$(BIN)/elastic-train submit examples/digits.py --chaos 20s -- --pause 0.1
+	$(BIN)/elastic-train submit examples/digits.py --chaos 20s --checkpoint-every 5s -- --pause 0.1
 
 # Two Ray clusters at once would starve a small machine, so those tests run one at a time.
 test: .venv/dev

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import time
 from typing import Any
 
@@ -19,6 +20,7 @@ from autoscaler.node_types import TYPE_LABEL, read_node_types
 LEASE = 15.0
 _PERIOD = 0.5
 _LINGER = 30.0
+_FIRST_ANSWER = 180.0
 
 
 class Fleet:
@@ -52,8 +54,10 @@ class Fleet:
             now = time.monotonic()
             self._demands = {job: entry for job, entry in self._demands.items() if now - entry[1] < LEASE}
             needed_at = now if self._demands else needed_at
-            with contextlib.suppress(ray.exceptions.RayError):  # The next round tries again.
+            try:
                 await self._plan()
+            except Exception:  # If this loop ended, a dead driver's nodes would be billed for ever.
+                logging.exception("Planning failed, and will be tried again.")
         ray.kill(ray.get_runtime_context().current_actor)
 
     async def _plan(self) -> None:
@@ -115,12 +119,15 @@ class FleetLink:
 
     async def report(self, demand: Demand) -> Grant:
         """If the fleet is slow or restarting, the last grant stands."""
+        deadline = time.monotonic() + _FIRST_ANSWER
         while True:
             try:
                 self._actor = self._actor or await asyncio.to_thread(self._find)
                 self._grant = await asyncio.wait_for(self._actor.report.remote(demand), 2 if self._grant else 60)
             except (ray.exceptions.RayError, TimeoutError):
                 self._actor = None
+                if not self._grant and time.monotonic() > deadline:
+                    raise
             if self._grant:
                 return self._grant
             await asyncio.sleep(_PERIOD)

@@ -1,7 +1,6 @@
 """The real driver and workers with real script processes, but no Ray: a fault test takes seconds here."""
 
 import asyncio
-import os
 import signal
 import tempfile
 import threading
@@ -131,7 +130,7 @@ class Stage:
         self._loop = asyncio.get_running_loop()
         self._driver = DriverLoop(self._run, self, "127.0.0.1", DriverStatus(pid=0, node="head"))
         try:
-            return await asyncio.wait_for(self._driver.run(), float(os.environ.get("STORY_SECONDS", 120)))
+            return await asyncio.wait_for(self._driver.run(), 120)
         finally:
             for script in self.scripts.values():
                 script.signal(signal.SIGKILL)
