@@ -55,11 +55,11 @@ def test_a_job_outlives_its_spot_instances_and_leaves_none_behind(cloud):
         rows = trace.rows()
     resumed = cloud.until(lambda: trace.rows()[len(rows) :], "the job resumed")[0]
     assert resumed["step"] == rows[-1]["step"] + 1
-    assert f"Resumed from the checkpoint at step {resumed['step']}" in cloud.screen
 
     cloud.hurry()
     cloud.until(lambda: cloud.exit_code() is not None, "the job ended")
     assert cloud.exit_code() == 0
+    assert f"Resumed from the checkpoint at step {resumed['step']}" in cloud.screen
     assert_no_step_was_taken_twice(trace)
     cloud.run("elastic-train", "download", name, "--output", "download")
     assert_matches_plain_pytorch(torch.load("download/result.pt"), trace, RECIPE)
@@ -70,6 +70,7 @@ def test_a_job_outlives_its_spot_instances_and_leaves_none_behind(cloud):
     launches = len(ec2.launches)
     code, screen = cloud.run("elastic-train", "submit", "job.py", check=False)
     assert code != 0
+    assert "is not running" in screen
     assert "ray up" in screen
     assert len(ec2.launches) == launches
 
