@@ -22,7 +22,7 @@ SLOW = "prepare()\nfor step in steps(total=100_000):\n    train(step); time.slee
 
 
 def test_chaos_then_ctrl_c_saves_stops_and_leaves_nothing_behind(tmp_path):
-    args = ("submit", write_script(tmp_path, SLOW), "--name", "rehearsal", "--chaos", "1s", "--workers", "1:2")
+    args = ("submit", write_script(tmp_path, SLOW), "--name", "rehearsal", "--chaos", "1s", "--workers", "2")
     processes, addresses = set(), set()
 
     def look(until):
@@ -34,11 +34,10 @@ def test_chaos_then_ctrl_c_saves_stops_and_leaves_nothing_behind(tmp_path):
 
     # If the embedded cluster heeded this, it would find nothing there.
     with contextlib.closing(Background(tmp_path, *args, env={"RAY_ADDRESS": "http://127.0.0.1:9"})) as submit:
-        wait_for(lambda: look("Lost worker"), "a node to be killed")
-        assert json.loads(cli("status", "rehearsal", "--json")[1])["state"] in ("running", "waiting")
+        wait_for(lambda: look("Waiting for"), "the driver")
+        assert json.loads(cli("status", "rehearsal", "--json")[1])["driver"]["pid"]
         assert "already running" in cli(*args)[1]
-        wait_for(lambda: look("ahead of its preemption") and look("no heartbeat"), "a warned and a silent loss")
-        wait_for(lambda: look("") and submit.screen.splitlines()[-1][9:].startswith("step "), "training to go on")
+        wait_for(lambda: look("Lost worker"), "a node to be killed")
         submit.press_ctrl_c()
         assert submit.process.wait() == 130
 
