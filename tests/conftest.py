@@ -8,7 +8,6 @@ import torch
 from tests.rig.s3 import CREDENTIALS, FaultyProxy, s3_server
 from tests.rig.stage import Stage
 
-
 # The reference runs are tiny, and more threads would only spin against the scripts under test.
 torch.set_num_threads(1)
 
