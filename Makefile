@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cloud test-gpu lint bench
+.PHONY: demo test test-slow test-cloud test-gpu lint bench
 
 demo: .venv/examples
 	$(BIN)/elastic-train submit examples/digits.py --chaos 20s --checkpoint-every 5s -- --pause 0.1
@@ -10,7 +10,10 @@ demo: .venv/examples
 # Two Ray clusters at once would starve a small machine, so those tests run one at a time.
 test: .venv/dev
 	$(BIN)/python -m pytest --numprocesses 3 tests/unit tests/recovery
-	$(BIN)/python -m pytest tests/cluster
+	$(BIN)/python -m pytest -m 'not slow' tests/cluster
+
+test-slow: .venv/dev
+	$(BIN)/python -m pytest -m slow tests/cluster
 
 # Needs root, MinIO, sshd, rsync and iproute2.
 test-cloud: .venv/dev

@@ -43,7 +43,7 @@ def _learn(turn: Turn, event: events.Event) -> None:
         case events.NodesSeen():
             state.nodes = {node.id: node for node in event.nodes}
             state.suspect_nodes &= state.nodes.keys()
-            state.grant = event.grant
+            state.grant, state.surveyed = event.grant, True
             for node in event.nodes:
                 if node.drains_in is not None:
                     notices.warn(turn, node.id, node.drains_in, "Ray")

@@ -117,6 +117,7 @@ class State:
     workers: dict[int, Worker] = field(default_factory=dict)
     generations: Generations = field(default_factory=Generations)
     saves: Saves = field(default_factory=Saves)
+    surveyed: bool = False
     last_worker: int = 0
     gpus_per_worker: int | None = None
     suspect_nodes: set[str] = field(default_factory=set)

@@ -51,6 +51,8 @@ def _condition(state: State, now: float) -> tuple[JobState, str | None]:
         return "stopping", storage_trouble or "Saving a last checkpoint."
     if state.loop_over or state.in_phase(Phase.DONE) or (state.generations.live and state.holders):
         return "running", storage_trouble or _slow_regroup(state, now)
+    if not state.surveyed:
+        return "starting", "Looking at the cluster."
     placed = [w for w in state.workers.values() if w.hello or w.node.id not in state.suspect_nodes]
     if state.holders:
         kept = f" Step {state.step} is kept in memory."

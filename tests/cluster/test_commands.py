@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import signal
 
@@ -98,6 +99,9 @@ def test_submit_detach_status_logs_cancel_resume_and_download(ray_stage, tmp_pat
     ]
     relay.send_signal(signal.SIGKILL)
     wait_for(lambda: stage.status().step > status["step"] + 300, "a new relay")
+
+    os.kill(status["workers"][0]["actor_pid"], signal.SIGTERM)
+    wait_for(lambda: any(worker.seconds_left for worker in stage.status().workers), "SIGTERM to count as a notice")
 
     code, screen = stage.cli("cancel", stage.name)
     cancelled = stage.status_json()

@@ -23,7 +23,11 @@ from tests.rig.story import (
 )
 
 
-@pytest.mark.parametrize("random", [False, True], ids=["equals plain PyTorch", "with dropout equals python job.py"])
+@pytest.mark.parametrize(
+    "random",
+    [False, pytest.param(True, marks=pytest.mark.slow)],
+    ids=["equals plain PyTorch", "with dropout equals python job.py"],
+)
 def test_a_kill_a_freeze_a_join_and_a_total_loss(ray_stage, tmp_path, random):
     stage, recipe, frozen = ray_stage, Recipe(random=random, evaluate_every=5), []
 

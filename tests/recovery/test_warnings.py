@@ -129,7 +129,7 @@ def test_a_notice_too_short_for_the_save(proxy, s3_stage, warned):
     proxy.rule = lambda method, path: time.sleep(4) if ".distcp" in path and "final" not in path else None
     train_until(
         s3_stage,
-        lambda trace: trace.of("c") or trace.of("d"),
+        lambda trace: any(row["step"] > trace.of("b")[-1]["step"] for row in trace.of("c") + trace.of("d")),
         Cue(warn, step=4, node="a"),
         nodes="ab",
         min_workers=2,
