@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, SupportsFloat
 
 from elastic_agent.protocol.errors import ElasticError
 
 if TYPE_CHECKING:
     from elastic_agent.training.job import Job
 
-__all__ = ["ElasticError", "init"]
+__all__ = ["ElasticError", "exact", "init", "log"]
 
 
 def init(seed: int = 0) -> Job:
@@ -18,3 +18,20 @@ def init(seed: int = 0) -> Job:
     from elastic_agent.training.job import start
 
     return start(seed)
+
+
+def exact(global_batch: int, seed: int = 0) -> None:
+    """Have Lightning, Trainer or Accelerate take the same samples in each step at any world size."""
+    from elastic_agent.integrations import batches, hooks
+    from elastic_agent.training.job import whole_number
+
+    batches.wanted = batches.Exact(whole_number("global_batch", global_batch), whole_number("seed", seed, least=0))
+    hooks.install()
+
+
+def log(step: int, **values: SupportsFloat) -> None:
+    """`job.log` for a script with no `job`. `step` counts from the job's start, through restarts."""
+    from elastic_agent.training import metrics
+    from elastic_agent.training.job import whole_number
+
+    metrics.add(whole_number("step", step, least=0), metrics.as_numbers(values, "elastic_agent.log()"))

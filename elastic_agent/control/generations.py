@@ -24,7 +24,7 @@ def accept_ready(turn: Turn, worker: Worker, ready: m.Ready) -> None:
                 f"A step has {state.most_workers} micro-batches, so the job uses that many workers "
                 f"and not {state.spec.min_workers}. A smaller micro_batch would make room for more."
             )
-    if ready.data is None:
+    if ready.plan and ready.data is None:
         turn.warn_once(
             "The dataset gives other values each time a sample is read, so a preemption will change the model. "
             "Draw its random numbers from torch's, NumPy's or Python's global generator."
@@ -134,6 +134,8 @@ def _order(turn: Turn, workers: list[Worker], planned: bool) -> None:
 
 
 def _difference(ready: m.Ready, reference: m.Ready) -> str | None:
+    if not (ready.plan and reference.plan):
+        return None
     if ready.total_steps != reference.total_steps and ready.plan == reference.plan:
         return f"it would take {ready.total_steps} steps, not {reference.total_steps}"
     if ready.plan == reference.plan and ready.data and reference.data and not ready.data.matches(reference.data):

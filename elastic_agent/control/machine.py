@@ -20,7 +20,7 @@ _POLICIES = (
     saving.request_saves,
 )
 # Frequent, and the next tick sees to whatever follows from them.
-_ROUTINE = (m.Beat, m.Post, m.Progress, m.Arrived, m.Output)
+_ROUTINE = (m.Beat, m.Post, m.Progress, m.Arrived, m.Output, m.Logged)
 
 
 def decide(state: State, event: events.Event, now: float) -> list[Action]:

@@ -171,7 +171,7 @@ class State:
 
     @property
     def most_workers(self) -> int:
-        useful = self.reference.plan.most_micro_batches if self.reference else UNLIMITED
+        useful = self.reference.plan.most_micro_batches if self.reference and self.reference.plan else UNLIMITED
         return min(self.spec.max_workers or useful, useful)
 
     @property

@@ -13,6 +13,10 @@ UNEQUAL_STATE = (
     "The tracked state holds different tensors on different workers. "
     "Change tracked objects alike on every rank, and only outside the inner loop."
 )
+SEPARATE_COPIES = (
+    "The script trains with no process group, so each of its workers would train a separate copy of the model. "
+    "Choose a DDP strategy, or submit it with --workers 1."
+)
 
 
 class StorageError(ElasticError):

@@ -8,6 +8,7 @@ from typing import Literal
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
 from elastic_agent.protocol.frozen import Frozen
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
+from elastic_agent.protocol.versions import Changes, Files
 
 # Rank 0's report of a checkpoint holds all tracked state that is not a tensor.
 MAX_MESSAGE_BYTES = 256 * 2**20
@@ -44,6 +45,10 @@ class Beat(Message):
     script_pid: int | None = None
 
 
+class Warm(Message):
+    """A process is waiting to run the script, with torch imported."""
+
+
 class Output(Message):
     lines: tuple[str, ...]
 
@@ -62,6 +67,32 @@ class Exited(Message):
     free_port: int = 0
 
 
+class Restored(Message):
+    """`damage` is the stored version's, and `problem` the node's."""
+
+    request: int
+    damage: str | None = None
+    problem: str | None = None
+
+
+class Activity(Message):
+    """Of the --sync folder on one node: "settled" once its changes look like a finished save."""
+
+    state: Literal["clean", "writing", "settled"]
+
+
+class Captured(Message):
+    """The node has a copy of its changes. Unless `whole`, they were moving or their writer has died."""
+
+    number: int
+    whole: bool
+
+
+class Uploaded(Message):
+    number: int
+    changes: dict[str, Changes]
+
+
 # From a script to the driver, through its worker.
 
 
@@ -70,11 +101,11 @@ class Initialized(Message):
 
 
 class Ready(Message):
-    """Set-up is over and the process is warm."""
+    """Set-up is over and the process is warm. A Horovod script has no plan."""
 
-    plan: BatchPlan
-    data: DataDigest | None
-    total_steps: int
+    plan: BatchPlan | None = None
+    data: DataDigest | None = None
+    total_steps: int | None = None
 
 
 class Arrived(Message):
@@ -168,6 +199,52 @@ class Remark(Message):
     text: str
 
 
+class Row(Frozen):
+    """Numbers that were logged together, once `step` of `total` steps were finished."""
+
+    step: int
+    values: dict[str, float | None]
+    total: int | None = None
+
+
+class Logged(Message):
+    rows: tuple[Row, ...]
+
+
+class Returned(Message):
+    """The job's function has returned, and the file that holds its value has this checksum."""
+
+    sha256: str
+
+
+# From a script that has not called `init()`.
+
+
+class Started(Message):
+    """It has formed a process group, or begun to train. `adapted` if it uses a framework that may save for it."""
+
+    adapted: bool
+
+
+class Attached(Message):
+    """Whether an adapter is in the training loop, where it saves on request."""
+
+    attached: bool
+
+
+class Keep(Message):
+    """Asks to restore these folders and to store them from now on. By name, with each one's path on this node."""
+
+    folders: dict[str, str]
+
+
+class Saved(Message):
+    """This rank has written its part of a save, and waits."""
+
+    step: int
+    request: int
+
+
 # Between the scripts of one generation, through the driver.
 
 
@@ -188,6 +265,37 @@ class Launch(Message):
 
 class Kill(Message):
     """End the script's process. The worker stays."""
+
+
+class Terminate(Message):
+    """Send the script SIGTERM, after waiting up to `patience` seconds for it to finish a save."""
+
+    patience: float
+
+
+class Restore(Message):
+    """Put these files in place, and watch the folders from then on. None keeps a folder as it is, all of it new.
+
+    One worker on each node does the work, and is `in_charge`.
+    """
+
+    request: int
+    folders: dict[str, Files | None]
+    in_charge: bool
+
+
+class Capture(Message):
+    """Copy and upload the node's changes: to the --sync folder, or with `everything` to all that are watched."""
+
+    number: int
+    everything: bool
+
+
+class Verdict(Message):
+    """Whether the captured changes count as stored."""
+
+    number: int
+    accepted: bool
 
 
 # From the driver to a script, through its worker.
@@ -218,7 +326,7 @@ class Save(Message):
 
 
 class Proceed(Message):
-    """The final checkpoint is committed, so the code after the loop may run."""
+    """What the script waits for is done: its final checkpoint, a `Keep` or a `Saved`."""
 
 
 _KINDS = {kind.__name__: kind for kind in Message.__subclasses__()}

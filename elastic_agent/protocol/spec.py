@@ -60,6 +60,7 @@ class ScriptSetup(Frozen):
     socket: str
     address: str
     output_dir: str
+    saves_dir: str = ""
     gpu: bool
 
 

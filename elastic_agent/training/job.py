@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import os
-import traceback
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
@@ -17,28 +15,18 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.batches import BatchPlan
-from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError
-from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
+from elastic_agent.protocol.errors import UsageError
 from elastic_agent.training import default_group, seeds
 from elastic_agent.training.duties import DriverDuties, Duties
-from elastic_agent.training.link import Link
+from elastic_agent.training.link import Link, join
 from elastic_agent.training.loading import Collate, Loader
 from elastic_agent.training.loop import Call, Loop
+from elastic_agent.training.metrics import as_numbers
 from elastic_agent.training.replicas import check_replicable
 from elastic_agent.training.step import Step
 from elastic_agent.training.tracked import OWN_KEY, Tracked
 
 Module = TypeVar("Module", bound=torch.nn.Module)
-
-# After a loss NCCL must leave the process alive, and must not poll a store that is gone.
-_NCCL_SETTINGS = {
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_PROPAGATE_ERROR": "0",
-    # All connections are made at the start, on a thread that can be left behind.
-    "NCCL_RUNTIME_CONNECT": "0",
-}
 
 _job: Job | None = None
 
@@ -96,7 +84,7 @@ class Job:
     def every(self, n: int, fn: Callable[[], object]) -> None:
         """Run `fn()` on every worker after each `n` steps, and again if a loss interrupts it."""
         self._check_in_set_up("job.every()")
-        self._calls.append(Call(_whole_number("n", n), fn))
+        self._calls.append(Call(whole_number("n", n), fn))
 
     def at_end(self, fn: Callable[[], object]) -> None:
         """Like `every`, but once: after the last step and before the final checkpoint."""
@@ -129,14 +117,14 @@ class Job:
         default_group.check_unclaimed()
         plan = BatchPlan(
             samples=_length(dataset),
-            global_batch=_whole_number("global_batch", global_batch),
-            micro_batch=_whole_number("micro_batch", micro_batch),
+            global_batch=whole_number("global_batch", global_batch),
+            micro_batch=whole_number("micro_batch", micro_batch),
             shuffle=bool(shuffle),
             seed=self._seed,
         )
         if total is None:
-            total = _whole_number("epochs", epochs, least=0) * plan.steps_per_epoch
-        total = _whole_number("total", total, least=0)
+            total = whole_number("epochs", epochs, least=0) * plan.steps_per_epoch
+        total = whole_number("total", total, least=0)
         tracked = Tracked(self._objects, plan, self.device)
         loader = Loader(
             dataset,
@@ -144,8 +132,8 @@ class Job:
             total,
             self.device,
             collate_fn or default_collate,
-            _whole_number("num_workers", num_workers, least=0),
-            _whole_number("prefetch_factor", prefetch_factor),
+            whole_number("num_workers", num_workers, least=0),
+            whole_number("prefetch_factor", prefetch_factor),
         )
         duties = DriverDuties(tracked, self._link) if self._link else Duties(tracked)
         self._loop = Loop(plan, total, self.device, self._modules, self._calls, tracked, loader, duties)
@@ -155,13 +143,7 @@ class Job:
 
     def log(self, **metrics: SupportsFloat) -> None:
         """Show these numbers with the job's progress."""
-        loop = self._running("job.log()")
-        for name, value in metrics.items():
-            try:
-                number = float(value.detach() if isinstance(value, torch.Tensor) else value)
-            except (TypeError, ValueError, RuntimeError):
-                raise UsageError(f"job.log() takes single numbers, and {name!r} is not one.") from None
-            loop.metrics[name] = number if math.isfinite(number) else None
+        self._running("job.log()").log(as_numbers(metrics, "job.log()"))
 
     def stop(self) -> None:
         """Make this step the last, on every worker. One worker's call is enough, and a resume honours it."""
@@ -182,21 +164,14 @@ class Job:
 
 def start(seed: int) -> Job:
     global _job
-    seed = _whole_number("seed", seed, least=0)
+    seed = whole_number("seed", seed, least=0)
     # Under plain python a finished job may be followed by another, as in a notebook.
     if _job and (_job._link or dist.is_torchelastic_launched() or not (_job._loop and _job._loop.over)):
         if seed != _job._seed:
             raise UsageError(f"elastic_agent.init() was already called with seed={_job._seed}.")
         return _job
     default_group.check_unclaimed()
-    link = None
-    # Taken out of the environment so that the script's own subprocesses do not join the job.
-    if setup := os.environ.pop(SETUP_VARIABLE, None):
-        os.environ.update(_NCCL_SETTINGS)
-        link = Link(ScriptSetup.from_json(setup))
-        link.send(m.Initialized())
-        link.treat_sigterm_as_notice()
-    _job = Job(seed, link)
+    _job = Job(seed, join())
     return _job
 
 
@@ -206,18 +181,6 @@ def script_succeeded() -> None:
             steps.close()
         _job._loop.check_left_cleanly()
         _job._loop.duties.script_succeeded()
-
-
-def script_failed(error: BaseException) -> None:
-    if not (_job and _job._link):
-        return
-    if isinstance(error, ElasticError):
-        _job._link.send(m.Refused(reason=str(error)))
-    else:
-        broken = _job._loop.duties.membership.broken_generation() if _job._loop else None
-        if broken is None and isinstance(error, PeerLost):  # It surfaced only after the regroup.
-            broken = 0
-        _job._link.send(m.Failing(traceback="".join(traceback.format_exception(error)), broken=broken))
 
 
 def _claim_device(link: Link | None) -> torch.device:
@@ -233,7 +196,7 @@ def _claim_device(link: Link | None) -> torch.device:
     return device
 
 
-def _whole_number(name: str, value: Any, least: int = 1) -> int:
+def whole_number(name: str, value: Any, least: int = 1) -> int:
     if not hasattr(value, "__index__") or operator.index(value) < least:
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return operator.index(value)

@@ -4,42 +4,78 @@ from __future__ import annotations
 
 import os
 import signal
-import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable
 
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.spec import SIGTERM_GRACE, ScriptSetup
+from elastic_agent.protocol.errors import ElasticError, PeerLost
+from elastic_agent.protocol.spec import SETUP_VARIABLE, SIGTERM_GRACE, ScriptSetup
+from elastic_agent.training import metrics, resumable
+from elastic_agent.training.connection import Connection
 from elastic_agent.training.formation import Formation
 from elastic_agent.training.group import Group
 
 _PROGRESS_PERIOD = 0.2
+# After a loss NCCL must leave the process alive, and must not poll a store that is gone.
+_NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_PROPAGATE_ERROR": "0",
+    # All connections are made at the start, on a thread that can be left behind.
+    "NCCL_RUNTIME_CONNECT": "0",
+}
+
+current: Link | None = None
+
+
+def join() -> Link | None:
+    """Tell the driver that this script regroups in its own process. None if there is no driver."""
+    global current
+    # Taken out of the environment so that the script's own subprocesses do not join the job.
+    if setup := os.environ.pop(SETUP_VARIABLE, None):
+        os.environ.update(_NCCL_SETTINGS)
+        resumable.make_current(None)
+        current = Link(ScriptSetup.from_json(setup))
+        current.send(m.Initialized())
+        current.treat_sigterm_as_notice()
+        metrics.send_through(current.send)
+    return current
 
 
 class Link:
-    """Orders arrive on a thread of their own, so that they can end a wait of the training thread."""
-
     def __init__(self, setup: ScriptSetup) -> None:
         self.setup = setup
         self.save_order: m.Save | None = None
         self.progress: m.Progress | None = None
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.connect(setup.socket)
-        self._sending = threading.Lock()
-        self._changed = threading.Condition()
+        # The generation whose group the user's own collectives would find abandoned.
+        self.broken_generation: Callable[[], int | None] = lambda: None
+        self._connection = Connection(setup.socket)
+        self._changed = self._connection.changed
         self._formations: dict[int, Formation] = {}
         self._current: Formation | None = None
         self._planned: Formation | None = None
         self._departure = 0
         self._may_proceed = False
         self._stores_asked = self._stores_done = 0
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._connection.listen(self._obey)
         threading.Thread(target=self._report_progress, daemon=True).start()
 
     def send(self, message: m.Message) -> None:
-        with self._sending:
-            self._socket.sendall(message.encode())
+        if isinstance(message, m.ShardSaved | m.Ended):
+            metrics.flush()
+        self._connection.send(message)
+
+    def report_failure(self, error: BaseException) -> None:
+        if isinstance(error, ElasticError):
+            self.send(m.Refused(reason=str(error)))
+            return
+        broken = self.broken_generation()
+        if broken is None and isinstance(error, PeerLost):  # It surfaced only after the regroup.
+            broken = 0
+        self.send(m.Failing(traceback="".join(traceback.format_exception(error)), broken=broken))
 
     def treat_sigterm_as_notice(self) -> None:
         """Kubernetes and Slurm signal first and kill later. A handler of the script's own is left in place."""
@@ -91,16 +127,6 @@ class Link:
             while not done() and not group.abandoned:
                 self._changed.wait(0.1)
             return done()
-
-    def _listen(self) -> None:
-        try:
-            for line in self._socket.makefile("rb"):
-                with self._changed:
-                    self._obey(m.decode(line))
-                    self._changed.notify_all()
-        finally:
-            # Without its worker this process is no part of the job, and must not act as one.
-            os.kill(os.getpid(), signal.SIGKILL)
 
     def _obey(self, order: m.Message) -> None:
         match order:

@@ -37,12 +37,18 @@ class _Fetcher(Dataset[Any]):
         return self._collate([self._dataset[index] for index in ticket.indices])
 
 
+def epoch_order(plan: BatchPlan, epoch: int) -> torch.Tensor | None:
+    """The sample at each position, or None for index order."""
+    generator = torch.Generator().manual_seed(seeds.derive(plan.seed, "epoch", epoch))
+    return torch.randperm(plan.samples, generator=generator, device="cpu") if plan.shuffle else None
+
+
 class _Tickets(Sampler[_Ticket]):
     """One rank's micro-batches from a given step on."""
 
     def __init__(self, plan: BatchPlan, total: int) -> None:
         self._plan, self._total = plan, total
-        self._order: tuple[int, torch.Tensor] | None = None
+        self._order: tuple[int, torch.Tensor | None] | None = None
         self.start = (total, 0, 1)  # Step, rank and world size.
 
     def __iter__(self) -> Iterator[_Ticket]:
@@ -54,12 +60,10 @@ class _Tickets(Sampler[_Ticket]):
                 yield _Ticket(seed, self._indices(step // self._plan.steps_per_epoch, micro_batches[number]))
 
     def _indices(self, epoch: int, positions: range) -> list[int]:
-        if not self._plan.shuffle:
-            return list(positions)
         if self._order is None or self._order[0] != epoch:
-            generator = torch.Generator().manual_seed(seeds.derive(self._plan.seed, "epoch", epoch))
-            self._order = epoch, torch.randperm(self._plan.samples, generator=generator, device="cpu")
-        return self._order[1][positions.start : positions.stop].tolist()
+            self._order = epoch, epoch_order(self._plan, epoch)
+        order = self._order[1]
+        return list(positions) if order is None else order[positions.start : positions.stop].tolist()
 
 
 class Loader:

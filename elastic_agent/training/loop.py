@@ -11,7 +11,7 @@ import torch
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import seeds
+from elastic_agent.training import metrics, seeds
 from elastic_agent.training.buffers import Buffers
 from elastic_agent.training.duties import Duties
 from elastic_agent.training.loading import Loader
@@ -47,7 +47,7 @@ class Loop:
         )
         tracked.check_covers(self._parts.replicas.parameters)
         self._step: Step | None = None
-        self.metrics: dict[str, float | None] = {}
+        self._metrics: dict[str, float | None] = {}
         self.stop_wanted = False
         self.begun = False
         self.over = False
@@ -76,6 +76,10 @@ class Loop:
         self.duties.end(stored)
         parts.membership.publish()
         self._seed("end")
+
+    def log(self, values: dict[str, float | None]) -> None:
+        self._metrics |= values
+        metrics.add(self._tracked.step + (self._step is not None), values)
 
     def check_left_cleanly(self) -> None:
         self._refuse_unfinished_step()
@@ -174,7 +178,7 @@ class Loop:
             raise UsageError(UNFINISHED)
 
     def _report(self) -> None:
-        self.duties.report(m.Progress(step=self._tracked.step, started=self._step is not None, metrics=self.metrics))
+        self.duties.report(m.Progress(step=self._tracked.step, started=self._step is not None, metrics=self._metrics))
 
     def _seed(self, *position: int | str) -> None:
         seeds.seed_all(seeds.derive(self._parts.plan.seed, *position), self._device)

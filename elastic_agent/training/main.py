@@ -10,7 +10,7 @@ import traceback
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
 from elastic_agent.protocol.errors import ElasticError, UsageError
-from elastic_agent.training import job
+from elastic_agent.training import job, link
 
 
 def run(script: str, args: list[str]) -> int:
@@ -31,7 +31,8 @@ def run(script: str, args: list[str]) -> int:
         errors.record_exception(error)
         if isinstance(error, UsageError) or not isinstance(error, ElasticError):
             traceback.print_exception(error)
-        job.script_failed(error)
+        if link.current:
+            link.current.report_failure(error)
         return 1
     return 0
 

@@ -45,10 +45,6 @@ class Membership(ABC):
         """The generation that this rank is ready to move to, or 0."""
         return 0
 
-    def broken_generation(self) -> int | None:
-        """The generation whose group the user's own collectives would find abandoned."""
-        return None
-
     def agree(self, ballot: torch.Tensor) -> torch.Tensor | None:
         """End a unit with the sum of all ranks' float64 ballots. None if it must be done again."""
         try:
@@ -103,6 +99,7 @@ class ElasticMembership(Membership):
         self._source: Literal["kept", "peer", "checkpoint", "set-up"] = "peer"
         self._formation: Formation | None = None
         self._published: tuple[int, Group] | None = None
+        link.broken_generation = self._broken_generation
 
     @property
     def generation(self) -> int:
@@ -123,7 +120,7 @@ class ElasticMembership(Membership):
         super().publish()
         self._published = self.generation, self.group
 
-    def broken_generation(self) -> int | None:
+    def _broken_generation(self) -> int | None:
         return self._published[0] if self._published and self._published[1].abandoned else None
 
     def _show(self, world_size: int) -> None:

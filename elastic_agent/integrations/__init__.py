@@ -1,0 +1,1 @@
+"""Adapters for other frameworks. Each is imported only when the script imports its framework."""

@@ -1,0 +1,62 @@
+"""Installs a framework's adapter at the moment when the script has imported that framework."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+# Each adapter has a function `adapt(module)`, which is called once with the framework's module.
+ADAPTERS = {
+    "lightning.pytorch": "elastic_agent.integrations.lightning",
+    "pytorch_lightning": "elastic_agent.integrations.lightning",
+    "transformers.trainer": "elastic_agent.integrations.huggingface",
+    "accelerate": "elastic_agent.integrations.accelerate",
+}
+
+adapted: set[str] = set()
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self._finding: set[str] = set()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if name not in ADAPTERS or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            spec = find_spec(name)
+        finally:
+            self._finding.remove(name)
+        if spec and spec.loader:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_adapt(module: ModuleType) -> None:
+                execute(module)
+                _adapt(name)
+
+            loader.exec_module = execute_and_adapt
+        return spec
+
+
+_finder = _Finder()
+
+
+def install() -> None:
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    for name in ADAPTERS:
+        if name in sys.modules:
+            _adapt(name)
+
+
+def _adapt(name: str) -> None:
+    if name in ADAPTERS and name not in adapted:
+        adapted.add(name)
+        importlib.import_module(ADAPTERS[name]).adapt(sys.modules[name])

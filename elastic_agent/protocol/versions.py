@@ -1,0 +1,48 @@
+"""The description of synced folders at one moment. See docs/checkpoints.md."""
+
+from __future__ import annotations
+
+from elastic_agent.protocol.frozen import Frozen, Stored
+
+# Stands for the folder in which a framework's adapter saves. No path is empty.
+SAVES = ""
+
+
+class SyncedFile(Frozen):
+    """A symbolic link has `link` and no `key`."""
+
+    key: str = ""
+    sha256: str = ""
+    link: str | None = None
+    size: int = 0
+    mtime_ns: int = 0
+
+
+Files = dict[str, SyncedFile]
+
+
+class Changes(Frozen):
+    """What one node did to one folder. `removed` names files and whole subfolders."""
+
+    written: Files = {}  # noqa: RUF012 (pydantic copies defaults)
+    removed: tuple[str, ...] = ()
+
+
+class Version(Stored):
+    """`folders` goes by each folder's path as the user gave it. `step` is known only if an adapter saved."""
+
+    run: int
+    number: int
+    step: int | None = None
+    folders: dict[str, Files] = {}  # noqa: RUF012 (pydantic copies defaults)
+    sha256: str = ""
+
+
+def applied(files: Files, changes: list[Changes]) -> Files:
+    """A write wins over a removal, and an earlier node's write over a later one's."""
+    removed = {path for each in changes for path in each.removed}
+    inside = tuple(f"{path}/" for path in removed)
+    result = {path: file for path, file in files.items() if path not in removed and not path.startswith(inside)}
+    for each in reversed(changes):
+        result |= each.written
+    return result

@@ -1,0 +1,1 @@
+"""Folders that a script saves in, kept in storage as consistent versions."""

@@ -1,0 +1,64 @@
+"""The numbers that a script logs, on their way to the driver."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import SupportsFloat
+
+import torch
+
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import UsageError
+
+_PERIOD = 0.2
+
+_rows: list[m.Row] = []
+_lock = threading.RLock()
+_send: Callable[[m.Message], None] | None = None
+
+
+def as_numbers(metrics: Mapping[str, SupportsFloat], caller: str) -> dict[str, float | None]:
+    numbers: dict[str, float | None] = {}
+    for name, value in metrics.items():
+        try:
+            number = float(value.detach() if isinstance(value, torch.Tensor) else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise UsageError(f"{caller} takes single numbers, and {name!r} is not one.") from None
+        numbers[name] = number if math.isfinite(number) else None
+    return numbers
+
+
+def add(step: int, values: dict[str, float | None], total: int | None = None) -> None:
+    """`step` counts finished steps. With no values it only shows progress. Without a driver it does nothing."""
+    with _lock:
+        if _send:
+            if _rows and not _rows[-1].values:
+                _rows.pop()
+            _rows.append(m.Row(step=step, values=values, total=total))
+
+
+def flush() -> None:
+    """Due before each save: steps that it covers will not be logged again."""
+    with _lock:
+        if _send and _rows:
+            _send(m.Logged(rows=tuple(_rows)))
+            _rows.clear()
+
+
+def send_through(send: Callable[[m.Message], None]) -> None:
+    """On a timer, so that short steps cost no message each."""
+    global _send
+
+    def keep_flushing() -> None:
+        while True:
+            time.sleep(_PERIOD)
+            flush()
+
+    with _lock:
+        flush()
+        if _send is None:
+            threading.Thread(target=keep_flushing, daemon=True).start()
+        _send = send
