@@ -23,10 +23,12 @@ def init(seed: int = 0) -> Job:
 def exact(global_batch: int, seed: int = 0) -> None:
     """Have Lightning, Trainer or Accelerate take the same samples in each step at any world size."""
     from elastic_agent.integrations import batches, hooks
+    from elastic_agent.training import seeds
     from elastic_agent.training.job import whole_number
 
     batches.wanted = batches.Exact(whole_number("global_batch", global_batch), whole_number("seed", seed, least=0))
     hooks.install()
+    seeds.seed_unless_seeded(seeds.derive(seed, "set-up"))
 
 
 def log(step: int, **values: SupportsFloat) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 ADAPTERS = {
     "lightning.pytorch": "elastic_agent.integrations.lightning",
     "pytorch_lightning": "elastic_agent.integrations.lightning",
+    "lightning_fabric": "elastic_agent.integrations.lightning",
     "transformers.trainer": "elastic_agent.integrations.huggingface",
     "accelerate": "elastic_agent.integrations.accelerate",
 }

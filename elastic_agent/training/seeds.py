@@ -21,6 +21,12 @@ def seed_host(seed: int) -> None:
         numpy.random.seed(seed % 2**32)
 
 
+def seed_unless_seeded(seed: int) -> None:
+    """A script's own seed stands. torch starts with a random one of 64 bits, and people choose far smaller ones."""
+    if torch.initial_seed() >= 2**32:
+        seed_host(seed)
+
+
 def seed_all(seed: int, device: torch.device) -> None:
     seed_host(seed)
     if device.type == "cuda":
