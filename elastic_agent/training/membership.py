@@ -28,6 +28,15 @@ from elastic_agent.training.tracked import Tracked
 _NO_STATE = -1
 
 
+def launched_group() -> Group:
+    """The processes that torchrun started together, or this one alone."""
+    if not dist.is_torchelastic_launched():
+        return Group(dist.HashStore(), 0, 1, "127.0.0.1")
+    store, rank, size = next(dist.rendezvous("env://"))
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return Group(dist.PrefixStore(f"elastic_agent/{attempt}", store), rank, size, None)
+
+
 class Membership(ABC):
     group: Group
     rank: int
@@ -72,13 +81,9 @@ class FixedMembership(Membership):
         self._tracked = tracked
 
     def admit(self, generation: int = 0) -> None:
-        if not dist.is_torchelastic_launched():
-            self.group = Group(dist.HashStore(), 0, 1, "127.0.0.1")
-        else:
-            store, rank, size = next(dist.rendezvous("env://"))
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            self.group = Group(dist.PrefixStore(f"elastic_agent/{attempt}", store), rank, size, None)
-            if rank == 0:
+        self.group = launched_group()
+        if dist.is_torchelastic_launched():
+            if self.group.rank() == 0:
                 transfer.send_state(self.group, [0], self._tracked.capture())
             else:
                 self._tracked.load(transfer.receive_state(self.group, [0]))

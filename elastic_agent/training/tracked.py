@@ -33,7 +33,7 @@ class Memory:
 
 
 class Tracked:
-    def __init__(self, objects: dict[str, Any], plan: BatchPlan, device: torch.device) -> None:
+    def __init__(self, objects: dict[str, Any], plan: BatchPlan | None, device: torch.device) -> None:
         self._objects, self._plan, self._device = objects, plan, device
         self.step = 0
         self.stopped = False
@@ -49,7 +49,7 @@ class Tracked:
             "stopped": self.stopped,
             "finished": self.finished,
             "next_call": self.next_call,
-            "plan": self._plan.model_dump(),
+            "plan": self._plan.model_dump() if self._plan else None,
             "optimizers": self._optimizer_kinds(),
             # state_dict() leaves these out, yet a script may change them as it goes.
             "frozen": [name for name, parameter in self._parameters() if not parameter.requires_grad],
@@ -60,7 +60,9 @@ class Tracked:
     def load(self, flat: FlatState) -> None:
         states = tree.join(flat.layout, self._placed(flat))
         own = states.pop(OWN_KEY)
-        if difference := self._plan.difference(BatchPlan.model_validate(own["plan"])):
+        if (self._plan is None) != (own["plan"] is None):
+            raise _misfit("one of the two uses job.steps() and the other hvd.elastic.run")
+        if self._plan and (difference := self._plan.difference(BatchPlan.model_validate(own["plan"]))):
             raise _misfit(f"{difference} as when it was saved")
         if set(states) != set(self._objects):
             raise _misfit(f"it holds {sorted(states)}, but the script tracks {sorted(self._objects)}")
