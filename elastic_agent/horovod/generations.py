@@ -1,0 +1,138 @@
+"""An elastic function's dealings with the driver.
+
+In each generation the workers compare their last commits, and all take the newest. Any commit will do, since it
+holds the records of every worker that had a part in it. So a commit needs no agreement.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from elastic_agent.checkpoint import tree
+from elastic_agent.checkpoint.shards import Snapshot, take_snapshot
+from elastic_agent.horovod import objects, world
+from elastic_agent.horovod.ledger import Commit, Ledger
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import PeerLost, UsageError
+from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.training.group import Group
+from elastic_agent.training.link import Link
+from elastic_agent.training.saver import Saver
+
+_NO_STATE = -1
+
+
+class HostsUpdatedInterrupt(Exception):
+    """The workers change as planned, and the state has been committed."""
+
+
+class Generations:
+    def __init__(self, ledger: Ledger, link: Link) -> None:
+        self._ledger, self._link, self._saver = ledger, link, Saver(link)
+        self._number = self._agreed = 0
+        self._holding = False
+        self._source: Literal["kept", "peer", "checkpoint", "set-up"] = "peer"
+        self._set_up_for: tuple[int, int] | None = world.rank(), world.size()
+        self._group: Group | None = None
+        link.broken_generation = lambda: self._number if self.broken else None
+        link.send(m.Ready())
+
+    @property
+    def broken(self) -> bool:
+        return self._group is not None and self._group.abandoned
+
+    def enter(self) -> bool:
+        """Move to the next generation with the newest commit. False if every worker is just as it was set up."""
+        ledger, link = self._ledger, self._link
+        link.adopt(self._agreed)
+        self._agreed = 0
+        formation = link.formation()
+        link.send(m.Arrived(generation=formation.number))
+        self._number, self._group = formation.number, formation.everyone
+        group = formation.everyone
+        while True:
+            moved = self._set_up_for != (group.rank(), group.size())
+            rows = group.table([ledger.last.step if self._holding else _NO_STATE, world.local_rank(), moved])
+            steps, local_ranks, moves = map(list, zip(*rows, strict=True))
+            link.retire_before(formation)
+            if max(steps) != _NO_STATE:
+                break
+            if group.rank() == 0:
+                self._begin_job()
+        world.move_to(group, local_ranks)
+        ledger.load(objects.share_state(ledger.last.state, steps.index(max(steps))))
+        ledger.step, self._holding, self._set_up_for = ledger.last.step, True, None
+        link.send(m.Entered(generation=formation.number, step=ledger.step, source=self._source))
+        self._source = "kept"
+        return any(moves)
+
+    def vote(self, committed: bool) -> None:
+        """Agree on a checkpoint or a new generation. Raises HostsUpdatedInterrupt if the function must start again."""
+        ledger, order = self._ledger, self._saver.open_order()
+        self._link.progress = m.Progress(step=ledger.step)
+        ballot = self._link.prepared(), order.request if order else 0, bool(order and order.halt)
+        ballots = world.meet("state.commit()" if committed else "state.check_host_updates()", *ballot)
+        generation, request, halt = (votes[0] if len(set(votes)) == 1 else 0 for votes in zip(*ballots, strict=True))
+        halting = request and halt
+        if not committed and (generation or halting):
+            ledger.commit()
+            committed = True
+        if request:
+            if not committed:  # A periodic checkpoint must not move the point that restore() goes back to.
+                ledger.merge()
+            snapshot = self._snapshot(ledger.last if committed else ledger.copy())
+            self._saver.save_in_background(self._checkpoint(final=False), request, snapshot)
+        if halting:
+            world.group().wait_until_abandoned()
+            raise HostsUpdatedInterrupt
+        if generation:
+            self._agreed = generation
+            raise HostsUpdatedInterrupt
+
+    def store_final(self, returned: tuple[Any] | None) -> None:
+        """The function is over. Unless its value is stored too, a resume must run it again from the last commit."""
+        ledger = self._ledger
+        storable = returned is not None and _can_store(returned)
+        if world.meet("the end of the hvd.elastic.run function", storable)[0][0]:
+            ledger.merge()
+            ledger.returned = returned if storable else None
+            final = ledger.copy()
+        else:
+            final = ledger.last
+            if world.rank() == 0:
+                text = (
+                    "The elastic function gave no value that can be stored, so the final checkpoint is its last commit."
+                )
+                self._link.send(m.Remark(text=text))
+        self.end(self._saver.save_final(self._checkpoint(final=True), self._snapshot(final)))
+
+    def end(self, saved: m.ShardSaved | None) -> None:
+        group, step = world.group(), self._ledger.step
+        self._link.send(m.Progress(step=step))
+        self._link.send(m.Ended(generation=self._number, world_size=group.size(), step=step, saved=saved))
+        if not self._link.wait_to_proceed(group):
+            raise PeerLost("A worker was lost before the final checkpoint was complete.")
+
+    def _begin_job(self) -> None:
+        if state := self._saver.read_newest():
+            self._ledger.load(state)
+            self._set_up_for = None
+        else:
+            self._ledger.last = self._ledger.copy()
+        self._holding, self._source = True, "checkpoint" if state else "set-up"
+
+    def _snapshot(self, commit: Commit) -> Snapshot:
+        return take_snapshot(self._ledger.as_on_rank_0(commit.state), world.rank(), world.size())
+
+    def _checkpoint(self, final: bool) -> CheckpointId:
+        return CheckpointId(
+            run=self._link.setup.run.number, generation=self._number, step=self._ledger.step, final=final
+        )
+
+
+def _can_store(value: object) -> bool:
+    try:
+        tree.split(value)
+    except UsageError:
+        return False
+    return True
