@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError, MissingKey
-from elastic_agent.protocol.manifest import CheckpointId, Manifest, Shard
-from elastic_agent.storage import Storage
+from elastic_agent.protocol.manifest import KEPT, CheckpointId, Manifest, Shard
+from elastic_agent.storage import Storage, file_checksum
 
 T = TypeVar("T")
 
 MANIFEST = "manifest.json"
-KEPT = 3
 
 
 def key_of(checkpoint: CheckpointId, file: str) -> str:
@@ -25,18 +22,13 @@ def key_of(checkpoint: CheckpointId, file: str) -> str:
 
 def commit(storage: Storage, manifest: Manifest) -> None:
     """Make the checkpoint visible. Its shards must be stored already."""
-    sealed = manifest.model_copy(update={"sha256": _checksum(manifest.to_json())})
-    storage.put(key_of(manifest.checkpoint, MANIFEST), sealed.to_json(), replace=False)
+    storage.put(key_of(manifest.checkpoint, MANIFEST), manifest.seal(), replace=False)
 
 
 def read_manifest(storage: Storage, checkpoint: CheckpointId) -> Manifest:
     try:
-        data = storage.get(key_of(checkpoint, MANIFEST))
-        # Before the format is looked at, so that a flipped digit is not taken for a newer release.
-        if json.loads(data)["sha256"] != _checksum(data):
-            raise DamagedCheckpoint("its manifest fails its checksum")
-        return Manifest.from_json(data)
-    except (MissingKey, ValueError, KeyError, TypeError) as error:
+        return Manifest.unseal(storage.get(key_of(checkpoint, MANIFEST)))
+    except MissingKey as error:
         raise DamagedCheckpoint("its manifest is unreadable") from error
 
 
@@ -71,11 +63,6 @@ def fetch_shard(storage: Storage, checkpoint: CheckpointId, shard: Shard, path: 
         raise DamagedCheckpoint(f"shard {shard.file} fails its checksum")
 
 
-def file_checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def prune(storage: Storage) -> None:
     """Remove all but the newest few checkpoints, and older attempts that never got a manifest."""
     attempts = _attempts(storage)
@@ -97,9 +84,3 @@ def _attempts(storage: Storage) -> dict[CheckpointId, list[str]]:
 def _committed(attempts: dict[CheckpointId, list[str]]) -> list[CheckpointId]:
     whole = [checkpoint for checkpoint, keys in attempts.items() if key_of(checkpoint, MANIFEST) in keys]
     return sorted(whole, key=lambda checkpoint: checkpoint.order, reverse=True)
-
-
-def _checksum(manifest: bytes) -> str:
-    # Taken over the stored fields, so that it still holds when a later release adds some.
-    fields = json.loads(manifest) | {"sha256": ""}
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

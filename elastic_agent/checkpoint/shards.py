@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
-from elastic_agent.checkpoint.catalog import file_checksum, key_of
+from elastic_agent.checkpoint.catalog import key_of
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.protocol.errors import StorageError
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Piece, Shard
-from elastic_agent.storage import Storage
+from elastic_agent.storage import Storage, file_checksum
 
 
 @dataclass(frozen=True)

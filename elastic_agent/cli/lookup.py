@@ -46,7 +46,7 @@ class FoundJob:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             self._fetch(folder, checkpoint)
-            if checkpoint:
+            if checkpoint and (folder / catalog.MANIFEST).exists():
                 from elastic_agent.checkpoint.dcp_index import write_index  # Imports torch, which is slow.
 
                 write_index(Manifest.from_json((folder / catalog.MANIFEST).read_bytes()), folder)

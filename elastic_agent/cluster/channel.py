@@ -19,6 +19,7 @@ class Invitation(Frozen):
     host: str
     port: int
     secret: str
+    threads: int
 
 
 class Channel:
@@ -34,11 +35,10 @@ class Channel:
     def close(self) -> None:
         self._server.close()
 
-    def invite(self, worker: int) -> Invitation:
+    def invite(self, worker: int, threads: int) -> Invitation:
         self._invited.add(worker)
-        return Invitation(
-            worker=worker, host=self._host, port=self._server.sockets[0].getsockname()[1], secret=self._secret
-        )
+        port = self._server.sockets[0].getsockname()[1]
+        return Invitation(worker=worker, host=self._host, port=port, secret=self._secret, threads=threads)
 
     def send(self, workers: Iterable[int], message: m.Message) -> None:
         data = message.encode()

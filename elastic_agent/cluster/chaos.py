@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import random
 import threading
 import time
@@ -72,10 +73,13 @@ class Weather:
         threading.Thread(target=take_at_the_deadline, daemon=True).start()
 
     def _wait_for_step_beyond(self, step: int, status: Callable[[], JobStatus]) -> int | None:
-        """A job that got no further between faults would never end."""
+        """A job that got no further between faults would never end. One that counts no steps must have saved."""
+        began = time.monotonic()
         while not self._over.wait(0.2):
             with contextlib.suppress(ElasticError):  # Following the job reports a lost cluster.
                 now = status()
-                if now.state == "running" and step < now.step < (now.total_steps or 0):
+                age = math.inf if now.checkpoint_age is None else now.checkpoint_age
+                saved = not now.step and age < time.monotonic() - began
+                if now.state == "running" and (saved or step < now.step < (now.total_steps or math.inf)):
                     return now.step
         return None

@@ -26,9 +26,8 @@ from ray.job_submission import JobDetails, JobSubmissionClient
 from elastic_agent.cluster import bundle
 from elastic_agent.cluster.environment import SUBMISSION_VARIABLE
 from elastic_agent.cluster.relay_terms import ARCHIVE_PREFIX, NAME_KEY, REFUSAL_KEY, STATUS_KEY, TASK_KEY
-from elastic_agent.control.ending import CANCEL_DEADLINE
 from elastic_agent.protocol.errors import ElasticError
-from elastic_agent.protocol.spec import Submission
+from elastic_agent.protocol.spec import CANCEL_DEADLINE, Submission
 from elastic_agent.protocol.status import JobStatus, LogEntry
 
 _POLL = 0.2

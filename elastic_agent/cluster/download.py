@@ -1,15 +1,20 @@
-"""Copies a job's output files, or its newest checkpoint, out of storage."""
+"""Copies a job's output and synced files, or its newest checkpoint, out of storage."""
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from elastic_agent.checkpoint import catalog
 from elastic_agent.cluster import record
-from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError
 from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.versions import SAVES, Files, download_name
 from elastic_agent.storage import Storage
+from elastic_agent.sync import catalog as versions
+from elastic_agent.sync import transfer
 
 
 def fetch(storage: Storage, folder: Path, checkpoint: bool, warn: Callable[[str], None]) -> None:
@@ -25,13 +30,47 @@ def fetch(storage: Storage, folder: Path, checkpoint: bool, warn: Callable[[str]
         return True
 
     if checkpoint:
-        if not catalog.read_newest(storage, copy_checkpoint, warn):
+        if not (catalog.read_newest(storage, copy_checkpoint, warn) or _fetch_synced(storage, folder, True, warn)):
             raise ElasticError(f"There is no checkpoint in {storage.url} yet.")
         return
-    if not (outputs := record.read_outputs(storage)):
-        raise ElasticError("The job has stored no file from job.output_dir. For its checkpoint, add --checkpoint.")
+    synced, outputs = _fetch_synced(storage, folder, False, warn), record.read_outputs(storage)
+    if not (synced or outputs):
+        raise ElasticError(
+            "The job has stored no file from job.output_dir or --sync. For its checkpoint, add --checkpoint."
+        )
     for path, key in outputs.items():
         storage.download(key, _inside(folder, path))
+
+
+def _fetch_synced(storage: Storage, folder: Path, checkpoint: bool, warn: Callable[[str], None]) -> bool:
+    """The checkpoint is an adapter's save, or else the --sync folder."""
+    found, damage = versions.read(storage)
+    for text in damage:
+        warn(f"Skipped the stored version {text}.")
+    for version in found:
+        saves = SAVES if version.folders.get(SAVES) else version.sync
+        names = [name for name in version.folders if (name == saves if checkpoint else name != SAVES)]
+        try:
+            for name in names:
+                root = _inside(folder, download_name(name))
+                transfer.download(storage, _without_outward_links(version.folders[name]), root)
+            return any(version.folders[name] for name in names)
+        except DamagedCheckpoint as error:
+            warn(f"Skipped a stored version: {error}.")
+            damage.append(str(error))
+            shutil.rmtree(folder)
+            folder.mkdir()
+    if damage:
+        raise ElasticError(f"Every version of the job's files in {storage.url} is damaged ({'; '.join(damage)}).")
+    return False
+
+
+def _without_outward_links(files: Files) -> Files:
+    """A link to a file becomes a copy of it. Any other would mean something else on this machine."""
+    targets = {
+        path: os.path.normpath(Path(path).parent / file.link) if file.link else path for path, file in files.items()
+    }
+    return {path: files[target] for path, target in targets.items() if target in files and not files[target].link}
 
 
 def _inside(folder: Path, path: str) -> Path:

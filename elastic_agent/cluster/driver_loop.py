@@ -7,6 +7,7 @@ import contextlib
 import time
 import traceback
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any, Protocol
 
 from autoscaler.demand import Demand
@@ -17,11 +18,11 @@ from elastic_agent.cluster.journal import Journal
 from elastic_agent.control import actions, events, machine, placement, view
 from elastic_agent.control.state import State
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.errors import StorageError
-from elastic_agent.protocol.manifest import Manifest
+from elastic_agent.protocol.errors import ElasticError, StorageError
 from elastic_agent.protocol.spec import Run
 from elastic_agent.protocol.status import DriverStatus, JobStatus
 from elastic_agent.storage import run_storage
+from elastic_agent.sync import catalog as versions
 
 _TICK = 0.05
 _NODE_POLL = 0.5
@@ -46,10 +47,10 @@ class DriverLoop:
     def __init__(self, run: Run, pool: Pool, host: str, identity: DriverStatus) -> None:
         self._run, self._pool, self._identity = run, pool, identity
         self._storage = run_storage(run)
-        self._state = State(run.spec)
+        self._state = State(run.spec, run.number)
         self._channel = Channel(host, self._handle)
         self.journal = Journal(self._storage, run)
-        self._manifests: asyncio.Queue[Manifest] = asyncio.Queue()
+        self._commits: asyncio.Queue[actions.Commit | actions.CommitVersion] = asyncio.Queue()
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopping: set[asyncio.Task[None]] = set()
         self._decided = asyncio.Event()
@@ -76,8 +77,8 @@ class DriverLoop:
     def cancel(self) -> None:
         self._handle(events.CancelRequested())
 
-    def scale(self, fewest: int, most: int) -> None:
-        self._handle(events.ScaleRequested(fewest, most))
+    def scale(self, fewest: int, most: int, sizes: tuple[int, ...] = ()) -> None:
+        self._handle(events.ScaleRequested(fewest, most, sizes))
 
     def status(self) -> JobStatus:
         """Shows the job as ended only once its workers are gone and its record is stored."""
@@ -97,6 +98,8 @@ class DriverLoop:
                     self.journal.add("output", line, worker.id, worker.script.rank, worker.script.generation)
             elif isinstance(event.message, m.FilesStored):
                 self.journal.add_outputs(event.message.keys)
+            elif isinstance(event.message, m.Returned):
+                self.journal.returned = event.message.sha256
         try:
             for action in machine.decide(self._state, event, time.monotonic()):
                 self._act(action)
@@ -108,7 +111,7 @@ class DriverLoop:
     def _act(self, action: actions.Action) -> None:
         match action:
             case actions.StartWorker():
-                self._spawn(self._run_worker(action, self._channel.invite(action.worker)))
+                self._spawn(self._run_worker(action, self._channel.invite(action.worker, max(1, int(action.cpus)))))
             case actions.ReleaseWorker():
                 self._channel.drop(action.worker)
                 stopping = self._spawn(self._pool.stop_worker(action.worker))
@@ -116,8 +119,10 @@ class DriverLoop:
                 stopping.add_done_callback(self._stopping.discard)
             case actions.Send():
                 self._channel.send(action.workers, action.message)
-            case actions.Commit():
-                self._manifests.put_nowait(action.manifest)
+            case actions.Commit() | actions.CommitVersion():
+                self._commits.put_nowait(action)
+            case actions.Report():
+                self.journal.add_rows(action.rows)
             case actions.Record():
                 self.journal.add(action.topic, action.text, generation=self._state.generations.number)
 
@@ -135,10 +140,8 @@ class DriverLoop:
     def _crash(self, error: BaseException) -> None:
         """A driver that limped on could hold its workers for ever."""
         if not self._state.outcome:
-            self._state.outcome = (
-                "failed",
-                "The driver failed.\n" + "".join(traceback.format_exception(error)),
-            )
+            trace = "The driver failed.\n" + "".join(traceback.format_exception(error))
+            self._state.outcome = "failed", str(error) if isinstance(error, ElasticError) else trace
         while self._state.workers:
             self._act(actions.ReleaseWorker(self._state.workers.popitem()[0]))
         self._state.generations.roster.clear()
@@ -153,28 +156,47 @@ class DriverLoop:
             await asyncio.sleep(_TICK)
 
     async def _poll_nodes(self) -> None:
+        while not await self._try_read_versions():  # First, since no script may start without its files.
+            await asyncio.sleep(_STORAGE_RETRY)
         while True:
             self._handle(await self._pool.survey(placement.demand(self._state, time.monotonic())))
             await asyncio.sleep(_NODE_POLL)
 
+    async def _try_read_versions(self) -> bool:
+        try:
+            self._handle(events.VersionsRead(*await asyncio.to_thread(versions.read, self._storage)))
+        except StorageError as error:
+            self._handle(events.CommitFailed(f"the driver {error}"))
+            return False
+        return True
+
     async def _commit(self) -> None:
         while True:
-            manifest = await self._manifests.get()
-            while not await self._try_commit(manifest):
+            order = await self._commits.get()
+            while not await self._try_commit(order):
                 await asyncio.sleep(_STORAGE_RETRY)
 
-    async def _try_commit(self, manifest: Manifest) -> bool:
+    async def _try_commit(self, order: actions.Commit | actions.CommitVersion) -> bool:
+        storage = self._storage
+        done: events.Event
+        if isinstance(order, actions.Commit):
+            commit, prune = partial(catalog.commit, storage, order.manifest), partial(catalog.prune, storage)
+            done = events.Committed(order.manifest.checkpoint)
+        else:
+            commit = partial(versions.commit, storage, order.version)
+            prune = partial(versions.prune, storage, self._run.number, order.open_capture)
+            done = events.VersionCommitted(order)
         async with self._committing:
             try:
                 # A resume from this checkpoint will not write those files again.
                 await self.journal.store_outputs()
-                await asyncio.to_thread(catalog.commit, self._storage, manifest)
+                await asyncio.to_thread(commit)
             except StorageError as error:
                 self._handle(events.CommitFailed(f"the driver {error}"))
                 return False
-            self._handle(events.Committed(manifest.checkpoint))
+            self._handle(done)
             try:
-                await asyncio.to_thread(catalog.prune, self._storage)
+                await asyncio.to_thread(prune)
             except StorageError as error:
                 self.journal.add("warning", f"Old checkpoints stay until the next save: the driver {error}.")
             return True
@@ -218,9 +240,9 @@ class DriverLoop:
 
     def _show_progress(self) -> None:
         state = self._state
-        if state.step != self._shown_step and state.reference:
+        if state.step != self._shown_step and (state.reference or state.step):
             self._shown_step = state.step
             self.journal.add(
                 "progress",
-                m.Progress(step=state.step, metrics=state.metrics).describe(state.reference.total_steps),
+                m.Progress(step=state.step, metrics=state.metrics).describe(state.total_steps),
             )

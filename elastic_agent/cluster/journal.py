@@ -1,4 +1,4 @@
-"""What the driver keeps for people to read: the log and the index of output files."""
+"""What the driver keeps for people to read: the log, the metrics and the index of output files."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import time
 from collections import deque
 
 from elastic_agent.cluster import record
+from elastic_agent.protocol.messages import Row
 from elastic_agent.protocol.spec import Run
 from elastic_agent.protocol.status import JobStatus, LogEntry, Topic
 from elastic_agent.storage import Storage
@@ -20,7 +21,9 @@ class Journal:
     def __init__(self, storage: Storage, run: Run) -> None:
         self._storage, self._run = storage, run
         self._entries: deque[LogEntry] = deque(maxlen=_MOST_ENTRIES)
-        self._count = self._stored = 0
+        self._rows: deque[Row] = deque(maxlen=_MOST_ENTRIES)
+        self._count = self._stored = self._row_count = 0
+        self.returned: str | None = None
         self._outputs: dict[str, str] = {}
         self._stored_outputs: dict[str, str] = {}
         self._superseded: list[str] = []
@@ -50,6 +53,14 @@ class Journal:
 
     def after(self, number: int) -> list[LogEntry]:
         return list(itertools.islice(reversed(self._entries), self._count - number))[::-1]
+
+    def add_rows(self, rows: tuple[Row, ...]) -> None:
+        self._rows += rows
+        self._row_count += len(rows)
+
+    def rows_after(self, number: int) -> tuple[list[Row], int]:
+        """With the number to ask for next time."""
+        return list(itertools.islice(reversed(self._rows), self._row_count - number))[::-1], self._row_count
 
     def add_outputs(self, keys: dict[str, str]) -> None:
         self._superseded += [self._outputs[path] for path in keys if path in self._outputs]

@@ -21,7 +21,7 @@ logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logg
 
 class ScriptProcess:
     def __init__(self, command: list[str], env: dict[str, str], folder: Path) -> None:
-        entrypoint, *args = keeper.kept([sys.executable, "-u", "-m", "elastic_agent.training.main", *command])
+        entrypoint, *args = keeper.kept([sys.executable, "-u", "-m", "elastic_agent.runner", *command])
         # On the main thread it would take over SIGTERM, which is a notice here.
         self._context = (
             ThreadPoolExecutor(1)

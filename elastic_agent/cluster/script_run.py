@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import signal
 import tempfile
 import time
 from collections.abc import Callable
@@ -13,11 +14,11 @@ from typing import Protocol
 import psutil
 
 from elastic_agent.cluster.log_tail import LogTail
-from elastic_agent.cluster.outputs import OutputFolder
+from elastic_agent.cluster.outputs import OutputDuty, OutputFolder
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.errors import StorageError
-from elastic_agent.protocol.spec import SETUP_VARIABLE, Run, ScriptSetup
+from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
 from elastic_agent.storage import Storage
+from elastic_agent.sync.listing import being_written, named_like_a_log
 
 _POLL = 0.025
 # A script that has reported an exception gets this long for its own exit handlers.
@@ -40,130 +41,138 @@ Launcher = Callable[[list[str], dict[str, str], Path], Process]
 
 
 class ScriptRun:
-    def __init__(
-        self,
-        run: Run,
-        storage: Storage,
-        env: dict[str, str],
-        address: str,
-        gpu: bool,
-        send: Callable[[m.Message], None],
-    ) -> None:
-        self._run, self._storage, self._env, self._send = run, storage, env, send
-        self._address, self._gpu = address, gpu
-        self.pid: int | None = None
-        self._writer: asyncio.StreamWriter | None = None
-        self._hung_up = asyncio.Event()
-        self._failing = self._storage_failing = False
-        self._kill_at: float | None = None
-        self._held: asyncio.Queue[m.Message | None] = asyncio.Queue()
+    """The process starts as a spare, and runs the script once it is sent a Launch."""
 
-    async def run(self, launcher: Launcher) -> tuple[int, str]:
-        """The exit code, and what explains it."""
-        with tempfile.TemporaryDirectory(prefix="elastic-train-", ignore_cleanup_errors=True) as scratch:
-            outputs = Path(scratch, "outputs")
+    def __init__(
+        self, setup: ScriptSetup, storage: Storage, sync_root: Path | None, send: Callable[[m.Message], None]
+    ) -> None:
+        self._setup, self._storage, self._sync_root, self._send = setup, storage, sync_root, send
+        self.pid: int | None = None
+        self.launched_at: float | None = None
+        self.started_at: float | None = None
+        self.elastic = False
+        self._writers: list[asyncio.StreamWriter] = []  # `init()` opens a second one.
+        self._launch: m.Launch | None = None
+        self._failing = self._lost_peer = False
+        self._kill_at: float | None = None
+        self._terminate_by: float | None = None
+        self._terminated_mid_save: bool | None = None
+
+    async def run(self, launcher: Launcher, env: dict[str, str]) -> m.Exited:
+        spec = self._setup.run.spec
+        with (
+            tempfile.TemporaryDirectory(prefix="elastic-train-", ignore_cleanup_errors=True) as scratch,
             # Not in the scratch folder, whose path may be too long for a socket.
-            with tempfile.TemporaryDirectory(prefix="et-", dir="/tmp") as private:
-                setup = ScriptSetup(
-                    run=self._run,
-                    socket=f"{private}/link",
-                    address=self._address,
-                    output_dir=str(outputs),
-                    gpu=self._gpu,
-                )
-                server = await asyncio.start_unix_server(self._serve, setup.socket, limit=m.MAX_MESSAGE_BYTES)
-                env = self._env | {SETUP_VARIABLE: setup.to_json().decode()}
-                process = launcher([self._run.spec.script, *self._run.spec.args], env, Path(scratch))
-                self._tail = LogTail(process.logs)
-                storing = asyncio.create_task(self._store_outputs(OutputFolder(self._storage, outputs)))
-                try:
-                    code = await self._watch(process, storing)
-                    return code, process.traceback() or "\n".join(self._tail.last_lines)
-                finally:
-                    process.kill()
-                    storing.cancel()
-                    server.close()
-                    if self._writer:
-                        self._writer.close()
+            tempfile.TemporaryDirectory(prefix="et-", dir="/tmp") as private,
+        ):
+            setup = self._setup.model_copy(update={"socket": f"{private}/link", "output_dir": f"{scratch}/outputs"})
+            self._outputs = OutputDuty(OutputFolder(self._storage, Path(setup.output_dir)), self._send, self._tell)
+            server = await asyncio.start_unix_server(self._serve, setup.socket, limit=m.MAX_MESSAGE_BYTES)
+            command = [*["-m"] * spec.module, spec.script, *spec.args]
+            process = launcher(command, env | {SETUP_VARIABLE: setup.to_json().decode()}, Path(scratch))
+            self._tail = LogTail(process.logs)
+            storing = asyncio.create_task(self._outputs.run())
+            try:
+                code = await self._watch(process, storing)
+                detail = process.traceback() or "\n".join(self._tail.last_lines)
+                return m.Exited(code=code, detail=detail, tidy=self._ended_tidily(code))
+            finally:
+                process.kill()
+                storing.cancel()
+                server.close()
+                for writer in self._writers:
+                    writer.close()
 
     def obey(self, order: m.Message) -> None:
         if isinstance(order, m.Kill):
             self._kill_at = time.monotonic() + _EXIT_GRACE * self._failing
-        elif self._writer and not self._writer.is_closing():
-            self._writer.write(order.encode())
+        elif isinstance(order, m.Terminate):
+            self._terminate_by = time.monotonic() + order.patience
+        else:
+            if isinstance(order, m.Launch):
+                self._launch, self.launched_at = order, time.monotonic()
+            self._tell(order)
 
-    def frozen(self) -> bool:
-        """A stopped script holds up its peers exactly as a silent node does."""
+    def state(self) -> str:
+        """One of psutil's."""
         with contextlib.suppress(psutil.NoSuchProcess):
-            return self.pid is not None and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
-        return False
+            return psutil.Process(self.pid).status() if self.pid else psutil.STATUS_RUNNING
+        return psutil.STATUS_DEAD
 
     async def _watch(self, process: Process, storing: asyncio.Task[None]) -> int:
         while (code := process.exit_code()) is None:
             self.pid = self.pid or process.script_pid()
             if self._kill_at is not None and time.monotonic() >= self._kill_at:
                 await asyncio.to_thread(process.kill)
-            self._forward_output()
-            await asyncio.sleep(_POLL)
-        self.pid = None
-        if self._writer:
-            await self._hung_up.wait()
+            elif self._terminate_by is not None and self.pid and self._terminated_mid_save is None:
+                await asyncio.to_thread(self._terminate, self.pid, time.monotonic() >= self._terminate_by)
+            if self._launch:
+                self._forward_output()
+            await asyncio.sleep(_POLL if self._launch else 4 * _POLL)
+        while self._writers:  # Until its last messages have been read.
+            await asyncio.sleep(_POLL / 5)
         while self._forward_output(ended=True):
             await asyncio.sleep(0)
-        self._held.put_nowait(None)
+        self._outputs.hold(None)
         while code == 0 and self._kill_at is None and not storing.done():
             await asyncio.sleep(_POLL)
         if storing.done():
             storing.result()
         return code
 
+    def _terminate(self, pid: int, insist: bool) -> None:
+        """SIGTERM in the middle of a write would leave half a file that looks finished."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            script, writing = psutil.Process(pid), False
+            if self._sync_root:
+                script.suspend()  # Or it could open one between the look and the signal.
+                pids = [pid, *(child.pid for child in script.children(recursive=True))]
+                files = being_written(self._sync_root, pids)
+                writing = any(not (appends or named_like_a_log(path)) for path, appends in files.items())
+            if insist or not writing:
+                self._terminated_mid_save = writing
+                script.terminate()
+            script.resume()
+
+    def _ended_tidily(self, code: int) -> bool:
+        if self._failing or self._terminated_mid_save:
+            return False
+        return code >= 0 or self._lost_peer or (code == -signal.SIGTERM and self._terminated_mid_save is False)
+
+    def _tell(self, message: m.Message) -> None:
+        if self._writers and not self._writers[-1].is_closing():
+            self._writers[-1].write(message.encode())
+
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._writer = writer
+        self._writers.append(writer)
+        if self._launch and len(self._writers) == 1:
+            self._tell(self._launch)
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
             try:
                 while True:
                     self._hear(m.decode(await reader.readuntil()))
             finally:
-                self._hung_up.set()
+                self._writers.remove(writer)
 
     def _hear(self, message: m.Message) -> None:
-        # A checkpoint must not be committed before the files that were written ahead of it are stored.
-        if isinstance(message, m.ShardSaved | m.Ended | m.OutputsChanged):
-            self._held.put_nowait(message)
-            self._excuse(message)
-            return
-        if isinstance(message, m.Failing | m.Refused):
-            self._failing = True
-            self._forward_output()
+        match message:
+            # A checkpoint must not be committed before the files that were written ahead of it are stored.
+            case m.ShardSaved() | m.Ended() | m.OutputsChanged():
+                return self._outputs.hold(message)
+            case m.Warm() if self._launch:
+                return
+            case m.Started():
+                self.started_at = time.monotonic()
+            case m.Initialized():
+                self.elastic = True
+                if self._sync_root and (sync := self._setup.run.spec.sync):
+                    self._outputs.folder.include(self._sync_root, sync)
+            case m.Failing(broken=0) if not self.elastic:
+                self._lost_peer = True
+            case m.Failing() | m.Refused():
+                self._failing = True
+                self._forward_output()
         self._send(message)
-
-    async def _store_outputs(self, folder: OutputFolder) -> None:
-        while True:
-            messages = [await self._held.get()]
-            messages += [self._held.get_nowait() for _ in range(self._held.qsize())]
-            pause = 0.5
-            while True:
-                try:
-                    keys = await asyncio.to_thread(folder.store_changes)
-                    break
-                except StorageError as error:
-                    self._send(m.StorageFailed(reason=str(error)))
-                    self._storage_failing = True
-                    messages += [self._held.get_nowait() for _ in range(self._held.qsize())]
-                    for message in messages:
-                        self._excuse(message)
-                    await asyncio.sleep(pause := min(2 * pause, 30))
-            self._storage_failing = False
-            if keys:
-                self._send(m.FilesStored(keys=keys))
-            for message in messages:
-                if message is None:
-                    return
-                (self.obey if isinstance(message, m.OutputsChanged) else self._send)(message)
-
-    def _excuse(self, message: m.Message | None) -> None:
-        if self._storage_failing and isinstance(message, m.OutputsChanged) and not message.insist:
-            self.obey(message)
 
     def _forward_output(self, ended: bool = False) -> bool:
         if lines := self._tail.read(ended):

@@ -30,7 +30,7 @@ class Worker:
         signal.signal(signal.SIGTERM, self._note_sigterm)
         context = ray.get_runtime_context()
         gpus = context.get_accelerator_ids().get("GPU")
-        host = _inspect(ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None)
+        host = _inspect(context.get_node_id(), ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None)
         with contextlib.closing(NodeWatcher(context.get_node_id())) as watcher:
             host = dataclasses.replace(host, watch=lambda: self._watch(watcher))
             asyncio.run(WorkerLoop(run, env, invitation, host).run())
@@ -44,10 +44,12 @@ class Worker:
         self._terminated_at = self._terminated_at or time.time()
 
 
-def _inspect(address: str, device: str | None) -> Host:
+def _inspect(node: str, address: str, device: str | None) -> Host:
     try:
         # Imported here since the driver imports this module, and the head needs no torch.
         from elastic_agent.cluster import script_process
     except ImportError as error:
-        return Host(address, device, problem=f"cannot import torch ({error}). Install torch on every worker node.")
-    return Host(address, device, script_process.TORCH_VERSION, script_process.ScriptProcess)
+        return Host(
+            node, address, device, problem=f"cannot import torch ({error}). Install torch on every worker node."
+        )
+    return Host(node, address, device, script_process.TORCH_VERSION, script_process.ScriptProcess)

@@ -11,37 +11,54 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
 
 from autoscaler.notices import Sighting
 from elastic_agent.cluster import record
 from elastic_agent.cluster.channel import Invitation
+from elastic_agent.cluster.node_folder import node_folder
 from elastic_agent.cluster.script_run import Launcher, ScriptRun
+from elastic_agent.cluster.sync_duty import SyncDuty
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import StorageError
-from elastic_agent.protocol.spec import Run
+from elastic_agent.protocol.spec import Run, ScriptSetup
 from elastic_agent.storage import Storage, run_storage
+from elastic_agent.sync.node import NodeFolders
+
+# The next spare's imports must not slow the script's start. It waits for signs of training, or else this long.
+_SPARE_AFTER_START, _SPARE_AFTER_LAUNCH = 2.0, 30.0
 
 
 @dataclass(frozen=True)
 class Host:
+    node: str
     address: str
     device: str | None
     torch: str = ""
     launcher: Launcher | None = None
     problem: str | None = None
     watch: Callable[[], Sighting] = Sighting
+    working_dir: Path = field(default_factory=Path.cwd)
 
 
 class WorkerLoop:
     def __init__(self, run: Run, env: dict[str, str], invitation: Invitation, host: Host) -> None:
-        self._run, self._env, self._invitation, self._host = run, env, invitation, host
+        self._run, self._invitation, self._host = run, invitation, host
+        self._env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(invitation.threads)) | env
+        if "PYTHONPATH" in env:  # Ray's own value holds this package.
+            self._env["PYTHONPATH"] = os.pathsep.join(filter(None, [env["PYTHONPATH"], os.environ.get("PYTHONPATH")]))
         self._script: ScriptRun | None = None
+        self._spare: ScriptRun | None = None
+        self._children: set[asyncio.Task[None]] = set()
+        self._watching = asyncio.Lock()
 
     async def run(self) -> None:
         """Ends, and ends the script, when the connection does: that is how a worker is dropped."""
         problem = self._host.problem or await asyncio.to_thread(self._open_storage)
-        sighting = await asyncio.to_thread(self._host.watch)
+        self._sighting = await asyncio.to_thread(self._host.watch)
         reader, self._writer = await asyncio.open_connection(
             self._invitation.host, self._invitation.port, limit=m.MAX_MESSAGE_BYTES
         )
@@ -54,46 +71,95 @@ class WorkerLoop:
                 device=self._host.device,
                 free_port=self._free_port(),
                 problem=problem,
-                watch=_message_of(sighting),
+                watch=_message_of(self._sighting),
             )
         )
-        with contextlib.closing(self._writer):
-            async with asyncio.TaskGroup() as tasks:
-                children = [tasks.create_task(self._beat()), tasks.create_task(self._watch(sighting))]
+        with contextlib.closing(self._writer), node_folder(f"{self._run.id}-{self._host.node[:16]}") as shared:
+            if problem:
+                with contextlib.suppress(OSError):
+                    await reader.read()
+                return
+            self._saves_dir = shared / "saves"
+            self._folders = NodeFolders(self._storage, self._host.working_dir, self._saves_dir, self._run.spec.sync)
+            self._sync = SyncDuty(self._run, self._storage, self._folders, self._send, self._report_ending)
+            async with asyncio.TaskGroup() as self._tasks:
+                duties = self._beat(), self._watch(), self._keep_spare(), self._sync.run()
+                self._children.update(map(self._tasks.create_task, duties))
                 with contextlib.suppress(OSError, EOFError):
                     while True:
-                        order = m.decode(await reader.readuntil())
-                        if isinstance(order, m.Launch):
-                            children[2:] = [tasks.create_task(self._run_script(self._prepare(order)))]
-                        elif self._script:
-                            self._script.obey(order)
-                for child in children:
+                        self._obey(m.decode(await reader.readuntil()))
+                for child in self._children:
                     child.cancel()
 
-    def _prepare(self, order: m.Launch) -> ScriptRun:
-        env = order.env | self._env
-        if "PYTHONPATH" in env:  # Ray's own value holds this package.
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [env["PYTHONPATH"], os.environ.get("PYTHONPATH")]))
-        self._script = ScriptRun(self._run, self._storage, env, self._host.address, bool(self._host.device), self._send)
-        return self._script
+    def _obey(self, order: m.Message) -> None:
+        if isinstance(order, m.Restore | m.Capture | m.Verdict):
+            self._sync.orders.put_nowait(order)
+        elif isinstance(order, m.Launch):
+            self._script, self._spare = self._spare or self._start_process(), None
+            self._script.obey(m.Launch(env=order.env | self._env))
+        elif self._script:
+            self._script.obey(order)
 
-    async def _run_script(self, script: ScriptRun) -> None:
+    def _start_process(self) -> ScriptRun:
+        setup = ScriptSetup(
+            run=self._run,
+            address=self._host.address,
+            gpu=bool(self._host.device),
+            working_dir=str(self._host.working_dir),
+            saves_dir=str(self._saves_dir),
+        )
+        script = ScriptRun(setup, self._storage, self._folders.sync_root, self._send)
+        self._children.add(task := self._tasks.create_task(self._run_process(script)))
+        task.add_done_callback(self._children.discard)
+        return script
+
+    async def _run_process(self, script: ScriptRun) -> None:
         assert self._host.launcher
-        code, detail = await script.run(self._host.launcher)
+        exited = await script.run(self._host.launcher, self._env)
+        if script is not self._script:
+            self._spare = None
+            return
+        await self._report_sighting()  # If the whole node got SIGTERM, then exit code 0 is no success.
         self._script = None
-        self._send(m.Exited(code=code, detail=detail, free_port=self._free_port()))
+        self._send(exited.model_copy(update={"free_port": self._free_port()}))
+
+    async def _keep_spare(self) -> None:
+        while True:
+            if not self._spare and self._wants_spare():
+                self._spare = self._start_process()
+            if self._script and self._script.elastic:
+                self._sync.stop_watching()
+            await asyncio.sleep(0.5)
+
+    def _wants_spare(self) -> bool:
+        if not (script := self._script):
+            return True
+        assert script.launched_at
+        due = script.started_at + _SPARE_AFTER_START if script.started_at else script.launched_at + _SPARE_AFTER_LAUNCH
+        return not script.elastic and time.monotonic() >= due
+
+    async def _report_ending(self) -> None:
+        """If the script has ended, returns only once the driver has been told."""
+        while self._script and self._script.state() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
+            await asyncio.sleep(0.02)
 
     async def _beat(self) -> None:
         while True:
-            if not (self._script and self._script.frozen()):
+            # A stopped script holds up its peers exactly as a silent node does.
+            if not (self._script and self._script.state() == psutil.STATUS_STOPPED):
                 self._send(m.Beat(script_pid=self._script.pid if self._script else None))
             await asyncio.sleep(min(0.25, self._run.spec.heartbeat_timeout / 6))
 
-    async def _watch(self, reported: Sighting) -> None:
+    async def _watch(self) -> None:
         while True:
             await asyncio.sleep(0.25)
-            if (sighting := await asyncio.to_thread(self._host.watch)) != reported:
-                self._send(_message_of(reported := sighting))
+            await self._report_sighting()
+
+    async def _report_sighting(self) -> None:
+        async with self._watching:
+            if (sighting := await asyncio.to_thread(self._host.watch)) != self._sighting:
+                self._sighting = sighting
+                self._send(_message_of(sighting))
 
     def _send(self, message: m.Message) -> None:
         if not self._writer.is_closing():

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from elastic_agent.protocol.manifest import Manifest
-from elastic_agent.protocol.messages import Message
+from elastic_agent.protocol.messages import Message, Row
 from elastic_agent.protocol.status import Topic
+from elastic_agent.protocol.versions import Version
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,23 @@ class Commit:
 
 
 @dataclass(frozen=True)
+class CommitVersion:
+    """Like Commit. Pruning spares the files of captures from `open_capture` on."""
+
+    version: Version
+    open_capture: int
+    news: str | None
+
+
+@dataclass(frozen=True)
+class Report:
+    rows: tuple[Row, ...]
+
+
+@dataclass(frozen=True)
 class Record:
     topic: Topic
     text: str
 
 
-Action = StartWorker | ReleaseWorker | Send | Commit | Record
+Action = StartWorker | ReleaseWorker | Send | Commit | CommitVersion | Report | Record

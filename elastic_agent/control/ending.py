@@ -8,8 +8,8 @@ from elastic_agent.control import faults, generations, saving
 from elastic_agent.control.state import RUNNING_SCRIPT, Phase, Turn, Worker
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.spec import CANCEL_DEADLINE
 
-CANCEL_DEADLINE = 120.0
 # A rank that left the loop alone may be on its way to report an exception, which says more.
 DIVERGENCE_GRACE = 10.0
 
@@ -75,7 +75,8 @@ def check(turn: Turn) -> None:
     else:
         state.diverged_at = None
     if state.cancelled_at is not None:
-        if not state.holders or (state.loop_over and state.final is None):
+        gang_busy = (state.gang and state.gang.started_at is not None) or state.sync.capture or state.sync.committing
+        if not (state.holders or gang_busy) or (state.loop_over and state.final is None):
             turn.finish("cancelled")
         elif turn.now - state.cancelled_at > CANCEL_DEADLINE:
             turn.finish("cancelled", f"No last checkpoint was saved within {CANCEL_DEADLINE:g} s.")

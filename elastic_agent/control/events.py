@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from autoscaler.demand import Grant
+from elastic_agent.control.actions import CommitVersion
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.messages import Message
+from elastic_agent.protocol.versions import Version
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,17 @@ class Committed:
 
 
 @dataclass(frozen=True)
+class VersionCommitted:
+    commit: CommitVersion
+
+
+@dataclass(frozen=True)
+class VersionsRead:
+    versions: list[Version]
+    damage: list[str]
+
+
+@dataclass(frozen=True)
 class CommitFailed:
     reason: str
 
@@ -62,6 +75,18 @@ class CancelRequested:
 class ScaleRequested:
     fewest: int
     most: int
+    sizes: tuple[int, ...] = ()
 
 
-Event = ScaleRequested | Tick | NodesSeen | Received | WorkerGone | Committed | CommitFailed | CancelRequested
+Event = (
+    ScaleRequested
+    | Tick
+    | NodesSeen
+    | Received
+    | WorkerGone
+    | Committed
+    | VersionCommitted
+    | VersionsRead
+    | CommitFailed
+    | CancelRequested
+)

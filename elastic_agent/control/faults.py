@@ -20,7 +20,7 @@ def watch(turn: Turn) -> None:
     state, timeout = turn.state, turn.state.spec.heartbeat_timeout
     stalled = 0.0 if state.last_tick is None else turn.now - state.last_tick
     state.last_tick = turn.now
-    state.trained_for += stalled * bool(state.holders)
+    state.trained_for += stalled * bool(state.holders or state.gang)
     for worker in list(state.workers.values()):
         if stalled > LATE_TICK:
             worker.heard = min(turn.now, worker.heard + stalled)
@@ -44,9 +44,10 @@ def lose_worker(turn: Turn, worker: Worker, cause: str) -> None:
         state.barred_until[worker.node.id] = turn.now + placement.PAUSE_AFTER_FAILED_START
         state.failed_starts += 1
     elif phase is not Phase.DONE:
-        turn.record("loss", f"Lost {worker} at step {state.step}: {cause}.")
+        turn.record("loss", f"Lost {worker}{_at_step(state)}: {cause}.")
         state.setbacks = 0
         last = state.holders == [worker] and not state.in_phase(Phase.LEAVING)
+        last |= worker.phase is Phase.SETTING_UP and not state.elastic  # A gang always goes back to its last save.
         state.total_losses += last and worker.node.id not in state.warnings
     turn.release(worker)
     _after_script_lost(turn, phase)
@@ -88,7 +89,7 @@ def note_crash(turn: Turn, worker: Worker, exited: m.Exited) -> None:
     elif -exited.code in (signal.SIGKILL, signal.SIGTERM):
         # A node that goes down may take the script a moment before its worker.
         name = signal.Signals(-exited.code).name
-        turn.record("loss", f"Lost the script of {worker} at step {turn.state.step}: it got {name}.")
+        turn.record("loss", f"Lost the script of {worker}{_at_step(turn.state)}: it got {name}.")
         _after_script_lost(turn, phase)
         _count_setback(turn, f"The script keeps getting {name}, which often means that its node is out of memory.")
     else:
@@ -119,7 +120,7 @@ def restart_all(turn: Turn) -> None:
         turn.move(worker, Phase.IDLE)
     generations.end_generation(turn)
     state.restarts += 1
-    state.loop_over, state.final = False, None
+    state.loop_over, state.final, state.gang = False, None, None
 
 
 def _after_script_lost(turn: Turn, phase: Phase) -> None:
@@ -165,3 +166,8 @@ def _restart_stragglers(turn: Turn) -> None:
             turn.record("warning", f"Restarting {worker}: it did not regroup within {REGROUP_DEADLINE:g} s.")
         turn.kill_scripts(late)
         _interrupt(turn)
+
+
+def _at_step(state: State) -> str:
+    """A script that has not called `init()` need not say how far it is."""
+    return f" at step {state.step}" if state.elastic or state.step else ""

@@ -18,7 +18,7 @@ GATHER_FOR_RETRY = 120.0
 def accept_ready(turn: Turn, worker: Worker, ready: m.Ready) -> None:
     state = turn.state
     if state.reference is None:
-        state.reference = ready
+        state.reference, state.total_steps = ready, ready.total_steps
         if state.spec.min_workers > state.most_workers:
             turn.warn_once(
                 f"A step has {state.most_workers} micro-batches, so the job uses that many workers "
@@ -102,10 +102,13 @@ def form_generation(turn: Turn) -> None:
             _order(turn, wanted, planned=True)
     elif len(members) >= state.fewest_workers or (state.holders and state.halting):
         # Newcomers would make the survivors wait for a state transfer, so they come in the next one.
-        _order(turn, members, planned=False)
+        if state.halting or state.allowed(len(members)) == len(members):
+            _order(turn, members, planned=False)
+        else:
+            _order_allowed(turn, members + newcomers)
     elif len(members + newcomers) >= state.fewest_workers:
         if members or not _gathering(turn, newcomers, GATHER_FOR_RETRY if state.retrying else GATHER_AT_START):
-            _order(turn, (members + newcomers)[: state.most_workers], planned=False)
+            _order_allowed(turn, members + newcomers)
     elif members and not generations.suspended:
         generations.suspended = True
         turn.send(members, m.Suspend())
@@ -116,6 +119,14 @@ def _gathering(turn: Turn, ready: list[Worker], patience: float) -> bool:
     coming = state.in_phase(Phase.REQUESTED, Phase.IDLE, Phase.SETTING_UP, Phase.KILLING)
     expected = any(worker.hello or worker.node.id not in state.suspect_nodes for worker in coming)
     return expected and turn.now - min(worker.since for worker in ready) < patience
+
+
+def _order_allowed(turn: Turn, workers: list[Worker]) -> None:
+    """Members for whom no allowed world size has room start over, and then stand by."""
+    size = turn.state.allowed(min(len(workers), turn.state.most_workers))
+    surplus = sorted(workers, key=lambda worker: not worker.script.entered)[size:]
+    turn.kill_scripts([worker for worker in surplus if worker.phase is Phase.MEMBER])
+    _order(turn, [worker for worker in workers if worker not in surplus], planned=False)
 
 
 def _order(turn: Turn, workers: list[Worker], planned: bool) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from elastic_agent.control.state import RUNNING_SCRIPT, Phase, Script, State, Turn, Worker
+from elastic_agent.control import restoring, roster, syncing
+from elastic_agent.control.state import RUNNING_SCRIPT, Gang, Phase, Script, State, Turn, Worker
 from elastic_agent.protocol import messages as m
 
 GATHER = 5.0
@@ -10,39 +11,81 @@ GATHER = 5.0
 
 def launch_scripts(turn: Turn) -> None:
     state = turn.state
-    idle = state.in_phase(Phase.IDLE)
-    if not idle or state.loop_over or state.in_phase(Phase.DONE):
+    if state.loop_over or state.in_phase(Phase.DONE) or state.cancelled_at is not None:
         return
     if state.elastic:
-        for worker in idle:
+        for worker in state.in_phase(Phase.IDLE):
             _launch(turn, [worker])
         return
     # Until the script calls init() it may be any torchrun script, whose ranks must start together.
-    if state.in_phase(*RUNNING_SCRIPT, Phase.KILLING) or len(idle) < state.fewest_workers:
+    if state.gang and state.gang.launched_at is None and len(state.gang_members) < len(state.gang.workers):
+        state.gang = None
+    if not (gang := state.gang or _gather(turn)) or gang.launched_at is not None:
         return
-    if not state.in_phase(Phase.REQUESTED) or turn.now - min(worker.since for worker in idle) >= GATHER:
-        _launch(turn, idle[: state.most_workers])
+    if gang.restoring or state.sync.capture:
+        return
+    own = state.spec.sync
+    known = not own or own in state.sync.stored
+    if state.sync.in_use and gang.restored_known != known:
+        gang.restored_known = known
+        restoring.restore_before_launch(turn, gang)
+    elif not known:
+        syncing.capture_first(turn, gang)
+    else:
+        _launch_gang(turn, gang)
+
+
+def _gather(turn: Turn) -> Gang | None:
+    state = turn.state
+    idle = roster.choose(state, state.in_phase(Phase.IDLE), turn.now)
+    if state.in_phase(*RUNNING_SCRIPT, Phase.KILLING) or state.sync.capture or len(idle) < state.fewest_workers:
+        return None
+    coming = any(worker.node.id not in state.suspect_nodes for worker in state.in_phase(Phase.REQUESTED))
+    if coming and len(idle) < state.most_workers and turn.now - min(worker.since for worker in idle) < GATHER:
+        return None
+    state.sync.held = None  # The rest of that save will never come.
+    nodes = _by_node(idle[: state.allowed(len(idle))])
+    state.gang = Gang([worker.id for node in nodes for worker in node], {node[0].id for node in nodes})
+    return state.gang
+
+
+def _launch_gang(turn: Turn, gang: Gang) -> None:
+    state, members = turn.state, turn.state.gang_members
+    version = state.sync.versions[0] if state.sync.versions else None
+    if version and version.step is not None:
+        turn.record("resume", f"Resumed from the checkpoint at step {version.step}.")
+    elif version and any(version.folders.values()):
+        turn.record("resume", f"Starting with the stored version of {state.spec.sync or 'its files'}.")
+    state.launches += 1
+    state.saves.step, state.saves.due, state.metrics = version.step if version else None, None, {}
+    state.step, gang.launched_at = state.saves.step or 0, turn.now
+    _launch(turn, members)
+    for rank, worker in enumerate(members):
+        worker.script.rank, worker.script.generation = rank, state.launches
+
+
+def _by_node(workers: list[Worker]) -> list[list[Worker]]:
+    nodes: dict[str, list[Worker]] = {}
+    for worker in workers:
+        nodes.setdefault(worker.node.id, []).append(worker)
+    return list(nodes.values())
 
 
 def _launch(turn: Turn, workers: list[Worker]) -> None:
-    by_node: dict[str, list[Worker]] = {}
-    for worker in workers:
-        by_node.setdefault(worker.node.id, []).append(worker)
-    rank = 0
-    for node_rank, neighbours in enumerate(by_node.values()):
+    nodes, rank = _by_node(workers), 0
+    for node_rank, neighbours in enumerate(nodes):
         for local_rank, worker in enumerate(neighbours):
-            env = _shared_environment(turn.state, workers[0], len(workers), len(by_node)) | {
+            env = _shared_environment(turn.state, workers[0], len(workers), len(nodes)) | {
                 "RANK": rank,
                 "ROLE_RANK": rank,
                 "GROUP_RANK": node_rank,
+                "NODE_RANK": node_rank,
                 "LOCAL_RANK": local_rank,
                 "LOCAL_WORLD_SIZE": len(neighbours),
-                "OMP_NUM_THREADS": max(1, int(worker.cpus)),
-                "MKL_NUM_THREADS": max(1, int(worker.cpus)),
                 # In local rank order, so that LOCAL_RANK names the worker's own GPU.
                 "CUDA_VISIBLE_DEVICES": ",".join(w.hello.device for w in neighbours if w.hello and w.hello.device),
             }
-            worker.script = Script()
+            worker.script, worker.warm, worker.activity = Script(), False, "clean"
             turn.move(worker, Phase.SETTING_UP)
             turn.send([worker], m.Launch(env={name: str(value) for name, value in env.items()}))
             rank += 1
@@ -61,4 +104,6 @@ def _shared_environment(state: State, first: Worker, world_size: int, nodes: int
         "TORCHELASTIC_RESTART_COUNT": state.restarts,
         "TORCHELASTIC_MAX_RESTARTS": state.spec.max_failures,
         "TORCHELASTIC_USE_AGENT_STORE": "False",
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
     }

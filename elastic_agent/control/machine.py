@@ -2,7 +2,21 @@
 
 from __future__ import annotations
 
-from elastic_agent.control import departures, ending, events, faults, generations, launching, notices, placement, saving
+from elastic_agent.control import (
+    departures,
+    ending,
+    events,
+    faults,
+    gang,
+    generations,
+    launching,
+    notices,
+    placement,
+    progress,
+    restoring,
+    saving,
+    syncing,
+)
 from elastic_agent.control.actions import Action
 from elastic_agent.control.state import RUNNING_SCRIPT, Phase, State, Turn, Worker
 from elastic_agent.protocol import messages as m
@@ -10,6 +24,9 @@ from elastic_agent.protocol import messages as m
 # After each event, in this order, each moves the job toward what it should be.
 _POLICIES = (
     faults.restart_casualties,
+    gang.steer,
+    syncing.advance,
+    restoring.restore_kept,
     ending.check,
     notices.tidy,
     departures.plan_evacuation,
@@ -48,7 +65,8 @@ def _learn(turn: Turn, event: events.Event) -> None:
                 if node.drains_in is not None:
                     notices.warn(turn, node.id, node.drains_in, "Ray")
         case events.ScaleRequested():
-            state.spec = state.spec.model_copy(update={"min_workers": event.fewest, "max_workers": event.most})
+            sizes = {"min_workers": event.fewest, "max_workers": event.most, "world_sizes": event.sizes}
+            state.spec = state.spec.model_copy(update=sizes)
             turn.record("info", f"The job is now to have {event.fewest} to {event.most} workers.")
             if len(state.members) < state.fewest_workers and state.generations.live and not state.loop_over:
                 generations.end_generation(turn)
@@ -60,6 +78,10 @@ def _learn(turn: Turn, event: events.Event) -> None:
         case events.Committed():
             saving.note_committed(turn, event.checkpoint)
             ending.note_committed(turn, event.checkpoint)
+        case events.VersionCommitted():
+            syncing.note_committed(turn, event.commit)
+        case events.VersionsRead():
+            restoring.note_versions(turn, event.versions, event.damage)
         case events.CommitFailed():
             saving.note_storage_failure(turn, event.reason)
         case events.CancelRequested() if state.cancelled_at is None:
@@ -76,7 +98,24 @@ def _hear_worker(turn: Turn, worker: Worker, message: m.Message) -> None:
         case m.Exited() if worker.phase in (*RUNNING_SCRIPT, Phase.KILLING):
             assert worker.hello
             worker.hello = worker.hello.model_copy(update={"free_port": message.free_port})
-            ending.note_exit(turn, worker, message)
+            if turn.state.gang and worker.phase is not Phase.KILLING:
+                gang.note_exit(turn, turn.state.gang, worker, message)
+            else:
+                ending.note_exit(turn, worker, message)
+        case m.Warm():
+            worker.warm = True
+        case m.Activity():
+            worker.activity = message.state
+        case m.Restored():
+            restoring.note_restored(turn, worker, message)
+        case m.Captured():
+            syncing.note_captured(turn, worker, message)
+        case m.Uploaded():
+            syncing.note_uploaded(turn, worker, message)
+        case m.Logged():
+            progress.note_logged(turn, message)
+        case m.Remark():
+            turn.record("warning", f"{worker}: {message.text}")
         case m.Watch():
             notices.note_watch(turn, worker, message)
         case m.StorageFailed():
@@ -91,7 +130,7 @@ def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
     state, script = turn.state, worker.script
     match message:
         case m.Initialized():
-            state.elastic = True
+            _leave_gang(turn)
         case m.Ready():
             generations.accept_ready(turn, worker, message)
         case m.Post() if message.generation >= state.generations.floor:
@@ -103,30 +142,26 @@ def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
         case m.Broken():
             faults.note_broken(turn, message)
         case m.Progress():
-            _note_progress(state, worker, message, turn.now)
+            progress.note_progress(state, worker, message, turn.now)
         case m.Left():
             script.left, script.position = True, (message.step, message.started)
         case m.Ended():
             ending.note_ended(turn, worker, message)
-        case m.Failing():
-            faults.note_failing(turn, worker, message)
         case m.Refused():
             turn.finish("failed", message.reason)
-        case m.Remark():
-            turn.record("warning", f"{worker}: {message.text}")
+        case _ if state.gang:
+            gang.hear(turn, state.gang, worker, message)
+        case m.Failing():
+            faults.note_failing(turn, worker, message)
 
 
-def _note_progress(state: State, worker: Worker, progress: m.Progress, now: float) -> None:
-    if not worker.script.left:
-        worker.script.position = progress.step, progress.started
-    if state.timed_from is None or progress.step > state.timed_from[0]:
-        if state.timed_from:
-            # One slow step raises the estimate at once, and it comes down gradually.
-            measured = (now - state.timed_from[1]) / (progress.step - state.timed_from[0])
-            state.step_time = max(measured, 0.9 * (state.step_time or 0))
-        state.timed_from = progress.step, now
-    if progress.step >= state.step:
-        state.step = progress.step
-        state.metrics.update(progress.metrics)
-    if progress.step > state.furthest_step:
-        state.furthest_step, state.setbacks = progress.step, 0
+def _leave_gang(turn: Turn) -> None:
+    state = turn.state
+    for worker in state.gang_members:
+        worker.script.rank = worker.script.generation = None
+    state.elastic, state.gang = True, None
+    if state.spec.sync:
+        turn.warn_once(
+            f"The script's state is checkpointed for it, so --sync {state.spec.sync} is only stored for `download`. "
+            "It is not brought to new nodes."
+        )

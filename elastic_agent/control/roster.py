@@ -9,27 +9,33 @@ from elastic_agent.control.state import Phase, State, Worker
 _TOGETHER = 5.0
 
 
+def choose(state: State, candidates: list[Worker], now: float) -> list[Worker]:
+    """The unwarned ones that the job has room for. Earlier candidates come first."""
+    doomed = notices.doomed(state, now)
+    unwarned = [worker for worker in candidates if worker.node.id not in state.warnings]
+    spot = [worker for worker in unwarned if worker.node.id not in state.grant.on_demand_nodes]
+    # A node that is only at risk keeps its place, and is no part of the fleet's sums.
+    lasting = [worker.id for worker in spot if worker.node.id not in doomed]
+    beyond_share = set() if state.grant.share is None else set(lasting[state.grant.share :])
+    chosen = [worker for worker in spot if worker.id not in beyond_share][: state.most_workers]
+    on_demand = [worker for worker in unwarned if worker.node.id in state.grant.on_demand_nodes]
+    return chosen + on_demand[: max(0, state.fewest_workers - len(chosen))]
+
+
 def wanted(state: State, now: float) -> list[Worker]:
     """In rank order."""
-    members, doomed = state.members, notices.doomed(state, now)
+    members = state.members
     candidates = members + state.in_phase(Phase.READY)
-    unwarned = [worker for worker in candidates if worker.node.id not in state.warnings]
-    on_demand = [worker for worker in unwarned if worker.node.id in state.grant.on_demand_nodes]
-    spot = [worker for worker in unwarned if worker not in on_demand]
-    # A node that is only at risk keeps its place, and is no part of the fleet's sums.
-    beyond_share = (
-        [] if state.grant.share is None else [w for w in spot if w.node.id not in doomed][state.grant.share :]
-    )
-    chosen = [worker for worker in spot if worker not in beyond_share][: state.most_workers]
-    chosen += on_demand[: max(0, state.fewest_workers - len(chosen))]
-
+    chosen = choose(state, candidates, now)
+    on_demand = [w for w in candidates if w.node.id in state.grant.on_demand_nodes and w.node.id not in state.warnings]
     staying = _warned_with_time(state, now, saving_first=not can_carry_on(state, chosen))
     gaps = max(len(members), state.fewest_workers) - len(chosen)
     if chosen and not any(worker.script.entered for worker in chosen):
         # One stays to hand the state over, if there is room for it.
         gaps, staying = max(gaps, 1), staying or [worker for worker in on_demand if worker.script.entered]
     chosen += staying[: max(0, min(gaps, state.most_workers - len(chosen)))]
-    return [worker for worker in candidates if worker in chosen]
+    kept = {worker.id for worker in chosen[: state.allowed(len(chosen))]}
+    return [worker for worker in candidates if worker.id in kept]
 
 
 def can_carry_on(state: State, roster: list[Worker]) -> bool:

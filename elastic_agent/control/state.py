@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Literal
 
 from autoscaler.demand import Grant
 from elastic_agent.control.actions import Action, Record, ReleaseWorker, Send
 from elastic_agent.control.events import Node
+from elastic_agent.control.save_pattern import SavePattern
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import Outcome, Topic
+from elastic_agent.protocol.versions import Files, Version
 
 
 class Phase(Enum):
@@ -30,6 +34,8 @@ RUNNING_SCRIPT = (Phase.SETTING_UP, Phase.READY, Phase.MEMBER, Phase.LEAVING)
 # Stands in for "as many as the cluster allows".
 UNLIMITED = 100_000
 
+Purpose = Literal["first", "at rest", "save", "last"]
+
 
 @dataclass
 class Script:
@@ -45,6 +51,9 @@ class Script:
     ended: m.Ended | None = None
     failing: m.Failing | None = None
     save_request: int = 0
+    attached: bool = False
+    question: m.Keep | m.Saved | None = None  # It waits for the answer.
+    exited: m.Exited | None = None
 
 
 @dataclass
@@ -57,6 +66,8 @@ class Worker:
     heard: float = 0.0
     hello: m.Hello | None = None
     blind: str | None = None
+    warm: bool = False
+    activity: str = "clean"
     script: Script = field(default_factory=Script)
 
     def __str__(self) -> str:
@@ -111,8 +122,82 @@ class Saves:
 
 
 @dataclass
+class Stop:
+    """A planned end of a gang."""
+
+    since: float
+    deadline: float | None = None
+    warned: bool = False
+    request: int = 0  # The save after which an adapter stands still.
+
+
+@dataclass
+class Gang:
+    """Workers whose scripts start and stop together, since they have not called `init()`."""
+
+    workers: list[int]  # In rank order.
+    in_charge: set[int]  # One on each node, for its synced folders.
+    restoring: set[int] = field(default_factory=set)
+    restored_known: bool | None = None  # Whether the --sync folder had a stored version at the last restore.
+    launched_at: float | None = None
+    started_at: float | None = None
+    kept: list[str] = field(default_factory=list)
+    pattern: SavePattern = field(default_factory=SavePattern)
+    request: int = 0  # A save that the adapters have not made yet.
+    resize_since: float | None = None
+    lost_peer_at: float | None = None
+    stop: Stop | None = None
+    signalled: bool = False
+    halted: bool = False
+    captured_last: bool = False
+
+
+@dataclass
+class Capture:
+    number: int
+    gang: Gang
+    purpose: Purpose
+    began_at: float
+    awaited: set[int]  # First for their copies, then for their uploads.
+    saved: m.Saved | None
+    accepted: bool = False
+    answers: dict[int, m.Captured] = field(default_factory=dict)
+    uploads: dict[int, m.Uploaded] = field(default_factory=dict)
+
+
+@dataclass
+class Held:
+    """The --sync folder as uploaded, while the rest of its save may be still to come."""
+
+    files: Files
+    first_capture: int
+    has_save: bool  # And not only logs or removals.
+
+
+@dataclass
+class Sync:
+    in_use: bool = False
+    versions: list[Version] = field(default_factory=list)  # Newest first.
+    capture: Capture | None = None
+    held: Held | None = None
+    saved_at: float = -math.inf
+    captures: int = 0
+    restores: int = 0
+    commits: int = 0
+    committing: int = 0
+
+    @property
+    def stored(self) -> dict[str, Files]:
+        return self.versions[0].folders if self.versions else {}
+
+
+@dataclass
 class State:
     spec: JobSpec
+    run: int = 1
+    gang: Gang | None = None
+    sync: Sync = field(default_factory=Sync)
+    launches: int = 0  # Of gangs.
     nodes: dict[str, Node] = field(default_factory=dict)
     workers: dict[int, Worker] = field(default_factory=dict)
     generations: Generations = field(default_factory=Generations)
@@ -126,7 +211,9 @@ class State:
     elastic: bool = False  # The script calls init().
     reference: m.Ready | None = None
     step: int = 0
+    total_steps: int | None = None
     furthest_step: int = 0
+    logged: dict[str, int] = field(default_factory=dict)  # The last step that each metric was reported for.
     metrics: dict[str, float | None] = field(default_factory=dict)
     failures: int = 0
     retrying: bool = False
@@ -148,6 +235,9 @@ class State:
     total_losses: int = 0  # Unwarned ones.
     outcome: tuple[Outcome, str | None] | None = None
 
+    def __post_init__(self) -> None:
+        self.sync.in_use = bool(self.spec.sync)
+
     def in_phase(self, *phases: Phase) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.phase in phases]
 
@@ -155,6 +245,15 @@ class State:
     def members(self) -> list[Worker]:
         """In rank order."""
         return [self.workers[worker] for worker in self.generations.roster]
+
+    @property
+    def gang_members(self) -> list[Worker]:
+        """In rank order."""
+        return [self.workers[worker] for worker in self.gang.workers if worker in self.workers] if self.gang else []
+
+    @property
+    def gang_attached(self) -> bool:
+        return all(worker.script.attached and worker.phase is Phase.SETTING_UP for worker in self.gang_members)
 
     @property
     def holders(self) -> list[Worker]:
@@ -167,16 +266,20 @@ class State:
 
     @property
     def has_trained(self) -> bool:
-        return self.generations.number > 0
+        return self.generations.number > 0 or self.generations.announced[0] > 0
 
     @property
     def most_workers(self) -> int:
         useful = self.reference.plan.most_micro_batches if self.reference and self.reference.plan else UNLIMITED
-        return min(self.spec.max_workers or useful, useful)
+        return self.allowed(min(self.spec.max_workers or useful, useful))
 
     @property
     def fewest_workers(self) -> int:
         return min(self.spec.min_workers, self.most_workers)
+
+    def allowed(self, workers: int) -> int:
+        """The largest world size that so many workers may form."""
+        return max((size for size in self.spec.world_sizes if size <= workers), default=workers)
 
 
 @dataclass
@@ -210,9 +313,9 @@ class Turn:
             self.move(worker, Phase.KILLING)
 
     def release(self, worker: Worker) -> None:
-        self.move(worker, Phase.DONE)
-        del self.state.workers[worker.id]
-        self.actions.append(ReleaseWorker(worker.id))
+        if self.state.workers.pop(worker.id, None):
+            self.move(worker, Phase.DONE)
+            self.actions.append(ReleaseWorker(worker.id))
 
     def finish(self, outcome: Outcome, reason: str | None = None) -> None:
         """Every way out of a job comes through here, and so releases its workers."""

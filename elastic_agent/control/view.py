@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from elastic_agent.control import faults, placement
-from elastic_agent.control.state import Phase, State
+from elastic_agent.control.gang import NEXT_SAVE
+from elastic_agent.control.state import Phase, State, Worker
 from elastic_agent.protocol.status import JobState, JobStatus, WorkerStatus
+
+# A script that shows no sign of training, and does not call `init()`, counts as running after this long.
+_SET_UP = 30.0
 
 
 def status(state: State, now: float) -> JobStatus:
     job_state, reason = _condition(state, now)
     saved_at = state.saves.committed_at
+    gang = state.gang_members if _gang_runs(state, now) else []
+    ranked = {worker.id: worker for worker in state.members + gang}
     workers = tuple(
         WorkerStatus(
             id=worker.id,
-            state="joining" if worker.phase is Phase.MEMBER and not worker.script.entered else worker.phase.value,
-            rank=worker.script.rank if worker.phase is Phase.MEMBER else None,
+            state=_worker_state(worker, worker.id in ranked),
+            rank=worker.script.rank if worker.id in ranked else None,
             node=worker.node.id,
             address=worker.node.address,
             pid=worker.script.pid,
@@ -23,18 +29,18 @@ def status(state: State, now: float) -> JobStatus:
             at_risk=worker.node.id in state.rebalances,
             watcher_blind=worker.blind,
         )
-        for worker in state.members + [other for other in state.workers.values() if other.phase is not Phase.MEMBER]
+        for worker in (ranked | state.workers).values()
     )
     return JobStatus(
         name=state.spec.name,
         state=job_state,
         reason=reason,
         step=state.step,
-        total_steps=state.reference.total_steps if state.reference else None,
-        world_size=len(state.holders),
+        total_steps=state.total_steps,
+        world_size=len(state.holders or gang),
         min_workers=state.spec.min_workers,
         max_workers=state.spec.max_workers,
-        generation=state.generations.number,
+        generation=state.generations.number if state.elastic else state.launches,
         failures=state.failures,
         workers=workers,
         checkpoint_step=state.saves.step,
@@ -43,12 +49,34 @@ def status(state: State, now: float) -> JobStatus:
     )
 
 
+def _worker_state(worker: Worker, ranked: bool) -> str:
+    if worker.phase is Phase.MEMBER and not worker.script.entered:
+        return "joining"
+    return "training" if ranked and worker.phase is Phase.SETTING_UP else worker.phase.value
+
+
+def _gang_runs(state: State, now: float) -> bool:
+    gang = state.gang
+    return bool(gang and gang.launched_at is not None and (gang.started_at or now - gang.launched_at > _SET_UP))
+
+
+def _gang_news(state: State) -> str | None:
+    assert state.gang
+    if state.gang.stop:
+        return "Waiting for the scripts to save and stop."
+    if state.gang.resize_since is not None and not state.gang_attached:
+        return f"Waiting up to {NEXT_SAVE:g} s for the script's next save, to change the world size."
+    return None
+
+
 def _condition(state: State, now: float) -> tuple[JobState, str | None]:
     if state.outcome:
         return state.outcome
     storage_trouble = f"Storage is failing: {state.saves.failing.reason}." if state.saves.failing else None
     if state.cancelled_at is not None:
         return "stopping", storage_trouble or "Saving a last checkpoint."
+    if _gang_runs(state, now):
+        return "running", storage_trouble or _gang_news(state)
     if state.loop_over or state.in_phase(Phase.DONE) or (state.generations.live and state.holders):
         return "running", storage_trouble or _slow_regroup(state, now)
     if not state.surveyed:
@@ -69,6 +97,8 @@ def _condition(state: State, now: float) -> tuple[JobState, str | None]:
         )
     if state.generations.live:
         doing = "Loading the job's state."
+    elif state.sync.capture or (state.gang and state.gang.restoring):
+        doing = "Moving the job's files through storage."
     elif state.in_phase(Phase.SETTING_UP):
         doing = "Waiting for the script's set-up."
     else:

@@ -37,3 +37,24 @@ class DamagedCheckpoint(ElasticError):
 
 class PeerLost(RuntimeError):
     """A collective cannot finish because its process group has been abandoned."""
+
+
+_EXTRAS = {
+    "lightning": "pip install 'elastic-train[lightning]'",
+    "pytorch_lightning": "pip install pytorch-lightning",
+    "transformers": "pip install 'elastic-train[huggingface]'",
+    "accelerate": "pip install 'elastic-train[huggingface]'",
+}
+
+
+def name_missing_extra(error: Exception) -> Exception:
+    """Another try would not bring a missing framework."""
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    if missing == "horovod":
+        return ElasticError("Horovod is not installed. Write `import elastic_agent.horovod as hvd` instead.")
+    if missing in _EXTRAS:
+        return ElasticError(
+            f"The script needs {missing}, which its node does not have. Run `{_EXTRAS[missing]}` there, "
+            "or list it in --requirements."
+        )
+    return error

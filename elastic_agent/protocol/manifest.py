@@ -6,7 +6,10 @@ import math
 import re
 import zlib
 
-from elastic_agent.protocol.frozen import Frozen, Stored
+from elastic_agent.protocol.frozen import Frozen, Sealed
+
+# How many checkpoints, and how many versions of synced folders, a job keeps.
+KEPT = 3
 
 
 class CheckpointId(Frozen):
@@ -72,8 +75,7 @@ class Layout(Frozen):
         return zlib.crc32(repr([(entry.name, entry.dtype, entry.shape) for entry in self.tensors]).encode())
 
 
-class Manifest(Stored):
+class Manifest(Sealed):
     checkpoint: CheckpointId
     layout: Layout
     shards: tuple[Shard, ...]
-    sha256: str = ""

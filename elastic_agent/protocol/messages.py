@@ -60,9 +60,10 @@ class FilesStored(Message):
 
 
 class Exited(Message):
-    """`detail` is the error file's traceback, or else the last lines of output."""
+    """`detail` is the error file's traceback, or else the last output. If `tidy`, no file is half-written."""
 
     code: int
+    tidy: bool = True
     detail: str = ""
     free_port: int = 0
 
@@ -82,10 +83,12 @@ class Activity(Message):
 
 
 class Captured(Message):
-    """The node has a copy of its changes. Unless `whole`, they were moving or their writer has died."""
+    """If `whole`, the node has a copy of its changes. `saved` are the --sync folder's, oldest first, less logs."""
 
     number: int
     whole: bool
+    changed: bool = False
+    saved: tuple[str, ...] = ()
 
 
 class Uploaded(Message):
@@ -233,9 +236,9 @@ class Attached(Message):
 
 
 class Keep(Message):
-    """Asks to restore these folders and to store them from now on. By name, with each one's path on this node."""
+    """Asks to restore these folders, and to store them from now on."""
 
-    folders: dict[str, str]
+    folders: tuple[str, ...]
 
 
 class Saved(Message):
@@ -243,6 +246,7 @@ class Saved(Message):
 
     step: int
     request: int
+    seconds: float = 0.0
 
 
 # Between the scripts of one generation, through the driver.
@@ -282,17 +286,20 @@ class Restore(Message):
     request: int
     folders: dict[str, Files | None]
     in_charge: bool
+    cautious: bool  # Files that are in the way may be the user's.
 
 
 class Capture(Message):
-    """Copy and upload the node's changes: to the --sync folder, or with `everything` to all that are watched."""
+    """Copy the node's changes aside. With `at_rest`, all of them or none, and otherwise those that are finished."""
 
     number: int
-    everything: bool
+    folders: tuple[str, ...]
+    at_rest: bool
+    in_charge: bool
 
 
 class Verdict(Message):
-    """Whether the captured changes count as stored."""
+    """Whether the captured changes are to be uploaded."""
 
     number: int
     accepted: bool

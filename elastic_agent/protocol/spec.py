@@ -23,10 +23,13 @@ class JobSpec(Frozen):
 
     name: str
     script: str
+    module: bool = False  # `script` is then a module's name.
     args: tuple[str, ...] = ()
+    sync: str | None = None
     storage: str | None = None
     min_workers: int = 1
     max_workers: int | None = None
+    world_sizes: tuple[int, ...] = ()  # If any, no others are used.
     gpus_per_worker: int | None = None
     cpus_per_worker: int | None = None
     checkpoint_every: float | None = None
@@ -57,13 +60,16 @@ class ScriptSetup(Frozen):
     """What a worker tells its script's process, through the environment."""
 
     run: Run
-    socket: str
     address: str
-    output_dir: str
-    saves_dir: str = ""
     gpu: bool
+    working_dir: str
+    saves_dir: str
+    socket: str = ""
+    output_dir: str = ""
 
 
 SETUP_VARIABLE = "ELASTIC_TRAIN_SETUP"
 # What Kubernetes and Slurm allow by default between SIGTERM and SIGKILL.
 SIGTERM_GRACE = 30.0
+# How long a script that is told to stop may take over its last save.
+CANCEL_DEADLINE = 120.0

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from elastic_agent.protocol.frozen import Frozen, Stored
+import re
+from pathlib import PurePosixPath
+
+from elastic_agent.protocol.frozen import Frozen, Sealed
 
 # Stands for the folder in which a framework's adapter saves. No path is empty.
 SAVES = ""
+# A number that tells the parts of one save apart, or else one that tells saves apart.
+_NUMBER = re.compile(r"((?:rank|shard|part|layer|expert|__)[-_]?\d+|\d+-of-\d+)|\d+", re.IGNORECASE)
 
 
 class SyncedFile(Frozen):
@@ -28,14 +33,14 @@ class Changes(Frozen):
     removed: tuple[str, ...] = ()
 
 
-class Version(Stored):
+class Version(Sealed):
     """`folders` goes by each folder's path as the user gave it. `step` is known only if an adapter saved."""
 
     run: int
     number: int
     step: int | None = None
+    sync: str | None = None
     folders: dict[str, Files] = {}  # noqa: RUF012 (pydantic copies defaults)
-    sha256: str = ""
 
 
 def applied(files: Files, changes: list[Changes]) -> Files:
@@ -46,3 +51,14 @@ def applied(files: Files, changes: list[Changes]) -> Files:
     for each in reversed(changes):
         result |= each.written
     return result
+
+
+def kind_of(path: str) -> str:
+    """The same for one file of each save: `step-10/rank1.pt` and `step-20/rank1.pt`, but not `step-10/rank2.pt`."""
+    return _NUMBER.sub(lambda match: match[1] or "#", path)
+
+
+def download_name(folder: str) -> str:
+    """Where a synced folder goes in a download."""
+    path = PurePosixPath(folder)
+    return path.name if path.is_absolute() or path.parts[:1] in (("..",), ("~",)) else folder

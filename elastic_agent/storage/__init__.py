@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,7 +11,7 @@ from elastic_agent.protocol.spec import Run
 from elastic_agent.storage.base import Storage
 from elastic_agent.storage.folder import FolderStorage
 
-__all__ = ["CARRIED_PACKAGES", "Storage", "job_storage", "run_storage"]
+__all__ = ["CARRIED_PACKAGES", "Storage", "file_checksum", "job_storage", "run_storage"]
 
 # The folder in which `submit` brings boto3 along, for clusters that have only Ray and torch.
 CARRIED_PACKAGES = "elastic_agent_carried"
@@ -30,6 +31,11 @@ def job_storage(location: str, name: str, timeout: float = 30.0) -> Storage:
 def run_storage(run: Run) -> Storage:
     # A request must time out well before the job's patience with storage does.
     return job_storage(run.storage, run.spec.name, min(30.0, run.spec.storage_timeout / 5))
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _find_boto3() -> None:

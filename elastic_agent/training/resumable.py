@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -60,7 +61,7 @@ class Resumable:
         paths = [Path(os.path.abspath(folder)) for folder in folders]
         # The job's own folder has another path on each node.
         names = [str(path.relative_to(here) if path.is_relative_to(here) else path) for path in paths]
-        self._ask(m.Keep(folders=dict(zip(names, map(str, paths), strict=True))))
+        self._ask(m.Keep(folders=tuple(names)))
 
     def attach(self) -> None:
         """Collective. From now on the script calls `due` after each step, so a notice needs no SIGTERM."""
@@ -94,12 +95,13 @@ class Resumable:
         folder = self._saves / name / f"{int(last.name) + 1 if last else 1:09d}"
         self.due()  # Also a barrier, so that nobody still looks at the last save.
         folder.mkdir(parents=True, exist_ok=True)
+        began = time.monotonic()
         yield folder
         if last and os.environ["LOCAL_RANK"] == "0":
             shutil.rmtree(last, ignore_errors=True)
         metrics.flush()
         self._served = self._agreed
-        self._ask(m.Saved(step=step, request=self._agreed))
+        self._ask(m.Saved(step=step, request=self._agreed, seconds=time.monotonic() - began))
 
     def _highest(self, value: int) -> int:
         values = torch.tensor([value], device="cpu")

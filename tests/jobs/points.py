@@ -7,12 +7,13 @@ import sys
 import time
 
 from elastic_agent.protocol.errors import PeerLost
-from elastic_agent.training import job, membership, transfer
+from elastic_agent.training import job, membership, resumable, transfer
 from elastic_agent.training.group import Group
 
 WATCHED = json.loads(os.environ.get("STORY_POINTS", "[]"))
 NODE = os.environ.get("STORY_NODE")
 where = {"step": None, "rank": None}
+terminated = []  # A script's own SIGTERM handler adds to this.
 
 
 def point(name):
@@ -28,6 +29,9 @@ def point(name):
     while (answer == "await an order to save" and not duties.open_order()) or (
         answer == "await the next group" and not duties.membership.prepared()
     ):
+        time.sleep(0.01)
+    saves = resumable.current()
+    while answer == "await a request to stop" and not (terminated or saves._asked > saves._served):
         time.sleep(0.01)
     return answer
 

@@ -2,18 +2,27 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
 import signal
 import sys
+from multiprocessing import forkserver
+from unittest import mock
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "elastic_agent.training.main", "boto3", "tests.rig.processes"])
+
+
+@functools.cache
+def _server(preload):
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(["torch._dynamo", "elastic_agent.runner.script", "boto3", __name__, *preload])
+    return server
 
 
 def _main(command, env, folder):
-    from elastic_agent.training import main
+    from elastic_agent.runner.script import main
 
     gc.freeze()  # Or the first collection would copy all of the parent's memory.
     os.setsid()
@@ -26,7 +35,7 @@ def _main(command, env, folder):
     multiprocessing.set_start_method("fork", force=True)
     sys.modules["torch"].set_num_threads(1)
     try:
-        sys.exit(main.run(command[0], command[1:]))
+        sys.exit(main(command))
     finally:
         atexit._run_exitfuncs()  # multiprocessing skips them.
 
@@ -34,12 +43,13 @@ def _main(command, env, folder):
 class ForkedScript:
     """Stands in for ScriptProcess."""
 
-    def __init__(self, command, env, folder):
+    def __init__(self, command, env, folder, preload=()):
         self.logs = [folder / "stdout", folder / "stderr"]
         for log in self.logs:
             log.touch()
         self._process = _context.Process(target=_main, args=(command, dict(os.environ) | env, str(folder)))
-        self._process.start()
+        with mock.patch.object(forkserver, "connect_to_new_process", _server(tuple(preload)).connect_to_new_process):
+            self._process.start()
 
     def script_pid(self):
         return self._process.pid

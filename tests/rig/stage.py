@@ -1,6 +1,7 @@
 """The real driver and workers with real script processes, but no Ray: a fault test takes seconds here."""
 
 import asyncio
+import itertools
 import signal
 import tempfile
 import threading
@@ -24,14 +25,16 @@ from tests.rig.story import JOBS, Director, arguments, assert_matches_plain_pyto
 
 
 class Stage:
-    """Runs one job. Each node has room for one worker."""
+    """Runs one job. Each node has a private folder, and room for one worker unless `slots` says more."""
 
     def __init__(self, folder, storage=None):
         self.folder = folder
         self.location = storage or str(folder / "storage")
         self.gpu = None
         self.node_env = {}
-        self.scripts = {}
+        self.preload = ()
+        self.slots = {}
+        self.processes = defaultdict(list)
         self.grant = Grant()
         self.sightings = defaultdict(Sighting)
 
@@ -39,13 +42,21 @@ class Stage:
     def storage(self):
         return job_storage(self.location, "job")
 
+    @property
+    def scripts(self):
+        """Each node's script: not its spare, which is younger."""
+        alive = {
+            node: [each for each in started if each.exit_code() is None] for node, started in self.processes.items()
+        }
+        return {node: (alive[node] or started[-1:])[0] for node, started in self.processes.items() if started}
+
     def train(self, recipe, *cues, **options):
         self.recipe = recipe
         return self.run(JOBS / "train.py", *cues, args=arguments(recipe), **options)
 
     def run(self, script, *cues, nodes="abc", args=(), **spec):
         spec = JobSpec(name="job", script=str(script), args=args, **spec)
-        self._nodes, self._workers = set(nodes), {}
+        self._nodes, self._workers, self._tasks = set(nodes), {}, defaultdict(list)
         self._run = record.claim_run(self.storage, spec, self.location)
         self._director = Director(self, cues, self.folder)
         self.trace = self._director.trace
@@ -53,8 +64,6 @@ class Stage:
             self.result = asyncio.run(self._drive())
         finally:
             self._director.close()
-            for script in self.scripts.values():
-                script.kill()
             print(*(f"{entry.time % 1000:.2f} {entry.worker or ''} {entry.text}" for entry in self.log()), sep="\n")
         print(self.result.state, self.result.reason)
         self._director.check()
@@ -63,13 +72,20 @@ class Stage:
     def log(self, *topics):
         return [entry for entry in self._driver.journal.after(0) if not topics or entry.topic in topics]
 
+    def rows(self):
+        return [{"step": row.step, **row.values} for row in self._driver.journal.rows_after(0)[0]]
+
     def said(self, *topics):
         return "\n".join(entry.text for entry in self.log(*topics))
 
+    def download(self, folder, checkpoint=False):
+        folder.mkdir()
+        download.fetch(self.storage, folder, checkpoint, warn=print)
+        return folder
+
     def output(self, name="result.pt"):
         with tempfile.TemporaryDirectory() as folder:
-            download.fetch(self.storage, Path(folder), checkpoint=False, warn=print)
-            return torch.load(Path(folder, name))
+            return torch.load(self.download(Path(folder, "download")) / name)
 
     def assert_matches_plain_pytorch(self, steps=None):
         assert self.result.state == "succeeded"
@@ -93,11 +109,13 @@ class Stage:
     def _kill(self, nodes):
         for node in nodes:
             self._nodes.discard(node)
-            self.scripts[node].kill()
-            self._workers[node].cancel()
+            for script in self.processes[node]:
+                script.kill()
+            for task in self._tasks[node]:
+                task.cancel()
 
-    def scale(self, fewest, most):
-        self._call(lambda: self._driver.scale(fewest, most))
+    def scale(self, *workers):
+        self._call(lambda: self._driver.scale(*workers))
 
     def warn(self, *nodes, seconds):
         """The nodes are killed at the deadline."""
@@ -132,7 +150,7 @@ class Stage:
         try:
             return await asyncio.wait_for(self._driver.run(), 120)
         finally:
-            for script in self.scripts.values():
+            for script in itertools.chain(*self.processes.values()):
                 script.signal(signal.SIGKILL)
 
     # The driver's Pool.
@@ -143,23 +161,30 @@ class Stage:
     async def survey(self, demand):
         self.demand = demand
         gpus = int(bool(self.gpu))
-        return NodesSeen(tuple(Node(node, "127.0.0.1", 1, gpus, 1, gpus) for node in sorted(self._nodes)), self.grant)
+        cpus = {node: self.slots.get(node, 1) for node in sorted(self._nodes)}
+        return NodesSeen(tuple(Node(node, "127.0.0.1", n, gpus, n, gpus) for node, n in cpus.items()), self.grant)
 
     async def run_worker(self, order, invitation):
         def launch(command, env, folder):
-            self.scripts[order.node] = ForkedScript(command, env, folder)
-            return self.scripts[order.node]
+            self.processes[order.node].append(script := ForkedScript(command, env, folder, self.preload))
+            return script
 
         if order.node not in self._nodes:
             return "no such node"
         env = self._director.env | {"STORY_NODE": order.node} | self.node_env.get(order.node, {})
-        worker = WorkerLoop(
-            self._run,
-            env,
-            invitation,
-            Host("127.0.0.1", self.gpu, torch.__version__, launch, watch=lambda: self.sightings[order.node]),
+        (folder := self.folder / "nodes" / order.node).mkdir(parents=True, exist_ok=True)
+        host = Host(
+            order.node,
+            "127.0.0.1",
+            self.gpu,
+            torch.__version__,
+            launch,
+            None,
+            lambda: self.sightings[order.node],
+            folder,
         )
-        task = self._workers[order.node] = self._workers[order.worker] = asyncio.create_task(worker.run())
+        task = self._workers[order.worker] = asyncio.create_task(WorkerLoop(self._run, env, invitation, host).run())
+        self._tasks[order.node].append(task)
         await asyncio.wait([task])
         return "killed" if task.cancelled() else task.result() or "ended"
 

@@ -64,6 +64,28 @@ def join(*nodes, size=None, **where):
     return Cue(action, **{"at": "after", "rank": 0} | where)
 
 
+def notice(seconds=60, **where):
+    """For a restarted script. It goes on once an adapter's save is due, or SIGTERM has come."""
+
+    def action(stage, visit):
+        stage.warn(visit.node, seconds=seconds)
+        return "await a request to stop"
+
+    return Cue(action, **where)
+
+
+def grow(*nodes, **where):
+    """For a script that an adapter saves for: it goes on once the save before the resize is due."""
+
+    def action(stage, visit):
+        for node in nodes:
+            stage.add(node)
+        wait_for(lambda: "save and stop" in (stage.status().reason or ""), f"{nodes} to be ready")
+        return "await a request to stop"
+
+    return Cue(action, **{"rank": 0} | where)
+
+
 def replace_all(*nodes, **where):
     """Every node is killed, and new ones come once the job waits."""
 

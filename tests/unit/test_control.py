@@ -99,11 +99,7 @@ def test_the_launch_environment_gives_each_worker_its_own_gpu():
         driver.greet(worker, device=device)
     envs = [launch.env for _, launch in driver.sent(m.Launch)]
     assert [env["CUDA_VISIBLE_DEVICES"].split(",")[int(env["LOCAL_RANK"])] for env in envs] == ["5", "3", "0"]
-    assert [(env["RANK"], env["GROUP_RANK"], env["OMP_NUM_THREADS"]) for env in envs] == [
-        ("0", "0", "4"),
-        ("1", "0", "4"),
-        ("2", "1", "4"),
-    ]
+    assert [(env["RANK"], env["GROUP_RANK"]) for env in envs] == [("0", "0"), ("1", "0"), ("2", "1")]
 
 
 def test_it_starts_at_the_minimum_without_waiting_long_for_a_slow_node():

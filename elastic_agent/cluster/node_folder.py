@@ -1,0 +1,39 @@
+"""A temporary folder that a job's workers on one node share. The last to leave removes it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def node_folder(name: str) -> Iterator[Path]:
+    folder = Path(tempfile.gettempdir(), f"elastic-train-{name}").resolve()
+    while (descriptor := _enter(folder)) is None:
+        pass
+    try:
+        yield folder
+    finally:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder, ignore_errors=True)
+        os.close(descriptor)
+
+
+def _enter(folder: Path) -> int | None:
+    """None if a worker that was leaving has just removed it."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    if os.fstat(descriptor).st_nlink:
+        return descriptor
+    os.close(descriptor)
+    return None

@@ -1,0 +1,175 @@
+"""Scripts that have not called `init()`. Their ranks start together as a gang, and any change restarts them all."""
+
+from __future__ import annotations
+
+from elastic_agent.control import faults, roster, saving, syncing
+from elastic_agent.control.state import Gang, Phase, State, Stop, Turn, Worker
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.spec import CANCEL_DEADLINE, SIGTERM_GRACE
+
+# How long a resize waits for the script's next save, and a joiner for others that are still starting.
+NEXT_SAVE = 60.0
+GATHER = 10.0
+# The share of the time left that SIGTERM may wait for a save in progress.
+_PATIENCE = 0.4
+_UNSAVED_WARNING = 60.0
+_FROM_ZERO = "a preemption would restart the script from zero"
+
+
+def hear(turn: Turn, gang: Gang, worker: Worker, message: m.Message) -> None:
+    state = turn.state
+    match message:
+        case m.Started() if gang.started_at is None:
+            gang.started_at = turn.now
+            before, size = state.generations.announced[1], len(gang.workers)
+            turn.record("resize", f"World size {f'{before} -> {size}' if before not in (0, size) else size}.")
+            state.generations.announced, state.retrying = (state.launches, size), False
+            if not (message.adapted or state.spec.sync):
+                _warn_unsaved(turn)
+        case m.Attached():
+            worker.script.attached = message.attached
+            state.sync.in_use |= message.attached
+        case m.Keep() | m.Saved():
+            worker.script.question = message
+        case m.Failing(broken=None) if gang.signalled:
+            worker.script.failing = message  # Being interrupted is no bug of the script's.
+        case m.Failing():
+            faults.note_failing(turn, worker, message)
+            gang.lost_peer_at = gang.lost_peer_at or turn.now
+
+
+def note_exit(turn: Turn, gang: Gang, worker: Worker, exited: m.Exited) -> None:
+    script = worker.script
+    if worker.node.id in turn.state.warnings and not gang.signalled:  # It may have had SIGTERM from its node.
+        _plan_stop(turn, gang)
+        _signal(turn, gang)
+    if exited.code == 0 or gang.signalled or script.failing:
+        script.exited = exited
+        turn.move(worker, Phase.DONE)
+    else:
+        faults.note_crash(turn, worker, exited)
+
+
+def steer(turn: Turn) -> None:
+    state, gang = turn.state, turn.state.gang
+    if not gang or gang.launched_at is None:
+        return
+    members = state.gang_members
+    if len(members) < len(gang.workers) and state.sync.in_use and not gang.captured_last:
+        return faults.restart_all(turn)  # A rank that had exited took files with it.
+    if gang.lost_peer_at and not gang.signalled:
+        if turn.now - gang.lost_peer_at > state.spec.heartbeat_timeout + 1:  # No loss has explained it.
+            culprit = next((worker for worker in members if worker.script.failing), None)
+            if not (culprit and culprit.script.failing):
+                return faults.restart_all(turn)
+            faults.fail(turn, culprit, "raised an exception", culprit.script.failing.traceback)
+        return
+    if all(worker.phase is Phase.DONE for worker in members):
+        return _end(turn, gang)
+    _plan_stop(turn, gang)
+    if gang.stop:
+        _carry_out(turn, gang, gang.stop)
+    elif state.gang_attached:
+        if state.saves.due is None:
+            state.saves.due = turn.now + saving.interval(state)
+        if turn.now >= state.saves.due and not gang.request and not state.sync.capture:
+            _ask_to_save(turn, gang)
+    elif gang.started_at and turn.now - gang.started_at > _UNSAVED_WARNING and state.saves.committed_at is None:
+        _warn_unsaved(turn)
+
+
+def wanted(state: State, now: float) -> list[Worker]:
+    """Those that run the script come first, and only warm ones may join them."""
+    warm = [worker for worker in state.in_phase(Phase.IDLE) if worker.warm]
+    chosen = roster.choose(state, state.gang_members + warm, now)
+    return chosen[: state.allowed(len(chosen))]
+
+
+def _plan_stop(turn: Turn, gang: Gang) -> None:
+    state, members = turn.state, turn.state.gang_members
+    running = [worker for worker in members if worker.phase is not Phase.DONE]
+    if warned := [worker for worker in running if worker.node.id in state.warnings]:
+        if not (gang.stop and gang.stop.warned):
+            turn.record("loss", f"Stopping all scripts, ahead of the preemption of {warned[0]}.")
+        _set_stop(turn, gang, min(state.warnings[worker.node.id].deadline for worker in warned), warned=True)
+    if state.cancelled_at is not None:
+        _set_stop(turn, gang, state.cancelled_at + (CANCEL_DEADLINE if state.sync.in_use else SIGTERM_GRACE))
+    if gang.stop or len(running) < len(gang.workers):
+        return
+    chosen = wanted(state, turn.now)
+    if {worker.id for worker in chosen} == set(gang.workers) and len(chosen) >= state.fewest_workers:
+        gang.resize_since = None
+        return
+    gang.resize_since = turn.now if gang.resize_since is None else gang.resize_since
+    waited, growing = turn.now - gang.resize_since, len(chosen) > len(members)
+    if growing and len(chosen) < state.most_workers and waited < GATHER and _more_are_coming(state):
+        return
+    if state.gang_attached or state.sync.saved_at > gang.resize_since or waited >= NEXT_SAVE:
+        turn.record("info", f"Stopping all scripts, to go from {len(members)} to {len(chosen)} workers.")
+        _set_stop(turn, gang, None)
+
+
+def _more_are_coming(state: State) -> bool:
+    cold = [worker for worker in state.in_phase(Phase.REQUESTED, Phase.IDLE) if not worker.warm]
+    return any(worker.node.id not in state.suspect_nodes for worker in cold)
+
+
+def _set_stop(turn: Turn, gang: Gang, deadline: float | None, warned: bool = False) -> None:
+    stop = gang.stop = gang.stop or Stop(turn.now)
+    stop.deadline = min((time for time in (stop.deadline, deadline) if time is not None), default=None)
+    stop.warned |= warned
+
+
+def _carry_out(turn: Turn, gang: Gang, stop: Stop) -> None:
+    state, sync = turn.state, turn.state.sync
+    if gang.halted:
+        if not sync.capture:
+            faults.restart_all(turn)
+    elif stop.deadline is not None and turn.now >= stop.deadline:
+        turn.record("warning", "The scripts did not stop in time, and are killed.")
+        faults.restart_all(turn)
+    elif gang.signalled or any(isinstance(worker.script.question, m.Saved) for worker in state.gang_members):
+        return
+    elif state.gang_attached:
+        if not stop.request:
+            stop.request = _ask_to_save(turn, gang)
+    else:
+        if stop.deadline is None:
+            stop.deadline = turn.now + (CANCEL_DEADLINE if sync.in_use else SIGTERM_GRACE)
+        writing = any(worker.activity == "writing" for worker in state.gang_members)
+        if not writing or turn.now - stop.since >= _PATIENCE * (stop.deadline - stop.since):
+            _signal(turn, gang)
+
+
+def _signal(turn: Turn, gang: Gang) -> None:
+    assert gang.stop and gang.stop.deadline is not None
+    gang.signalled = True
+    patience = _PATIENCE * (gang.stop.deadline - turn.now)
+    turn.send(turn.state.in_phase(Phase.SETTING_UP), m.Terminate(patience=patience))
+
+
+def _ask_to_save(turn: Turn, gang: Gang) -> int:
+    saves = turn.state.saves
+    saves.requests += 1
+    gang.request, saves.asked_at, saves.due = saves.requests, turn.now, None
+    turn.send(turn.state.gang_members, m.Save(request=gang.request, halt=False))
+    return gang.request
+
+
+def _end(turn: Turn, gang: Gang) -> None:
+    """Every rank has exited: by itself, or after SIGTERM."""
+    sync = turn.state.sync
+    if sync.in_use and not gang.captured_last:
+        syncing.capture_last(turn, gang)
+    elif gang.signalled:
+        if not sync.capture:
+            faults.restart_all(turn)
+    elif not (sync.capture or sync.committing):
+        turn.finish("succeeded")
+
+
+def _warn_unsaved(turn: Turn) -> None:
+    if sync := turn.state.spec.sync:
+        turn.warn_once(f"Nothing has been saved under --sync {sync} yet, so {_FROM_ZERO}.")
+    else:
+        turn.warn_once(f"The job has no --sync PATH. Unless it saves to storage that every node shares, {_FROM_ZERO}.")

@@ -1,0 +1,83 @@
+"""Runs the script as `python` would, and reports how it ended."""
+
+from __future__ import annotations
+
+import os
+import re
+import runpy
+import sys
+import traceback
+
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.errors import get_error_handler
+
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError, name_missing_extra
+from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
+from elastic_agent.runner import spare
+from elastic_agent.training import job, link, metrics
+from elastic_agent.training.connection import Connection
+
+# Gloo raises plain RuntimeErrors.
+_TRANSPORT = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL (error|communicator was aborted)")
+
+
+def main(command: list[str]) -> int:
+    setup = os.environ.get(SETUP_VARIABLE)
+    connection = spare.wait_for_launch(ScriptSetup.from_json(setup)) if setup else None
+    errors = get_error_handler()
+    errors.initialize()
+    try:
+        _run(command)
+        job.script_succeeded()
+    except Exception as caught:
+        error = name_missing_extra(caught)
+        _drop_own_frames(error)
+        errors.record_exception(error)
+        if isinstance(error, UsageError) or not isinstance(error, ElasticError):
+            traceback.print_exception(error)
+        _report(error, connection)
+        return 1
+    finally:
+        metrics.flush()
+    return 0
+
+
+def _run(command: list[str]) -> None:
+    try:
+        if command[0] == "-m":
+            sys.argv = command[1:]
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+        else:
+            script = os.path.abspath(command[0])
+            sys.argv = [script, *command[1:]]
+            sys.path.insert(0, os.path.dirname(script))
+            runpy.run_path(script, run_name="__main__")
+    except SystemExit as ending:
+        if ending.code:
+            raise
+
+
+def _report(error: Exception, connection: Connection | None) -> None:
+    metrics.flush()
+    if link.current:
+        link.current.report_failure(error)
+    elif connection and isinstance(error, ElasticError):
+        connection.send(m.Refused(reason=str(error)))
+    elif connection:
+        broken = 0 if _caused_by_a_peer(error) else None
+        connection.send(m.Failing(traceback="".join(traceback.format_exception(error)), broken=broken))
+
+
+def _caused_by_a_peer(error: BaseException) -> bool:
+    if isinstance(error, PeerLost | dist.DistError) or _TRANSPORT.search(str(error)):
+        return True
+    return error.__cause__ is not None and _caused_by_a_peer(error.__cause__)
+
+
+def _drop_own_frames(error: BaseException) -> None:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        frames = frames.tb_next
+    error.__traceback__ = frames

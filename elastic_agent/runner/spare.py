@@ -1,0 +1,61 @@
+"""A process starts before it is needed. It imports torch, leaves CUDA alone, and waits for its launch."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import queue
+import socket
+
+import psutil
+
+from elastic_agent.integrations import hooks
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.spec import ScriptSetup
+from elastic_agent.runner import signs
+from elastic_agent.training import metrics, resumable
+from elastic_agent.training.connection import Connection
+
+# Frameworks would take their ranks from these. They describe whatever launched Ray, and not this job.
+_OTHER_LAUNCHERS = (
+    *("SLURM_", "OMPI_", "PMI_", "PMIX_", "MV2_", "MPI_LOCAL", "HYDRA_PROC", "HOROVOD_"),
+    *("LSB_JOBID", "JSM_NAMESPACE_", "TORCHELASTIC_"),
+)
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+def wait_for_launch(setup: ScriptSetup) -> Connection:
+    connection, launches = Connection(setup.socket), queue.SimpleQueue[m.Launch]()
+    saves = resumable.Resumable(setup, connection)
+    connection.listen(lambda order: launches.put(order) if isinstance(order, m.Launch) else saves.obey(order))
+    _warm_up()
+    connection.send(m.Warm())
+    _adopt(launches.get().env, setup)
+    resumable.make_current(saves)
+    metrics.send_through(connection.send)
+    hooks.install()
+    signs.watch(connection)
+    return connection
+
+
+def _warm_up() -> None:
+    # CUDA would fix its list of devices at the first question, and that list comes with the launch.
+    ours = _NVML_CHECK not in os.environ
+    os.environ.setdefault(_NVML_CHECK, "1")
+    importlib.import_module("torch._dynamo")  # The first optimizer would spend seconds on it.
+    if ours:
+        del os.environ[_NVML_CHECK]
+
+
+def _adopt(env: dict[str, str], setup: ScriptSetup) -> None:
+    for name in list(os.environ):
+        if name.startswith(_OTHER_LAUNCHERS) and name != "TORCHELASTIC_ERROR_FILE":
+            del os.environ[name]
+    os.environ.update(env)
+    os.chdir(setup.working_dir)
+    # By itself gloo listens on whatever the host name resolves to, which is often loopback.
+    with contextlib.suppress(OSError):
+        for interface, addresses in psutil.net_if_addrs().items():
+            if [each.address for each in addresses if each.family == socket.AF_INET][:1] == [setup.address]:
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
