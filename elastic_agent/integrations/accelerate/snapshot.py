@@ -1,0 +1,141 @@
+"""The adapters' save: one file from rank 0, which loads at any world size and runs no code."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy
+import torch
+from torch import nn
+
+from elastic_agent.integrations.accelerate import schedules
+from elastic_agent.protocol.errors import UsageError
+from elastic_agent.training import seeds
+
+_FILE = "state.pt"
+# Learning rates and best scores are often NumPy's numbers.
+_NUMPY: list[Any] = [
+    numpy.float64(0).__reduce__()[0],
+    numpy.empty(0).__reduce__()[0],
+    numpy.ndarray,
+    numpy.dtype,
+    *(type(numpy.dtype(code)) for code in "?bhilBHILefd"),
+]
+
+
+def read(folder: Path) -> dict[str, Any]:
+    with torch.serialization.safe_globals(_NUMPY):
+        saved: dict[str, Any] = torch.load(folder / _FILE, map_location="cpu", weights_only=True, mmap=True)
+    return saved
+
+
+def _write(state: object, file: IO[bytes], what: str) -> None:
+    try:
+        torch.save(state, file)
+        file.seek(0)
+        with torch.serialization.safe_globals(_NUMPY):
+            cause = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        cause = str(error)
+    if cause:
+        raise UsageError(
+            f"{what} cannot be loaded without running code ({cause}). "
+            "Keep only tensors, numbers, strings, lists and dictionaries in it."
+        )
+
+
+@dataclass
+class Snapshot:
+    accelerator: Any
+    workers: int  # Of the first generation.
+    models: list[nn.Module]
+    optimizers: list[Any]
+    schedulers: list[Any]
+    objects: list[Any]
+
+    def check(self) -> None:
+        """Finds at the start what would fail at the first save."""
+        for each in self.schedulers + self.objects:
+            _write(each.state_dict(), io.BytesIO(), f"The state of {type(each).__name__}")
+
+    def write(self, folder: Path, **progress: Any) -> None:
+        if self.accelerator.is_main_process:
+            state = {
+                "models": [self._weights(model) for model in self.models],
+                "loose": [parameter.detach() for parameter in self._loose()],
+                "optimizers": [each.state_dict() for each in self._steppers()],
+                "schedulers": [each.state_dict() for each in self.schedulers],
+                "schedules": [schedules.describe(each, self.workers) for each in self.schedulers],
+                "objects": [each.state_dict() for each in self.objects],
+            }
+            with open(folder / _FILE, "w+b") as file:
+                _write(state | progress, file, "The training state")
+
+    def restore(self, folder: Path, objects: bool = True) -> None:
+        # Read anew each time, since optimizers go on to change the tensors that they are given.
+        saved = read(folder)
+        holders = {
+            "models": self.models,
+            "optimizers": self._steppers(),
+            "schedulers": self.schedulers,
+            "objects": self.objects,
+        }
+        for kind, mine in holders.items():
+            if len(mine) != len(saved[kind]):
+                raise UsageError(
+                    f"The job was saved with {len(saved[kind])} {kind}, and now has {len(mine)}. "
+                    "Create them all before the training loop, or submit under a new --name."
+                )
+        for model, weights in zip(self.models, saved["models"], strict=True):
+            bare = self._bare(model)
+            bare.load_state_dict(weights, strict=weights.keys() != self._weights(model).keys() or not _adapts(bare))
+        for parameter, value in zip(self._loose(), saved["loose"], strict=True):
+            parameter.data.copy_(value)
+        for scheduler, described in zip(self.schedulers, saved["schedules"], strict=True):
+            schedules.hold(scheduler, described, self.workers, self.accelerator.num_processes)
+        for kind in ("optimizers", "schedulers", *(["objects"] if objects else [])):
+            for each, state in zip(holders[kind], saved[kind], strict=True):
+                each.load_state_dict(state)
+        for parameter in self.parameters():
+            parameter.grad = None
+        # Or each generation would draw the dropout masks of the job's first steps again.
+        position = saved["terms"]["seed"], saved["step"], self.accelerator.process_index
+        seeds.seed_all(seeds.derive(*position), _indexed(self.accelerator.device))
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [each for optimizer in self.optimizers for group in optimizer.param_groups for each in group["params"]]
+
+    def _steppers(self) -> list[Any]:
+        return self.optimizers + ([self.accelerator.scaler] if self.accelerator.scaler else [])
+
+    def _loose(self) -> list[torch.Tensor]:
+        """What is trained outside any prepared model."""
+        owned = {id(parameter) for model in self.models for parameter in model.parameters()}
+        return [parameter for parameter in self.parameters() if id(parameter) not in owned]
+
+    def _bare(self, model: nn.Module) -> nn.Module:
+        bare: nn.Module = self.accelerator.unwrap_model(model, keep_torch_compile=False)
+        return bare
+
+    def _weights(self, model: nn.Module) -> dict[str, Any]:
+        bare = self._bare(model)
+        weights = bare.state_dict()
+        if not _adapts(bare):
+            return weights
+        changing = {name for name, each in bare.named_parameters() if each.requires_grad} | dict(
+            bare.named_buffers()
+        ).keys()
+        return {name: value for name, value in weights.items() if name in changing}
+
+
+def _adapts(model: nn.Module) -> bool:
+    """Whether it is a PEFT model, whose frozen base is large and is loaded by the script."""
+    return hasattr(model, "peft_config")
+
+
+def _indexed(device: torch.device) -> torch.device:
+    return torch.device(device.type, device.index or 0)

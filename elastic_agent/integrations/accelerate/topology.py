@@ -1,0 +1,73 @@
+"""One process group with a whole model in each process. Other set-ups are refused."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from elastic_agent.integrations import batches
+from elastic_agent.integrations.accelerate.wrapping import Method
+from elastic_agent.protocol.errors import SEPARATE_COPIES, UsageError
+from elastic_agent.training import resumable
+
+# Each set-up, with the Accelerator's arguments and the variable that choose it.
+_SHARDED = {
+    "DeepSpeed": (("deepspeed_plugin", "deepspeed_plugins"), "ACCELERATE_USE_DEEPSPEED"),
+    "FSDP": (("fsdp_plugin",), "ACCELERATE_USE_FSDP"),
+    "Megatron-LM": (("megatron_lm_plugin",), "ACCELERATE_USE_MEGATRON_LM"),
+    "A parallelism_config": (("parallelism_config", "torch_tp_plugin"), "ACCELERATE_USE_PARALLELISM_CONFIG"),
+}
+
+
+def active() -> bool:
+    return bool(resumable.current() or batches.wanted)
+
+
+def unresumable(what: str, instead: str = "Remove it, so that the script trains with DDP.") -> UsageError:
+    return UsageError(f"{what} cannot be resumed at another world size. {instead}")
+
+
+def start_process_group(original: Method, state: Any, cpu: bool = False, **kwargs: Any) -> None:
+    if active() and not state._shared_state:
+        _refuse_sharding({})
+        # Accelerate forms a group of CPU processes only when it is told to use the CPU.
+        job = resumable.current()
+        cpu = cpu or not (job.gpu if job else torch.accelerator.is_available())
+    original(state, cpu, **kwargs)
+
+
+def check_arguments(original: Method, *args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    _refuse_sharding(given)
+    if given.get("split_batches") is True or getattr(given.get("dataloader_config"), "split_batches", False):
+        raise unresumable("split_batches", "Remove it and give the loader one worker's batch size.")
+
+
+def _refuse_sharding(arguments: dict[str, Any]) -> None:
+    for what, (names, variable) in _SHARDED.items():
+        if any(arguments.get(name) for name in names) or os.environ.get(variable, "").lower() == "true":
+            raise unresumable(what)
+
+
+def check_replicas(accelerator: Any, models: list[nn.Module], optimizers: list[Any]) -> None:
+    world_size = int(os.environ.get("WORLD_SIZE", 1))
+    if accelerator.num_processes != world_size or (world_size > 1 and not models):
+        raise UsageError(SEPARATE_COPIES)
+    if any(hasattr(parameter, "device_mesh") for model in models for parameter in model.parameters()):
+        raise unresumable("A model with sharded parameters", "Load the whole model on each worker.")
+    if any(hasattr(getattr(optimizer, "optimizer", optimizer), "consolidate_state_dict") for optimizer in optimizers):
+        raise unresumable("ZeroRedundancyOptimizer", "Use the optimizer that it wraps.")
+
+
+def refuse_batch_norm(models: list[nn.Module]) -> None:
+    """For the exact level, once the models are in the mode that they train in."""
+    for name, module in (each for model in models for each in model.named_modules()):
+        if module.training and getattr(module, "track_running_stats", False):
+            raise UsageError(
+                f"The running statistics of {name} ({type(module).__name__}) depend on the world size, so they cannot "
+                "be exact. Use GroupNorm or LayerNorm, keep that layer in eval mode, or remove elastic_agent.exact()."
+            )

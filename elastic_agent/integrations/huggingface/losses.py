@@ -1,0 +1,96 @@
+"""Weighs the Trainer's micro-batches, so that a step's loss is the mean over its samples or over its tokens."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from elastic_agent.integrations import batches
+from elastic_agent.integrations.accelerate import topology
+from elastic_agent.integrations.accelerate.feed import Part
+from elastic_agent.integrations.accelerate.wrapping import Method, changed, wrapped
+from elastic_agent.protocol.errors import UsageError
+
+_NO_ARITHMETIC = {"__get__", "__repr__", "__format__", "clone", "cpu", "cuda", "detach", "dim", "size", "to"}
+
+
+class _WatchedCount(torch.Tensor):
+    """Many models and `compute_loss` methods take `num_items_in_batch` and then return a plain mean."""
+
+    used = False
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if getattr(func, "__name__", "") in _NO_ARITHMETIC:
+            return result
+        cls.used = True
+        return result.as_subclass(torch.Tensor) if isinstance(result, cls) else result
+
+
+class Losses:
+    """Its two methods wrap the Trainer's of the same names."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.source: Iterator[tuple[Any, Part]] = iter(())
+        self._weights: deque[float] = deque()
+        self._by_tokens: bool | None = None
+
+    def get_batch_samples(self, original: Method, _: object, num_batches: int, device: torch.device) -> Any:
+        step = []
+        for batch, part in itertools.islice(self.source, num_batches):
+            step.append(batch)
+            self._weights.append(part.weight)
+        with wrapped(self._trainer, _get_num_items_in_batch=self._count):
+            return original(iter(step), num_batches, device)
+
+    def _count(self, original: Method, step: list[Any], device: torch.device) -> Any:
+        with changed(self._trainer.args, average_tokens_across_devices=False):
+            counts = [original([batch], device) for batch in step]
+        if not counts or any(count is None for count in counts):
+            return None
+        mine = sum(count * bool(weight) for count, weight in zip(counts, self._weights, strict=True))
+        return self._trainer.accelerator.reduce(torch.as_tensor(mine, device=device), "sum")
+
+    def training_step(self, original: Method, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        trainer, weight, count = self._trainer, self._weights.popleft(), num_items_in_batch
+        if self._by_tokens is None and isinstance(count, torch.Tensor):
+            _WatchedCount.used = False
+            count = count.as_subclass(_WatchedCount)
+
+        def backward(original: Method, loss: torch.Tensor, **kwargs: Any) -> None:
+            original(loss * self._scale(weight, count), **kwargs)
+
+        # With this off, the Trainer leaves it to us to make up for DDP's averaging.
+        with (
+            changed(trainer.args, average_tokens_across_devices=False),
+            wrapped(trainer.accelerator, backward=backward),
+        ):
+            loss = original(model, inputs, count)
+        return loss * self._scale(weight, count)
+
+    def _scale(self, weight: float, count: Any) -> float:
+        trainer = self._trainer
+        if self._by_tokens is None:
+            self._by_tokens = count is not None and _WatchedCount.used
+            if batches.wanted:
+                self._check_exact()
+        undivided = trainer.loss_is_scaled_for_ga
+        if undivided is None:
+            undivided = (trainer.model_accepts_loss_kwargs and count is not None) or trainer.compute_loss_func
+        share = bool(weight) if self._by_tokens else weight
+        divided = not undivided or (trainer.loss_is_scaled_for_ga and not self._by_tokens)
+        return float(share * trainer.args.world_size * (trainer.current_gradient_accumulation_steps if divided else 1))
+
+    def _check_exact(self) -> None:
+        topology.refuse_batch_norm([self._trainer.model])
+        if self._trainer.loss_is_scaled_for_ga and not self._by_tokens:
+            raise UsageError(
+                "A loss with loss_is_scaled_for_ga that does not divide by num_items_in_batch cannot be exact. "
+                "Return the micro-batch's mean and unset it, or remove elastic_agent.exact()."
+            )
