@@ -6,15 +6,17 @@ The first two are the job's alone, and are made equal to the stored version. A k
 from __future__ import annotations
 
 import os
+import shutil
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from urllib.parse import quote
 
 from elastic_agent.protocol.versions import SAVES, Files
 from elastic_agent.storage import Storage
 from elastic_agent.sync import transfer
 from elastic_agent.sync.folder import Copy, SyncedFolder
-from elastic_agent.sync.listing import stamp_of
+from elastic_agent.sync.listing import PARTIAL, scan, stamp_of
 
 
 class NodeFolders:
@@ -23,6 +25,7 @@ class NodeFolders:
         self._roots = {SAVES: saves_dir} | ({sync: self._resolve(sync)} if sync else {})
         self.folders = {SAVES: SyncedFolder(saves_dir)}
         self._restored: dict[str, Files] = {}
+        self._there_before: dict[str, set[str]] = {}
 
     @property
     def sync_root(self) -> Path | None:
@@ -53,6 +56,10 @@ class NodeFolders:
         others = {folder.root for other, folder in self.folders.items() if other != name}
         if not own and any(root.is_relative_to(other) for other in others):
             return None
+        if not own:
+            self._there_before[name] = there = set(scan(root, others))
+            transfer.remove(parked := self._parking(name), (scan(parked).keys() & (files or {}).keys()) - there, root)
+            shutil.rmtree(parked, ignore_errors=True)
         folder, aside = SyncedFolder(root, others), None
         if files is not None:
             present = folder.baseline
@@ -73,11 +80,19 @@ class NodeFolders:
         return aside
 
     def _roll_back_kept(self) -> None:
-        """Removes what the last script wrote after its last save. Outside the job's folder it may be someone else's."""
+        """Removes what the last script wrote after its last save. Outside the job's folder it may be someone else's.
+
+        What was saved is parked until the next script keeps the folder, since scripts may insist on an empty one.
+        """
         for name in self.folders.keys() - self._roots.keys():
             if (folder := self.folders.pop(name)).root.is_relative_to(self._working_dir):
                 transfer.remove(folder.root, unsaved := folder.scan().keys() - folder.baseline.keys())
-                transfer.remove_if_empty(folder.root, _parents(unsaved), {})
+                saved = folder.baseline.keys() - self._there_before[name]
+                transfer.remove(folder.root, saved, self._parking(name))
+                transfer.remove_if_empty(folder.root, _parents(unsaved | saved), {})
+
+    def _parking(self, name: str) -> Path:
+        return self._working_dir / f"{PARTIAL}parked" / quote(f"/{name}", safe="")
 
     def _resolve(self, name: str) -> Path:
         return (self._working_dir / Path(name).expanduser()).resolve()
