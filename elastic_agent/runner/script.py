@@ -15,7 +15,7 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError, name_missing_extra
 from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
 from elastic_agent.runner import spare
-from elastic_agent.training import job, link, metrics
+from elastic_agent.training import job, link, metrics, resumable
 from elastic_agent.training.connection import Connection
 
 # Gloo raises plain RuntimeErrors.
@@ -30,6 +30,8 @@ def main(command: list[str]) -> int:
     try:
         _run(command)
         job.script_succeeded()
+        for check in saves.last_checks if (saves := resumable.current()) else ():
+            check()
     except Exception as caught:
         error = name_missing_extra(caught)
         _drop_own_frames(error)

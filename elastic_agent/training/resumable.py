@@ -9,7 +9,7 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -38,6 +38,8 @@ class Resumable:
     def __init__(self, setup: ScriptSetup, connection: Connection) -> None:
         self.gpu, self.job_name = setup.gpu, setup.run.spec.name
         self._saves, self._connection = Path(setup.saves_dir), connection
+        # Called when the script has ended well. One that raises fails the job.
+        self.last_checks: list[Callable[[], None]] = []
         self._group: dist.ProcessGroup | None = None
         self._asked = self._agreed = self._served = self._answers = 0
 
