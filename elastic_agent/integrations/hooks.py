@@ -15,6 +15,7 @@ ADAPTERS = {
     "lightning.pytorch": "elastic_agent.integrations.lightning",
     "pytorch_lightning": "elastic_agent.integrations.lightning",
     "lightning_fabric": "elastic_agent.integrations.lightning",
+    "transformers.trainer_utils": "elastic_agent.integrations.huggingface",
     "transformers.trainer": "elastic_agent.integrations.huggingface",
     "accelerate": "elastic_agent.integrations.accelerate",
 }

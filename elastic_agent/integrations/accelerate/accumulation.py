@@ -42,6 +42,9 @@ class Accumulation:
                 accelerator.sync_gradients = part.last
                 stack.callback(setattr, accelerator, "sync_gradients", True)
             if self.mid_step:
+                # The last step's gradient is still there if the script's zero_grad() comes first, and so is ignored.
+                for parameter in self._state.parameters():
+                    parameter.grad = None
                 # A GradScaler unscales once a step.
                 stack.enter_context(wrapped(accelerator, unscale_gradients=lambda *_, **__: None))
                 for model in self._state.models:

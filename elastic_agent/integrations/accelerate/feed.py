@@ -156,7 +156,7 @@ class Feed:
         """This rank's micro-batches after the first `done` rounds."""
         sampler = self._loader.batch_sampler
         for source in (self.dataset, self._loader.sampler, sampler, getattr(sampler, "sampler", None)):
-            if hasattr(source, "set_epoch"):
+            if source is not None and hasattr(source, "set_epoch"):
                 source.set_epoch(number)
         if self._streams:
             for samples, part in self._deal(self._reader, done):
@@ -187,7 +187,7 @@ class Feed:
         # As Accelerate's seedable sampler has it, so that an undisturbed Trainer keeps its usual order.
         seed, sampler = self.terms.seed + epoch, self._sampler()
         for source in (sampler, getattr(sampler, "sampler", None)):
-            if hasattr(source, "generator"):
+            if source is not None and hasattr(source, "generator"):
                 source.generator = torch.Generator().manual_seed(seed)
         with _seeded(seed):
             order = list(sampler)

@@ -6,8 +6,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from accelerate.utils import send_to_device
-
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.accelerate import feed, snapshot, topology
 from elastic_agent.integrations.accelerate.accumulation import Accumulation
@@ -36,9 +34,8 @@ class Loop:
         self._epoch, self._position = 0, self._resume
         self._trained = self._stepped = False
 
-    def begin(self, schedulers: list[Any]) -> None:
-        accelerator = self.accelerator
-        models, optimizers = list(accelerator._models), list(accelerator._optimizers)
+    def begin(self, models: list[Any], schedulers: list[Any]) -> None:
+        accelerator, optimizers = self.accelerator, list(self.accelerator._optimizers)
         topology.check_replicas(accelerator, models, optimizers)
         self.feed.agree_on_seed()
         self._state = snapshot.Snapshot(
@@ -50,6 +47,7 @@ class Loop:
         self.begun = True
         if self._job:
             self._state.check()
+            self._job.last_checks.append(self._check_arrival)
         if self._folder:
             accelerator.project_configuration.iteration = self._checkpoints
 
@@ -81,19 +79,24 @@ class Loop:
 
     def end(self) -> None:
         """Collective."""
+        self._check_arrival()
+        if self._attached:
+            self.step = self.current_step()
+            self._save(finished=True)
+        self.leave()
+
+    def _check_arrival(self) -> None:
         if self._folder and not self._finished and self._epoch <= self._resume[0] and self.begun:
             raise UsageError(
                 f"The script stopped in epoch {self._epoch}, while it passed over the {self._resume[0]} that were "
                 "finished before a restart. If it stops early when a score does not improve, keep that count in an "
                 "object given to accelerator.register_for_checkpointing()."
             )
-        if self._attached:
-            self.step = self.current_step()
-            self._save(finished=True)
-        self.leave()
 
     def leave(self) -> None:
         """No more saves."""
+        if self._job:
+            self._job.last_checks[:] = [check for check in self._job.last_checks if check != self._check_arrival]
         if self._job and self._attached:
             self._job.detach()
         self._job, self._attached = None, False
@@ -136,6 +139,8 @@ class Loop:
                 self._save_if_due()
 
     def _place(self, batch: Any) -> Any:
+        from accelerate.utils import send_to_device  # Transformers may be installed without it.
+
         accelerator = self.accelerator
         if not accelerator.device_placement:
             return batch

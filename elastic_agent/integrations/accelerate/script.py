@@ -34,6 +34,8 @@ _uses: weakref.WeakKeyDictionary[Any, _Use] = weakref.WeakKeyDictionary()
 # What each prepared loader was made from, and who prepared each loader and optimizer.
 sources: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _owners: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+# On the CPU, an Accelerator does not remember the DDP that it put around a model.
+_wrappers: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 _schedulers: list[weakref.ref[Any]] = []
 _gated: set[type] = set()
 _running: Loop | None = None
@@ -85,6 +87,12 @@ def prepare_loader(original: Method, accelerator: Any, data_loader: Any, *args: 
 def prepare_optimizer(original: Method, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     prepared = original(accelerator, *args, **kwargs)
     _owners[prepared] = weakref.ref(accelerator)
+    return prepared
+
+
+def prepare_model(original: Method, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    prepared = original(accelerator, model, *args, **kwargs)
+    _wrappers[model] = weakref.ref(prepared)
     return prepared
 
 
@@ -140,7 +148,8 @@ def _run(loop: Loop) -> None:
     for kind in set(map(type, schedulers)) - _gated:
         around(kind, "step", _step_bare_scheduler)
         _gated.add(kind)
-    loop.begin(schedulers)
+    wrappers = [(model, _wrappers[model]() if model in _wrappers else None) for model in loop.accelerator._models]
+    loop.begin([model if wrapper is None else wrapper for model, wrapper in wrappers], schedulers)
     _running, _begun = loop, _begun + 1
 
 

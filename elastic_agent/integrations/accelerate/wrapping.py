@@ -10,8 +10,8 @@ from typing import Any
 Method = Callable[..., Any]
 
 
-def around(owner: type, name: str, wrapper: Method) -> None:
-    """For every instance, and for good."""
+def around(owner: object, name: str, wrapper: Method) -> None:
+    """In a class or a module, and for good."""
     original = getattr(owner, name)
 
     @functools.wraps(original)

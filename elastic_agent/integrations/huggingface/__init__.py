@@ -8,11 +8,15 @@ from typing import Any
 
 from elastic_agent.integrations.accelerate import script, topology
 from elastic_agent.integrations.accelerate.wrapping import Method, around
+from elastic_agent.integrations.huggingface import checkpoints
 from elastic_agent.integrations.huggingface.training import Training
 from elastic_agent.training import resumable
 
 
 def adapt(module: Any) -> None:
+    if module.__name__ == "transformers.trainer_utils":
+        around(module, "get_last_checkpoint", checkpoints.get_last)
+        return
     around(module.Trainer, "create_accelerator_and_postprocess", _create_accelerator)
     around(module.Trainer, "train", _train)
     around(module.Trainer, "log", _log)

@@ -10,11 +10,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate.utils import gather_object
 
+from elastic_agent.integrations.accelerate.wrapping import Method
 from elastic_agent.training import resumable
 
 STATE = "trainer_state.json"
+
+
+def get_last(original: Method, folder: str | os.PathLike[str]) -> Any:
+    """Many scripts refuse a folder that has files and no checkpoint, which is how a restart may find it."""
+    last, job = original(folder), resumable.current()
+    if last or not job or not os.listdir(folder):
+        return last
+    # `train()` goes by the job's own save, whichever of these it is then given.
+    if save := job.newest("train-0"):
+        return str(save)
+    return os.path.join(folder, "checkpoint-0") if int(os.environ["TORCHELASTIC_RESTART_COUNT"]) else None
 
 
 def choose(trainer: Any, asked: str | os.PathLike[str] | bool | None) -> str | None:
@@ -22,12 +33,16 @@ def choose(trainer: Any, asked: str | os.PathLike[str] | bool | None) -> str | N
     output_dir = Path(trainer.args.output_dir)
     if not asked:
         return None
+    if asked is not True and (job := resumable.current()) and Path(asked) == job.newest("train-0"):
+        return None  # From `get_last`, and an earlier training's.
     if asked is not True and Path(asked).resolve().parent != output_dir.resolve():
         return os.fspath(asked)  # The script's own starting point, and the Trainer's to judge.
     names = [path.name for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     if asked is not True and _complete(Path(asked)):
         names = [Path(asked).name]
-    found = gather_object([{name for name in names if _complete(output_dir / name)}])
+    found = [{name for name in names if _complete(output_dir / name)}] * trainer.args.world_size
+    if len(found) > 1:
+        dist.all_gather_object(found, found[0])
     best = max(set.intersection(*found), key=lambda name: (len(name), name), default=None)
     if (names or asked is not True) and not best and trainer.is_world_process_zero() and (job := resumable.current()):
         job.remark(f"No checkpoint in {output_dir} is complete on every node, so training starts from the beginning.")

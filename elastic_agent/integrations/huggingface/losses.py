@@ -25,7 +25,7 @@ class _WatchedCount(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
+        result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         if getattr(func, "__name__", "") in _NO_ARITHMETIC:
             return result
         cls.used = True

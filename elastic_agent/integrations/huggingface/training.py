@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator
 from typing import Any
 
-from transformers.trainer_callback import ExportableState
 
 from elastic_agent.integrations.accelerate import feed, script, snapshot, topology
 from elastic_agent.integrations.accelerate.wrapping import Method, changed, wrapped
@@ -52,6 +52,9 @@ class Training:
                 )
             )
             enter(wrapped(trainer.callback_handler, on_train_begin=self._on_train_begin))
+            if self._job and os.environ["GROUP_RANK"] != "0" and not trainer.args.save_on_each_node:
+                # Rank 0 rotates the checkpoints, and would not remove folders that have only this node's file.
+                enter(wrapped(trainer, _save_rng_state=lambda *_: None))
             if self._folder:
                 # Of the files that the Trainer looks for, the save has only its state. `_restore` does the rest.
                 enter(wrapped(trainer, _load_from_checkpoint=lambda *_: None))
@@ -118,6 +121,9 @@ class Training:
         return control
 
     def _stateful_callbacks(self) -> dict[str, Any]:
+        # Imported here, since this module is loaded while Transformers is still importing its own.
+        from transformers.trainer_callback import ExportableState
+
         callbacks = [each for each in self._trainer.callback_handler.callbacks if isinstance(each, ExportableState)]
         return {f"{type(each).__name__} {index}": each for index, each in enumerate(callbacks)}
 
