@@ -1,11 +1,12 @@
 """An elastic Horovod script on scikit-learn's handwritten digits.
 
-elastic-train submit examples/horovod_digits.py --chaos 20s -- --pause 0.1
+elastic-train submit examples/horovod_digits.py --sync outputs --chaos 20s -- --pause 0.1
 torchrun --standalone --nproc-per-node 2 examples/horovod_digits.py
 python examples/horovod_digits.py
 """
 
 import argparse
+import os
 import time
 
 import torch
@@ -78,4 +79,6 @@ train(state)
 
 final_accuracy = accuracy()
 if hvd.rank() == 0:
+    os.makedirs("outputs", exist_ok=True)
+    torch.save(model.state_dict(), "outputs/digits.pt")
     print(f"Accuracy on {len(test_labels)} held-out digits: {final_accuracy:.1%}")

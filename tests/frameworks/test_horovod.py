@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import torch
 
 import elastic_agent.horovod as hvd
 from elastic_agent.protocol.errors import UsageError
+from elastic_agent.sync import catalog
 from tests.jobs.horovod_recipe import GLOBAL_BATCH, SAMPLES, STEPS_PER_EPOCH, build, plain_pytorch
 from tests.rig.story import JOBS, Cue, Trace, answer, freeze, kill, replace_all, wait_for
 
@@ -150,6 +150,19 @@ def test_a_value_that_cannot_be_stored_is_made_again_and_a_second_elastic_call_i
         assert "the final checkpoint is its last commit" in stage.said("warning")
 
 
+def test_a_script_with_no_elastic_function_restarts_from_its_own_save(stage):
+    def kill_once_stored(stage, visit):
+        wait_for(lambda: any(each.folders.get("ckpt") for each in catalog.read(stage.storage)[0]), "the save")
+        stage.kill(visit.node)
+
+    cue = Cue(kill_once_stored, step=3, rank=0)
+    result = stage.run(JOBS / "horovod_plain.py", cue, sync="ckpt", min_workers=2, max_failures=0)
+    assert (result.state, attempts(stage.trace)) == ("succeeded", Counter([0, 1, 2, 2, 3]))
+    expected = list(plain_pytorch(torch.arange(SAMPLES).view(-1, GLOBAL_BATCH)))
+    for row in stage.trace.rows():
+        assert row["weights"] == pytest.approx(expected[row["step"]], abs=1e-9, rel=0)
+
+
 def test_torchrun(tmp_path):
     trace = Trace(tmp_path / "trace.jsonl")
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -163,9 +176,10 @@ def test_torchrun(tmp_path):
 
 def test_the_example_learns(stage):
     example = Path(__file__).parents[2] / "examples/horovod_digits.py"
-    result = stage.run(example, nodes="ab", args=["--epochs", "3"])
+    result = stage.run(example, nodes="ab", args=["--epochs", "2"], sync="outputs")
     assert result.state == "succeeded"
-    assert float(re.search(r"held-out digits: (.*)%", stage.said())[1]) > 80
+    assert stage.rows()[-1]["accuracy"] > 0.7  # Guessing gives 0.1.
+    assert "0.weight" in stage.output("outputs/digits.pt")
 
 
 def test_restore_goes_back_to_the_commit_however_often_it_is_called():

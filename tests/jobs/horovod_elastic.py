@@ -50,6 +50,10 @@ def set_batch_size():
     batch_size = GLOBAL_BATCH // hvd.size()
 
 
+def trace_reset():
+    trace(reset=state.step, own=torch.cat([state.own, model.own]).unique().tolist())
+
+
 @hvd.elastic.run
 def train(state, epochs, boundary):
     for state.epoch in range(state.epoch, epochs):  # noqa: B020
@@ -65,6 +69,7 @@ def train(state, epochs, boundary):
             trace(**where, ids=ids.tolist(), weights=weights(model), held_out=list(held_out))
             state.step += 1
             state.own.fill_(hvd.rank())
+            model.own.fill_(hvd.rank())
             visit("after")
             getattr(state, boundary)()
     visit("returning")
@@ -72,9 +77,11 @@ def train(state, epochs, boundary):
 
 
 set_batch_size()
-own = torch.zeros(1000)  # Differs between ranks, and is large enough to lie in several shards.
+# These differ between ranks, and are large enough to lie in several shards.
+own = torch.zeros(1000)
+model.register_buffer("own", own.clone())
 state = hvd.elastic.TorchState(model, optimizer, schedule=schedule, sampler=sampler, epoch=0, step=0, own=own)
-state.register_reset_callbacks([set_batch_size, lambda: trace(reset=state.step, own=state.own.unique().tolist())])
+state.register_reset_callbacks([set_batch_size, trace_reset])
 returned = train(state, int(sys.argv[1]), sys.argv[2])
 visit("end")
 trace(returned=returned, final=weights(model), ranks=hvd.allgather_object(hvd.rank()))
