@@ -1,0 +1,145 @@
+"""The real Lightning on nodes with no shared disk. Only the scripts import it."""
+
+import csv
+import signal
+
+import pytest
+import torch
+
+from tests.jobs.lightning_recipe import dataset, network, plain_pytorch
+from tests.rig.processes import ForkedScript
+from tests.rig.story import JOBS, Cue, Trace, grow, notice, replace_all
+
+PRELOAD = ("lightning", "pytorch_lightning", "tensorboardX")
+
+
+@pytest.fixture
+def stage(stage):
+    stage.preload = PRELOAD
+    return stage
+
+
+def on_rank_0(stage, fact):
+    return [row for row in stage.trace.rows(fact) if row["rank"] == 0]
+
+
+def samples(rows, epoch):
+    """Of the last attempt at each step."""
+    steps = {(row["step"], row["rank"]): row["ids"] for row in rows if row["epoch"] == epoch}
+    return sorted(index for ids in steps.values() for index in ids)
+
+
+def assert_succeeded(stage):
+    assert (stage.result.state, stage.result.failures) == ("succeeded", 0)
+
+
+def assert_one_run(stage, folder, epoch_ends):
+    """Hooks, callbacks, logs and metrics are as if nothing had happened."""
+    steps = epoch_ends[-1]
+    assert stage.result.step == steps
+    assert [row["validated"] for row in on_rank_0(stage, "validated")] == epoch_ends
+    assert [row["epoch"] for row in on_rank_0(stage, "ended")] == [0, 1, 2]
+    assert [row["step"] for row in stage.rows() if "loss" in row] == list(range(1, steps + 1))
+    assert [row["step"] for row in stage.rows() if "error" in row] == epoch_ends
+
+    [best] = {row["weights"] for row in stage.trace.rows() if row["step"] == epoch_ends[1] - 1}
+    assert [(row["tested"], row["loaded"]) for row in stage.trace.rows("final")] == [(best, best)] * 2
+
+    [logs], [boards] = (
+        list(stage.download(folder / "download").glob("logs/*/*")),
+        list(folder.glob("download/b*/*/*")),
+    )
+    assert logs.name == boards.name == "version_0"
+    assert list(boards.glob("events.*"))
+    names = sorted(path.name for path in logs.glob("checkpoints/*"))
+    assert names == [f"epoch=1-step={epoch_ends[1]}.ckpt", "last.ckpt"]
+    rows = list(csv.DictReader((logs / "metrics.csv").read_text().splitlines()))
+    assert [int(row["step"]) for row in rows if row["loss"]] == list(range(steps))
+    assert [row["score"] for row in rows if row["score"]] == ["1.0", "3.0", "2.0"]
+    assert sum(bool(row["tested"]) for row in rows) == 1
+
+
+def test_an_unchanged_script_through_a_notice_a_join_and_total_losses(stage, tmp_path):
+    # 3 steps at 2 workers leave 10 at 1, so the join's save is exactly at the end of the first epoch.
+    cues = notice(step=2, rank=0), grow("c", step=12), notice(step=22, rank=0), grow("d", step=24)
+    cues += replace_all("e", "f", step=26), replace_all("g", "h", at="fitted")
+    stage.run(JOBS / "lightning_fit.py", *cues, nodes="ab", args=("lightning.pytorch", "unchanged"))
+    assert_succeeded(stage)
+    assert stage.trace.world_sizes() == [2, 1, 2, 1, 2]
+    for epoch in range(3):
+        assert samples(stage.trace.rows(), epoch) == list(range(96))
+    stage.trace.assert_replicas_agree()
+    # Early stopping ends it after 3 epochs of 5, and the loss after fit() trains no further.
+    assert_one_run(stage, tmp_path, [13, 21, 30])
+    assert stage.said("warning").count("plans by estimated_stepping_batches") == 1
+
+
+def test_the_exact_level_matches_plain_pytorch(stage, tmp_path):
+    def terminate(stage, visit):
+        stage.scripts[visit.node].signal(signal.SIGTERM)
+
+    cues = notice(step=2, rank=0), grow("c", step=7), replace_all("d", "e", step=10)
+    cues += (Cue(terminate, step=13, rank=1),)
+    stage.run(JOBS / "lightning_fit.py", *cues, nodes="ab", args=("pytorch_lightning", "exact"))
+    assert_succeeded(stage)
+    assert stage.trace.world_sizes() == [2, 1, 2]
+    weights, rates = plain_pytorch(samples=90, epochs=3)
+    for row in stage.trace.rows():
+        assert row["lr"] == pytest.approx(rates[row["step"]], abs=1e-15)
+    stage.trace.assert_replicas_agree()
+    net, (_, x, y) = network(), dataset(7, seed=1).tensors
+    net.load_state_dict(weights)
+    for row in stage.trace.rows("final"):
+        final = {name: torch.tensor(value, dtype=torch.float64) for name, value in row["final"].items()}
+        torch.testing.assert_close(final, dict(weights), rtol=0, atol=1e-9)
+        assert row["error"] == pytest.approx(torch.nn.functional.mse_loss(net(x), y).item())
+    assert_one_run(stage, tmp_path, [8, 16, 24])
+
+
+def test_unequal_nodes_other_strategies_and_other_loaders_in_one_script(stage):
+    stage.slots = {"a": 2}
+    cues = notice(step=2, node="b"), notice(step=101, node="a", rank=0)
+    cues = cues[0], Cue(lambda stage, visit: stage.add("c"), step=101, rank=0), cues[1]
+    stage.run(JOBS / "lightning_variants.py", *cues, nodes="ab", args=("unchanged",), max_workers=3)
+    assert_succeeded(stage)
+    assert stage.trace.world_sizes() == [3, 2, 1]
+    stage.trace.assert_replicas_agree()
+    assert {row["bucket"] for row in stage.trace.rows("bucket")} == {7}
+    first, second = ([row for row in stage.trace.rows() if row["first"] == first] for first in (0, 100))
+    # 12 samples are left for 2 workers, and drop_last takes 4 of them.
+    assert len(samples(first, 0)) == len(set(samples(first, 0))) == 44
+    assert samples(first, 1) == samples(first, 2) == list(range(48))
+    assert sorted({row["lr"] for row in first}) == pytest.approx([0.001, 0.01])
+    assert samples(second, 0) == list(range(40))
+    assert stage.result.step == 16 + 8
+    assert [row["whole"] < 1e-6 for row in stage.trace.rows("whole")] == [True]
+    assert "does not split this training loader" in stage.said("warning")
+
+
+def test_shuffling_dropout_and_limits_are_as_under_plain_python(stage, tmp_path):
+    script, alone = JOBS / "lightning_variants.py", Trace(tmp_path / "alone.jsonl")
+    code, output = ForkedScript([str(script), "exact"], {"STORY_TRACE": str(alone.path)}, tmp_path, PRELOAD).wait()
+    assert code == 0, output
+    stage.run(script, notice(step=4, rank=0), nodes="abc", args=("exact",))
+    assert_succeeded(stage)
+    assert stage.trace.world_sizes() == [3, 2]
+    assert [len(set(samples(alone.rows(), epoch))) for epoch in range(3)] == [40, 40, 30]
+    assert samples(alone.rows(), 0) != samples(alone.rows(), 1)
+    assert [row["validated"] for row in on_rank_0(stage, "validated")] == [3, 6, 9]
+    [expected], found = alone.rows("final"), stage.trace.rows("final")
+    assert [row["final"] for row in found] == [pytest.approx(expected["final"], abs=1e-9)] * 2
+    assert [row["error"] for row in found] == [pytest.approx(expected["error"], abs=1e-9)] * 2
+
+
+def test_fabric_trains_one_model(stage):
+    stage.slots = {"a": 2}
+    stage.run(JOBS / "lightning_fabric_loop.py", nodes="ab", min_workers=3)
+    assert_succeeded(stage)
+    assert sorted(index for row in stage.trace.rows() for index in row["ids"]) == list(range(24))
+    stage.trace.assert_replicas_agree()
+
+
+def test_refusals(stage):
+    stage.run(JOBS / "lightning_refusals.py", nodes="a")
+    assert_succeeded(stage)
+    assert [row for row in stage.trace.rows("refusal") if row["words"] not in row["refusal"]] == []

@@ -1,0 +1,59 @@
+"""An ordinary Lightning script: 3 epochs of 8 steps at 2 workers. Its arguments are the package and the level."""
+
+import importlib
+import sys
+
+import torch
+from torch.utils.data import DataLoader
+
+import elastic_agent
+from tests.jobs import points
+from tests.jobs.lightning_model import digest, model_class
+from tests.jobs.lightning_recipe import GLOBAL_BATCH, dataset
+
+pl, exact = importlib.import_module(sys.argv[1]), sys.argv[2] == "exact"
+
+
+class Model(model_class(pl)):
+    def __init__(self, hook=None):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+
+    def on_save_checkpoint(self, checkpoint):
+        # The job's own saves must cope with the function. The script's checkpoints could not be loaded with it.
+        if sys._getframe(3).f_code.co_name == "save_checkpoint":
+            checkpoint["hyper_parameters"] = {}
+
+    def validation_step(self, batch):
+        super().validation_step(batch)
+        self.log("score", [1.0, 3.0, 2.0][self.current_epoch])
+
+
+if exact:
+    torch.manual_seed(0)
+    elastic_agent.exact(GLOBAL_BATCH)
+    topology = {"devices": 8, "num_nodes": 2, "strategy": "ddp"}
+    train = DataLoader(dataset(90), batch_size=4)
+else:
+    topology = {}
+    train = DataLoader(dataset(96), batch_size=6, shuffle=True)
+
+best = pl.callbacks.ModelCheckpoint(monitor="score", mode="max", save_last=True)
+patience = pl.callbacks.EarlyStopping("score", mode="max", patience=1)
+trainer = pl.Trainer(
+    max_epochs=3 if exact else 5,
+    gradient_clip_val=0.5,
+    logger=[pl.loggers.CSVLogger("logs"), pl.loggers.TensorBoardLogger("boards")],
+    callbacks=[best, patience],
+    log_every_n_steps=1,
+    **topology,
+)
+model, held_out = Model(hook=lambda: None), DataLoader(dataset(7, seed=1), batch_size=4)
+trainer.fit(model, train, held_out, ckpt_path="last")
+points.where.update(step=None, rank=trainer.global_rank)
+points.point("fitted")
+final = {name: value.tolist() for name, value in model.net.state_dict().items()}
+error = trainer.callback_metrics["error"].item()
+trainer.test(dataloaders=held_out, ckpt_path="best")
+loaded = Model.load_from_checkpoint(best.best_model_path)
+points.trace(final=final, error=error, tested=digest(model), loaded=digest(loaded))

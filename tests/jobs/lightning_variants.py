@@ -1,0 +1,61 @@
+"""Several fits in one script, each with something awkward. The nth counts its steps from 100 n."""
+
+import os
+import sys
+
+import lightning.pytorch as pl
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+import elastic_agent
+from tests.jobs import points
+from tests.jobs.lightning_model import QUIET, digest, model_class
+from tests.jobs.lightning_recipe import dataset
+
+Model = model_class(pl)
+data, held_out = dataset(48), DataLoader(dataset(7, seed=1), batch_size=2)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (data[index] for index in range(int(os.environ["RANK"]), 48, int(os.environ["WORLD_SIZE"])))
+
+
+class Plateau(Model):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=np.float64(0.01))
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "monitor": "own"}}
+
+    def validation_step(self, batch):
+        self.log("own", 10.0 + self.current_epoch * (3 if self.global_rank else -1))
+
+
+def unchanged():
+    strategy = pl.strategies.DDPStrategy(start_method="spawn", bucket_cap_mb=7)
+    trainer = pl.Trainer(strategy=strategy, devices=1, max_epochs=3, limit_val_batches=1, **QUIET)
+    model = Plateau(first=0)
+    model.on_train_start = lambda: points.trace(bucket=trainer.model.bucket_bytes_cap >> 20)
+    trainer.fit(model, DataLoader(data, batch_size=4, drop_last=True, num_workers=1), held_out)
+
+    trainer = pl.Trainer(strategy="ddp_spawn", max_steps=8, **QUIET)
+    trainer.fit(model := Model(first=100), DataLoader(Stream(), batch_size=4))
+    if trainer.is_global_zero:
+        [result] = pl.Trainer(devices=1, **QUIET).test(model, held_out, verbose=False)
+        _, x, y = held_out.dataset.tensors
+        points.trace(whole=abs(result["tested"] - model.loss(model.net(x), y).item()))
+
+
+def exact():
+    """No seed, shuffling, dropout, loader processes and limits. The test runs it under plain python too."""
+    elastic_agent.exact(10, seed=3)
+    loader = DataLoader(data, batch_size=3, shuffle=True, drop_last=True, num_workers=1, persistent_workers=True)
+    limits = {"max_steps": 11, "val_check_interval": 3, "check_val_every_n_epoch": None, "accumulate_grad_batches": 7}
+    trainer = pl.Trainer(**limits, **QUIET)
+    trainer.fit(model := Model(dropout=0.5), loader, held_out)
+    weights = torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+    points.trace(final=weights, digest=digest(model), error=trainer.callback_metrics["error"].item())
+
+
+{"unchanged": unchanged, "exact": exact}[sys.argv[1]]()
