@@ -101,7 +101,7 @@ def adapt(package: Package) -> None:
             return
         if not isinstance(trainer.train_dataloader, DataLoader):
             _refuse("a collection of training loaders", "Return one DataLoader")
-        sampler = trainer.train_dataloader.batch_sampler
+        sampler: Any = trainer.train_dataloader.batch_sampler
         sampler.steps = min(sampler.steps, _in_steps(limit, sampler.steps))
         loop.max_batches = len(sampler)
         loop._data_fetcher.length = len(sampler)
