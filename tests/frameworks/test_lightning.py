@@ -33,6 +33,18 @@ def assert_succeeded(stage):
     assert (stage.result.state, stage.result.failures) == ("succeeded", 0)
 
 
+def assert_weights(row, weights):
+    final = {name: torch.tensor(value, dtype=torch.float64) for name, value in row["final"].items()}
+    torch.testing.assert_close(final, dict(weights), rtol=0, atol=1e-9)
+
+
+def under_plain_python(folder, variant):
+    trace, command = Trace(folder / "alone.jsonl"), [str(JOBS / "lightning_variants.py"), variant]
+    code, output = ForkedScript(command, {"STORY_TRACE": str(trace.path)}, folder, PRELOAD).wait()
+    assert code == 0, output
+    return trace
+
+
 def assert_one_run(stage, folder, epoch_ends):
     """Hooks, callbacks, logs and metrics are as if nothing had happened."""
     steps = epoch_ends[-1]
@@ -90,16 +102,15 @@ def test_the_exact_level_matches_plain_pytorch(stage, tmp_path):
     net, (_, x, y) = network(), dataset(7, seed=1).tensors
     net.load_state_dict(weights)
     for row in stage.trace.rows("final"):
-        final = {name: torch.tensor(value, dtype=torch.float64) for name, value in row["final"].items()}
-        torch.testing.assert_close(final, dict(weights), rtol=0, atol=1e-9)
+        assert_weights(row, weights)
         assert row["error"] == pytest.approx(torch.nn.functional.mse_loss(net(x), y).item())
     assert_one_run(stage, tmp_path, [8, 16, 24])
 
 
 def test_unequal_nodes_other_strategies_and_other_loaders_in_one_script(stage):
     stage.slots = {"a": 2}
-    cues = notice(step=2, node="b"), notice(step=101, node="a", rank=0)
-    cues = cues[0], Cue(lambda stage, visit: stage.add("c"), step=101, rank=0), cues[1]
+    spare_node = Cue(lambda stage, visit: stage.add("c"), step=101, rank=0)
+    cues = notice(step=2, node="b"), spare_node, notice(step=101, rank=0)
     stage.run(JOBS / "lightning_variants.py", *cues, nodes="ab", args=("unchanged",), max_workers=3)
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [3, 2, 1]
@@ -117,10 +128,8 @@ def test_unequal_nodes_other_strategies_and_other_loaders_in_one_script(stage):
 
 
 def test_shuffling_dropout_and_limits_are_as_under_plain_python(stage, tmp_path):
-    script, alone = JOBS / "lightning_variants.py", Trace(tmp_path / "alone.jsonl")
-    code, output = ForkedScript([str(script), "exact"], {"STORY_TRACE": str(alone.path)}, tmp_path, PRELOAD).wait()
-    assert code == 0, output
-    stage.run(script, notice(step=4, rank=0), nodes="abc", args=("exact",))
+    alone = under_plain_python(tmp_path, "exact")
+    stage.run(JOBS / "lightning_variants.py", notice(step=4, rank=0), nodes="abc", args=("exact",))
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [3, 2]
     assert [len(set(samples(alone.rows(), epoch))) for epoch in range(3)] == [40, 40, 30]
@@ -129,6 +138,24 @@ def test_shuffling_dropout_and_limits_are_as_under_plain_python(stage, tmp_path)
     [expected], found = alone.rows("final"), stage.trace.rows("final")
     assert [row["final"] for row in found] == [pytest.approx(expected["final"], abs=1e-9)] * 2
     assert [row["error"] for row in found] == [pytest.approx(expected["error"], abs=1e-9)] * 2
+
+
+def test_the_scripts_own_checkpoints_resume_exactly(tmp_path):
+    trace = under_plain_python(tmp_path, "own_checkpoints")
+    assert [row["step"] for row in trace.rows()] == [step for first in (0, 2, 3, 3) for step in range(first, 6)]
+    for row in trace.rows("final"):
+        assert_weights(row, plain_pytorch(samples=48, epochs=2, steps_per_epoch=3)[0])
+
+
+def test_more_kinds_of_loader_go_on_mid_epoch(stage):
+    cues = notice(step=1, rank=0), grow("c", step=101), notice(step=202, rank=0), grow("d", step=303)
+    stage.run(JOBS / "lightning_variants.py", *cues, notice(step=402, rank=0), nodes="ab", args=("loaders",))
+    assert_succeeded(stage)
+    stage.trace.assert_replicas_agree()
+    seen = [samples([row for row in stage.trace.rows() if row["first"] == 100 * fit], 0) for fit in range(5)]
+    assert seen[0] == seen[3] == seen[4] == list(range(48))
+    assert seen[1] == list(range(20))  # 2 batches at 1 worker, then 4 at 2.
+    assert seen[2] == [0, 0, 1, 1, 2, 2, 3, 4, 5]
 
 
 def test_fabric_trains_one_model(stage):

@@ -15,15 +15,6 @@ pl, exact = importlib.import_module(sys.argv[1]), sys.argv[2] == "exact"
 
 
 class Model(model_class(pl)):
-    def __init__(self, hook=None):
-        super().__init__()
-        self.save_hyperparameters(logger=False)
-
-    def on_save_checkpoint(self, checkpoint):
-        # The job's own saves must cope with the function. The script's checkpoints could not be loaded with it.
-        if sys._getframe(3).f_code.co_name == "save_checkpoint":
-            checkpoint["hyper_parameters"] = {}
-
     def validation_step(self, batch):
         super().validation_step(batch)
         self.log("score", [1.0, 3.0, 2.0][self.current_epoch])
@@ -48,12 +39,14 @@ trainer = pl.Trainer(
     log_every_n_steps=1,
     **topology,
 )
-model, held_out = Model(hook=lambda: None), DataLoader(dataset(7, seed=1), batch_size=4)
+model, held_out = Model(), DataLoader(dataset(7, seed=1), batch_size=4)
 trainer.fit(model, train, held_out, ckpt_path="last")
 points.where.update(step=None, rank=trainer.global_rank)
 points.point("fitted")
 final = {name: value.tolist() for name, value in model.net.state_dict().items()}
 error = trainer.callback_metrics["error"].item()
 trainer.test(dataloaders=held_out, ckpt_path="best")
+trainer.save_checkpoint("tested.ckpt")
+assert digest(Model.load_from_checkpoint("tested.ckpt")) == digest(model)
 loaded = Model.load_from_checkpoint(best.best_model_path)
 points.trace(final=final, error=error, tested=digest(model), loaded=digest(loaded))

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import elastic_agent
 from tests.jobs import points
 from tests.jobs.lightning_model import QUIET, digest, model_class
-from tests.jobs.lightning_recipe import dataset
+from tests.jobs.lightning_recipe import GLOBAL_BATCH, dataset
 
 Model = model_class(pl)
 data, held_out = dataset(48), DataLoader(dataset(7, seed=1), batch_size=2)
@@ -23,6 +23,12 @@ class Stream(IterableDataset):
 
 
 class Plateau(Model):
+    """Neither its hyperparameter nor its learning rate is plain data, and its ranks disagree about progress."""
+
+    def __init__(self, activation):
+        super().__init__()
+        self.save_hyperparameters()
+
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=np.float64(0.01))
         schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
@@ -35,7 +41,7 @@ class Plateau(Model):
 def unchanged():
     strategy = pl.strategies.DDPStrategy(start_method="spawn", bucket_cap_mb=7)
     trainer = pl.Trainer(strategy=strategy, devices=1, max_epochs=3, limit_val_batches=1, **QUIET)
-    model = Plateau(first=0)
+    model = Plateau(torch.nn.Tanh)
     model.on_train_start = lambda: points.trace(bucket=trainer.model.bucket_bytes_cap >> 20)
     trainer.fit(model, DataLoader(data, batch_size=4, drop_last=True, num_workers=1), held_out)
 
@@ -58,4 +64,65 @@ def exact():
     points.trace(final=weights, digest=digest(model), error=trainer.callback_metrics["error"].item())
 
 
-{"unchanged": unchanged, "exact": exact}[sys.argv[1]]()
+def own_checkpoints():
+    """Under plain python. Each run but the first goes on from a checkpoint of the first, with other micro-batches."""
+    elastic_agent.exact(GLOBAL_BATCH)
+    saving = [
+        pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=1, save_top_k=-1),
+        pl.callbacks.ModelCheckpoint(".", "{epoch}", save_top_k=-1),
+    ]
+    for micro_batch, path in [(5, None), (12, "step=2.ckpt"), (2, "step=3.ckpt"), (4, "epoch=0.ckpt")]:
+        torch.manual_seed(0)
+        options = QUIET | ({} if path else {"callbacks": saving, "enable_checkpointing": True})
+        trainer = pl.Trainer(max_epochs=2, limit_train_batches=3, gradient_clip_val=0.5, **options)
+        trainer.fit(model := Model(), DataLoader(data, batch_size=micro_batch), ckpt_path=path)
+        points.trace(final={name: value.tolist() for name, value in model.net.state_dict().items()})
+
+
+class Counting:
+    """A loader that keeps its own place."""
+
+    done = 0
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        while self.done < 6:
+            self.done += 1
+            yield data[self.done - 1 : self.done]
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+class Manual(Model):
+    """Takes a pair of batches, and makes its own steps."""
+
+    def __init__(self, first):
+        super().__init__(first)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(super().training_step(batch[0]))
+        self.optimizer_step(None, None, optimizer, None)
+
+
+def loaders():
+    def fit(model, loader, **options):
+        pl.Trainer(max_epochs=1, **options, **QUIET).fit(model, loader)
+
+    fit(Model(0), DataLoader(data, batch_size=2), accumulate_grad_batches=2)
+    fit(Model(100), DataLoader(data, batch_size=2), limit_train_batches=6)
+    fit(Model(200), Counting())
+    fit(Manual(300), [DataLoader(data, batch_size=4), DataLoader(data, batch_size=8)])
+    fit(Model(400), DataLoader(data, batch_size=4, sampler=range(47, -1, -1)))
+
+
+globals()[sys.argv[1]]()

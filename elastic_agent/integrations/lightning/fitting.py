@@ -52,11 +52,11 @@ class _Fit:
             self._resume()
         elif exact() and loop.is_resuming:
             self._resume_the_scripts_checkpoint()
-        if not self.job:
+        if not self.job or loop._combined_loader is None:
             run()
             return
         first = _step = self.step
-        total = trainer.fit_loop._combined_loader and _planned_steps(trainer)
+        total = _planned_steps(trainer)
         self.total = self._offset + total if total else None
         self.job.attach()
         if not self.ours:
@@ -168,7 +168,7 @@ class _Fit:
 
     def _remark_on_unshared_data(self) -> None:
         trainer, loaders = self.trainer, self.trainer.fit_loop._combined_loader
-        if self.job and loaders and trainer.is_global_zero and not exact() and any(map(_unsplit, loaders.flattened)):
+        if self.job and trainer.is_global_zero and not exact() and any(map(_unsplit, loaders.flattened)):
             self.job.remark(
                 "Lightning does not split this training loader among the workers. "
                 "Unless it picks its samples by rank, every worker trains on the same ones."

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from elastic_agent.integrations.lightning.patching import Call, Package, submitted
 from elastic_agent.training import resumable
 
+_LOGGERS = ("CSVLogger", "TensorBoardLogger")
 _ORIGIN = "elastic_train_origin"
 _CHUNK = 64 << 20
 
@@ -24,7 +25,7 @@ _loggers_made: Counter[tuple[str, str]] = Counter()
 
 
 def adapt(package: Package, fabric: Package) -> None:
-    for logger in ("CSVLogger", "TensorBoardLogger"):
+    for logger in _LOGGERS:
         package.around(f"loggers:{logger}.__init__", submitted)(_number_the_logger)
 
     @fabric.around("loggers.csv_logs:_ExperimentWriter._check_log_dir_exists", submitted)
@@ -39,8 +40,8 @@ def adapt(package: Package, fabric: Package) -> None:
         save()
 
     @package.around("callbacks:ModelCheckpoint.setup", submitted)
-    def use_this_nodes_folder(setup: Call, callback: Any, trainer: Any, module: Any, stage: str) -> None:
-        setup(trainer, module, stage)
+    def use_this_nodes_folder(setup: Call, callback: Any, trainer: Any, pl_module: Any, stage: str) -> None:
+        setup(trainer, pl_module, stage)
         callback.dirpath = _moved(callback.dirpath, trainer.strategy.broadcast(os.getcwd()))
         if stage == "fit":
             keep([callback.dirpath])
@@ -50,7 +51,8 @@ def adapt(package: Package, fabric: Package) -> None:
         return state_dict() | {_ORIGIN: (_job().job_name, os.getcwd())}
 
     @package.around("callbacks:ModelCheckpoint.load_state_dict", submitted)
-    def follow_the_folder(load: Call, callback: Any, state: dict[str, Any]) -> None:
+    def follow_the_folder(load: Call, callback: Any, state_dict: dict[str, Any]) -> None:
+        state = state_dict
         name, origin = state.get(_ORIGIN, (None, None))
         if name == _job().job_name:
             paths = ("dirpath", "best_model_path", "kth_best_model_path", "last_model_path")
@@ -59,29 +61,29 @@ def adapt(package: Package, fabric: Package) -> None:
         load(state)
 
     @package.around("strategies:Strategy.save_checkpoint", submitted)
-    def save_on_every_node(save: Call, strategy: Any, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+    def save_on_every_node(save: Call, strategy: Any, checkpoint: Any, filepath: Any, **options: Any) -> None:
         """What the script saves after training, it may go on to load on every rank."""
-        save(checkpoint, path, storage_options)
+        save(checkpoint, filepath, **options)
         finished = strategy.lightning_module.trainer.state.finished
-        if finished and _is_local(path) and strategy.local_rank == 0 and not strategy.is_global_zero:
-            strategy.checkpoint_io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        if finished and _is_local(filepath) and strategy.local_rank == 0 and not strategy.is_global_zero:
+            strategy.checkpoint_io.save_checkpoint(checkpoint, filepath, **options)
 
 
 def keep_logs(trainer: Any, versions: list[int | str | None] | None) -> None:
     """Collective. `versions` are those of the last save: a script may name its version after the time of day."""
     if versions and len(versions) == len(trainer.loggers):
         for logger, version in zip(trainer.loggers, versions, strict=True):
-            if version is not None and _is_a(logger, "CSVLogger", "TensorBoardLogger") and logger.version != version:
+            if version is not None and _is_a(logger, *_LOGGERS) and logger.version != version:
                 logger.finalize("interrupted")
                 logger._version, logger._experiment = version, None
-    keep([logger.log_dir for logger in trainer.loggers if _is_a(logger, "CSVLogger", "TensorBoardLogger")])
+    keep([logger.log_dir for logger in trainer.loggers if _is_a(logger, *_LOGGERS)])
     for callback in trainer.callbacks:
         if _is_a(callback, "SaveConfigCallback"):
             callback.overwrite = True  # LightningCLI stops when it finds the last generation's config.yaml.
 
 
 def log_versions(trainer: Any) -> list[int | str | None]:
-    return [logger.version if _is_a(logger, "CSVLogger", "TensorBoardLogger") else None for logger in trainer.loggers]
+    return [logger.version if _is_a(logger, *_LOGGERS) else None for logger in trainer.loggers]
 
 
 def keep(folders: list[str]) -> None:

@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import RandomSampler
 
 from elastic_agent.integrations.lightning.patching import Call, Package, either, exact, submitted
 from elastic_agent.protocol.errors import UsageError
@@ -28,6 +29,9 @@ def adapt_trainer(package: Package, fabric: Package) -> None:
     @package.around("trainer.connectors.data_connector:_DataConnector._prepare_dataloader", either)
     def split_only_if_asked(prepare: Call, connector: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
         trainer = connector.trainer
+        if trainer.strategy in _stand_ins:  # Under DDP, Lightning shuffles any training set.
+            batcher = getattr(loader, "batch_sampler", None)
+            shuffle = isinstance(getattr(loader if batcher is None else batcher, "sampler", None), RandomSampler)
         # At the exact level, what validation decides must not depend on how its samples were split and padded.
         whole = mode != "train" and (trainer.strategy in _stand_ins or (exact() and trainer.state.fn == "fit"))
         settings = trainer._accelerator_connector
