@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from elastic_agent.integrations.lightning import exact, fitting, folders, topology
+from elastic_agent.integrations.lightning import exact, folders, loops, topology
 from elastic_agent.integrations.lightning.patching import Package
 from elastic_agent.training import resumable, seeds
 
@@ -25,4 +25,4 @@ def adapt(module: ModuleType) -> None:
     topology.adapt_trainer(trainer, fabric)
     folders.adapt(trainer, fabric)
     exact.adapt(trainer)
-    fitting.adapt(trainer)
+    loops.adapt(trainer)
