@@ -2,10 +2,10 @@
 
 import json
 import textwrap
-from collections import Counter
 
 import pytest
 import torch
+from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from elastic_agent.integrations.accelerate.feed import Feed, Terms
@@ -140,3 +140,116 @@ def test_an_exact_accelerate_loop_and_a_loss_after_it(stage, tmp_path):
     expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(91))
     assert_follows(stage, expected, [2, 1, 3, 2], redone=[11, 12])
     assert_loop_finished(stage, tmp_path, expected)
+
+
+def test_a_trainer_on_a_stream_with_a_loss_between_two_trainings(stage, tmp_path):
+    def lose(stage, visit):
+        stage.kill(visit.node)
+        stage.add("c")
+
+    cues = notice(step=10, rank=0), stored(24, at="between"), Cue(lose, at="between")
+    stage.run(JOBS / "trainer_stream.py", *cues, args=(str(tmp_path / "out"),), nodes="ab", **RARELY)
+    assert_follows(stage, recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96)), [2, 1])
+    assert [row["second"] for row in stage.trace.rows("second")] == [2]
+
+
+LOOP = """
+import sys, torch
+from accelerate import Accelerator
+from tests.jobs import accelerate_recipe as recipe, points
+
+accelerator, model = Accelerator(), recipe.Regressor()
+optimizer = torch.optim.SGD(model.parameters(), lr=1 / 8)
+halving = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+loader = torch.utils.data.DataLoader(recipe.regression(4), 2)
+model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+
+def epoch(number):
+    for batch in loader:
+        recipe.visit("forward", 2 * number + int(batch["ids"][0]) // 2)
+        model(**batch)["loss"].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        accelerator.log({"lr": optimizer.param_groups[0]["lr"]})
+    halving.step()
+"""
+
+
+def run_loop(stage, ending, *cues):
+    (script := stage.folder / "job.py").write_text(LOOP + textwrap.dedent(ending))
+    return stage.run(script, *cues, nodes="a", **RARELY)
+
+
+def test_epochs_that_are_passed_over_step_no_scheduler_and_may_not_end_the_script(stage):
+    cancel = Cue(lambda stage, visit: stage.cancel() or "await a request to stop", step=5)
+    assert run_loop(stage, "for number in range(4): epoch(number)", cancel).state == "cancelled"
+    assert "stopped in epoch 2, while it passed over" in run_loop(stage, "epoch(0); epoch(1)").reason
+    assert run_loop(stage, "for number in range(4): epoch(number)").state == "succeeded"
+    assert {step: lr for step, lr in logged(stage, "lr").items() if step > 6} == {7: 1 / 64, 8: 1 / 64}
+
+
+def test_a_loop_that_resumes_for_itself_is_left_alone(stage):
+    ending = """
+        accelerator.save_state("own")
+        accelerator.load_state("own")
+        whole, loader = loader, accelerator.skip_first_batches(loader, 1)
+        epoch(0)
+        loader = whole
+        epoch(1)
+        accelerator.end_training()
+    """
+    assert run_loop(stage, ending).state == "succeeded"
+    assert stage.said("warning").count("resumes for itself with load_state()") == 1
+    assert not stage.said("checkpoint")
+
+
+def test_state_that_would_need_unpickling_is_refused_before_the_first_step(stage):
+    ending = """
+        import fractions
+        halving.note = fractions.Fraction(1, 3)
+        epoch(0)
+    """
+    assert "ExponentialLR cannot be loaded without running code (fractions.Fraction)" in run_loop(stage, ending).reason
+    assert not stage.rows()
+
+
+def test_exact_cases_in_one_process(tmp_path):
+    results = alone(tmp_path, "trainer_cases.py")
+    expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(91))[-1]["weights"]
+    for name in ("mean", "own count"):
+        assert_close(results.pop(name), expected)
+    for name in ("torn", "torn by name"):
+        result = results.pop(name)
+        assert result["from"] == 3
+        assert_close(result["weights"], expected)
+    assert {name: refusal for name, refusal in results.items() if name not in str(refusal)} == {}
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(29))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("dataset", [range(29), Stream()], ids=["map", "stream"])
+def test_any_world_size_takes_the_steps_that_accelerate_gave_the_first(dataset, drop_last):
+    loader = DataLoader(dataset, 2, drop_last=drop_last, collate_fn=list)
+    terms = Terms(workers=3, accumulation=2, batch_size=2, seed=0, samples=None, global_batch=None)
+    native = [list(BatchSamplerShard(BatchSampler(range(29), 2, drop_last), 3, rank)) for rank in range(3)]
+    starts = range(0, len(native[0]), 2)
+    steps = [{sample for rank in native for batch in rank[at : at + 2] for sample in batch} for at in starts]
+    assert [[batch for batch, _ in Feed(loader, terms, rank, 3).epoch(0, 0)] for rank in range(3)] == native
+    for world_size in (1, 2, 5, 16):
+        feeds = [Feed(loader, terms, rank, world_size) for rank in range(world_size)]
+        slots = list(zip(*(feed.epoch(0, done=2) for feed in feeds), strict=True))
+        assert all(len({len(batch) for batch, _ in slot}) == 1 and len(slot[0][0]) <= 2 for slot in slots)
+        if not isinstance(dataset, Stream):
+            assert len(feeds[0]) == feeds[0].per_step + len(slots)
+        taken, step = [], []
+        for slot in slots:
+            step += slot
+            if slot[0][1].last:
+                assert sum(part.weight for _, part in step) == pytest.approx(1)
+                taken.append({sample for batch, part in step if part.weight for sample in batch})
+                step = []
+        assert taken == steps[1:]

@@ -92,7 +92,8 @@ class Snapshot:
                 )
         for model, weights in zip(self.models, saved["models"], strict=True):
             bare = self._bare(model)
-            bare.load_state_dict(weights, strict=weights.keys() != self._weights(model).keys() or not _adapts(bare))
+            without_base = _adapts(bare) and weights.keys() == self._weights(model).keys()
+            bare.load_state_dict(weights, strict=not without_base)
         for parameter, value in zip(self._loose(), saved["loose"], strict=True):
             parameter.data.copy_(value)
         for scheduler, described in zip(self.schedulers, saved["schedules"], strict=True):
@@ -126,9 +127,8 @@ class Snapshot:
         weights = bare.state_dict()
         if not _adapts(bare):
             return weights
-        changing = {name for name, each in bare.named_parameters() if each.requires_grad} | dict(
-            bare.named_buffers()
-        ).keys()
+        changing = {name for name, each in bare.named_parameters() if each.requires_grad}
+        changing.update(name for name, _ in bare.named_buffers())
         return {name: value for name, value in weights.items() if name in changing}
 
 

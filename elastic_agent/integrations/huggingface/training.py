@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-
 from elastic_agent.integrations.accelerate import feed, script, snapshot, topology
 from elastic_agent.integrations.accelerate.wrapping import Method, changed, wrapped
 from elastic_agent.integrations.huggingface import checkpoints
