@@ -139,7 +139,8 @@ class Loop:
                 self._save_if_due()
 
     def _place(self, batch: Any) -> Any:
-        from accelerate.utils import send_to_device  # Transformers may be installed without it.
+        # Imported here, since Transformers may be installed without it.
+        from accelerate.utils import send_to_device  # type: ignore[import-untyped]
 
         accelerator = self.accelerator
         if not accelerator.device_placement:
