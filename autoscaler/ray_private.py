@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray._private import ray_constants, services, state
@@ -46,12 +47,32 @@ def set_job_metadata(submission: str, key: str, value: str) -> None:
     internal_kv._internal_kv_put(record, json.dumps(info).encode(), namespace=b"job")
 
 
-def run_ray_command_on_loopback() -> None:
-    """Ray's own command line. Left alone, it swaps 127.0.0.1 for the machine's address and listens on all."""
-    from ray.scripts.scripts import main
+def upload_code(working_dir: Path, modules: list[Path], scratch: str) -> dict[str, Any]:
+    """A runtime environment that an actor can have. Only a Ray job's may name local files."""
+    from ray._private.runtime_env.py_modules import upload_py_modules_if_needed
+    from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
 
+    code: dict[str, Any] = {"working_dir": str(working_dir), "py_modules": list(map(str, modules))}
+    return upload_py_modules_if_needed(upload_working_dir_if_needed(code, False, scratch), False, scratch)
+
+
+def connect_on_loopback(port: int, **options: Any) -> None:
+    """`ray.init` for a cluster of this program's own."""
+    _stay_on_loopback()
+    ray.init(address=f"127.0.0.1:{port}", _node_ip_address="127.0.0.1", **options)
+
+
+def _stay_on_loopback() -> None:
+    """Left alone, Ray swaps 127.0.0.1 for the machine's address and listens on all."""
     services.resolve_ip_for_localhost = lambda host: host
     services.get_node_ip_address = services.node_ip_address_from_perspective = lambda address=None: "127.0.0.1"
+
+
+def run_ray_command_on_loopback() -> None:
+    """Ray's own command line."""
+    from ray.scripts.scripts import main
+
+    _stay_on_loopback()
     # Only for this process, which would otherwise refuse to add a node. Its children stay on loopback.
     ray_constants.ENABLE_RAY_CLUSTER = True
     main()

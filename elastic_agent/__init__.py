@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, SupportsFloat
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from elastic_agent.protocol.errors import ElasticError
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from elastic_agent.api.handle import Handle
+    from elastic_agent.api.submitting import Target
     from elastic_agent.training.job import Job
 
-__all__ = ["ElasticError", "exact", "init", "log"]
+__all__ = ["ElasticError", "exact", "init", "log", "submit"]
 
 
 def init(seed: int = 0) -> Job:
@@ -37,3 +41,10 @@ def log(step: int, **values: SupportsFloat) -> None:
     from elastic_agent.training.job import whole_number
 
     metrics.add(whole_number("step", step, least=0), metrics.as_numbers(values, "elastic_agent.log()"))
+
+
+def submit(target: Target, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, **options: Any) -> Handle:
+    """Start a script or a function as a job. The options are the command line's; see docs/python.md."""
+    from elastic_agent.api.submitting import pack
+
+    return pack(target, args, kwargs, **options).start()

@@ -53,7 +53,9 @@ class LogPrinter:
 
 
 def describe_cancelled(status: JobStatus) -> str:
-    if status.checkpoint_step is None:
+    if status.checkpoint_step is None and status.checkpoint_age is not None:
+        saved = f"Submit it with --name {status.name} to resume from its last save."
+    elif status.checkpoint_step is None:
         saved = "This run saved no checkpoint."
     else:
         saved = f"Submit it with --name {status.name} to resume from step {status.checkpoint_step}."
@@ -61,7 +63,8 @@ def describe_cancelled(status: JobStatus) -> str:
 
 
 def describe(status: JobStatus) -> str:
-    checkpoint = "none yet" if status.checkpoint_step is None else f"step {status.checkpoint_step}"
+    unnumbered = "none yet" if status.checkpoint_age is None else "the script's own"
+    checkpoint = unnumbered if status.checkpoint_step is None else f"step {status.checkpoint_step}"
     if status.checkpoint_age is not None and not status.ended:
         checkpoint += f", {status.checkpoint_age:.0f} s old"
     lines = [

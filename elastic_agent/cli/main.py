@@ -4,17 +4,17 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastic_agent.cli import destination, options
+from elastic_agent.cli import destination
 from elastic_agent.cli.display import LogPrinter, complain, describe, describe_cancelled, say
 from elastic_agent.cli.init import init
+from elastic_agent.cluster import options
 from elastic_agent.protocol.errors import ElasticError, StorageError
-from elastic_agent.protocol.spec import JobSpec, Submission, check_name
+from elastic_agent.protocol.spec import Submission, check_name
 
 if TYPE_CHECKING:
     from elastic_agent.cli.lookup import FoundJob
@@ -38,11 +38,13 @@ Storage = Annotated[str | None, typer.Option(metavar="PLACE", help="s3://BUCKET/
 def submit(
     script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="The training script.")],
     args: Annotated[list[str] | None, typer.Argument(metavar="[-- SCRIPT_ARGS]", help="Passed to the script.")] = None,
+    module: Annotated[bool, typer.Option("--module", "-m", help="SCRIPT is a module, as for `python -m`.")] = False,
     name: Annotated[str | None, typer.Option(help="The same name and storage resume a job.")] = None,
-    workers: Annotated[str | None, typer.Option(metavar="N|MIN:MAX", help="[default: 1 to all that fit]")] = None,
+    workers: Annotated[str | None, typer.Option(metavar="N|MIN:MAX|A,B", help="[default: 1 to all that fit]")] = None,
     gpus_per_worker: Annotated[int | None, typer.Option(min=0, max=1, help="[default: 1 if there are GPUs]")] = None,
     cpus_per_worker: Annotated[int | None, typer.Option(min=1, help="Also the thread count.")] = None,
     storage: Storage = None,
+    sync: Annotated[str | None, typer.Option(metavar="PATH", help="Where a script that saves for itself does.")] = None,
     checkpoint_every: Annotated[str, typer.Option(metavar="TIME|auto", help="Such as 5s, 10m or 1h.")] = "auto",
     heartbeat_timeout: Annotated[str, typer.Option(metavar="TIME", help="Drop a worker silent for this long.")] = "3s",
     storage_timeout: Annotated[str, typer.Option(metavar="TIME", help="Fail if storage fails for this long.")] = "1h",
@@ -65,29 +67,28 @@ def submit(
     where = destination.choose(address, cluster, local or chaos is not None or replay is not None)
     if detach and where is None:
         raise ElasticError("--detach needs --address or --cluster: the embedded cluster ends with this command.")
-    script, folder = options.script_and_folder(script, working_dir)
-    fewest, most = options.workers(workers)
-    trace = options.trace(replay, speed, fewest)
-    most = most or (max(trace.nodes) if trace else None)
-    automatic = checkpoint_every.strip().lower() == "auto"
-    spec = JobSpec(
-        name=options.new_name(script) if name is None else check_name(name),
-        script=str(script.relative_to(folder)),
-        args=tuple(args or ()),
-        storage=options.storage(storage, on_this_machine=where is None),
-        min_workers=fewest,
-        max_workers=most,
+    if module:
+        file, folder = None, options.folder(working_dir or Path())
+        target = title = options.module(str(script))
+    else:
+        file, folder = options.script_and_folder(script, working_dir)
+        target, title = str(file.relative_to(folder)), file.stem
+    settings = options.Settings(
+        name=name,
+        workers=workers,
         gpus_per_worker=gpus_per_worker,
         cpus_per_worker=cpus_per_worker,
-        checkpoint_every=None if automatic else options.duration("--checkpoint-every", checkpoint_every),
-        heartbeat_timeout=options.duration("--heartbeat-timeout", heartbeat_timeout, least=0.5),
-        storage_timeout=options.duration("--storage-timeout", storage_timeout, least=1),
+        storage=storage,
+        sync=sync,
+        checkpoint_every=checkpoint_every,
+        heartbeat_timeout=heartbeat_timeout,
+        storage_timeout=storage_timeout,
         max_failures=max_failures,
-        on_demand_after=None
-        if on_demand_after is None
-        else options.duration("--on-demand-after", on_demand_after, least=0),
-        client_torch=version("torch"),
+        on_demand_after=on_demand_after,
     )
+    spec = options.job_spec(target, module, args or (), title, settings, on_this_machine=where is None)
+    if (trace := options.trace(replay, speed, spec.min_workers)) and not spec.max_workers:
+        spec = spec.model_copy(update={"max_workers": max(trace.nodes)})
     submission = Submission(spec=spec, env=options.environment(env or []))
     period = None if chaos is None else options.duration("--chaos", chaos)
     packages = options.requirements(requirements)
@@ -95,7 +96,7 @@ def submit(
     from elastic_agent.cli import submit as submitting
     from elastic_agent.cluster import bundle
 
-    parcel = submitting.Parcel(submission, folder, bundle.list_files(folder, script), packages)
+    parcel = submitting.Parcel(submission, folder, bundle.list_files(folder, file), packages)
     with destination.reach(where) as remote:
         if remote:
             raise typer.Exit(submitting.submit_remote(parcel, remote, detach))
@@ -137,17 +138,17 @@ def logs(
 @app.command()
 def scale(
     name: Name,
-    workers: Annotated[str, typer.Argument(metavar="MIN:MAX", help="Or one number.")],
+    workers: Annotated[str, typer.Argument(metavar="MIN:MAX", help="Or one number, or a list.")],
     address: Address = None,
     cluster: Cluster = None,
     local: Local = False,
 ) -> None:
     """Change how many workers a running job has."""
-    fewest, most = options.workers(workers)
+    fewest, most, sizes = options.workers(workers)
     with _find(name, address, cluster, local, None) as job:
         if job.status.ended or not job.client:
             raise ElasticError(f"Job {name} is not running: its state is {job.status.state}.")
-        job.client.scale(job.relay, job.storage, fewest, most)
+        job.client.scale(job.relay, job.storage, fewest, most, sizes)
     say(f"Job {name} is now to have {fewest} to {most} workers.")
 
 
@@ -173,7 +174,7 @@ def download(
     local: Local = False,
     storage: Storage = None,
 ) -> None:
-    """Fetch the files that a job wrote to job.output_dir."""
+    """Fetch the files that a job wrote to job.output_dir or under --sync."""
     with _find(name, address, cluster, local, storage) as job:
         say("\n".join(job.download(output or Path(name), checkpoint)))
 

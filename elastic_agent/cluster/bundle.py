@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import uuid
 import zipfile
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -20,9 +21,9 @@ _BOTO3 = ("boto3", "botocore", "s3transfer", "jmespath", "dateutil", "six")
 _BOTO3_SERVICES = {"s3", "sts", "sso", "sso-oidc", "signin"}
 
 
-def list_files(root: Path, script: Path) -> list[Path]:
+def list_files(root: Path, script: Path | None) -> list[Path]:
     """The folder's files less what git ignores. The script goes along even if it is ignored."""
-    files, size = {script}, 0
+    files, size = {script} if script else set(), 0
     for path in _walk(root, _inherited_rules(root), {root.resolve()}):
         files.add(path)
         size += path.stat().st_size
@@ -39,12 +40,21 @@ def pack(root: Path, files: list[Path], scratch: Path) -> Path:
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as packed:
         for path in files:
             packed.write(path, path.relative_to(root))
+        # Ray would take the place of a lone subfolder for the working folder.
+        if not any(path.parent == root for path in files):
+            packed.writestr(".elastic-train", "")
+        make_unique(packed)
     return archive
 
 
-def packages(scratch: Path, with_boto3: bool) -> list[Path]:
+def make_unique(archive: zipfile.ZipFile) -> None:
+    """Ray gives equal archives one folder on a node, where two jobs would then write over each other's files."""
+    archive.comment = uuid.uuid4().hex.encode()
+
+
+def packages(scratch: Path, storage: str | None) -> list[Path]:
     folders = [_copy_package(name, scratch) for name in ("elastic_agent", "autoscaler")]
-    if with_boto3:
+    if storage is None or storage.startswith("s3://"):
         folders.append(carried := scratch / CARRIED_PACKAGES)
         for name in _BOTO3:
             _copy_package(name, carried)

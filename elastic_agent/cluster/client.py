@@ -136,9 +136,9 @@ class Client:
         ]
         zipfile.ZipFile(io.BytesIO(b"".join(parts))).extractall(folder)
 
-    def scale(self, relay: str, storage: str | None, fewest: int, most: int | None) -> None:
+    def scale(self, relay: str, storage: str | None, fewest: int, most: int | None, sizes: tuple[int, ...]) -> None:
         sent = _submission_of(self._details(relay), storage)
-        spec = sent.spec.model_copy(update={"min_workers": fewest, "max_workers": most})
+        spec = sent.spec.model_copy(update={"min_workers": fewest, "max_workers": most, "world_sizes": sizes})
         self._run_errand("scale", sent.model_copy(update={"spec": spec}))
 
     def _run_errand(self, task: str, submission: Submission) -> list[str]:
@@ -163,7 +163,7 @@ class Client:
         check = shlex.join(["-c", _CHECK_PYTHON])
         command = shlex.join(["-m", "elastic_agent.cluster.relay", task, relay])
         with tempfile.TemporaryDirectory() as scratch, self._errors():
-            modules = bundle.packages(Path(scratch), with_boto3=storage is None or storage.startswith("s3://"))
+            modules = bundle.packages(Path(scratch), storage)
             return self._jobs.submit_job(
                 entrypoint=f'{_FIND_PYTHON}; "$python" {check} && exec "$python" {command}',
                 submission_id=relay,

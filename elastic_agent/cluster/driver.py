@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import tempfile
 import time
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +21,15 @@ from elastic_agent.cluster import record
 from elastic_agent.cluster.channel import Invitation
 from elastic_agent.cluster.driver_loop import DriverLoop
 from elastic_agent.cluster.environment import adopt_aws_settings, default_storage, on_own_disk
+from elastic_agent.cluster.payload import PART_BYTES, Payload
 from elastic_agent.cluster.worker_actor import Worker
 from elastic_agent.control.actions import StartWorker
 from elastic_agent.control.events import Node, NodesSeen
 from elastic_agent.protocol.errors import ElasticError, StorageError
+from elastic_agent.protocol.messages import Row
 from elastic_agent.protocol.spec import SIGTERM_GRACE, Run, Submission
 from elastic_agent.protocol.status import DriverStatus, JobStatus, LogEntry
-from elastic_agent.storage import job_storage
+from elastic_agent.storage import job_storage, run_storage
 
 NAMESPACE = "elastic-train"
 # Time for a worker to end its script and remove its files before it is killed.
@@ -35,8 +39,8 @@ _LINGER = 60.0
 
 
 class RayPool:
-    def __init__(self, run: Run, env: dict[str, str]) -> None:
-        self._run, self._env = run, env
+    def __init__(self, run: Run, env: dict[str, str], payload: Payload) -> None:
+        self._run, self._env, self._payload = run, env, payload
         self._fleet = FleetLink(NAMESPACE)
         self._workers: dict[int, tuple[Any, asyncio.Future[Any]]] = {}
 
@@ -76,7 +80,7 @@ class RayPool:
             )
             .remote()
         )
-        running = asyncio.ensure_future(actor.run.remote(self._run, self._env, invitation))
+        running = asyncio.ensure_future(actor.run.remote(self._run, self._env, invitation, self._payload))
         self._workers[order.worker] = actor, running
         try:
             await running
@@ -96,8 +100,9 @@ class Driver:
 
     def __init__(self) -> None:
         self._loop: DriverLoop | None = None
+        self._readers = 0
 
-    async def start(self, submission: Submission) -> str | None:
+    async def start(self, submission: Submission, payload: Payload) -> str | None:
         """Returns why the job cannot start, if it cannot."""
         spec = submission.spec
         adopt_aws_settings(submission.env)
@@ -115,7 +120,8 @@ class Driver:
         except ElasticError as error:
             return str(error)
         identity = DriverStatus(pid=os.getpid(), node=ray.get_runtime_context().get_node_id())
-        self._loop = DriverLoop(run, RayPool(run, submission.env), ray.util.get_node_ip_address(), identity)
+        self._storage = run_storage(run)
+        self._loop = DriverLoop(run, RayPool(run, submission.env, payload), ray.util.get_node_ip_address(), identity)
         self._running = asyncio.create_task(self._run(self._loop))
         return None
 
@@ -123,9 +129,27 @@ class Driver:
         """None until the job has started."""
         return (self._loop.status(), self._loop.journal.after(after)) if self._loop else None
 
-    async def scale(self, fewest: int, most: int) -> None:
+    async def rows(self, after: int) -> tuple[list[Row], int]:
+        assert self._loop
+        return self._loop.journal.rows_after(after)
+
+    async def returned_checksum(self) -> str | None:
+        """Of the file that holds what the job's function returned."""
+        assert self._loop
+        return self._loop.journal.returned[0] if self._loop.journal.returned else None
+
+    async def read_returned(self) -> AsyncIterator[bytes]:
+        assert self._loop and self._loop.journal.returned
+        self._readers += 1
+        with tempfile.TemporaryDirectory() as scratch:
+            await asyncio.to_thread(self._storage.download, self._loop.journal.returned[1], Path(scratch, "returned"))
+            with Path(scratch, "returned").open("rb") as file:
+                while part := file.read(PART_BYTES):
+                    yield part
+
+    async def scale(self, fewest: int, most: int, sizes: tuple[int, ...]) -> None:
         if self._loop:
-            self._loop.scale(fewest, most)
+            self._loop.scale(fewest, most, sizes)
 
     async def cancel(self) -> None:
         if self._loop:
@@ -136,3 +160,5 @@ class Driver:
             stack.callback(ray.kill, ray.get_runtime_context().current_actor)
             await loop.run()
             await asyncio.sleep(_LINGER)
+            while self._readers:  # It ends this actor itself, as its owner.
+                await asyncio.sleep(_LINGER)

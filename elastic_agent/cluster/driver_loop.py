@@ -98,8 +98,6 @@ class DriverLoop:
                     self.journal.add("output", line, worker.id, worker.script.rank, worker.script.generation)
             elif isinstance(event.message, m.FilesStored):
                 self.journal.add_outputs(event.message.keys)
-            elif isinstance(event.message, m.Returned):
-                self.journal.returned = event.message.sha256
         try:
             for action in machine.decide(self._state, event, time.monotonic()):
                 self._act(action)

@@ -42,7 +42,7 @@ class EmbeddedCluster:
     cloud: LocalCloud
 
 
-def _autoscaling(spec: JobSpec) -> Autoscaling:
+def autoscaling(spec: JobSpec) -> Autoscaling:
     """One node for each worker, so that each can be lost alone."""
     gpus = local_gpus() if spec.gpus_per_worker else []
     cpus = spec.cpus_per_worker or (max(1, (os.cpu_count() or 1) // len(gpus)) if gpus else 1)
@@ -85,7 +85,7 @@ def start(spec: JobSpec) -> Iterator[EmbeddedCluster]:
         if not any(_try_lock(lock, fcntl.LOCK_EX, pause) for pause in (0, 0.2)):  # A reader holds it for an instant.
             raise record.already_running(spec.name)
         _write_note(note, LocalJob(storage=spec.storage))
-        with contextlib.closing(LocalCluster(autoscaling=_autoscaling(spec))) as cluster:
+        with contextlib.closing(LocalCluster(autoscaling=autoscaling(spec))) as cluster:
             try:
                 cluster.head.wait_until_up()
                 embedded = EmbeddedCluster(_client(cluster.url, cluster.token), LocalCloud(cluster.folder))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import re
 import time
 from collections import deque
 
@@ -15,6 +16,8 @@ from elastic_agent.storage import Storage
 
 # If a reader or storage falls this far behind, the oldest lines are dropped and the driver's memory is safe.
 _MOST_ENTRIES = 100_000
+# Starts the name of the output file that holds what the job's function returned.
+RETURNED = "returned-"
 
 
 class Journal:
@@ -23,7 +26,7 @@ class Journal:
         self._entries: deque[LogEntry] = deque(maxlen=_MOST_ENTRIES)
         self._rows: deque[Row] = deque(maxlen=_MOST_ENTRIES)
         self._count = self._stored = self._row_count = 0
-        self.returned: str | None = None
+        self.returned: tuple[str, str] | None = None  # The checksum and the key.
         self._outputs: dict[str, str] = {}
         self._stored_outputs: dict[str, str] = {}
         self._superseded: list[str] = []
@@ -65,6 +68,9 @@ class Journal:
     def add_outputs(self, keys: dict[str, str]) -> None:
         self._superseded += [self._outputs[path] for path in keys if path in self._outputs]
         self._outputs = self._outputs | keys
+        for path, key in keys.items():
+            if match := re.fullmatch(RETURNED + r"([0-9a-f]{64})\.pt", path):
+                self.returned = match[1], key
 
     async def store_outputs(self) -> None:
         async with self._writing:

@@ -10,10 +10,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from elastic_agent.protocol.spec import Run
+
 
 @contextlib.contextmanager
-def node_folder(name: str) -> Iterator[Path]:
-    folder = Path(tempfile.gettempdir(), f"elastic-train-{name}").resolve()
+def node_folder(run: Run, node: str) -> Iterator[Path]:
+    folder = Path(tempfile.gettempdir(), f"elastic-train-{run.id}-{node[:16]}").resolve()
     while (descriptor := _enter(folder)) is None:
         pass
     try:

@@ -16,14 +16,13 @@ import sys
 import tempfile
 import threading
 import time
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import ray
 
 from autoscaler import ray_private
-from elastic_agent.cluster import download, driver, record
+from elastic_agent.cluster import download, driver, drivers, record
 from elastic_agent.cluster.environment import SUBMISSION_VARIABLE, adopt_aws_settings
 from elastic_agent.cluster.relay_terms import ARCHIVE_PREFIX, MOST_RELAYED_BYTES, REFUSAL_KEY, STATUS_KEY
 from elastic_agent.protocol.errors import ElasticError, StorageError
@@ -32,7 +31,6 @@ from elastic_agent.protocol.status import JobStatus, LogEntry
 from elastic_agent.storage import job_storage
 
 _POLL = 0.2
-_OLDEST_RAY = (2, 61)
 
 
 def main(task: str, relay_id: str) -> int:
@@ -41,65 +39,21 @@ def main(task: str, relay_id: str) -> int:
     ray.init(address="auto", namespace=driver.NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())  # ray.init installs a handler of its own.
     submission = Submission.from_json(base64.b64decode(os.environ[SUBMISSION_VARIABLE]))
+    spec = submission.spec
     adopt_aws_settings(submission.env)
     try:
         if task in ("outputs", "checkpoint"):
             return _send_archive(submission, task == "checkpoint")
         if task == "scale":
-            if not (actor := _existing(submission.spec.name)):
-                raise ElasticError(f"Job {submission.spec.name} is not running.")
-            ray.get(actor.scale.remote(submission.spec.min_workers, submission.spec.max_workers))
+            if not (actor := drivers.find(spec.name)):
+                raise ElasticError(f"Job {spec.name} is not running.")
+            ray.get(actor.scale.remote(spec.min_workers, spec.max_workers, spec.world_sizes))
             return 0
-        actor = _start(submission) if task == "start" else _existing(submission.spec.name)
-        return _follow(actor, submission.spec, relay_id, stopping)
+        actor = drivers.start(submission, {}, lifetime="detached") if task == "start" else drivers.find(spec.name)
+        return _follow(actor, spec, relay_id, stopping)
     except ElasticError as error:
         ray_private.set_job_metadata(relay_id, REFUSAL_KEY, str(error))
         return 1
-
-
-def _start(submission: Submission) -> Any:
-    name = submission.spec.name
-    if tuple(map(int, version("ray").split(".")[:2])) < _OLDEST_RAY:
-        raise ElasticError(
-            f"The cluster has Ray {version('ray')}, and elastic-train needs {'.'.join(map(str, _OLDEST_RAY))} or newer."
-        )
-    if earlier := _existing(name):
-        _retire(earlier, name)
-    try:
-        actor: Any = (
-            ray.remote(driver.Driver)
-            .options(name=name, lifetime="detached", num_cpus=0, resources={ray_private.HEAD_RESOURCE: 0.001})
-            .remote()
-        )
-    except ValueError:
-        raise record.already_running(name) from None
-    try:
-        if refusal := ray.get(actor.start.remote(submission)):
-            raise ElasticError(refusal)
-    except BaseException:
-        ray.kill(actor)
-        raise
-    return actor
-
-
-def _existing(name: str) -> Any:
-    try:
-        return ray.get_actor(name)
-    except ValueError:
-        return None
-
-
-def _retire(actor: Any, name: str) -> None:
-    """Frees the name, if its driver only lingers after the end of its job."""
-    try:
-        update = ray.get(actor.poll.remote(0))
-    except ray.exceptions.RayActorError:
-        return
-    if not (update and update[0].ended):
-        raise record.already_running(name)
-    ray.kill(actor)
-    while _existing(name):
-        time.sleep(_POLL)
 
 
 def _follow(actor: Any, spec: JobSpec, relay_id: str, stopping: threading.Event) -> int:

@@ -12,8 +12,10 @@ import time
 import ray
 
 from autoscaler.notices import NodeWatcher, Sighting
+from elastic_agent.cluster import payload
 from elastic_agent.cluster.channel import Invitation
 from elastic_agent.cluster.environment import SUBMISSION_VARIABLE, adopt_aws_settings
+from elastic_agent.cluster.node_folder import node_folder
 from elastic_agent.cluster.worker_loop import Host, WorkerLoop
 from elastic_agent.protocol.spec import SIGTERM_GRACE, Run
 
@@ -24,14 +26,17 @@ class Worker:
     def __init__(self) -> None:
         self._terminated_at: float | None = None
 
-    def run(self, run: Run, env: dict[str, str], invitation: Invitation) -> None:
+    def run(self, run: Run, env: dict[str, str], invitation: Invitation, objects: payload.Payload) -> None:
         os.environ.pop(SUBMISSION_VARIABLE, None)
         adopt_aws_settings(env)
         signal.signal(signal.SIGTERM, self._note_sigterm)
         context = ray.get_runtime_context()
         gpus = context.get_accelerator_ids().get("GPU")
         host = _inspect(context.get_node_id(), ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None)
-        with contextlib.closing(NodeWatcher(context.get_node_id())) as watcher:
+        with node_folder(run, host.node) as folder, contextlib.closing(NodeWatcher(host.node)) as watcher:
+            if objects:
+                payload.fetch(objects, folder)
+                env = env | {payload.PAYLOAD_VARIABLE: str(folder)}
             host = dataclasses.replace(host, watch=lambda: self._watch(watcher))
             asyncio.run(WorkerLoop(run, env, invitation, host).run())
 

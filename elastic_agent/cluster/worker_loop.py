@@ -74,7 +74,7 @@ class WorkerLoop:
                 watch=_message_of(self._sighting),
             )
         )
-        with contextlib.closing(self._writer), node_folder(f"{self._run.id}-{self._host.node[:16]}") as shared:
+        with contextlib.closing(self._writer), node_folder(self._run, self._host.node) as shared:
             if problem:
                 with contextlib.suppress(OSError):
                     await reader.read()

@@ -35,7 +35,7 @@ def hear(turn: Turn, gang: Gang, worker: Worker, message: m.Message) -> None:
             worker.script.failing = message  # Being interrupted is no bug of the script's.
         case m.Failing():
             faults.note_failing(turn, worker, message)
-            gang.lost_peer_at = gang.lost_peer_at or turn.now
+            gang.lost_peer_at = turn.now if gang.lost_peer_at is None else gang.lost_peer_at
 
 
 def note_exit(turn: Turn, gang: Gang, worker: Worker, exited: m.Exited) -> None:
@@ -57,7 +57,7 @@ def steer(turn: Turn) -> None:
     members = state.gang_members
     if len(members) < len(gang.workers) and state.sync.in_use and not gang.captured_last:
         return faults.restart_all(turn)  # A rank that had exited took files with it.
-    if gang.lost_peer_at and not gang.signalled:
+    if gang.lost_peer_at is not None and not gang.signalled:
         if turn.now - gang.lost_peer_at > state.spec.heartbeat_timeout + 1:  # No loss has explained it.
             culprit = next((worker for worker in members if worker.script.failing), None)
             if not (culprit and culprit.script.failing):
@@ -74,8 +74,9 @@ def steer(turn: Turn) -> None:
             state.saves.due = turn.now + saving.interval(state)
         if turn.now >= state.saves.due and not gang.request and not state.sync.capture:
             _ask_to_save(turn, gang)
-    elif gang.started_at and turn.now - gang.started_at > _UNSAVED_WARNING and state.saves.committed_at is None:
-        _warn_unsaved(turn)
+    elif gang.started_at is not None and turn.now - gang.started_at > _UNSAVED_WARNING:
+        if state.saves.committed_at is None and not any(state.sync.stored.values()):
+            _warn_unsaved(turn)
 
 
 def wanted(state: State, now: float) -> list[Worker]:

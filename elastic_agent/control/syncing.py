@@ -33,7 +33,7 @@ def advance(turn: Turn) -> None:
             if capture.gang is gang:  # The other nodes may count their changes as stored.
                 faults.restart_all(turn)
         return
-    if not gang or gang.launched_at is None or (gang.lost_peer_at and not gang.signalled):
+    if not gang or gang.launched_at is None or (gang.lost_peer_at is not None and not gang.signalled):
         return
     members = state.gang_members
     saved = [question for worker in members if isinstance(question := worker.script.question, m.Saved)]

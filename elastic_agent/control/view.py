@@ -57,7 +57,9 @@ def _worker_state(worker: Worker, ranked: bool) -> str:
 
 def _gang_runs(state: State, now: float) -> bool:
     gang = state.gang
-    return bool(gang and gang.launched_at is not None and (gang.started_at or now - gang.launched_at > _SET_UP))
+    if not gang or gang.launched_at is None:
+        return False
+    return gang.started_at is not None or now - gang.launched_at > _SET_UP
 
 
 def _gang_news(state: State) -> str | None:

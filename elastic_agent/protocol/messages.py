@@ -214,12 +214,6 @@ class Logged(Message):
     rows: tuple[Row, ...]
 
 
-class Returned(Message):
-    """The job's function has returned, and the file that holds its value has this checksum."""
-
-    sha256: str
-
-
 # From a script that has not called `init()`.
 
 

@@ -135,3 +135,10 @@ def test_with_shuffling_and_dropout_it_equals_plain_python(stage, tmp_path, num_
     assert_same_model(stage.output(), torch.load(tmp_path / "alone/outputs/result.pt"))
     orders = [sorted(i for row in stage.trace.rows() if row["step"] == step for i in row["ids"]) for step in (0, 9)]
     assert orders[0] != orders[1] != list(range(12))
+
+
+def test_only_listed_world_sizes_are_used(stage):
+    cues = kill(step=3, rank=0), join("d", size=3, step=8)
+    stage.train(Recipe(), *cues, world_sizes=(1, 3), max_workers=3)
+    stage.assert_matches_plain_pytorch()
+    assert stage.trace.world_sizes() == [3, 1, 3]

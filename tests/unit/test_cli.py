@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from elastic_agent.cli import display, main, options
-from elastic_agent.cluster import bundle, embedded
+from elastic_agent.cli import display, main
+from elastic_agent.cluster import bundle, embedded, options
 from elastic_agent.cluster.log_tail import LONGEST_LINE, LogTail
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import JobSpec
@@ -25,7 +25,14 @@ def write(root, files):
         ("submit folder", "is a folder"),
         ("submit job.py --workers 5:2", "the minimum is above the maximum"),
         ("submit job.py --workers 0", "at least 1 worker"),
-        ("submit job.py --workers 1-3", "takes N or MIN:MAX"),
+        ("submit job.py --workers 1-3", "takes N, MIN:MAX or a list"),
+        ("submit job.py --workers 2,,4", "takes N, MIN:MAX or a list"),
+        ("submit job.py --workers 0,2", "at least 1 worker"),
+        ("submit job.py --sync .", "holds more than the script's saves"),
+        ("submit job.py --sync ../up", "holds more than the script's saves"),
+        ("submit job.py --sync /", "holds more than the script's saves"),
+        ("submit job.py --sync s3://bucket", "the path that the script saves to"),
+        ("submit -m job.py", "a module's name"),
         ("submit job.py --workers 100", "at most 32 nodes"),
         ("submit job.py --name ../up", "is not a job name"),
         (f"submit job.py --name {'x' * 64}", "is not a job name"),
@@ -55,7 +62,9 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, args, message):
 
 def test_options_as_typed():
     assert [options.duration("", text) for text in (" 5S ", "1.5 min", "1h30m", "250ms")] == [5, 90, 5400, 0.25]
-    assert options.workers(" 2 : 8 ") == (2, 8)
+    assert options.workers(" 2 : 8 ") == (2, 8, ())
+    assert options.workers("8, 2,4,2,") == (2, 8, (2, 4, 8))
+    assert options.sync(" ./runs//one/ ", "job.py") == "runs/one"
     assert options.storage(" S3://bucket//a b/ ", on_this_machine=False) == "s3://bucket/a b"
     assert options.address("head:8265/") == options.address("HTTP://head:8265") == "http://head:8265"
     assert options.environment(["A=b=c", "EMPTY="]) == {"A": "b=c", "EMPTY": ""}

@@ -6,10 +6,14 @@ import math
 import os
 import re
 import secrets
+from collections.abc import Iterable
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import TypedDict
 
 from autoscaler.trace import BadTrace, Trace, read_trace
 from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.spec import JobSpec, check_name
 
 _SECONDS = {
     **dict.fromkeys(("ms",), 0.001),
@@ -19,7 +23,62 @@ _SECONDS = {
 }
 
 
-def duration(option: str, text: str, least: float = 0.001) -> float:
+class Settings(TypedDict, total=False):
+    """The options of `submit` that the command line and Python share. A number for a time means seconds."""
+
+    name: str | None
+    workers: str | int | None
+    gpus_per_worker: int | None
+    cpus_per_worker: int | None
+    storage: str | None
+    sync: str | None
+    checkpoint_every: str | float
+    heartbeat_timeout: str | float
+    storage_timeout: str | float
+    max_failures: int
+    on_demand_after: str | float | None
+
+
+def job_spec(
+    script: str, module: bool, args: Iterable[str], title: str, given: Settings, on_this_machine: bool
+) -> JobSpec:
+    if unknown := given.keys() - Settings.__optional_keys__:
+        raise ElasticError(f"There is no option {min(unknown)!r}. There are {', '.join(Settings.__annotations__)}.")
+    fewest, most, sizes = workers(given.get("workers"))
+    name, every, patience = given.get("name"), given.get("checkpoint_every", "auto"), given.get("on_demand_after")
+    gpus, cpus, failures = given.get("gpus_per_worker"), given.get("cpus_per_worker"), given.get("max_failures", 2)
+    if gpus not in (None, 0, 1) or (cpus is not None and cpus < 1) or failures < 0:
+        raise ElasticError("A worker has 0 or 1 GPUs and at least 1 CPU, and --max-failures is at least 0.")
+    return JobSpec(
+        name=new_name(title) if name is None else check_name(name),
+        script=script,
+        module=module,
+        args=tuple(args),
+        sync=sync(given.get("sync"), script),
+        storage=storage(given.get("storage"), on_this_machine),
+        min_workers=fewest,
+        max_workers=most,
+        world_sizes=sizes,
+        gpus_per_worker=gpus,
+        cpus_per_worker=cpus,
+        checkpoint_every=None if str(every).strip().lower() == "auto" else duration("--checkpoint-every", every),
+        heartbeat_timeout=duration("--heartbeat-timeout", given.get("heartbeat_timeout", 3), least=0.5),
+        storage_timeout=duration("--storage-timeout", given.get("storage_timeout", 3600), least=1),
+        max_failures=failures,
+        on_demand_after=None if patience is None else duration("--on-demand-after", patience, least=0),
+        client_torch=_torch_version(),
+    )
+
+
+def _torch_version() -> str | None:
+    try:
+        return version("torch")
+    except PackageNotFoundError:  # A head needs none.
+        return None
+
+
+def duration(option: str, given: str | float, least: float = 0.001) -> float:
+    text = given if isinstance(given, str) else f"{given:f}s"
     part = r"(\d+\.?\d*|\.\d+)\s*([a-z]+)\s*"
     cleaned = text.strip().lower()
     parts = re.findall(part, cleaned) if len(cleaned) < 50 and re.fullmatch(f"(?:{part})+", cleaned) else []
@@ -31,11 +90,18 @@ def duration(option: str, text: str, least: float = 0.001) -> float:
     return seconds
 
 
-def workers(text: str | None) -> tuple[int, int | None]:
-    if text is None:
-        return 1, None
+def workers(given: str | int | None) -> tuple[int, int | None, tuple[int, ...]]:
+    """The fewest, the most, and the only world sizes if those are listed."""
+    if given is None:
+        return 1, None, ()
+    text = str(given)
+    if re.fullmatch(r"(\s*\d{1,6}\s*,)+(\s*\d{1,6})?\s*", text, re.ASCII):
+        sizes = tuple(sorted({int(size) for size in re.findall(r"\d+", text)}))
+        if not sizes[0]:
+            raise ElasticError(f"--workers {text.strip()}: a job needs at least 1 worker.")
+        return sizes[0], sizes[-1], sizes
     if not (match := re.fullmatch(r"\s*(\d{1,6})\s*(?::\s*(\d{1,6})\s*)?", text)):
-        raise ElasticError(f"--workers takes N or MIN:MAX, such as 4 or 2:8, not {text!r}.")
+        raise ElasticError(f"--workers takes N, MIN:MAX or a list, such as 4, 2:8 or 2,4,8, not {text!r}.")
     fewest, most = int(match[1]), int(match[2] or match[1])
     if fewest < 1:
         raise ElasticError(f"--workers {text.strip()}: a job needs at least 1 worker.")
@@ -43,12 +109,29 @@ def workers(text: str | None) -> tuple[int, int | None]:
         raise ElasticError(
             f"--workers {text.strip()}: the minimum is above the maximum. Write MIN:MAX, as in {most or 1}:{fewest}."
         )
-    return fewest, most
+    return fewest, most, ()
+
+
+def sync(text: str | None, script: str) -> str | None:
+    """The folder is made equal to its stored version at each start, so it must hold nothing else."""
+    if text is None:
+        return None
+    path = Path(os.path.normpath(os.fspath(text).strip()))
+    if "://" in os.fspath(text):
+        raise ElasticError(f"--sync takes the path that the script saves to, not {text!r}. See --storage for S3.")
+    holds_code = Path(script).is_relative_to(path) or Path.cwd().is_relative_to(path.expanduser())
+    if holds_code or ".." in path.parts or path in (Path("~"), Path("/tmp")):
+        raise ElasticError(
+            f"--sync {text!r} holds more than the script's saves. Give a folder or file of their own, inside the "
+            "working folder or by its absolute path, such as --sync checkpoints."
+        )
+    return str(path)
 
 
 def storage(text: str | None, on_this_machine: bool) -> str | None:
     if text is None:
         return None
+    text = os.fspath(text)
     scheme, separator, rest = text.strip().partition("://")
     if separator and scheme.lower() == "s3" and re.fullmatch(r"[\w.-]+(/.*)?", rest):
         return "s3://" + "/".join(filter(None, rest.split("/")))
@@ -125,13 +208,24 @@ def script_and_folder(script: Path, working_dir: Path | None) -> tuple[Path, Pat
     script = script.parent.resolve() / script.name
     if working_dir is None:
         return script, script.parent
-    if not working_dir.is_dir():
-        raise ElasticError(f"--working-dir {working_dir} is not a folder.")
-    if not script.is_relative_to(working_dir.resolve()):
+    if not script.is_relative_to(folder(working_dir)):
         raise ElasticError(f"The script {script} is outside --working-dir {working_dir}, so it would not be sent.")
     return script, working_dir.resolve()
 
 
-def new_name(script: Path) -> str:
-    stem = re.sub(r"[^A-Za-z0-9]+", "-", script.stem).strip("-")[:40]
+def folder(working_dir: Path) -> Path:
+    if not working_dir.is_dir():
+        raise ElasticError(f"--working-dir {working_dir} is not a folder.")
+    return working_dir.resolve()
+
+
+def module(text: str) -> str:
+    name = text.strip()
+    if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
+        raise ElasticError(f"-m takes a module's name, such as package.train, not {text!r}.")
+    return name
+
+
+def new_name(title: str) -> str:
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", title).strip("-")[:40]
     return f"{stem or 'job'}-{secrets.token_hex(3)}"

@@ -1,0 +1,1 @@
+"""Submitting from Python, through the Ray cluster that the program is connected to."""

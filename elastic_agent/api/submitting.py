@@ -1,0 +1,91 @@
+"""Packs a script or function, and starts it as a job."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import tempfile
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+import ray
+
+from autoscaler import ray_private
+from elastic_agent.api.connecting import connect
+from elastic_agent.api.handle import Handle
+from elastic_agent.cluster import bundle, drivers, options, payload
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.spec import Submission
+
+Target = str | os.PathLike[str] | Callable[..., object]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """All that a job needs from the submitting machine, so that it can be started from another."""
+
+    submission: Submission
+    archive: bytes
+    objects: payload.Payload
+    runtime_env: dict[str, Any]
+
+    def start(self) -> Handle:
+        spec = self.submission.spec
+        with tempfile.TemporaryDirectory() as scratch:
+            (archive := Path(scratch, "working-dir.zip")).write_bytes(self.archive)
+            with zipfile.ZipFile(archive, "a") as packed:
+                bundle.make_unique(packed)
+            modules = bundle.packages(Path(scratch), spec.storage)
+            uploaded = ray_private.upload_code(archive, modules, scratch)
+        try:
+            return Handle(drivers.start(self.submission, self.objects, runtime_env=self.runtime_env | uploaded), spec)
+        except ray.exceptions.RayError as error:
+            raise ElasticError(f"The cluster could not start the job: {error}") from error
+
+
+def pack(
+    target: Target,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    working_dir: str | os.PathLike[str] | None = None,
+    requirements: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+    **settings: Unpack[options.Settings],
+) -> Packed:
+    given = None if working_dir is None else Path(working_dir)
+    if isinstance(args, str) or isinstance(requirements, str):
+        raise ElasticError("args and requirements are lists, not strings.")
+    if callable(target):
+        script, folder = None, options.folder(given) if given else _home_of(target)
+        spec = options.job_spec("elastic_agent.api.call", True, (), getattr(target, "__name__", "job"), settings, True)
+    elif kwargs:
+        raise ElasticError("kwargs is for functions. Give a script its options in args, as on a command line.")
+    else:
+        script, folder = options.script_and_folder(Path(target), given)
+        spec = options.job_spec(str(script.relative_to(folder)), False, map(str, args), script.stem, settings, True)
+    variables = options.environment([f"{name}={value}" for name, value in (env or {}).items()])
+    with tempfile.TemporaryDirectory() as scratch:
+        files = bundle.list_files(folder, script) if folder else []
+        archive = bundle.pack(folder or Path(scratch), files, Path(scratch)).read_bytes()
+    spec, actor_env = connect(spec)
+    objects = {"call": payload.put((target, tuple(args), dict(kwargs or {})))} if callable(target) else {}
+    runtime_env = {"env_vars": actor_env} | ({"pip": list(requirements)} if requirements else {})
+    return Packed(Submission(spec=spec, env=variables), archive, objects, runtime_env)
+
+
+def _home_of(function: Callable[..., object]) -> Path | None:
+    """The folder from which the function's module is imported, unless it is installed."""
+    name = getattr(getattr(function, "func", function), "__module__", None) or "__main__"
+    module = sys.modules.get(name)
+    if not (file := getattr(module, "__file__", None)) or not os.path.isfile(file):
+        return Path.cwd()  # A notebook.
+    path = Path(file).resolve()
+    if any(path.is_relative_to(Path(sysconfig.get_path(kind)).resolve()) for kind in ("purelib", "stdlib")):
+        return None
+    package = getattr(module, "__package__", None)
+    return path.parents[package.count(".") + 1 if package else 0]

@@ -1,0 +1,63 @@
+"""Starts and finds driver actors, from a process that is connected to Ray."""
+
+from __future__ import annotations
+
+import time
+from importlib.metadata import version
+from typing import Any
+
+import ray
+
+from autoscaler import ray_private
+from elastic_agent.cluster import record
+from elastic_agent.cluster.driver import NAMESPACE, Driver
+from elastic_agent.cluster.payload import Payload
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.spec import Submission
+
+_OLDEST_RAY = (2, 61)
+
+
+def start(submission: Submission, payload: Payload, **options: Any) -> Any:
+    name = submission.spec.name
+    if tuple(map(int, version("ray").split(".")[:2])) < _OLDEST_RAY:
+        raise ElasticError(
+            f"The cluster has Ray {version('ray')}, and elastic-train needs {'.'.join(map(str, _OLDEST_RAY))} or newer."
+        )
+    if earlier := find(name):
+        _retire(earlier, name)
+    # The strategy keeps it out of the caller's placement group, which a Tune trial has.
+    place = {"num_cpus": 0, "resources": {ray_private.HEAD_RESOURCE: 0.001}, "scheduling_strategy": "DEFAULT"}
+    try:
+        actor: Any = ray.remote(Driver).options(name=name, namespace=NAMESPACE, **place, **options).remote()
+    except ValueError:
+        if find(name):
+            raise record.already_running(name) from None
+        raise
+    try:
+        if refusal := ray.get(actor.start.remote(submission, payload)):
+            raise ElasticError(refusal)
+    except BaseException:
+        ray.kill(actor)
+        raise
+    return actor
+
+
+def find(name: str) -> Any:
+    try:
+        return ray.get_actor(name, namespace=NAMESPACE)
+    except ValueError:
+        return None
+
+
+def _retire(actor: Any, name: str) -> None:
+    """Frees the name, if its driver only lingers after the end of its job."""
+    try:
+        update = ray.get(actor.poll.remote(0))
+    except ray.exceptions.RayActorError:
+        return
+    if not (update and update[0].ended):
+        raise record.already_running(name)
+    ray.kill(actor)
+    while find(name):
+        time.sleep(0.2)

@@ -1,0 +1,56 @@
+"""`elastic_agent.submit` and Ray Tune, from a program that is connected to the cluster."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from elastic_agent.cluster import record
+from elastic_agent.storage import job_storage
+from tests.jobs.recipe import Recipe, plain_pytorch
+from tests.rig.story import JOBS, Cue, Director, arguments, checkpoint, kill, wait_for
+
+
+def test_a_function_and_trials_through_a_loss_a_join_a_total_loss_and_an_early_stop(ray_stage, tmp_path):
+    stage, recipe = ray_stage, Recipe()
+
+    def statuses():
+        names = {key.split("/")[0] for key in job_storage(stage.location.rpartition("/")[0], "prefix").keys("")}
+        return [record.read_status(job_storage(stage.location, name)) for name in sorted(names) if "trial" in name]
+
+    def second_worker(stage, visit):
+        return "await the next group" if visit.world_size == 1 else None
+
+    def saved(stage, visit):
+        wait_for(lambda: statuses()[0].checkpoint_step == 12, "the checkpoint")
+
+    cues = (
+        Cue(second_worker, at="after", step=0, rank=0),
+        kill(step=4, rank=0),
+        Cue(lambda stage, visit: stage.add("c") or "await the next group", at="after", step=6, rank=0),
+        *checkpoint(12, committed=False),
+        Cue(saved, at="before", step=12, rank=0),
+        Cue(lambda stage, visit: stage.kill_all() or stage.add("d"), step=14, rank=0),
+    )
+    for node in "ab":
+        stage.add(node)
+    with contextlib.closing(Director(stage, cues, tmp_path)) as director:
+        options = {"name": "trial", "storage": stage.location, "workers": "1:2", "checkpoint_every": 0.01}
+        command = [sys.executable, JOBS / "tuning.py", json.dumps(options | {"env": director.env}), *arguments(recipe)]
+        env = os.environ | stage.env | {"RAY_ADDRESS": f"127.0.0.1:{stage.cluster.port}"}
+        program = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True)
+    print(program.stdout)
+    director.check()
+
+    assert program.returncode == 0
+    assert director.trace.world_sizes()[-4:] == [2, 1, 2, 1]
+    director.trace.assert_replicas_agree()
+    results = [json.loads(found) for found in re.findall(r"^result (.*)", program.stdout, re.MULTILINE)]
+    losses = plain_pytorch(recipe)["losses"]
+    expected = [[False, step + 1, pytest.approx(loss, abs=1e-9)] for step, loss in enumerate(losses)]
+    assert results == expected + [[True, step, 1e9] for step in (1, 2, 3)]
+    assert [(status.state, status.workers) for status in statuses()] == [("succeeded", ()), ("cancelled", ())]

@@ -1,0 +1,109 @@
+"""The driver's decisions for scripts that a resize restarts, with no process and no clock."""
+
+from elastic_agent.control import actions
+from elastic_agent.protocol import messages as m
+from tests.unit.test_control import Driver, node
+
+
+def running(nodes="ab", **spec):
+    driver = Driver(*map(node, nodes), **spec)
+    driver.greet(*driver.state.workers)
+    answer_sync(driver)
+    driver.hear(m.Started(adapted=False), 1)
+    return driver
+
+
+def answer_sync(driver):
+    """As nodes with empty folders would."""
+    while (gang := driver.state.gang) and (gang.restoring or driver.state.sync.capture):
+        sync = driver.state.sync
+        answer = m.Restored(request=sync.restores) if gang.restoring else m.Captured(number=sync.captures, whole=True)
+        driver.hear(answer, *gang.workers)
+
+
+def add(driver, names):
+    before = set(driver.state.workers)
+    driver.see(*driver.state.nodes.values(), *map(node, names))
+    driver.greet(*(new := set(driver.state.workers) - before))
+    return sorted(new)
+
+
+def world_sizes(driver):
+    return [int(launch.env["WORLD_SIZE"]) for _, launch in driver.sent(m.Launch) if launch.env["RANK"] == "0"]
+
+
+def test_sigterm_gets_the_whole_notice_and_exit_0_is_then_no_success():
+    driver = running()
+    driver.hear(m.Watch(seconds_left=100), 2)
+    assert [workers for workers, _ in driver.sent(m.Terminate)] == [(1, 2)]
+    driver.hear(m.Exited(code=0), 2)
+    driver.wait(95)
+    assert not driver.sent(m.Kill)
+    driver.hear(m.Exited(code=0), 1)
+    assert (driver.state.outcome, driver.state.failures, world_sizes(driver)) == (None, 0, [2, 1])
+
+
+def test_a_script_that_outlasts_the_notice_is_killed():
+    driver = running()
+    driver.hear(m.Watch(seconds_left=2), 2)
+    driver.wait(2.1)
+    assert [workers for workers, _ in driver.sent(m.Kill)] == [(1, 2)]
+
+
+def test_joiners_come_together_once_warm_and_wait_a_minute_at_most_for_a_save():
+    driver = running("a")
+    early, late = add(driver, "bc")
+    driver.wait(70)
+    driver.hear(m.Warm(), early)
+    driver.wait(5)
+    driver.hear(m.Warm(), late)
+    driver.wait(54)
+    assert not driver.sent(m.Terminate)
+    assert "next save" in driver.status.reason
+    driver.wait(1.2)
+    driver.hear(m.Exited(code=-15), 1)
+    assert (world_sizes(driver), driver.state.failures) == ([1, 3], 0)
+
+
+def test_an_adapter_is_asked_to_save_at_once_and_gets_no_signal():
+    driver = running("a")
+    driver.hear(m.Attached(attached=True), 1)
+    driver.hear(m.Warm(), *add(driver, "b"))
+    ((_, save),) = driver.sent(m.Save)
+    driver.hear(m.Saved(step=7, request=save.request), 1)
+    answer_sync(driver)
+    assert [commit.version.step for commit in driver.did(actions.CommitVersion)] == [7]
+    assert (len(driver.sent(m.Kill)), driver.sent(m.Terminate), driver.sent(m.Proceed)) == (1, [], [])
+
+
+def test_only_listed_world_sizes_are_launched():
+    driver = running("abc", world_sizes=(2, 4), min_workers=2, max_workers=4)
+    driver.hear(m.Warm(), 3)
+    driver.wait(70)
+    assert (world_sizes(driver), driver.sent(m.Terminate)) == ([2], [])
+
+
+def test_a_peers_connection_error_is_a_failure_only_if_no_loss_explains_it():
+    for silent, failures in (((2,), 0), ((), 1)):
+        driver = running()
+        driver.hear(m.Failing(traceback="Connection closed by peer", broken=0), 1)
+        driver.hear(m.Exited(code=1), 1)
+        driver.wait(5, silent)
+        assert driver.state.failures == failures
+
+
+def test_what_a_rank_left_as_it_died_in_mid_write_is_not_stored():
+    driver = running(sync="ckpt")
+    driver.hear(m.Watch(seconds_left=100), 2)
+    driver.hear(m.Exited(code=0), 1)
+    driver.hear(m.Exited(code=-15, tidy=False), 2)
+    driver.hear(m.Captured(number=driver.state.sync.captures, whole=True, changed=True), 1, 2)
+    assert not driver.sent(m.Verdict)[-1][1].accepted
+    answer_sync(driver)
+    assert world_sizes(driver) == [2, 1]
+
+
+def test_an_empty_sync_folder_is_warned_of():
+    driver = running(sync="ckpt")
+    driver.wait(61)
+    assert "Nothing has been saved under --sync ckpt" in driver.did(actions.Record)[-1].text
