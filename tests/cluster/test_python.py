@@ -7,8 +7,11 @@ import re
 import subprocess
 import sys
 
+import boto3
 import pytest
 
+from autoscaler.local import node_environment
+from elastic_agent.checkpoint import catalog
 from elastic_agent.cluster import record
 from elastic_agent.storage import job_storage
 from tests.jobs.recipe import Recipe, plain_pytorch
@@ -18,15 +21,16 @@ from tests.rig.story import JOBS, Cue, Director, arguments, checkpoint, kill, wa
 def test_a_function_and_trials_through_a_loss_a_join_a_total_loss_and_an_early_stop(ray_stage, tmp_path):
     stage, recipe = ray_stage, Recipe()
 
-    def statuses():
-        names = {key.split("/")[0] for key in job_storage(stage.location.rpartition("/")[0], "prefix").keys("")}
-        return [record.read_status(job_storage(stage.location, name)) for name in sorted(names) if "trial" in name]
+    def trials():
+        listed = boto3.client("s3").list_objects_v2(Bucket=stage.location.split("/")[2])["Contents"]
+        names = {entry["Key"].split("/")[2] for entry in listed if "/trial-" in entry["Key"]}
+        return [job_storage(stage.location, name) for name in sorted(names)]
 
     def second_worker(stage, visit):
         return "await the next group" if visit.world_size == 1 else None
 
     def saved(stage, visit):
-        wait_for(lambda: statuses()[0].checkpoint_step == 12, "the checkpoint")
+        wait_for(lambda: 12 in [each.step for each in catalog.committed(trials()[0])], "the checkpoint")
 
     cues = (
         Cue(second_worker, at="after", step=0, rank=0),
@@ -41,7 +45,7 @@ def test_a_function_and_trials_through_a_loss_a_join_a_total_loss_and_an_early_s
     with contextlib.closing(Director(stage, cues, tmp_path)) as director:
         options = {"name": "trial", "storage": stage.location, "workers": "1:2", "checkpoint_every": 0.01}
         command = [sys.executable, JOBS / "tuning.py", json.dumps(options | {"env": director.env}), *arguments(recipe)]
-        env = os.environ | stage.env | {"RAY_ADDRESS": f"127.0.0.1:{stage.cluster.port}"}
+        env = node_environment(os.environ, stage.cluster.token) | {"RAY_ADDRESS": f"127.0.0.1:{stage.cluster.port}"}
         program = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True)
     print(program.stdout)
     director.check()
@@ -53,4 +57,5 @@ def test_a_function_and_trials_through_a_loss_a_join_a_total_loss_and_an_early_s
     losses = plain_pytorch(recipe)["losses"]
     expected = [[False, step + 1, pytest.approx(loss, abs=1e-9)] for step, loss in enumerate(losses)]
     assert results == expected + [[True, step, 1e9] for step in (1, 2, 3)]
-    assert [(status.state, status.workers) for status in statuses()] == [("succeeded", ()), ("cancelled", ())]
+    statuses = map(record.read_status, trials())
+    assert [(status.state, status.workers) for status in statuses] == [("succeeded", ()), ("cancelled", ())]
