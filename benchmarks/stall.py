@@ -17,7 +17,7 @@ from elastic_agent.cli.submit import Parcel
 from elastic_agent.cluster.client import Client
 from elastic_agent.protocol.spec import JobSpec, Submission
 
-JOB = Path(__file__).with_name("stall_job.py").resolve()
+JOB, UNCHANGED_JOB = (Path(__file__).with_name(name).resolve() for name in ("stall_job.py", "torchrun_job.py"))
 NORMAL_STEPS = 8
 
 
@@ -61,15 +61,23 @@ def freeze(node: LocalNode) -> None:
             process.suspend()
 
 
-def measure(events: int, scratch: Path, cluster: LocalCluster) -> dict[str, list[tuple[float, float]]]:
+def measure(events: int, unchanged: bool, scratch: Path, cluster: LocalCluster) -> dict[str, list[tuple[float, float]]]:
     times, stalls, chance = StepTimes(scratch / "times"), defaultdict(list), random.Random(0)
     cluster.head.wait_until_up()
     for _ in range(3):
         cluster.add_node()
-    spec = JobSpec(name="stall", script=JOB.name, args=(str(scratch / "times"),), storage=str(scratch), max_workers=3)
-    Parcel(Submission(spec=spec), JOB.parent, [JOB], []).send(Client(cluster.url, cluster.token), {})
+    job = UNCHANGED_JOB if unchanged else JOB
+    spec = JobSpec(
+        name="stall",
+        script=job.name,
+        args=(str(scratch / "times"),),
+        sync="checkpoints" if unchanged else None,
+        storage=str(scratch),
+        max_workers=3,
+    )
+    Parcel(Submission(spec=spec), job.parent, [job], []).send(Client(cluster.url, cluster.token), {})
     times.wait_for(3)
-    for kind in ["killed", "silent"] * events:
+    for kind in (["killed"] if unchanged else ["killed", "silent"]) * events:
         time.sleep(chance.random())  # At any point of a step.
         node = chance.choice(cluster.nodes)
         (freeze if kind == "silent" else LocalNode.kill)(node)
@@ -84,9 +92,10 @@ def measure(events: int, scratch: Path, cluster: LocalCluster) -> dict[str, list
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=5, help="losses of each kind")
-    events = parser.parse_args().events
+    parser.add_argument("--unchanged", action="store_true", help="a torchrun script that saves for itself")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, contextlib.closing(LocalCluster()) as cluster:
-        results = measure(events, Path(scratch), cluster)
+        results = measure(args.events, args.unchanged, Path(scratch), cluster)
     print(f"\n{'Node':8}{'Events':>7}{'Median stall':>14}{'Range':>16}{'Normal step':>13}")
     for kind, measured in results.items():
         stalls, normal = zip(*measured, strict=True)

@@ -162,7 +162,7 @@ class ScriptRun:
             case m.Warm() if self._launch:
                 return
             case m.Started():
-                self.started_at = time.monotonic()
+                self.started_at = self.started_at or time.monotonic()
             case m.Initialized():
                 self.elastic = True
                 if self._sync_root and (sync := self._setup.run.spec.sync):

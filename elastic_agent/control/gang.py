@@ -19,16 +19,15 @@ _FROM_ZERO = "a preemption would restart the script from zero"
 def hear(turn: Turn, gang: Gang, worker: Worker, message: m.Message) -> None:
     state = turn.state
     match message:
-        case m.Started() if gang.started_at is None:
-            gang.started_at = turn.now
-            before, size = state.generations.announced[1], len(gang.workers)
-            turn.record("resize", f"World size {f'{before} -> {size}' if before not in (0, size) else size}.")
-            state.generations.announced, state.retrying = (state.launches, size), False
-            if not (message.adapted or state.spec.sync):
+        case m.Started():
+            _note_start(turn, gang)
+            state.distributed |= message.distributed
+            if not (message.may_attach or worker.script.attached or state.spec.sync):
                 _warn_unsaved(turn)
         case m.Attached():
+            _note_start(turn, gang)
             worker.script.attached = message.attached
-            state.sync.in_use |= message.attached
+            state.sync.in_use = state.distributed = True
         case m.Keep() | m.Saved():
             worker.script.question = message
         case m.Failing(broken=None) if gang.signalled:
@@ -36,6 +35,14 @@ def hear(turn: Turn, gang: Gang, worker: Worker, message: m.Message) -> None:
         case m.Failing():
             faults.note_failing(turn, worker, message)
             gang.lost_peer_at = turn.now if gang.lost_peer_at is None else gang.lost_peer_at
+
+
+def _note_start(turn: Turn, gang: Gang) -> None:
+    if gang.started_at is None:
+        state, gang.started_at = turn.state, turn.now
+        before, size = state.generations.announced[1], len(gang.workers)
+        turn.record("resize", f"World size {f'{before} -> {size}' if before not in (0, size) else size}.")
+        state.generations.announced, state.retrying = (state.launches, size), False
 
 
 def note_exit(turn: Turn, gang: Gang, worker: Worker, exited: m.Exited) -> None:

@@ -41,7 +41,7 @@ def place_workers(turn: Turn) -> None:
 
 def demand(state: State, now: float) -> Demand:
     # Until the script has shown how many workers it can use, an open-ended job pays only for its minimum.
-    growing = (state.reference or state.spec.max_workers) and not state.loop_over
+    growing = (state.reference or state.distributed or state.spec.max_workers) and not state.loop_over
     return Demand(
         job=state.spec.name,
         fewest=state.fewest_workers,

@@ -198,6 +198,7 @@ class State:
     gang: Gang | None = None
     sync: Sync = field(default_factory=Sync)
     launches: int = 0  # Of gangs.
+    distributed: bool = False  # A gang has shown that it can use several workers.
     nodes: dict[str, Node] = field(default_factory=dict)
     workers: dict[int, Worker] = field(default_factory=dict)
     generations: Generations = field(default_factory=Generations)

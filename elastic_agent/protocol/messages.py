@@ -218,9 +218,10 @@ class Logged(Message):
 
 
 class Started(Message):
-    """It has formed a process group, or begun to train. `adapted` if it uses a framework that may save for it."""
+    """It has formed a process group, or is at its first step. Until then, an adapter may yet attach."""
 
-    adapted: bool
+    distributed: bool
+    may_attach: bool
 
 
 class Attached(Message):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
+from traceback import walk_stack
 
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -15,31 +17,33 @@ from elastic_agent.protocol.errors import SEPARATE_COPIES, UsageError
 from elastic_agent.training import link
 from elastic_agent.training.connection import Connection
 
+_FRAMEWORKS = ("lightning", "lightning_fabric", "pytorch_lightning", "accelerate", "transformers")
+
 
 def watch(connection: Connection) -> None:
-    stepping, stepped = threading.Event(), False
+    stepped = False
 
     def before_step(*_: object) -> None:
         nonlocal stepped
-        if not stepped:
+        if not (stepped or link.current):
             _check_together(connection)
             stepped = True
-            stepping.set()
+            connection.send(m.Started(distributed=dist.is_initialized() or _uses_horovod(), may_attach=False))
 
-    def report() -> None:
-        while not (link.current or dist.is_initialized() or stepping.wait(0.05)):
-            pass
-        if not link.current:
-            connection.send(m.Started(adapted=bool(hooks.adapted) or _uses_horovod()))
+    def await_group() -> None:
+        while not (link.current or stepped):
+            if dist.is_initialized():
+                return connection.send(m.Started(distributed=True, may_attach=bool(hooks.adapted) or _uses_horovod()))
+            time.sleep(0.05)
 
     register_optimizer_step_pre_hook(before_step)
-    threading.Thread(target=report, daemon=True).start()
+    threading.Thread(target=await_group, daemon=True).start()
 
 
 def _check_together(connection: Connection) -> None:
-    if link.current or _uses_horovod() or dist.is_initialized() or os.environ.get("WORLD_SIZE", "1") == "1":
+    if _uses_horovod() or dist.is_initialized() or os.environ.get("WORLD_SIZE", "1") == "1":
         return
-    if hooks.adapted:
+    if any(frame.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORKS for frame, _ in walk_stack(None)):
         raise UsageError(SEPARATE_COPIES)
     # A plain torchrun script may mean it, as an ensemble does.
     if os.environ.get("RANK") == "0":

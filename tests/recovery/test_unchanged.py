@@ -146,8 +146,7 @@ def test_the_failing_ranks_traceback_is_shown_and_not_its_peers(stage, tmp_path)
         ("raise ModuleNotFoundError(name='lightning')", "pip install 'elastic-train[lightning]'"),
         ("import horovod.torch", "import elastic_agent.horovod as hvd"),
         (
-            "import torch, elastic_agent.integrations.hooks as hooks; hooks.adapted.add('some framework')\n"
-            "torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step()",
+            "import torch; __name__ = 'lightning.loop'; torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step()",
             "would train a separate copy",
         ),
     ],

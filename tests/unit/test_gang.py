@@ -9,7 +9,7 @@ def running(nodes="ab", **spec):
     driver = Driver(*map(node, nodes), **spec)
     driver.greet(*driver.state.workers)
     answer_sync(driver)
-    driver.hear(m.Started(adapted=False), 1)
+    driver.hear(m.Started(distributed=True, may_attach=False), 1)
     return driver
 
 
