@@ -6,6 +6,7 @@ from elastic_agent.control import faults, roster, saving, syncing
 from elastic_agent.control.state import Gang, Phase, State, Stop, Turn, Worker
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import CANCEL_DEADLINE, SIGTERM_GRACE
+from elastic_agent.protocol.versions import SAVES
 
 # How long a resize waits for the script's next save, and a joiner for others that are still starting.
 NEXT_SAVE = 60.0
@@ -82,8 +83,7 @@ def steer(turn: Turn) -> None:
         if turn.now >= state.saves.due and not gang.request and not state.sync.capture:
             _ask_to_save(turn, gang)
     elif gang.started_at is not None and turn.now - gang.started_at > _UNSAVED_WARNING:
-        if state.saves.committed_at is None and not any(state.sync.stored.values()):
-            _warn_unsaved(turn)
+        _warn_unsaved(turn)
 
 
 def wanted(state: State, now: float) -> list[Worker]:
@@ -177,6 +177,8 @@ def _end(turn: Turn, gang: Gang) -> None:
 
 
 def _warn_unsaved(turn: Turn) -> None:
+    if turn.state.saves.committed_at is not None or turn.state.sync.stored.get(SAVES):
+        return
     if sync := turn.state.spec.sync:
         turn.warn_once(f"Nothing has been saved under --sync {sync} yet, so {_FROM_ZERO}.")
     else:
