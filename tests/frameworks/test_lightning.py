@@ -2,6 +2,7 @@
 
 import csv
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -38,8 +39,8 @@ def assert_weights(row, weights):
     torch.testing.assert_close(final, dict(weights), rtol=0, atol=1e-9)
 
 
-def under_plain_python(folder, variant):
-    trace, command = Trace(folder / "alone.jsonl"), [str(JOBS / "lightning_variants.py"), variant]
+def under_plain_python(folder, *args, script="lightning_variants.py"):
+    trace, command = Trace(folder / "alone.jsonl"), [str(JOBS / script), *args]
     code, output = ForkedScript(command, {"STORY_TRACE": str(trace.path)}, folder, PRELOAD).wait()
     assert code == 0, output
     return trace
@@ -53,6 +54,9 @@ def assert_one_run(stage, folder, epoch_ends):
     assert [row["epoch"] for row in on_rank_0(stage, "ended")] == [0, 1, 2]
     assert [row["step"] for row in stage.rows() if "loss" in row] == list(range(1, steps + 1))
     assert [row["step"] for row in stage.rows() if "error" in row] == epoch_ends
+    # Sums count each of the 7 held-out samples once, and a training metric still adds up the ranks.
+    assert {count for row in stage.trace.rows("counted") for count in row["counted"]} == {7}
+    assert {row["ranks"] / row["of"] for row in stage.trace.rows("ranks")} == {1}
 
     [best] = {row["weights"] for row in stage.trace.rows() if row["step"] == epoch_ends[1] - 1}
     assert [(row["tested"], row["loaded"]) for row in stage.trace.rows("final")] == [(best, best)] * 2
@@ -107,7 +111,7 @@ def test_the_exact_level_matches_plain_pytorch(stage, tmp_path):
     assert_one_run(stage, tmp_path, [8, 16, 24])
 
 
-def test_unequal_nodes_other_strategies_and_other_loaders_in_one_script(stage):
+def test_unequal_nodes_fabric_other_strategies_and_other_loaders_in_one_script(stage):
     stage.slots = {"a": 2}
     spare_node = Cue(lambda stage, visit: stage.add("c"), step=101, rank=0)
     cues = notice(step=2, node="b"), spare_node, notice(step=101, rank=0)
@@ -115,6 +119,11 @@ def test_unequal_nodes_other_strategies_and_other_loaders_in_one_script(stage):
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [3, 2, 1]
     stage.trace.assert_replicas_agree()
+    assert sorted(index for row in stage.trace.rows("fabric") for index in row["fabric"]) == list(range(24))
+    assert len({row["digest"] for row in stage.trace.rows("fabric")}) == 1
+    # Two ranks that resumed the first fit, and one that found it finished.
+    drawn = [row["drawn"] for row in stage.trace.rows("drawn")]
+    assert drawn == drawn[:1] * 3
     assert {row["bucket"] for row in stage.trace.rows("bucket")} == {7}
     first, second = ([row for row in stage.trace.rows() if row["first"] == first] for first in (0, 100))
     # 12 samples are left for 2 workers, and drop_last takes 4 of them.
@@ -129,15 +138,15 @@ def test_unequal_nodes_other_strategies_and_other_loaders_in_one_script(stage):
 
 def test_shuffling_dropout_and_limits_are_as_under_plain_python(stage, tmp_path):
     alone = under_plain_python(tmp_path, "exact")
-    stage.run(JOBS / "lightning_variants.py", notice(step=4, rank=0), nodes="abc", args=("exact",))
+    stage.run(JOBS / "lightning_variants.py", notice(step=4, rank=0), nodes="ab", args=("exact",))
     assert_succeeded(stage)
-    assert stage.trace.world_sizes() == [3, 2]
+    assert stage.trace.world_sizes() == [2, 1]
     assert [len(set(samples(alone.rows(), epoch))) for epoch in range(3)] == [40, 40, 30]
     assert samples(alone.rows(), 0) != samples(alone.rows(), 1)
     assert [row["validated"] for row in on_rank_0(stage, "validated")] == [3, 6, 9]
     [expected], found = alone.rows("final"), stage.trace.rows("final")
-    assert [row["final"] for row in found] == [pytest.approx(expected["final"], abs=1e-9)] * 2
-    assert [row["error"] for row in found] == [pytest.approx(expected["error"], abs=1e-9)] * 2
+    assert [row["final"] for row in found] == [pytest.approx(expected["final"], abs=1e-9)]
+    assert [row["error"] for row in found] == [pytest.approx(expected["error"], abs=1e-9)]
 
 
 def test_the_scripts_own_checkpoints_resume_exactly(tmp_path):
@@ -147,23 +156,53 @@ def test_the_scripts_own_checkpoints_resume_exactly(tmp_path):
         assert_weights(row, plain_pytorch(samples=48, epochs=2, steps_per_epoch=3)[0])
 
 
-def test_more_kinds_of_loader_go_on_mid_epoch(stage):
-    cues = notice(step=1, rank=0), grow("c", step=101), notice(step=202, rank=0), grow("d", step=303)
-    stage.run(JOBS / "lightning_variants.py", *cues, notice(step=402, rank=0), nodes="ab", args=("loaders",))
-    assert_succeeded(stage)
-    stage.trace.assert_replicas_agree()
-    seen = [samples([row for row in stage.trace.rows() if row["first"] == 100 * fit], 0) for fit in range(5)]
-    assert seen[0] == seen[3] == seen[4] == list(range(48))
-    assert seen[1] == list(range(20))  # 2 batches at 1 worker, then 4 at 2.
-    assert seen[2] == [0, 0, 1, 1, 2, 2, 3, 4, 5]
+@pytest.fixture(scope="module")
+def generations(tmp_path_factory):
+    return under_plain_python(tmp_path_factory.mktemp("generations"), script="lightning_generations.py")
 
 
-def test_fabric_trains_one_model(stage):
-    stage.slots = {"a": 2}
-    stage.run(JOBS / "lightning_fabric_loop.py", nodes="ab", min_workers=3)
-    assert_succeeded(stage)
-    assert sorted(index for row in stage.trace.rows() for index in row["ids"]) == list(range(24))
-    stage.trace.assert_replicas_agree()
+def of(trace, case, fact):
+    return [row[fact] for row in trace.rows(fact) if row["case"] == case]
+
+
+@pytest.mark.parametrize(("case", "count"), [("accumulating", 48), ("limited", 20), ("stateful", 6), ("manual", 48)])
+def test_more_kinds_of_loader_go_on_mid_epoch(generations, case, count):
+    assert sorted(index for ids in of(generations, case, "ids") for index in ids) == list(range(count))
+
+
+@pytest.mark.parametrize("case", ["subset", "own generator"])
+def test_a_random_sampler_draws_an_interrupted_epoch_the_same_again(generations, case):
+    order = [index for ids in of(generations, case, "ids") for index in ids]
+    assert sorted(order[:48]) == sorted(order[48:]) == list(range(48))
+    assert order[:48] != order[48:]
+
+
+@pytest.mark.parametrize("level", ["unchanged", "exact"])
+def test_draws_after_a_fit_do_not_depend_on_restarts(generations, level):
+    undisturbed, finished = of(generations, f"{level} draw", "drawn")
+    assert [undisturbed] == [finished] == of(generations, f"{level} draw after a restart", "drawn")
+
+
+@pytest.mark.parametrize(("case", "steps", "held"), [("shrink", 21, 1), ("join", 15, 1), ("fixed cycle", 9, 4)])
+def test_one_cycle_ends_with_the_run_or_holds_its_last_rate(generations, case, steps, held):
+    rates = of(generations, case, "lr")
+    assert len(rates) == steps
+    assert rates[-held:] == pytest.approx([0.1 / 25 / 1e4] * held)
+    assert rates[-held - 1] > 1e-3
+
+
+def test_a_validation_interval_longer_than_the_new_epoch_validates_at_its_end(generations):
+    assert of(generations, "interval", "validated") == [7, 13]
+
+
+def test_folders_named_after_the_time_stay_the_first_generations(generations):
+    [row] = generations.rows("best")
+    best, logs = Path(row["best"]), Path(row["logs"])
+    assert best.parts[-3:] == ("stamped-1", "best-0", "epoch=0-step=2.ckpt")
+    assert list(best.parent.iterdir()) == [best]
+    assert logs.parts[-4:] == ("stamped-1", "logs-0", "name-0", "v0")
+    rows = csv.DictReader((logs / "metrics.csv").read_text().splitlines())
+    assert [row["error"] for row in rows] == ["0.0", "1.0", "2.0"]
 
 
 def test_refusals(stage):

@@ -5,6 +5,7 @@ import sys
 
 import torch
 from torch.utils.data import DataLoader
+from torchmetrics import MetricCollection, SumMetric
 
 import elastic_agent
 from tests.jobs import points
@@ -15,8 +16,30 @@ pl, exact = importlib.import_module(sys.argv[1]), sys.argv[2] == "exact"
 
 
 class Model(model_class(pl)):
+    def __init__(self):
+        super().__init__()
+        self.ranks, self.counts = SumMetric(), MetricCollection({"a": SumMetric(), "b": SumMetric()})
+
+    def on_validation_start(self):
+        self.counts.reset()
+
+    def on_train_batch_end(self, *_):
+        self.ranks.reset()
+        self.ranks.update(1)
+
+    def on_validation_epoch_end(self):
+        if not self.trainer.sanity_checking:
+            self.trace(ranks=self.ranks.compute().item(), of=self.trainer.world_size)
+
+    def on_train_epoch_end(self):
+        super().on_train_epoch_end()
+        counts = [*self.counts.compute().values(), self.trainer.callback_metrics["count"]]
+        self.trace(counted=[count.item() for count in counts])
+
     def validation_step(self, batch):
         super().validation_step(batch)
+        self.counts.update(len(batch[0]))
+        self.log("count", float(len(batch[0])), reduce_fx="sum", sync_dist=True)
         self.log("score", [1.0, 3.0, 2.0][self.current_epoch])
 
 

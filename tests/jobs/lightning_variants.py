@@ -6,12 +6,13 @@ import sys
 import lightning.pytorch as pl
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from lightning_fabric import Fabric
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 
 import elastic_agent
 from tests.jobs import points
 from tests.jobs.lightning_model import QUIET, digest, model_class
-from tests.jobs.lightning_recipe import GLOBAL_BATCH, dataset
+from tests.jobs.lightning_recipe import GLOBAL_BATCH, dataset, network
 
 Model = model_class(pl)
 data, held_out = dataset(48), DataLoader(dataset(7, seed=1), batch_size=2)
@@ -38,12 +39,29 @@ class Plateau(Model):
         self.log("own", 10.0 + self.current_epoch * (3 if self.global_rank else -1))
 
 
+def fabric_loop():
+    """For one device, and it never calls launch()."""
+    fabric, net = Fabric(devices=1), network()
+    model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), lr=0.1))
+    seen = []
+    for ids, x, y in fabric.setup_dataloaders(DataLoader(dataset(24), batch_size=4)):
+        optimizer.zero_grad()
+        fabric.backward(torch.nn.functional.mse_loss(model(x), y))
+        optimizer.step()
+        seen += ids.tolist()
+    points.trace(fabric=seen, digest=digest(net))
+
+
 def unchanged():
+    if os.environ["WORLD_SIZE"] == "3":
+        fabric_loop()
     strategy = pl.strategies.DDPStrategy(start_method="spawn", bucket_cap_mb=7)
     trainer = pl.Trainer(strategy=strategy, devices=1, max_epochs=3, limit_val_batches=1, **QUIET)
     model = Plateau(torch.nn.Tanh)
     model.on_train_start = lambda: points.trace(bucket=trainer.model.bucket_bytes_cap >> 20)
-    trainer.fit(model, DataLoader(data, batch_size=4, drop_last=True, num_workers=1), held_out)
+    sampler = SubsetRandomSampler(range(48))
+    trainer.fit(model, DataLoader(data, batch_size=4, sampler=sampler, drop_last=True, num_workers=1), held_out)
+    points.trace(drawn=torch.rand(()).item())
 
     trainer = pl.Trainer(strategy="ddp_spawn", max_steps=8, **QUIET)
     trainer.fit(model := Model(first=100), DataLoader(Stream(), batch_size=4))
@@ -77,52 +95,6 @@ def own_checkpoints():
         trainer = pl.Trainer(max_epochs=2, limit_train_batches=3, gradient_clip_val=0.5, **options)
         trainer.fit(model := Model(), DataLoader(data, batch_size=micro_batch), ckpt_path=path)
         points.trace(final={name: value.tolist() for name, value in model.net.state_dict().items()})
-
-
-class Counting:
-    """A loader that keeps its own place."""
-
-    done = 0
-
-    def __len__(self):
-        return 6
-
-    def __iter__(self):
-        while self.done < 6:
-            self.done += 1
-            yield data[self.done - 1 : self.done]
-        self.done = 0
-
-    def state_dict(self):
-        return {"done": self.done}
-
-    def load_state_dict(self, state):
-        self.done = state["done"]
-
-
-class Manual(Model):
-    """Takes a pair of batches, and makes its own steps."""
-
-    def __init__(self, first):
-        super().__init__(first)
-        self.automatic_optimization = False
-
-    def training_step(self, batch):
-        optimizer = self.optimizers()
-        optimizer.zero_grad()
-        self.manual_backward(super().training_step(batch[0]))
-        self.optimizer_step(None, None, optimizer, None)
-
-
-def loaders():
-    def fit(model, loader, **options):
-        pl.Trainer(max_epochs=1, **options, **QUIET).fit(model, loader)
-
-    fit(Model(0), DataLoader(data, batch_size=2), accumulate_grad_batches=2)
-    fit(Model(100), DataLoader(data, batch_size=2), limit_train_batches=6)
-    fit(Model(200), Counting())
-    fit(Manual(300), [DataLoader(data, batch_size=4), DataLoader(data, batch_size=8)])
-    fit(Model(400), DataLoader(data, batch_size=4, sampler=range(47, -1, -1)))
 
 
 globals()[sys.argv[1]]()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import ModuleType
 
-from elastic_agent.integrations.lightning import exact, folders, loops, topology
+from elastic_agent.integrations.lightning import evaluation, exact, folders, lengths, loops, sampling, topology
 from elastic_agent.integrations.lightning.patching import Package
 from elastic_agent.training import resumable, seeds
 
@@ -24,5 +24,8 @@ def adapt(module: ModuleType) -> None:
         fabric = Package("lightning_fabric")
     topology.adapt_trainer(trainer, fabric)
     folders.adapt(trainer, fabric)
+    evaluation.adapt(trainer)
+    sampling.adapt(trainer, fabric)
+    lengths.adapt(trainer)
     exact.adapt(trainer)
     loops.adapt(trainer)

@@ -46,6 +46,12 @@ class Fit:
         return int(self._offset + self.trainer.global_step)
 
     def run(self, run: Call) -> None:
+        seed = torch.initial_seed()
+        self._train(run)
+        # What the script draws next must not depend on the rank, or on how much of the fit this process ran.
+        seeds.seed_all(seeds.derive(seed, self._name), self.trainer.strategy.root_device)
+
+    def _train(self, run: Call) -> None:
         global _step
         trainer, loop = self.trainer, self.trainer.fit_loop
         loop.setup_data()
@@ -115,7 +121,7 @@ class Fit:
             "position": position and position.model_dump(),
             "should_stop": trainer.should_stop,
             "metrics": dict(trainer._logger_connector._callback_metrics),
-            "log_versions": folders.log_versions(trainer),
+            "logs": folders.log_places(trainer),
         }
         return saves.collect(trainer, ours)
 
@@ -139,8 +145,8 @@ class Fit:
         trainer.should_stop = ours["should_stop"]
         device = trainer.strategy.root_device
         trainer._logger_connector._callback_metrics = {name: at.to(device) for name, at in ours["metrics"].items()}
-        # Or each generation would draw the first one's random numbers again.
-        seeds.seed_all(seeds.derive(torch.initial_seed(), self.step, trainer.global_rank), device)
+        # Or each generation would draw the first one's random numbers again. Ranks that drew alike still do.
+        seeds.seed_all(seeds.derive(torch.initial_seed(), self.step), device)
         self._start_afresh()
 
     def _resume_the_scripts_checkpoint(self) -> None:

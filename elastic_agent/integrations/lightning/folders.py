@@ -17,6 +17,8 @@ from elastic_agent.integrations.lightning.patching import Call, Package, submitt
 from elastic_agent.training import resumable
 
 _LOGGERS = ("CSVLogger", "TensorBoardLogger")
+# What those loggers make their folder's path from.
+_PLACE = ("_root_dir", "_save_dir", "_name", "_version", "_sub_dir")
 _ORIGIN = "elastic_train_origin"
 _CHUNK = 64 << 20
 
@@ -69,21 +71,33 @@ def adapt(package: Package, fabric: Package) -> None:
             strategy.checkpoint_io.save_checkpoint(checkpoint, filepath, **options)
 
 
-def keep_logs(trainer: Any, versions: list[int | str | None] | None) -> None:
-    """Collective. `versions` are those of the last save: a script may name its version after the time of day."""
-    if versions and len(versions) == len(trainer.loggers):
-        for logger, version in zip(trainer.loggers, versions, strict=True):
-            if version is not None and _is_a(logger, *_LOGGERS) and logger.version != version:
+def keep_logs(trainer: Any, places: list[dict[str, Any]] | None) -> None:
+    """Collective. `places` are those of the last save: a script may name its folders after the time of day."""
+    if places and len(places) == len(trainer.loggers):
+        for logger, saved in zip(trainer.loggers, places, strict=True):
+            now = _place(logger)
+            place = {key: saved[key] for key in now if key in saved}
+            place |= {key: _moved(place[key], saved[_ORIGIN]) for key in ("_root_dir", "_save_dir") if key in place}
+            if now | place != now:
                 logger.finalize("interrupted")
-                logger._version, logger._experiment = version, None
+                vars(logger).update(place, _experiment=None)
     keep([logger.log_dir for logger in trainer.loggers if _is_a(logger, *_LOGGERS)])
     for callback in trainer.callbacks:
         if _is_a(callback, "SaveConfigCallback"):
             callback.overwrite = True  # LightningCLI stops when it finds the last generation's config.yaml.
 
 
-def log_versions(trainer: Any) -> list[int | str | None]:
-    return [logger.version if _is_a(logger, *_LOGGERS) else None for logger in trainer.loggers]
+def log_places(trainer: Any) -> list[dict[str, Any]]:
+    return [_place(logger) | {_ORIGIN: os.getcwd()} for logger in trainer.loggers]
+
+
+def reuse_checkpoint_folders(trainer: Any, states: dict[str, Any]) -> None:
+    """Collective. `states` are the callbacks' in the last save, whose best checkpoints are in the folders of then."""
+    for callback in trainer.checkpoint_callbacks:
+        state = states.get(callback.state_key, {})
+        if _ORIGIN in state and _is_local(state["dirpath"]) == _is_local(callback.dirpath):
+            callback.dirpath = _moved(state["dirpath"], state[_ORIGIN][1])
+            keep([callback.dirpath])
 
 
 def keep(folders: list[str]) -> None:
@@ -146,6 +160,12 @@ def _number_the_logger(init: Call, logger: Any, *args: Any, **kwargs: Any) -> No
     kind = (str(root.resolve()), type(logger).__name__)
     logger._version = int(first.read_text()) + _loggers_made[kind]
     _loggers_made[kind] += 1
+
+
+def _place(logger: Any) -> dict[str, Any]:
+    if not _is_a(logger, *_LOGGERS):
+        return {}
+    return {key: getattr(logger, key) for key in _PLACE if hasattr(logger, key)} | {"_version": logger.version}
 
 
 def _moved(path: str, origin: str) -> str:

@@ -16,6 +16,14 @@ from elastic_agent.training import metrics
 _fit: Fit | None = None
 
 
+def fitting() -> bool:
+    return _fit is not None
+
+
+def resumed() -> bool:
+    return _fit is not None and bool(_fit.ours)
+
+
 def _check(package: Package, trainer: Any, model: Any) -> None:
     for finder in ("LearningRateFinder", "BatchSizeFinder"):
         if any(isinstance(callback, package.get(f"callbacks:{finder}")) for callback in trainer.callbacks):
@@ -30,9 +38,6 @@ def _check(package: Package, trainer: Any, model: Any) -> None:
 
 
 def adapt(package: Package) -> None:
-    def fitting() -> bool:
-        return _fit is not None
-
     @package.around("trainer:Trainer.fit", either)
     def check_first(fit: Call, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         _check(package, trainer, model)
@@ -49,7 +54,7 @@ def adapt(package: Package) -> None:
         sanity_steps = trainer.num_sanity_val_steps
         try:
             if fit.job:
-                folders.keep_logs(trainer, fit.ours.get("log_versions"))
+                folders.keep_logs(trainer, fit.ours.get("logs"))
             if fit.folder:
                 ckpt_path, trainer.num_sanity_val_steps = str(fit.folder / saves.FILE), 0
             return run(model, ckpt_path, **options)
@@ -60,6 +65,7 @@ def adapt(package: Package) -> None:
     def restore(resume_start: Call, connector: Any, *args: Any, **kwargs: Any) -> None:
         """Past the script's CheckpointIO and `weights_only`, which are for its own files."""
         if _fit and _fit.state:
+            folders.reuse_checkpoint_folders(connector.trainer, _fit.state["callbacks"])
             connector._ckpt_path, connector._loaded_checkpoint, _fit.state = args[0], _fit.state, {}
         else:
             resume_start(*args, **kwargs)
@@ -95,7 +101,7 @@ def adapt(package: Package) -> None:
         if fit and fit.job and by_the_script and trainer.is_global_zero and trainer.max_steps < 0 and not exact():
             fit.job.remark(
                 "The script plans by estimated_stepping_batches, and a resize changes the steps in an epoch: its "
-                "schedule will end early or late. Call elastic_agent.exact(global_batch=...), or set max_steps."
+                "schedule may end early or late. Call elastic_agent.exact(global_batch=...), or set max_steps."
             )
         return estimate()
 

@@ -23,6 +23,20 @@ def _launched() -> bool:
     return submitted() or (exact() and dist.is_torchelastic_launched())
 
 
+def is_for_one_device(trainer: Any) -> bool:
+    return trainer.strategy in _stand_ins or trainer.world_size == 1
+
+
+def evaluates_whole(trainer: Any) -> bool:
+    # At the exact level, what validation decides must not depend on how its samples were split and padded.
+    return trainer.strategy in _stand_ins or (exact() and trainer.state.fn == "fit")
+
+
+def sampler_of(loader: Any) -> Any:
+    batcher = getattr(loader, "batch_sampler", None)
+    return getattr(loader if batcher is None else batcher, "sampler", None)
+
+
 def adapt_trainer(package: Package, fabric: Package) -> None:
     _adapt_ddp(package, fabric, "trainer.connectors.accelerator_connector:_AcceleratorConnector", "StrategyRegistry")
 
@@ -30,10 +44,8 @@ def adapt_trainer(package: Package, fabric: Package) -> None:
     def split_only_if_asked(prepare: Call, connector: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
         trainer = connector.trainer
         if trainer.strategy in _stand_ins:  # Under DDP, Lightning shuffles any training set.
-            batcher = getattr(loader, "batch_sampler", None)
-            shuffle = isinstance(getattr(loader if batcher is None else batcher, "sampler", None), RandomSampler)
-        # At the exact level, what validation decides must not depend on how its samples were split and padded.
-        whole = mode != "train" and (trainer.strategy in _stand_ins or (exact() and trainer.state.fn == "fit"))
+            shuffle = isinstance(sampler_of(loader), RandomSampler)
+        whole = mode != "train" and evaluates_whole(trainer)
         settings = trainer._accelerator_connector
         asked = settings.use_distributed_sampler
         settings.use_distributed_sampler = asked and not whole
