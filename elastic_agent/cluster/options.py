@@ -49,7 +49,7 @@ def job_spec(
     gpus, cpus, failures = given.get("gpus_per_worker"), given.get("cpus_per_worker"), given.get("max_failures", 2)
     if gpus not in (None, 0, 1) or (cpus is not None and cpus < 1) or failures < 0:
         raise ElasticError("A worker has 0 or 1 GPUs and at least 1 CPU, and --max-failures is at least 0.")
-    return JobSpec(
+    spec = JobSpec(
         name=new_name(title) if name is None else check_name(name),
         script=script,
         module=module,
@@ -68,6 +68,9 @@ def job_spec(
         on_demand_after=None if patience is None else duration("--on-demand-after", patience, least=0),
         client_torch=_torch_version(),
     )
+    if spec.sync and spec.storage and Path(spec.storage).is_relative_to(spec.sync):
+        raise ElasticError(f"--storage {spec.storage} is inside --sync {spec.sync}. Give each a folder of its own.")
+    return spec
 
 
 def _torch_version() -> str | None:

@@ -18,7 +18,7 @@ from elastic_agent.cluster.outputs import OutputDuty, OutputFolder
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
 from elastic_agent.storage import Storage
-from elastic_agent.sync.listing import being_written, named_like_a_log
+from elastic_agent.sync.node import NodeFolders
 
 _POLL = 0.025
 # A script that has reported an exception gets this long for its own exit handlers.
@@ -44,9 +44,9 @@ class ScriptRun:
     """The process starts as a spare, and runs the script once it is sent a Launch."""
 
     def __init__(
-        self, setup: ScriptSetup, storage: Storage, sync_root: Path | None, send: Callable[[m.Message], None]
+        self, setup: ScriptSetup, storage: Storage, folders: NodeFolders, send: Callable[[m.Message], None]
     ) -> None:
-        self._setup, self._storage, self._sync_root, self._send = setup, storage, sync_root, send
+        self._setup, self._storage, self._folders, self._send = setup, storage, folders, send
         self.pid: int | None = None
         self.launched_at: float | None = None
         self.started_at: float | None = None
@@ -124,11 +124,9 @@ class ScriptRun:
         """SIGTERM in the middle of a write would leave half a file that looks finished."""
         with contextlib.suppress(psutil.NoSuchProcess):
             script, writing = psutil.Process(pid), False
-            if self._sync_root:
+            if self._folders.sync_root:
                 script.suspend()  # Or it could open one between the look and the signal.
-                pids = [pid, *(child.pid for child in script.children(recursive=True))]
-                files = being_written(self._sync_root, pids)
-                writing = any(not (appends or named_like_a_log(path)) for path, appends in files.items())
+                writing = self._folders.is_saving([pid, *(child.pid for child in script.children(recursive=True))])
             if insist or not writing:
                 self._terminated_mid_save = writing
                 script.terminate()
@@ -165,8 +163,8 @@ class ScriptRun:
                 self.started_at = self.started_at or time.monotonic()
             case m.Initialized():
                 self.elastic = True
-                if self._sync_root and (sync := self._setup.run.spec.sync):
-                    self._outputs.folder.include(self._sync_root, sync)
+                if self._folders.sync_root and (sync := self._setup.run.spec.sync):
+                    self._outputs.folder.include(self._folders.sync_root, sync)
             case m.Failing(broken=0) if not self.elastic:
                 self._lost_peer = True
             case m.Failing() | m.Refused():

@@ -88,7 +88,7 @@ class SyncDuty:
         answer = m.Restored(request=order.request)
         try:
             if order.in_charge:
-                for aside in await self._persist(lambda: self._node.restore(order.folders, order.cautious)):
+                for aside in await self._persist(lambda: self._node.restore(order.folders)):
                     self._send(m.Remark(text=f"Files that are not in the job's stored version were moved to {aside}."))
         except DamagedCheckpoint as error:
             answer = m.Restored(request=order.request, damage=str(error))

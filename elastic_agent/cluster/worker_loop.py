@@ -108,7 +108,7 @@ class WorkerLoop:
             working_dir=str(self._host.working_dir),
             saves_dir=str(self._saves_dir),
         )
-        script = ScriptRun(setup, self._storage, self._folders.sync_root, self._send)
+        script = ScriptRun(setup, self._storage, self._folders, self._send)
         self._children.add(task := self._tasks.create_task(self._run_process(script)))
         task.add_done_callback(self._children.discard)
         return script

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import signal
+
 from elastic_agent.control import faults, roster, saving, syncing
 from elastic_agent.control.state import Gang, Phase, State, Stop, Turn, Worker
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import CANCEL_DEADLINE, SIGTERM_GRACE
-from elastic_agent.protocol.versions import SAVES
 
 # How long a resize waits for the script's next save, and a joiner for others that are still starting.
 NEXT_SAVE = 60.0
 GATHER = 10.0
 # The share of the time left that SIGTERM may wait for a save in progress.
 _PATIENCE = 0.4
+_NOTICE_LAG = 0.5
 _UNSAVED_WARNING = 60.0
 _FROM_ZERO = "a preemption would restart the script from zero"
 
@@ -31,11 +33,26 @@ def hear(turn: Turn, gang: Gang, worker: Worker, message: m.Message) -> None:
             state.sync.in_use = state.distributed = True
         case m.Keep() | m.Saved():
             worker.script.question = message
-        case m.Failing(broken=None) if gang.signalled:
-            worker.script.failing = message  # Being interrupted is no bug of the script's.
         case m.Failing():
-            faults.note_failing(turn, worker, message)
-            gang.lost_peer_at = turn.now if gang.lost_peer_at is None else gang.lost_peer_at
+            worker.script.failing = message
+            _note_trouble(turn, gang)
+
+
+def dissolve(turn: Turn, gang: Gang) -> None:
+    """A script has called `init()`."""
+    state = turn.state
+    for worker in state.gang_members:
+        worker.script.rank = worker.script.generation = None
+    if gang.signalled:
+        faults.restart_all(turn)
+    elif gang.trouble_at is not None:
+        _blame(turn)
+    state.gang = None
+    if state.spec.sync:
+        turn.warn_once(
+            f"The script's state is checkpointed for it, so --sync {state.spec.sync} is only stored for `download`. "
+            "It is not brought to new nodes."
+        )
 
 
 def _note_start(turn: Turn, gang: Gang) -> None:
@@ -51,11 +68,43 @@ def note_exit(turn: Turn, gang: Gang, worker: Worker, exited: m.Exited) -> None:
     if worker.node.id in turn.state.warnings and not gang.signalled:  # It may have had SIGTERM from its node.
         _plan_stop(turn, gang)
         _signal(turn, gang)
-    if exited.code == 0 or gang.signalled or script.failing:
-        script.exited = exited
-        turn.move(worker, Phase.DONE)
-    else:
-        faults.note_crash(turn, worker, exited)
+    if -exited.code in (signal.SIGKILL, signal.SIGTERM) and not (gang.signalled or script.failing):
+        return faults.note_crash(turn, worker, exited)
+    script.exited = exited
+    turn.move(worker, Phase.DONE)
+    if exited.code:
+        _note_trouble(turn, gang)
+
+
+def _note_trouble(turn: Turn, gang: Gang) -> None:
+    gang.trouble_at = turn.now if gang.trouble_at is None else gang.trouble_at
+
+
+def _judge(turn: Turn, waited: float) -> None:
+    """A loss or a notice that explains the trouble may be heard of only after it."""
+    state, members = turn.state, turn.state.gang_members
+    storing = state.sync.capture or state.sync.committing  # The job may end here, and its last save must not.
+    own_fault = len(members) == 1 or any(map(_raised, members))
+    if any(worker.node.id in state.warnings for worker in members):
+        faults.restart_all(turn)
+    elif waited > (_NOTICE_LAG if own_fault else state.spec.heartbeat_timeout + 1) and not storing:
+        _blame(turn)
+
+
+def _blame(turn: Turn) -> None:
+    members = turn.state.gang_members
+    crashed = [w for w in members if w.script.exited and w.script.exited.code and not w.script.failing]
+    suspects = [*filter(_raised, members), *crashed, *(worker for worker in members if worker.script.failing)]
+    if not suspects:
+        faults.restart_all(turn)
+    elif failing := suspects[0].script.failing:
+        faults.fail(turn, suspects[0], "raised an exception", failing.traceback)
+    elif exited := suspects[0].script.exited:
+        faults.note_crash(turn, suspects[0], exited)
+
+
+def _raised(worker: Worker) -> bool:
+    return bool(worker.script.failing and worker.script.failing.broken is None)
 
 
 def steer(turn: Turn) -> None:
@@ -65,13 +114,8 @@ def steer(turn: Turn) -> None:
     members = state.gang_members
     if len(members) < len(gang.workers) and state.sync.in_use and not gang.captured_last:
         return faults.restart_all(turn)  # A rank that had exited took files with it.
-    if gang.lost_peer_at is not None and not gang.signalled:
-        if turn.now - gang.lost_peer_at > state.spec.heartbeat_timeout + 1:  # No loss has explained it.
-            culprit = next((worker for worker in members if worker.script.failing), None)
-            if not (culprit and culprit.script.failing):
-                return faults.restart_all(turn)
-            faults.fail(turn, culprit, "raised an exception", culprit.script.failing.traceback)
-        return
+    if gang.trouble_at is not None and not gang.signalled:  # Being interrupted is no bug of the script's.
+        return _judge(turn, turn.now - gang.trouble_at)
     if all(worker.phase is Phase.DONE for worker in members):
         return _end(turn, gang)
     _plan_stop(turn, gang)
@@ -131,7 +175,9 @@ def _set_stop(turn: Turn, gang: Gang, deadline: float | None, warned: bool = Fal
 def _carry_out(turn: Turn, gang: Gang, stop: Stop) -> None:
     state, sync = turn.state, turn.state.sync
     if gang.halted:
-        if not sync.capture:
+        if state.spec.sync and not gang.captured_last:
+            syncing.capture_last(turn, gang)
+        elif not sync.capture:
             faults.restart_all(turn)
     elif stop.deadline is not None and turn.now >= stop.deadline:
         turn.record("warning", "The scripts did not stop in time, and are killed.")
@@ -145,13 +191,14 @@ def _carry_out(turn: Turn, gang: Gang, stop: Stop) -> None:
         if stop.deadline is None:
             stop.deadline = turn.now + (CANCEL_DEADLINE if sync.in_use else SIGTERM_GRACE)
         writing = any(worker.activity == "writing" for worker in state.gang_members)
-        if not writing or turn.now - stop.since >= _PATIENCE * (stop.deadline - stop.since):
+        if not (writing or sync.held) or turn.now - stop.since >= _PATIENCE * (stop.deadline - stop.since):
             _signal(turn, gang)
 
 
 def _signal(turn: Turn, gang: Gang) -> None:
     assert gang.stop and gang.stop.deadline is not None
-    gang.signalled = True
+    sync, stirring = turn.state.sync, any(worker.activity != "clean" for worker in turn.state.gang_members)
+    gang.signalled, gang.signalled_mid_save = True, bool(stirring or sync.capture or sync.held)
     patience = _PATIENCE * (gang.stop.deadline - turn.now)
     turn.send(turn.state.in_phase(Phase.SETTING_UP), m.Terminate(patience=patience))
 
@@ -177,7 +224,7 @@ def _end(turn: Turn, gang: Gang) -> None:
 
 
 def _warn_unsaved(turn: Turn) -> None:
-    if turn.state.saves.committed_at is not None or turn.state.sync.stored.get(SAVES):
+    if turn.state.sync.has_save:
         return
     if sync := turn.state.spec.sync:
         turn.warn_once(f"Nothing has been saved under --sync {sync} yet, so {_FROM_ZERO}.")

@@ -43,9 +43,13 @@ def _gather(turn: Turn) -> Gang | None:
     coming = any(worker.node.id not in state.suspect_nodes for worker in state.in_phase(Phase.REQUESTED))
     if coming and len(idle) < state.most_workers and turn.now - min(worker.since for worker in idle) < GATHER:
         return None
-    state.sync.held = None  # The rest of that save will never come.
+    if state.sync.held and state.sync.held.has_save:
+        turn.record("warning", "The newest save lacks files that earlier ones had, so the one before is used.")
     nodes = _by_node(idle[: state.allowed(len(idle))])
-    state.gang = Gang([worker.id for node in nodes for worker in node], {node[0].id for node in nodes})
+    state.sync.held, state.sync.pattern = None, state.sync.pattern.for_next_gang(len(nodes))
+    state.gang = Gang(
+        [worker.id for node in nodes for worker in node], [node[0].id for node in nodes], state.sync.pattern
+    )
     return state.gang
 
 
@@ -54,7 +58,7 @@ def _launch_gang(turn: Turn, gang: Gang) -> None:
     version = state.sync.versions[0] if state.sync.versions else None
     if version and version.step is not None:
         turn.record("resume", f"Resumed from the checkpoint at step {version.step}.")
-    elif version and any(version.folders.values()):
+    elif state.sync.has_save:
         turn.record("resume", f"Starting with the stored version of {state.spec.sync or 'its files'}.")
     state.launches += 1
     state.saves.step, state.saves.due, state.metrics = version.step if version else None, None, {}

@@ -130,7 +130,9 @@ def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
     state, script = turn.state, worker.script
     match message:
         case m.Initialized():
-            _leave_gang(turn)
+            if state.gang:
+                gang.dissolve(turn, state.gang)
+            state.elastic = True
         case m.Ready():
             generations.accept_ready(turn, worker, message)
         case m.Post() if message.generation >= state.generations.floor:
@@ -153,15 +155,3 @@ def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
             gang.hear(turn, state.gang, worker, message)
         case m.Failing():
             faults.note_failing(turn, worker, message)
-
-
-def _leave_gang(turn: Turn) -> None:
-    state = turn.state
-    for worker in state.gang_members:
-        worker.script.rank = worker.script.generation = None
-    state.elastic, state.gang = True, None
-    if state.spec.sync:
-        turn.warn_once(
-            f"The script's state is checkpointed for it, so --sync {state.spec.sync} is only stored for `download`. "
-            "It is not brought to new nodes."
-        )

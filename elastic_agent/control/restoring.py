@@ -14,11 +14,11 @@ def note_versions(turn: Turn, versions: list[Version], damage: list[str]) -> Non
     state, sync = turn.state, turn.state.sync
     for text in damage:
         turn.record("warning", f"Skipped the stored version {text}.")
-    if damage and not versions:
+    sync.versions, sync.in_use = versions, sync.in_use or bool(versions)
+    if damage and not sync.has_save:
         turn.finish("failed", f"Every stored version of the job's files is damaged. {_START_OVER}")
     elif versions and versions[0].sync not in (None, state.spec.sync):
         turn.finish("failed", f"The job was saved with --sync {versions[0].sync}. Give that again, or another --name.")
-    sync.versions, sync.in_use = versions, sync.in_use or bool(versions)
 
 
 def restore_before_launch(turn: Turn, gang: Gang) -> None:
@@ -60,23 +60,17 @@ def note_restored(turn: Turn, worker: Worker, restored: m.Restored) -> None:
 
 def _order(turn: Turn, gang: Gang, folders: dict[str, Files | None]) -> None:
     state = turn.state
-    state.sync.restores += 1
+    request = state.sync.restores = state.sync.restores + 1
     gang.restoring = set(gang.workers)
     for worker in state.gang_members:
         in_charge = worker.id in gang.in_charge
-        order = m.Restore(
-            request=state.sync.restores,
-            folders=folders if in_charge else {},
-            in_charge=in_charge,
-            cautious=not state.launches,
-        )
-        turn.send([worker], order)
+        turn.send([worker], m.Restore(request=request, folders=folders if in_charge else {}, in_charge=in_charge))
 
 
 def _step_back(turn: Turn, damage: str) -> None:
     sync = turn.state.sync
     del sync.versions[0]
-    if not any(files for version in sync.versions for files in version.folders.values()):
+    if not sync.has_save:
         turn.finish("failed", f"Every stored version of the job's files is damaged: {damage}. {_START_OVER}")
     else:
         turn.record("warning", f"Skipped the newest stored version of the job's files: {damage}.")

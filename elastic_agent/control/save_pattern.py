@@ -5,25 +5,46 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from elastic_agent.protocol.versions import is_of_one_rank
+
 # Files that come further apart than this belong to different saves.
 LONGEST_PAUSE = 10.0
 
-# A worker, and a kind of file that its node wrote.
+# A node's rank, and a kind of file that it wrote.
 Part = tuple[int, str]
 
 
 @dataclass
 class SavePattern:
-    """A save is expected to have the parts of the one before. A part that fails to come is not expected again."""
+    """A save is expected to have the parts of the one before."""
 
+    nodes: int = 1
+    # What an earlier gang showed, for the first save of this one. It had other ranks on other nodes.
+    _on_every_node: bool = False
+    _inherited: set[Part] = field(default_factory=set)
+    _saves: int = 0
     _captures: list[list[Part]] = field(default_factory=list)  # Of the newest save.
     _expected: set[Part] = field(default_factory=set)
     _optional: set[Part] = field(default_factory=set)
     _added_at: float = -math.inf
+    _ended: bool = False
 
     @property
     def complete(self) -> bool:
-        return self._expected <= self._optional.union(*self._captures)
+        parts = set[Part]().union(*self._captures)
+        if self._ended or not parts:
+            return True
+        if self._expected:
+            return self._expected <= parts | self._optional
+        everywhere = any(is_of_one_rank(kind) for _, kind in parts) or (self._on_every_node and self._saves == 1)
+        if everywhere and len({node for node, _ in parts}) < self.nodes:
+            return False
+        return self._inherited.isdisjoint(parts) or self._inherited <= parts
+
+    def for_next_gang(self, nodes: int) -> SavePattern:
+        parts = (self._expected or self._inherited.union(*self._captures)) - self._optional
+        everywhere = any(node for node, _ in parts) if self.nodes > 1 and self._saves else self._on_every_node
+        return SavePattern(nodes, everywhere, {part for part in parts if not (part[0] or is_of_one_rank(part[1]))})
 
     def overdue(self, now: float) -> bool:
         return now - self._added_at > LONGEST_PAUSE
@@ -32,14 +53,18 @@ class SavePattern:
         return self.overdue(now) or not set().union(*self._captures).isdisjoint(parts)
 
     def end_save(self) -> None:
+        """What has not come, such as the best model so far, is not waited for again."""
         self._optional |= self._expected.difference(*self._captures)
+        self._ended = True
 
     def add(self, parts: list[Part], captured_at: float, now: float) -> None:
-        """Each worker's `parts` are in the order of their writing."""
+        """Each node's `parts` are in the order of their writing."""
         if self.begins_another(parts, captured_at):
             self.end_save()
             self._expected, self._captures = _from_first_recurring(self._captures, set(parts)), []
+            self._saves, self._ended = self._saves + 1, False
         self._captures.append(parts)
+        self._optional -= {part for part in parts if part[0]}  # That node was only late.
         self._added_at = now
 
 

@@ -136,18 +136,19 @@ class Gang:
     """Workers whose scripts start and stop together, since they have not called `init()`."""
 
     workers: list[int]  # In rank order.
-    in_charge: set[int]  # One on each node, for its synced folders.
+    in_charge: list[int]  # One on each node, for its synced folders.
+    pattern: SavePattern
     restoring: set[int] = field(default_factory=set)
     restored_known: bool | None = None  # Whether the --sync folder had a stored version at the last restore.
     launched_at: float | None = None
     started_at: float | None = None
     kept: list[str] = field(default_factory=list)
-    pattern: SavePattern = field(default_factory=SavePattern)
     request: int = 0  # A save that the adapters have not made yet.
     resize_since: float | None = None
-    lost_peer_at: float | None = None
+    trouble_at: float | None = None  # When a rank failed, perhaps only because of a loss.
     stop: Stop | None = None
     signalled: bool = False
+    signalled_mid_save: bool = False
     halted: bool = False
     captured_last: bool = False
 
@@ -180,11 +181,16 @@ class Sync:
     versions: list[Version] = field(default_factory=list)  # Newest first.
     capture: Capture | None = None
     held: Held | None = None
+    pattern: SavePattern = field(default_factory=SavePattern)  # The newest gang's.
     saved_at: float = -math.inf
     captures: int = 0
     restores: int = 0
     commits: int = 0
     committing: int = 0
+
+    @property
+    def has_save(self) -> bool:
+        return any(version.has_save for version in self.versions)
 
     @property
     def stored(self) -> dict[str, Files]:

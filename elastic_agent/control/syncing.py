@@ -10,8 +10,7 @@ from elastic_agent.control import faults
 from elastic_agent.control.actions import CommitVersion
 from elastic_agent.control.state import Capture, Gang, Held, Phase, Purpose, Turn, Worker
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.manifest import KEPT
-from elastic_agent.protocol.versions import SAVES, Changes, Files, Version, applied, kind_of
+from elastic_agent.protocol.versions import SAVES, Changes, Files, Version, applied, kind_of, worth_keeping
 
 
 def capture_first(turn: Turn, gang: Gang) -> None:
@@ -33,7 +32,7 @@ def advance(turn: Turn) -> None:
             if capture.gang is gang:  # The other nodes may count their changes as stored.
                 faults.restart_all(turn)
         return
-    if not gang or gang.launched_at is None or (gang.lost_peer_at is not None and not gang.signalled):
+    if not gang or gang.launched_at is None or (gang.trouble_at is not None and not gang.signalled):
         return
     members = state.gang_members
     saved = [question for worker in members if isinstance(question := worker.script.question, m.Saved)]
@@ -125,22 +124,27 @@ def _merge_if_complete(turn: Turn, capture: Capture) -> None:
     folders = {name: applied(sync.stored.get(name, {}), changes[name]) for name in changes if name != own}
     if capture.saved:
         state.saves.duration = state.saves.pause + turn.now - capture.began_at
-        _commit(turn, folders, announce=True, step=capture.saved.step)
+        _commit(turn, folders, has_save=True, step=capture.saved.step)
     elif own and capture.purpose == "first":
-        _commit(turn, {own: applied({}, changes.get(own, []))}, announce=False)
+        _commit(turn, {own: applied({}, changes.get(own, []))}, has_save=False)
     else:
         if own and own in changes:
             _hold(turn, capture, own, changes[own])
-        # A script that exits by itself has finished its save, whatever earlier ones were like.
-        exits = [worker.script.exited for worker in state.gang_members]
-        finished = capture.purpose == "last" and gang is state.gang and all(each and not each.code for each in exits)
-        if gang.pattern.complete or finished:
+        if gang.pattern.complete or (capture.purpose == "last" and _finished_its_save(turn, gang)):
             _commit_held(turn, folders)
+
+
+def _finished_its_save(turn: Turn, gang: Gang) -> bool:
+    """A script that ends by its own choice has, whatever its earlier saves were like."""
+    scripts = [worker.script for worker in turn.state.gang_members if gang is turn.state.gang]
+    chose = any(script.exited and script.exited.code >= 0 and not script.failing for script in scripts)
+    return gang.halted or (chose and not gang.signalled_mid_save)
 
 
 def _hold(turn: Turn, capture: Capture, own: str, changes: list[Changes]) -> None:
     sync, pattern = turn.state.sync, capture.gang.pattern
-    parts = [(worker, kind_of(path)) for worker, answer in capture.answers.items() for path in answer.saved]
+    answers = map(capture.answers.get, capture.gang.in_charge)
+    parts = [(node, kind_of(path)) for node, answer in enumerate(answers) if answer for path in answer.saved]
     if parts:
         if pattern.begins_another(parts, capture.began_at):
             _commit_held(turn, {})
@@ -154,12 +158,12 @@ def _commit_held(turn: Turn, folders: dict[str, Files]) -> None:
     held, sync.held = sync.held, None
     if held and own:
         sync.saved_at = turn.now if held.has_save else sync.saved_at
-        _commit(turn, folders | {own: held.files}, announce=held.has_save)
+        _commit(turn, folders | {own: held.files}, has_save=held.has_save)
     elif folders:
-        _commit(turn, folders, announce=False)
+        _commit(turn, folders, has_save=False)
 
 
-def _commit(turn: Turn, folders: dict[str, Files], announce: bool, step: int | None = None) -> None:
+def _commit(turn: Turn, folders: dict[str, Files], has_save: bool, step: int | None = None) -> None:
     state, sync = turn.state, turn.state.sync
     sync.commits += 1
     sync.committing += 1
@@ -169,9 +173,10 @@ def _commit(turn: Turn, folders: dict[str, Files], announce: bool, step: int | N
         number=sync.commits,
         step=last_step if step is None else step,
         sync=state.spec.sync,
+        has_save=has_save,
         folders=sync.stored | folders,
     )
-    sync.versions = [version, *sync.versions[: KEPT - 1]]
+    sync.versions = worth_keeping([version, *sync.versions])
     news = f"a new version of {state.spec.sync}" if step is None else f"a checkpoint at step {step}"
     open_capture = sync.held.first_capture if sync.held else sync.captures
-    turn.actions.append(CommitVersion(version, open_capture, news if announce else None))
+    turn.actions.append(CommitVersion(version, open_capture, news if has_save else None))

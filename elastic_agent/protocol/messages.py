@@ -281,7 +281,6 @@ class Restore(Message):
     request: int
     folders: dict[str, Files | None]
     in_charge: bool
-    cautious: bool  # Files that are in the way may be the user's.
 
 
 class Capture(Message):

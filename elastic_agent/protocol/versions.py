@@ -6,6 +6,7 @@ import re
 from pathlib import PurePosixPath
 
 from elastic_agent.protocol.frozen import Frozen, Sealed
+from elastic_agent.protocol.manifest import KEPT
 
 # Stands for the folder in which a framework's adapter saves. No path is empty.
 SAVES = ""
@@ -40,7 +41,13 @@ class Version(Sealed):
     number: int
     step: int | None = None
     sync: str | None = None
+    has_save: bool = True  # Or else only logs, removals or the job's first files set it apart.
     folders: dict[str, Files] = {}  # noqa: RUF012 (pydantic copies defaults)
+
+
+def worth_keeping(versions: list[Version]) -> list[Version]:
+    """Of versions from the newest to the oldest: the newest, and the last few saves to fall back on."""
+    return versions[:1] + [version for version in versions[1:] if version.has_save][: KEPT - versions[0].has_save]
 
 
 def applied(files: Files, changes: list[Changes]) -> Files:
@@ -56,6 +63,10 @@ def applied(files: Files, changes: list[Changes]) -> Files:
 def kind_of(path: str) -> str:
     """The same for one file of each save: `step-10/rank1.pt` and `step-20/rank1.pt`, but not `step-10/rank2.pt`."""
     return _NUMBER.sub(lambda match: match[1] or "#", path)
+
+
+def is_of_one_rank(kind: str) -> bool:
+    return bool(re.search(r"(rank|shard|__)[-_]?\d", kind, re.IGNORECASE))
 
 
 def download_name(folder: str) -> str:

@@ -11,6 +11,8 @@ from pathlib import Path
 from elastic_agent.sync.listing import Listing, Stamp, being_written, named_like_a_log, scan
 from elastic_agent.sync.quiet import Quiet
 
+_LONGEST_TEXT_WRITE = 5.0
+
 
 @dataclass(frozen=True)
 class Copy:
@@ -29,13 +31,15 @@ class SyncedFolder:
         self.baseline = self.scan()
         self.unfinished: list[str] = []
         self._seen, self._quiet = self.baseline, Quiet()
-        self._appended: set[str] = set()
+        self._logs: set[str] = set()
+        self._opened: dict[str, tuple[float, int]] = {}  # When, and after how many saves.
+        self._now = 0.0
 
     def scan(self) -> Listing:
         return scan(self.root, self.apart)
 
     def is_log(self, path: str) -> bool:
-        return path in self._appended or named_like_a_log(path)
+        return path in self._logs or named_like_a_log(path)
 
     def changes(self) -> list[str]:
         """As of the last poll, oldest first."""
@@ -43,7 +47,7 @@ class SyncedFolder:
 
     def poll(self, now: float) -> bool:
         """Whether the folder is at rest."""
-        listing, were_open = self.scan(), self.unfinished
+        listing, were_open, self._now = self.scan(), self.unfinished, now
         self.unfinished = self._open_files() if listing != self.baseline else []
         self._quiet.note(now, [path for path in _differing(listing, self._seen) if not self.is_log(path)], were_open)
         self._seen = listing
@@ -65,7 +69,11 @@ class SyncedFolder:
 
     def _open_files(self) -> list[str]:
         found = being_written(self.root)
-        self._appended = (self._appended | found.keys()) - {path for path, appends in found.items() if not appends}
+        self._opened = {path: self._opened.get(path, (self._now, self._quiet.saves)) for path in found}
+        for path, (since, saves) in self._opened.items():
+            text = path.lower().endswith(".txt") and self._now - since > _LONGEST_TEXT_WRITE
+            # What stays open while saves come and go is no part of one.
+            (self._logs.add if found[path] or text or self._quiet.saves >= saves + 2 else self._logs.discard)(path)
         return [path for path in found if not self.is_log(path)]
 
     def _copy(self, listing: Listing, scratch: Path, link: bool) -> Copy:

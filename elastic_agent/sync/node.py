@@ -16,7 +16,7 @@ from elastic_agent.protocol.versions import SAVES, Files
 from elastic_agent.storage import Storage
 from elastic_agent.sync import transfer
 from elastic_agent.sync.folder import Copy, SyncedFolder
-from elastic_agent.sync.listing import PARTIAL, scan, stamp_of
+from elastic_agent.sync.listing import PARTIAL, being_written, named_like_a_log, scan, stamp_of
 
 
 class NodeFolders:
@@ -31,12 +31,24 @@ class NodeFolders:
     def sync_root(self) -> Path | None:
         return self._roots[self._sync] if self._sync else None
 
-    def restore(self, wanted: dict[str, Files | None], cautious: bool) -> list[Path]:
-        """Gives the folders to which files that the job does not know were moved. Only if `cautious` are they."""
+    def restore(self, wanted: dict[str, Files | None]) -> list[Path]:
+        """Gives the folders to which files that the job does not know were moved."""
+        # Until the job has used this node, what is in the way may be the user's.
+        cautious = not (used := self._roots[SAVES].with_suffix(".used")).exists()
         if SAVES in wanted:
             self._roll_back_kept()
         aside = [self._restore(name, files, cautious) for name, files in wanted.items()]
+        if self._sync and wanted.get(self._sync) is not None:
+            used.touch()
         return [folder for folder in aside if folder]
+
+    def is_saving(self, pids: list[int]) -> bool:
+        """Whether one of these processes has a file of a save open under --sync."""
+        if not self._sync:
+            return False
+        is_log = self.folders[self._sync].is_log if self._sync in self.folders else named_like_a_log
+        files = being_written(self._roots[self._sync], pids)
+        return any(not (appends or is_log(path)) for path, appends in files.items())
 
     def copy(self, names: Iterable[str], scratch: Path, at_rest: bool) -> dict[str, Copy] | None:
         copies = {}

@@ -17,6 +17,7 @@ class Quiet:
 
     def __init__(self) -> None:
         self._changed_at = self._polled_at = -math.inf
+        self.saves = 0  # How often the same kind of file has come again after a pause.
         self._kinds: set[str] = set()
         self._gaps: deque[tuple[float, float, bool]] = deque()  # Its end, its length, and whether a save recurred.
 
@@ -26,6 +27,7 @@ class Quiet:
             self._gaps.append(
                 (now, self._polled_at - self._changed_at if self._kinds else 0, bool(kinds & self._kinds))
             )
+            self.saves += self._gaps[-1][2] and self._gaps[-1][1] >= QUIET / 4
             self._kinds |= kinds
             self._changed_at = now
         self._polled_at = now

@@ -43,6 +43,7 @@ class Group(dist.ProcessGroup):
         self._pending: set[HostWork] = set()
         self._gloo: Any = None
         self._nccl: Any = None
+        self._device: torch.device | None = None
         self._connections: set[sockets.Connection] = set()
         self._failure: str | None = None
         self._abandoned = threading.Event()
@@ -77,7 +78,7 @@ class Group(dist.ProcessGroup):
     def confirm(self) -> None:
         """Return only if every collective so far has really finished."""
         if self._nccl is not None:
-            torch.cuda.current_stream().synchronize()
+            torch.cuda.current_stream(self._device).synchronize()
         self._check()
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
@@ -111,8 +112,8 @@ class Group(dist.ProcessGroup):
 
     def _start(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work:
         self._connecting.wait()
-        if _on_gpu(args):
-            return self._start_on_nccl(method, args, kwargs)
+        if device := _gpu_of(args):
+            return self._start_on_nccl(device, method, args, kwargs)
         inner = getattr(self._live_gloo(), method)(*args, **kwargs)
         result = args[0] if args else None
         if method not in _WITH_FUTURES:
@@ -121,10 +122,11 @@ class Group(dist.ProcessGroup):
         inner.get_future().add_done_callback(lambda future: self._finish(work, future.value))
         return work
 
-    def _start_on_nccl(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work:
+    def _start_on_nccl(
+        self, device: torch.device, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> dist.Work:
         if self._nccl is None:
             # Not in the background: creating one communicator while another is busy can deadlock.
-            device = torch.device("cuda", torch.cuda.current_device())
             self._in_thread(lambda: self._connect_nccl(device)).wait()
         self._check()
         try:
@@ -158,7 +160,7 @@ class Group(dist.ProcessGroup):
         nccl = torch_private.nccl_backend(store, self.rank(), self.size(), _COLLECTIVE_TIMEOUT)
         with self._lock:
             self._check()
-            self._nccl = nccl
+            self._nccl, self._device = nccl, device
         # The first collective waits for the set-up while it holds a lock that abort() needs, so it runs here.
         with torch.cuda.stream(stream := torch.cuda.Stream(device)):
             nccl.allreduce([torch.zeros(1, device=device)]).wait()
@@ -211,10 +213,10 @@ class Group(dist.ProcessGroup):
         _open_groups.discard(self)
 
 
-def _on_gpu(value: Any) -> bool:
+def _gpu_of(value: Any) -> torch.device | None:
     if isinstance(value, list | tuple):
-        return any(map(_on_gpu, value))
-    return isinstance(value, torch.Tensor) and value.is_cuda
+        return next(filter(None, map(_gpu_of, value)), None)
+    return value.device if isinstance(value, torch.Tensor) and value.is_cuda else None
 
 
 def _collective(method: str) -> Callable[..., dist.Work]:

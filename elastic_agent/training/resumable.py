@@ -10,6 +10,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -70,8 +71,8 @@ class Resumable:
         if int(os.environ["WORLD_SIZE"]) > 1:
             if not dist.is_initialized():
                 raise UsageError(SEPARATE_COPIES)
-            # On the CPU, so that asking does not wait for the GPU.
-            self._group = dist.new_group(backend="gloo")
+            # On the CPU, so that asking does not wait for the GPU. Rank 0 may rightly be busy for hours.
+            self._group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
         self._connection.send(m.Attached(attached=True))
 
     def detach(self) -> None:

@@ -52,7 +52,8 @@ def test_a_function_and_trials_through_a_loss_a_join_a_total_loss_and_an_early_s
 
     assert program.returncode == 0
     assert director.trace.world_sizes()[-4:] == [2, 1, 2, 1]
-    director.trace.assert_replicas_agree()
+    replicas = {(row["step"], row["world_size"], row["weights"]) for row in director.trace.rows()}
+    assert len(replicas) == len({replica[:2] for replica in replicas})
     results = [json.loads(found) for found in re.findall(r"^result (.*)", program.stdout, re.MULTILINE)]
     losses = plain_pytorch(recipe)["losses"]
     expected = [[False, step + 1, pytest.approx(loss, abs=1e-9)] for step, loss in enumerate(losses)]

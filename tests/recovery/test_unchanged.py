@@ -3,6 +3,8 @@
 import json
 import re
 import signal
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -171,3 +173,17 @@ def test_with_no_save_to_wait_for_a_join_comes_at_the_limit_and_metrics_come_onc
     result = stage.run(script(tmp_path, text), Cue(lambda stage, visit: stage.add("b"), at="alone"), nodes="a")
     assert (result.state, result.failures, result.step) == ("succeeded", 0, 3)
     assert stage.rows() == [{"step": step, "square": step**2} for step in (1, 2, 3)]
+
+
+def test_a_spare_has_not_asked_cuda_anything(tmp_path):
+    """In a process of its own, since the rig's have imported everything already."""
+    text = """
+        import sys, torch
+        torch.cuda._is_compiled = lambda: True
+        torch._C._cuda_getDeviceCount = torch._C._cuda_init = lambda: sys.exit("CUDA was touched")
+        torch.cuda._raw_device_count_nvml = lambda: 1
+        from elastic_agent.runner import spare
+        spare._warm_up()
+        assert "torch._dynamo" in sys.modules
+    """
+    subprocess.run([sys.executable, script(tmp_path, text)], check=True)

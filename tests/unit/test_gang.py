@@ -1,8 +1,11 @@
 """The driver's decisions for scripts that a resize restarts, with no process and no clock."""
 
-from elastic_agent.control import actions
+import pytest
+
+from elastic_agent.control import actions, events
 from elastic_agent.protocol import messages as m
-from tests.unit.test_control import Driver, node
+from elastic_agent.protocol.versions import Changes, SyncedFile
+from tests.unit.test_control import READY, Driver, node
 
 
 def running(nodes="ab", **spec):
@@ -83,13 +86,64 @@ def test_only_listed_world_sizes_are_launched():
     assert (world_sizes(driver), driver.sent(m.Terminate)) == ([2], [])
 
 
-def test_a_peers_connection_error_is_a_failure_only_if_no_loss_explains_it():
-    for silent, failures in (((2,), 0), ((), 1)):
-        driver = running()
-        driver.hear(m.Failing(traceback="Connection closed by peer", broken=0), 1)
-        driver.hear(m.Exited(code=1), 1)
-        driver.wait(5, silent)
-        assert driver.state.failures == failures
+@pytest.mark.parametrize("trouble", [m.Failing(traceback="reset by peer", broken=0), m.Exited(code=-6)])
+@pytest.mark.parametrize(("cause", "failures"), [("silence", 0), ("notice", 0), (None, 1)])
+def test_trouble_is_a_failure_only_if_no_loss_or_notice_explains_it(trouble, cause, failures):
+    driver = running()
+    driver.hear(trouble, 1)
+    if cause == "notice":
+        driver.hear(m.Watch(seconds_left=30), 2)
+    driver.wait(5, silent=[2] * (cause == "silence"))
+    assert (driver.state.failures, driver.state.restarts) == (failures, 1)
+
+
+def save(driver, paths_by_worker, upload=True):
+    """Answers the capture that is open, or else brings one about."""
+    if not driver.state.sync.capture:
+        driver.hear(m.Activity(state="settled"), 1)
+    number = driver.state.sync.captures
+    for worker in (1, 2):
+        paths = paths_by_worker.get(worker, ())
+        driver.hear(m.Captured(number=number, whole=True, changed=bool(paths), saved=paths), worker)
+    for worker, paths in paths_by_worker.items() if upload else ():
+        written = dict.fromkeys(paths, SyncedFile(size=number))
+        driver.hear(m.Uploaded(number=number, changes={"ckpt": Changes(written=written)}), worker)
+
+
+@pytest.mark.parametrize("mid_save", [False, True])
+def test_a_smaller_save_on_sigterm_counts_but_half_of_an_interrupted_one_does_not(mid_save):
+    driver = running(sync="ckpt")
+    save(driver, {1: ("last",), 2: ("other",)})
+    if mid_save:
+        save(driver, {1: ("last",)})
+    driver.hear(m.Watch(seconds_left=5), 2)
+    assert bool(driver.sent(m.Terminate)) != mid_save
+    driver.wait(2.5)
+    driver.hear(m.Exited(code=143), 1, 2)
+    save(driver, {} if mid_save else {1: ("last",)})
+    assert sum(commit.version.has_save for commit in driver.did(actions.CommitVersion)) == 2 - mid_save
+
+
+def test_the_last_failure_waits_for_a_save_that_is_on_its_way():
+    driver = running(sync="ckpt", max_failures=0)
+    save(driver, {1: ("last",)}, upload=False)
+    driver.hear(m.Failing(traceback="a bug", broken=None), 1)
+    driver.wait(10)
+    assert not driver.state.outcome
+    driver.hear(m.Uploaded(number=driver.state.sync.captures, changes={"ckpt": Changes()}), 1)
+    for commit in driver.did(actions.CommitVersion):
+        driver(events.VersionCommitted(commit))
+    assert driver.state.outcome[0] == "failed"
+
+
+def test_a_notice_before_init_restarts_the_scripts_and_is_no_failure():
+    driver = running("abc")
+    driver.hear(m.Watch(seconds_left=100), 3)
+    driver.hear(m.Exited(code=-15), 2)
+    driver.hear(m.Initialized(), 1)
+    driver.hear(m.Exited(code=-9), 1)
+    driver.hear(READY, 1, 2)
+    assert (driver.state.failures, driver.state.generations.roster) == (0, [1, 2])
 
 
 def test_what_a_rank_left_as_it_died_in_mid_write_is_not_stored():

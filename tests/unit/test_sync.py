@@ -44,7 +44,7 @@ def test_any_series_of_writes_and_removals_reaches_the_other_node(tmp_path, stor
     chance, files = random.Random(0), {}
     nodes = {name: node(tmp_path, storage, name) for name in "ab"}
     for folders in nodes.values():
-        folders.restore({"ckpt": {}}, cautious=True)
+        folders.restore({"ckpt": {}})
     for number in range(30):
         writer, reader = chance.sample("ab", 2)
         for _ in range(3):
@@ -57,14 +57,14 @@ def test_any_series_of_writes_and_removals_reaches_the_other_node(tmp_path, stor
                 write(path.parent, {path.name: "x" * number})
         write(tmp_path / reader / "ckpt", {"torn/part": "half", "x": "other"})
         files = applied(files, [store(tmp_path, storage, nodes[writer], "ckpt")])
-        nodes[reader].restore({"ckpt": files}, cautious=False)
+        nodes[reader].restore({"ckpt": files})
         assert contents(tmp_path / reader) == contents(tmp_path / writer)
         assert not (tmp_path / reader / "ckpt/torn").exists()
 
 
 def test_one_file_a_link_and_a_subfolder_that_two_nodes_wrote_in(tmp_path, storage):
     first, second = (node(tmp_path, storage, name, "model.pt") for name in "ab")
-    first.restore({"model.pt": {}, "out": {}}, cautious=True)
+    first.restore({"model.pt": {}, "out": {}})
     write(tmp_path / "a", {"model.pt": "weights", "out/step-1/rank0": "0", "out/step-2/rank0": "2"})
     (tmp_path / "a/out/last").symlink_to(tmp_path / "a/out/step-2")
     files = {name: applied({}, [store(tmp_path, storage, first, name)]) for name in ("model.pt", "out")}
@@ -73,18 +73,18 @@ def test_one_file_a_link_and_a_subfolder_that_two_nodes_wrote_in(tmp_path, stora
     (tmp_path / "a/out/step-1").rmdir()
     files["out"] = applied(files["out"], [store(tmp_path, storage, first, "out")])
     write(tmp_path / "b", {"out/the user's own": "stays"})
-    second.restore(files, cautious=True)
+    second.restore(files)
     assert contents(tmp_path / "b") == {"model.pt": "weights", "out/step-2/rank0": "2", "out/the user's own": "stays"}
     assert os.readlink(tmp_path / "b/out/last") == "step-2"
     assert (tmp_path / "b/model.pt").stat().st_mtime_ns == (tmp_path / "a/model.pt").stat().st_mtime_ns
     write(tmp_path / "b", {"out/step-3/rank0": "never saved"})
-    second.restore({SAVES: {}}, cautious=False)
+    second.restore({SAVES: {}})
     assert not (tmp_path / "b/out/step-3").exists()
 
 
 def test_files_that_the_job_does_not_know_are_moved_aside_and_not_lost(tmp_path, storage):
     write(tmp_path / "shared", {"notes": "mine"})
-    (aside,) = node(tmp_path, storage, "a", str(tmp_path / "shared")).restore({str(tmp_path / "shared"): {}}, True)
+    (aside,) = node(tmp_path, storage, "a", str(tmp_path / "shared")).restore({str(tmp_path / "shared"): {}})
     assert (contents(aside), contents(tmp_path / "shared")) == ({"notes": "mine"}, {})
 
 
@@ -123,7 +123,7 @@ def test_a_save_is_expected_to_have_the_parts_of_the_one_before():
     for now, path in enumerate(
         [*writes, "step-3/model", "step-3/optimizer", "best", "step-4/model", "step-4/optimizer"]
     ):
-        pattern.add([(1, kind_of(path))], now, now)
+        pattern.add([(0, kind_of(path))], now, now)
         complete.append(pattern.complete)
     assert complete == [True, True, True, True, False, False, False, True, True, False, True]
 
@@ -136,3 +136,39 @@ def test_a_newer_format_is_refused_and_a_torn_one_is_skipped(storage):
     catalog.commit(storage, Version(run=2, number=1, format=2))
     with pytest.raises(ElasticError, match="Upgrade elastic-train"):
         catalog.read(storage)
+
+
+def test_a_gangs_first_save_goes_by_file_names_and_by_the_gang_before():
+    named, plain = SavePattern(nodes=2), SavePattern(nodes=2)
+    named.add([(0, "rank0.pt")], 0, 0)
+    assert not named.complete
+    plain.add([(0, "model"), (0, "optimizer"), (1, "rng_#")], 0, 0)
+    following, complete = plain.for_next_gang(1).for_next_gang(3), []
+    for part in [(0, "model"), (1, "rng_#"), (2, "rng_#"), (0, "optimizer")]:
+        following.add([part], 1, 1)
+        complete.append(following.complete)
+    assert complete == [False, False, False, True]
+
+
+def test_a_node_that_was_late_once_is_still_waited_for():
+    pattern, both = SavePattern(nodes=2), [(0, "a"), (1, "b")]
+    for now, parts in enumerate([both, both[:1], both, both[:1]]):
+        pattern.add(parts, 20 * now, 20 * now)
+    assert not pattern.complete
+
+
+def test_a_file_that_stays_open_through_saves_is_a_log(tmp_path):
+    folder, seen = SyncedFolder(tmp_path), []
+    with (tmp_path / "metrics.db").open("w"):
+        for save in range(3):
+            write(tmp_path, {f"step-{save}": ""})
+            seen.append([folder.poll(10 * save + moment) for moment in range(3)][-1])
+    assert seen == [False, False, True]
+
+
+def test_logs_push_no_save_out(storage):
+    for number, has_save in enumerate([False, True, True, True, False, True, False, False]):
+        catalog.commit(storage, Version(run=1, number=number, has_save=has_save))
+        catalog.prune(storage, 1, 0)
+    assert [version.number for version in catalog.read(storage)[0]] == [7, 5, 3, 2]
+    assert len(storage.keys("synced/versions")) == 4
