@@ -19,6 +19,8 @@ from elastic_agent.protocol.spec import JobSpec, Submission
 
 JOB, UNCHANGED_JOB = (Path(__file__).with_name(name).resolve() for name in ("stall_job.py", "torchrun_job.py"))
 NORMAL_STEPS = 8
+# After a restart, the next spare processes need a while to import torch on a machine that they all share.
+REST = 15.0
 
 
 class StepTimes:
@@ -78,7 +80,7 @@ def measure(events: int, unchanged: bool, scratch: Path, cluster: LocalCluster) 
     Parcel(Submission(spec=spec), job.parent, [job], []).send(Client(cluster.url, cluster.token), {})
     times.wait_for(3)
     for kind in (["killed"] if unchanged else ["killed", "silent"]) * events:
-        time.sleep(chance.random())  # At any point of a step.
+        time.sleep(REST * unchanged + chance.random())  # At any point of a step.
         node = chance.choice(cluster.nodes)
         (freeze if kind == "silent" else LocalNode.kill)(node)
         stalls[kind].append(stall(times.wait_for(2)))

@@ -102,4 +102,4 @@ def _cloned(state: FlatState) -> FlatState:
 
 
 def _device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return torch.device("cuda", world.local_rank()) if torch.cuda.is_available() else torch.device("cpu")

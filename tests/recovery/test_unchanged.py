@@ -180,6 +180,7 @@ def test_a_spare_has_not_asked_cuda_anything(tmp_path):
     text = """
         import sys, torch
         torch.cuda._is_compiled = lambda: True
+        torch._C._cuda_getCurrentRawStream = None
         torch._C._cuda_getDeviceCount = torch._C._cuda_init = lambda: sys.exit("CUDA was touched")
         torch.cuda._raw_device_count_nvml = lambda: 1
         from elastic_agent.runner import spare
