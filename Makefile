@@ -10,6 +10,7 @@ demo: .venv/examples
 # Two Ray clusters at once would starve a small machine, so those tests run one at a time.
 test: .venv/dev
 	$(BIN)/python -m pytest --numprocesses 3 tests/unit tests/recovery
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile tests/frameworks
 	$(BIN)/python -m pytest -m 'not slow' tests/cluster
 
 test-slow: .venv/dev

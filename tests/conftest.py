@@ -5,6 +5,7 @@ import uuid
 import pytest
 import torch
 
+from tests.rig import quick_boto3  # noqa: F401
 from tests.rig.s3 import CREDENTIALS, FaultyProxy, s3_server
 from tests.rig.stage import Stage
 

@@ -1,5 +1,6 @@
 """The model, data and optimizer of the fault tests, and the plain PyTorch run that they must match."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -94,6 +95,7 @@ def score(model, data, rank=0, world_size=1):
         return model(data.x[rank::world_size].to(model.last.weight.device), [1]).sum()
 
 
+@functools.cache
 def plain_pytorch(recipe, steps=None):
     """One process, and nothing of elastic_agent."""
     torch.manual_seed(0)

@@ -17,7 +17,9 @@ _context = multiprocessing.get_context("forkserver")
 @functools.cache
 def _server(preload):
     server = forkserver.ForkServer()
-    server.set_forkserver_preload(["torch._dynamo", "elastic_agent.runner.script", "boto3", __name__, *preload])
+    server.set_forkserver_preload(
+        ["torch._dynamo", "elastic_agent.runner.script", "tests.rig.quick_boto3", __name__, *preload]
+    )
     return server
 
 
