@@ -11,7 +11,7 @@ demo: .venv/examples
 test: .venv/dev
 	$(BIN)/python -m pytest --numprocesses 3 tests/unit tests/recovery
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile tests/frameworks
-	$(BIN)/python -m pytest -m 'not slow' tests/cluster
+	$(BIN)/python -m pytest -m 'not slow and not soak' tests/cluster
 
 test-slow: .venv/dev
 	$(BIN)/python -m pytest -m slow tests/cluster

@@ -25,7 +25,7 @@ from tests.rig.story import (
 
 @pytest.mark.parametrize(
     "random",
-    [False, pytest.param(True, marks=pytest.mark.slow)],
+    [False, pytest.param(True, marks=pytest.mark.soak)],
     ids=["equals plain PyTorch", "with dropout equals python job.py"],
 )
 def test_a_kill_a_freeze_a_join_and_a_total_loss(ray_stage, tmp_path, random):
