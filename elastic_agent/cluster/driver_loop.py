@@ -3,30 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 import traceback
 from collections.abc import Coroutine
-from functools import partial
 from typing import Any, Protocol
 
 from autoscaler.demand import Demand
-from elastic_agent.checkpoint import catalog
-from elastic_agent.cluster import record
 from elastic_agent.cluster.channel import Channel, Invitation
-from elastic_agent.cluster.journal import Journal
+from elastic_agent.cluster.recorder import Recorder
 from elastic_agent.control import actions, events, machine, placement, view
 from elastic_agent.control.state import State
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.errors import ElasticError, StorageError
+from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import Run
 from elastic_agent.protocol.status import DriverStatus, JobStatus
-from elastic_agent.storage import run_storage
-from elastic_agent.sync import catalog as versions
 
 _TICK = 0.05
 _NODE_POLL = 0.5
-_STORAGE_RETRY = 1.0
 
 
 class Pool(Protocol):
@@ -46,32 +39,30 @@ class Pool(Protocol):
 class DriverLoop:
     def __init__(self, run: Run, pool: Pool, host: str, identity: DriverStatus) -> None:
         self._run, self._pool, self._identity = run, pool, identity
-        self._storage = run_storage(run)
         self._state = State(run.spec, run.number)
         self._channel = Channel(host, self._handle)
-        self.journal = Journal(self._storage, run)
-        self._commits: asyncio.Queue[actions.Commit | actions.CommitVersion] = asyncio.Queue()
+        self._recorder = Recorder(run, self._handle)
+        self.journal = self._recorder.journal
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopping: set[asyncio.Task[None]] = set()
         self._decided = asyncio.Event()
-        self._committing = asyncio.Lock()
         self._result: JobStatus | None = None
         self._shown_step = 0
 
     async def run(self) -> JobStatus:
         await self._channel.open()
-        for duty in (self._tick(), self._poll_nodes(), self._commit(), self._narrate()):
+        for duty in (self._tick(), self._poll_nodes(), self._narrate(), *self._recorder.duties()):
             self._spawn(duty)
-        keeping_record = self._spawn(self._keep_record())
+        keeping_record = self._spawn(self._recorder.keep_record(self.status, self._decided))
         await self._decided.wait()
         self._channel.close()
         await asyncio.gather(*self._stopping, keeping_record, return_exceptions=True)
-        async with self._committing:  # Lets the last pruning finish.
+        async with self._recorder.committing:  # Lets the last pruning finish.
             for task in self._tasks:
                 task.cancel()
         await self._pool.withdraw()
         self._show_progress()
-        self._result = await self._store_result()
+        self._result = await self._recorder.store_result(self._view())
         return self._result
 
     def cancel(self) -> None:
@@ -118,7 +109,7 @@ class DriverLoop:
             case actions.Send():
                 self._channel.send(action.workers, action.message)
             case actions.Commit() | actions.CommitVersion():
-                self._commits.put_nowait(action)
+                self._recorder.orders.put_nowait(action)
             case actions.Report():
                 self.journal.add_rows(action.rows)
             case actions.Record():
@@ -154,74 +145,10 @@ class DriverLoop:
             await asyncio.sleep(_TICK)
 
     async def _poll_nodes(self) -> None:
-        while not await self._try_read_versions():  # First, since no script may start without its files.
-            await asyncio.sleep(_STORAGE_RETRY)
+        await self._recorder.read_versions()  # First, since no script may start without its files.
         while True:
             self._handle(await self._pool.survey(placement.demand(self._state, time.monotonic())))
             await asyncio.sleep(_NODE_POLL)
-
-    async def _try_read_versions(self) -> bool:
-        try:
-            self._handle(events.VersionsRead(*await asyncio.to_thread(versions.read, self._storage)))
-        except StorageError as error:
-            self._handle(events.CommitFailed(f"the driver {error}"))
-            return False
-        return True
-
-    async def _commit(self) -> None:
-        while True:
-            order = await self._commits.get()
-            while not await self._try_commit(order):
-                await asyncio.sleep(_STORAGE_RETRY)
-
-    async def _try_commit(self, order: actions.Commit | actions.CommitVersion) -> bool:
-        storage = self._storage
-        done: events.Event
-        if isinstance(order, actions.Commit):
-            commit, prune = partial(catalog.commit, storage, order.manifest), partial(catalog.prune, storage)
-            done = events.Committed(order.manifest.checkpoint)
-        else:
-            commit = partial(versions.commit, storage, order.version)
-            prune = partial(versions.prune, storage, self._run.number, order.open_capture)
-            done = events.VersionCommitted(order)
-        async with self._committing:
-            try:
-                # A resume from this checkpoint will not write those files again.
-                await self.journal.store_outputs()
-                await asyncio.to_thread(commit)
-            except StorageError as error:
-                self._handle(events.CommitFailed(f"the driver {error}"))
-                return False
-            self._handle(done)
-            try:
-                await asyncio.to_thread(prune)
-            except StorageError as error:
-                self.journal.add("warning", f"Old checkpoints stay until the next save: the driver {error}.")
-            return True
-
-    async def _keep_record(self) -> None:
-        while not self._decided.is_set():
-            # Checkpoints report storage trouble, and the next round makes up for this one.
-            with contextlib.suppress(StorageError):
-                await self.journal.store(self.status())
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._decided.wait(), record.STATUS_PERIOD)
-
-    async def _store_result(self) -> JobStatus:
-        result = self._view()
-        # Success promises that the outputs can be downloaded, so it is worth waiting for.
-        deadline = time.monotonic() + (self._run.spec.storage_timeout if result.state == "succeeded" else 0)
-        while True:
-            try:
-                await self.journal.store(result)
-                return result
-            except StorageError as error:
-                if time.monotonic() < deadline:
-                    await asyncio.sleep(_STORAGE_RETRY)
-                elif result.state == "succeeded":
-                    return result.model_copy(update={"state": "failed", "reason": f"The driver {error}."})
-                else:
-                    return result
 
     async def _narrate(self) -> None:
         began, shown_at, shown_reason = time.monotonic(), 0.0, None

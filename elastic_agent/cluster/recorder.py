@@ -1,0 +1,97 @@
+"""Everything that the driver does in storage: commits, pruning and the job's record."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+
+from elastic_agent.checkpoint import catalog
+from elastic_agent.cluster import record
+from elastic_agent.cluster.journal import Journal
+from elastic_agent.control import actions, events
+from elastic_agent.protocol.errors import StorageError
+from elastic_agent.protocol.spec import Run
+from elastic_agent.protocol.status import JobStatus
+from elastic_agent.storage import run_storage
+from elastic_agent.sync import catalog as versions
+
+_RETRY = 1.0
+
+
+class Recorder:
+    def __init__(self, run: Run, handle: Callable[[events.Event], None]) -> None:
+        self._run, self._handle = run, handle
+        self.storage = run_storage(run)
+        self.journal = Journal(self.storage, run)
+        self.orders: asyncio.Queue[actions.Commit | actions.CommitVersion] = asyncio.Queue()
+        self.committing = asyncio.Lock()
+
+    def duties(self) -> list[Coroutine[Any, Any, None]]:
+        """They run until they are cancelled. An ElasticError from one ends the job."""
+        return [self._commit()]
+
+    async def read_versions(self) -> None:
+        while True:
+            try:
+                return self._handle(events.VersionsRead(*await asyncio.to_thread(versions.read, self.storage)))
+            except StorageError as error:
+                self._handle(events.CommitFailed(f"the driver {error}"))
+            await asyncio.sleep(_RETRY)
+
+    async def keep_record(self, status: Callable[[], JobStatus], until: asyncio.Event) -> None:
+        while not until.is_set():
+            # Checkpoints report storage trouble, and the next round makes up for this one.
+            with contextlib.suppress(StorageError):
+                await self.journal.store(status())
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(until.wait(), record.STATUS_PERIOD)
+
+    async def store_result(self, result: JobStatus) -> JobStatus:
+        # Success promises that the outputs can be downloaded, so it is worth waiting for.
+        deadline = time.monotonic() + (self._run.spec.storage_timeout if result.state == "succeeded" else 0)
+        while True:
+            try:
+                await self.journal.store(result)
+                return result
+            except StorageError as error:
+                if time.monotonic() < deadline:
+                    await asyncio.sleep(_RETRY)
+                elif result.state == "succeeded":
+                    return result.model_copy(update={"state": "failed", "reason": f"The driver {error}."})
+                else:
+                    return result
+
+    async def _commit(self) -> None:
+        while True:
+            order = await self.orders.get()
+            while not await self._try_commit(order):
+                await asyncio.sleep(_RETRY)
+
+    async def _try_commit(self, order: actions.Commit | actions.CommitVersion) -> bool:
+        storage = self.storage
+        done: events.Event
+        if isinstance(order, actions.Commit):
+            commit, prune = partial(catalog.commit, storage, order.manifest), partial(catalog.prune, storage)
+            done = events.Committed(order.manifest.checkpoint)
+        else:
+            commit = partial(versions.commit, storage, order.version)
+            prune = partial(versions.prune, storage, self._run.number, order.open_capture)
+            done = events.VersionCommitted(order)
+        async with self.committing:
+            try:
+                # A resume from this checkpoint will not write those files again.
+                await self.journal.store_outputs()
+                await asyncio.to_thread(commit)
+            except StorageError as error:
+                self._handle(events.CommitFailed(f"the driver {error}"))
+                return False
+            self._handle(done)
+            try:
+                await asyncio.to_thread(prune)
+            except StorageError as error:
+                self.journal.add("warning", f"Old checkpoints stay until the next save: the driver {error}.")
+            return True
