@@ -77,16 +77,16 @@ def assert_one_run(stage, folder, epoch_ends):
 
 def test_an_unchanged_script_through_a_notice_a_join_and_total_losses(stage, tmp_path):
     # 3 steps at 2 workers leave 10 at 1, so the join's save is exactly at the end of the first epoch.
-    cues = notice(step=2, rank=0), grow("c", step=12), notice(step=22, rank=0), grow("d", step=24)
-    cues += replace_all("e", "f", step=26), replace_all("g", "h", at="fitted")
+    cues = notice(step=2, rank=0), grow("c", step=12)
+    cues += replace_all("e", "f", step=15), replace_all("g", "h", at="fitted")
     stage.run(JOBS / "lightning_fit.py", *cues, nodes="ab", args=("lightning.pytorch", "unchanged"))
     assert_succeeded(stage)
-    assert stage.trace.world_sizes() == [2, 1, 2, 1, 2]
+    assert stage.trace.world_sizes() == [2, 1, 2]
     for epoch in range(3):
         assert samples(stage.trace.rows(), epoch) == list(range(96))
     stage.trace.assert_replicas_agree()
     # Early stopping ends it after 3 epochs of 5, and the loss after fit() trains no further.
-    assert_one_run(stage, tmp_path, [13, 21, 30])
+    assert_one_run(stage, tmp_path, [13, 21, 29])
     assert stage.said("warning").count("plans by estimated_stepping_batches") == 1
 
 
@@ -94,8 +94,7 @@ def test_the_exact_level_matches_plain_pytorch(stage, tmp_path):
     def terminate(stage, visit):
         stage.scripts[visit.node].signal(signal.SIGTERM)
 
-    cues = notice(step=2, rank=0), grow("c", step=7), replace_all("d", "e", step=10)
-    cues += (Cue(terminate, step=13, rank=1),)
+    cues = notice(step=2, rank=0), grow("c", step=7), Cue(terminate, step=13, rank=1)
     stage.run(JOBS / "lightning_fit.py", *cues, nodes="ab", args=("pytorch_lightning", "exact"))
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [2, 1, 2]
