@@ -94,7 +94,7 @@ def test_the_exact_level_matches_plain_pytorch(stage, tmp_path):
     def terminate(stage, visit):
         stage.scripts[visit.node].signal(signal.SIGTERM)
 
-    cues = notice(step=2, rank=0), grow("c", step=7), Cue(terminate, step=13, rank=1)
+    cues = notice(step=2, rank=0), grow("c", step=7), replace_all("e", "f", step=11), Cue(terminate, step=13, rank=1)
     stage.run(JOBS / "lightning_fit.py", *cues, nodes="ab", args=("pytorch_lightning", "exact"))
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [2, 1, 2]
