@@ -19,8 +19,11 @@ ADAPTERS = {
     "transformers.trainer": "elastic_agent.integrations.huggingface",
     "accelerate": "elastic_agent.integrations.accelerate",
 }
+# The first of these to be imported has the script's set-up seeded, long before it may import a Trainer.
+_SEEDING = ("accelerate", "datasets", "transformers")
 
 adapted: set[str] = set()
+_seeded = False
 
 
 class _Finder:
@@ -28,7 +31,7 @@ class _Finder:
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if name not in ADAPTERS or name in self._finding:
+        if (name not in ADAPTERS and name not in _SEEDING) or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -53,12 +56,17 @@ _finder = _Finder()
 def install() -> None:
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    for name in ADAPTERS:
+    for name in (*ADAPTERS, *_SEEDING):
         if name in sys.modules:
             _adapt(name)
 
 
 def _adapt(name: str) -> None:
+    global _seeded
+    # Many projects have a `datasets` of their own.
+    if name in _SEEDING and not _seeded and (name != "datasets" or hasattr(sys.modules[name], "DatasetDict")):
+        _seeded = True
+        importlib.import_module("elastic_agent.integrations.accelerate.seeding").seed_set_up()
     if name in ADAPTERS and name not in adapted:
         adapted.add(name)
         importlib.import_module(ADAPTERS[name]).adapt(sys.modules[name])

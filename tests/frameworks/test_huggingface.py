@@ -1,14 +1,18 @@
 """The real Trainer and the real Accelerate, on nodes with no shared disk."""
 
+import functools
 import json
+import random
 import textwrap
 
+import numpy
 import pytest
 import torch
 from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from elastic_agent.integrations.accelerate.feed import Feed, Terms
+from elastic_agent.training import seeds
 from tests.jobs import accelerate_recipe as recipe
 from tests.rig.processes import ForkedScript
 from tests.rig.story import JOBS, Cue, grow, kill, notice, replace_all, wait_for
@@ -80,7 +84,8 @@ def assert_trainer_finished(stage, tmp_path, expected, evaluated):
     assert torch.load(out / "result.pt") == pytest.approx({"loss": sum(losses) / 24, "patience": patience}, rel=1e-5)
 
 
-def test_an_unchanged_trainer_keeps_its_first_global_batch(stage, tmp_path):
+def test_an_unchanged_trainer_keeps_its_first_global_batch(s3_stage, tmp_path):
+    stage, s3_stage.preload = s3_stage, PRELOAD
     # The second restart falls between an epoch's last step and its evaluation.
     cues = notice(step=2, rank=0), grow("c", step=7), stored(8, step=10), replace_all("d", "e", step=10)
     stage.run(JOBS / "trainer_job.py", *cues, args=("unchanged",), nodes="ab", **RARELY)
@@ -223,6 +228,75 @@ def test_exact_cases_in_one_process(tmp_path):
         assert result["from"] == 3
         assert_close(result["weights"], expected)
     assert {name: refusal for name, refusal in results.items() if name not in str(refusal)} == {}
+
+
+@pytest.fixture(scope="module")
+def restarts(tmp_path_factory):
+    return alone(tmp_path_factory.mktemp("restarts"), "accelerate_restarts.py")
+
+
+def test_a_set_up_with_no_seed_is_the_same_in_every_process(restarts):
+    results = restarts["set-up"]
+    for kind in ("datasets", "transformers", "accelerate"):
+        (first, then), (second, later) = results[kind]
+        assert first == second
+        assert then[0] != later[0]  # Dropout differs again.
+    for kind in ("own datasets", "torchrun"):
+        (first, _), (second, _) = results[kind]
+        assert all(a != b for a, b in zip(first, second, strict=True))
+
+
+@pytest.mark.parametrize("case", ["counter", "global counter", "attribute", "peek", "late scheduler", "average"])
+def test_a_restarted_loop_ends_as_an_undisturbed_one(restarts, case):
+    undisturbed, *restarted = restarts[case]
+    assert undisturbed["steps"] == (15 if case in ("counter", "global counter", "attribute") else 24)
+    assert all(each["result"] == undisturbed["result"] and each["steps"] == undisturbed["steps"] for each in restarted)
+    assert not any("not saved" in each["said"] or "train too long" in each["said"] for each in restarted)
+
+
+def test_state_that_a_restart_resets_is_remarked_on(restarts):
+    undisturbed, restarted = restarts["enumerate"]
+    assert not undisturbed["said"]
+    assert "resumed at step 3, and no step counter" in restarted["said"]
+    assert restarts["lost average"][1]["said"].count("AveragedModel is not saved") == 1
+
+
+def test_a_checkpoint_folder_that_a_neighbour_made_first_gets_its_weights(restarts):
+    assert restarts["neighbour"][1]["result"] == [True, True]
+
+
+def test_the_best_model_is_found_when_the_output_folder_is_named_after_the_time(restarts):
+    undisturbed, restarted = restarts["dated"]
+    assert restarted["result"] == undisturbed["result"]
+    assert restarted["kept"] == ["runs/1", "runs/2", "runs/1"]
+
+
+class Shuffled(IterableDataset):
+    def __iter__(self):
+        left = list(range(12))
+        while left:
+            yield left.pop((random.randrange(99) + numpy.random.randint(99) + int(torch.randint(99, ()))) % len(left))
+
+
+@pytest.mark.parametrize("readers", [0, 1])
+def test_a_stream_that_shuffles_is_dealt_once_whatever_each_rank_draws(readers):
+    def seed(rank, _=None):
+        seeds.seed_host(rank)
+
+    def take(rank, world_size, epoch=0, done=0):
+        loader = DataLoader(Shuffled(), 2, num_workers=readers, worker_init_fn=functools.partial(seed, rank))
+        terms = Terms(workers=2, accumulation=1, batch_size=2, seed=0, samples=None, global_batch=None)
+        seed(rank + 10 * done)
+        own, taken = random.Random(rank + 10 * done), []
+        for batch, _ in Feed(loader, terms, rank, world_size).epoch(epoch, done):
+            assert random.random() == own.random()
+            taken += batch.tolist()
+        return taken
+
+    first, second = take(0, 2), take(1, 2)
+    assert sorted(first + second) == list(range(12))
+    assert sorted(take(0, 1, done=1)) == sorted(first[2:] + second[2:])
+    assert take(0, 2, epoch=1) != first
 
 
 class Stream(IterableDataset):

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
 import math
-import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from elastic_agent.integrations import batches
+from elastic_agent.integrations.accelerate import seeding
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.protocol.frozen import Frozen
@@ -128,6 +127,9 @@ class Feed:
         self._indices: list[list[int]] = []
         if self._streams:
             options |= {"batch_size": terms.batch_size, "drop_last": self._drop_last, "collate_fn": list}
+            # Readers that outlived an epoch would draw other numbers than those started after a restart.
+            options["persistent_workers"] = False
+            options["worker_init_fn"] = functools.partial(seeding.start_reader, loader.worker_init_fn)
         else:
             options |= {"batch_sampler": self._indices, "pin_memory": loader.pin_memory}
             options["collate_fn"] = loader.collate_fn
@@ -159,7 +161,9 @@ class Feed:
             if source is not None and hasattr(source, "set_epoch"):
                 source.set_epoch(number)
         if self._streams:
-            for samples, part in self._deal(self._reader, done):
+            # Every rank reads all of it, so one that shuffles must do so alike on each, and again after a restart.
+            stream = seeding.read_seeded(self._reader, seeds.derive(self.terms.seed, "stream", number))
+            for samples, part in self._deal(stream, done):
                 yield self._loader.collate_fn(samples), part
             return
         dealt = list(self._deal_exactly(self._exact, number, done) if self._exact else self._deal_indices(number, done))
@@ -189,7 +193,7 @@ class Feed:
         for source in (sampler, getattr(sampler, "sampler", None)):
             if source is not None and hasattr(source, "generator"):
                 source.generator = torch.Generator().manual_seed(seed)
-        with _seeded(seed):
+        with seeding.seeded(seed):
             order = list(sampler)
         return self._deal(order, done)
 
@@ -222,14 +226,3 @@ class Feed:
                 yield [list(itertools.islice(samples, size)) for _ in range(workers)]
             else:
                 yield list(itertools.islice(itertools.chain(group, itertools.cycle(first)), workers))
-
-
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """For samplers that draw from the global generators."""
-    python, arrays = random.getstate(), numpy.random.get_state()
-    with torch.random.fork_rng(devices=[]):
-        seeds.seed_host(seed)
-        yield
-    random.setstate(python)
-    numpy.random.set_state(arrays)

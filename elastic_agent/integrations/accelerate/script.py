@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -138,10 +139,17 @@ def iterate(original: Method, loader: Any) -> Iterator[Any]:
 def _run(loop: Loop) -> None:
     global _running, _begun
     if loop is _running:
+        if loop.open:
+            loop.track(*_models_and_schedulers(loop))
         return
     if _running:
         _running.leave()
         _uses[_running.accelerator] = _Use(aside=True, succeeded=True)
+    loop.begin(*_models_and_schedulers(loop))
+    _running, _begun = loop, _begun + 1
+
+
+def _models_and_schedulers(loop: Loop) -> tuple[list[Any], list[Any]]:
     optimizers = [each for prepared in loop.accelerator._optimizers for each in (prepared, prepared.optimizer)]
     alive = [each for reference in _schedulers if (each := reference())]
     schedulers = [each for each in alive if getattr(each, "optimizer", None) in optimizers]
@@ -149,8 +157,7 @@ def _run(loop: Loop) -> None:
         around(kind, "step", _step_bare_scheduler)
         _gated.add(kind)
     wrappers = [(model, _wrappers[model]() if model in _wrappers else None) for model in loop.accelerator._models]
-    loop.begin([model if wrapper is None else wrapper for model, wrapper in wrappers], schedulers)
-    _running, _begun = loop, _begun + 1
+    return [model if wrapper is None else wrapper for model, wrapper in wrappers], schedulers
 
 
 def step_optimizer(original: Method, optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -160,6 +167,9 @@ def step_optimizer(original: Method, optimizer: Any, *args: Any, **kwargs: Any) 
             raise topology.unresumable("A script that trains with two Accelerators in turn", "Prepare all with one.")
         if inside := bool(use.loop and use.loop.begun and use.loop.accumulation.part):
             assert use.loop
+            if use.loop.open:
+                use.loop.track(*_models_and_schedulers(use.loop))
+                use.loop.close()
             use.loop.note_step(accelerator.sync_gradients)
         if not inside or use.other_passes:
             _step_aside(use, accelerator, "takes optimizer steps on batches that are not from its one training loader")
@@ -213,7 +223,8 @@ def load_state(original: Method, accelerator: Any, *args: Any, **kwargs: Any) ->
 def save_state(original: Method, accelerator: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
     """A finished epoch's checkpoint is not replaced with later weights."""
     loop, automatic = _loop(accelerator), accelerator.project_configuration.automatic_checkpoint_naming
-    if loop and loop.passing and (automatic or (output_dir and os.path.exists(output_dir))):
+    # Any rank makes the folder. Rank 0 writes this file after the weights, which a hook may put under any name.
+    if loop and loop.passing and (automatic or (output_dir and Path(output_dir, "optimizer.bin").exists())):
         return output_dir
     return original(accelerator, output_dir, *args, **kwargs)
 
@@ -223,7 +234,7 @@ def log(original: Method, accelerator: Any, values: Any, step: int | None = None
     if loop and loop.passing:
         return
     if accelerator.is_main_process:
-        # The script's own count starts again at each restart.
+        # The script's own count may start again at each restart.
         report(loop.current_step() if loop and not _uses[accelerator].aside else int(step or 0), values)
     original(accelerator, values, step, *args, **kwargs)
 

@@ -58,6 +58,12 @@ def _complete(folder: Path) -> bool:
     return True
 
 
+def portable(folder: str) -> str:
+    """The job's own folder has another path on each node."""
+    path = Path(os.path.abspath(folder))
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 def find_best(trainer: Any) -> None:
     """The saved path may be another node's."""
     folder = os.path.join(trainer.args.output_dir, f"checkpoint-{trainer.state.best_global_step}")

@@ -54,7 +54,12 @@ class Training:
             if self._job and os.environ["GROUP_RANK"] != "0" and not trainer.args.save_on_each_node:
                 # Rank 0 rotates the checkpoints, and would not remove folders that have only this node's file.
                 enter(wrapped(trainer, _save_rng_state=lambda *_: None))
-            if self._folder:
+            if self._job and self._folder:
+                # A script may name its folder after the time of day, and the best checkpoint is in the first one.
+                self._job.keep(first := self._saved["output_dir"])
+                if first != checkpoints.portable(trainer.args.output_dir):
+                    os.makedirs(first, exist_ok=True)
+                    enter(changed(trainer.args, output_dir=first))
                 # Of the files that the Trainer looks for, the save has only its state. `_restore` does the rest.
                 enter(wrapped(trainer, _load_from_checkpoint=lambda *_: None))
                 unwanted = ("eval_on_start", "ignore_data_skip", "restore_callback_states_from_checkpoint")
@@ -101,7 +106,7 @@ class Training:
             [trainer.model],
             [trainer.optimizer],
             [trainer.lr_scheduler],
-            [],
+            list(trainer.accelerator._custom_objects),
         )
         if self._folder:
             self._state.restore(self._folder)
@@ -194,6 +199,7 @@ class Training:
                 folder,
                 terms=self._feed.terms.model_dump(),
                 length=self._length,
+                output_dir=checkpoints.portable(trainer.args.output_dir),
                 step=self._step,
                 position=(self._epoch, self._done),
                 finished=finished,
