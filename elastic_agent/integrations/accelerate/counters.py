@@ -70,7 +70,8 @@ def _locals(frame: FrameType) -> Iterator[Any]:
 
 @functools.cache
 def _compared(code: CodeType) -> set[str]:
-    instructions, names = list(dis.get_instructions(code)), set()
+    instructions = list(dis.get_instructions(code))
+    names: set[str] = set()
     for index, instruction in enumerate(instructions):
         if instruction.opname == "COMPARE_OP":
             for earlier in reversed(instructions[max(0, index - _REACH) : index]):
