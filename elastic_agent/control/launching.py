@@ -18,7 +18,7 @@ def launch_scripts(turn: Turn) -> None:
             _launch(turn, [worker])
         return
     # Until the script calls init() it may be any torchrun script, whose ranks must start together.
-    if state.gang and state.gang.launched_at is None and len(state.gang_members) < len(state.gang.workers):
+    if state.gang and state.gang.launched_at is None and not _still_fits(state, state.gang):
         state.gang = None
     if not (gang := state.gang or _gather(turn)) or gang.launched_at is not None:
         return
@@ -33,6 +33,12 @@ def launch_scripts(turn: Turn) -> None:
         syncing.capture_first(turn, gang)
     else:
         _launch_gang(turn, gang)
+
+
+def _still_fits(state: State, gang: Gang) -> bool:
+    """A loss or a `scale` may come while the gang's files are restored."""
+    size = len(state.gang_members)
+    return state.fewest_workers <= size <= state.most_workers and len(gang.workers) == size == state.allowed(size)
 
 
 def _gather(turn: Turn) -> Gang | None:
