@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 
-from elastic_agent.protocol.versions import is_of_one_rank
+from elastic_agent.protocol.versions import is_of_one_rank, kind_of, numbers_of
 
 # Files that come further apart than this belong to different saves.
 LONGEST_PAUSE = 10.0
@@ -66,6 +67,17 @@ class SavePattern:
         self._captures.append(parts)
         self._optional -= {part for part in parts if part[0]}  # That node was only late.
         self._added_at = now
+
+
+def by_save(written: list[tuple[int, str]]) -> list[list[Part]]:
+    """Of paths by node. A slow rank's part of one save may come together with a quick rank's part of the next."""
+    series = {path: re.sub(r"\d+", "#", path) for _, path in written if is_of_one_rank(kind_of(path))}
+    newest = {series[path]: numbers_of(path) for path in sorted(series, key=numbers_of)}
+    late = {path for path in series if numbers_of(path) < newest[series[path]]}
+    saves = (
+        [(node, kind_of(path)) for node, path in written if (path in late) == is_late] for is_late in (True, False)
+    )
+    return [parts for parts in saves if parts]
 
 
 def _from_first_recurring(captures: list[list[Part]], recurring: set[Part]) -> set[Part]:

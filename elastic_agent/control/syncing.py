@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from elastic_agent.control import faults
 from elastic_agent.control.actions import CommitVersion
+from elastic_agent.control.save_pattern import by_save
 from elastic_agent.control.state import Capture, Gang, Held, Phase, Purpose, Turn, Worker
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.versions import SAVES, Changes, Files, Version, applied, kind_of, worth_keeping
+from elastic_agent.protocol.versions import SAVES, Changes, Files, Version, applied, worth_keeping
 
 
 def capture_first(turn: Turn, gang: Gang) -> None:
@@ -144,13 +145,13 @@ def _finished_its_save(turn: Turn, gang: Gang) -> bool:
 def _hold(turn: Turn, capture: Capture, own: str, changes: list[Changes]) -> None:
     sync, pattern = turn.state.sync, capture.gang.pattern
     answers = map(capture.answers.get, capture.gang.in_charge)
-    parts = [(node, kind_of(path)) for node, answer in enumerate(answers) if answer for path in answer.saved]
-    if parts:
-        if pattern.begins_another(parts, capture.began_at):
-            _commit_held(turn, {})
+    saves = by_save([(node, path) for node, answer in enumerate(answers) if answer for path in answer.saved])
+    if saves and pattern.begins_another(saves[0], capture.began_at):
+        _commit_held(turn, {})
+    for parts in saves:
         pattern.add(parts, capture.began_at, turn.now)
     held = sync.held or Held(sync.stored.get(own, {}), capture.number, has_save=False)
-    sync.held = Held(applied(held.files, changes), held.first_capture, held.has_save or bool(parts))
+    sync.held = Held(applied(held.files, changes), held.first_capture, held.has_save or bool(saves))
 
 
 def _commit_held(turn: Turn, folders: dict[str, Files]) -> None:

@@ -65,6 +65,11 @@ def kind_of(path: str) -> str:
     return _NUMBER.sub(lambda match: match[1] or "#", path)
 
 
+def numbers_of(path: str) -> list[int]:
+    """Those that `kind_of` leaves out."""
+    return [int(match[0]) for match in _NUMBER.finditer(path) if not match[1]]
+
+
 def is_of_one_rank(kind: str) -> bool:
     return bool(re.search(r"(rank|shard|__)[-_]?\d", kind, re.IGNORECASE))
 

@@ -86,6 +86,16 @@ def test_only_listed_world_sizes_are_launched():
     assert (world_sizes(driver), driver.sent(m.Terminate)) == ([2], [])
 
 
+@pytest.mark.parametrize(("scale", "launched"), [((1, 2), [2]), ((2, 4, (2, 4)), [2]), ((4, 4), [])])
+def test_a_scale_during_the_restore_applies_to_the_launch(scale, launched):
+    driver = Driver(*map(node, "abc"), sync="ckpt")
+    driver.greet(1, 2, 3)
+    driver.hear(m.Restored(request=1), 1)
+    driver(events.ScaleRequested(*scale))
+    answer_sync(driver)
+    assert world_sizes(driver) == launched
+
+
 @pytest.mark.parametrize("trouble", [m.Failing(traceback="reset by peer", broken=0), m.Exited(code=-6)])
 @pytest.mark.parametrize(("cause", "failures"), [("silence", 0), ("notice", 0), (None, 1)])
 def test_trouble_is_a_failure_only_if_no_loss_or_notice_explains_it(trouble, cause, failures):
@@ -122,6 +132,15 @@ def test_a_smaller_save_on_sigterm_counts_but_half_of_an_interrupted_one_does_no
     driver.hear(m.Exited(code=143), 1, 2)
     save(driver, {} if mid_save else {1: ("last",)})
     assert sum(commit.version.has_save for commit in driver.did(actions.CommitVersion)) == 2 - mid_save
+
+
+def test_a_slow_ranks_part_is_not_taken_for_its_part_of_the_next_save():
+    driver = running(sync="ckpt")
+    save(driver, {1: ("step-4/rank0.pt",), 2: ("step-4/rank1.pt",)})
+    save(driver, {1: ("step-8/rank0.pt",)})
+    save(driver, {1: ("step-9/rank0.pt",), 2: ("step-8/rank1.pt",)})
+    save(driver, {2: ("step-9/rank1.pt",)})
+    assert [len(commit.version.folders["ckpt"]) for commit in driver.did(actions.CommitVersion)] == [0, 2, 6]
 
 
 def test_the_last_failure_waits_for_a_save_that_is_on_its_way():
