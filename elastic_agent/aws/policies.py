@@ -23,7 +23,7 @@ def trust() -> Policy:
 def storage(account: Account, bucket: str) -> Policy:
     arn = f"arn:{account.partition}:s3:::{bucket}"
     return _policy(
-        _allow(["s3:ListBucket"], [arn]),
+        _allow(["s3:ListBucket", "s3:ListBucketMultipartUploads"], [arn]),
         _allow(["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"], [f"{arn}/*"]),
     )
 
