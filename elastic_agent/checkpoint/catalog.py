@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError, MissingKey
+from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError, MissingKey, StorageError
 from elastic_agent.protocol.manifest import KEPT, CheckpointId, Manifest, Shard
 from elastic_agent.storage import Storage, file_checksum
+from elastic_agent.storage.fence import read_fence
 
 T = TypeVar("T")
 
 MANIFEST = "manifest.json"
+_DAMAGED = "damaged"
+_SHARD = re.compile(r"__\d+_\d+\.distcp")
 
 
 def key_of(checkpoint: CheckpointId, file: str) -> str:
@@ -27,14 +33,17 @@ def commit(storage: Storage, manifest: Manifest) -> None:
 
 def read_manifest(storage: Storage, checkpoint: CheckpointId) -> Manifest:
     try:
-        return Manifest.unseal(storage.get(key_of(checkpoint, MANIFEST)))
+        manifest = Manifest.unseal(storage.get(key_of(checkpoint, MANIFEST)))
     except MissingKey as error:
         raise DamagedCheckpoint("its manifest is unreadable") from error
+    if strays := [shard.file for shard in manifest.shards if not _SHARD.fullmatch(shard.file)]:
+        raise DamagedCheckpoint(f"its manifest names {strays[0]!r}, which is not a shard")
+    return manifest
 
 
 def committed(storage: Storage) -> list[CheckpointId]:
     """Newest first."""
-    return _committed(_attempts(storage))
+    return _committed(storage, _attempts(storage))
 
 
 def read_newest(storage: Storage, read: Callable[[Storage, CheckpointId], T], warn: Callable[[str], None]) -> T | None:
@@ -63,10 +72,17 @@ def fetch_shard(storage: Storage, checkpoint: CheckpointId, shard: Shard, path: 
         raise DamagedCheckpoint(f"shard {shard.file} fails its checksum")
 
 
+def note_damage(storage: Storage, checkpoint: CheckpointId) -> None:
+    """Tells pruning what only a reader can know. Later readers still try it, in case it has been repaired."""
+    with contextlib.suppress(StorageError):
+        storage.put(key_of(checkpoint, _DAMAGED), b"")
+
+
 def prune(storage: Storage) -> None:
-    """Remove all but the newest few checkpoints, and older attempts that never got a manifest."""
+    """Keep the newest few checkpoints that show no damage, and whatever is newer than all of them."""
     attempts = _attempts(storage)
-    kept = _committed(attempts)[:KEPT]
+    sound = (each for each in _committed(storage, attempts) if _looks_sound(storage, each, attempts[each]))
+    kept = list(itertools.islice(sound, KEPT))
     for checkpoint, keys in attempts.items():
         if kept and checkpoint not in kept and checkpoint.order < kept[0].order:
             # The manifest goes first, so that a half-deleted checkpoint is never listed.
@@ -81,6 +97,15 @@ def _attempts(storage: Storage) -> dict[CheckpointId, list[str]]:
     return attempts
 
 
-def _committed(attempts: dict[CheckpointId, list[str]]) -> list[CheckpointId]:
+def _committed(storage: Storage, attempts: dict[CheckpointId, list[str]]) -> list[CheckpointId]:
+    fence = read_fence(storage)
     whole = [checkpoint for checkpoint, keys in attempts.items() if key_of(checkpoint, MANIFEST) in keys]
-    return sorted(whole, key=lambda checkpoint: checkpoint.order, reverse=True)
+    return sorted(itertools.filterfalse(fence.voids_checkpoint, whole), key=lambda each: each.order, reverse=True)
+
+
+def _looks_sound(storage: Storage, checkpoint: CheckpointId, keys: list[str]) -> bool:
+    try:
+        shards = {key_of(checkpoint, shard.file) for shard in read_manifest(storage, checkpoint).shards}
+    except DamagedCheckpoint:
+        return False
+    return shards <= set(keys) and key_of(checkpoint, _DAMAGED) not in keys

@@ -1,4 +1,4 @@
-"""Everything that the driver does in storage: commits, pruning and the job's record."""
+"""Everything that the driver does in storage: its lease, commits, pruning and the job's record."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any
 
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cluster import record
+from elastic_agent.cluster import debris, record
 from elastic_agent.cluster.journal import Journal
+from elastic_agent.cluster.lease import LeasedStorage, LeaseLost
 from elastic_agent.control import actions, events
 from elastic_agent.protocol.errors import StorageError
 from elastic_agent.protocol.spec import Run
@@ -20,19 +21,21 @@ from elastic_agent.storage import run_storage
 from elastic_agent.sync import catalog as versions
 
 _RETRY = 1.0
+# With the job's storage timeout, longer than any live write stays unfinished or unlisted.
+_SWEEP_EVERY = 24 * 3600.0
 
 
 class Recorder:
     def __init__(self, run: Run, handle: Callable[[events.Event], None]) -> None:
         self._run, self._handle = run, handle
-        self.storage = run_storage(run)
+        self.storage = LeasedStorage(run_storage(run), run.number)
         self.journal = Journal(self.storage, run)
         self.orders: asyncio.Queue[actions.Commit | actions.CommitVersion] = asyncio.Queue()
         self.committing = asyncio.Lock()
 
     def duties(self) -> list[Coroutine[Any, Any, None]]:
         """They run until they are cancelled. An ElasticError from one ends the job."""
-        return [self._commit()]
+        return [self._commit(), self._renew(), self._sweep_now_and_then()]
 
     async def read_versions(self) -> None:
         while True:
@@ -55,7 +58,16 @@ class Recorder:
         deadline = time.monotonic() + (self._run.spec.storage_timeout if result.state == "succeeded" else 0)
         while True:
             try:
+                await self.journal.store_outputs()
+                # Before the result, since the next run may begin as soon as that is stored.
+                await asyncio.to_thread(self.storage.confirm)
+                await self._sweep(None)
                 await self.journal.store(result)
+                return result
+            except LeaseLost as error:
+                result = result.model_copy(update={"state": "failed", "reason": str(error)})
+                with contextlib.suppress(StorageError):
+                    await asyncio.to_thread(record.write_status, self.storage, self._run, result)
                 return result
             except StorageError as error:
                 if time.monotonic() < deadline:
@@ -64,6 +76,27 @@ class Recorder:
                     return result.model_copy(update={"state": "failed", "reason": f"The driver {error}."})
                 else:
                     return result
+
+    async def _renew(self) -> None:
+        """Apart from the record, so that a slow log does not look like a dead driver."""
+        while True:
+            # An outage loses no lease: only another run's claim does.
+            with contextlib.suppress(StorageError):
+                await asyncio.to_thread(self.storage.renew)
+            await asyncio.sleep(record.STATUS_PERIOD)
+
+    async def _sweep_now_and_then(self) -> None:
+        left: debris.Debris = set()
+        while True:
+            await asyncio.sleep(_SWEEP_EVERY + self._run.spec.storage_timeout)
+            left = await self._sweep(left)
+
+    async def _sweep(self, seen_before: debris.Debris | None) -> debris.Debris:
+        try:
+            return await asyncio.to_thread(record.sweep, self.storage, seen_before)
+        except StorageError as error:
+            self.journal.add("warning", f"What lost workers left in storage may stay there: the driver {error}.")
+            return seen_before or set()
 
     async def _commit(self) -> None:
         while True:

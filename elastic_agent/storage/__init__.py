@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from elastic_agent.protocol.spec import Run
+from elastic_agent.protocol.spec import Run, check_name
 from elastic_agent.storage.base import Storage
 from elastic_agent.storage.folder import FolderStorage
 
@@ -19,6 +19,7 @@ CARRIED_PACKAGES = "elastic_agent_carried"
 
 def job_storage(location: str, name: str, timeout: float = 30.0) -> Storage:
     """One job's part of `location`, which is an s3:// URL or a folder."""
+    check_name(name)
     if location.startswith("s3://"):
         _find_boto3()
         # Imported here since jobs that store in a folder run on nodes without boto3.

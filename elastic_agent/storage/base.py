@@ -2,7 +2,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+from elastic_agent.protocol.errors import ElasticError, UsageError
+
+
+class Unfinished(NamedTuple):
+    """A write that is under way or was abandoned: a multipart upload, or a partial file."""
+
+    key: str
+    upload: str = ""
 
 
 class Storage(Protocol):
@@ -23,3 +32,22 @@ class Storage(Protocol):
         """Every key below the folder, sorted."""
 
     def delete(self, keys: Iterable[str]) -> None: ...
+
+    def unfinished(self) -> list[Unfinished]: ...
+
+    def abort(self, write: Unfinished) -> None: ...
+
+
+def check_key(key: str) -> str:
+    """Some keys come from stored records, which whoever can write to storage may have changed."""
+    if key.startswith("/") or ".." in key.split("/") or "\0" in key:
+        raise ElasticError(f"The job's record names {key!r}, which is outside the job's storage.")
+    return key
+
+
+def lacks_conditional_writes(url: str, sign: str) -> UsageError:
+    return UsageError(
+        f"{url} does not support conditional writes ({sign}), so two clusters could write over each other's work. "
+        "Give --storage a store that honours If-None-Match, such as Amazon S3 or MinIO, "
+        "or a folder on a file system with hard links."
+    )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -12,8 +14,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from elastic_agent.protocol.errors import KeyExists, MissingKey, StorageError
+from elastic_agent.storage.base import Unfinished, check_key, lacks_conditional_writes
 
 _PARTIAL = ".partial"
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 class FolderStorage:
@@ -55,7 +59,7 @@ class FolderStorage:
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:
             try:
-                (self._root / key).unlink(missing_ok=True)
+                (self._root / check_key(key)).unlink(missing_ok=True)
             except OSError as error:
                 raise self._error("delete from", error) from error
             # Only a checkpoint's own folder: another process may be about to write in any other.
@@ -63,8 +67,14 @@ class FolderStorage:
                 with contextlib.suppress(OSError):
                     (self._root / key).parent.rmdir()
 
+    def unfinished(self) -> list[Unfinished]:
+        return [Unfinished(key) for key in self.keys("") if re.fullmatch(rf".*/[0-9a-f]{{32}}\{_PARTIAL}", key)]
+
+    def abort(self, write: Unfinished) -> None:
+        self.delete([write.key])
+
     def _write(self, key: str, source: BinaryIO, replace: bool) -> None:
-        path = self._root / key
+        path = self._root / check_key(key)
         partial = path.with_name(uuid.uuid4().hex + _PARTIAL)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +82,7 @@ class FolderStorage:
                 shutil.copyfileobj(source, target)
                 target.flush()
                 os.fsync(target.fileno())
-            (os.replace if replace else os.link)(partial, path)
+            (os.replace if replace else self._link)(partial, path)
         except OSError as error:
             if isinstance(error, FileExistsError) and path.is_file():
                 raise KeyExists(f"{path} already exists") from error
@@ -81,10 +91,18 @@ class FolderStorage:
             with contextlib.suppress(OSError):
                 partial.unlink()
 
+    def _link(self, partial: Path, path: Path) -> None:
+        try:
+            os.link(partial, path)
+        except OSError as error:
+            if error.errno in _NO_HARD_LINKS:
+                raise lacks_conditional_writes(self.url, "it has no hard links") from error
+            raise
+
     @contextlib.contextmanager
     def _reading(self, key: str) -> Iterator[BinaryIO]:
         try:
-            with (self._root / key).open("rb") as source:
+            with (self._root / check_key(key)).open("rb") as source:
                 yield source
         except FileNotFoundError as error:
             raise MissingKey(f"{self._root / key} is missing") from error

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import re
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import boto3
 from boto3.exceptions import Boto3Error
@@ -13,9 +16,20 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from elastic_agent.protocol.errors import KeyExists, MissingKey, StorageError
+from elastic_agent.storage.base import Unfinished, check_key, lacks_conditional_writes
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
 
 # The CRT client ignores a custom endpoint and would contact AWS itself.
 _TRANSFER = TransferConfig(preferred_transfer_client="classic")
+# Matched against the text, since boto3's transfers keep nothing else of an error. The answer to a HEAD has no code.
+_CREDENTIAL_TROUBLE = re.compile(r"Token|[Cc]redential|InvalidAccessKeyId|\(40[03]\)")
+_CONFLICT_PAUSES = (0.1, 0.4, 1.5)
+
+
+class _Conflict(StorageError):
+    """Two conditional writes to one key met, and neither need have won."""
 
 
 class S3Storage:
@@ -23,7 +37,7 @@ class S3Storage:
         self.url = url
         self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
         self._prefix = prefix + "/"
-        config = Config(
+        self._config = Config(
             connect_timeout=min(timeout, 5),
             read_timeout=timeout,
             retries={"mode": "standard", "total_max_attempts": 3},
@@ -31,22 +45,18 @@ class S3Storage:
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
         )
-        try:
-            self._client = boto3.Session().client("s3", config=config)
-        except (BotoCoreError, ValueError) as error:
-            raise StorageError(f"cannot connect to {url} ({error})") from error
+        self._client, self._reconnect = self._connect(), False
 
     def put(self, key: str, data: bytes, *, replace: bool = True) -> None:
-        try:
+        if replace:
             with self._errors("write to", key):
-                if replace:
-                    self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data)
-                else:
-                    self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data, IfNoneMatch="*")
-        except KeyExists:
-            # A retry of a write whose answer was lost collides with itself.
-            if self.get(key) != data:
-                raise
+                self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data)
+            return
+        for pause in _CONFLICT_PAUSES:
+            with contextlib.suppress(_Conflict):
+                return self._create(key, data)
+            time.sleep(pause)
+        self._create(key, data)
 
     def get(self, key: str) -> bytes:
         with self._errors("read from", key):
@@ -75,16 +85,55 @@ class S3Storage:
             with self._errors("delete from", key):
                 self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
 
+    def unfinished(self) -> list[Unfinished]:
+        with self._errors("list the unfinished uploads in", ""):
+            # The whole bucket's, since MinIO takes a prefix for a whole key.
+            pages = self._client.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket)
+            return [
+                Unfinished(entry["Key"].removeprefix(self._prefix), entry["UploadId"])
+                for page in pages
+                for entry in page.get("Uploads", ())
+                if entry["Key"].startswith(self._prefix)
+            ]
+
+    def abort(self, write: Unfinished) -> None:
+        with contextlib.suppress(MissingKey), self._errors("abort an upload to", write.key):
+            self._client.abort_multipart_upload(
+                Bucket=self._bucket, Key=self._prefix + write.key, UploadId=write.upload
+            )
+
+    def _connect(self) -> S3Client:
+        try:
+            return boto3.Session().client("s3", config=self._config)
+        except (BotoCoreError, ValueError) as error:
+            raise StorageError(f"cannot connect to {self.url} ({error})") from error
+
+    def _create(self, key: str, data: bytes) -> None:
+        try:
+            with self._errors("write to", key, conditional=True):
+                self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data, IfNoneMatch="*")
+        except KeyExists:
+            # A retry of a write whose answer was lost collides with itself.
+            if self.get(key) != data:
+                raise
+
     @contextlib.contextmanager
-    def _errors(self, verb: str, key: str) -> Iterator[None]:
+    def _errors(self, verb: str, key: str, conditional: bool = False) -> Iterator[None]:
+        check_key(key)
+        if self._reconnect:
+            self._client, self._reconnect = self._connect(), False
         try:
             yield
-        except ClientError as error:
-            code = error.response.get("Error", {}).get("Code")
-            if code in ("NoSuchKey", "404"):
+        # botocore raises RuntimeError when the credentials that it has just refreshed have expired too.
+        except (ClientError, BotoCoreError, Boto3Error, RuntimeError) as error:
+            # A client reads a credentials file only once, and never looks again if it found no credentials.
+            self._reconnect |= bool(_CREDENTIAL_TROUBLE.search(str(error)))
+            code = error.response.get("Error", {}).get("Code") if isinstance(error, ClientError) else None
+            if code in ("NoSuchKey", "NoSuchUpload", "404"):
                 raise MissingKey(f"{self.url}/{key} is missing") from error
             if code == "PreconditionFailed":
                 raise KeyExists(f"{self.url}/{key} already exists") from error
-            raise StorageError(f"cannot {verb} {self.url} ({code})") from error
-        except (BotoCoreError, Boto3Error) as error:
-            raise StorageError(f"cannot {verb} {self.url} ({error})") from error
+            if code == "NotImplemented" and conditional:
+                raise lacks_conditional_writes(self.url, "it answers NotImplemented") from error
+            kind = _Conflict if code == "ConditionalRequestConflict" else StorageError
+            raise kind(f"cannot {verb} {self.url} ({code or error})") from error

@@ -14,6 +14,13 @@ from autoscaler import keeper
 from tests.rig.story import wait_for
 
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "testing", "AWS_SECRET_ACCESS_KEY": "testing-secret"}
+CODES = {
+    400: "ExpiredToken",
+    403: "AccessDenied",
+    409: "ConditionalRequestConflict",
+    501: "NotImplemented",
+    503: "SlowDown",
+}
 
 
 @contextlib.contextmanager
@@ -48,9 +55,13 @@ def s3_server(folder):
 
 
 class FaultyProxy:
-    """`rule(method, path)` may block. It gives a status to answer with, or None to pass the request on."""
+    """`rule(method, path)` may block. It gives a status to answer with, or None to pass the request on.
+
+    Requests that are signed with `expired_key` are refused.
+    """
 
     def __init__(self, upstream):
+        self.expired_key = None
         self.rule = lambda method, path: None
         proxy = self
 
@@ -59,9 +70,9 @@ class FaultyProxy:
 
             def forward(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-                if status := proxy.rule(self.command, self.path):
-                    code = {403: "AccessDenied", 503: "SlowDown"}[status]
-                    data = f"<Error><Code>{code}</Code></Error>".encode()
+                expired = f"Credential={proxy.expired_key}/" in self.headers.get("Authorization", "")
+                if status := 400 if expired else proxy.rule(self.command, self.path):
+                    data = b"" if status == 200 else f"<Error><Code>{CODES[status]}</Code></Error>".encode()
                     return self.reply(status, [("Content-Length", str(len(data)))], data)
                 with contextlib.closing(http.client.HTTPConnection(upstream.removeprefix("http://"))) as server:
                     headers = {name: value for name, value in self.headers.items() if name != "Expect"}

@@ -1,9 +1,19 @@
-import pytest
+import contextlib
+import resource
+from pathlib import Path
 
+import boto3
+import pytest
+import torch
+
+from elastic_agent.checkpoint import catalog, restore, shards, tree
 from elastic_agent.cluster import download, record
 from elastic_agent.protocol.errors import ElasticError, KeyExists, MissingKey, StorageError
+from elastic_agent.protocol.manifest import CheckpointId, Manifest
 from elastic_agent.protocol.spec import JobSpec
+from elastic_agent.protocol.status import JobStatus
 from elastic_agent.storage import job_storage
+from tests.rig.s3 import CREDENTIALS
 
 SPEC = JobSpec(name="job", script="job.py")
 
@@ -57,3 +67,126 @@ def test_a_download_stays_in_its_folder(tmp_path):
     record.write_outputs(storage, record.claim_run(storage, SPEC, ""), {"../escaped": "runs/000001/run.json"})
     with pytest.raises(ElasticError, match="outside the download folder"):
         download.fetch(storage, tmp_path / "download", checkpoint=False, warn=print)
+
+
+def save(storage, step, generation=1):
+    checkpoint, state = CheckpointId(run=1, generation=generation, step=step), tree.split({"w": torch.ones(2000)})
+    shard = shards.write_shard(storage, checkpoint, shards.take_snapshot(state, 0, 1))
+    catalog.commit(storage, Manifest(checkpoint=checkpoint, layout=state.layout, shards=(shard,)))
+    return checkpoint
+
+
+def abandon_a_write(location, folder):
+    if location.startswith("s3://"):
+        bucket, _, prefix = location.removeprefix("s3://").partition("/")
+        boto3.client("s3").create_multipart_upload(Bucket=bucket, Key=f"{prefix}/{folder}/large")
+    else:
+        Path(location, folder).mkdir(parents=True, exist_ok=True)
+        Path(location, folder, f"{0:032x}.partial").touch()
+
+
+def test_the_next_run_removes_debris_and_nothing_else(location):
+    location += "/debris"  # MinIO lists the uploads of other tests' buckets too.
+    storage, used, stray = job_storage(location, "job"), f"outputs/{1:032x}", f"outputs/{2:032x}"
+    run = record.claim_run(storage, SPEC, "")
+    for key in (used, stray, "outputs/notes.txt", probe := f"runs/000001/probe-{3:032x}"):
+        storage.put(key, b"")
+    for folder in ("job/checkpoints/step-1", "job/synced/files", "job/nested/outputs", "job2/outputs"):
+        abandon_a_write(location, folder)
+    record.write_outputs(storage, run, {"result.pt": used})
+    record.write_status(storage, run, JobStatus(name="job", state="failed"))
+    assert len(storage.unfinished()) == 3
+    record.claim_run(storage, SPEC, "")
+    assert storage.keys("outputs") == [used, "outputs/notes.txt"]
+    assert probe not in storage.keys("runs")
+    assert [write.key.split("/")[0] for write in storage.unfinished()] == ["nested"]
+    assert len(job_storage(location, "job2").unfinished()) == 1
+
+
+def test_a_running_job_removes_only_what_was_debris_at_the_sweep_before(tmp_path):
+    storage, (stray, slow, fresh) = job_storage(str(tmp_path), "job"), (f"outputs/{n:032x}" for n in range(3))
+    run = record.claim_run(storage, SPEC, "")
+    storage.put(stray, b"")
+    storage.put(slow, b"")
+    abandon_a_write(str(tmp_path), "job/logs")
+    left = record.sweep(storage, set())
+    assert (storage.keys("outputs"), len(storage.unfinished())) == ([stray, slow], 1)
+    record.write_outputs(storage, run, {"result.pt": slow})
+    storage.put(fresh, b"")
+    assert record.sweep(storage, left) == {fresh}
+    assert (storage.keys("outputs"), storage.unfinished()) == ([slow, fresh], [])
+
+
+def test_a_damaged_index_costs_no_output(tmp_path):
+    storage = job_storage(str(tmp_path), "job")
+    storage.put(key := f"outputs/{1:032x}", b"")
+    storage.put("runs/000001/outputs.json", b"{")
+    with pytest.raises(StorageError, match="it is damaged"):
+        record.sweep(storage)
+    assert storage.keys("outputs") == [key]
+
+
+def test_damaged_checkpoints_do_not_push_good_ones_out(tmp_path):
+    storage = job_storage(str(tmp_path), "job")
+    good, flipped, torn, unreadable = (save(storage, step) for step in (10, 20, 30, 40))
+    storage.put(catalog.key_of(flipped, "__0_0.distcp"), b"junk")
+    storage.delete([catalog.key_of(torn, "__0_0.distcp")])
+    storage.put(catalog.key_of(unreadable, catalog.MANIFEST), b"{")
+    catalog.prune(storage)
+    assert catalog.committed(storage) == [unreadable, torn, flipped, good]
+    assert catalog.read_newest(storage, restore.read_state, print)
+    after_falling_back = save(storage, 11, generation=2)
+    catalog.prune(storage)
+    assert catalog.committed(storage) == [after_falling_back, good]
+
+
+def test_a_listing_follows_its_pages(bucket):
+    storage, keys = job_storage(bucket, "job"), [f"logs/{number}" for number in range(5)]
+    storage._client.meta.events.register(
+        "provide-client-params.s3.ListObjectsV2", lambda params, **_: params.update(MaxKeys=2)
+    )
+    for key in keys:
+        storage.put(key, b"")
+    assert storage.keys("logs") == keys
+
+
+@pytest.mark.parametrize("first_key", ["expired", None])
+def test_new_credentials_are_picked_up(proxy, bucket, tmp_path, monkeypatch, first_key):
+    def write_credentials(key):
+        secret = CREDENTIALS["AWS_SECRET_ACCESS_KEY"]
+        file.write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key={secret}" if key else "")
+
+    for variable in CREDENTIALS:
+        monkeypatch.delenv(variable)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file := tmp_path / "credentials"))
+    write_credentials(first_key)
+    storage, proxy.expired_key = job_storage(bucket, "job"), "expired"
+    with pytest.raises(StorageError, match="ExpiredToken" if first_key else "Unable to locate credentials"):
+        save(storage, 1)
+    write_credentials(CREDENTIALS["AWS_ACCESS_KEY_ID"])
+    assert [save(storage, 1)] == catalog.committed(storage)
+
+
+@contextlib.contextmanager
+def full_disk():
+    """No file of this process may grow past 1 KB, so writes fail halfway."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_disk_is_an_outage_and_no_damage(location):
+    storage = job_storage(location, "job")
+    saved = save(storage, 1)
+    before = storage.keys("checkpoints")
+    attempts = [lambda: save(storage, 2), lambda: catalog.read_newest(storage, restore.read_state, pytest.fail)]
+    if not location.startswith("s3://"):
+        attempts.append(lambda: storage.put(catalog.key_of(saved, catalog.MANIFEST), bytes(2048)))
+    for attempt in attempts:
+        with pytest.raises(StorageError), full_disk():
+            attempt()
+    assert storage.keys("checkpoints") == before
+    assert catalog.read_newest(storage, restore.read_state, pytest.fail)

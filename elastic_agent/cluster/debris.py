@@ -1,0 +1,31 @@
+"""Removes what lost workers and drivers left in storage. Checkpoints and synced files have their own pruning."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+from elastic_agent.storage import Storage
+from elastic_agent.storage.base import Unfinished
+
+# Patterns are narrow, since a job's prefix may also hold the user's files or other jobs.
+_PROBE = re.compile(r"runs/\d+/probe-[0-9a-f]{32}")
+_OUTPUT = re.compile(r"outputs/[0-9a-f]{32}")
+_FOLDERS = ("checkpoints/", "logs/", "outputs/", "runs/", "synced/")
+
+Debris = set[str | Unfinished]
+
+
+def sweep(storage: Storage, outputs: Collection[str], seen_before: Debris | None = None) -> Debris:
+    """`outputs` are the keys in use. Gives what it left.
+
+    While workers run, their writes look like debris. Then only `seen_before`, left by a sweep long ago, is removed.
+    """
+    keys = {key for key in storage.keys("runs") if _PROBE.fullmatch(key)}
+    keys |= {key for key in storage.keys("outputs") if _OUTPUT.fullmatch(key)} - set(outputs)
+    storage.delete(sorted(keys if seen_before is None else keys & seen_before))
+    # Last, since listing them takes a permission of its own.
+    writes = {write for write in storage.unfinished() if write.key.startswith(_FOLDERS)}
+    for write in writes if seen_before is None else writes & seen_before:
+        storage.abort(write)
+    return set() if seen_before is None else (keys | writes) - seen_before

@@ -1,0 +1,120 @@
+"""One writer a job: the run with the highest number holds it. See docs/checkpoints.md.
+
+A number is taken by a write that fails if the key exists, and such keys are never removed. No other condition is
+needed, so folders do as well as S3. Time decides only when a takeover is tried, and safety does not rest on it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+from elastic_agent.protocol.errors import ElasticError, KeyExists, MissingKey
+from elastic_agent.storage import Storage
+from elastic_agent.storage.base import Unfinished, lacks_conditional_writes
+
+_WRITE_TEST = "write-test"
+
+
+class LeaseLost(ElasticError):
+    """A later run has taken the job over."""
+
+
+def run_key(run: int, file: str) -> str:
+    return f"runs/{run:06d}/{file}"
+
+
+def runs(storage: Storage) -> list[int]:
+    return [int(match[1]) for key in storage.keys("runs") if (match := re.fullmatch(r"runs/(\d+)/run\.json", key))]
+
+
+def require_conditional_writes(storage: Storage) -> None:
+    """The key stays, so that two drivers can test at once."""
+    try:
+        for _ in range(2):
+            storage.put(_WRITE_TEST, uuid.uuid4().hex.encode(), replace=False)
+    except KeyExists:
+        return
+    storage.delete([_WRITE_TEST])
+    raise lacks_conditional_writes(storage.url, "it let one replace an existing object")
+
+
+def _sign_of_life(storage: Storage, run: int) -> list[bytes]:
+    """Changes while the run's driver lives. Releases that had no lease rewrite only the status."""
+    found = []
+    for file in ("lease", "status.json"):
+        with contextlib.suppress(MissingKey):
+            found.append(storage.get(run_key(run, file)))
+    return found
+
+
+def is_renewed(storage: Storage, run: int, term: float) -> bool:
+    """Watches for a change and compares no clocks, since the other driver may be on another machine."""
+    first, deadline = _sign_of_life(storage, run), time.monotonic() + term
+    while True:
+        time.sleep(term / 32)
+        last_look = time.monotonic() >= deadline  # Before the read, whose answer may be long on its way.
+        if _sign_of_life(storage, run) != first:
+            return True
+        if last_look:
+            return False
+
+
+class LeasedStorage:
+    """Storage as a driver uses it. Commits and deletions raise LeaseLost once a later run exists.
+
+    A commit is confirmed after it is written. A later run looks at storage only once it exists, so it has seen every
+    confirmed commit, and its fence voids those that it has not seen. A deletion is confirmed after its keys were
+    chosen, so they are from before any takeover, however late it is carried out.
+    """
+
+    def __init__(self, storage: Storage, run: int) -> None:
+        self.url = storage.url
+        self._storage, self._run = storage, run
+
+    def confirm(self) -> None:
+        # A listing, since NFS remembers for a while that a name was missing.
+        if (newest := max(runs(self._storage), default=0)) > self._run:
+            raise LeaseLost(
+                f"Run {newest} has taken the job over in {self.url}, after this driver (run {self._run}) was silent or "
+                "cut off from storage. Nothing that this run saved since then counts. The job goes on where it was "
+                "submitted again."
+            )
+
+    def renew(self) -> None:
+        self._storage.put(run_key(self._run, "lease"), uuid.uuid4().hex.encode())
+        self.confirm()
+
+    def put(self, key: str, data: bytes, *, replace: bool = True) -> None:
+        """A write without `replace` is a commit. The others are the run's own record, which it may always write."""
+        self._storage.put(key, data, replace=replace)
+        if not replace:
+            self.confirm()
+
+    def delete(self, keys: Iterable[str]) -> None:
+        if chosen := list(keys):
+            self.confirm()
+            self._storage.delete(chosen)
+
+    def abort(self, write: Unfinished) -> None:
+        self.confirm()
+        self._storage.abort(write)
+
+    def get(self, key: str) -> bytes:
+        return self._storage.get(key)
+
+    def upload(self, key: str, file: Path) -> None:
+        self._storage.upload(key, file)
+
+    def download(self, key: str, file: Path) -> None:
+        self._storage.download(key, file)
+
+    def keys(self, folder: str) -> list[str]:
+        return self._storage.keys(folder)
+
+    def unfinished(self) -> list[Unfinished]:
+        return self._storage.unfinished()
