@@ -20,8 +20,8 @@ def see_off(turn: Turn) -> None:
     if not state.halting:
         for worker in state.members + state.in_phase(Phase.LEAVING):
             warning = state.warnings.get(worker.node.id)
-            safe = any(holder.node.id not in state.warnings for holder in state.holders)
-            if warning and turn.now >= warning.deadline - LAST_MOMENT and safe and worker.id in state.workers:
+            due = warning and turn.now >= warning.deadline - LAST_MOMENT and worker.id in state.workers
+            if due and any(holder.node.id not in state.warnings for holder in state.holders):
                 needed = generations.depends_on(state, worker.phase)
                 _dismiss(turn, worker)
                 if needed:

@@ -36,7 +36,7 @@ def place_workers(turn: Turn) -> None:
     _keep(turn, spot, limit, [node for node in nodes if node.id not in grant.on_demand_nodes])
     gap = state.fewest_workers - sum(worker.hello is not None and worker.id in state.workers for worker in spot)
     on_demand = [node for node in nodes if node.id in grant.on_demand_nodes and grant.may_use_on_demand]
-    _keep(turn, [worker for worker in lasting if worker not in spot], max(0, gap), on_demand)
+    _keep(turn, [w for w in lasting if w.node.id in grant.on_demand_nodes], max(0, gap), on_demand)
 
 
 def demand(state: State, now: float) -> Demand:

@@ -56,7 +56,7 @@ class Script:
     exited: m.Exited | None = None
 
 
-@dataclass
+@dataclass(eq=False)  # Lists of workers are searched after every event.
 class Worker:
     id: int
     node: Node

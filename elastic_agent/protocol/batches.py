@@ -22,7 +22,7 @@ class BatchPlan(Frozen):
 
     @property
     def most_micro_batches(self) -> int:
-        return len(self.micro_batches(0))
+        return math.ceil(min(self.global_batch, self.samples) / self.micro_batch)
 
     def micro_batches(self, step: int) -> list[range]:
         """Positions in the epoch's order."""
