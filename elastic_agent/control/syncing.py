@@ -146,7 +146,8 @@ def _hold(turn: Turn, capture: Capture, own: str, changes: list[Changes]) -> Non
     sync, pattern = turn.state.sync, capture.gang.pattern
     answers = map(capture.answers.get, capture.gang.in_charge)
     saves = by_save([(node, path) for node, answer in enumerate(answers) if answer for path in answer.saved])
-    if saves and pattern.begins_another(saves[0], capture.began_at):
+    # With parts of several saves, some may be those that the held one still lacks.
+    if len(saves) == 1 and pattern.begins_another(saves[0], capture.began_at):
         _commit_held(turn, {})
     for parts in saves:
         pattern.add(parts, capture.began_at, turn.now)

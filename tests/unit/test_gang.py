@@ -134,13 +134,16 @@ def test_a_smaller_save_on_sigterm_counts_but_half_of_an_interrupted_one_does_no
     assert sum(commit.version.has_save for commit in driver.did(actions.CommitVersion)) == 2 - mid_save
 
 
-def test_a_slow_ranks_part_is_not_taken_for_its_part_of_the_next_save():
+@pytest.mark.parametrize("steps", [(9,), (9, 10)])
+def test_a_slow_ranks_part_is_not_taken_for_its_part_of_the_next_save(steps):
     driver = running(sync="ckpt")
     save(driver, {1: ("step-4/rank0.pt",), 2: ("step-4/rank1.pt",)})
     save(driver, {1: ("step-8/rank0.pt",)})
-    save(driver, {1: ("step-9/rank0.pt",), 2: ("step-8/rank1.pt",)})
-    save(driver, {2: ("step-9/rank1.pt",)})
-    assert [len(commit.version.folders["ckpt"]) for commit in driver.did(actions.CommitVersion)] == [0, 2, 6]
+    quick, slow = ([f"step-{step}/rank{rank}.pt" for step in steps] for rank in (0, 1))
+    save(driver, {1: quick, 2: ("step-8/rank1.pt", *slow[:-1])})
+    save(driver, {2: slow[-1:]})
+    stored = [len(commit.version.folders["ckpt"]) for commit in driver.did(actions.CommitVersion)]
+    assert stored == [0, 2, 4 + 2 * len(steps)]
 
 
 def test_the_last_failure_waits_for_a_save_that_is_on_its_way():
