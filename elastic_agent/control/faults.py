@@ -26,6 +26,7 @@ def watch(turn: Turn) -> None:
             worker.heard = min(turn.now, worker.heard + stalled)
         if worker.id in state.workers and worker.hello and turn.now - worker.heard > timeout:
             lose_worker(turn, worker, f"no heartbeat for {timeout:g} s")
+    _blame_unexplained_exit(turn)
     if (broken := state.generations.broken) and turn.now - broken[0] > timeout:
         turn.record("warning", f"{broken[1]} No worker was lost, so the job regroups.")
         # A newcomer that its peers cannot reach must not keep them from training.
@@ -34,6 +35,15 @@ def watch(turn: Turn) -> None:
         _interrupt(turn)
         _count_setback(turn, f"{broken[1]} {_CHECK_NETWORK}")
     _restart_stragglers(turn)
+
+
+def _blame_unexplained_exit(turn: Turn) -> None:
+    """A script ended because a collective failed, and no loss has turned up."""
+    state, broken = turn.state, turn.state.generations.broken
+    for worker in state.members if state.generations.live else []:
+        since = min(worker.since, broken[0]) if broken else worker.since
+        if worker.script.exited and turn.now - since > state.spec.heartbeat_timeout:
+            return note_crash(turn, worker, worker.script.exited)
 
 
 def lose_worker(turn: Turn, worker: Worker, cause: str) -> None:

@@ -315,9 +315,9 @@ class Turn:
             self.state.generations.roster.remove(worker.id)
 
     def kill_scripts(self, workers: list[Worker]) -> None:
-        self.send(workers, m.Kill())
+        self.send([worker for worker in workers if not worker.script.exited], m.Kill())
         for worker in workers:
-            self.move(worker, Phase.KILLING)
+            self.move(worker, Phase.IDLE if worker.script.exited else Phase.KILLING)
 
     def release(self, worker: Worker) -> None:
         if self.state.workers.pop(worker.id, None):

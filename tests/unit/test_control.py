@@ -163,6 +163,16 @@ def test_a_group_that_keeps_failing_with_no_loss_ends_the_job():
     assert driver.state.workers == {}
 
 
+@pytest.mark.parametrize("lost", [True, False])
+def test_a_script_that_a_collective_fails_under_is_blamed_only_if_no_loss_turns_up(lost):
+    driver = Driver(node("a"), node("b")).train(1, 2)
+    driver.hear(m.Broken(generation=1, reason="Connection reset."), 1)
+    driver.hear(m.Failing(traceback="PeerLost", broken=1), 1)
+    driver.hear(m.Exited(code=1), 1)
+    driver.wait(3.2, silent=[2] * lost)
+    assert (driver.state.failures, driver.state.workers[1].phase) == (not lost, Phase.SETTING_UP)
+
+
 def test_a_newcomers_exception_counts_but_leaves_training_alone():
     driver = Driver(node("a")).train(1)
     driver.see(node("a"), node("b"))
