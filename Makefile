@@ -2,14 +2,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-cloud test-gpu lint bench
+.PHONY: demo test test-slow test-cloud test-gpu soak lint bench
 
 demo: .venv/examples
 	$(BIN)/elastic-train submit examples/digits.py --chaos 20s --checkpoint-every 5s -- --pause 0.1
 
 # Two Ray clusters at once would starve a small machine, so those tests run one at a time.
 test: .venv/dev
-	$(BIN)/python -m pytest --numprocesses 3 tests/unit tests/recovery
+	$(BIN)/python -m pytest --numprocesses 3 tests/unit tests/simulation tests/recovery
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile tests/frameworks
 	$(BIN)/python -m pytest -m 'not slow and not soak' tests/cluster
 
@@ -23,6 +23,11 @@ test-cloud: .venv/dev
 # With the machine's own Python, which has the CUDA build of torch.
 test-gpu:
 	$(PYTHON) -m pytest -m gpu tests/gpu
+
+# About an hour of one core.
+soak: .venv/dev
+	SCHEDULES=$${SCHEDULES:-100000} $(BIN)/python -m pytest --numprocesses auto --timeout 0 tests/simulation
+	$(BIN)/python -m pytest -m soak tests/cluster
 
 lint: .venv/dev
 	$(BIN)/ruff check .

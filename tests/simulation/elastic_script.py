@@ -1,0 +1,206 @@
+"""A script that calls `init()`, after training/loop.py, duties.py and saver.py."""
+
+import signal
+from typing import NamedTuple
+
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.batches import BatchPlan
+from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
+from elastic_agent.protocol.spec import SIGTERM_GRACE
+from tests.simulation.clock import until
+from tests.simulation.membership import Membership
+from tests.simulation.network import Pipe
+from tests.simulation.worker import Bug, Script
+
+_LAYOUT = Layout(tree="{}", tensors=())
+
+
+class Tracked(NamedTuple):
+    step: int = 0
+    in_call: bool = False
+    finished: bool = False
+
+
+class ElasticScript(Script):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.tracked, self.membership, self._outputs = Tracked(), Membership(self), Pipe(self.world, self.node)
+        self.initialized = self.left = self._may_proceed = self._uploading = self._superseded = False
+        self._progress = self._reported = self._call = None
+        self._served = 0
+
+    def want_spare(self):
+        if not self.initialized:
+            super().want_spare()
+
+    def hear(self, order):
+        self._may_proceed |= isinstance(order, m.Proceed)
+        self.membership.hear(order)
+
+    def sigterm(self):
+        if self.initialized:
+            self.send(m.Watch(seconds_left=SIGTERM_GRACE, source="SIGTERM"))
+        else:
+            self.exit(-signal.SIGTERM)
+
+    def blame(self, error):
+        published = self.membership.published
+        return published[0] if published and published[1].abandoned else 0 if isinstance(error, PeerLost) else None
+
+    def restore(self):
+        yield from self.world.store.reach(self.send)
+        self.tracked = (stored := self.world.store.newest) or Tracked()
+        self.world.invariants.check_restore(self)
+        return "checkpoint" if stored else "set-up"
+
+    def main(self):
+        habits, total = self.habits, self.world.schedule.steps
+        yield from self.work(self.about(habits.set_up))
+        self.initialized = True
+        self.send(m.Initialized())
+        self.worker.sync.watching = False
+        yield from self.work(self.about(habits.set_up))
+        plan = BatchPlan(samples=1024, global_batch=habits.micro_batches, micro_batch=1, shuffle=False, seed=0)
+        self.send(m.Ready(plan=plan, total_steps=total))
+        yield from self.membership.admit()
+        if self.tracked.in_call:
+            yield from self._between_steps()
+        while self.tracked.step < total and not self.left:
+            yield from self._step(breaks=habits.breaks and self.tracked.step == total - 1)
+            if not self.left:
+                yield from self._between_steps()
+        if not self.left:
+            stored, self.tracked = self.tracked.finished, self.tracked._replace(finished=True)
+            while not (yield from self._commit_final(stored)):
+                yield from self.membership.regroup()
+            self.membership.publish()
+        yield from self.work(self.about(habits.tail))
+        if habits.own_collectives:
+            yield from self.membership.published[1].gather("user's")
+        if self.left and not (yield from self._commit_final(stored=False)):
+            raise PeerLost("A worker was lost after the loop.")
+        self.world.invariants.finished.add(self)
+
+    def _step(self, breaks):
+        index = self.tracked.step
+        self._report(started=True)
+        try:
+            yield from self.work(self.habits.step)
+            while (yield from self.membership.agree(f"step {index}")) is None:
+                yield from self.work(self.habits.step)
+            self.world.invariants.check_step(self)
+            if self.habits.own_collectives:
+                yield from self.membership.published[1].gather("user's")
+        except (Bug, PeerLost):
+            self._leave(index)
+            raise
+        self.tracked = Tracked(index + 1, finished=breaks)
+        if breaks:
+            self._leave(index)
+        else:
+            self._report(started=False)
+
+    def _leave(self, index):
+        self.left = True
+        self.send(m.Left(step=index, started=True))
+
+    def _between_steps(self):
+        membership = self.membership
+        if self.habits.call and self.tracked.step % self.habits.save_every == 0:
+            yield from self._run_call()
+        while True:
+            group, order = membership.group, self._open_order()
+            ballot = membership.prepared(), order.request if order else 0, bool(order and order.halt)
+            if (tally := (yield from membership.agree("vote", ballot))) is None:
+                continue
+            if self.tracked.step >= self.world.schedule.steps:
+                return
+            generations, requests, halts = map(set, zip(*tally, strict=True))
+            if request := _unanimous(requests):
+                if membership.group is group:
+                    self._served, self._uploading = request, True
+                    self.spawn(self._upload(self._shard(request), self.tracked))
+                if all(halts):
+                    yield from until(lambda group=group: group.abandoned)
+                    continue
+            if generation := _unanimous(generations):
+                yield from membership.admit(generation)
+            return
+
+    def _run_call(self):
+        self.tracked, tally = self.tracked._replace(in_call=True), None
+        while tally is None:
+            self.membership.publish()
+            self._call = self._shard(0, call=0)
+            self.spawn(self._save_aside(self._call, self.membership.group, self.tracked), 0.5)
+            yield from self.work(self.habits.call)
+            tally = yield from self.membership.agree("call")
+        self.tracked, self._call = self.tracked._replace(in_call=False), None
+
+    def _save_aside(self, call, group, tracked):
+        while self._call is call:
+            if (order := self._open_order()) and order.halt:
+                saved = call.model_copy(update={"request": order.request})
+                if not group.abandoned and (yield from self._write(saved, tracked, lambda: self._call is not call)):
+                    self._send_after_outputs(saved)
+                return
+            yield 0.5
+
+    def _open_order(self):
+        order = self.membership.save_order
+        return order if order and order.request > self._served and not self._uploading else None
+
+    def _upload(self, saved, tracked):
+        if (yield from self._write(saved, tracked, lambda: self._superseded)):
+            self._send_after_outputs(saved)
+        self._uploading = False
+        self.poke()
+
+    def _commit_final(self, stored):
+        group, saved = self.membership.group, None if stored else self._shard(0, final=True)
+        if self._progress:
+            self.send(self._progress)
+        if saved:
+            self._superseded = True
+            yield from until(lambda: not self._uploading)
+            yield from self._write(saved, self.tracked, lambda: False)
+        generation = self.membership.generation
+        self._send_after_outputs(
+            m.Ended(generation=generation, world_size=group.size, step=self.tracked.step, saved=saved)
+        )
+        yield from until(lambda: self._may_proceed or group.abandoned)
+        return self._may_proceed
+
+    def _shard(self, request, **which):
+        group = self.membership.group
+        return m.ShardSaved(
+            checkpoint=CheckpointId(run=1, generation=self.membership.generation, step=self.tracked.step, **which),
+            request=request,
+            rank=group.rank,
+            world_size=group.size,
+            shard=Shard(file=f"{group.rank}/{group.size}", size=1, sha256="", pieces=()),
+            layout_digest=0,
+            layout=None if group.rank else _LAYOUT,
+        )
+
+    def _write(self, saved, tracked, give_up):
+        if written := (yield from self.world.store.reach(self.send, give_up)):
+            self.world.store.shards[saved.checkpoint, saved.rank] = tracked
+        return written
+
+    def _send_after_outputs(self, message):
+        self._outputs.put(lambda: self.alive and self.send(message))
+
+    def _report(self, started):
+        if self._progress is self._reported:
+            self.later(self.random.uniform(0, 0.2), self._send_progress)
+        self._progress = m.Progress(step=self.tracked.step, started=started)
+
+    def _send_progress(self):
+        self._reported = self._progress
+        self.send(self._progress)
+
+
+def _unanimous(votes):
+    return min(votes) if len(votes) == 1 else 0

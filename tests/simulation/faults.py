@@ -1,0 +1,126 @@
+"""Carries out a schedule's faults, and then gives the job the nodes that it needs to end."""
+
+import signal
+
+from elastic_agent.control import events
+from elastic_agent.protocol import messages as m
+from tests.simulation.clock import Process, until
+
+MOST_WORKERS = 256
+_CUE_PATIENCE = 8.0
+
+
+def draw_sizes(random, room):
+    """MIN, MAX and the listed world sizes, as --workers would give them."""
+    room = min(room + 1, MOST_WORKERS)
+    if random.random() < 0.25:
+        sizes = tuple(sorted({random.randint(1, room) for _ in range(3)}))
+        return sizes[0], sizes[-1], sizes
+    most = random.choice((room, random.randint(1, room)))
+    return random.choice((1, random.randint(1, most))), most, ()
+
+
+class Faults(Process):
+    def __init__(self, world):
+        super().__init__(world)
+        self.over_at = None
+        self._cue, self._last_effect = None, 0.0
+        self.spawn(self._run(), self.random.choice((0, 4, 8, 12)))
+
+    def overhear(self, message):
+        if type(message).__name__ == self._cue:
+            self._cue = None
+            self.poke()
+
+    def _run(self):
+        world = self.world
+        for fault in world.schedule.faults:
+            yield fault.after
+            self._cue, give_up = fault.cue, self.clock.now + _CUE_PATIENCE
+            self.clock.at(give_up, self.poke)
+            yield from until(lambda give_up=give_up: not self._cue or self.clock.now >= give_up)
+            yield world.latency()
+            world.note(fault)
+            nodes = [node for node in world.nodes if not node.silent]
+            nodes = [node for node in nodes if node.workers] or nodes
+            if not nodes:
+                world.add_node()
+                continue
+            node = nodes[fault.target % len(nodes)]
+            if self.random.random() < 0.3:  # The driver hears of its effects on others first.
+                for worker in node.workers:
+                    worker.to_driver.hold(1.2)
+            getattr(self, fault.kind)(node, fault.seconds)
+        yield self.random.choice((0, 10))
+        while sum(node.cpus for node in world.nodes if not node.doomed) < world.state.spec.min_workers:
+            world.add_node()
+        self.over_at = max(self.clock.now, self._last_effect)
+
+    def kill(self, node, seconds):
+        node.go_down(connections_close=True)
+
+    def kill_all(self, node, seconds):
+        for each in self.world.nodes:
+            self.kill(each, seconds)
+
+    def silence(self, node, seconds):
+        if seconds > 60:
+            return node.go_down(connections_close=False)
+        node.silent = True
+        self._in(seconds, node.wake)
+
+    def notice(self, node, seconds):
+        node.warn(seconds)
+        self._in(seconds, lambda: node.go_down(connections_close=self.random.random() < 0.5))
+
+    def warn_all(self, node, seconds):
+        for each in self.world.nodes:
+            self.notice(each, seconds)
+
+    def sigterm(self, node, seconds):
+        """A notice as Kubernetes gives it: to every process of the node."""
+        self.notice(node, seconds)
+        for script in node.scripts:
+            script.later(0, script.sigterm)
+
+    def rebalance(self, node, seconds):
+        node.at_risk = True
+        for worker in node.workers:
+            worker.later(0.1, worker.report_sighting)
+
+    def join(self, node, seconds):
+        for _ in range(self.random.randint(1, 2)):
+            self.world.add_node()
+
+    def scale(self, node, seconds):
+        schedule = self.world.schedule
+        self.world.tell(events.ScaleRequested(*draw_sizes(self.random, schedule.nodes * schedule.per_node)))
+
+    def cancel(self, node, seconds):
+        for delay in (0, seconds):
+            self.later(delay, lambda: self.world.tell(events.CancelRequested()))
+
+    def kill_script(self, node, seconds):
+        if node.scripts:
+            self.random.choice(node.scripts).exit(-signal.SIGKILL)
+
+    def exception(self, node, seconds):
+        if node.scripts:
+            self.random.choice(node.scripts).has_bug = True
+
+    def lag(self, node, seconds):
+        seconds = min(seconds, 5)
+        for worker in self.random.sample(node.workers, min(1, len(node.workers))):
+            self.random.choice((worker.to_driver, worker.from_driver)).hold(seconds)
+            worker.send(m.Beat())
+
+    def outage(self, node, seconds):
+        self.world.store.down_until = self.clock.now + seconds
+        self._in(seconds, lambda: None)
+
+    def slow_storage(self, node, seconds):
+        self.world.store.seconds = min(seconds, 12)
+
+    def _in(self, seconds, action):
+        self._last_effect = max(self._last_effect, self.clock.now + seconds)
+        self.later(seconds, action)

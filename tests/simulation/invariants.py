@@ -1,0 +1,164 @@
+"""What must hold in every schedule. It is judged by what happened in the simulation, not by the driver's books."""
+
+from elastic_agent.control import actions, events
+from elastic_agent.protocol import messages as m
+
+
+class Invariants:
+    def __init__(self, world):
+        self._world, self._elastic = world, world.schedule.script == "elastic"
+        self.bugs = 0  # Exceptions that the scripts raised by themselves.
+        self.finished = set()  # Scripts that ran to their last line.
+        self._cancelled = False
+        self._running = set()  # Workers with a script, as far as the driver can know.
+        self._holders = set()  # Those that have told it that they have the state.
+        self._members, self._generation, self._stepped_in, self._failures = set(), 0, 0, 0
+        self._stored_step = self._launched_with = self._furthest = 0
+
+    def check_turn(self, event, decided):
+        self._learn(event)
+        sent = [(worker, a.message) for a in decided if isinstance(a, actions.Send) for worker in a.workers]
+        released = {action.worker for action in decided if isinstance(action, actions.ReleaseWorker)}
+        dismissed = released | {worker for worker, message in sent if isinstance(message, m.Kill)}
+        self._running -= released
+        if dismissed:
+            self._check_state_is_kept(event, dismissed)
+        if sent:
+            self._check_generations([(w, message) for w, message in sent if isinstance(message, m.Generation)])
+            self._check_launches([(w, message.env) for w, message in sent if isinstance(message, m.Launch)])
+        self._failures = self._world.state.failures
+        assert self._failures <= self.bugs, "A preemption counted as a failure."
+
+    def check_step(self, script):
+        self._furthest = max(self._furthest, script.tracked.step + 1)
+        if script.worker.id in self._holders:
+            assert script.membership.generation >= self._stepped_in, "Two generations train at once."
+            self._stepped_in = script.membership.generation
+
+    def check_restore(self, script):
+        if script.worker.id in self._members and script.worker.id in self._running:
+            ahead = [other for other in self._survivors(self._holders) if other.tracked.step > script.tracked.step]
+            assert not ahead, "The job went back to a checkpoint while a survivor had more."
+            # The script's own collectives cannot outlive their generation, and `break` hides the last step.
+            if self._world.schedule.gentle and not (script.habits.own_collectives or script.habits.breaks):
+                assert script.tracked.step >= self._furthest, "Steps were lost, though every loss was warned of."
+
+    def check_checkpoint(self, manifest):
+        store, size = self._world.store, len(manifest.shards)
+        whole = [shard.file for shard in manifest.shards] == [f"{rank}/{size}" for rank in range(size)]
+        states = {store.shards.get((manifest.checkpoint, rank)) for rank in range(size)}
+        assert whole and None not in states and len(states) == 1, "An incomplete checkpoint was committed."
+        assert manifest.checkpoint not in store.checkpoints, "A checkpoint was committed twice."
+
+    def check_version(self, version):
+        step = max(_newest_save(self.contents(files)) for files in ({}, *version.folders.values()))
+        assert step >= self._stored_step, "A version went back behind the one before."
+        self._stored_step = step
+
+    def check_start(self, folder):
+        """Gives the step that a gang's script resumes from."""
+        step = _newest_save(folder)
+        assert step >= self._launched_with, "A gang started behind the stored version."
+        return step
+
+    def contents(self, files):
+        stored = self._world.store.files
+        assert all(file.key in stored for file in files.values()), "A version lists a file that is not stored."
+        return {path: stored[file.key][1] for path, file in files.items()}
+
+    def check_end(self):
+        world, (outcome, reason) = self._world, self._world.state.outcome
+        assert world.workers.keys() == world.released, "A worker was never released."
+        if outcome == "failed":
+            assert self.bugs > world.state.spec.max_failures, f"The job failed through no fault of its own: {reason}"
+        elif outcome == "cancelled":
+            assert self._cancelled, "Nobody cancelled the job."
+        else:
+            self._check_success()
+
+    def _check_success(self):
+        world, steps, complaint = self._world, self._world.schedule.steps, "The job succeeded before its last step."
+        assert self.finished, complaint
+        if self._elastic:
+            assert world.store.newest == (steps, False, True), complaint
+            return
+        gang = max(self.finished, key=lambda script: script.launched_at)
+        assert sum(script.gang == gang.gang for script in self.finished) == gang.size, complaint
+        assert world.schedule.script != "synced" or self._stored_step == steps, (
+            "The job succeeded without its last save."
+        )
+
+    def _learn(self, event):
+        match event:
+            case events.Received(message=m.Entered()) if event.worker in self._members:
+                self._holders.add(event.worker)
+            case events.Received(message=m.Exited()) | events.WorkerGone():
+                for workers in (self._running, self._holders, self._members):
+                    workers.discard(event.worker)
+            case events.CancelRequested():
+                self._cancelled = True
+
+    def _survivors(self, workers):
+        scripts = [self._world.workers[worker].script for worker in sorted(workers)]
+        return [s for s in scripts if s and s.alive and not (s.node.silent or s.left or s.failing)]
+
+    def _check_state_is_kept(self, event, dismissed):
+        world = self._world
+        lost, self._holders, self._members = (
+            self._holders & dismissed,
+            self._holders - dismissed,
+            self._members - dismissed,
+        )
+        if (
+            self._holders
+            or world.state.outcome not in (None, ("cancelled", None))
+            or world.state.failures > self._failures
+        ):
+            return
+        unheard = {worker for worker in lost if world.clock.now - world.beaten[worker] > 1.5}
+        stored = world.store.newest.step if world.store.newest else 0
+        ahead = [s for s in self._survivors(lost - unheard) if s.tracked.step > stored and not s.tracked.finished]
+        assert not ahead, "The driver gave up the last workers that had the state."
+
+    def _check_generations(self, orders):
+        for number in sorted({order.number for _, order in orders}):
+            ranks = {worker: order for worker, order in orders if order.number == number}
+            places = sorted((order.rank, order.world_size) for order in ranks.values())
+            assert places == [(rank, len(ranks)) for rank in range(len(ranks))], "A generation's ranks do not add up."
+            assert number > self._generation, "A generation's number was used again."
+            # After a loss the survivors regroup at once, even if they are about to shrink or to halt.
+            if not ranks.keys() <= self._members or any(order.planned for order in ranks.values()):
+                self._check_size(len(ranks))
+            elif not self._world.state.halting:
+                self._check_listed(len(ranks))
+            self._generation = number
+            self._members |= ranks.keys()
+
+    def _check_launches(self, launches):
+        if launches and not self._world.state.elastic:
+            assert not self._running, "Two gangs run at once."
+            assert [int(env["RANK"]) for _, env in launches] == list(range(int(launches[0][1]["WORLD_SIZE"])))
+            self._check_size(len(launches))
+            self._launched_with = self._stored_step
+        self._running |= {worker for worker, _ in launches}
+
+    def _check_size(self, size):
+        assert size <= self._world.state.spec.max_workers, "The world size is above MAX."
+        assert size >= self._world.state.fewest_workers, "The world size is below MIN."
+        self._check_listed(size)
+
+    def _check_listed(self, size):
+        sizes = self._world.state.spec.world_sizes
+        # With too few micro-batches for any listed size, the job says so and uses fewer workers.
+        excused = not sizes or (self._elastic and size == self._world.habits.micro_batches < min(sizes))
+        assert excused or size in sizes, "The world size is not a listed one."
+
+
+def _newest_save(folder):
+    """Its step. That is the one that a script would load, so it must be whole."""
+    step = max((content.step for content in folder.values()), default=0)
+    files = [content for content in folder.values() if content.step == step]
+    saves = [[file for file in files if file.gang == gang] for gang in {file.gang for file in files}]
+    whole = any(len(save) == save[0].files for save in saves) and all(file.finished for file in files)
+    assert whole or not folder, f"A torn save was stored: {folder}"
+    return step

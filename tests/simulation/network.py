@@ -1,0 +1,91 @@
+"""Connections to the driver, and collectives between scripts."""
+
+from dataclasses import dataclass, field
+
+from elastic_agent.protocol.errors import PeerLost
+from tests.simulation.clock import until
+
+
+class Pipe:
+    """One direction of a TCP connection: late at times, but in order."""
+
+    def __init__(self, world, to_node=None):
+        self._world, self._node, self._last = world, to_node, 0.0
+
+    def put(self, arrive):
+        self._last = max(self._last, self._world.clock.now + self._world.latency())
+        self._world.clock.at(self._last, arrive, self._node)
+
+    def hold(self, seconds):
+        self._last = max(self._last, self._world.clock.now + seconds)
+
+
+@dataclass
+class Round:
+    kind: str
+    values: list
+    missing: int
+
+
+@dataclass
+class Mesh:
+    """What the ranks of one group share."""
+
+    scripts: list = field(default_factory=list)
+    rounds: list = field(default_factory=list)
+    cut: bool = False
+    reset: bool = False  # What was on its way may be lost too.
+
+    def poke(self):
+        for script in self.scripts:
+            script.poke()
+
+
+class Group:
+    """One rank's end of a mesh. A silent peer holds it up, and a dead one fails it."""
+
+    def __init__(self, script, key, rank, size, introduced=lambda: True, on_failure=lambda: None):
+        self._script, self.rank, self.size = script, rank, size
+        self._introduced, self._on_failure = introduced, on_failure
+        self._mesh = script.world.meshes.setdefault(key, Mesh())
+        self._mesh.scripts.append(script)
+        self._rounds, self.abandoned = 0, False
+        script.groups.append(self)
+        if len(self._mesh.scripts) == size:
+            self._mesh.poke()
+
+    @property
+    def connected(self):
+        return len(self._mesh.scripts) == self.size and self._introduced() and not self.abandoned
+
+    def abandon(self, reset=False):
+        self.abandoned = True
+        self._script.poke()
+        self._mesh.reset |= reset
+        if not self._mesh.cut:
+            self._mesh.cut = True
+            self._mesh.poke()
+
+    def gather(self, kind, value=None):
+        """Every rank's value. Some ranks may get them while others fail."""
+        mesh = self._mesh
+        yield from until(lambda: self.abandoned or self.connected)
+        self._check()
+        if self._rounds == len(mesh.rounds):
+            mesh.rounds.append(Round(kind, [None] * self.size, self.size))
+        this, self._rounds = mesh.rounds[self._rounds], self._rounds + 1
+        assert this.kind == kind, f"A {kind} met a {this.kind}."
+        this.values[self.rank], this.missing = value, this.missing - 1
+        if not this.missing:
+            mesh.poke()
+        yield from until(lambda: mesh.cut or not this.missing)
+        yield self._script.world.latency()
+        if not self.abandoned and (this.missing or (mesh.reset and self._script.random.random() < 0.5)):
+            self.abandon()
+            self._on_failure()
+        self._check()
+        return this.values
+
+    def _check(self):
+        if self.abandoned:
+            raise PeerLost("A peer is gone.")

@@ -1,0 +1,66 @@
+"""A machine, and what Ray says of it."""
+
+import math
+import signal
+from collections import defaultdict
+
+from elastic_agent.control import events
+from elastic_agent.protocol import messages as m
+
+
+class Node:
+    def __init__(self, world, name, cpus):
+        self._world, self._clock, self.name, self.cpus = world, world.clock, name, cpus
+        self.workers, self.backlog = [], []
+        self.silent = self.at_risk = False
+        self.deadline, self.listed_until = None, math.inf
+        self.folders = defaultdict(dict)
+        self.open_files, self.written_at = set(), -math.inf
+
+    @property
+    def doomed(self):
+        return self.at_risk or self.deadline is not None or self.listed_until < math.inf
+
+    @property
+    def scripts(self):
+        return [worker.script for worker in self.workers if worker.script and worker.script.alive]
+
+    def listing(self):
+        return events.Node(self.name, self.name, self.cpus, 0, max(0, self.cpus - len(self.workers)), 0)
+
+    def sighting(self):
+        left = None if self.deadline is None else self.deadline - self._clock.now
+        return m.Watch(seconds_left=left, rebalance=self.at_risk)
+
+    def warn(self, seconds):
+        self.deadline = min(self.deadline or math.inf, self._clock.now + seconds)
+        for worker in self.workers:
+            worker.later(self._world.random.uniform(0, 0.25), worker.report_sighting)
+
+    def wake(self):
+        if self.listed_until == math.inf:
+            self.silent, backlog, self.backlog = False, self.backlog, []
+            for action in backlog:
+                action()
+
+    def go_down(self, connections_close):
+        if self.listed_until < math.inf:
+            return
+        self._world.note(f"{self.name} goes down")
+        self.listed_until = self._clock.now + (15 if connections_close else 60)
+        for worker in list(self.workers):
+            if connections_close and not self.silent:
+                if worker.script and worker.script.alive and self._world.random.random() < 0.3:
+                    worker.script.exit(-signal.SIGKILL)  # A moment before its worker.
+                    worker.report_exit(worker.script)
+                worker.close()
+            self.report_death(worker.id)
+        self.silent = True
+
+    def report_death(self, worker):
+        self._clock.at(self.listed_until, lambda: self._world.tell(events.WorkerGone(worker, "its node died")))
+
+    def note_write(self):
+        self.written_at = self._clock.now
+        for worker in self.workers:
+            worker.sync.look_soon()

@@ -1,0 +1,60 @@
+"""A job, its cluster and its faults. Whatever a schedule leaves open follows from its seed."""
+
+from dataclasses import dataclass
+
+from hypothesis import strategies as st
+
+# A fault is likelier to matter in the middle of an exchange, so most wait for one of these messages.
+ELASTIC_CUES = "Launch Initialized Ready Generation Arrived Entered Depart Suspend Save ShardSaved Ended Proceed Kill"
+GANG_CUES = "Launch Restore Started Save Saved Activity Capture Verdict Uploaded Terminate Exited Proceed Kill"
+KINDS = (
+    *["kill", "silence", "notice", "join", "scale"] * 3,
+    *["sigterm", "kill_script", "exception", "lag", "outage"] * 2,
+    *["kill_all", "warn_all", "rebalance", "slow_storage", "cancel"],
+)
+GENTLE_KINDS = ("notice", "join", "scale", "warn_all", "rebalance")
+LONG_NOTICES = (30, 45, 120)
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    after: float  # Seconds since the fault before.
+    cue: str | None
+    target: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Schedule:
+    script: str  # "elastic", "plain", "synced" or "adapted".
+    seed: int
+    nodes: int
+    per_node: int
+    steps: int
+    faults: tuple[Fault, ...]
+
+    @property
+    def gentle(self):
+        return all(fault.kind in GENTLE_KINDS and fault.seconds in LONG_NOTICES for fault in self.faults)
+
+
+def schedules(script, nodes=(1, 2, 2, 3, 3, 4, 6), per_node=(1, 1, 2), steps=(2, 6, 15), gentle=False):
+    cues = (ELASTIC_CUES if script == "elastic" else GANG_CUES).split()
+    fault = st.builds(
+        Fault,
+        kind=st.sampled_from(GENTLE_KINDS if gentle else KINDS),
+        after=st.sampled_from((0, 0, 0.02, 0.3, 1, 3, 8)),
+        cue=st.none() | st.sampled_from(cues),
+        target=st.integers(0, 255),
+        seconds=st.sampled_from(LONG_NOTICES if gentle else (0.2, 1, 2.5, 5, 12, 30, 120)),
+    )
+    return st.builds(
+        Schedule,
+        script=st.just(script),
+        seed=st.integers(0, 2**32),
+        nodes=st.sampled_from(nodes),
+        per_node=st.sampled_from(per_node),
+        steps=st.sampled_from(steps),
+        faults=st.lists(fault, min_size=1, max_size=12).map(tuple),
+    )

@@ -1,0 +1,148 @@
+"""A worker and its script's process, after cluster/worker_loop.py and cluster/script_run.py."""
+
+import signal
+
+from elastic_agent.control import events
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import PeerLost
+from tests.simulation.clock import Process
+from tests.simulation.network import Pipe
+from tests.simulation.sync_duty import SyncDuty
+
+_IMPORTS = 3.0
+
+
+class Worker(Process):
+    def __init__(self, world, number, node):
+        super().__init__(world, node)
+        self.id, self.script, self.connected = number, None, False
+        self.to_driver, self.from_driver = Pipe(world), Pipe(world, node)
+        self.sync = SyncDuty(self)
+        self._spare_ready_at = self._sighted = None
+        node.workers.append(self)
+        self.later(self.about(self.random.choice((1, 1, 1, 6))), self._greet)
+
+    def send(self, message):
+        self.to_driver.put(lambda: self.world.tell(events.Received(self.id, message)))
+
+    def obey(self, order):
+        if not self.alive:
+            return
+        if isinstance(order, m.Restore | m.Capture | m.Verdict):
+            self.sync.orders.append(order)
+            self.poke()
+        elif isinstance(order, m.Launch):
+            assert not self.script, f"Worker {self.id} is to run two scripts."
+            ready_at, self._spare_ready_at = self._spare_ready_at or self.clock.now + self.about(_IMPORTS), None
+            self.script = self.world.script_class(self, order.env, max(0, ready_at - self.clock.now))
+            self.script.later(30, self.script.want_spare)
+        elif self.script:
+            self.script.obey(order)
+
+    def close(self):
+        if self.alive:
+            self.alive = False
+            self.node.workers.remove(self)
+            if self.script:
+                self.script.exit(-signal.SIGKILL)
+            if self.connected:
+                self.to_driver.put(lambda: self.world.tell(events.WorkerGone(self.id, "its connection closed")))
+
+    def keep_spare(self):
+        if self._spare_ready_at is None:
+            ready_at = self._spare_ready_at = self.clock.now + self.about(_IMPORTS)
+            self.later(ready_at - self.clock.now, lambda: self._spare_ready_at == ready_at and self.send(m.Warm()))
+
+    def report_sighting(self):
+        if self.connected and self._sighted != (sighted := (self.node.deadline, self.node.at_risk)):
+            self._sighted = sighted
+            self.send(self.node.sighting())
+
+    def report_exit(self, script):
+        if script is self.script:
+            self.report_sighting()
+            self.script = None
+            self.send(m.Exited(code=script.code, tidy=script.tidy, free_port=next(self.world.numbers)))
+            self.later(0.25, lambda: self.script or self.keep_spare())
+            self.poke()
+
+    def _greet(self):
+        self.connected, self._sighted = True, (self.node.deadline, self.node.at_risk)
+        port = next(self.world.numbers)
+        self.send(m.Hello(worker=self.id, pid=1, torch="2.13.0", free_port=port, watch=self.node.sighting()))
+        self.keep_spare()
+
+
+class Bug(Exception):
+    """The script's own."""
+
+
+class Script(Process):
+    """Subclasses give `main`, `hear`, `sigterm` and `blame`."""
+
+    def __init__(self, worker, env, delay):
+        super().__init__(worker.world, worker.node)
+        self.worker, self.env, self.habits, self.groups = worker, env, self.world.habits, []
+        self.code = self.writing = self._terminated_mid_save = None
+        self.has_bug = self.failing = self._lost_peer = False
+        self.launched_at = self.clock.now
+        self.spawn(self._run(), delay)
+
+    @property
+    def tidy(self):
+        if self.failing or self._terminated_mid_save:
+            return False
+        return (
+            self.code >= 0 or self._lost_peer or (self.code == -signal.SIGTERM and self._terminated_mid_save is False)
+        )
+
+    def send(self, message):
+        self.worker.send(message)
+
+    def want_spare(self):
+        self.worker.keep_spare()
+
+    def obey(self, order):
+        if isinstance(order, m.Kill):
+            self.later(5 if self.failing else 0.02, lambda: self.exit(-signal.SIGKILL))
+        elif isinstance(order, m.Terminate):
+            self.spawn(self._terminate(self.clock.now + order.patience), 0.02)
+        elif self.alive:
+            self.hear(order)
+            self.poke()
+
+    def work(self, seconds):
+        """The user's own code."""
+        yield seconds * self.random.uniform(0.9, 1.1)
+        if self.has_bug:
+            self.world.invariants.bugs += 1
+            raise Bug
+
+    def exit(self, code):
+        if self.alive:
+            self.alive, self.code = False, code
+            for group in self.groups:
+                group.abandon(reset=code < 0)
+            if self.writing:
+                self.node.open_files.discard(self.writing)
+                self.node.note_write()
+            self.worker.later(0.03, lambda: self.worker.report_exit(self))
+
+    def _run(self):
+        try:
+            yield from self.main()
+        except (Bug, PeerLost) as error:
+            broken = self.blame(error)
+            self._lost_peer = broken == 0 and self.world.schedule.script != "elastic"
+            self.failing = not self._lost_peer
+            self.send(m.Failing(traceback=repr(error), broken=broken))
+            yield self.about(0.3)
+            self.exit(1)
+        else:
+            self.exit(0)
+
+    def _terminate(self, insist_at):
+        while self.writing and self.clock.now < insist_at:
+            yield 0.025
+        self._terminated_mid_save = bool(self.writing)
+        self.sigterm()
