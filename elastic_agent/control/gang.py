@@ -85,7 +85,8 @@ def _judge(turn: Turn, waited: float) -> None:
     state, members = turn.state, turn.state.gang_members
     storing = state.sync.capture or state.sync.committing  # The job may end here, and its last save must not.
     own_fault = len(members) == 1 or any(map(_raised, members))
-    if any(worker.node.id in state.warnings for worker in members):
+    lost = state.gang and len(members) < len(state.gang.workers)
+    if lost or any(worker.node.id in state.warnings for worker in members):
         faults.restart_all(turn)
     elif waited > (_NOTICE_LAG if own_fault else state.spec.heartbeat_timeout + 1) and not storing:
         _blame(turn)

@@ -11,7 +11,7 @@ from pathlib import Path
 from elastic_agent.sync.listing import Listing, Stamp, being_written, named_like_a_log, scan
 from elastic_agent.sync.quiet import Quiet
 
-_LONGEST_TEXT_WRITE = 5.0
+_LONGEST_TEXT_WRITE, _LONGEST_SHARED_WRITE = 5.0, 10.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class SyncedFolder:
         self.unfinished: list[str] = []
         self._seen, self._quiet = self.baseline, Quiet()
         self._logs: set[str] = set()
+        self._appended: set[str] = set()  # These stay logs once they are closed.
         self._opened: dict[str, tuple[float, int]] = {}  # When, and after how many saves.
         self._now = 0.0
 
@@ -69,11 +70,14 @@ class SyncedFolder:
 
     def _open_files(self) -> list[str]:
         found = being_written(self.root)
+        self._logs -= {path for path in self._opened.keys() - found.keys() if path not in self._appended}
+        self._appended |= {path for path, appends in found.items() if appends}
         self._opened = {path: self._opened.get(path, (self._now, self._quiet.saves)) for path in found}
         for path, (since, saves) in self._opened.items():
             text = path.lower().endswith(".txt") and self._now - since > _LONGEST_TEXT_WRITE
             # What stays open while saves come and go is no part of one.
-            (self._logs.add if found[path] or text or self._quiet.saves >= saves + 2 else self._logs.discard)(path)
+            lasting = self._quiet.saves >= saves + 3 and self._now - since > _LONGEST_SHARED_WRITE
+            (self._logs.add if found[path] or text or lasting else self._logs.discard)(path)
         return [path for path in found if not self.is_log(path)]
 
     def _copy(self, listing: Listing, scratch: Path, link: bool) -> Copy:

@@ -87,6 +87,8 @@ trainer = Trainer(model, args, train_dataset=data, eval_dataset=data[:12], callb
 if trainer.is_world_process_zero():
     with open("out/starts.log", "a") as file:
         file.write("started\n")
+if args.world_size > 1:
+    trainer.predict(data[:12])  # Left to itself, Accelerate would then train with no DDP.
 output = trainer.train(resume_from_checkpoint=True)
 points.where["step"] = None
 points.point("end")

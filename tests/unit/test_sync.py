@@ -160,10 +160,12 @@ def test_a_node_that_was_late_once_is_still_waited_for():
 def test_a_file_that_stays_open_through_saves_is_a_log(tmp_path):
     folder, seen = SyncedFolder(tmp_path), []
     with (tmp_path / "metrics.db").open("w"):
-        for save in range(3):
+        for save in range(4):
             write(tmp_path, {f"step-{save}": ""})
             seen.append([folder.poll(10 * save + moment) for moment in range(3)][-1])
-    assert seen == [False, False, True]
+    assert seen == [False, False, False, True]
+    folder.poll(50)
+    assert not folder.is_log("metrics.db")
 
 
 def test_logs_push_no_save_out(storage):

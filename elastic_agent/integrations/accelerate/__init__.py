@@ -14,6 +14,7 @@ def adapt(module: Any) -> None:
     around(module.PartialState, "__init__", topology.start_process_group)
     around(module.Accelerator, "__init__", script.create)
     around(module.Accelerator, "prepare_data_loader", script.prepare_loader)
+    around(module.Accelerator, "prepare_model", topology.wrap_after_evaluation)
     for name in ("prepare_model", "prepare_optimizer", "load_state", "save_state", "log", "end_training"):
         around(module.Accelerator, name, getattr(script, name))
     for loader in (module.data_loader.DataLoaderShard, module.data_loader.DataLoaderDispatcher):

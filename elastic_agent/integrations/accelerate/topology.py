@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -21,6 +22,8 @@ _SHARDED = {
     "Megatron-LM": (("megatron_lm_plugin",), "ACCELERATE_USE_MEGATRON_LM"),
     "A parallelism_config": (("parallelism_config", "torch_tp_plugin"), "ACCELERATE_USE_PARALLELISM_CONFIG"),
 }
+
+_only_evaluated: WeakSet[nn.Module] = WeakSet()
 
 
 def active() -> bool:
@@ -51,6 +54,31 @@ def _refuse_sharding(arguments: dict[str, Any]) -> None:
     for what, (names, variable) in _SHARDED.items():
         if any(arguments.get(name) for name in names) or os.environ.get(variable, "").lower() == "true":
             raise unresumable(what)
+
+
+def wrap_after_evaluation(
+    original: Method, accelerator: Any, model: Any, device_placement: Any = None, evaluation_mode: bool = False
+) -> Any:
+    """Accelerate gives no DDP to a model that it has prepared for evaluation, as `evaluate()` before `train()` does."""
+    prepared = getattr(model, "_is_accelerate_prepared", False)
+    if active() and not evaluation_mode and model in _only_evaluated:
+        _only_evaluated.remove(model)
+        model._is_accelerate_prepared = False
+        accelerator._models = [other for other in accelerator._models if other is not model]
+    elif evaluation_mode and not prepared:
+        _only_evaluated.add(model)
+    return original(accelerator, model, device_placement, evaluation_mode)
+
+
+def check_reduces(model: nn.Module) -> None:
+    """Of a model as it is called in training."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not any(
+        isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules()
+    ):
+        raise UsageError(
+            "The Trainer has not wrapped the model in DDP, so each worker would train a separate copy. "
+            "Pass it a model that no Accelerator has prepared, or submit with --workers 1."
+        )
 
 
 def check_replicas(accelerator: Any, models: list[nn.Module], optimizers: list[Any]) -> None:

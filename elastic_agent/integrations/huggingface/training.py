@@ -100,6 +100,7 @@ class Training:
     def _on_train_begin(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         topology.check_replicas(trainer.accelerator, [trainer.model], [trainer.optimizer])
+        topology.check_reduces(trainer.model_wrapped)
         self._state = snapshot.Snapshot(
             trainer.accelerator,
             self._feed.terms.workers,
