@@ -77,7 +77,7 @@ def measure(events: int, unchanged: bool, scratch: Path, cluster: LocalCluster) 
         storage=str(scratch),
         max_workers=3,
     )
-    Parcel(Submission(spec=spec), job.parent, [job], []).send(Client(cluster.url, cluster.token), {})
+    Parcel(Submission(spec=spec), job.parent, [job]).send(Client(cluster.url, cluster.token), {})
     times.wait_for(3)
     for kind in (["killed"] if unchanged else ["killed", "silent"]) * events:
         time.sleep(REST * unchanged + chance.random())  # At any point of a step.

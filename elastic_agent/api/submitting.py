@@ -75,7 +75,7 @@ def pack(
     spec, actor_env = connect(spec)
     objects = {"call": payload.put((target, tuple(args), dict(kwargs or {})))} if callable(target) else {}
     runtime_env = {"env_vars": actor_env} | ({"pip": list(requirements)} if requirements else {})
-    return Packed(Submission(spec=spec, env=variables), archive, objects, runtime_env)
+    return Packed(Submission(spec=spec, env=variables, requirements=tuple(requirements)), archive, objects, runtime_env)
 
 
 def _home_of(function: Callable[..., object]) -> Path | None:

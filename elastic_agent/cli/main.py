@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,6 +14,7 @@ from elastic_agent.cli import destination
 from elastic_agent.cli.display import LogPrinter, complain, describe, describe_cancelled, say
 from elastic_agent.cli.init import init
 from elastic_agent.cluster import options
+from elastic_agent.cluster.environment import default_storage
 from elastic_agent.protocol.errors import ElasticError, StorageError
 from elastic_agent.protocol.spec import Submission, check_name
 
@@ -47,6 +49,9 @@ def submit(
     sync: Annotated[str | None, typer.Option(metavar="PATH", help="Where a script that saves for itself does.")] = None,
     checkpoint_every: Annotated[str, typer.Option(metavar="TIME|auto", help="Such as 5s, 10m or 1h.")] = "auto",
     heartbeat_timeout: Annotated[str, typer.Option(metavar="TIME", help="Drop a worker silent for this long.")] = "3s",
+    step_timeout: Annotated[
+        str, typer.Option(metavar="TIME|auto", help="Restart a rank that hangs for this long.")
+    ] = "auto",
     storage_timeout: Annotated[str, typer.Option(metavar="TIME", help="Fail if storage fails for this long.")] = "1h",
     max_failures: Annotated[int, typer.Option(min=0, help="Retries after exceptions. Losses are not counted.")] = 2,
     address: Address = None,
@@ -65,8 +70,7 @@ def submit(
 ) -> None:
     """Run a training script, and follow it to its end."""
     where = destination.choose(address, cluster, local or chaos is not None or replay is not None)
-    if detach and where is None:
-        raise ElasticError("--detach needs --address or --cluster: the embedded cluster ends with this command.")
+    _check_detach(detach, where)
     if module:
         file, folder = None, options.folder(working_dir or Path())
         target = title = options.module(str(script))
@@ -82,6 +86,7 @@ def submit(
         sync=sync,
         checkpoint_every=checkpoint_every,
         heartbeat_timeout=heartbeat_timeout,
+        step_timeout=step_timeout,
         storage_timeout=storage_timeout,
         max_failures=max_failures,
         on_demand_after=on_demand_after,
@@ -89,18 +94,48 @@ def submit(
     spec = options.job_spec(target, module, args or (), title, settings, on_this_machine=where is None)
     if (trace := options.trace(replay, speed, spec.min_workers)) and not spec.max_workers:
         spec = spec.model_copy(update={"max_workers": max(trace.nodes)})
-    submission = Submission(spec=spec, env=options.environment(env or []))
+    packages = tuple(options.requirements(requirements))
+    submission = Submission(spec=spec, env=options.environment(env or []), requirements=packages)
     period = None if chaos is None else options.duration("--chaos", chaos)
-    packages = options.requirements(requirements)
 
     from elastic_agent.cli import submit as submitting
     from elastic_agent.cluster import bundle
 
-    parcel = submitting.Parcel(submission, folder, bundle.list_files(folder, file), packages)
+    parcel = submitting.Parcel(submission, folder, bundle.list_files(folder, file))
     with destination.reach(where) as remote:
         if remote:
             raise typer.Exit(submitting.submit_remote(parcel, remote, detach))
         raise typer.Exit(submitting.submit_embedded(parcel, submitting.Faults(period, trace, speed)))
+
+
+@app.command()
+def resume(
+    name: Name,
+    storage: Storage = None,
+    workers: Annotated[str | None, typer.Option(metavar="N|MIN:MAX|A,B", help="[default: as before]")] = None,
+    address: Address = None,
+    cluster: Cluster = None,
+    local: Local = False,
+    env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Any not given are asked for.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once the job has started.")] = False,
+) -> None:
+    """Go on with a job on any cluster, from the code and options in its storage."""
+    name, where = check_name(name), destination.choose(address, cluster, local)
+    _check_detach(detach, where)
+    location = options.storage(storage, on_this_machine=True)
+    if where and not location:
+        raise ElasticError("On a cluster, resume needs the --storage that the job was saved in.")
+    variables = options.environment(env or [])
+
+    from elastic_agent.cli import submit as submitting
+    from elastic_agent.cli.resume import stored_parcel
+
+    with tempfile.TemporaryDirectory() as folder:
+        parcel = stored_parcel(name, location or default_storage(), workers, variables, Path(folder))
+        with destination.reach(where) as remote:
+            if remote:
+                raise typer.Exit(submitting.submit_remote(parcel, remote, detach))
+            raise typer.Exit(submitting.submit_embedded(parcel, submitting.Faults(None, None, 1)))
 
 
 @app.command()
@@ -180,6 +215,11 @@ def download(
 
 
 app.command()(init)
+
+
+def _check_detach(detach: bool, where: str | Path | None) -> None:
+    if detach and where is None:
+        raise ElasticError("--detach needs --address or --cluster: the embedded cluster ends with this command.")
 
 
 @contextlib.contextmanager

@@ -29,12 +29,11 @@ class Parcel:
     submission: Submission
     folder: Path
     files: list[Path]
-    requirements: list[str]
 
     def send(self, client: Client, env: dict[str, str]) -> str:
         with tempfile.TemporaryDirectory() as scratch:
             archive = bundle.pack(self.folder, self.files, Path(scratch))
-            return client.submit(self.submission, archive, self.requirements, env)
+            return client.submit(self.submission, archive, env)
 
 
 @dataclass(frozen=True)

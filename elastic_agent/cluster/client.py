@@ -60,11 +60,11 @@ class Client:
         finally:
             del os.environ["RAY_API_SERVER_ADDRESS"]
 
-    def submit(self, submission: Submission, working_dir: Path, requirements: list[str], env: dict[str, str]) -> str:
+    def submit(self, submission: Submission, working_dir: Path, env: dict[str, str]) -> str:
         """Returns the relay's id. `env` is for the actors themselves."""
         runtime_env: dict[str, Any] = {"working_dir": str(working_dir), "env_vars": env}
-        if requirements:
-            runtime_env["pip"] = requirements
+        if submission.requirements:
+            runtime_env["pip"] = list(submission.requirements)
         return self._start_relay("start", submission, runtime_env)
 
     def wait_until_accepted(self, relay: str, on_delay: Callable[[str], None] = lambda reason: None) -> JobStatus:

@@ -17,7 +17,7 @@ from autoscaler import ray_private
 from autoscaler.demand import Demand
 from autoscaler.fleet import FleetLink
 from autoscaler.node_types import read_node_types
-from elastic_agent.cluster import record
+from elastic_agent.cluster import record, stored_code
 from elastic_agent.cluster.channel import Invitation
 from elastic_agent.cluster.driver_loop import DriverLoop
 from elastic_agent.cluster.environment import adopt_aws_settings, default_storage, on_own_disk
@@ -115,6 +115,8 @@ class Driver:
                 )
         try:
             run = await asyncio.to_thread(lambda: record.claim_run(job_storage(location, spec.name), spec, location))
+            if not payload:  # A function's arguments may be huge, and its code is in the program that submits it.
+                await asyncio.to_thread(stored_code.store, run_storage(run), run, submission, Path.cwd())
         except StorageError as error:
             return f"The driver {error}. Check that it exists and that the head may use it, or give another --storage."
         except ElasticError as error:

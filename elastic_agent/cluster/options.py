@@ -34,6 +34,7 @@ class Settings(TypedDict, total=False):
     sync: str | None
     checkpoint_every: str | float
     heartbeat_timeout: str | float
+    step_timeout: str | float
     storage_timeout: str | float
     max_failures: int
     on_demand_after: str | float | None
@@ -45,7 +46,7 @@ def job_spec(
     if unknown := given.keys() - Settings.__optional_keys__:
         raise ElasticError(f"There is no option {min(unknown)!r}. There are {', '.join(Settings.__annotations__)}.")
     fewest, most, sizes = workers(given.get("workers"))
-    name, every, patience = given.get("name"), given.get("checkpoint_every", "auto"), given.get("on_demand_after")
+    name, patience = given.get("name"), given.get("on_demand_after")
     gpus, cpus, failures = given.get("gpus_per_worker"), given.get("cpus_per_worker"), given.get("max_failures", 2)
     if gpus not in (None, 0, 1) or (cpus is not None and cpus < 1) or failures < 0:
         raise ElasticError("A worker has 0 or 1 GPUs and at least 1 CPU, and --max-failures is at least 0.")
@@ -61,7 +62,8 @@ def job_spec(
         world_sizes=sizes,
         gpus_per_worker=gpus,
         cpus_per_worker=cpus,
-        checkpoint_every=None if str(every).strip().lower() == "auto" else duration("--checkpoint-every", every),
+        checkpoint_every=_unless_auto("--checkpoint-every", given.get("checkpoint_every", "auto")),
+        step_timeout=_unless_auto("--step-timeout", given.get("step_timeout", "auto"), least=1),
         heartbeat_timeout=duration("--heartbeat-timeout", given.get("heartbeat_timeout", 3), least=0.5),
         storage_timeout=duration("--storage-timeout", given.get("storage_timeout", 3600), least=1),
         max_failures=failures,
@@ -71,6 +73,10 @@ def job_spec(
     if spec.sync and spec.storage and Path(spec.storage).is_relative_to(spec.sync):
         raise ElasticError(f"--storage {spec.storage} is inside --sync {spec.sync}. Give each a folder of its own.")
     return spec
+
+
+def _unless_auto(option: str, given: str | float, least: float = 0.001) -> float | None:
+    return None if str(given).strip().lower() == "auto" else duration(option, given, least)
 
 
 def _torch_version() -> str | None:

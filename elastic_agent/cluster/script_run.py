@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import signal
 import tempfile
 import time
@@ -16,13 +17,14 @@ import psutil
 from elastic_agent.cluster.log_tail import LogTail
 from elastic_agent.cluster.outputs import OutputDuty, OutputFolder
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
+from elastic_agent.protocol.spec import SETUP_VARIABLE, STACK_SIGNAL, ScriptSetup
 from elastic_agent.storage import Storage
 from elastic_agent.sync.node import NodeFolders
 
 _POLL = 0.025
 # A script that has reported an exception gets this long for its own exit handlers.
 _EXIT_GRACE = 5.0
+_STACK_GRACE = 0.5
 
 
 class Process(Protocol):
@@ -85,7 +87,10 @@ class ScriptRun:
 
     def obey(self, order: m.Message) -> None:
         if isinstance(order, m.Kill):
-            self._kill_at = time.monotonic() + _EXIT_GRACE * self._failing
+            self._kill_at = time.monotonic() + _EXIT_GRACE * self._failing + _STACK_GRACE * order.show_stack
+            if order.show_stack and self.pid:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.pid, STACK_SIGNAL)
         elif isinstance(order, m.Terminate):
             self._terminate_by = time.monotonic() + order.patience
         else:

@@ -20,6 +20,7 @@ from autoscaler.notices import Sighting
 from elastic_agent.cluster import record
 from elastic_agent.cluster.channel import Invitation
 from elastic_agent.cluster.node_folder import node_folder
+from elastic_agent.cluster.redaction import Secrets
 from elastic_agent.cluster.script_run import Launcher, ScriptRun
 from elastic_agent.cluster.sync_duty import SyncDuty
 from elastic_agent.protocol import messages as m
@@ -50,6 +51,7 @@ class WorkerLoop:
         self._env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(invitation.threads)) | env
         if "PYTHONPATH" in env:  # Ray's own value holds this package.
             self._env["PYTHONPATH"] = os.pathsep.join(filter(None, [env["PYTHONPATH"], os.environ.get("PYTHONPATH")]))
+        self._secrets = Secrets(env)
         self._script: ScriptRun | None = None
         self._spare: ScriptRun | None = None
         self._children: set[asyncio.Task[None]] = set()
@@ -163,7 +165,7 @@ class WorkerLoop:
 
     def _send(self, message: m.Message) -> None:
         if not self._writer.is_closing():
-            self._writer.write(message.encode())
+            self._writer.write(self._secrets.hide(message).encode())
 
     def _open_storage(self) -> str | None:
         try:

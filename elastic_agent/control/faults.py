@@ -10,6 +10,8 @@ from elastic_agent.protocol import messages as m
 
 REGROUP_DEADLINE = 120.0
 MOST_SETBACKS = 8
+MOST_STRIKES = 3
+AVOIDED_FOR = 1800.0
 MOST_FAILED_STARTS = 30
 # A tick this late means that the driver stalled, and the workers' silence proves nothing.
 LATE_TICK = 0.25
@@ -101,6 +103,7 @@ def note_crash(turn: Turn, worker: Worker, exited: m.Exited) -> None:
         name = signal.Signals(-exited.code).name
         turn.record("loss", f"Lost the script of {worker}{_at_step(turn.state)}: it got {name}.")
         _after_script_lost(turn, phase)
+        _strike(turn, worker)
         _count_setback(turn, f"The script keeps getting {name}, which often means that its node is out of memory.")
     else:
         how = f"exited with code {exited.code}" if exited.code >= 0 else f"died of signal {-exited.code}"
@@ -131,6 +134,28 @@ def restart_all(turn: Turn) -> None:
     generations.end_generation(turn)
     state.restarts += 1
     state.loop_over, state.final, state.gang = False, None, None
+
+
+def restart_hung(turn: Turn, hung: list[Worker]) -> None:
+    turn.kill_scripts(hung, show_stack=True)
+    _interrupt(turn)
+    for worker in hung:
+        _strike(turn, worker)
+    _count_setback(turn, "Its scripts keep hanging: see their stacks in the log, or raise --step-timeout.")
+
+
+def _strike(turn: Turn, worker: Worker) -> None:
+    """Only while another node trains on, since otherwise the script is as likely at fault as the node."""
+    state, node = turn.state, worker.node
+    if any(holder.node.id != node.id for holder in state.holders):
+        state.strikes[node.id] += 1
+        if state.strikes[node.id] >= MOST_STRIKES:
+            turn.record(
+                "warning", f"Node {node.address} keeps failing. It is avoided for {AVOIDED_FOR / 60:g} minutes."
+            )
+            state.avoided_until[node.id] = turn.now + AVOIDED_FOR
+            del state.strikes[node.id]
+            turn.release(worker)
 
 
 def _after_script_lost(turn: Turn, phase: Phase) -> None:

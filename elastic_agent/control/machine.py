@@ -9,6 +9,7 @@ from elastic_agent.control import (
     faults,
     gang,
     generations,
+    hangs,
     launching,
     notices,
     placement,
@@ -37,7 +38,7 @@ _POLICIES = (
     saving.request_saves,
 )
 # Frequent, and the next tick sees to whatever follows from them.
-_ROUTINE = (m.Beat, m.Post, m.Progress, m.Arrived, m.Output, m.Logged)
+_ROUTINE = (m.Beat, m.Post, m.Progress, m.Arrived, m.Output, m.Logged, m.Stalled)
 
 
 def decide(state: State, event: events.Event, now: float) -> list[Action]:
@@ -57,6 +58,7 @@ def _learn(turn: Turn, event: events.Event) -> None:
     match event:
         case events.Tick():
             faults.watch(turn)
+            hangs.watch(turn)
         case events.NodesSeen():
             state.nodes = {node.id: node for node in event.nodes}
             state.suspect_nodes &= state.nodes.keys()
@@ -128,7 +130,10 @@ def _hear_worker(turn: Turn, worker: Worker, message: m.Message) -> None:
 
 def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
     state, script = turn.state, worker.script
+    script.heard = turn.now
     match message:
+        case m.Stalled():
+            script.stall = turn.now, message
         case m.Initialized():
             if state.gang:
                 gang.dissolve(turn, state.gang)

@@ -49,7 +49,8 @@ def tidy(turn: Turn) -> None:
 
 def doomed(state: State, now: float) -> frozenset[str]:
     at_risk = (node for node, since in state.rebalances.items() if now - since < REBALANCE_EXPIRES)
-    return frozenset([*state.warnings, *at_risk])
+    avoided = (node for node, until in state.avoided_until.items() if now < until)
+    return frozenset([*state.warnings, *at_risk, *avoided])
 
 
 def leave_at(state: State, worker: Worker, saving_first: bool) -> float:

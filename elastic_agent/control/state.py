@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
@@ -51,6 +52,8 @@ class Script:
     ended: m.Ended | None = None
     failing: m.Failing | None = None
     save_request: int = 0
+    heard: float = 0.0  # From the script itself, unlike a heartbeat.
+    stall: tuple[float, m.Stalled] | None = None
     attached: bool = False
     question: m.Keep | m.Saved | None = None  # It waits for the answer.
     exited: m.Exited | None = None
@@ -214,6 +217,9 @@ class State:
     gpus_per_worker: int | None = None
     suspect_nodes: set[str] = field(default_factory=set)
     barred_until: dict[str, float] = field(default_factory=dict)
+    strikes: Counter[str] = field(default_factory=Counter)  # By node: scripts that hung or were killed there.
+    avoided_until: dict[str, float] = field(default_factory=dict)
+    hangs: int = 0
     last_tick: float | None = None
     elastic: bool = False  # The script calls init().
     reference: m.Ready | None = None
@@ -314,8 +320,8 @@ class Turn:
         if phase is not Phase.MEMBER and worker.id in self.state.generations.roster:
             self.state.generations.roster.remove(worker.id)
 
-    def kill_scripts(self, workers: list[Worker]) -> None:
-        self.send([worker for worker in workers if not worker.script.exited], m.Kill())
+    def kill_scripts(self, workers: list[Worker], show_stack: bool = False) -> None:
+        self.send([worker for worker in workers if not worker.script.exited], m.Kill(show_stack=show_stack))
         for worker in workers:
             self.move(worker, Phase.IDLE if worker.script.exited else Phase.KILLING)
 

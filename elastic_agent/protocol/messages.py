@@ -144,6 +144,18 @@ class Progress(Message):
         return "  ".join([f"step {self.step}" + (f"/{total}" if total else ""), *values])
 
 
+class Stalled(Message):
+    """The script has started no collective for `seconds`, and shown no sign of work for `idle`.
+
+    It is `excused` while it waits for the driver, for storage or for a regroup.
+    """
+
+    collectives: int
+    seconds: float
+    idle: float
+    excused: bool = False
+
+
 class ShardSaved(Message):
     checkpoint: CheckpointId
     request: int
@@ -264,6 +276,8 @@ class Launch(Message):
 
 class Kill(Message):
     """End the script's process. The worker stays."""
+
+    show_stack: bool = False
 
 
 class Terminate(Message):

@@ -34,6 +34,7 @@ class JobSpec(Frozen):
     cpus_per_worker: int | None = None
     checkpoint_every: float | None = None
     heartbeat_timeout: float = 3.0
+    step_timeout: float | None = None
     storage_timeout: float = 3600.0
     max_failures: int = 2
     on_demand_after: float | None = None
@@ -45,6 +46,7 @@ class Submission(Frozen):
 
     spec: JobSpec
     env: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
+    requirements: tuple[str, ...] = ()
 
 
 class Run(Stored):
@@ -73,3 +75,5 @@ SETUP_VARIABLE = "ELASTIC_TRAIN_SETUP"
 SIGTERM_GRACE = 30.0
 # How long a script that is told to stop may take over its last save.
 CANCEL_DEADLINE = 120.0
+# Makes a script print its stack. It is one of Linux's real-time signals, which scripts have no use for.
+STACK_SIGNAL = 43

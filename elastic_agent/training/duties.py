@@ -25,6 +25,8 @@ _CALL_POLL = 0.5
 class Duties:
     """Under plain `python` or `torchrun`."""
 
+    compares_replicas = False
+
     def __init__(self, tracked: Tracked) -> None:
         self.membership: Membership = FixedMembership(tracked)
         self._printed = time.monotonic()
@@ -42,6 +44,9 @@ class Duties:
 
     def save(self, request: int) -> None:
         raise AssertionError("No save is ever ordered without a driver.")
+
+    def remark(self, text: str) -> None:
+        """A warning in the job's log."""
 
     def store_outputs(self, insist: bool) -> None:
         """Wait until what is in `job.output_dir` would outlive this node."""
@@ -62,6 +67,8 @@ class Duties:
 
 
 class DriverDuties(Duties):
+    compares_replicas = True
+
     def __init__(self, tracked: Tracked, link: Link) -> None:
         self._tracked, self._link = tracked, link
         self._saver = Saver(link)
@@ -81,6 +88,9 @@ class DriverDuties(Duties):
 
     def save(self, request: int) -> None:
         self._saver.save_in_background(self._checkpoint(final=False), request, self._snapshot())
+
+    def remark(self, text: str) -> None:
+        self._link.send(m.Remark(text=text))
 
     def store_outputs(self, insist: bool) -> None:
         self._link.store_outputs(self.membership.group, insist)

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -29,6 +29,9 @@ _open_groups: set[Group] = set()
 class Group(dist.ProcessGroup):
     """Gloo for CPU tensors and NCCL for CUDA ones. It connects in the background."""
 
+    # The group that this process used last, and how many collectives it has started there.
+    position: ClassVar[tuple[int, int] | None] = None
+
     def __init__(
         self,
         store: dist.Store,
@@ -46,6 +49,7 @@ class Group(dist.ProcessGroup):
         self._device: torch.device | None = None
         self._connections: set[sockets.Connection] = set()
         self._failure: str | None = None
+        self._collectives = 0
         self._abandoned = threading.Event()
         _open_groups.add(self)
         self._connecting = self._in_thread(self._connect)
@@ -111,6 +115,8 @@ class Group(dist.ProcessGroup):
         return "elastic"
 
     def _start(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work:
+        self._collectives += method not in ("send", "recv")
+        Group.position = id(self), self._collectives
         self._connecting.wait()
         if device := _gpu_of(args):
             return self._start_on_nccl(device, method, args, kwargs)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, PeerLost
 from elastic_agent.protocol.spec import SETUP_VARIABLE, SIGTERM_GRACE, ScriptSetup
-from elastic_agent.training import metrics, resumable
+from elastic_agent.training import metrics, resumable, stalls
 from elastic_agent.training.connection import Connection
 from elastic_agent.training.formation import Formation
 from elastic_agent.training.group import Group
@@ -42,6 +42,7 @@ def join() -> Link | None:
         current.send(m.Initialized())
         current.treat_sigterm_as_notice()
         metrics.send_through(current.send)
+        stalls.watch(current.send)
     return current
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
@@ -14,10 +15,14 @@ from elastic_agent.protocol.errors import UsageError
 from elastic_agent.training import metrics, seeds
 from elastic_agent.training.buffers import Buffers
 from elastic_agent.training.duties import Duties
+from elastic_agent.training.fingerprint import fingerprint, odd_ones_out
+from elastic_agent.training.group import Group
 from elastic_agent.training.loading import Loader
 from elastic_agent.training.replicas import Replicas
 from elastic_agent.training.step import UNFINISHED, Step, StepParts, has_finished, has_started
 from elastic_agent.training.tracked import Tracked
+
+_COMPARE_EVERY = 100
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Loop:
         )
         tracked.check_covers(self._parts.replicas.parameters)
         self._step: Step | None = None
+        self._voted_in: Callable[[], Group | None] = lambda: None
         self._metrics: dict[str, float | None] = {}
         self.stop_wanted = False
         self.begun = False
@@ -149,18 +155,21 @@ class Loop:
         membership = self._parts.membership
         while True:
             group, order = membership.group, self.duties.open_order()
-            ballot = torch.zeros(group.size(), 4, dtype=torch.float64, device="cpu")
+            ballot = torch.zeros(group.size(), 5, dtype=torch.float64, device="cpu")
             row = [
                 self.stop_wanted,
                 membership.prepared(),
                 order.request if order else 0,
                 bool(order and order.halt),
+                self._fingerprint(group, saving=order is not None),
             ]
             ballot[group.rank()] = torch.tensor(row, dtype=torch.float64, device="cpu")
             if (tally := membership.agree(ballot.flatten())) is None:
                 continue
-            stops, generations, requests, halts = tally.view(-1, 4).T.int().tolist()
+            stops, generations, requests, halts, fingerprints = tally.view(-1, 5).T.int().tolist()
             self._tracked.stopped = any(stops)
+            if odd := odd_ones_out(fingerprints):
+                return self._repair(group.rank() in odd, len(odd), group.size())
             if self._done():
                 return
             if request := _unanimous(requests):
@@ -172,6 +181,26 @@ class Loop:
             if generation := _unanimous(generations):
                 membership.admit(generation)
             return
+
+    def _fingerprint(self, group: Group, saving: bool) -> int:
+        """After a regroup, before a checkpoint, and now and then. Otherwise 0."""
+        regrouped, self._voted_in = self._voted_in() is not group, weakref.ref(group)
+        due = regrouped or saving or self._done() or self._tracked.step % _COMPARE_EVERY == 0
+        if not (due and self.duties.compares_replicas and group.size() > 1):
+            return 0
+        return fingerprint(self._parts.replicas.parameters, self._tracked.of_type(torch.optim.Optimizer))
+
+    def _repair(self, odd: bool, count: int, world_size: int) -> None:
+        """Whatever else was voted for waits until the next step."""
+        if odd:
+            others = "most" if 2 * count < world_size else "some"
+            self.duties.remark(
+                f"Its parameters or optimizer state differed from {others} others' at step {self._tracked.step}, and "
+                "were replaced with theirs. Either the script changes them on some ranks only, or hardware differs "
+                "or is faulty."
+            )
+            self._parts.membership.forget_state()
+        self._parts.membership.admit()
 
     def _refuse_unfinished_step(self, *_: object) -> None:
         if self._step and has_started(self._step) and not has_finished(self._step):

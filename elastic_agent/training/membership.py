@@ -50,6 +50,10 @@ class Membership(ABC):
     def recover(self, error: Exception) -> torch.Tensor | None:
         """Regroup. Gives the unit's sum if a survivor has it, and None if the unit must be done again."""
 
+    @abstractmethod
+    def forget_state(self) -> None:
+        """The next admission gives this rank its peers' state."""
+
     def prepared(self) -> int:
         """The generation that this rank is ready to move to, or 0."""
         return 0
@@ -89,6 +93,9 @@ class FixedMembership(Membership):
                 self._tracked.load(transfer.receive_state(self.group, [0]))
         self.publish()
 
+    def forget_state(self) -> None:
+        raise AssertionError("Replicas are compared only under a driver.")
+
     def recover(self, error: Exception) -> torch.Tensor | None:
         raise PeerLost(
             "A peer has exited. If it left the steps loop with `break`, call job.stop() there instead. "
@@ -116,6 +123,9 @@ class ElasticMembership(Membership):
 
     def recover(self, error: Exception) -> torch.Tensor | None:
         return self._regroup(admitting=False)
+
+    def forget_state(self) -> None:
+        self._closed, self._source = _NO_STATE, "peer"
 
     def prepared(self) -> int:
         newcomers_wait = self._formation and self.group is not self._formation.everyone

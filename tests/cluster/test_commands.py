@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 
 import psutil
@@ -21,7 +22,8 @@ ENDLESS = """
     import json, subprocess, importlib.util, sibling
     daemon = subprocess.run("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True, capture_output=True).stdout
     print("facts", json.dumps({
-        "args": sys.argv[1:], "secret": os.environ["SECRET"], "sibling": sibling.VALUE, "files": sorted(os.listdir()),
+        "args": sys.argv[1:], "secret": os.environ["SECRET"], "backwards": os.environ["SECRET"][::-1],
+        "sibling": sibling.VALUE, "files": sorted(os.listdir()),
         "threads": torch.get_num_threads(), "daemon": int(daemon), "typer": bool(importlib.util.find_spec("typer")),
     }))
     prepare()
@@ -83,7 +85,8 @@ def test_submit_detach_status_logs_cancel_resume_and_download(ray_stage, tmp_pat
     assert [each | {"files": [name for name in each["files"] if name != "__pycache__"]} for each in facts] == 2 * [
         {
             "args": ["--flag", "two words; $x"],
-            "secret": secret,
+            "secret": "$SECRET",
+            "backwards": secret[::-1],
             "sibling": 7,
             "files": files,
             "threads": 2,
@@ -114,7 +117,9 @@ def test_submit_detach_status_logs_cancel_resume_and_download(ray_stage, tmp_pat
     ]
     wait_for(lambda: all(map(is_gone, pids)), "every process of the job to end")
 
-    assert stage.cli(*stage.submit_args(script, "--workers", "1", "--env", "SECRET=enough", "--detach"))[0] == 0
+    shutil.rmtree(project)
+    resume = "resume", stage.name, "--storage", stage.location, "--workers", "1", "--detach"
+    assert stage.cli(*resume, "--env", "SECRET=enough")[0] == 0
     assert stage.cli("logs", stage.name, "--follow")[0] == 0
     result = stage.output()
     assert result["step"] == cancelled["step"]

@@ -1,5 +1,6 @@
 """Named points at which a job waits for the test to act. See tests/rig/story.py."""
 
+import ctypes
 import json
 import os
 import socket
@@ -25,6 +26,10 @@ def point(name):
         answer = test.makefile().readline().strip()
     if answer == "raise":
         raise ValueError(f"a bug on rank {where['rank']} at step {where['step']}")
+    if answer == "hang":
+        time.sleep(600)
+    if answer == "hold the GIL":
+        ctypes.PyDLL(None).sleep(600)
     duties = job._job._loop.duties if job._job and job._job._loop else None
     while (answer == "await an order to save" and not duties.open_order()) or (
         answer == "await the next group" and not duties.membership.prepared()

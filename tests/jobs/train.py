@@ -77,6 +77,8 @@ for step in job.steps(
             job.stop()
         case "break":
             break
+        case "drift":
+            model.last.bias.data += 1e-12
         case "collective":
             dist.barrier()
 

@@ -1,0 +1,50 @@
+"""Ranks that live, but do not train or do not stay equal."""
+
+import hashlib
+
+from elastic_agent.control import hangs
+from tests.jobs.recipe import Recipe
+from tests.rig.scripts import write_script
+from tests.rig.story import answer
+
+
+def test_the_rank_that_hangs_is_restarted_with_its_stack_and_its_peers_are_not(stage):
+    cues = answer("hang", at="mid-backward", step=3, node="b"), answer("hold the GIL", at="after", step=6, node="c")
+    stage.train(Recipe(epochs=1), *cues, min_workers=3, step_timeout=3, max_failures=0)
+    stage.assert_matches_plain_pytorch()
+    stage.trace.assert_undisturbed("a", 9)
+    assert [entry.text.split(" (")[0] for entry in stage.log("loss")] == ["Restarting worker 2", "Restarting worker 3"]
+    assert {entry.worker for entry in stage.log("output") if entry.text.endswith("in point")} == {2, 3}
+
+
+def test_the_default_takes_a_stuck_rank_and_leaves_busy_ones_alone(stage, tmp_path, monkeypatch):
+    monkeypatch.setattr(hangs, "timeout", lambda state: 1.0)
+    script = write_script(
+        tmp_path,
+        """
+        import ctypes
+        prepare()
+        job.every(4, lambda: job.rank or time.sleep(3))
+        for step in steps(total=7):
+            train(step)
+            if job.rank == 0 and step.index == 1:
+                ctypes.PyDLL(None).sleep(3)
+            if job.rank == 0 and step.index == 2:
+                for _ in range(60):
+                    (lambda: time.sleep(0.05))()
+            if job.rank == 0 and step.index == 5:
+                time.sleep(600)
+        """,
+    )
+    assert stage.run(script, nodes="ab", min_workers=2).state == "succeeded"
+    (loss,) = stage.log("loss")
+    assert "Restarting worker 1 (rank 0, node 127.0.0.1) at step 6" in loss.text
+
+
+def test_a_replica_that_drifts_is_repaired_before_a_checkpoint_holds_it(stage):
+    stage.train(Recipe(epochs=1), answer("drift", at="after", step=8, rank=0), min_workers=3)
+    stage.assert_matches_plain_pytorch()
+    assert stage.said("warning").count("(rank 0, node 127.0.0.1): Its parameters or optimizer state differed") == 1
+    (weights,) = {row["weights"] for row in stage.trace.rows() if row["step"] == 8}
+    kept = b"".join(value.numpy().tobytes() for value in stage.output()["model"].values())
+    assert hashlib.sha256(kept).hexdigest() == weights

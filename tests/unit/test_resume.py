@@ -1,0 +1,48 @@
+"""Stored code, and the secrets that are not stored with it."""
+
+import pytest
+
+from elastic_agent.cli.resume import stored_parcel
+from elastic_agent.cluster import stored_code
+from elastic_agent.cluster.redaction import Secrets
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.spec import JobSpec, Run, Submission
+from elastic_agent.storage import job_storage
+
+
+def test_resume_checks_the_code_and_asks_for_secrets_again(tmp_path):
+    (tmp_path / "project/package").mkdir(parents=True)
+    (tmp_path / "project/package/job.py").write_text("print(1)")
+    spec, location = JobSpec(name="job", script="package/job.py", args=("--x",), max_workers=8), str(tmp_path / "store")
+    storage, submission = (
+        job_storage(location, "job"),
+        Submission(spec=spec, env={"TOKEN": "hunter2"}, requirements=("a",)),
+    )
+    with pytest.raises(ElasticError, match="no stored code"):
+        stored_parcel("job", location, None, {}, tmp_path / "out")
+    for number in (1, 2):
+        stored_code.store(
+            storage, Run(spec=spec, storage="s3://old", number=number, id=""), submission, tmp_path / "project"
+        )
+    (archive,) = [key for key in storage.keys("code") if key.endswith(".zip")]
+    assert not any(b"hunter2" in storage.get(key) for key in storage.keys("code"))
+
+    with pytest.raises(ElasticError, match="Give them again: --env TOKEN="):
+        stored_parcel("job", location, None, {}, tmp_path / "out")
+    parcel = stored_parcel("job", location, "2", {"TOKEN": "new"}, tmp_path / "out")
+    assert parcel.submission.spec == spec.model_copy(update={"storage": location, "min_workers": 2, "max_workers": 2})
+    assert ([file.read_text() for file in parcel.files], parcel.submission.requirements) == (["print(1)"], ("a",))
+
+    storage.put(archive, storage.get(archive) + b"x")
+    with pytest.raises(ElasticError, match="does not match its recorded hash"):
+        stored_parcel("job", location, None, {"TOKEN": "new"}, tmp_path / "other")
+
+
+def test_secrets_are_hidden_however_a_script_prints_them():
+    env = {"TOKEN": 'pass"wörd\\123', "KEY": "-----BEGIN KEY\nabcdefghijk\n", "DEBUG": "1"}
+    secrets = Secrets(env)
+    lines = (f"is {env['TOKEN']}!", repr(env["TOKEN"]), '"pass\\"w\\u00f6rd\\\\123"', "abcdefghijk", "step 1")
+    assert secrets.hide(m.Output(lines=lines)).lines == ("is $TOKEN!", "'$TOKEN'", '"$TOKEN"', "$KEY", "step 1")
+    assert secrets.hide(m.Failing(traceback=env["TOKEN"], broken=None)).traceback == "$TOKEN"
+    assert secrets.hide(m.Exited(code=1, detail=env["KEY"])).detail == "$KEY\n$KEY\n"
