@@ -139,15 +139,15 @@ def restart_all(turn: Turn) -> None:
 def restart_hung(turn: Turn, hung: list[Worker]) -> None:
     turn.kill_scripts(hung, show_stack=True)
     _interrupt(turn)
-    for worker in hung:
+    for worker in {worker.node.id: worker for worker in hung}.values():
         _strike(turn, worker)
     _count_setback(turn, "Its scripts keep hanging: see their stacks in the log, or raise --step-timeout.")
 
 
 def _strike(turn: Turn, worker: Worker) -> None:
-    """Only while another node trains on, since otherwise the script is as likely at fault as the node."""
+    """Only if the job can train on without the node. Otherwise the script is as likely at fault."""
     state, node = turn.state, worker.node
-    if any(holder.node.id != node.id for holder in state.holders):
+    if sum(holder.node.id != node.id for holder in state.holders) >= state.fewest_workers:
         state.strikes[node.id] += 1
         if state.strikes[node.id] >= MOST_STRIKES:
             turn.record(

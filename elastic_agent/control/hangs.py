@@ -36,7 +36,7 @@ def _hung(state: State, now: float) -> list[Worker]:
     stalls = {worker.id: stall[1] for worker in ranks if (stall := worker.script.stall) and stall[0] > since}
     if any(stall.excused for stall in stalls.values()) or any(worker.script.left for worker in ranks):
         return []
-    if not stalls:  # Either they train, or all hold the GIL.
+    if not stalls:  # They all hold the GIL.
         mute = all(worker.script.heard < now - limit - _REPORT_LASTS for worker in ranks)
         return ranks if state.spec.step_timeout and mute else []
     front = max(stall.collectives for stall in stalls.values())
@@ -44,7 +44,7 @@ def _hung(state: State, now: float) -> list[Worker]:
         return []
     behind = [worker for worker in ranks if worker.id not in stalls or stalls[worker.id].collectives < front]
     if state.spec.step_timeout:
-        return behind or ranks
+        return [w for w in behind or ranks if w.id not in stalls or stalls[w.id].seconds >= limit]
     if behind:
         return [worker for worker in behind if _idle(stalls.get(worker.id), limit)]
     return ranks if all(_idle(stall, _ALL_ALIKE * limit) for stall in stalls.values()) else []

@@ -169,7 +169,9 @@ class Loop:
             stops, generations, requests, halts, fingerprints = tally.view(-1, 5).T.int().tolist()
             self._tracked.stopped = any(stops)
             if odd := odd_ones_out(fingerprints):
-                return self._repair(group.rank() in odd, len(odd), group.size())
+                self._repair(group.rank() in odd, len(odd), group.size())
+                if membership.group is not group:  # Newcomers are in, and go on to a step. The driver asks again.
+                    return
             if self._done():
                 return
             if request := _unanimous(requests):
@@ -188,10 +190,11 @@ class Loop:
         due = regrouped or saving or self._done() or self._tracked.step % _COMPARE_EVERY == 0
         if not (due and self.duties.compares_replicas and group.size() > 1):
             return 0
-        return fingerprint(self._parts.replicas.parameters, self._tracked.of_type(torch.optim.Optimizer))
+        # Frozen ones need not be tracked, and then could not be repaired.
+        trained = [parameter for parameter in self._parts.replicas.parameters if parameter.requires_grad]
+        return fingerprint(trained, self._tracked.of_type(torch.optim.Optimizer))
 
     def _repair(self, odd: bool, count: int, world_size: int) -> None:
-        """Whatever else was voted for waits until the next step."""
         if odd:
             others = "most" if 2 * count < world_size else "some"
             self.duties.remark(

@@ -107,6 +107,7 @@ class ElasticMembership(Membership):
     def __init__(self, tracked: Tracked, link: Link, saver: Saver) -> None:
         self._tracked, self._link, self._saver = tracked, link, saver
         self._closed = _NO_STATE  # How many units have ended since the state was loaded.
+        self._forgotten = _NO_STATE  # What that was, while this rank's state is being repaired.
         self._tally = torch.zeros(0, dtype=torch.float64, device="cpu")
         self._source: Literal["kept", "peer", "checkpoint", "set-up"] = "peer"
         self._formation: Formation | None = None
@@ -125,7 +126,7 @@ class ElasticMembership(Membership):
         return self._regroup(admitting=False)
 
     def forget_state(self) -> None:
-        self._closed, self._source = _NO_STATE, "peer"
+        self._forgotten, self._closed = self._closed, _NO_STATE
 
     def prepared(self) -> int:
         newcomers_wait = self._formation and self.group is not self._formation.everyone
@@ -156,7 +157,12 @@ class ElasticMembership(Membership):
                 self._link.retire_before(formation)
                 holders = [rank for rank, (closed, _) in enumerate(places) if closed != _NO_STATE]
                 if not holders:
-                    if formation.everyone.rank() == 0:
+                    # A state that was only suspect is better than going back to a checkpoint.
+                    suspects = formation.everyone.table([self._forgotten])
+                    first = max(range(len(suspects)), key=suspects.__getitem__)
+                    if formation.everyone.rank() == first and self._forgotten != _NO_STATE:
+                        self._closed = self._forgotten
+                    elif formation.everyone.rank() == first:
                         self._restore()
                     continue
                 ahead = max(holders, key=lambda rank: places[rank][0])
@@ -194,7 +200,7 @@ class ElasticMembership(Membership):
         self._enter(formation, list(range(group.size())))
 
     def _enter(self, formation: Formation, holders: list[int]) -> None:
-        self._formation = formation
+        self._formation, self._forgotten = formation, _NO_STATE
         if len(holders) == formation.everyone.size():
             self.group = formation.everyone
             self.publish()

@@ -1,4 +1,4 @@
-"""Tells the driver what the training thread is doing while it starts no collective."""
+"""Tells the driver what the training thread is doing and how long ago it started a collective."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from elastic_agent.protocol.spec import STACK_SIGNAL
 from elastic_agent.training.group import Group
 
 _PERIOD = 0.5
+_WORKING = 0.05  # Of one processor.
 _JOBS_OWN_WAITS = {"Link.formation", "Link._wait", "Saver._persist", "Saver.save_final", "Group.wait_until_abandoned"}
 _REGROUPING = {"ElasticMembership._regroup", "Generations.enter"}
 _COMPILERS = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch.utils.cpp_extension", "triton.")
@@ -29,31 +30,40 @@ def watch(send: Callable[[m.Message], None]) -> None:
 
 
 def _watch(thread: int, send: Callable[[m.Message], None]) -> None:
-    position, moved_at, busy_at = Group.position, 0.0, 0.0
-    frame: FrameType | None = None
-    changes = deque[bool](maxlen=4)
+    position, moved_at, busy_at, place = Group.position, 0.0, 0.0, 0
+    changes, clock, spent = deque[bool](maxlen=4), time.pthread_getcpuclockid(thread), 0.0
     while True:
         time.sleep(_PERIOD)
-        now = time.monotonic()
-        if position is None or position != Group.position:
-            position, moved_at, busy_at, frame = Group.position, now, now, None
-            changes.clear()
+        now, moved = time.monotonic(), position != Group.position
+        if (position := Group.position) is None:
             continue
-        before, frame = frame, sys._current_frames().get(thread)
-        changes.append(frame is not before)
-        # Code that works is in another call at most looks. Code that polls for what never comes is not.
-        if (doing := _doing(frame)) or sum(changes) > 1:
+        before, (place, doing) = place, (0, None) if moved else _look(thread)
+        changes.append(place != before)
+        if moved or doing == "waiting":
+            moved_at = now
+        # Code that works uses the processor, or is somewhere else at most looks. Code that waits in vain is neither.
+        spent_before, spent = spent, time.clock_gettime(clock)
+        if moved or doing or sum(changes) > 1 or spent - spent_before > _WORKING * _PERIOD:
             busy_at = now
-        moved_at = now if doing == "waiting" else moved_at
         send(m.Stalled(collectives=position[1], seconds=now - moved_at, idle=now - busy_at, excused=doing == "waiting"))
 
 
-def _doing(innermost: FrameType | None) -> Literal["waiting", "long work"] | None:
-    frames = [frame for frame, _ in walk_stack(innermost)] if innermost else []
-    modules = [frame.f_globals.get("__name__") or "" for frame in frames]
-    ours = {
-        f.f_code.co_qualname for f, module in zip(frames, modules, strict=True) if module.startswith("elastic_agent.")
+def _look(thread: int) -> tuple[int, Literal["waiting", "long work"] | None]:
+    """Where the thread is, and what it does. No frame is kept, since that would keep its tensors."""
+    stacks = {
+        ident: [frame for frame, _ in walk_stack(top)]
+        for ident, top in sys._current_frames().items()
+        if ident != threading.get_ident()
     }
+    frames = stacks.get(thread, [])
+    place = hash(tuple((frame.f_code, frame.f_lineno) for frame in frames))
+    ours = {frame.f_code.co_qualname for frame in frames if _module(frame).startswith("elastic_agent.")}
     if ours & (_JOBS_OWN_WAITS | _REGROUPING):
-        return "waiting"
-    return "long work" if "Loop._run_call" in ours or any(name.startswith(_COMPILERS) for name in modules) else None
+        return place, "waiting"
+    # On CUDA the backward pass is compiled on another thread.
+    compiling = any(_module(frame).startswith(_COMPILERS) for stack in stacks.values() for frame in stack)
+    return place, "long work" if compiling or "Loop._run_call" in ours else None
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

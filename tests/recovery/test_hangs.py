@@ -5,7 +5,7 @@ import hashlib
 from elastic_agent.control import hangs
 from tests.jobs.recipe import Recipe
 from tests.rig.scripts import write_script
-from tests.rig.story import answer
+from tests.rig.story import answer, checkpoint
 
 
 def test_the_rank_that_hangs_is_restarted_with_its_stack_and_its_peers_are_not(stage):
@@ -30,8 +30,8 @@ def test_the_default_takes_a_stuck_rank_and_leaves_busy_ones_alone(stage, tmp_pa
             if job.rank == 0 and step.index == 1:
                 ctypes.PyDLL(None).sleep(3)
             if job.rank == 0 and step.index == 2:
-                for _ in range(60):
-                    (lambda: time.sleep(0.05))()
+                until = time.monotonic() + 3
+                while time.monotonic() < until: model(data.tensors[0])
             if job.rank == 0 and step.index == 5:
                 time.sleep(600)
         """,
@@ -39,6 +39,14 @@ def test_the_default_takes_a_stuck_rank_and_leaves_busy_ones_alone(stage, tmp_pa
     assert stage.run(script, nodes="ab", min_workers=2).state == "succeeded"
     (loss,) = stage.log("loss")
     assert "Restarting worker 1 (rank 0, node 127.0.0.1) at step 6" in loss.text
+
+
+def test_replicas_that_differ_at_every_step_are_still_saved(stage):
+    drift = answer("drift", at="after", rank=1, times=float("inf"))
+    ordered = answer("await an order to save", at="before optimizer", step=3, times=float("inf"))
+    stage.train(Recipe(epochs=1), drift, ordered, checkpoint(4)[1], nodes="ab", min_workers=2, checkpoint_every=0.01)
+    assert stage.result.state == "succeeded"
+    assert "at step 4" in stage.said("checkpoint")
 
 
 def test_a_replica_that_drifts_is_repaired_before_a_checkpoint_holds_it(stage):
