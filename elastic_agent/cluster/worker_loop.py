@@ -98,7 +98,7 @@ class WorkerLoop:
             self._sync.orders.put_nowait(order)
         elif isinstance(order, m.Launch):
             self._script, self._spare = self._spare or self._start_process(), None
-            self._script.obey(m.Launch(env=order.env | self._env))
+            self._script.obey(m.Launch(env=order.env | _gloo_interface(self._host.address) | self._env))
         elif self._script:
             self._script.obey(order)
 
@@ -180,6 +180,14 @@ class WorkerLoop:
     def _free_port(self) -> int:
         with socket.create_server((self._host.address, 0)) as server:
             return int(server.getsockname()[1])
+
+
+def _gloo_interface(address: str) -> dict[str, str]:
+    """By itself gloo listens on whatever the host name resolves to, which is often loopback."""
+    for interface, addresses in () if "GLOO_SOCKET_IFNAME" in os.environ else psutil.net_if_addrs().items():
+        if [each.address for each in addresses if each.family == socket.AF_INET][:1] == [address]:
+            return {"GLOO_SOCKET_IFNAME": interface}
+    return {}
 
 
 def _message_of(sighting: Sighting) -> m.Watch:

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import os
 import queue
-import socket
-
-import psutil
 
 from elastic_agent.integrations import hooks
 from elastic_agent.protocol import messages as m
@@ -54,8 +50,3 @@ def _adopt(env: dict[str, str], setup: ScriptSetup) -> None:
             del os.environ[name]
     os.environ.update(env)
     os.chdir(setup.working_dir)
-    # By itself gloo listens on whatever the host name resolves to, which is often loopback.
-    with contextlib.suppress(OSError):
-        for interface, addresses in psutil.net_if_addrs().items():
-            if [each.address for each in addresses if each.family == socket.AF_INET][:1] == [setup.address]:
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
