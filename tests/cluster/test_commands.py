@@ -104,7 +104,8 @@ def test_submit_detach_status_logs_cancel_resume_and_download(ray_stage, tmp_pat
     wait_for(lambda: stage.status().step > status["step"] + 300, "a new relay")
 
     os.kill(status["workers"][0]["actor_pid"], signal.SIGTERM)
-    wait_for(lambda: any(worker.seconds_left for worker in stage.status().workers), "SIGTERM to count as a notice")
+    # In the log and not the status, since the warned workers may leave at once.
+    wait_for(lambda: "says SIGTERM" in stage.cli("logs", stage.name)[1], "SIGTERM to count as a notice")
 
     code, screen = stage.cli("cancel", stage.name)
     cancelled = stage.status_json()
