@@ -63,7 +63,8 @@ class Generations:
         world.move_to(group, local_ranks)
         ledger.load(objects.share_state(ledger.last.state, steps.index(max(steps))))
         ledger.step, self._holding, self._set_up_for = ledger.last.step, True, None
-        link.send(m.Entered(generation=formation.number, step=ledger.step, source=self._source))
+        loaded = self._saver.loaded
+        link.enter(m.Entered(generation=self._number, step=ledger.step, source=self._source, checkpoint=loaded), group)
         self._source, self._entered_at = "kept", ledger.step
         return any(moves)
 

@@ -140,6 +140,8 @@ class Entered(Message):
     generation: int
     step: int
     source: Literal["kept", "peer", "checkpoint", "set-up"]
+    checkpoint: CheckpointId | None = None  # The one that it has loaded, if that is the source.
+    unit: int = 0  # How many units of work have ended since the state was loaded.
 
 
 class Broken(Message):

@@ -35,7 +35,10 @@ class JobSpec(Frozen):
     script: str
     module: bool = False  # `script` is then a module's name.
     args: tuple[str, ...] = ()
+    resume_args: tuple[str, ...] = ()
     sync: str | None = None
+    exclude: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()  # Variables that may start again after a restart.
     storage: str | None = None
     min_workers: int = 1
     max_workers: int | None = None
@@ -45,11 +48,13 @@ class JobSpec(Frozen):
     checkpoint_every: float | None = None
     heartbeat_timeout: float = 3.0
     step_timeout: float | None = None
+    idle_timeout: float | None = 900.0  # None means never.
     storage_timeout: float = 3600.0
     max_failures: int = 2
     on_demand_after: float | None = None
     budget: float | None = None  # In dollars, for all runs together.
     client_torch: str | None = None
+    revision: str = ""  # Differs between two submissions if their code, files, arguments or variables do.
 
 
 class Submission(Frozen):

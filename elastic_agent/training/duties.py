@@ -48,8 +48,11 @@ class Duties:
     def remark(self, text: str) -> None:
         """A warning in the job's log."""
 
+    def before_call(self) -> None:
+        """A function of the user's is about to run. If it must run again, what it wrote to files is undone."""
+
     def store_outputs(self, insist: bool) -> None:
-        """Wait until what is in `job.output_dir` would outlive this node."""
+        """Wait until the files that the script has written would outlive this node."""
 
     @contextlib.contextmanager
     def during_call(self, number: int, before: Memory) -> Iterator[None]:
@@ -91,6 +94,9 @@ class DriverDuties(Duties):
 
     def remark(self, text: str) -> None:
         self._link.send(m.Remark(text=text))
+
+    def before_call(self) -> None:
+        self._link.before_call(self.membership.generation, self.membership.unit, self.membership.group)
 
     def store_outputs(self, insist: bool) -> None:
         self._link.store_outputs(self.membership.group, insist)

@@ -61,6 +61,10 @@ class Link:
             metrics.flush()
         self._connection.send(message)
 
+    def enter(self, entered: m.Entered, group: Group) -> None:
+        """The script holds the job's state, and is about to train with the group."""
+        self.send(entered)
+
     def report_failure(self, error: BaseException) -> None:
         if isinstance(error, ElasticError):
             self.send(m.Refused(reason=str(error)))
@@ -118,6 +122,9 @@ class Link:
     def wait_to_proceed(self, group: Group) -> bool:
         """False if the group broke first."""
         return self._wait(lambda: self._may_proceed, group)
+
+    def before_call(self, generation: int, unit: int, group: Group) -> None:
+        self.store_outputs(group, insist=False)
 
     def store_outputs(self, group: Group, insist: bool) -> None:
         self._stores_asked += 1

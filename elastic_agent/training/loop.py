@@ -141,6 +141,7 @@ class Loop:
         modes = [(part, part.training) for root in self._tracked.of_type(torch.nn.Module) for part in root.modules()]
         while True:
             before = self._tracked.remember()
+            self.duties.before_call()
             membership.publish()
             self._seed(self._tracked.step, "call", number)
             # A stop that has not been voted on is in no rank's state, so a checkpoint now would lose it.

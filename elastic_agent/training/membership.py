@@ -118,6 +118,11 @@ class ElasticMembership(Membership):
     def generation(self) -> int:
         return self._formation.number if self._formation else 0
 
+    @property
+    def unit(self) -> int:
+        """The number of the unit that is under way."""
+        return self._closed
+
     def admit(self, generation: int = 0) -> None:
         self._link.adopt(generation)
         self._regroup(admitting=True)
@@ -209,5 +214,15 @@ class ElasticMembership(Membership):
             # take it up exactly. It gets no share of this step, and the state at the next boundary.
             self.group = formation.part(holders)
             self._show(formation.everyone.size())
-        self._link.send(m.Entered(generation=formation.number, step=self._tracked.step, source=self._source))
+        self._report_entry()
+
+    def _report_entry(self) -> None:
+        entered = m.Entered(
+            generation=self.generation,
+            step=self._tracked.step,
+            source=self._source,
+            checkpoint=self._saver.loaded,
+            unit=self._closed,
+        )
         self._source = "kept"
+        self._link.enter(entered, self.group)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -28,6 +27,7 @@ class Saver:
         self._upload: threading.Thread | None = None
         self._superseded = threading.Event()
         self._served = 0
+        self.loaded: CheckpointId | None = None  # The last one that this process has read.
         self._staging, self._saving_aside = Staging(), threading.Lock()
 
     def staging(self) -> Staging:
@@ -66,7 +66,11 @@ class Saver:
         def warn(text: str) -> None:
             self._link.send(m.Remark(text=text))
 
-        read = functools.partial(restore.read_state, allocate=allocate)
+        def read(storage: Storage, checkpoint: CheckpointId) -> FlatState:
+            state = restore.read_state(storage, checkpoint, allocate)
+            self.loaded = checkpoint
+            return state
+
         return self._persist(lambda: catalog.read_newest(self._storage, read, warn), threading.Event())
 
     def retrying(self, read: Callable[[Storage], T]) -> T:

@@ -60,7 +60,7 @@ class ShardedMembership(ElasticMembership):
         except PeerLost as error:
             self.recover(error)
         self._source = "peer" if self.rank else "checkpoint" if checkpoints else "set-up"  # One rank tells of it.
-        self._link.send(m.Entered(generation=formation.number, step=self._tracked.step, source=self._source))
+        self._report_entry()
 
     def recover(self, error: Exception) -> NoReturn:
         assert self._formation
@@ -101,6 +101,7 @@ class ShardedMembership(ElasticMembership):
         if finders := [rank for rank, (length,) in enumerate(self.group.table([len(damage)])) if length]:
             text = self.group.spread(torch.tensor([*damage], dtype=torch.uint8, device="cpu"), finders[0])
             raise DamagedCheckpoint(bytes(text.tolist()).decode())
+        self._saver.loaded = checkpoint
         return state
 
 
