@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, get_args, get_type_hints
@@ -62,8 +63,12 @@ class ConfigurableCommand(TyperCommand):
         if option.is_flag:
             return [f"--{key}"] if entry.truth() else option.secondary_opts[:1]
         hint = get_type_hints(self.callback)[option.name]
-        if option.multiple:
+        if key == "env":
             values = entry.settings()
+        elif option.multiple:
+            values = entry.texts()
+        elif key == "resume-args":
+            values = [shlex.join(entry.words())]
         elif key == "workers":
             values = [",".join(entry.texts())]
         elif Path in (hint, *get_args(hint)) or (key == "storage" and _is_relative_folder(entry.text())):

@@ -25,12 +25,26 @@ def submit(
     gpus_per_worker: Annotated[int | None, typer.Option(min=0, max=1, help="[default: 1 if there are GPUs]")] = None,
     cpus_per_worker: Annotated[int | None, typer.Option(min=1, help="Also the thread count.")] = None,
     storage: Storage = None,
-    sync: Annotated[str | None, typer.Option(metavar="PATH", help="Where a script that saves for itself does.")] = None,
+    sync: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Also store this outside path. May be repeated.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Neither send nor store. May be repeated.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A variable that may start again. May be repeated.")
+    ] = None,
+    resume_args: Annotated[
+        str | None, typer.Option(metavar="'ARGS'", help="Added on a restart. {latest} is the newest save.")
+    ] = None,
     checkpoint_every: Annotated[str, typer.Option(metavar="TIME|auto", help="Such as 5s, 10m or 1h.")] = "auto",
     heartbeat_timeout: Annotated[str, typer.Option(metavar="TIME", help="Drop a worker silent for this long.")] = "3s",
     step_timeout: Annotated[
         str, typer.Option(metavar="TIME|auto", help="Restart a rank that hangs for this long.")
     ] = "auto",
+    idle_timeout: Annotated[
+        str, typer.Option(metavar="TIME|never", help="End a script that does no work for this long.")
+    ] = "15m",
     storage_timeout: Annotated[str, typer.Option(metavar="TIME", help="Fail if storage fails for this long.")] = "1h",
     max_failures: Annotated[int, typer.Option(min=0, help="Retries after exceptions. Losses are not counted.")] = 2,
     address: Address = None,
@@ -60,9 +74,13 @@ def submit(
         cpus_per_worker=cpus_per_worker,
         storage=storage,
         sync=sync,
+        exclude=exclude,
+        ignore=ignore,
+        resume_args=resume_args,
         checkpoint_every=checkpoint_every,
         heartbeat_timeout=heartbeat_timeout,
         step_timeout=step_timeout,
+        idle_timeout=idle_timeout,
         storage_timeout=storage_timeout,
         max_failures=max_failures,
         on_demand_after=on_demand_after,

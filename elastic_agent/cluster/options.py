@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 import secrets
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,10 +32,14 @@ class Settings(TypedDict, total=False):
     gpus_per_worker: int | None
     cpus_per_worker: int | None
     storage: str | None
-    sync: str | None
+    sync: str | Sequence[str] | None
+    exclude: str | Sequence[str] | None
+    ignore: str | Sequence[str] | None
+    resume_args: str | Sequence[str] | None
     checkpoint_every: str | float
     heartbeat_timeout: str | float
     step_timeout: str | float
+    idle_timeout: str | float
     storage_timeout: str | float
     max_failures: int
     on_demand_after: str | float | None
@@ -51,12 +56,17 @@ def job_spec(
     gpus, cpus, failures = given.get("gpus_per_worker"), given.get("cpus_per_worker"), given.get("max_failures", 2)
     if gpus not in (None, 0, 1) or (cpus is not None and cpus < 1) or failures < 0:
         raise ElasticError("A worker has 0 or 1 GPUs and at least 1 CPU, and --max-failures is at least 0.")
+    synced = tuple(dict.fromkeys(path for path in map(sync, _several(given.get("sync"))) if path != "."))
     spec = JobSpec(
         name=_new_name(title) if name is None else check_name(name),
         script=script,
         module=module,
         args=tuple(args),
-        sync=sync(given.get("sync"), script),
+        resume_args=resume_args(given.get("resume_args")),
+        sync=synced[0] if synced else None,
+        sync_paths=synced,
+        exclude=tuple(map(exclude, _several(given.get("exclude")))),
+        ignore=tuple(name.strip() for names in _several(given.get("ignore")) for name in names.split(",")),
         storage=storage(given.get("storage"), on_this_machine),
         min_workers=fewest,
         max_workers=most,
@@ -65,6 +75,7 @@ def job_spec(
         cpus_per_worker=cpus,
         checkpoint_every=_unless("auto", "--checkpoint-every", given.get("checkpoint_every", "auto")),
         step_timeout=_unless("auto", "--step-timeout", given.get("step_timeout", "auto"), least=1),
+        idle_timeout=_unless("never", "--idle-timeout", given.get("idle_timeout", "15m"), least=1),
         heartbeat_timeout=duration("--heartbeat-timeout", given.get("heartbeat_timeout", 3), least=0.5),
         storage_timeout=duration("--storage-timeout", given.get("storage_timeout", 3600), least=1),
         max_failures=failures,
@@ -72,9 +83,15 @@ def job_spec(
         budget=budget(given.get("budget")),
         client_torch=_torch_version(),
     )
-    if spec.sync and spec.storage and Path(spec.storage).is_relative_to(spec.sync):
-        raise ElasticError(f"--storage {spec.storage} is inside --sync {spec.sync}. Give each a folder of its own.")
+    for path in spec.sync_paths:
+        if spec.storage and Path(spec.storage).is_relative_to(path):
+            raise ElasticError(f"--storage {spec.storage} is inside --sync {path}. Give each a folder of its own.")
     return spec
+
+
+def _several(given: str | Sequence[str] | None) -> list[str]:
+    """Python callers may give one value where the command line repeats an option."""
+    return [os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given or ())]
 
 
 def _unless(word: str, option: str, given: str | float, least: float = 0.001) -> float | None:
@@ -135,20 +152,33 @@ def workers(given: str | int | None, option: str = "--workers") -> tuple[int, in
     return fewest, most, ()
 
 
-def sync(text: str | None, script: str) -> str | None:
-    """The folder is made equal to its stored version at each start, so it must hold nothing else."""
-    if text is None:
-        return None
-    path = Path(os.path.normpath(os.fspath(text).strip()))
-    if "://" in os.fspath(text):
+def sync(text: str) -> str:
+    if "://" in text:
         raise ElasticError(f"--sync takes the path that the script saves to, not {text!r}. See --storage for S3.")
-    holds_code = Path(script).is_relative_to(path) or Path.cwd().is_relative_to(os.path.expanduser(path))
-    if holds_code or ".." in path.parts or path in (Path("~"), Path("/tmp")):
+    path = Path(os.path.normpath(text.strip()))
+    if Path.cwd().is_relative_to(os.path.expanduser(path)) or ".." in path.parts or path in (Path("~"), Path("/tmp")):
         raise ElasticError(
-            f"--sync {text!r} holds more than the script's saves. Give a folder or file of their own, inside the "
-            "working folder or by its absolute path, such as --sync checkpoints."
+            f"--sync {text!r} holds more than the script's saves. The working folder is stored without it. "
+            "For saves outside that, give the absolute path of a folder or file of their own, such as /scratch/run."
         )
     return str(path)
+
+
+def exclude(text: str) -> str:
+    pattern = re.sub(r"^(!?)\./+", r"\1/", text.strip())  # A shell completes ./data, which git would never match.
+    if not pattern.strip("!/.") or ".." in pattern.split("/"):
+        raise ElasticError(f"--exclude takes a pattern as in .gitignore, such as data/ or '*.tmp', not {text!r}.")
+    return pattern
+
+
+def resume_args(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    try:
+        words = shlex.split(given.replace("\xa0", " ")) if isinstance(given, str) else [str(w) for w in given or ()]
+    except ValueError as error:
+        raise ElasticError(f"--resume-args cannot be split into words ({error}). Check its quotes.") from None
+    if mistyped := re.search(r"\{(?!latest\})\s*(latest|last|newest)\w*\s*\}", " ".join(words), re.IGNORECASE):
+        raise ElasticError(f"--resume-args has {mistyped[0]}. Write {{latest}} for the path of the newest save.")
+    return tuple(words)
 
 
 def storage(text: str | None, on_this_machine: bool) -> str | None:

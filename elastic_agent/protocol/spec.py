@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+from typing import Any
+
+from pydantic import model_validator
 
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.frozen import Frozen, Stored
@@ -37,6 +40,7 @@ class JobSpec(Frozen):
     args: tuple[str, ...] = ()
     resume_args: tuple[str, ...] = ()
     sync: str | None = None
+    sync_paths: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()  # Variables that may start again after a restart.
     storage: str | None = None
@@ -55,6 +59,14 @@ class JobSpec(Frozen):
     budget: float | None = None  # In dollars, for all runs together.
     client_torch: str | None = None
     revision: str = ""  # Differs between two submissions if their code, files, arguments or variables do.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_single_sync(cls, fields: Any) -> Any:
+        """Earlier releases stored one path, as `sync`."""
+        if isinstance(fields, dict) and fields.get("sync") and "sync_paths" not in fields:
+            return fields | {"sync_paths": (fields["sync"],)}
+        return fields
 
 
 class Submission(Frozen):

@@ -43,7 +43,10 @@ def cli(tmp_path, monkeypatch, capsys):
         ("submit job.py --workers 1-3", "takes N, MIN:MAX or a list"),
         ("submit job.py --workers 2,,4", "takes N, MIN:MAX or a list"),
         ("submit job.py --workers 0,2", "at least 1 worker"),
-        ("submit job.py --sync .", "holds more than the script's saves"),
+        ("submit job.py --exclude ../up", "takes a pattern as in .gitignore"),
+        ("submit job.py --resume-args 'open", "cannot be split into words"),
+        ("submit job.py --resume-args --from={last}", "Write {latest}"),
+        ("submit job.py --idle-timeout 20", "with its unit"),
         ("submit job.py --sync ../up", "holds more than the script's saves"),
         ("submit job.py --sync /", "holds more than the script's saves"),
         ("submit job.py --sync s3://bucket", "the path that the script saves to"),
@@ -168,7 +171,7 @@ def test_options_as_typed():
     assert [options.duration("", text) for text in (" 5S ", "1.5 min", "1h30m", "250ms")] == [5, 90, 5400, 0.25]
     assert options.workers(" 2 : 8 ") == (2, 8, ())
     assert options.workers("8, 2,4,2,") == (2, 8, (2, 4, 8))
-    assert options.sync(" ./runs//one/ ", "job.py") == "runs/one"
+    assert options.sync(" ./runs//one/ ") == "runs/one"
     assert options.storage(" S3://bucket//a b/ ", on_this_machine=False) == "s3://bucket/a b"
     assert options.address("head:8265/") == options.address("HTTP://head:8265") == "http://head:8265"
     assert options.environment(["A=b=c", "EMPTY="]) == {"A": "b=c", "EMPTY": ""}

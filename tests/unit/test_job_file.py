@@ -84,6 +84,16 @@ def test_flags_override_it(sent, tmp_path):
     assert sent(CLEAN.replace("local: yes", "cluster: gone.yaml\ndetach: true"), "--local") == sent(CLEAN)
 
 
+def test_options_that_repeat_or_hold_arguments(sent):
+    lines = "sync: [/a, ., b/]\nexclude: ./data\nignore: [x, y]\nresume-args: --from {latest}\nidle-timeout: never"
+    typed = ["--sync", "/a", "--sync", "b", "--exclude", "/data", "--ignore", "x", "--ignore", "y"]
+    spec = sent(CLEAN, *typed, "--resume-args", "--from {latest}", "--idle-timeout", "never").submission.spec
+    assert (spec.sync_paths, spec.exclude, spec.ignore) == (("/a", "b"), ("/data",), ("x", "y"))
+    assert (spec.resume_args, spec.idle_timeout) == (("--from", "{latest}"), None)
+    assert sent(CLEAN + lines).submission.spec == spec
+    assert sent(CLEAN, "--resume-args=--resume").submission.spec.resume_args == ("--resume",)
+
+
 def test_a_module_and_a_list_of_world_sizes(sent, tmp_path):
     parcel = sent("script: src.train\nmodule: true\nworkers: [2, 4]\nlocal: true")
     spec = parcel.submission.spec
