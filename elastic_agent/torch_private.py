@@ -103,6 +103,23 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+# Entries of a scheduler's state: the rates that it last set, and all that it keeps only for itself as it steps.
+LAST_RATES = "_last_lr"
+SCHEDULER_PROGRESS = (LAST_RATES, "_step_count", "_is_initial", "_get_lr_called_within_step")
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Those of a SequentialLR or a ChainedScheduler."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+def scheduler_position(state: dict[str, Any]) -> int:
+    """How often a scheduler has stepped, from its state dict. A ChainedScheduler leaves that to its parts."""
+    if "last_epoch" not in state and state.get("_schedulers"):
+        return scheduler_position(state["_schedulers"][0])
+    return int(state.get("last_epoch", 0))
+
+
 def dcp_storage_info(file: str, offset: int, length: int) -> Any:
     from torch.distributed.checkpoint.filesystem import _StorageInfo  # Takes a second to import.
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import math
 import zlib
 from collections import Counter
 from collections.abc import Iterable
@@ -9,11 +11,14 @@ from collections.abc import Iterable
 import torch
 
 COMPARE_EVERY = 100
+_READ_WHOLE = 4096
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def fingerprint(parameters: Iterable[torch.Tensor], optimizers: Iterable[torch.optim.Optimizer]) -> int:
-    """Never 0. Integer sums wrap around and need no copy, and are the same in any order and on any device."""
+def fingerprint(
+    parameters: Iterable[torch.Tensor], optimizers: Iterable[torch.optim.Optimizer], finite: bool = True
+) -> int:
+    """A checksum that is the same on any device. It is never 0, and is negative if the replica is not `finite`."""
     values: list[object] = [*parameters]
     for optimizer in optimizers:
         for group in optimizer.param_groups:
@@ -21,17 +26,24 @@ def fingerprint(parameters: Iterable[torch.Tensor], optimizers: Iterable[torch.o
             for parameter in group["params"]:
                 state = optimizer.state.get(parameter, {})
                 values += [state[name] for name in sorted(state)]
-    sums = [_sum_bits(value) for value in values if isinstance(value, torch.Tensor) and _is_plain(value)]
-    numbers = [float(value) for value in values if isinstance(value, int | float)]
-    return zlib.crc32(repr(([int(each) for each in sums], numbers)).encode()) % 2**30 + 1
+    checksum = zlib.crc32(repr([float(value) for value in values if isinstance(value, int | float)]).encode())
+    # All sums are started before the first is read, so that a GPU is kept busy.
+    for sums in [_sums(value) for value in values if isinstance(value, torch.Tensor) and is_plain(value)]:
+        on_host = sums.cpu().contiguous()
+        checksum = zlib.crc32(ctypes.string_at(on_host.data_ptr(), on_host.nbytes), checksum)
+    return (checksum % 2**30 + 1) * (1 if finite else -1)
 
 
-def odd_ones_out(fingerprints: list[int]) -> list[int]:
-    """The ranks that differ from the most common value, or in a tie from the lowest rank's. 0 means not taken."""
+def odd_ones_out(fingerprints: list[int], by_majority: bool = True) -> list[int]:
+    """The ranks that differ from the right replica. 0 means that a fingerprint was not taken.
+
+    A finite replica always beats one that is not. Then the most common one wins, and in a tie the lowest rank's.
+    """
     if not all(fingerprints):
         return []
-    common = Counter(fingerprints).most_common(1)[0][0]
-    return [rank for rank, value in enumerate(fingerprints) if value != common]
+    candidates = [value for value in fingerprints if value > 0] or fingerprints
+    right = Counter(candidates).most_common(1)[0][0] if by_majority else candidates[0]
+    return [rank for rank, value in enumerate(fingerprints) if value != right]
 
 
 def repair_report(step: int, odd: int, world_size: int) -> str:
@@ -43,14 +55,23 @@ def repair_report(step: int, odd: int, world_size: int) -> str:
     )
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
     """Lazy, sparse, sharded and quantized tensors cannot be read as bits."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized:
         return False
     return tensor.layout == torch.strided and type(tensor.detach()) is torch.Tensor
 
 
-def _sum_bits(tensor: torch.Tensor) -> torch.Tensor:
+def _sums(tensor: torch.Tensor) -> torch.Tensor:
+    """Lays the bits out as a square, and sums its rows and its columns: a value that moves changes one of them.
+
+    Integer sums wrap around, need no copy, and do not depend on the order of the additions.
+    """
     real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
     kind = _INTEGERS[real.element_size()]
-    return real.view(kind).sum(dtype=kind)
+    bits = real.view(kind).reshape(-1)
+    if len(bits) <= _READ_WHOLE:
+        return bits
+    side = math.isqrt(len(bits))
+    square = bits[: side * side].view(side, side)
+    return torch.cat([square.sum(0, dtype=kind), square.sum(1, dtype=kind), bits[side * side :]])
