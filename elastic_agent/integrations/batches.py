@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, cast
 
-from elastic_agent.protocol.batches import BatchPlan, share
+import numpy
+import torch
+from torch.utils.data import DataLoader
+
+from elastic_agent.protocol.batches import BatchPlan, DataDigest, share
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.training.indexed import IndexedFeed
 from elastic_agent.training.order import epoch_order
 
 
@@ -52,3 +61,37 @@ class RankBatches:
         micro_batches = self.plan.micro_batches(step)
         mine = share(len(micro_batches), self._rank, self._world_size)
         return micro_batches[mine[slot]] if slot < len(mine) else range(0)
+
+
+def data_digest(loader: Any) -> str | None:
+    """Summarises a few samples of a loader's map-style dataset, or gives None if they cannot be compared."""
+
+    def summarise(_: object) -> str | None:
+        plan = BatchPlan(samples=len(loader.dataset), global_batch=1, micro_batch=1, shuffle=False, seed=0)
+        # The dataset or its collator may not take an index or a lone sample.
+        with contextlib.suppress(Exception):
+            digest = IndexedFeed(loader.dataset, plan, 0, loader.collate_fn).digest()
+            return digest and digest.to_json().decode()
+        return None
+
+    # A dataset that opens its files on first use must not do so here, before the loader forks its own processes.
+    forks = loader.num_workers > 0
+    options: dict[str, Any] = {"num_workers": 1, "multiprocessing_context": "fork"} if forks else {}
+    once: Any = [0]
+    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+    try:
+        [digest] = DataLoader(once, collate_fn=summarise, **options)
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+    return cast("str | None", digest)
+
+
+def refuse_other_data(saved: str | None, now: str | None) -> None:
+    """Both come from `data_digest`."""
+    if saved and now and not DataDigest.from_json(saved).matches(DataDigest.from_json(now)):
+        raise ElasticError(
+            "The training data differs from what the job was saved with, although it is as long. "
+            "Restore the data, or train on the new data under a new --name."
+        )

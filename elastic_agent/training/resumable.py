@@ -6,12 +6,15 @@ Methods marked collective must be called by every rank, in the same order.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import shutil
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,7 +24,11 @@ from elastic_agent.protocol.errors import SEPARATE_COPIES, UsageError
 from elastic_agent.protocol.spec import ScriptSetup
 from elastic_agent.training import metrics
 from elastic_agent.training.connection import Connection
-from elastic_agent.training.fingerprint import fingerprint, odd_ones_out
+from elastic_agent.training.fingerprint import COMPARE_EVERY
+from elastic_agent.training.finite import not_finite
+from elastic_agent.training.health import Health, gathered
+
+_STEP_FILE = "step"
 
 _current: Resumable | None = None
 
@@ -39,13 +46,14 @@ def make_current(resumable: Resumable | None) -> None:
 class Resumable:
     def __init__(self, setup: ScriptSetup, connection: Connection) -> None:
         self.gpu, self.job_name = setup.gpu, setup.run.spec.name
+        self.spec, self.working_dir = setup.run.spec, Path(setup.working_dir)
         self._saves, self._connection = Path(setup.saves_dir), connection
         # Called when the script has ended well. One that raises fails the job.
         self.last_checks: list[Callable[[], None]] = []
         self.storing = False  # It is in a save, or waits for the driver. That is no hang.
         self._group: dist.ProcessGroup | None = None
         self._asked = self._agreed = self._served = self._answers = 0
-        self._differing: list[int] = []
+        self._health, self._steps = Health({}), 0
 
     def obey(self, order: m.Message) -> None:
         if isinstance(order, m.Save):
@@ -57,17 +65,40 @@ class Resumable:
         """A warning in the job's log."""
         self._connection.send(m.Remark(text=text))
 
+    def replaying(self, done: int, total: int) -> None:
+        """Reports that data is being read again to reach the saved place, so that it does not count as a hang."""
+        self._connection.send(m.Replaying(done=done, total=total))
+
+    def only_at(self, sizes: Iterable[int], reason: str) -> None:
+        """Has the job run only at these world sizes. At any other, it waits here until the driver restarts it."""
+        allowed = tuple(sizes)
+        self._connection.send(m.WorldSizes(sizes=allowed, reason=reason))
+        if int(os.environ["WORLD_SIZE"]) not in allowed:
+            self.storing = True
+            threading.Event().wait()
+
     def keep(self, *folders: str | os.PathLike[str]) -> None:
         """Collective, but needs no process group. Brings back what earlier generations wrote in the folders.
 
         What is written there from now on goes along with each save, and with the job's end. Files that were there
         before are neither stored nor removed.
         """
-        here = Path.cwd()
+        here = self.working_dir
         paths = [Path(os.path.abspath(folder)) for folder in folders]
         # The job's own folder has another path on each node.
         names = [str(path.relative_to(here) if path.is_relative_to(here) else path) for path in paths]
         self._ask(m.Keep(folders=tuple(names)))
+
+    def watch(self, objects: Mapping[str, object], replicated: bool = True) -> None:
+        """Call it before a save is loaded. The modules and optimizers among `objects` must then stay finite.
+
+        If they are `replicated`, what the optimizers train must also stay equal on all ranks.
+        """
+        self._health, self._steps = Health(objects, replicated), 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Collective, while attached. Each rank's value."""
+        return gathered(value, self._group)
 
     def attach(self) -> None:
         """Collective. From now on the script calls `due` after each step, so a notice needs no SIGTERM."""
@@ -82,58 +113,63 @@ class Resumable:
         self._group = None
         self._connection.send(m.Attached(attached=False))
 
-    def due(self) -> bool:
-        """Collective. Whether to `save` now."""
-        self._agreed = self._highest(self._asked)
+    def due(self, step: int | None = None, loss: torch.Tensor | float | None = None) -> bool:
+        """Collective. Whether to `save` now.
+
+        After a step, give its number and this rank's loss. The model is then checked if any rank's loss is not finite,
+        and otherwise after the second step and every hundredth.
+        """
+        flags = torch.tensor([self._asked, loss is not None and not math.isfinite(loss)], device="cpu")
+        if self._group:
+            dist.all_reduce(flags, dist.ReduceOp.MAX, self._group)
+        self._agreed, alarmed = flags.tolist()
+        if step is not None:
+            self._steps += 1
+            if alarmed or self._health.suspect or self._steps % COMPARE_EVERY == 2:
+                self.check(step)
         return self._agreed > self._served
+
+    def check(self, step: int) -> None:
+        """Collective. Repairs the watched replicas if they differ, and fails the job if no sound one is left."""
+        problem, repair = self._health.check(step, self._group)
+        if problem:
+            steps = [int(file.read_text()) for file in self._saves.glob(f"*/*/{_STEP_FILE}")]
+            last = max(steps, default="the one it resumed from" if self.saves() else None)
+            raise not_finite(problem, step, self.gather(last)[0])
+        if repair and os.environ["RANK"] == "0":
+            self.remark(repair)
+
+    def saves(self) -> list[Path]:
+        """The last save of each name."""
+        return [last for name in sorted(self._saves.glob("*")) if (last := self.newest(name.name))]
 
     def newest(self, name: str) -> Path | None:
         """The last complete save of this name, with the files of all its ranks."""
         return max((self._saves / name).glob("*"), default=None)
 
     @contextlib.contextmanager
-    def save(self, name: str, step: int, optimizers: Iterable[torch.optim.Optimizer]) -> Iterator[Path]:
+    def save(self, name: str, step: int, optimizers: object = None) -> Iterator[Path]:
         """Collective, while attached. Gives an empty folder, which counts once all ranks have left the block.
 
-        If the job is to restart, the block is never left. What the optimizers train is compared between the ranks.
+        If the job is to restart, the block is never left. A model that fails `check` is never saved.
         """
         last = self.newest(name)
         folder = self._saves / name / f"{int(last.name) + 1 if last else 1:09d}"
         self.due()  # Also a barrier, so that nobody still looks at the last save.
-        self._compare(optimizers, step)
+        self.check(step)
         folder.mkdir(parents=True, exist_ok=True)
         began, self.storing = time.monotonic(), True
         try:
             yield folder
         finally:
             self.storing = False
+        if os.environ["RANK"] == "0":
+            (folder / _STEP_FILE).write_text(str(step))
         if last and os.environ["LOCAL_RANK"] == "0":
             shutil.rmtree(last, ignore_errors=True)
         metrics.flush()
         self._served = self._agreed
         self._ask(m.Saved(step=step, request=self._agreed, seconds=time.monotonic() - began))
-
-    def _compare(self, optimizers: Iterable[torch.optim.Optimizer], step: int) -> None:
-        """It only reports. Scripts such as those with local SGD mean their replicas to differ."""
-        if not self._group:
-            return
-        held = [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
-        values = torch.zeros(self._group.size(), dtype=torch.int64, device="cpu")
-        values[self._group.rank()] = fingerprint([each for each in held if each.requires_grad], ())
-        dist.all_reduce(values, group=self._group)
-        before, self._differing = self._differing, odd_ones_out(values.tolist())
-        if self._differing not in ([], before) and self._group.rank() == 0:
-            self.remark(
-                f"At step {step} the trained parameters of rank {', '.join(map(str, self._differing))} differ from the "
-                "other ranks'. Rank 0's are saved, and all go on from those after a restart. Either the script "
-                "trains some outside DDP or changes them on some ranks only, or hardware differs or is faulty."
-            )
-
-    def _highest(self, value: int) -> int:
-        values = torch.tensor([value], device="cpu")
-        if self._group:
-            dist.all_reduce(values, dist.ReduceOp.MAX, self._group)
-        return int(values)
 
     def _ask(self, question: m.Message) -> None:
         with self._connection.changed:

@@ -1,0 +1,29 @@
+"""The least that an adapter does, around a model that its argument spoils."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+
+from elastic_agent.training import resumable
+from tests.jobs import points
+
+dist.init_process_group("gloo")
+job, rank, fault = resumable.current(), dist.get_rank(), sys.argv[1]
+torch.manual_seed(0)
+model = torch.nn.Linear(2, 1)
+model.register_buffer("mask", torch.tensor([-torch.inf]))
+job.watch({"model": model, "optimizer": torch.optim.SGD(model.parameters())})
+job.attach()
+for step in range(1, 7):
+    model.weight.data += 1
+    if step == 4 and (fault == "all NaN" or (fault, rank) == ("one NaN", 0)):
+        model.weight.data[0, 0] = torch.nan
+    if rank == 0 and fault in ("apart", "rounding"):
+        model.weight.data *= 1.1 if fault == "apart" else 1 + 2e-7
+    # An infinite loss alone, as in a step that a GradScaler skips, stops nothing.
+    job.due(step, torch.inf if step == 1 else model.weight.detach().sum())
+    if step in (3, 6):
+        with job.save("loop", step) as folder:
+            (folder / str(rank)).touch()
+points.trace(final=model.weight.tolist())
