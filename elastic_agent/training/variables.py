@@ -1,0 +1,197 @@
+"""Finds the values that a script holds: in its globals, its running functions, and the containers and objects in them.
+
+It only reads. `verify` uses it too.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import gc
+import inspect
+import operator
+import os
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+SEQUENCES = (list, tuple, deque)
+# Anything larger is taken for data.
+_MOST_ITEMS, _MOST_VALUES = 2000, 50_000
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+_PACKAGE = f"{os.path.dirname(os.path.dirname(__file__))}/"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value was found. `name` is how the script would spell it, and begins with the variable `root`."""
+
+    name: str
+    root: str
+    key: str  # Like the name, but it changes when a list on the way changes its length.
+    in_module: bool
+    get: Callable[[], Any]  # What the script holds there now. It raises if the place is gone.
+
+
+class Script:
+    """The script's own code is that which was loaded from one of `folders`."""
+
+    def __init__(self, *folders: str | os.PathLike[str]) -> None:
+        self._folders = tuple(f"{os.fspath(folder).rstrip('/')}/" for folder in folders)
+
+    @classmethod
+    def running(cls) -> Script:
+        main = getattr(sys.modules["__main__"], "__file__", None)
+        return cls(os.getcwd(), *([os.path.dirname(os.path.abspath(main))] if main else []))
+
+    def walk(self, closed: Callable[[Any], bool] = lambda value: False) -> Iterator[tuple[Place, Any]]:
+        """Breadth first, so that each object gets its shortest name. It does not look into what is `closed`."""
+        seen: dict[int, object] = {}
+        waiting = deque((Place(name, name, name, False, get), value) for name, (value, get) in self._roots().items())
+        for _ in range(_MOST_VALUES):
+            if not waiting:
+                break
+            place, value = waiting.popleft()
+            if id(value) in seen:
+                continue
+            # Any object may be here, half built or dead. One that cannot be read is passed over.
+            try:
+                if not isinstance(value, int | float | str | torch.Tensor | None):
+                    seen[id(value)] = value
+                    if len(waiting) < _MOST_VALUES and not closed(value):
+                        waiting += self._below(place, value)
+            except Exception:
+                continue
+            yield place, value
+
+    def _below(self, place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
+        # A list that has lost its beginning holds other items in the same places.
+        key = place.key + (f"#{len(value)}" if isinstance(value, SEQUENCES) else "")
+        for at, pick in self._parts(value):
+            with contextlib.suppress(AttributeError, ValueError):  # A slot or a closure's cell may be empty.
+                get = functools.partial(_picked, pick, place.get)
+                yield Place(place.name + at, place.root, key + at, isinstance(value, torch.nn.Module), get), pick(value)
+
+    def _roots(self) -> dict[str, tuple[Any, Callable[[], Any]]]:
+        roots: dict[str, tuple[Any, Callable[[], Any]]] = {}
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if self._is_own_file(frame.f_code.co_filename):
+                for name, value in _variables_of(frame).items():
+                    taken = name in roots and roots[name][0] is not value
+                    get = functools.partial(_picked, operator.itemgetter(name), functools.partial(_variables_of, frame))
+                    roots.setdefault(f"{name} in {frame.f_code.co_name}" if taken else name, (value, get))
+        for title, module in list(sys.modules.items()):
+            if title != "__main__" and self._is_own(module):
+                for name, value in vars(module).items():
+                    roots[f"{title}.{name}"] = value, functools.partial(getattr, module, name)
+        return {name: root for name, root in roots.items() if not name.endswith("__")}
+
+    def _is_own_file(self, file: str) -> bool:
+        # A virtual environment may lie in the script's folder.
+        inside = (file.removeprefix(folder) for folder in self._folders if file.startswith(folder))
+        return any("-packages/" not in path for path in inside) and not file.startswith(_PACKAGE)
+
+    def _is_own(self, module: object) -> bool:
+        return self._is_own_file(str(getattr(module, "__dict__", {}).get("__file__")))
+
+    def _parts(self, value: Any) -> Iterator[tuple[str, Callable[[Any], Any]]]:
+        names: Iterable[str] = ()
+        if isinstance(value, dict) and len(value) <= _MOST_ITEMS:
+            yield from ((f"[{key!r}]", operator.itemgetter(key)) for key in value if isinstance(key, str | int))
+        elif isinstance(value, SEQUENCES) and len(value) <= _MOST_ITEMS:
+            yield from ((f"[{index}]", operator.itemgetter(index)) for index in range(len(value)))
+        elif isinstance(value, torch.nn.Module):
+            own = (*value.named_children(), *value.named_parameters(recurse=False), *value.named_buffers(recurse=False))
+            names = [*dict(own), *(name for name in vars(value) if name not in _MODULE_INTERNALS)]
+        elif isinstance(value, types.FunctionType):
+            if self._is_own_file(value.__code__.co_filename):
+                for at, name in enumerate(value.__code__.co_freevars):
+                    yield f".{name}", functools.partial(_in_closure, at)
+                names = list(vars(value))
+        elif isinstance(value, types.SimpleNamespace | argparse.Namespace) or self._has_own_class(value):
+            names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+        yield from ((f".{name}", operator.attrgetter(name)) for name in names if not name.endswith("__"))
+
+    def _has_own_class(self, value: object) -> bool:
+        return self._is_own(sys.modules.get((value if isinstance(value, type) else type(value)).__module__))
+
+
+def held_by(holders: Iterable[object]) -> set[int]:
+    """The ids of all that these objects refer to. A scheduler does not count as holding its optimizer."""
+    waiting = deque(holders)
+    seen = {id(each): each for each in waiting}
+    while waiting and len(seen) < 4 * _MOST_VALUES:
+        holder = waiting.popleft()
+        if isinstance(holder, torch.optim.lr_scheduler.LRScheduler):
+            parts = [part for name, part in vars(holder).items() if name != "optimizer"]
+        else:
+            parts = gc.get_referents(holder)
+        for part in parts:
+            # Code leads to the script's globals, and so to everything.
+            if id(part) not in seen and not issubclass(type(part), type | types.FunctionType | types.ModuleType):
+                seen[id(part)] = part
+                waiting.append(part)
+    return set(seen)
+
+
+def is_ignored(name: str, ignore: Iterable[str]) -> bool:
+    """`--ignore NAME` covers the parts of NAME too."""
+    return any(name == each or name.startswith((f"{each}.", f"{each}[", f"{each} in ")) for each in ignore)
+
+
+def generator_state(value: Any) -> Any:
+    """As plain values, or None if it is no random generator with a state of its own."""
+    if isinstance(value, random.Random):
+        return None if isinstance(value, random.SystemRandom) else value.getstate()
+    if isinstance(value, torch.Generator):
+        return bytes(value.get_state().tolist())
+    if numpy := sys.modules.get("numpy.random"):
+        if isinstance(value, numpy.RandomState):
+            return _listed(value.get_state(legacy=False))
+        if isinstance(value, numpy.Generator):
+            return _listed(value.bit_generator.state)
+    return None
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def _listed(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _listed(value) for key, value in state.items()}
+    return state.tolist() if hasattr(state, "tolist") else state
+
+
+def _variables_of(frame: types.FrameType) -> dict[str, Any]:
+    variables = dict(cached := frame.f_locals)
+    # Before Python 3.13 the frame keeps that dictionary, a copy which would keep this step's activations alive.
+    if isinstance(cached, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        arguments = frame.f_code.co_varnames[: frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount]
+        for name, value in variables.items():
+            if name not in arguments and not issubclass(type(value), int | float | str) and sys.gettrace() is None:
+                del cached[name]
+    return variables
+
+
+def _picked(pick: Callable[[Any], Any], holder: Callable[[], Any]) -> Any:
+    return pick(holder())
+
+
+def _in_closure(at: int, function: Any) -> Any:
+    return function.__closure__[at].cell_contents
