@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import sysconfig
@@ -17,7 +18,8 @@ import ray
 from autoscaler import ray_private
 from elastic_agent.api.connecting import connect
 from elastic_agent.api.handle import Handle
-from elastic_agent.cluster import bundle, drivers, given_paths, options, payload
+from elastic_agent.cluster import bundle, drivers, given_paths, options, payload, revision, selection
+from elastic_agent.cluster.environment import default_storage
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import Submission
 
@@ -56,6 +58,7 @@ def pack(
     working_dir: str | os.PathLike[str] | None = None,
     requirements: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
+    without: str | Sequence[str] = (),
     **settings: Unpack[options.Settings],
 ) -> Packed:
     given = None if working_dir is None else Path(working_dir)
@@ -71,12 +74,23 @@ def pack(
         spec = options.job_spec(str(script.relative_to(folder)), False, map(str, args), script.stem, settings, True)
     variables = options.environment([f"{name}={value}" for name, value in (env or {}).items()])
     with tempfile.TemporaryDirectory() as scratch:
-        files = bundle.list_files(folder, script) if folder else []
-        archive = bundle.pack(folder or Path(scratch), files, Path(scratch)).read_bytes()
+        chosen = selection.select(
+            folder or Path(scratch),
+            script,
+            exclude=spec.exclude,
+            without=options.without(without),
+            storage=spec.storage or default_storage(),
+            env=variables,
+        )
+        archive = bundle.pack(chosen, Path(scratch)).read_bytes()
+    level = logging.WARNING if chosen.inventory.left_out else logging.INFO
+    logging.getLogger("elastic_agent").log(level, chosen.summary())
     spec, actor_env = connect(spec)
     objects = {"call": payload.put((target, tuple(args), dict(kwargs or {})))} if callable(target) else {}
+    call = revision.Fingerprints().of_parts("call", (ray.get(part) for part in objects["call"])) if objects else ""
+    submission = Submission(spec=spec, env=variables, requirements=tuple(requirements))
     runtime_env = {"env_vars": actor_env} | ({"pip": list(requirements)} if requirements else {})
-    return Packed(Submission(spec=spec, env=variables, requirements=tuple(requirements)), archive, objects, runtime_env)
+    return Packed(revision.revised(submission, chosen.inventory, call), archive, objects, runtime_env)
 
 
 def _home_of(function: Callable[..., object]) -> Path | None:

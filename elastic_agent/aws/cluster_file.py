@@ -26,7 +26,7 @@ def load(file: Path) -> dict[str, Any]:
     config = _parse(file)
     if left := _placeholders(config):
         raise ElasticError(f"{file} still has placeholders ({', '.join(left)}). `elastic-train init` fills them in.")
-    if (provider := _at(config, "provider.type")) not in (None, "aws"):
+    if (provider := _at(config, "provider.type")) is not None and str(provider).strip().lower() != "aws":
         raise ElasticError(f"{file} is for the provider {provider!r}, not AWS. Give that cluster's --address instead.")
     for key in _NEEDED + _OPTIONAL:
         if (value := _at(config, key)) is None and key in _NEEDED:
@@ -52,6 +52,7 @@ def _parse(file: Path) -> dict[str, Any]:
 
     text = read(file)
     try:
+        yaml_text.check_size(text)
         config = yaml.load(text, yaml_text.Loader)
     except (yaml.YAMLError, ValueError) as error:  # The latter for what looks like a date and is none.
         raise ElasticError(f"The cluster file {file} {yaml_text.explain(error, text)}. {_REPAIR}") from None

@@ -94,6 +94,7 @@ def _compose(file: Path) -> yaml.MappingNode:
     if len(data) > MOST_BYTES:
         raise ElasticError(f"{file} is over {MOST_BYTES // 2**20} MB, too large for a job file. Check its path.")
     try:
+        yaml_text.check_size(data)
         documents = [node for node in yaml.compose_all(data, yaml_text.Loader) if not node.tag.endswith(":null")]
     except yaml.reader.ReaderError:
         raise ElasticError(f"The job file {file} is not UTF-8 text. Save it as UTF-8.") from None

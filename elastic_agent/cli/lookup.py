@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cli import phrases
+from elastic_agent.cli import phrases, placing
 from elastic_agent.cli.destination import Remote
 from elastic_agent.cli.display import LogPrinter, complain
 from elastic_agent.cli.merging import merged
@@ -104,7 +103,7 @@ class FoundJob:
         deletion.delete_job(self.stored(), self.status.name)
         embedded.forget(self.status.name, self.storage or "")
 
-    def download(self, target: Path, checkpoint: bool) -> list[str]:
+    def download(self, target: Path, checkpoint: bool, force: bool = False) -> list[str]:
         """Through a scratch folder, so that a failure leaves the target as it was."""
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
@@ -113,11 +112,7 @@ class FoundJob:
                 from elastic_agent.checkpoint.dcp_index import write_index  # Imports torch, which is slow.
 
                 write_index(Manifest.from_json((folder / catalog.MANIFEST).read_bytes()), folder)
-            files = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-            for file in files:
-                (target / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(folder / file, target / file)
-        return [str(target / file) for file in files]
+            return list(map(str, placing.place(folder, target, force)))
 
     def _fetch(self, folder: Path, checkpoint: bool) -> None:
         location = self.location()

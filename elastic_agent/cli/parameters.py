@@ -28,7 +28,10 @@ def _names_here(incomplete: str) -> list[str]:
 
 Script = Annotated[Path, typer.Argument(metavar="SCRIPT", help="The training script.")]
 Module = Annotated[bool, typer.Option("--module", "-m", help="SCRIPT is a module, as for `python -m`.")]
-Env = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")]
+Env = Annotated[
+    list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="NAME alone takes the shell's value. May be repeated.")
+]
+Without = Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Run without these files. May be repeated.")]
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.", autocompletion=_names_here)]
 Address = Annotated[str | None, typer.Option(metavar="URL", help="A Ray cluster's dashboard. [default: $RAY_ADDRESS]")]
 Cluster = Annotated[Path | None, typer.Option(metavar="FILE", help="What `ray up` was given. [default: cluster.yaml]")]

@@ -17,16 +17,17 @@ def download(
     name: Name,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder. [default: ./NAME]")] = None,
     checkpoint: Annotated[bool, typer.Option("--checkpoint", help="The newest checkpoint instead.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite local files that differ.")] = False,
     address: Address = None,
     cluster: Cluster = None,
     local: Local = False,
     storage: Storage = None,
 ) -> None:
-    """Fetch what a job wrote to job.output_dir or under --sync."""
+    """Fetch the files that a job wrote."""
     target = Path(os.path.expanduser(output or check_name(name)))
     given_paths.writable_folder("--output", target)
     with find_job(name, address, cluster, local, storage) as job:
-        say("\n".join(job.download(target, checkpoint)))
+        say("\n".join(job.download(target, checkpoint, force)))
 
 
 def export(

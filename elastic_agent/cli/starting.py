@@ -8,7 +8,7 @@ import typer
 
 from elastic_agent.cli import destination
 from elastic_agent.cli.display import complain
-from elastic_agent.cli.parameters import Address, Cluster, Env, Local, Module, Name, Script, Storage
+from elastic_agent.cli.parameters import Address, Cluster, Env, Local, Module, Name, Script, Storage, Without
 from elastic_agent.cluster import given_paths, options
 from elastic_agent.cluster.environment import default_storage
 from elastic_agent.protocol.errors import ElasticError
@@ -31,6 +31,7 @@ def submit(
     exclude: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Neither send nor store. May be repeated.")
     ] = None,
+    without: Without = None,
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A variable that may start again. May be repeated.")
     ] = None,
@@ -93,13 +94,21 @@ def submit(
     submission = Submission(spec=spec, env=options.environment(env or []), requirements=packages)
     period = None if chaos is None else options.duration("--chaos", chaos)
 
-    from elastic_agent.cluster import bundle
+    from elastic_agent.cluster import revision, selection
 
-    files = bundle.list_files(folder, file)
+    chosen = selection.select(
+        folder,
+        file,
+        exclude=spec.exclude,
+        without=options.without(without),
+        storage=spec.storage or default_storage(),
+        env=submission.env,
+        job_file=config and config.expanduser(),
+    )
 
     from elastic_agent.cli import submit as submitting
 
-    parcel = submitting.Parcel(submission, folder, files)
+    parcel = submitting.Parcel(revision.revised(submission, chosen.inventory), chosen)
     _qualify_budget(submission, detach, where)
     with destination.reach(where) as remote:
         if remote:
@@ -117,7 +126,11 @@ def resume(
     address: Address = None,
     cluster: Cluster = None,
     local: Local = False,
-    env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Any not given are asked for.")] = None,
+    env: Annotated[list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="Any not given are asked for.")] = None,
+    working_dir: Annotated[
+        Path | None, typer.Option(help="Has the files that were never stored. [default: the current folder]")
+    ] = None,
+    without: Without = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once the job has started.")] = False,
 ) -> None:
     """Go on with a job on any cluster, from the code and options in its storage."""
@@ -128,13 +141,14 @@ def resume(
         raise ElasticError("On a cluster, resume needs the --storage that the job was saved in.")
     variables = options.environment(env or [])
     options.workers(workers)
+    source, dropped = given_paths.folder(working_dir or Path()), options.without(without)
     dollars = options.budget(budget)
 
     from elastic_agent.cli import submit as submitting
     from elastic_agent.cli.resume import stored_parcel
 
     with tempfile.TemporaryDirectory() as folder:
-        parcel = stored_parcel(name, location or default_storage(), workers, variables, Path(folder))
+        parcel = stored_parcel(name, location or default_storage(), workers, variables, Path(folder), source, dropped)
         if budget is not None:
             spec = parcel.submission.spec.model_copy(update={"budget": dollars})
             parcel = parcel.with_spec(spec)

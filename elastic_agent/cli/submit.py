@@ -20,6 +20,7 @@ from elastic_agent.cluster import bundle, embedded, given_paths
 from elastic_agent.cluster.chaos import Weather
 from elastic_agent.cluster.client import Client
 from elastic_agent.cluster.environment import default_storage
+from elastic_agent.cluster.selection import Selection
 from elastic_agent.protocol.spec import JobSpec, Submission
 
 _INTERRUPTED = 130
@@ -28,15 +29,15 @@ _INTERRUPTED = 130
 @dataclass(frozen=True)
 class Parcel:
     submission: Submission
-    folder: Path
-    files: list[Path]
+    selection: Selection
 
     def with_spec(self, spec: JobSpec) -> Parcel:
         return dataclasses.replace(self, submission=self.submission.model_copy(update={"spec": spec}))
 
     def send(self, client: Client, env: dict[str, str]) -> str:
+        say(self.selection.summary())
         with tempfile.TemporaryDirectory() as scratch:
-            archive = bundle.pack(self.folder, self.files, Path(scratch))
+            archive = bundle.pack(self.selection, Path(scratch))
             return client.submit(self.submission, archive, env)
 
 

@@ -29,13 +29,14 @@ def verify(
     variables, seconds = options.environment(env or []), options.duration("--timeout", timeout, least=1)
     destination.stay_local()
 
-    from elastic_agent.cluster import bundle
+    from elastic_agent.cluster import selection
     from elastic_agent.verify import trial, verification
 
     for ending in (signal.SIGTERM, signal.SIGHUP):  # So that these clean up as Ctrl-C does.
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
-    code = trial.Script(target, folder, bundle.list_files(folder, file), module, tuple(args or ()), variables)
+    files = list(selection.select(folder, file).files.values())
+    code = trial.Script(target, folder, files, module, tuple(args or ()), variables)
     names = [name.strip() for name in ignore or ()]
     report = verification.verify(verification.Request(code, steps, seconds, names), say)
     say(report.text())

@@ -144,7 +144,7 @@ class Client:
         parts = [
             base64.b64decode(line.removeprefix(ARCHIVE_PREFIX)) for line in lines if line.startswith(ARCHIVE_PREFIX)
         ]
-        zipfile.ZipFile(io.BytesIO(b"".join(parts))).extractall(folder)
+        bundle.unpack(zipfile.ZipFile(io.BytesIO(b"".join(parts))), folder)
 
     def scale(self, relay: str, storage: str | None, fewest: int, most: int | None, sizes: tuple[int, ...]) -> None:
         sent = _submission_of(self._details(relay), storage)

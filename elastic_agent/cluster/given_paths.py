@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import difflib
 import math
 import os
@@ -34,12 +35,14 @@ def requirements(file: Path | None, including: tuple[Path, ...] = ()) -> list[st
     if file.resolve() in including:
         raise ElasticError(f"--requirements {file} includes itself. Remove that -r line.")
     try:
-        lines = file.read_text("utf-8-sig").splitlines()
+        data = file.read_bytes()
+        # PowerShell's `>` writes UTF-16, which pip knows by its byte order mark.
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except OSError as error:
         raise ElasticError(f"Cannot read --requirements {file}: {error.strerror}. Check its path.") from None
     except UnicodeDecodeError:
         raise ElasticError(f"--requirements {file} is not UTF-8 text. Save it as UTF-8.") from None
-    found = []
+    found, lines = [], re.sub(r"(?m)^([^#\n]*)\\\r?\n", r"\1", text).splitlines()  # As in pip, a backslash joins lines.
     for line in filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)):
         if nested := re.fullmatch(r"(?:-r|--requirement)[\s=]*(.+)", line):
             found += requirements(file.parent / nested[1], (*including, file.resolve()))

@@ -164,10 +164,14 @@ def sync(text: str) -> str:
     return str(path)
 
 
-def exclude(text: str) -> str:
+def without(given: str | Sequence[str] | None) -> list[str]:
+    return [exclude(text, "--without") for text in _several(given)]
+
+
+def exclude(text: str, option: str = "--exclude") -> str:
     pattern = re.sub(r"^(!?)\./+", r"\1/", text.strip())  # A shell completes ./data, which git would never match.
     if not pattern.strip("!/.") or ".." in pattern.split("/"):
-        raise ElasticError(f"--exclude takes a pattern as in .gitignore, such as data/ or '*.tmp', not {text!r}.")
+        raise ElasticError(f"{option} takes a pattern as in .gitignore, such as data/ or '*.tmp', not {text!r}.")
     return pattern
 
 
@@ -218,10 +222,13 @@ def environment(settings: list[str]) -> dict[str, str]:
     env = {}
     for setting in settings:
         name, separator, value = setting.partition("=")
-        if not separator or not re.fullmatch(r"[A-Za-z_]\w*", name.strip(), re.ASCII):
-            # The value may be a secret, so it is not repeated.
-            raise ElasticError("--env takes NAME=VALUE, where NAME has only letters, digits and '_'.")
-        env[name.strip()] = value
+        # What was typed may be a secret, so no message repeats it, unless it is spelled as variables are.
+        if not re.fullmatch(r"[A-Za-z_]\w*", name := name.strip(), re.ASCII):
+            raise ElasticError("--env takes NAME=VALUE or NAME, where NAME has only letters, digits and '_'.")
+        if not separator and name not in os.environ:
+            which = name if re.fullmatch(r"[A-Z_]+\d?", name) else "a variable of that name"
+            raise ElasticError(f"--env takes NAME=VALUE, or a NAME that the shell exports. It does not export {which}.")
+        env[name] = value if separator else os.environ[name]
     return env
 
 

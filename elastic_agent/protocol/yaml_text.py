@@ -3,17 +3,37 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from typing import cast
 
 import yaml
 
 # Unlike the parser in Python, libyaml allows tabs wherever YAML does, such as after a colon.
 Loader = yaml.CSafeLoader
+_MOST_CHARACTERS, _DEEPEST = 2**21, 50
 # What typing and pasting leave behind. The parser's own words for these help nobody, and may name another line.
 _SLIPS = {
     r"^ *\t\s*[^\s#]": "it is indented with a tab, and YAML takes only spaces",
     r"^[^#]*:\xa0|^[ -]*\xa0": "it has a no-break space, as text copied from a web page does",
     r"^\s*```": "a code fence was copied along",
 }
+
+
+def check_size(text: str | bytes) -> None:
+    """A few lines of aliases can stand for billions of values, and deep nesting overflows the parser's stack."""
+    sizes, total, opened = Counter[str | None](), 0, list[tuple[str | None, int]]()
+    for event in yaml.parse(text, Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = total - start
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = len(event.value)
+        total += 1 + (sizes[event.anchor] if isinstance(event, yaml.AliasEvent | yaml.ScalarEvent) else 0)
+        if total > _MOST_CHARACTERS or len(opened) > _DEEPEST:
+            problem = "its aliases expand to too much text" if total > _MOST_CHARACTERS else "it is nested too deeply"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=cast(yaml.Mark, event.start_mark))
 
 
 def explain(error: Exception, text: str) -> str:

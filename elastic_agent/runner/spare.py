@@ -9,7 +9,7 @@ import queue
 from elastic_agent.integrations import hooks
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import ScriptSetup
-from elastic_agent.runner import signs
+from elastic_agent.runner import signs, unsent
 from elastic_agent.training import metrics, resumable
 from elastic_agent.training.connection import Connection
 
@@ -32,6 +32,8 @@ def wait_for_launch(setup: ScriptSetup) -> Connection:
     metrics.send_through(connection.send)
     hooks.install()
     signs.watch(connection)
+    unsent.watch(setup.working_dir, connection.send)
+    saves.last_checks.append(unsent.check)
     return connection
 
 

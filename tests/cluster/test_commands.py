@@ -81,7 +81,7 @@ def test_submit_detach_status_logs_cancel_resume_and_download(ray_stage, tmp_pat
     assert re.search(r"\[rank \d, generation 1\] marker", log)
     facts = [json.loads(found) for found in re.findall(r"facts (.*)", log)]
     daemons = [each.pop("daemon") for each in facts]
-    files = [".gitignore", "config.yaml", "job.py", "sibling.py"]
+    files = [".elastic-train", ".gitignore", "config.yaml", "data.bin", "job.py", "sibling.py"]
     assert [each | {"files": [name for name in each["files"] if name != "__pycache__"]} for each in facts] == 2 * [
         {
             "args": ["--flag", "two words; $x"],

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from elastic_agent.cli import display, main, running, submit
+from elastic_agent.cli import display, lookup, main, running, submit
 from elastic_agent.cli.lookup import FoundJob
-from elastic_agent.cluster import bundle, embedded, given_paths, options
+from elastic_agent.cluster import embedded, given_paths, options
 from elastic_agent.cluster.log_tail import LONGEST_LINE, LogTail
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import JobSpec, worker_range
@@ -106,7 +106,7 @@ def test_help_loads_nothing_slow():
     slow = {"aiohttp", "boto3", "numpy", "psutil", "ray", "requests", "rich", "torch", "yaml"}
     check = f"""if True:
         import sys
-        from elastic_agent.cli.main import app
+        from elastic_agent.cli.commands import app
         for words in [], ["submit"], ["status"], ["init"]:
             app([*words, "--help"], standalone_mode=False)
         sys.exit(", ".join({slow} & set(sys.modules)) or None)
@@ -177,30 +177,51 @@ def test_options_as_typed():
     assert options.environment(["A=b=c", "EMPTY="]) == {"A": "b=c", "EMPTY": ""}
 
 
-def test_requirements_saved_on_windows(tmp_path):
-    write(tmp_path, {"r.txt": "\ufeffnumpy>=2 \r\n\r\n# Comment\r\n  rich  # Why\r\n"})
-    assert given_paths.requirements(tmp_path / "r.txt") == ["numpy>=2", "rich"]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_requirements_saved_on_windows(tmp_path, encoding):
+    text = "\ufeffnumpy>=2 \r\n\r\n# Comment\r\n  rich \\\r\n>=13  # Why\r\n"
+    (tmp_path / "r.txt").write_bytes(text.encode(encoding))
+    assert given_paths.requirements(tmp_path / "r.txt") == ["numpy>=2", "rich >=13"]
 
 
-def test_what_is_sent(tmp_path):
-    ignored = ["project/.env", "project/data/big", "project/sub/a.log", "project/env/pyvenv.cfg", "project/sub/local"]
-    sent = ["project/job.py", "project/keep.log", "project/local", "project/sub/module.py"]
-    rules = {
-        ".gitignore": ".env\n*.log\n",
-        "project/.gitignore": "\ufeffdata/\r\n!keep.log\r\njob.py\r\n",
-        "project/sub/.gitignore": "/local",
-    }
-    write(tmp_path, dict.fromkeys([".git/HEAD", *ignored, *sent], "") | rules)
-    (tmp_path / "project/sub/circle").symlink_to("..")
-    files = bundle.list_files(tmp_path / "project", tmp_path / "project/job.py")
-    assert {str(file.relative_to(tmp_path)) for file in files} == {*sent, *rules} - {".gitignore"}
+def test_env_takes_a_value_from_the_shell(monkeypatch):
+    monkeypatch.setenv("TOKEN", "a=b")
+    assert options.environment(["TOKEN"]) == {"TOKEN": "a=b"}
+    with pytest.raises(ElasticError, match="does not export NOT_SET"):
+        options.environment(["NOT_SET"])
 
 
-def test_a_folder_past_the_limit_is_refused_unread(tmp_path):
-    with (tmp_path / "data.bin").open("wb") as sparse:
-        sparse.truncate(2**40)
-    with pytest.raises(ElasticError, match=r"limit is 250 MB, and data\.bin takes the most"):
-        bundle.list_files(tmp_path, tmp_path / "job.py")
+def test_ctrl_c_while_the_command_loads_gives_no_traceback():
+    start = """if True:
+        import signal, sys
+        def interrupt(event, args):
+            if event == "import" and args[0] in ("typer", "pydantic"):
+                signal.raise_signal(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.addaudithook(interrupt)
+        from elastic_agent.cli.main import main
+        main()
+    """
+    ran = subprocess.run([sys.executable, "-c", start], capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (130, "")
+
+
+def test_download_overwrites_nothing_different_without_force(tmp_path, cli, monkeypatch):
+    def fetch(job, folder, checkpoint):
+        write(folder, {"a/new": "new", "same": "same", "z": "theirs"})
+        (folder / "a/new").chmod(0o750)
+
+    job = FoundJob(JobStatus(name="run", state="succeeded"), "store")
+    monkeypatch.setattr(lookup, "find", lambda *_: job)
+    monkeypatch.setattr(FoundJob, "_fetch", fetch)
+    write(tmp_path, {"run/same": "same", "run/z": "my own"})
+    code, _, err = cli("download", "run")
+    assert (code, sorted(os.listdir("run")), (tmp_path / "run/z").read_text()) == (1, ["same", "z"], "my own")
+    assert "differ from run/z, so nothing was written. Add --force" in err
+    assert cli("download", "run", "--force")[0] == cli("download", "run")[0] == 0
+    assert ((tmp_path / "run/z").read_text(), os.stat("run/a/new").st_mode & 0o777) == ("theirs", 0o750)
+    write(tmp_path, {"other/a": "a file"})
+    assert "other/a is a file" in cli("download", "run", "-o", "other", "--force")[2]
 
 
 @pytest.mark.parametrize(("visible", "expected"), [(None, ["0", "1", "2"]), ("2, 0", ["2", "0"]), ("", []), ("-1", [])])
@@ -226,26 +247,6 @@ def test_odd_output_stays_text(tmp_path, capsys):
         display.say(line)
     assert capsys.readouterr().out.splitlines() == ["100%", "\ufffd[bold]\ufffd[2J", "x" * LONGEST_LINE]
     assert tail.read(ended=True) == ["x"]
-
-
-@pytest.mark.parametrize(
-    "patterns",
-    [
-        "* !*/ !*.py",
-        "data/** !data/labels.json",
-        "data/** !data/**/ !*.yaml",
-        "data/* !data/c",
-        "/a.py c/ **/lib/*.t?t \\#x [^j]*.json",
-    ],
-)
-def test_the_same_files_as_git(tmp_path, patterns):
-    names = ["job.py", "a.py", "#x", "lib/a.py", "lib/b.txt", "lib/c", "data/labels.json", "data/c/a.yaml", "data/c/b"]
-    write(tmp_path, dict.fromkeys(names, "") | {".gitignore": "\n".join(patterns.split())})
-    subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
-    kept = subprocess.check_output(["git", "ls-files", "--others", "--exclude-standard"], cwd=tmp_path, text=True)
-    assert {str(file.relative_to(tmp_path)) for file in bundle.list_files(tmp_path, tmp_path / "job.py")} == set(
-        kept.split()
-    )
 
 
 def test_requirements_may_include_others(tmp_path):

@@ -65,7 +65,14 @@ def test_a_named_file_must_exist_and_be_filled_in():
         cluster_file.choose(FILE)
 
 
+def test_the_provider_in_capitals():
+    FILE.write_text(FILLED.replace("type: aws", "type: AWS"))
+    assert cluster_file.choose(None) == FILE
+
+
 BROKEN = {
+    "aliases expand": b"a0: &a0 [x]\n"
+    + b"".join(b"a%d: &a%d [*a%d, *a%d]\n" % (n + 1, n + 1, n, n) for n in range(60)),
     "not valid YAML at line 2": b"a: 1\n\tb: 2",
     "not valid YAML": b"a: 2020-99-99",
     "holds no settings": b"",

@@ -11,7 +11,7 @@ import pytest
 from autoscaler.billing import Billing, Instance, Product, Quote
 from autoscaler.demand import Grant
 from elastic_agent.api import submitting
-from elastic_agent.cli import display, main, phrases, submit
+from elastic_agent.cli import commands, display, phrases, submit
 from elastic_agent.cluster import options, record, stored_code
 from elastic_agent.control import actions, budget, events
 from elastic_agent.control.meter import Meter, Tab
@@ -198,7 +198,7 @@ def test_the_result_names_the_known_part_of_an_unknown_cost(capsys):
 
 def test_a_job_file_sets_a_budget_and_resume_keeps_raises_or_lifts_it(tmp_path, monkeypatch):
     def sent(*args):
-        main.app([*args, "--local", "--storage", str(tmp_path / "runs")], standalone_mode=False)
+        commands.app([*args, "--local", "--storage", str(tmp_path / "runs")], standalone_mode=False)
         return parcels.pop().submission
 
     parcels = []

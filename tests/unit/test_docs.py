@@ -12,7 +12,7 @@ import pytest
 import typer
 
 import elastic_agent
-from elastic_agent.cli.main import app
+from elastic_agent.cli.commands import app
 from elastic_agent.cluster import options
 from tests.rig import manual
 from tests.rig.processes import ForkedScript

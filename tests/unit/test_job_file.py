@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from elastic_agent.cli import main, submit
+from elastic_agent.cli import commands, submit
 from elastic_agent.protocol.errors import ElasticError
 
 CLEAN = """\
@@ -26,7 +26,7 @@ env:
 def sent(tmp_path, monkeypatch):
     def run(text, *args):
         Path("project/job.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        main.app(["submit", "--config", "project/job.yaml", *args], standalone_mode=False)
+        commands.app(["submit", "--config", "project/job.yaml", *args], standalone_mode=False)
         return parcels.pop()
 
     parcels = []
@@ -43,7 +43,7 @@ def test_values_stay_as_typed_and_paths_start_at_the_file(sent, tmp_path):
     spec = parcel.submission.spec
     assert (spec.name, spec.min_workers, spec.max_workers, spec.max_failures) == ("010", 2, 8, 0)
     assert spec.args == ("--lr", "1e-3", "010", "two words")
-    assert (parcel.folder / spec.script, spec.storage) == (
+    assert (parcel.selection.folder / spec.script, spec.storage) == (
         tmp_path / "project/src/train.py",
         f"{tmp_path}/project/runs",
     )
@@ -77,7 +77,7 @@ def test_flags_override_it(sent, tmp_path):
         f"{tmp_path}/here",
     )
     assert submission.env == {"FLAG": "yes", "RATE": "1e-3", "EMPTY": ""}
-    assert sent(CLEAN, "other/try.py").folder == tmp_path / "other"
+    assert sent(CLEAN, "other/try.py").selection.folder == tmp_path / "other"
     assert sent(CLEAN, "--").submission.spec.args == ()
     assert sent(CLEAN + "on-demand-after: 5m", "--on-demand-after", "Never") == sent(CLEAN)
     assert sent(CLEAN + "detach: true", "--no-detach") == sent(CLEAN)
@@ -98,7 +98,7 @@ def test_a_module_and_a_list_of_world_sizes(sent, tmp_path):
     parcel = sent("script: src.train\nmodule: true\nworkers: [2, 4]\nlocal: true")
     spec = parcel.submission.spec
     assert (spec.script, spec.module, spec.world_sizes) == ("src.train", True, (2, 4))
-    assert parcel.folder == tmp_path / "project"
+    assert parcel.selection.folder == tmp_path / "project"
 
 
 BROKEN = {
@@ -128,6 +128,8 @@ BROKEN = {
     "names no script": "name: a",
     "holds no settings": "# Nothing yet",
     "not UTF-8": "name: é".encode("latin-1") + b"\n",
+    "expand to too much": "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
+    "nested too deeply": "args: " + "[" * 60,
     "too large": "#" * 2**21,
 }
 

@@ -33,9 +33,12 @@ def test_resume_checks_the_code_and_asks_for_secrets_again(tmp_path):
 
     with pytest.raises(ElasticError, match="Give them again: --env TOKEN="):
         stored_parcel("job", location, None, {}, tmp_path / "out")
-    parcel = stored_parcel("job", location, "2", {"TOKEN": "new"}, tmp_path / "out")
+    parcel = stored_parcel("job", location, "2", {"TOKEN": "hunter2"}, tmp_path / "out")
     assert parcel.submission.spec == spec.model_copy(update={"storage": location, "min_workers": 2, "max_workers": 2})
-    assert ([file.read_text() for file in parcel.files], parcel.submission.requirements) == (["print(1)"], ("a",))
+    assert ([file.read_text() for file in parcel.selection.files.values()], parcel.submission.requirements) == (
+        ["print(1)"],
+        ("a",),
+    )
 
     storage.put(archive, storage.get(archive) + b"x")
     with pytest.raises(ElasticError, match="does not match its recorded hash"):
@@ -61,6 +64,7 @@ SAVED = {"state": "failed", "step": 5, "checkpoint_step": 5, "saves": True}
     ],
 )
 def test_resume_passes_over_code_that_failed_before_it_trained(tmp_path, capsys, runs, chosen):
+    (tmp_path / "project").mkdir()
     storage = job_storage(location := str(tmp_path / "store"), "job")
     for number, facts in enumerate(runs, 1):
         spec = JobSpec(name="job", script=f"{number}.py")

@@ -1,0 +1,216 @@
+"""Stops a script that looks for a file which `submit` left behind, and goes on without it.
+
+Looking is no fault in itself, since a script may then download the file, or be about to write it. So each look is
+noted, and judged at the next optimizer step and at the script's end: by then the script must have made the file.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import glob
+import json
+import os
+import re
+import shlex
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.sync.inventory import Inventory
+
+_GLOBS = {"glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"}
+_EVENTS = {"open", "os.listdir", "os.scandir", "os.walk", *_GLOBS}
+# These look at paths for their own ends.
+_BYSTANDERS = re.compile(r"pkgutil|linecache|_?(frozen_)?importlib.*|elastic_agent\.(sync|integrations)\..*")
+# These list an output folder only to name their own files in it, or to warn that it is not empty.
+_WRITERS = re.compile(r"(wandb|tensorboard|.*\.tensorboard|.*lightning.*\.loggers)[.:].*|.*:__warn_if_dir_not_empty")
+_BYSTANDER_FUNCTIONS = {"resolve", "realpath", "_joinrealpath", "_scandir", "makedirs", "mkdir"}
+_ANY = "\0"  # Stands for the name of whatever is in a folder that was too large to list.
+
+
+class Watch:
+    def __init__(self, root: str, inventory: Inventory, send: Callable[[m.Message], None]) -> None:
+        self._roots = {os.path.join(each, "") for each in (os.path.abspath(root), os.path.realpath(root))}
+        self._root, self._inventory, self._send = os.path.realpath(root), inventory, send
+        left = inventory.left_out
+        self._unlisted = {folder: top for top, entry in left.items() for folder in entry.unlisted}
+        self._left = {name: top for top, entry in left.items() for name in entry.contents}
+        self._left |= {f"{folder}/{_ANY}": top for folder, top in self._unlisted.items()}
+        self._sent = {*inventory.public, *inventory.private, *inventory.folders}
+        self._seen: set[tuple[str, str]] = set()
+        # A file, so that the processes which a DataLoader forks can add to it.
+        self._notes, self._judged = tempfile.TemporaryFile("ab+", buffering=0), 0  # noqa: SIM115
+
+    def install(self) -> None:
+        sys.addaudithook(self._audit)
+        register_optimizer_step_pre_hook(lambda *_: self.check())
+        for name in ("stat", "lstat", "access"):  # Python has no audit events for these.
+            setattr(os, name, wrapper := self._watched(original := getattr(os, name)))
+            for abilities in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+                if original in abilities:
+                    abilities.add(wrapper)
+
+    def check(self) -> None:
+        if (size := os.fstat(self._notes.fileno()).st_size) == self._judged:
+            return
+        lines, self._judged = os.pread(self._notes.fileno(), size - self._judged, self._judged).splitlines(), size
+        notes = [json.loads(line) for line in lines]
+        written = {name for kind, name in notes if kind == "write"}
+        for kind, name in notes:
+            if kind == "path" and name not in written and not os.access(self._path(name), os.F_OK):
+                self._refuse(name)
+            elif kind in ("glob", "list") and (missed := self._missed_by(name, kind)):
+                self._refuse(missed)
+
+    def _refuse(self, name: str) -> None:
+        top = self._top_of(name) or name
+        reason = (
+            f"The script looked for {name.removesuffix(_ANY)}, which is in the submitted folder and not on the "
+            f"workers: {top} was left out as {self._inventory.left_out[top].reason}. Put it where the workers can read "
+            f"it, and give the script that path. To run without it, add --without {shlex.quote('/' + top)}."
+        )
+        self._send(m.Refused(reason=reason))  # The script may catch the exception.
+        raise ElasticError(reason)
+
+    def _missed_by(self, pattern: str, kind: str) -> str | None:
+        """A file that a listing lacked, unless the script has since made others like it, as an output folder has."""
+        parts = pattern.split("/")
+        lacking = [name for name in self._left if _matches(parts, name.split("/")) and name not in self._sent]
+        if kind == "list" and pattern == "*":  # Scripts list their own folder for many reasons, and walk it for data.
+            lacking = [name for name in lacking if name in self._inventory.left_out and self._is_file(name)]
+        found = glob.iglob(pattern, root_dir=self._root, recursive=True, include_hidden=True) if lacking else ()
+        made = {_suffix(name) for name in found if name not in self._sent}
+        if any(_suffix(name) in made or (made and name.endswith(_ANY)) for name in lacking):
+            return None
+        return next(iter(lacking), None)
+
+    def _is_file(self, top: str) -> bool:
+        return len(self._inventory.left_out[top].contents) == 1
+
+    def _watched(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def watched(path: Any, *args: Any, **kwargs: Any) -> Any:
+            result = False
+            try:
+                return (result := original(path, *args, **kwargs))
+            finally:
+                if result is False and kwargs.get("dir_fd") is None:
+                    self._note_path("path", path, sys._getframe(1))
+
+        return watched
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event not in _EVENTS:
+            return
+        caller = sys._getframe().f_back
+        if event == "open":
+            if args[2] & os.O_CREAT:
+                self._note_path("write", args[0], None)
+            else:
+                self._note_path("path", args[0], caller)
+        elif event in _GLOBS:
+            if event == "glob.glob/2":
+                pattern = os.path.join(os.fsdecode(args[2] or ""), os.fsdecode(args[0]))
+            else:
+                pattern = os.path.join(glob.escape(str(args[0])), "**" * event.endswith("rglob"), str(args[1]))
+            if name := self._name(pattern):
+                self._note("glob", name, caller and caller.f_back)
+        elif (name := self._name(args[0] or ".")) is not None:
+            kind, ending = ("glob", "**") if event == "os.walk" else ("list", "*")
+            self._note(kind, os.path.join(glob.escape(name), ending), caller)
+
+    def _note_path(self, kind: str, path: object, caller: FrameType | None) -> None:
+        if (name := self._name(path)) and name not in self._sent and self._top_of(name):
+            self._note(kind, name, caller)
+
+    def _note(self, kind: str, name: str, caller: FrameType | None) -> None:
+        if (kind, name) in self._seen or any(map(_is_bystander, _library_frames(caller))):
+            return
+        if caller and any(_WRITERS.fullmatch(_title(frame)) for frame, _ in traceback.walk_stack(caller)):
+            return
+        self._seen.add((kind, name))
+        if kind == "write":  # A later look at this file is at the script's own.
+            self._seen.add(("path", name))
+        self._notes.write(json.dumps([kind, name]).encode() + b"\n")
+
+    def _top_of(self, name: str) -> str | None:
+        """The entry that was left out, if the submitting machine had or may have had this path in it."""
+        if name in self._left or not self._unlisted:
+            return self._left.get(name)
+        return next((self._unlisted[str(up)] for up in Path(name).parents if str(up) in self._unlisted), None)
+
+    def _name(self, path: object) -> str | None:
+        """The path from the working folder, or None for one outside it."""
+        if not isinstance(path, str | bytes | os.PathLike):
+            return None
+        try:
+            full = os.path.join(os.path.abspath(os.fsdecode(path)), "")
+        except FileNotFoundError:  # The script has deleted its current folder.
+            return None
+        return next((full[len(root) : -1] for root in self._roots if full.startswith(root)), None)
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self._root, name)
+
+
+_watch: Watch | None = None
+
+
+def watch(working_dir: str, send: Callable[[m.Message], None]) -> None:
+    """A folder that was sent whole is not watched."""
+    global _watch
+    if (inventory := Inventory.read(Path(working_dir))) and inventory.left_out:
+        _watch = Watch(working_dir, inventory, send)
+        _watch.install()
+
+
+def check() -> None:
+    """For the script's end."""
+    if _watch:
+        _watch.check()
+
+
+def _library_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """The standard library's calls that led to an event, back to the first from other code."""
+    while frame:
+        yield frame
+        module = frame.f_globals.get("__name__") or ""
+        frame = frame.f_back if module.partition(".")[0] in ("os", "pathlib", "genericpath", "posixpath") else None
+
+
+def _title(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}"
+
+
+def _is_bystander(frame: FrameType) -> bool:
+    module, function = frame.f_globals.get("__name__") or "", frame.f_code.co_name
+    if module == "glob":  # A glob is judged by its pattern, and not by the listings that it makes.
+        return function != "glob"
+    if module == "shutil":  # It reads what it copies.
+        return "rmtree" in function
+    if module == __name__ or _BYSTANDERS.fullmatch(module):
+        return True
+    return function in _BYSTANDER_FUNCTIONS and module.partition(".")[0] in sys.stdlib_module_names
+
+
+def _matches(globs: list[str], parts: list[str]) -> bool:
+    if parts == [_ANY]:
+        return bool(globs)
+    if not (globs and parts):
+        return not (globs or parts)
+    if globs[0] == "**":
+        return len(globs) == 1 or any(_matches(globs[1:], parts[skip:]) for skip in range(len(parts)))
+    return fnmatch.fnmatchcase(parts[0], globs[0]) and _matches(globs[1:], parts[1:])
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].strip(".0123456789")
