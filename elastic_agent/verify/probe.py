@@ -49,6 +49,8 @@ class _WatchedStep:
 
 
 class _WatchedJob(job.Job):
+    _guards_state = False  # verify reports what is not tracked, so nothing is tracked for the script.
+
     def __init__(self, seed: int, link: Link | None, orders: Orders, node: str, code: Path) -> None:
         super().__init__(seed, link)
         self._orders, self._node, self._code = orders, node, code
