@@ -33,6 +33,7 @@ from elastic_agent.protocol.status import JobStatus, LogEntry
 _POLL = 0.2
 _BATCH_GAP, _LONGEST_BATCH = 0.1, 1.0
 _RECONNECT_FOR = 60.0
+_LARGEST_UPLOAD = 100 * 2**20  # The dashboard's limit.
 # Ray sends nothing while a log is quiet, so a dead connection looks the same and is made anew after this long.
 _SILENCE = 120.0
 # The `python` on the PATH may not be Ray's. The raylet, which is this shell's grandparent, names the right one.
@@ -67,6 +68,11 @@ class Client:
 
     def submit(self, submission: Submission, working_dir: Path, env: dict[str, str]) -> str:
         """Returns the relay's id. `env` is for the actors themselves."""
+        if (size := working_dir.stat().st_size) >= _LARGEST_UPLOAD:
+            raise ElasticError(
+                f"The working folder is {size / 2**20:.0f} MB when compressed, and Ray takes less than "
+                f"{_LARGEST_UPLOAD // 2**20} MB. List data in .gitignore, or give a smaller --working-dir."
+            )
         runtime_env: dict[str, Any] = {"working_dir": str(working_dir), "env_vars": env}
         if submission.requirements:
             runtime_env["pip"] = list(submission.requirements)

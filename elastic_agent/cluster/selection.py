@@ -23,6 +23,8 @@ from elastic_agent.sync.patterns import Patterns, is_secret
 
 MOST_BYTES = 250 * 2**20
 MOST_FILES = 50_000
+# Ray's dashboard takes 100 MB once compressed. Private files may be unused, so they must never be what exceeds that.
+_ROOM_FOR_ALL, _LEAST_PRIVATE_ROOM = 90 * 2**20, 2 * 2**20
 _TOOLS = {
     *(".git", ".hg", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".ipynb_checkpoints", ".tox"),
     *(".idea", ".vscode", ".DS_Store", "node_modules", INVENTORY_FILE),
@@ -73,7 +75,8 @@ class _Tree:
 
     @property
     def size(self) -> int:
-        return sum(self.sizes.values())
+        """In an archive, which also has each name twice."""
+        return sum(self.sizes.values()) + sum(100 + 2 * len(name) for name in (*self.sizes, *self.folders))
 
 
 def select(
@@ -100,7 +103,8 @@ def select(
     for name in survey.links_to_private_files():
         if root / name != script:
             private[name] = _Tree({name: public.sizes.pop(name)})
-    room, slots, fingerprints = MOST_BYTES - public.size, MOST_FILES - len(public.sizes), Fingerprints()
+    room, slots = max(_ROOM_FOR_ALL - public.size, _LEAST_PRIVATE_ROOM), MOST_FILES - len(public.sizes)
+    fingerprints = Fingerprints()
     sent, folders, left = list[str](), public.folders, dict[str, LeftOut]()
     for name, tree in sorted(private.items(), key=lambda item: item[1].size):
         if tree.readable and not tree.unlisted and tree.size <= room and len(tree.sizes) <= slots:

@@ -28,9 +28,10 @@ from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.sync.inventory import Inventory
 
 _GLOBS = {"glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"}
-_EVENTS = {"open", "os.listdir", "os.scandir", "os.walk", *_GLOBS}
+_REMOVALS = {"os.remove", "shutil.rmtree"}
+_EVENTS = {"open", "os.listdir", "os.scandir", "os.walk", *_GLOBS, *_REMOVALS}
 # These look at paths for their own ends.
-_BYSTANDERS = re.compile(r"pkgutil|linecache|_?(frozen_)?importlib.*|elastic_agent\.(sync|integrations)\..*")
+_BYSTANDERS = re.compile(r"pkgutil|pkg_resources|linecache|_?(frozen_)?importlib.*|elastic_agent\.(?!.*streams).*")
 # These list an output folder only to name their own files in it, or to warn that it is not empty.
 _WRITERS = re.compile(r"(wandb|tensorboard|.*\.tensorboard|.*lightning.*\.loggers)[.:].*|.*:__warn_if_dir_not_empty")
 _BYSTANDER_FUNCTIONS = {"resolve", "realpath", "_joinrealpath", "_scandir", "makedirs", "mkdir"}
@@ -46,6 +47,7 @@ class Watch:
         self._left = {name: top for top, entry in left.items() for name in entry.contents}
         self._left |= {f"{folder}/{_ANY}": top for folder, top in self._unlisted.items()}
         self._sent = {*inventory.public, *inventory.private, *inventory.folders}
+        self._own: set[str] = set()  # What the script has written or removed.
         self._seen: set[tuple[str, str]] = set()
         # A file, so that the processes which a DataLoader forks can add to it.
         self._notes, self._judged = tempfile.TemporaryFile("ab+", buffering=0), 0  # noqa: SIM115
@@ -64,9 +66,9 @@ class Watch:
             return
         lines, self._judged = os.pread(self._notes.fileno(), size - self._judged, self._judged).splitlines(), size
         notes = [json.loads(line) for line in lines]
-        written = {name for kind, name in notes if kind == "write"}
+        self._own |= {name for kind, name in notes if kind == "write"}
         for kind, name in notes:
-            if kind == "path" and name not in written and not os.access(self._path(name), os.F_OK):
+            if kind == "path" and not self._is_own(name) and not os.access(self._path(name), os.F_OK):
                 self._refuse(name)
             elif kind in ("glob", "list") and (missed := self._missed_by(name, kind)):
                 self._refuse(missed)
@@ -85,6 +87,8 @@ class Watch:
         """A file that a listing lacked, unless the script has since made others like it, as an output folder has."""
         parts = pattern.split("/")
         lacking = [name for name in self._left if _matches(parts, name.split("/")) and name not in self._sent]
+        if lacking and self._own:
+            lacking = [name for name in lacking if not self._is_own(name)]
         if kind == "list" and pattern == "*":  # Scripts list their own folder for many reasons, and walk it for data.
             lacking = [name for name in lacking if name in self._inventory.left_out and self._is_file(name)]
         found = glob.iglob(pattern, root_dir=self._root, recursive=True, include_hidden=True) if lacking else ()
@@ -92,6 +96,9 @@ class Watch:
         if any(_suffix(name) in made or (made and name.endswith(_ANY)) for name in lacking):
             return None
         return next(iter(lacking), None)
+
+    def _is_own(self, name: str) -> bool:
+        return name in self._own or not self._own.isdisjoint(map(str, Path(name).parents))
 
     def _is_file(self, top: str) -> bool:
         return len(self._inventory.left_out[top].contents) == 1
@@ -117,6 +124,8 @@ class Watch:
                 self._note_path("write", args[0], None)
             else:
                 self._note_path("path", args[0], caller)
+        elif event in _REMOVALS:  # The script would not have seen these on the submitting machine either.
+            self._note_path("write", args[0], None)
         elif event in _GLOBS:
             if event == "glob.glob/2":
                 pattern = os.path.join(os.fsdecode(args[2] or ""), os.fsdecode(args[0]))
@@ -138,8 +147,6 @@ class Watch:
         if caller and any(_WRITERS.fullmatch(_title(frame)) for frame, _ in traceback.walk_stack(caller)):
             return
         self._seen.add((kind, name))
-        if kind == "write":  # A later look at this file is at the script's own.
-            self._seen.add(("path", name))
         self._notes.write(json.dumps([kind, name]).encode() + b"\n")
 
     def _top_of(self, name: str) -> str | None:
@@ -197,7 +204,7 @@ def _is_bystander(frame: FrameType) -> bool:
         return function != "glob"
     if module == "shutil":  # It reads what it copies.
         return "rmtree" in function
-    if module == __name__ or _BYSTANDERS.fullmatch(module):
+    if _BYSTANDERS.fullmatch(module):
         return True
     return function in _BYSTANDER_FUNCTIONS and module.partition(".")[0] in sys.stdlib_module_names
 

@@ -142,13 +142,14 @@ def test_code_that_was_stored_with_no_inventory_resumes_and_is_compared(cluster,
 
 def test_a_large_folder_is_left_out_if_it_is_ignored_and_refused_if_not(cluster):
     write(Path(), {"data/labels": "", "data/big": "", "local.yaml": ""})
-    os.truncate("data/big", 2**40)
+    os.truncate("data/big", 120 * 2**20)
     cluster.run("submit")
     assert cluster.files() == {"job.py", "local.yaml", ".gitignore", ".elastic-train"}
     assert cluster.summary.endswith("never to storage: local.yaml. Left out as too large: data.")
     cluster.run("submit", "--without", "/data")
     assert not cluster.parcel.selection.inventory.left_out
     Path(".gitignore").unlink()
+    os.truncate("data/big", 2**40)
     with pytest.raises(ElasticError, match="limit is 250 MB, and data takes the most"):
         cluster.run("submit")
 

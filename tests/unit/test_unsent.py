@@ -37,6 +37,7 @@ USES = {
     "list(os.walk('data'))": "data/train",
     "save('data/train/index.json'); os.listdir('data/train')": "data/train/0.bin",
     "list(Path('shards').iterdir())": "shards/large.npz",
+    "os.listdir()": "weights.npz",
     "os.listdir('linked')": "linked/big",
     "os.path.isfile('many/deep/5.jpg')": "many/deep/5.jpg",
     "glob.glob('many/deep/*.jpg')": "many/deep/",
@@ -51,6 +52,8 @@ HARMLESS = [
     "if not os.path.exists('data'): save('data/train/0.bin')\nglob.glob('data/*/*.bin'); list(os.walk('data'))",
     "if not glob.glob('data/train/*.bin'): save('data/train/0.bin')",
     "step()\nif not Path('checkpoints/old.pt').exists(): save('checkpoints/old.pt')",
+    "shutil.rmtree('data', ignore_errors=True); os.path.exists('data/train'); glob.glob('data/*/*.bin')",
+    "save('checkpoints/old.pt'); os.remove('checkpoints/old.pt'); step(); os.path.exists('checkpoints/old.pt')",
     "Path('linked/log').write_text('')",
 ]
 
