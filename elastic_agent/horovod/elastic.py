@@ -69,6 +69,7 @@ def _through_generations(function: Callable[[], T], state: ObjectState, driver: 
 
 
 def _to_the_end(function: Callable[[], T], state: ObjectState, generations: Generations) -> T:
+    generations.before_function()
     alone, state._vote = state._vote, generations.vote
     try:
         value = function()

@@ -10,7 +10,7 @@ import torch
 from elastic_agent.checkpoint import tree
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.horovod import objects, sampler, world
-from elastic_agent.training.tracked import Tracked
+from elastic_agent.training.tracked import OWN_KEY, Tracked
 
 RETURNED = "elastic_agent.returned"
 
@@ -40,11 +40,16 @@ class Ledger:
         self.step = 0
         # The function's value in a tuple, once it has returned one.
         self.returned: tuple[Any] | None = None
+        self.tracked = Tracked(self.parts(), None, _device())
         self.last = self.copy()
 
+    def current(self) -> Tracked:
+        self.tracked.objects.update(self.parts())
+        self.tracked.step, self.tracked.finished = self.step, self.returned is not None
+        return self.tracked
+
     def copy(self) -> Commit:
-        tracked = Tracked(self.parts(), None, _device())
-        tracked.step = self.step
+        tracked = self.current()
         return Commit(self.step, _cloned(tracked.capture()))
 
     def merge(self) -> None:
@@ -62,10 +67,10 @@ class Ledger:
 
     def load(self, state: FlatState) -> None:
         """Makes it both the live state and the last commit."""
-        tracked = Tracked(self.parts(), None, _device())
+        tracked = self.current()
         tracked.load(_cloned(state))  # Optimizers and plain values keep the tensors that they are given.
         self.last = Commit(tracked.step, state)
-        for part in self.parts().values():
+        for part in tracked.objects.values():
             if isinstance(part, torch.nn.Module | torch.optim.Optimizer):
                 part.zero_grad()  # They belong to a step that is given up.
 
@@ -75,8 +80,8 @@ class Ledger:
         Parameters and optimizers are alike already. Buffers and everything else are taken from rank 0.
         """
         states = tree.join(*state)
-        own = {}
-        for name, part in self.parts().items():
+        own = {OWN_KEY: states[OWN_KEY]}
+        for name, part in self.current().objects.items():
             if isinstance(part, torch.nn.Module):
                 parameters = dict(part.named_parameters(remove_duplicate=False))
                 own[name] = {key: value for key, value in states[name].items() if key not in parameters}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -13,6 +14,8 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.training import replicas
+from elastic_agent.training.feed import Feed
+from elastic_agent.training.guards import Safeguards
 from elastic_agent.training.link import Link
 from elastic_agent.training.membership import ElasticMembership, FixedMembership, Membership
 from elastic_agent.training.saver import Saver
@@ -30,6 +33,10 @@ class Duties:
     def __init__(self, tracked: Tracked) -> None:
         self.membership: Membership = FixedMembership(tracked)
         self._printed = time.monotonic()
+
+    def guard(self, feed: Feed) -> Safeguards | None:
+        """The set-up is over. Only a job that can lose a worker needs safeguards."""
+        return None
 
     def begin(self, describe: Callable[[], m.Ready]) -> None:
         self.membership.admit()
@@ -77,6 +84,19 @@ class DriverDuties(Duties):
         self._saver = Saver(link)
         self.membership: ElasticMembership = ElasticMembership(tracked, link, self._saver)
         self._left_with: Snapshot | None = None
+        self._safeguards: Safeguards | None = None
+        self._left_problem: str | None = None
+
+    def guard(self, feed: Feed) -> Safeguards:
+        tracked, world_size = self._tracked, int(os.environ.get("WORLD_SIZE", 1))
+        guards = self._safeguards = Safeguards(
+            tracked, self._link, self._saver, world_size, {"the number of steps": feed.total}
+        )
+        guards.untracked.latecomers.batch_sizes |= {feed.plan.micro_batch, feed.plan.global_batch}
+        self.membership.on_restore = lambda: guards.restored(
+            tracked.finished and (tracked.stopped or feed.over(tracked.step))
+        )
+        return guards
 
     def begin(self, describe: Callable[[], m.Ready]) -> None:
         replicas.warm_up()
@@ -90,7 +110,9 @@ class DriverDuties(Duties):
         return self._saver.open_order()
 
     def save(self, request: int) -> None:
-        self._saver.save_in_background(self._checkpoint(final=False), request, self._snapshot())
+        self._saver.save_in_background(checkpoint := self._checkpoint(final=False), request, self._snapshot())
+        if self._safeguards:
+            self._safeguards.steps.record_next(checkpoint)
 
     def remark(self, text: str) -> None:
         self._link.send(m.Remark(text=text))
@@ -113,7 +135,7 @@ class DriverDuties(Duties):
                         if over.is_set():  # The loop may have put a newer snapshot in the same memory.
                             return
                         snapshot = take_snapshot(before.state, group.rank(), group.size(), self._saver.staging())
-                        usable = before.intact() and not group.abandoned
+                        usable = not self._problem() and before.intact() and not group.abandoned
                     if usable:
                         self._saver.save_aside(checkpoint, order.request, snapshot, over)
                     return
@@ -132,9 +154,11 @@ class DriverDuties(Duties):
     def leave(self, position: m.Left) -> None:
         # This may be an exception in mid-step, so the copy is stored only if the script goes on to succeed.
         self._link.send(position)
-        self._left_with = self._snapshot()
+        self._left_with, self._left_problem = self._snapshot(), self._problem()
 
     def script_succeeded(self) -> None:
+        if self._safeguards and self._left_problem:
+            raise self._safeguards.not_finite(self._left_problem, self._tracked.step - 1)
         if self._left_with and not self._commit_final(self._left_with):
             raise PeerLost("A worker was lost after the loop.")
 
@@ -151,6 +175,9 @@ class DriverDuties(Duties):
             )
         )
         return self._link.wait_to_proceed(group)
+
+    def _problem(self) -> str | None:
+        return self._safeguards.finite.problem() if self._safeguards else None
 
     def _snapshot(self) -> Snapshot:
         group = self.membership.group

@@ -10,8 +10,11 @@ from collections.abc import Iterable
 
 import torch
 
+from elastic_agent.checkpoint import tree
+
 COMPARE_EVERY = 100
 _READ_WHOLE = 4096
+_SAMPLED = 251
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -32,6 +35,14 @@ def fingerprint(
         on_host = sums.cpu().contiguous()
         checksum = zlib.crc32(ctypes.string_at(on_host.data_ptr(), on_host.nbytes), checksum)
     return (checksum % 2**30 + 1) * (1 if finite else -1)
+
+
+def sample(tensor: torch.Tensor) -> torch.Tensor:
+    """A small tensor whole, or values from all over a large one. Of a sharded one, only this rank's rows count."""
+    own = tree.held(tensor).detach()
+    if own.numel() <= _READ_WHOLE:
+        return own
+    return own.take(torch.arange(0, own.numel(), own.numel() // _SAMPLED | 1, device=own.device))
 
 
 def odd_ones_out(fingerprints: list[int], by_majority: bool = True) -> list[int]:

@@ -31,7 +31,11 @@ class FiniteCheck:
 
     def __init__(self, objects: Mapping[str, object]) -> None:
         self._objects = objects
-        self._allowed = set(self._faults())
+        # What is on the meta device gets its values later, and they may be those of a mask.
+        self._allowed = {
+            *self._faults(),
+            *(f"{each.name} holds infinity" for each in self._watched() if each.tensor.is_meta),
+        }
 
     def problem(self) -> str | None:
         """Such as "model.0.weight holds NaN". It reads each tensor once, and of a sharded one only this rank's rows."""

@@ -6,7 +6,7 @@ import atexit
 import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar
 
@@ -308,3 +308,10 @@ def _close_all() -> None:
     for group in groups:
         group._closer.join(max(0, deadline - time.monotonic()))
     nccl.wait_for_aborts()
+
+
+def own_row(group: Group, values: Sequence[float], width: int) -> torch.Tensor:
+    """Summed over the ranks, it is a table with a row for each."""
+    table = torch.zeros(group.size(), width, dtype=torch.float64, device="cpu")
+    table[group.rank(), : len(values)] = torch.tensor(values, dtype=torch.float64, device="cpu")
+    return table.flatten()

@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import Subset, TensorDataset
 
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
+from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.training import seeds
 from elastic_agent.training.feed import Collate, Feed, Outline
+from elastic_agent.training.fingerprint import fingerprint
 from elastic_agent.training.order import Permutation, epoch_order
+from elastic_agent.training.stateful import is_array
 
 # Above this, a new job computes each position's sample and keeps no table of them.
 LARGEST_TABLE = 10_000_000
+# The name that `--ignore` takes for a resume with other samples.
+DATASET = "dataset"
+_MOST_VALUES, _PARTS = 2**22, 64
 
 
 class IndexedFeed(Feed):
     total: int
 
-    def __init__(self, dataset: Any, plan: BatchPlan, total: int, collate: Collate) -> None:
+    def __init__(self, dataset: Any, plan: BatchPlan, total: int, collate: Collate, any_data: bool = False) -> None:
+        """With `any_data`, it goes on from a state that was saved with other samples."""
+        self._any_data = any_data
+        self._known: DataDigest | None = None
         self._dataset, self.plan, self.total, self._collate = dataset, plan, total, collate
         self._computed = plan.shuffle and plan.samples > LARGEST_TABLE
         self._table: tuple[int, torch.Tensor | None] | None = None
@@ -47,15 +58,26 @@ class IndexedFeed(Feed):
         return collate(fetch_many(keys) if fetch_many else [self._dataset[index] for index in keys])
 
     def state(self, step: int) -> dict[str, Any]:
-        return {"computed_order": self._computed}
+        return {"computed_order": self._computed, "digest": self._known and self._known.to_json().decode()}
 
     def load(self, state: dict[str, Any], step: int) -> None:
+        saved = state.get("digest")
+        if saved and self._known and not self._any_data and not self._known.matches(DataDigest.from_json(saved)):
+            raise ElasticError(
+                "The job's checkpoint does not fit this script: the data differs from what the job has trained on, "
+                "although its length is the same. Give it the same data, or start over under another --name. "
+                f"To go on with the new samples, add --ignore {DATASET}."
+            )
         # A job that was stored without this field began with a table, whatever its size.
         self._computed = state.get("computed_order", False)
 
     def digest(self) -> DataDigest | None:
         first = self._digest()
-        return first if first.matches(self._digest()) else None
+        if first.matches(self._digest()):
+            whole = [_summary(column) for column in _columns(self._dataset)]
+            exact = hashlib.sha256(repr([first.exact, *(each.exact for each in whole)]).encode()).hexdigest()
+            self._known = DataDigest(exact=exact, sums=sum((each.sums for each in whole), first.sums))
+        return self._known
 
     def _digest(self) -> DataDigest:
         last = self.plan.samples - 1
@@ -72,6 +94,25 @@ class IndexedFeed(Feed):
                 else:
                     exact.update(repr(leaf).encode())
         return DataDigest(exact=exact.hexdigest(), sums=tuple(sums))
+
+
+def _columns(dataset: Any) -> list[Any]:
+    """The tensors and arrays of a dataset that is in memory, of which far more than a few samples can be compared."""
+    if type(dataset) is Subset:
+        return [torch.as_tensor(dataset.indices), *_columns(dataset.dataset)]
+    columns = dataset.tensors if isinstance(dataset, TensorDataset) else [dataset]
+    return [each for each in columns if is_array(each) or (type(each) is torch.Tensor and each.layout == torch.strided)]
+
+
+def _summary(column: Any) -> DataDigest:
+    (values,) = _leaves(column[:: 1 + math.prod(column.shape) // _MOST_VALUES])
+    assert isinstance(values, torch.Tensor)
+    values = values.detach().cpu().flatten()
+    if not (values.is_floating_point() or values.is_complex()):
+        return DataDigest(exact=str(fingerprint([values], ())), sums=())
+    sizes = values.abs().double().nan_to_num(0, 0, 0)
+    parts = sizes.tensor_split(_PARTS)
+    return DataDigest(exact="", sums=tuple(float(part @ torch.linspace(1, 2, len(part)).to(part)) for part in parts))
 
 
 def _leaves(batch: Any) -> Iterator[torch.Tensor | int]:

@@ -21,12 +21,13 @@ from elastic_agent.protocol.spec import RUN_ID_VARIABLE
 from elastic_agent.training import default_group, exhaustion, seeds
 from elastic_agent.training.duties import DriverDuties, Duties
 from elastic_agent.training.feed import Collate, Feed
-from elastic_agent.training.indexed import IndexedFeed
+from elastic_agent.training.indexed import DATASET, IndexedFeed
 from elastic_agent.training.link import Link, join
 from elastic_agent.training.loading import Loader
 from elastic_agent.training.loop import Call, Loop
 from elastic_agent.training.metrics import as_numbers
 from elastic_agent.training.replicas import Replicas, check_replicable
+from elastic_agent.training.stateful import InPlace, has_state_dict
 from elastic_agent.training.step import Step
 from elastic_agent.training.streams.feed import StreamFeed
 from elastic_agent.training.streams.patience import Patience
@@ -46,6 +47,8 @@ _job: Job | None = None
 
 class Job:
     """This process's part in the job. Get it from `elastic_agent.init()`."""
+
+    _guards_state = True
 
     def __init__(self, seed: int, link: Link | None) -> None:
         self._seed, self._link = seed, link
@@ -109,15 +112,18 @@ class Job:
         return module
 
     def track(self, **objects: Any) -> None:
-        """Name the state that newcomers receive and checkpoints hold: anything with `state_dict()`."""
+        """Name the state that newcomers receive and checkpoints hold.
+
+        It takes anything with `state_dict()`, and tensors, arrays, random generators, dictionaries and lists.
+        """
         self._check_in_set_up("job.track()")
         for name, value in objects.items():
             if name == OWN_KEY or self._objects.get(name, value) is not value:
                 raise UsageError(f"job.track() already has an object named {name!r}. Choose another name.")
-            if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+            if not (has_state_dict(value) or InPlace.suits(value)):
                 raise UsageError(
                     f"job.track() cannot save {name!r}: a {type(value).__name__} needs "
-                    "state_dict() and load_state_dict()."
+                    "state_dict() and load_state_dict(). Keep plain values in a dictionary, and track that."
                 )
         self._objects.update(objects)
 
@@ -171,14 +177,17 @@ class Job:
         if isinstance(dataset, Stream):
             feed = StreamFeed(dataset, plan, total, epochs, Patience.of(self._link), ahead=num_workers > 0)
         else:
-            feed = IndexedFeed(dataset, plan, epochs * plan.steps_per_epoch if total is None else total, collate)
-        tracked = Tracked(self._objects, feed, self.device)
+            total = epochs * plan.steps_per_epoch if total is None else total
+            any_data = bool(self._link and DATASET in self._link.setup.run.spec.ignore)
+            feed = IndexedFeed(dataset, plan, total, collate, any_data)
+        objects = {name: each if has_state_dict(each) else InPlace(each) for name, each in self._objects.items()}
+        tracked = Tracked(objects, feed, self.device)
         loader = Loader(feed, self.device, collate, num_workers, whole_number("prefetch_factor", prefetch_factor))
         shards, duties = self._shards_and_duties(tracked)
         self._loop = Loop(feed.plan, self.device, self._modules, self._calls, tracked, loader, duties, shards)
         if not self._link:
             exhaustion.advise_at_exit()
-        steps = self._loop.run()
+        steps = self._loop.run(guarded=self._guards_state)
         self._steps = weakref.ref(steps)  # Weak, so that `break` closes it.
         return steps
 

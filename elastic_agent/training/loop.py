@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -17,7 +19,8 @@ from elastic_agent.training.buffers import Buffers
 from elastic_agent.training.duties import Duties
 from elastic_agent.training.feed import check_marks
 from elastic_agent.training.fingerprint import COMPARE_EVERY, fingerprint, odd_ones_out, repair_report
-from elastic_agent.training.group import Group
+from elastic_agent.training.group import Group, own_row
+from elastic_agent.training.guards import Safeguards
 from elastic_agent.training.loading import Loader
 from elastic_agent.training.pace import Pace
 from elastic_agent.training.replicas import Replicas
@@ -32,6 +35,20 @@ class Call:
 
     period: int | None
     function: Callable[[], object]
+
+
+class _Row(NamedTuple):
+    """What one rank tells the others at a step boundary."""
+
+    stop: float
+    generation: float
+    request: float
+    halt: float
+    fingerprint: float  # Taken after a regroup, before a checkpoint, and now and then. Otherwise 0.
+    not_finite: float
+    rates: float
+    changes: float  # How many untracked values it has found changed.
+    mark: float
 
 
 class Loop:
@@ -52,18 +69,29 @@ class Loop:
         replicas = shards or Replicas(modules, stopwatch.stop)
         pace = Pace(plan.most_micro_batches, stopwatch, duties.remark, adapts=not replicas.sharded)
         self._parts = StepParts(
-            plan, duties.membership, loader, replicas, Buffers(modules), pace, tracked, self._seed, self._report
+            plan,
+            duties.membership,
+            loader,
+            replicas,
+            Buffers(modules),
+            pace,
+            tracked,
+            self._seed,
+            self._start,
+            self._accepts,
         )
         tracked.check_covers(self._parts.replicas.parameters)
         self._step: Step | None = None
         self._voted_in: Callable[[], Group | None] = lambda: None
         self._metrics: dict[str, float | None] = {}
+        self._guards: Safeguards | None = None
         self.stop_wanted = False
         self.begun = False
         self.over = False
 
-    def run(self) -> Generator[Step, None, None]:
+    def run(self, guarded: bool) -> Generator[Step, None, None]:
         tracked, parts = self._tracked, self._parts
+        guards = self._guards = self.duties.guard(self._feed) if guarded else None
         for scaler in tracked.of_type(torch.amp.GradScaler):
             # It sets itself up on first use, and a worker with no micro-batch must still step with it.
             scaler.scale(torch.zeros((), device=self._device))
@@ -71,10 +99,13 @@ class Loop:
             tracked.check_savable()  # Before any of it is sent to a peer.
             if self.duties.may_join_peers:
                 parts.replicas.prepare_ahead()
-        self.duties.begin(lambda: m.Ready(plan=parts.plan, data=self._feed.digest(), total_steps=self._feed.total))
+        self.duties.begin(self._describe)
         self.begun = True
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._release)
+            if guards:
+                cleanup.callback(guards.steps.close)
+                guards.begin(reporting=parts.membership.rank == 0 or not parts.replicas.sharded)
             for optimizer in tracked.of_type(torch.optim.Optimizer):
                 cleanup.enter_context(optimizer.register_step_pre_hook(self._before_optimizer_step))
             if tracked.next_call is not None and any(call.period for call in self._calls[tracked.next_call :][:1]):
@@ -90,6 +121,8 @@ class Loop:
         if not stored:
             self._run_calls(lambda period: period is None)
             tracked.finished = True
+            if guards and self._calls:
+                guards.require_finite(tracked.step - 1)
         self._report()
         self.duties.end(stored)
         parts.membership.publish()
@@ -104,6 +137,22 @@ class Loop:
         if self._step and any(call.period is None for call in self._calls):
             raise UsageError("`break` skips the functions given to job.at_end(). Call job.stop() instead.")
 
+    def _describe(self) -> m.Ready:
+        data = self._feed.digest()
+        if self._guards and data:  # Or else its samples, and so its losses, are other ones each time.
+            self._guards.steps.compare_losses_on(self._device, self._parts.replicas.parameters)
+        return m.Ready(plan=self._parts.plan, data=data, total_steps=self._feed.total)
+
+    def _start(self) -> None:
+        self._report()
+        if self._guards:
+            self._guards.draws.inner_loop_starts()
+
+    def _accepts(self, loss: float) -> bool:
+        if self._guards and self._parts.plan.most_micro_batches > 1:
+            self._guards.draws.inner_loop_ends()
+        return self._guards is None or self._guards.steps.accepts(loss)
+
     def _done(self) -> bool:
         return self._tracked.stopped or self._feed.over(self._tracked.step)
 
@@ -112,6 +161,8 @@ class Loop:
         tracked.finished, tracked.next_call = False, None
         step = self._step = Step(tracked.step, self._parts)
         self._seed(step.index, "before")
+        if self._guards:
+            self._guards.steps.begin()
         try:
             yield step
         except GeneratorExit:
@@ -124,6 +175,10 @@ class Loop:
         self._step = None
         tracked.step += 1
         self._report()
+        if self._guards:
+            if not math.isfinite(step.loss):  # All ranks had this gradient, so none has a better model.
+                self._guards.require_finite(step.index)
+            self._guards.end_step(self._parts.membership.rank, step.loss)
 
     def _between_steps(self) -> None:
         self._run_calls(lambda period: period is not None and self._tracked.step % period == 0)
@@ -165,50 +220,68 @@ class Loop:
 
     def _vote(self) -> None:
         """Agree on what happens at this boundary: a stop, a checkpoint, a new generation."""
-        membership = self._parts.membership
+        membership, guards, step = self._parts.membership, self._guards, self._tracked.step
         while True:
-            group, order = membership.group, self.duties.open_order()
-            ballot = torch.zeros(group.size(), 6, dtype=torch.float64, device="cpu")
-            row = [
-                self.stop_wanted,
-                membership.prepared(),
-                order.request if order else 0,
-                bool(order and order.halt),
-                self._fingerprint(group, saving=order is not None),
-                self._feed.mark(self._tracked.step),
-            ]
-            ballot[group.rank()] = torch.tensor(row, dtype=torch.float64, device="cpu")
-            if (tally := membership.agree(ballot.flatten())) is None:
+            group, order, generation = membership.group, self.duties.open_order(), membership.prepared()
+            regrouped, self._voted_in = self._voted_in() is not group, weakref.ref(group)
+            in_full = regrouped or self._done() or step % COMPARE_EVERY == 0
+            checking = in_full or order is not None
+            problem = guards.finite.problem() if guards and checking else None
+            changes = guards.changes(state_leaves=bool(order or generation or self._done())) if guards else []
+            mine = _Row(
+                stop=self.stop_wanted,
+                generation=generation,
+                request=order.request if order else 0,
+                halt=bool(order and order.halt),
+                fingerprint=self._fingerprint(group, in_full, finite=not problem) if checking else 0,
+                not_finite=bool(problem),
+                rates=guards.steps.rates() if guards and checking else math.nan,
+                changes=len(changes),
+                mark=self._feed.mark(step),
+            )
+            if (tally := membership.agree(own_row(group, mine, len(mine)))) is None:
                 continue
-            stops, generations, requests, halts, fingerprints = tally.view(-1, 6).T[:5].int().tolist()
-            check_marks(tally.view(-1, 6)[:, 5].tolist(), self._tracked.step)
-            self._tracked.stopped = any(stops)
-            if odd := odd_ones_out(fingerprints):
+            rows = [_Row(*row) for row in tally.view(-1, len(mine)).tolist()]
+            check_marks([row.mark for row in rows], step)
+            self._tracked.stopped = any(row.stop for row in rows)
+            if guards:
+                self._check_finite(guards, rows, problem)
+                guards.steps.compare([row.rates for row in rows], step - 1)
+            if guards and (width := int(max(row.changes for row in rows))):
+                while (tally := membership.agree(own_row(membership.group, changes, width))) is None:
+                    pass
+                guards.untracked.adopt(tally.view(-1, width).long().tolist())
+            if odd := odd_ones_out([int(row.fingerprint) for row in rows]):
                 self._repair(group.rank() in odd, len(odd), group.size())
                 if membership.group is not group:  # Newcomers are in, and go on to a step. The driver asks again.
                     return
             if self._done():
                 return
-            if request := _unanimous(requests):
+            if request := _unanimous([row.request for row in rows]):
                 if membership.group is group:  # Or else a loss has voided the request, and the driver asks again.
                     self.duties.save(request)
-                if all(halts):
+                if all(row.halt for row in rows):
                     group.wait_until_abandoned()
                     continue
-            if generation := _unanimous(generations):
+            if generation := _unanimous([row.generation for row in rows]):
                 membership.admit(generation)
             return
 
-    def _fingerprint(self, group: Group, saving: bool) -> int:
-        """After a regroup, before a checkpoint, and now and then. Otherwise 0."""
-        regrouped, self._voted_in = self._voted_in() is not group, weakref.ref(group)
-        in_full = regrouped or self._done() or self._tracked.step % COMPARE_EVERY == 0
-        if not ((in_full or saving) and self.duties.compares_replicas and group.size() > 1):
+    def _check_finite(self, guards: Safeguards, rows: list[_Row], problem: str | None) -> None:
+        """One finite replica is enough, since it repairs the others. Shards have no copies."""
+        bad = [rank for rank, row in enumerate(rows) if row.not_finite]
+        if len(bad) == len(rows) or (bad and self._parts.replicas.sharded):
+            raise guards.not_finite(
+                problem or f"the shards of rank {bad[0]} hold NaN or infinity", self._tracked.step - 1
+            )
+
+    def _fingerprint(self, group: Group, in_full: bool, finite: bool) -> int:
+        if not (self.duties.compares_replicas and group.size() > 1):
             return 0
         # Frozen ones need not be tracked, and then could not be repaired.
         trained = [parameter for parameter in self._parts.replicas.parameters if parameter.requires_grad]
         # A save reads a third as much: a difference in an optimizer's state shows in the parameters after its step.
-        return fingerprint(trained, self._tracked.of_type(torch.optim.Optimizer) if in_full else ())
+        return fingerprint(trained, self._tracked.of_type(torch.optim.Optimizer) if in_full else (), finite)
 
     def _repair(self, odd: bool, count: int, world_size: int) -> None:
         if odd:
@@ -238,5 +311,5 @@ class Loop:
         self._parts.loader.close()
 
 
-def _unanimous(votes: list[int]) -> int:
-    return votes[0] if len(set(votes)) == 1 else 0
+def _unanimous(votes: list[float]) -> int:
+    return int(votes[0]) if len(set(votes)) == 1 else 0

@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -112,6 +113,7 @@ class ElasticMembership(Membership):
         self._source: Literal["kept", "peer", "checkpoint", "set-up"] = "peer"
         self._formation: Formation | None = None
         self._published: tuple[int, Group] | None = None
+        self.on_restore: Callable[[], None] = lambda: None  # Called in a process that has read a checkpoint.
         link.broken_generation = self._broken_generation
 
     @property
@@ -190,6 +192,7 @@ class ElasticMembership(Membership):
         state = self._saver.read_newest(self._tracked.allocate)
         if state:
             self._tracked.load(state)
+            self.on_restore()
         self._source, self._closed = "checkpoint" if state else "set-up", 0
 
     def _hand_over(self, formation: Formation, holders: list[int], newest: int) -> None:

@@ -37,6 +37,7 @@ class StepParts:
     tracked: Tracked
     seed: Callable[..., None]
     on_start: Callable[[], None]
+    accepts: Callable[[float], bool]  # Given the step's loss. If it says no, on all ranks, the inner loop runs again.
 
 
 class Step:
@@ -141,12 +142,12 @@ class Step:
                     )
                 parts.buffers.after_micro_batch(self._sizes[number])
             if (tally := self._close()) is not None:
-                break
+                uses, weights, seconds, buffers = tally.split(self._lengths)
+                if parts.accepts((outcome := self._weighing.outcome(weights)).loss):
+                    break
             parts.buffers.roll_back()
             self.attempt += 1
-        uses, weights, seconds, buffers = tally.split(self._lengths)
         parts.replicas.drop_unused(uses)
-        outcome = self._weighing.outcome(weights)
         self._correct_gradients(outcome.correction)
         parts.pace.observe(self._sizes, seconds)
         parts.buffers.apply(buffers, self._samples)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -15,6 +15,7 @@ from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError
 from elastic_agent.protocol.manifest import Layout
 from elastic_agent.training.feed import Feed
+from elastic_agent.training.fingerprint import fingerprint, sample
 
 T = TypeVar("T")
 
@@ -34,9 +35,21 @@ class Memory:
         return _marks(self.state) == self.marks
 
 
+class Attachment(Protocol):
+    """State of the job's own that goes wherever the script's goes."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
 class Tracked:
     def __init__(self, objects: dict[str, Any], feed: Feed | None, device: torch.device) -> None:
-        self._objects, self._feed, self._device = objects, feed, device
+        self.objects, self._feed, self._device = dict(objects), feed, device
+        self.found: dict[str, Any] = {}  # Those of the objects that the script did not name itself.
+        self.unloaded: list[str] = []  # Those of `found` that the last loaded state lacked.
+        self.safeguards: Attachment | None = None
+        self._set_up_groups = {name: len(each.param_groups) for name, each in self.named(torch.optim.Optimizer)}
         self._plan = feed.plan if feed else None
         self.step = 0
         self.stopped = False
@@ -45,10 +58,16 @@ class Tracked:
         self.weight_unit = 1.0  # See weights.py.
 
     def of_type(self, kind: type[T]) -> Iterator[T]:
-        return (value for value in self._objects.values() if isinstance(value, kind))
+        return (value for value in self.objects.values() if isinstance(value, kind))
 
     def named(self, kind: type[T]) -> Iterator[tuple[str, T]]:
-        return ((name, value) for name, value in self._objects.items() if isinstance(value, kind))
+        return ((name, value) for name, value in self.objects.items() if isinstance(value, kind))
+
+    def add_found(self, name: str, value: Any) -> None:
+        name += "'" * (name in self.objects)
+        self.objects[name] = self.found[name] = value
+        if isinstance(value, torch.optim.Optimizer):
+            self._set_up_groups[name] = len(value.param_groups)
 
     def capture(self) -> FlatState:
         own: dict[str, Any] = {
@@ -65,13 +84,17 @@ class Tracked:
         }
         if self.weight_unit != 1:
             own["weight_unit"] = self.weight_unit
-        return tree.split({name: value.state_dict() for name, value in self._objects.items()} | {OWN_KEY: own})
+        if added := self._added_groups():
+            own["added_groups"] = added
+        if self.safeguards:
+            own["found"], own["safeguards"] = list(self.found), self.safeguards.state_dict()
+        return tree.split({name: value.state_dict() for name, value in self.objects.items()} | {OWN_KEY: own})
 
     def allocate(self, layout: Layout) -> list[torch.Tensor]:
         """Room for a state that is to be loaded. What the GPU has room for already waits in host memory."""
         present = tuple(
             f"{name}."
-            for name, value in self._objects.items()
+            for name, value in self.objects.items()
             if isinstance(value, torch.nn.Module)
             or (isinstance(value, torch.optim.Optimizer) and getattr(value, "state", None))
         )
@@ -93,11 +116,11 @@ class Tracked:
             raise _misfit(f"{difference} as when it was saved")
         if self._feed:
             self._feed.load(own.get("data", {}), own["step"])
-        if set(states) != set(self._objects):
-            raise _misfit(f"it holds {sorted(states)}, but the script tracks {sorted(self._objects)}")
-        if own["optimizers"] != self._optimizer_kinds():
-            raise _misfit(f"its optimizers are {own['optimizers']}, not {self._optimizer_kinds()}")
-        for name, value in self._objects.items():
+        self._check_names(states, own)
+        self._match_groups(states, own.get("added_groups", {}))
+        for name, value in self.objects.items():
+            if name in self.unloaded:
+                continue
             if getattr(type(value), "load_state_dict", None) is torch.optim.Optimizer.load_state_dict:
                 value.state.clear()  # Or the old state would stay on the GPU until all of the new one is there.
             try:
@@ -107,12 +130,17 @@ class Tracked:
             except (RuntimeError, ValueError, KeyError) as error:
                 raise _misfit(f"loading {name!r} failed. {' '.join(str(error).split()).rstrip('.')}") from error
         frozen, evaluating = set(own["frozen"]), set(own["evaluating"])
+        unloaded = tuple(f"{name}." for name in self.unloaded)
         for name, parameter in self._parameters():
-            parameter.requires_grad_(name not in frozen)
+            if not name.startswith(unloaded):
+                parameter.requires_grad_(name not in frozen)
         for name, module in self._modules():
-            module.training = name not in evaluating
+            if not f"{name}.".startswith(unloaded):
+                module.training = name not in evaluating
         self.step, self.stopped, self.finished = own["step"], own["stopped"], own["finished"]
         self.next_call, self.weight_unit = own.get("next_call"), own.get("weight_unit", 1.0)
+        if self.safeguards:
+            self.safeguards.load_state_dict(own.get("safeguards", {}))
 
     def check_savable(self) -> None:
         """Capturing refuses most things. These would fail only when their values are read."""
@@ -154,11 +182,44 @@ class Tracked:
                         "worker would train a copy of its own. Pass its module to job.replicate() or job.shard()."
                     )
 
+    def _check_names(self, states: dict[str, Any], own: dict[str, Any]) -> None:
+        self.unloaded = [name for name in self.found if name not in states]
+        # What was found in the script's variables is dropped once it is gone or ignored, unless it has only moved.
+        dropped = set() if self.unloaded else set(own.get("found", ())) - set(self.objects)
+        if set(states) - dropped != set(self.objects) - set(self.unloaded):
+            raise _misfit(f"it holds {sorted(states)}, but the script tracks {sorted(self.objects)}")
+        kinds = self._optimizer_kinds()
+        if any(own["optimizers"].get(name) != kinds.get(name) for name in states.keys() & self.objects):
+            raise _misfit(f"its optimizers are {own['optimizers']}, not {kinds}")
+
+    def _added_groups(self) -> dict[str, list[list[str | None]]]:
+        """The names of the parameters in each group that an optimizer was given after the set-up."""
+        added = {
+            name: groups
+            for name, optimizer in self.named(torch.optim.Optimizer)
+            if name in self._set_up_groups and (groups := optimizer.param_groups[self._set_up_groups[name] :])
+        }
+        names = {parameter: name for name, parameter in self._parameters()} if added else {}
+        return {name: [[names.get(each) for each in group["params"]] for group in added[name]] for name in added}
+
+    def _match_groups(self, states: dict[str, Any], added: dict[str, list[list[str]]]) -> None:
+        """An optimizer loads only a state with the groups that it has itself."""
+        parameters = dict(self._parameters()) if added else {}
+        for name, optimizer in self.named(torch.optim.Optimizer):
+            if name in states and name in self._set_up_groups and "param_groups" in states[name]:
+                saved, present = len(states[name]["param_groups"]), optimizer.param_groups
+                del present[max(saved, self._set_up_groups[name]) :]
+                groups = added.get(name, [])
+                for names in groups[len(groups) - min(len(groups), saved - len(present)) :]:
+                    if not set(names) <= parameters.keys():
+                        raise _misfit(f"{name!r} was given a parameter during training that no tracked module has")
+                    present.append({"params": [parameters[each] for each in names]})
+
     def _placed(self, flat: FlatState) -> list[torch.Tensor]:
         """Modules and optimizers move what they load. Other objects expect it where it was."""
         movers = tuple(
             f"{name}."
-            for name, value in self._objects.items()
+            for name, value in self.objects.items()
             if isinstance(value, torch.nn.Module | torch.optim.Optimizer)
         )
         return [
@@ -170,12 +231,12 @@ class Tracked:
         return {name: type(optimizer).__name__ for name, optimizer in self.named(torch.optim.Optimizer)}
 
     def _modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
-        for name, value in self._objects.items():
+        for name, value in self.objects.items():
             if isinstance(value, torch.nn.Module):
                 yield from value.named_modules(prefix=name)
 
     def _parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
-        for name, value in self._objects.items():
+        for name, value in self.objects.items():
             if isinstance(value, torch.nn.Module):
                 yield from value.named_parameters(prefix=name)
 
@@ -190,9 +251,8 @@ def _marks(flat: FlatState) -> dict[str, object]:
     marks: dict[str, object] = {}
     for entry, tensor in zip(flat.layout.tensors, flat.tensors, strict=True):
         if tensor.nbytes > _LARGEST_COPIED:
-            own = tree.held(tensor)
-            sample = own.take(torch.arange(0, own.numel(), max(1, own.numel() // 251), device=own.device))
-            marks[entry.name] = own.data_ptr(), torch_private.write_count(tensor), sample.view(torch.uint8).tolist()
+            values = fingerprint([sample(tensor)], ())
+            marks[entry.name] = tree.held(tensor).data_ptr(), torch_private.write_count(tensor), values
     return marks
 
 

@@ -16,7 +16,7 @@ import random
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,10 +51,18 @@ class Script:
         main = getattr(sys.modules["__main__"], "__file__", None)
         return cls(os.getcwd(), *([os.path.dirname(os.path.abspath(main))] if main else []))
 
-    def walk(self, closed: Callable[[Any], bool] = lambda value: False) -> Iterator[tuple[Place, Any]]:
-        """Breadth first, so that each object gets its shortest name. It does not look into what is `closed`."""
+    def walk(
+        self, closed: Callable[[Any], bool] = lambda value: False, first: Mapping[str, Any] | None = None
+    ) -> Iterator[tuple[Place, Any]]:
+        """Breadth first, so that each object gets its shortest name. It does not look into what is `closed`.
+
+        The objects in `first` go by the names that they have there, unless a variable has that name.
+        """
+        given = {name: (value, functools.partial(_same, value)) for name, value in (first or {}).items()}
         seen: dict[int, object] = {}
-        waiting = deque((Place(name, name, name, False, get), value) for name, (value, get) in self._roots().items())
+        waiting = deque(
+            (Place(name, name, name, False, get), value) for name, (value, get) in (given | self._roots()).items()
+        )
         for _ in range(_MOST_VALUES):
             if not waiting:
                 break
@@ -187,6 +195,10 @@ def _variables_of(frame: types.FrameType) -> dict[str, Any]:
             if name not in arguments and not issubclass(type(value), int | float | str) and sys.gettrace() is None:
                 del cached[name]
     return variables
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 def _picked(pick: Callable[[Any], Any], holder: Callable[[], Any]) -> Any:

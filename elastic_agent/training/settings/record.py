@@ -53,6 +53,11 @@ class Settings:
         }
         self._record = _encode(self._own)
 
+    @property
+    def revision(self) -> str:
+        """Differs between two submissions if anything that the user gave differs."""
+        return str(self._own["revision"])
+
     def record(self, finished: bool = False) -> str:
         """To be saved with each checkpoint. `finished` if no step will follow it."""
         return _encode(_decode(self._record) | {"curves": self._curves()}) if finished else self._record

@@ -1,0 +1,40 @@
+"""Stops a script whose inner loop draws from a generator of its own.
+
+Tracking that generator would not help: what a micro-batch draws would still depend on which others its worker took.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from elastic_agent.training.guards.latecomers import refusal
+from elastic_agent.training.guards.watched import WatchedGenerator
+
+_STEPS = 4
+
+
+class Draws:
+    def __init__(self, generators: list[WatchedGenerator]) -> None:
+        self._generators, self._steps = generators, 0
+        self._before: list[object] = []
+        self._ends: dict[str, tuple[object, int | None]] = {}
+
+    def inner_loop_starts(self) -> None:
+        self._steps += 1
+        if self._steps > _STEPS:
+            self._generators = []
+        self._before = [each.mark() for each in self._generators]
+
+    def inner_loop_ends(self) -> None:
+        for watched, before in zip(self._generators, self._before, strict=True):
+            if (state := watched.mark()) == before:
+                continue
+            seed = watched.generator.initial_seed() if isinstance(watched.generator, torch.Generator) else None
+            last_state, last_seed = self._ends.setdefault(watched.place.name, (state, seed))
+            # One that the script seeds anew each time has no history.
+            if last_state != state and last_seed == seed:
+                raise refusal(
+                    watched.place,
+                    "is a random generator that the inner loop or the dataset draws from",
+                    "Draw from the global generators of torch, NumPy or Python, which are seeded for each micro-batch",
+                )

@@ -1,0 +1,91 @@
+"""Stops a script that makes training state after its set-up, where a new process has no place to load it into."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import DataLoader
+
+from elastic_agent.protocol.errors import UsageError
+from elastic_agent.training.stateful import has_state_dict
+from elastic_agent.training.tracked import Tracked
+from elastic_agent.training.variables import Place, Script, held_by, is_ignored
+
+_STATEFUL = torch.optim.Optimizer | LRScheduler | torch.amp.GradScaler | AveragedModel
+
+
+class Latecomers:
+    """`found` is what the script held when its set-up ended. `advice` tells how to track a variable called {name}."""
+
+    def __init__(
+        self, script: Script, found: list[tuple[Place, Any]], tracked: Tracked, ignore: Collection[str], advice: str
+    ) -> None:
+        self._script, self._tracked, self._ignore, self._advice = script, tracked, ignore, advice
+        self._roots = {place.root for place, _ in found}
+        # The places that the set-up left empty, as in `average = None`.
+        self._empty = {
+            place.name: place
+            for place, value in found
+            if (value is None or (issubclass(type(value), dict) and not value)) and not place.in_module
+        }
+        self._known = weakref.WeakSet(value for _, value in found if issubclass(type(value), _STATEFUL))
+        self._new: weakref.WeakSet[Any] = weakref.WeakSet()
+        # A tensor with this many rows is taken for a batch or a prediction.
+        self.batch_sizes = {value.batch_size for _, value in found if issubclass(type(value), DataLoader)}
+        self.new_variables_count = True
+
+    def check(self) -> None:
+        tracked = list(self._tracked.of_type(object))
+        ids, filled, new = set(map(id, tracked)), tuple(name + start for name in self._empty for start in ".["), []
+        for place, value in self._script.walk(lambda value: id(value) in ids or has_state_dict(value)):
+            if issubclass(type(value), _STATEFUL):
+                if value not in self._known and (self.new_variables_count or place.root in self._roots):
+                    new.append((place, value))
+            elif (place.name in self._empty or place.name.startswith(filled)) and self._resembles_weights(value):
+                new.append((place, value))
+        if new := [(place, value) for place, value in new if not is_ignored(place.name, self._ignore)]:
+            self._judge(new, held_by(each for each in tracked if not isinstance(each, torch.nn.Module)) | ids)
+
+    def _judge(self, new: list[tuple[Place, Any]], held: set[int]) -> None:
+        covered = self._tracked.covers()
+        for place, value in new:
+            if id(value) in held:
+                continue
+            # An optimizer that lives for one step only, as in meta-learning, is another one at the next look.
+            if isinstance(value, _STATEFUL) and value not in self._new:
+                self._new.add(value)
+            elif isinstance(value, _STATEFUL) or not all(map(covered, _tensors(value))):
+                whole = next((each for name, each in self._empty.items() if is_ignored(place.name, [name])), place)
+                name = re.findall(r"[A-Za-z_]\w*", whole.name.partition(" in ")[0])[-1]
+                advice = self._advice.format(name=name, value=whole.name.partition(" in ")[0])
+                raise refusal(
+                    whole, "is made during training", f"Make it in the set-up, change it in place, and {advice}"
+                )
+
+    def _resembles_weights(self, value: Any) -> bool:
+        """Vectors do not count: a score for each class has the shape of the last layer's bias."""
+        tensors = [each for each in _tensors(value) if each.dim() > 1 and len(each) not in self.batch_sizes]
+        modules = self._tracked.of_type(torch.nn.Module) if tensors else ()
+        shapes = {each.shape for each in tensors}
+        return any(parameter.shape in shapes for module in modules for parameter in module.parameters())
+
+
+def refusal(place: Place, fact: str, remedy: str) -> UsageError:
+    name = place.name.partition(" in ")[0]
+    return UsageError(
+        f"The script's `{name}` {fact}, so a lost worker would change what the job trains. {remedy}. "
+        f"If it may start again after a restart, submit with --ignore {shlex.quote(name)}."
+    )
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    if issubclass(type(value), torch.nn.Module):
+        return list(value.parameters())
+    return [value] if issubclass(type(value), torch.Tensor) else []

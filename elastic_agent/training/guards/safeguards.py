@@ -1,0 +1,134 @@
+"""The checks that `job.steps` and Horovod's elastic functions share, and their part of the job's state."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from elastic_agent.checkpoint import catalog
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import ElasticError, MissingKey
+from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.spec import JobSpec, Run
+from elastic_agent.storage import Storage
+from elastic_agent.training.finite import FiniteCheck, last_checkpoint, not_finite
+from elastic_agent.training.guards.draws import Draws
+from elastic_agent.training.guards.steps import StepChecks, StepRecord
+from elastic_agent.training.guards.untracked import Untracked
+from elastic_agent.training.link import Link
+from elastic_agent.training.saver import Saver
+from elastic_agent.training.settings import Settings
+from elastic_agent.training.tracked import Tracked
+
+_TRACK = "add `job.track({name}={value})`"
+_TRACK_IN_HOROVOD = "add `{name}={value}` to the TorchState"
+
+
+class Safeguards:
+    """Make it in the script's own call stack, when the set-up is over and before any state is loaded.
+
+    `world_size` is the one that the set-up saw, and `length` names the settings that say how long the job is.
+    """
+
+    def __init__(
+        self,
+        tracked: Tracked,
+        link: Link,
+        saver: Saver,
+        world_size: int,
+        length: Mapping[str, Any],
+        horovod: bool = False,
+    ) -> None:
+        spec = link.setup.run.spec
+        self._tracked, self._link, self._saver = tracked, link, saver
+        self.untracked = Untracked(tracked, spec.ignore, _TRACK_IN_HOROVOD if horovod else _TRACK, horovod)
+        # An elastic function makes its own variables again each time that it is entered.
+        self.untracked.latecomers.new_variables_count = not horovod
+        self.finite = FiniteCheck(tracked.objects)
+        self._settings = Settings(self.objects(), spec, world_size, length)
+        self.steps = StepChecks(saver, self._settings.revision, spec.ignore)
+        self.draws = Draws([])
+        self._has_record = self._looking = False
+        self._lost: list[str] = []
+        self._warnings: list[str] = []
+        self._steps_here = 0
+        tracked.safeguards = self
+
+    def objects(self) -> dict[str, Any]:
+        """What is tracked, and the optimizers and schedulers inside that."""
+        tracked = set(map(id, self._tracked.objects.values()))
+        inner = {name: each for name, each in self.untracked.trainers.items() if id(each) not in tracked}
+        return inner | self._tracked.objects
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "settings": self._settings.record(self._tracked.finished),
+            "adopted": self.untracked.state_dict(),
+            "expected": self.steps.expected and self.steps.expected.to_json().decode(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._lost = self.untracked.load_state_dict(state.get("adopted", {}))
+        self.steps.expected = StepRecord.from_json(state["expected"]) if state.get("expected") else None
+        self.steps.begin()
+        self._has_record = "settings" in state
+        if self._has_record:
+            self._settings.resume(state["settings"])
+
+    def restored(self, finished: bool) -> None:
+        """This process has just loaded a checkpoint. `finished` if the job is over, with no step left."""
+        checkpoint, settings = self._saver.loaded, self._settings
+        assert checkpoint
+        if not self._has_record:
+            settings.resume(None, *self._saver.retrying(lambda storage: _origin(storage, checkpoint)))
+        self.steps.expect_after(checkpoint)
+        self._warnings = [report] if (report := settings.report()) else []
+        if names := ", ".join(self._tracked.unloaded):
+            self._warnings.append(f"The checkpoint does not hold {names}, so the job goes on with the set-up's.")
+        if names := ", ".join(self._lost[:5]):
+            self._warnings.append(f"The checkpoint holds {names}, which the script no longer has in that form.")
+        if finished:
+            settings.refuse_if_changed(self._tracked.step)
+        if finished and settings.resubmitted and self._has_record:
+            self._warnings.append(
+                f"The job finished at step {self._tracked.step}, so only the code after its loop runs. "
+                "To train with the changed script or arguments, use a new --name."
+            )
+
+    def begin(self, reporting: bool) -> None:
+        """The first state is in place."""
+        self.untracked.begin()
+        self.steps.watch(self.objects())
+        if self._link.setup.run.spec.max_workers != 1:
+            self.draws = Draws(self.untracked.generators())
+        for text in self._warnings if reporting else ():
+            self._link.send(m.Remark(text=text))
+
+    def end_step(self, rank: int, loss: float | None) -> None:
+        self.steps.end(rank, loss)
+        self._steps_here += 1
+        self._looking = self._steps_here.bit_count() == 1
+
+    def changes(self, state_leaves: bool) -> list[int]:
+        """See `Untracked.changes`. It looks ever less often, and whenever a checkpoint or a join is due."""
+        if not (self._looking or state_leaves):
+            return []
+        self._looking = False
+        self.untracked.latecomers.check()
+        return self.untracked.changes()
+
+    def require_finite(self, step: int) -> None:
+        if problem := self.finite.problem():
+            raise self.not_finite(problem, step)
+
+    def not_finite(self, problem: str, step: int) -> ElasticError:
+        return not_finite(problem, step, last_checkpoint(self._link.setup.run))
+
+
+def _origin(storage: Storage, checkpoint: CheckpointId) -> tuple[JobSpec | None, int]:
+    """The submission that saved a checkpoint, and the number of its workers."""
+    spec = None
+    with contextlib.suppress(MissingKey):
+        spec = Run.from_json(storage.get(f"runs/{checkpoint.run:06d}/run.json")).spec
+    return spec, len(catalog.read_manifest(storage, checkpoint).shards)

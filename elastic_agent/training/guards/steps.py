@@ -1,0 +1,158 @@
+"""Checks that a step which runs again is the step that ran before, and that all ranks step at the same rates.
+
+Rank 0 records the step after each checkpoint in that checkpoint's folder. A resume from there compares its first step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import platform
+import threading
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import pydantic
+import torch
+
+from elastic_agent.checkpoint import catalog
+from elastic_agent.protocol.errors import ElasticError, MissingKey, StorageError
+from elastic_agent.protocol.frozen import Stored
+from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.storage import Storage
+from elastic_agent.training.saver import Saver
+
+_FILE = "next-step.json"
+# The names that `--ignore` takes to turn a comparison off.
+RATES, LOSS = "lr", "loss"
+_CAUSE = "Something that the script keeps from step to step, such as a counter, is not part of its state. Track it"
+
+
+class StepRecord(Stored):
+    revision: str
+    step: int
+    world_size: int
+    device: str
+    rates: dict[str, list[float]]
+    loss: float | None
+
+
+class StepChecks:
+    def __init__(self, saver: Saver, revision: str, ignore: Collection[str]) -> None:
+        self._saver, self._revision, self._ignore = saver, revision, ignore
+        self.expected: StepRecord | None = None  # Part of the state, so that every rank judges alike.
+        self.world_size = 0  # Set only where the rates may follow it.
+        self._used: dict[str, list[Any]] = {}
+        self._hooks = contextlib.ExitStack()
+        self._recording: CheckpointId | None = None
+        self._device, self._tolerance, self._floor = "", 0.0, 0.0
+        self._first_loss: float | None = None
+
+    def watch(self, objects: Mapping[str, Any]) -> None:
+        self.close()
+        optimizers = {
+            id(each): (name, each) for name, each in objects.items() if isinstance(each, torch.optim.Optimizer)
+        }
+        for name, optimizer in optimizers.values():
+            with contextlib.suppress(AttributeError):  # A wrapper may never have called Optimizer.__init__.
+                self._hooks.enter_context(optimizer.register_step_pre_hook(functools.partial(self._note_rates, name)))
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def compare_losses_on(self, device: torch.device, parameters: Iterable[torch.Tensor]) -> None:
+        """Another process may choose other kernels, and autocast may lower any precision but float64."""
+        cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+        self._device = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}, {torch.__version__}"
+        width = min((each.element_size() for each in parameters if each.is_floating_point()), default=4)
+        self._tolerance, self._floor = {8: (1e-4, 1e-3), 4: (0.02, 0.1)}.get(width, (0.05, 0.1))
+
+    def record_next(self, checkpoint: CheckpointId | None) -> None:
+        self._recording = checkpoint
+
+    def expect_after(self, checkpoint: CheckpointId) -> None:
+        def read(storage: Storage) -> StepRecord | None:
+            with contextlib.suppress(MissingKey, pydantic.ValidationError):
+                return StepRecord.from_json(storage.get(catalog.key_of(checkpoint, _FILE)))
+            return None
+
+        record = self._saver.retrying(read)
+        self.expected = record if record and record.revision == self._revision else None
+
+    def begin(self) -> None:
+        self._used = {}
+
+    def accepts(self, loss: float) -> bool:
+        """A loss that differs is computed once more. If the two disagree, the script is noisy and not wrong."""
+        expected, first, self._first_loss = self.expected, self._first_loss, None
+        if not (expected and self._device) or expected.device != self._device or LOSS in self._ignore:
+            return True
+        if expected.loss is None or not math.isfinite(loss):
+            return True
+        gap = abs(loss - expected.loss)
+        if gap <= self._tolerance * max(abs(expected.loss), self._floor):
+            return True
+        if first is None:
+            self._first_loss = loss
+            return False
+        if abs(loss - first) > gap / 1000:
+            return True
+        raise ElasticError(
+            f"Step {expected.step} ran again after a resume, and its loss is {loss:.6g}, not {expected.loss:.6g} as "
+            f"before. {_CAUSE}, or check that the data is the same. `elastic-train verify` helps to find it. "
+            f"If the difference is meant, submit with --ignore {LOSS}."
+        )
+
+    def end(self, rank: int, loss: float | None) -> None:
+        checkpoint, self._recording, self.expected = self._recording, None, None
+        if checkpoint and rank == 0:
+            record = StepRecord(
+                revision=self._revision,
+                step=checkpoint.step,
+                world_size=self.world_size,
+                device=self._device,
+                rates={name: list(map(float, rates)) for name, rates in self._used.items()},
+                loss=loss if loss is not None and math.isfinite(loss) else None,
+            )
+            write = functools.partial(_store, catalog.key_of(checkpoint, _FILE), record)
+            threading.Thread(target=self._saver.retrying, args=(write,), daemon=True).start()
+
+    def rates(self) -> float:
+        """The sum of this step's learning rates, or NaN if no optimizer has stepped."""
+        return sum(float(rate) for rates in self._used.values() for rate in rates) if self._used else math.nan
+
+    def compare(self, rates: list[float], step: int) -> None:
+        """Takes every rank's `rates()`."""
+        if RATES in self._ignore or any(map(math.isnan, rates)):
+            return
+        if odd := [rank for rank, rate in enumerate(rates) if not math.isclose(rate, rates[0], rel_tol=1e-6)]:
+            raise ElasticError(
+                f"The workers took step {step} at different learning rates: they add up to {rates[0]:.6g} on rank 0 "
+                f"and to {rates[odd[0]]:.6g} on rank {odd[0]}. {_CAUSE}, and change the rates alike on every rank."
+            )
+
+    def _note_rates(self, name: str, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if name in self._used:
+            return
+        # A rate on the GPU is copied and not read, since reading would wait for the device.
+        given = (group.get("lr") for group in optimizer.param_groups)
+        rates = self._used[name] = [each.clone() if isinstance(each, torch.Tensor) else each or 0.0 for each in given]
+        expected = self.expected
+        if expected and name in expected.rates and expected.world_size == self.world_size and RATES not in self._ignore:
+            now, before = list(map(float, rates)), expected.rates[name]
+            if len(now) != len(before) or not all(map(functools.partial(math.isclose, rel_tol=1e-6), now, before)):
+                raise ElasticError(
+                    f"Step {expected.step} ran again after a resume, and the learning rate of `{name}` is "
+                    f"{_shown(now)}, not {_shown(before)} as before. {_CAUSE}, or compute the rate from the step's "
+                    f"index. If the difference is meant, submit with --ignore {RATES}."
+                )
+
+
+def _store(key: str, record: StepRecord, storage: Storage) -> None:
+    with contextlib.suppress(StorageError):  # A resume does without it.
+        storage.put(key, record.to_json())
+
+
+def _shown(rates: list[float]) -> str:
+    return " and ".join(f"{rate:.6g}" for rate in dict.fromkeys(rates))

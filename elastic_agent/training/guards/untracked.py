@@ -1,0 +1,182 @@
+"""Finds the state that a script keeps from step to step and does not track, and tracks it.
+
+Optimizers, schedulers and scalers exist to hold state, so they are tracked from the start. Any other tensor, generator
+or object with `state_dict()` may as well be a constant, such as a dataset or a frozen teacher. It is adopted, which
+makes it part of the state, once some rank has seen it change. The ranks look before each checkpoint and each join.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from elastic_agent.checkpoint import tree
+from elastic_agent.training.guards.latecomers import Latecomers, refusal
+from elastic_agent.training.guards.watched import (
+    Watched,
+    WatchedGenerator,
+    WatchedObject,
+    WatchedTensor,
+    is_tensor,
+)
+from elastic_agent.training.settings.schedule import parts_of
+from elastic_agent.training.stateful import InPlace, has_state_dict
+from elastic_agent.training.tracked import Tracked
+from elastic_agent.training.variables import Place, Script, generator_state, held_by, is_ignored
+
+
+class Untracked:
+    """Make it in the script's own call stack, when the set-up is over.
+
+    With `own_randomness`, a generator that differs between the ranks stays each rank's own.
+    """
+
+    def __init__(self, tracked: Tracked, ignore: Collection[str], advice: str, own_randomness: bool) -> None:
+        self._tracked, self._ignore, self._own_randomness = tracked, ignore, own_randomness
+        self._script = Script.running()
+        self._watched: dict[str, Watched] = {}
+        self._adopted: dict[str, Watched] = {}
+        found = list(self._script.walk(_is_trainer, first=dict(tracked.named(object))))
+        # Those inside a tracked object of the script's own are here too, since their settings count.
+        self.trainers = {place.name: value for place, value in found if _is_trainer(value)}
+        self.latecomers = Latecomers(self._script, found, tracked, ignore, advice)
+        found = [(place, value) for place, value in found if not is_ignored(place.name, ignore)]
+        self._track_trainers(found)
+        self._watch(found)
+
+    def begin(self) -> None:
+        """The first state has been loaded, and a sharded model has its values."""
+        for name, watched in list(self._watched.items()):
+            try:
+                if name not in self._adopted:
+                    watched.begin()
+            except Exception:
+                del self._watched[name]
+
+    def generators(self) -> list[WatchedGenerator]:
+        return [each for each in self._watched.values() if isinstance(each, WatchedGenerator)]
+
+    def changes(self) -> list[int]:
+        """A code for each value that has changed on this rank and is not adopted yet."""
+        waiting = (each for name, each in self._watched.items() if name not in self._adopted)
+        if changed := [each for each in waiting if _has_changed(each)]:
+            covered = self._tracked.covers()
+            changed = [each for each in changed if not isinstance(each, WatchedTensor) or self._is_own(each, covered)]
+        return [self._code(each) for each in changed]
+
+    def adopt(self, changes: list[list[int]]) -> None:
+        """Takes every rank's `changes()`."""
+        ranks = Counter(code for codes in changes for code in codes)
+        for name, watched in list(self._watched.items()):
+            if name in self._adopted or not (count := ranks[self._code(watched)]):
+                continue
+            if count < len(changes) and isinstance(watched, WatchedGenerator) and self._own_randomness:
+                del self._watched[name]
+            elif count < len(changes) and isinstance(watched, WatchedTensor) and watched.is_parameter:
+                raise refusal(watched.place, "changes on some workers only", "Change it alike on every rank")
+            else:
+                self._adopted[name] = watched
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: self._adopted[name].save() for name in sorted(self._adopted)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> list[str]:
+        """Gives the names that this script has no place for."""
+        self._adopted = {}
+        for name, value in state.items():
+            with contextlib.suppress(KeyError, RuntimeError, ValueError, TypeError):
+                self._watched[name].load(value)
+                self._adopted[name] = self._watched[name]
+        return [name for name in state if name not in self._adopted and not is_ignored(name, self._ignore)]
+
+    def _track_trainers(self, found: list[tuple[Place, Any]]) -> None:
+        tracked = self._tracked
+        parameters = {id(each) for module in tracked.of_type(torch.nn.Module) for each in module.parameters()}
+
+        def belongs(value: Any) -> bool:
+            """An optimizer that the set-up used for something else does not."""
+            groups = getattr(value.optimizer if isinstance(value, LRScheduler) else value, "param_groups", None)
+            return groups is None or any(id(each) in parameters for group in groups for each in group["params"])
+
+        wanted = [(place, value) for place, value in found if _is_trainer(value) or isinstance(value, AveragedModel)]
+        inner = {id(part) for _, value in wanted for part in _inner_parts(value)}
+        held = self._held() if wanted else set()
+        for place, value in wanted:
+            inside = place.in_module and isinstance(value, torch.nn.Module)
+            if id(value) not in held and id(value) not in inner and not inside and belongs(value):
+                tracked.add_found(place.name, value)
+
+    def _watch(self, found: list[tuple[Place, Any]]) -> None:
+        held, covered = self._held(), self._tracked.covers()
+        closed: tuple[str, ...] = ()
+        first_names: dict[int, WatchedTensor] = {}
+        for place, value in found:
+            if id(value) in held or place.name.startswith(closed):
+                continue
+            with contextlib.suppress(Exception):  # Any object may be here.
+                if is_tensor(value) and not (isinstance(value, torch.Tensor) and covered(value)):
+                    watched = WatchedTensor(place, value)
+                    if first_names.setdefault(id(value), watched) is watched:
+                        self._watched[place.name] = watched
+                    else:
+                        first_names[id(value)].has_alias = True
+                elif generator_state(value) is not None:
+                    self._watched[place.name] = WatchedGenerator(place, value)
+                elif _is_closed(value):
+                    tree.split(value.state_dict())
+                    self._watched[place.name] = WatchedObject(place, value)
+                    closed += (f"{place.name}.",)
+
+    def _held(self) -> set[int]:
+        """What is tracked, or is part of a tracked object whose `state_dict()` answers for it."""
+        objects = [each.value if isinstance(each, InPlace) else each for each in self._tracked.of_type(object)]
+        wrappers = (each for each in objects if not isinstance(each, torch.nn.Module | torch.optim.Optimizer))
+        return held_by(wrappers) | set(map(id, objects))
+
+    def _is_own(self, watched: WatchedTensor, covered: Callable[[torch.Tensor], bool]) -> bool:
+        if tree.is_sharded(watched.tensor()):
+            return True
+        if covered(watched.tensor()):
+            return False
+        if watched.has_alias and watched.replaced():
+            if watched.tensor().numel() > 1:
+                remedy = "Give each a tensor of its own, with .clone()"
+                raise refusal(watched.place, "began as the same tensor as another variable", remedy)
+            return False
+        return True
+
+    def _code(self, watched: Watched) -> int:
+        """It fits a float64."""
+        state = watched.save() if self._own_randomness and isinstance(watched, WatchedGenerator) else None
+        return int.from_bytes(hashlib.blake2b(repr((watched.place.name, state)).encode(), digest_size=6).digest())
+
+
+def _is_trainer(value: object) -> bool:
+    return issubclass(type(value), torch.optim.Optimizer | LRScheduler | torch.amp.GradScaler)
+
+
+def _inner_parts(value: Any) -> list[Any]:
+    """The schedulers inside a scheduler, and the optimizer that another one wraps."""
+    if isinstance(value, LRScheduler):
+        return list(parts_of(value))[1:]
+    wrapped = vars(value).values() if isinstance(value, torch.optim.Optimizer) else ()
+    return [each for each in wrapped if isinstance(each, torch.optim.Optimizer)]
+
+
+def _is_closed(value: object) -> bool:
+    """Whether its `state_dict()` says all. Asking a loader for its state may start it."""
+    return has_state_dict(value) and not isinstance(value, type | torch.nn.Module | Dataset | DataLoader | Sampler)
+
+
+def _has_changed(watched: Watched) -> bool:
+    with contextlib.suppress(Exception):  # The script may have put anything in that place by now.
+        return watched.changed()
+    return False

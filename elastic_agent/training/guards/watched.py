@@ -1,0 +1,162 @@
+"""The kinds of untracked value that the job can watch for a change, save and restore."""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from elastic_agent import torch_private
+from elastic_agent.checkpoint import tree
+from elastic_agent.training.fingerprint import fingerprint, sample
+from elastic_agent.training.stateful import is_array
+from elastic_agent.training.variables import Place, generator_state, set_generator_state
+
+# A small tensor is saved as plain numbers. So it may differ between the ranks, as a running loss does.
+_SMALL = 256
+_MOST_GROWN = 4096
+
+
+class Watched(ABC):
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self._start: object = None
+
+    def begin(self) -> None:
+        """The present value counts as the set-up's."""
+        self._start = self.mark()
+
+    def changed(self) -> bool:
+        return self.mark() != self._start
+
+    @abstractmethod
+    def mark(self) -> object:
+        """Differs when the value has changed."""
+
+    @abstractmethod
+    def save(self) -> Any: ...
+
+    @abstractmethod
+    def load(self, state: Any) -> None: ...
+
+
+class WatchedGenerator(Watched):
+    def __init__(self, place: Place, generator: Any) -> None:
+        super().__init__(place)
+        self.generator = generator
+
+    def mark(self) -> object:
+        return self.save()
+
+    def save(self) -> Any:
+        return generator_state(self.generator)
+
+    def load(self, state: Any) -> None:
+        set_generator_state(self.generator, state)
+
+
+class WatchedObject(Watched):
+    """It has `state_dict()`, and is no module. A module's tensors are watched one by one."""
+
+    def __init__(self, place: Place, value: Any) -> None:
+        super().__init__(place)
+        self._value = value
+
+    def mark(self) -> object:
+        layout, tensors = tree.split(self.save())
+        return layout.tree, fingerprint(map(sample, tensors), ())
+
+    def save(self) -> Any:
+        return self._value.state_dict()
+
+    def load(self, state: Any) -> None:
+        self._value.load_state_dict(state)
+
+
+class WatchedTensor(Watched):
+    """A tensor or an array, which the script changes in place or replaces with a new one, as in `a = 0.9 * a + b`.
+
+    A variable is never assigned to. A new process loads the state into the tensor that its own set-up put there.
+    """
+
+    def __init__(self, place: Place, value: Any) -> None:
+        super().__init__(place)
+        self.has_alias = False  # Whether the set-up gave the same tensor another name too.
+        self._note(value)
+
+    def begin(self) -> None:
+        self._note(self.place.get())
+        super().begin()
+
+    def mark(self) -> object:
+        tensor = self.tensor()
+        writes = torch_private.write_count(tensor) if tensor.numel() > _MOST_GROWN and not tensor.is_inference() else 0
+        return writes, fingerprint([sample(tensor)], ())
+
+    def changed(self) -> bool:
+        # A tensor that is still in use elsewhere, such as a dataset whose name a batch has taken, is not its state.
+        return self._fits() and not (self.replaced() and self._memory() is not None) and super().changed()
+
+    def replaced(self) -> bool:
+        return memory_of(self.place.get()) is not self._memory()
+
+    def tensor(self) -> torch.Tensor:
+        return _as_tensor(self.place.get())
+
+    def save(self) -> Any:
+        """Every rank's has the same tensors, whatever the script keeps in this place by now."""
+        if not self._fits():
+            return {"values": None if self._small else torch.zeros((), dtype=self._dtype).expand(self._shape)}
+        tensor = self.tensor().detach()
+        values = tensor.flatten().tolist() if self._small else tensor.to(self._dtype)
+        return {"values": values, "dtype": tensor.dtype, "shape": tensor.shape, "replaced": self.replaced()}
+
+    def load(self, state: Any) -> None:
+        if "dtype" not in state or not self._fits():
+            return
+        values = torch.as_tensor(state["values"], dtype=state["dtype"]) if self._small else state["values"]
+        values = values.view(state["shape"]) if self._small else values.to(state["dtype"])
+        present = self.place.get()
+        if isinstance(present, torch.Tensor) and (state["replaced"] or self.replaced()):
+            present.data = values.to(present.device, copy=True)  # Its memory may be that of something else.
+        elif not self.replaced() or present.base is None:
+            tree.held(self.tensor()).detach().copy_(tree.held(values))
+
+    def _note(self, value: Any) -> None:
+        tensor = _as_tensor(value)
+        self._shape, self._dtype, self._memory = tensor.shape, tensor.dtype, weakref.ref(memory_of(value))
+        # Of a sharded one, a rank may have no rows that could change.
+        self.is_parameter = isinstance(value, torch.nn.Parameter) and not tree.is_sharded(value)
+        self._small = tensor.numel() <= _SMALL and not tree.is_sharded(tensor)
+
+    def _fits(self) -> bool:
+        try:
+            value = self.place.get()
+        except (LookupError, AttributeError, TypeError, ValueError):
+            return False
+        if not is_tensor(value):
+            return False
+        # A module's tensor that changes its shape is a cache.
+        may_grow = self._small and isinstance(value, torch.Tensor) and not self.place.in_module
+        return bool(value.shape == self._shape or (may_grow and value.numel() <= _MOST_GROWN))
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether it is a dense tensor or array that can be saved and written to."""
+    if is_array(value):
+        return bool(value.flags.writeable and value.dtype.isnative and min(value.strides, default=0) >= 0)
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return (plain and not value.is_quantized) or tree.is_sharded(value)
+
+
+def memory_of(value: Any) -> Any:
+    """An object that lives for as long as anything uses the values' memory."""
+    if isinstance(value, torch.Tensor):
+        return tree.held(value).untyped_storage()
+    return value if value.base is None or not is_array(value.base) else value.base
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    return value if isinstance(value, torch.Tensor) else torch.from_numpy(value)

@@ -1,0 +1,110 @@
+"""Untracked state, models that are not finite, and resumes with other settings or other results."""
+
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+from elastic_agent.checkpoint import catalog, restore
+from tests.rig.processes import ForkedScript
+from tests.rig.story import JOBS, Cue, Trace, answer, checkpoint, join, kill, wait_for
+
+SCRIPT = JOBS / "forgetful.py"
+ONE = {"nodes": "a", "checkpoint_every": 0.01}
+
+
+def lose_everything_after(step):
+    """The checkpoint has `step` steps, and the one step that followed it must run again."""
+
+    def lose(stage, visit):
+        wait_for(lambda: list(Path(stage.location).rglob(f"step-{step:09d}*/next-step.json")), "the step's record")
+        stage.kill_all()
+        wait_for(lambda: stage.status().state == "waiting" and not stage.status().world_size, "the job to wait")
+        for later in catalog.committed(stage.storage):
+            if later.step > step:
+                stage.storage.delete([catalog.key_of(later, catalog.MANIFEST)])
+        stage.add("z")
+
+    return [*checkpoint(step), Cue(lose, at="before", step=step + 1, rank=0)]
+
+
+def assert_as_under_python(stage, tmp_path, *args):
+    assert stage.result.state == "succeeded"
+    (folder := tmp_path / "alone").mkdir()
+    alone = Trace(folder / "trace.jsonl")
+    assert ForkedScript([str(SCRIPT), *args], {"STORY_TRACE": str(alone.path)}, folder).wait()[0] == 0
+    for row in stage.trace.rows("final"):
+        assert row["final"] == pytest.approx(alone.rows("final")[0]["final"], abs=1e-9)
+
+
+@pytest.mark.parametrize("kind", ["group", "sharded"])
+def test_untracked_state_goes_through_a_resume_and_a_join(stage, tmp_path, kind):
+    cues = [join("b", step=8), kill(step=10, rank=0)] if kind == "group" else []
+    stage.run(SCRIPT, *lose_everything_after(5), *cues, args=[kind], **ONE)
+    assert_as_under_python(stage, tmp_path, kind)
+    assert stage.trace.of("z")[0]["step"] == 5
+    names = [
+        entry.name for entry in catalog.read_manifest(stage.storage, catalog.committed(stage.storage)[0]).layout.tensors
+    ]
+    assert not [name for name in names if "teacher" in name or name.endswith("data.values")]
+
+
+@pytest.mark.parametrize(
+    ("does", "reason"),
+    [
+        ("best", "`best` is made during training.*job.track\\(best=best\\).*--ignore best"),
+        ("own noise", "`noise` is a random"),
+    ],
+)
+def test_what_cannot_be_tracked_for_the_script_stops_it_early(stage, does, reason):
+    result = stage.run(SCRIPT, args=[does], nodes="a")
+    assert (result.state, result.failures) == ("failed", 0) and re.search(reason, result.reason)
+    assert len(stage.trace.rows()) <= 2
+    assert stage.run(SCRIPT, args=[does], nodes="a", ignore=("best", "noise")).state == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("does", "reason"),
+    [
+        ("rate by count", "the learning rate of `optimizer` is 0.05, not 0.00833333 as before"),
+        ("loss by count", "Step 5 ran again after a resume, and its loss is"),
+        ("fresh noise", None),
+    ],
+)
+def test_a_resume_checks_its_first_step(stage, does, reason):
+    result = stage.run(SCRIPT, *lose_everything_after(5), args=[does], **ONE)
+    assert result.state == ("failed" if reason else "succeeded")
+    assert reason is None or reason in result.reason
+
+
+def test_a_newcomer_with_other_rates_stops_the_job(stage):
+    result = stage.run(SCRIPT, join("b", step=3), args=["rate by count"], nodes="a")
+    assert result.state == "failed" and "at different learning rates" in result.reason
+
+
+@pytest.mark.parametrize("kind", ["replicated", "sharded"])
+def test_a_model_that_is_not_finite_is_never_saved(stage, kind):
+    result = stage.run(SCRIPT, *checkpoint(4), args=["nan=4", kind], nodes="ab", min_workers=2, checkpoint_every=0.01)
+    assert (result.state, result.failures) == ("failed", 0)
+    assert re.search("not finite after step 4: .* holds NaN. The last good checkpoint is at step 4", result.reason)
+    state = restore.read_state(stage.storage, catalog.committed(stage.storage)[0])
+    assert not any(tensor.isnan().any() for tensor in state.tensors)
+
+
+def test_a_finite_replica_repairs_rank_0(stage, tmp_path):
+    stage.run(SCRIPT, answer("spoil", at="after", step=0, rank=0), nodes="ab", min_workers=2)
+    assert_as_under_python(stage, tmp_path)
+
+
+def test_a_resume_does_what_the_user_now_asks(stage):
+    assert stage.run(SCRIPT, args=["total=6"], nodes="a").state == "succeeded"
+    assert re.search(
+        "optimizer.lr is 0.5, not 0.05.*new --name", stage.run(SCRIPT, args=["total=6", "lr=0.5"], nodes="a").reason
+    )
+    assert "the data differs" in stage.run(SCRIPT, args=["total=12", "data=2"], nodes="a").reason
+    assert stage.run(SCRIPT, args=["total=12", "lr=0.001"], nodes="ab", min_workers=2).state == "succeeded"
+    cosine = [0.0005 * (1 + math.cos(math.pi * step / 12)) for step in range(6, 12)]
+    for node in "ab":
+        assert [row["lr"] for row in stage.trace.of(node) if "lr" in row] == pytest.approx(cosine)
+    assert stage.said("warning").count("schedule.T_max is 12, not 6; optimizer.lr is 0.001, not 0.05") == 1
