@@ -58,4 +58,3 @@ class OursWithShortTimeout(Ours):
 
 class OursUnchanged(Ours):
     script = "ddp.py"
-    options = ("--sync=checkpoints",)

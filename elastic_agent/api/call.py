@@ -9,22 +9,24 @@ from typing import Any
 import torch
 
 from elastic_agent.cluster import payload
-from elastic_agent.cluster.logbook import RETURNED
+from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
 from elastic_agent.storage import file_checksum
+from elastic_agent.training import files
 
 
 def main() -> None:
     folder = Path(os.environ.pop(payload.PAYLOAD_VARIABLE))
-    outputs = Path(ScriptSetup.from_json(os.environ[SETUP_VARIABLE]).output_dir)
+    setup = ScriptSetup.from_json(os.environ[SETUP_VARIABLE])
     function, args, kwargs = _load(folder / "call")
     config = [_load(folder / "config")] if (folder / "config").exists() else []
     value = function(*config, *args, **kwargs)
     if value is not None and os.environ["RANK"] == "0":
-        outputs.mkdir(exist_ok=True)
-        payload.dump(value, partial := outputs.with_name("returned"))
-        # The name reaches the driver over its channel, so a file that was changed in storage is never unpickled.
-        partial.replace(outputs / f"{RETURNED}{file_checksum(partial)}.pt")
+        Path(setup.output_dir).mkdir(parents=True, exist_ok=True)
+        payload.dump(value, partial := Path(setup.working_dir).with_name("returned"))
+        partial.replace(Path(setup.working_dir, payload.returned_name(checksum := file_checksum(partial))))
+        # The checksum reaches the driver over its channel, so a file that was changed in storage is never unpickled.
+        files.tell(m.Returned(checksum=checksum))
 
 
 def _load(file: Path) -> Any:

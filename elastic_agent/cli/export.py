@@ -64,9 +64,9 @@ def export(name: str, location: str, target: Path, step: int | None, objects: li
 
 
 def _why_none(name: str, location: str, storage: Storage) -> str:
-    if any(versions.read(storage)):
+    if any(version.has_save for version in versions.read(storage)[0]):
         return (
-            f"Job {name} saves in its script's own format, under --sync or through a framework, so there is nothing "
+            f"Job {name} saves in its script's own format or a framework's, so there is nothing "
             f"to export. Fetch that save with `elastic-train download {name} --checkpoint`."
         )
     if record.read_status(storage):

@@ -14,17 +14,19 @@ import ray
 
 from autoscaler import ray_private
 from autoscaler.node_types import read_node_types
-from elastic_agent.cluster import gauges, record, stored_code
+from elastic_agent.cluster import download, gauges, record, stored_code
 from elastic_agent.cluster.driver_loop import DriverLoop
-from elastic_agent.cluster.environment import adopt_aws_settings, default_storage, on_own_disk
+from elastic_agent.cluster.environment import adopt_aws_settings, default_storage
 from elastic_agent.cluster.journal import Journal, Memory
-from elastic_agent.cluster.payload import PART_BYTES, Payload
+from elastic_agent.cluster.payload import PART_BYTES, Payload, returned_name
 from elastic_agent.cluster.ray_pool import RayPool
 from elastic_agent.protocol.errors import ElasticError, StorageError
 from elastic_agent.protocol.messages import Row
 from elastic_agent.protocol.spec import Submission
 from elastic_agent.protocol.status import DriverStatus, JobStatus, LogEntry
 from elastic_agent.storage import job_storage, run_storage
+from elastic_agent.storage.locations import on_own_disk
+from elastic_agent.sync import transfer
 
 # Time for a reader to collect the result.
 _LINGER = 60.0
@@ -68,7 +70,7 @@ class Driver:
 
     async def _start(self, payload: Payload) -> str | None:
         submission, spec = self._submission, self._submission.spec
-        location = spec.storage or default_storage()
+        location, changes = spec.storage or default_storage(), []
         if not location.startswith("s3://"):
             location = str(Path(location).expanduser())
             if read_node_types().other_machines and on_own_disk(Path(location)):
@@ -80,12 +82,14 @@ class Driver:
             run = await asyncio.to_thread(record.claim_run, storage, spec, location)
             before = await asyncio.to_thread(record.read_run_status, storage, run.number - 1)
             if not payload:  # A function's arguments may be huge, and its code is in the program that submits it.
-                await asyncio.to_thread(stored_code.store, run_storage(run), run, submission, Path.cwd())
+                changes = await asyncio.to_thread(stored_code.store, run_storage(run), run, submission, Path.cwd())
         except StorageError as error:
             return f"The driver {error}. Check that it exists and that the head may use it, or give another --storage."
         except ElasticError as error:
             return str(error)
-        self._drive(Memory.first(run, ray.util.get_node_ip_address(), before))
+        loop = self._drive(Memory.first(run, ray.util.get_node_ip_address(), before))
+        for sentence in changes:
+            loop.logbook.add("resume", sentence)
         return None
 
     async def poll(self, after: int) -> tuple[JobStatus, list[LogEntry]] | None:
@@ -99,13 +103,15 @@ class Driver:
     async def returned_checksum(self) -> str | None:
         """Of the file that holds what the job's function returned."""
         assert self._loop
-        return self._loop.logbook.returned[0] if self._loop.logbook.returned else None
+        return self._loop.returned
 
     async def read_returned(self) -> AsyncIterator[bytes]:
-        assert self._loop and self._loop.logbook.returned
+        assert self._loop and self._loop.returned
         self._readers += 1
         with tempfile.TemporaryDirectory() as scratch:
-            await asyncio.to_thread(self._storage.download, self._loop.logbook.returned[1], Path(scratch, "returned"))
+            files = await asyncio.to_thread(next, download.newest_files(self._storage, print))
+            returned = {"returned": files[returned_name(self._loop.returned)]}
+            await asyncio.to_thread(transfer.download, self._storage, returned, Path(scratch))
             with Path(scratch, "returned").open("rb") as file:
                 while part := file.read(PART_BYTES):
                     yield part
@@ -121,11 +127,12 @@ class Driver:
     def _end_in(self, seconds: float) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(seconds, ray.kill, self._actor)
 
-    def _drive(self, memory: Memory, earlier: Mapping[str, Iterable[Any]] | None = None) -> None:
+    def _drive(self, memory: Memory, earlier: Mapping[str, Iterable[Any]] | None = None) -> DriverLoop:
         self._storage = run_storage(memory.run)
         pool = RayPool(memory.run, self._submission.env, self._payload)
         self._loop = DriverLoop(memory, self._journal, pool, self._identity, earlier)
         self._running = asyncio.create_task(self._run(self._loop))
+        return self._loop
 
     async def _run(self, loop: DriverLoop) -> None:
         with contextlib.ExitStack() as stack:

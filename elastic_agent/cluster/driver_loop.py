@@ -17,6 +17,7 @@ from elastic_agent.cluster.journal import Journal, Memory
 from elastic_agent.cluster.narrator import Narrator
 from elastic_agent.cluster.recorder import Recorder
 from elastic_agent.control import actions, events, placement, view
+from elastic_agent.control.state import Worker
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.status import DriverStatus, JobStatus
@@ -92,6 +93,14 @@ class DriverLoop:
             self._stop_duties()
             self._journal.close()
 
+    @property
+    def returned(self) -> str | None:
+        return self._state.returned
+
+    @property
+    def _workers(self) -> dict[int, Worker]:
+        return self._state.closing.workers if self._state.closing else self._state.workers
+
     def cancel(self) -> None:
         self._handle(events.CancelRequested())
         self._keep()
@@ -104,14 +113,15 @@ class DriverLoop:
         """Shows the job as ended only once its workers are gone and its record is stored."""
         status = self._memory.result or self._view()
         if status.ended and not self._memory.result:
-            return status.model_copy(update={"state": "stopping", "reason": "Releasing the workers."})
+            reason = "Storing the job's last files." if self._state.closing else "Releasing the workers."
+            return status.model_copy(update={"state": "stopping", "reason": reason})
         return status
 
     async def _begin(self) -> None:
         try:
             if self._restarted:
                 self._hold(self._ledger.resume(time.monotonic()))
-                for stray in set(await self._pool.adopt()) - self._state.workers.keys():
+                for stray in set(await self._pool.adopt()) - self._workers.keys():
                     self._held.append(actions.ReleaseWorker(stray))
             await self._channel.open()
         except Exception as error:
@@ -133,12 +143,9 @@ class DriverLoop:
         if not self._ledger.is_new(sender, number, message):
             return
         if isinstance(message, m.Output):
-            script = self._state.workers[sender].script
+            script = self._workers[sender].script
             for line in message.lines:
                 self.logbook.add("output", line, sender, script.rank, script.generation)
-        elif isinstance(message, m.FilesStored):
-            self.logbook.add_outputs(message.keys)
-            self._keep()  # Before the files that these replace are deleted.
         self._handle(events.Received(sender, message))
         self._chronicler.hear(sender, message)
 
@@ -159,7 +166,7 @@ class DriverLoop:
                 self.logbook.add(action.topic, action.text, generation=self._state.generations.number)
             else:
                 self._held.append(action)
-        if self._held or (self._state.outcome and not self._decided.is_set()):
+        if self._held or (self._state.over and not self._decided.is_set()):
             # Events that came together share one write.
             self._keeping = self._keeping or asyncio.get_running_loop().call_soon(self._keep)
 
@@ -178,7 +185,7 @@ class DriverLoop:
             held, self._held = held + self._held, []
         for action in held:
             self._act(action)
-        if self._state.outcome:
+        if self._state.over:
             self._decided.set()
 
     def _act(self, action: actions.Action) -> None:

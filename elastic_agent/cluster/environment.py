@@ -19,12 +19,6 @@ def default_storage() -> str:
     return os.environ.get("ELASTIC_TRAIN_STORAGE") or str(home() / "storage")
 
 
-def on_own_disk(folder: Path) -> bool:
-    mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
-    holding = [(point, kind) for _, point, kind, *_ in reversed(mounts) if folder.resolve().is_relative_to(point)]
-    return max(holding, key=lambda mount: len(mount[0]))[1] in ("ext4", "xfs", "btrfs", "zfs", "overlay", "tmpfs")
-
-
 def adopt_aws_settings(env: Mapping[str, str]) -> None:
     """The actors use storage too, so the job's AWS settings are theirs as well as the script's."""
     os.environ.update({name: value for name, value in env.items() if name.startswith("AWS_")})

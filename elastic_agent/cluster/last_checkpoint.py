@@ -12,13 +12,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cluster import output_index, record
+from elastic_agent.cluster import record
 from elastic_agent.cluster.lease import LeasedStorage
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import UNEQUAL_STATE, ElasticError, StorageError
 from elastic_agent.protocol.frozen import Sealed
 from elastic_agent.protocol.manifest import CheckpointId, Manifest
+from elastic_agent.protocol.versions import Tree
 from elastic_agent.storage import Storage
+from elastic_agent.sync.catalog import Catalog
 
 # Ray ends a node about this long after its workers count as cut off.
 _DEADLINE = 40.0
@@ -28,10 +30,10 @@ _ORDER = m.Save(request=2**31 - 1, halt=True)
 
 
 class ShardReport(Sealed):
-    """`outputs` gives the generation in which each of the worker's output files was last stored, and its key."""
+    """`tree` is the newest that the driver has told the worker of."""
 
     saved: m.ShardSaved
-    outputs: dict[str, tuple[int, str]]
+    tree: Tree
 
 
 class LastCheckpoint:
@@ -39,7 +41,7 @@ class LastCheckpoint:
 
     def __init__(self, run: int) -> None:
         self._run = run
-        self._outputs: dict[str, tuple[int, str]] = {}
+        self._tree = Tree()
         self._saved: m.ShardSaved | None = None
         self._halts = {_ORDER.request}
         self._ordered = self._entered = 0  # Generations.
@@ -59,8 +61,8 @@ class LastCheckpoint:
                 self._can_save = False
             case m.Save(halt=True):
                 self._halts.add(message.request)
-            case m.FilesStored():
-                self._outputs = self._outputs | {path: (self._entered, key) for path, key in message.keys.items()}
+            case m.TreeGiven(tree=tree) | m.FilesNoted(tree=tree):
+                self._tree = tree
             case (m.ShardSaved() as saved) | m.Ended(saved=m.ShardSaved() as saved):
                 if not self._saved or saved.checkpoint.order >= self._saved.checkpoint.order:
                     self._saved = saved
@@ -80,7 +82,7 @@ class LastCheckpoint:
                 while True:
                     self._news.clear()
                     saved, hopeless = self._saved, not self._can_save
-                    report = ShardReport(saved=saved, outputs=self._outputs) if saved and saved != reported else None
+                    report = ShardReport(saved=saved, tree=self._tree) if saved and saved != reported else None
                     try:
                         committed = await asyncio.to_thread(self._advance, leased, saved, report)
                     except StorageError as error:
@@ -135,7 +137,8 @@ def _commit(storage: LeasedStorage, checkpoint: CheckpointId, reports: list[Shar
     if not first.layout or any(report.saved.layout_digest != first.layout_digest for report in reports):
         raise ElasticError(UNEQUAL_STATE)
     record.announce_cut_off(storage, checkpoint.run)
-    oldest_first = sorted((stored, path) for report in reports for path, stored in report.outputs.items())
-    output_index.write_last(storage, checkpoint, {path: key for (_, key), path in oldest_first})
+    positions = dict(report.saved.files for report in reports if report.saved.files)
+    tree = max((report.tree for report in reports), key=lambda tree: tree.serial).up_to(positions)
+    Catalog(storage, checkpoint.run).commit_with(checkpoint, tree)
     shards = tuple(report.saved.shard for report in reports)
     catalog.commit(storage, Manifest(checkpoint=checkpoint, layout=first.layout, shards=shards))

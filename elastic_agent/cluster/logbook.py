@@ -1,15 +1,14 @@
-"""What the driver keeps for people to read: the log, the metrics and the index of output files."""
+"""What the driver keeps for people to read: the log and the metrics."""
 
 from __future__ import annotations
 
 import asyncio
-import re
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from elastic_agent.cluster import output_index, record
+from elastic_agent.cluster import record
 from elastic_agent.cluster.backlog import Backlog
 from elastic_agent.cluster.history.writer import Writer
 from elastic_agent.control.holdings import Holdings
@@ -27,8 +26,6 @@ MOST_ENTRIES = 100_000
 MOST_VALUES, _MOST_CHARACTERS = 1_000_000, 64 * 2**20
 # The newest part of the log is written again until it is this large, or a day would leave 20,000 objects.
 _LOG_OBJECT_BYTES = 128 * 2**10
-# Starts the name of the output file that holds what the job's function returned.
-RETURNED = "returned-"
 
 
 @dataclass
@@ -38,9 +35,6 @@ class Bookmarks:
     entries: int = 0
     rows: int = 0
     sealed_entries: int = 0  # They are in objects that will not be written again.
-    outputs: dict[str, str] = field(default_factory=dict)
-    superseded: list[str] = field(default_factory=list)
-    returned: tuple[str, str] | None = None  # The checksum and the key.
     points: int = 0
     moments: int = 0
     sealed: dict[str, int] = field(default_factory=dict)  # Like `sealed_entries`, for each part of the history.
@@ -65,13 +59,7 @@ class Logbook:
         self._points: Backlog[Point | Rewind] = backlog("points", marks.points, _values, MOST_VALUES)
         self._moments: Backlog[Moment] = backlog("moments", marks.moments)
         self._history = Writer(storage, run.number, self._points, self._moments, marks.sealed)
-        self._stored_outputs: dict[str, str] = {}
         self._stored_entries = 0
-        self._writing = asyncio.Lock()
-
-    @property
-    def returned(self) -> tuple[str, str] | None:
-        return self.marks.returned
 
     @property
     def has_news(self) -> bool:
@@ -120,29 +108,11 @@ class Logbook:
         """With the number to ask for next time."""
         return self._rows.between(number, self._rows.published), self._rows.published
 
-    def add_outputs(self, keys: dict[str, str]) -> None:
-        marks = self.marks
-        marks.superseded += [marks.outputs[path] for path in keys if path in marks.outputs]
-        marks.outputs = marks.outputs | keys
-        for path, key in keys.items():
-            if match := re.fullmatch(RETURNED + r"([0-9a-f]{64})\.pt", path):
-                marks.returned = match[1], key
-
-    async def store_outputs(self) -> None:
-        async with self._writing:
-            outputs, superseded = self.marks.outputs, self.marks.superseded[:]
-            if outputs != self._stored_outputs:
-                await asyncio.to_thread(output_index.write, self._storage, self._run, outputs)
-                self._stored_outputs = outputs
-            await asyncio.to_thread(self._storage.delete, superseded)
-            del self.marks.superseded[: len(superseded)]
-
     async def store_metrics(self) -> None:
         await self._history.metrics.store()
 
     async def store(self, status: JobStatus) -> None:
         """The status goes last, so whoever sees that the job has ended finds the rest."""
-        await self.store_outputs()
         if (entries := self.after(self.marks.sealed_entries)) and entries[-1].number > self._stored_entries:
             size = await asyncio.to_thread(record.write_log, self._storage, entries)
             self._stored_entries = entries[-1].number

@@ -6,7 +6,6 @@ import contextlib
 import fcntl
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,8 +13,8 @@ from elastic_agent.protocol.spec import Run
 
 
 @contextlib.contextmanager
-def node_folder(run: Run, node: str) -> Iterator[Path]:
-    folder = Path(tempfile.gettempdir(), f"elastic-train-{run.id}-{node[:16]}").resolve()
+def node_folder(run: Run, node: str, parent: Path) -> Iterator[Path]:
+    folder = Path(parent, f"elastic-train-{run.id}-{node[:16]}").resolve()
     while (descriptor := _enter(folder)) is None:
         pass
     try:

@@ -63,7 +63,6 @@ def job_spec(
         module=module,
         args=tuple(args),
         resume_args=resume_args(given.get("resume_args")),
-        sync=synced[0] if synced else None,
         sync_paths=synced,
         exclude=tuple(map(exclude, _several(given.get("exclude")))),
         ignore=tuple(name.strip() for names in _several(given.get("ignore")) for name in names.split(",")),

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 
 from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.versions import OUTPUTS
 
 # Names the folder in which a script finds each object, as a file for `torch.load`.
 PAYLOAD_VARIABLE = "ELASTIC_TRAIN_PAYLOAD"
@@ -36,6 +37,11 @@ class _Parts(io.RawIOBase):
         if self._pending:
             self.references.append(ray.put(bytes(self._pending)))
             self._pending.clear()
+
+
+def returned_name(checksum: str) -> str:
+    """Among the job's files, of the one that holds what its function returned."""
+    return f"{OUTPUTS}/returned-{checksum}.pt"
 
 
 def dump(value: object, file: Any) -> None:

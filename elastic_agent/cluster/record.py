@@ -13,12 +13,12 @@ import uuid
 from collections.abc import Iterator
 
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cluster import debris, lease, output_index
+from elastic_agent.cluster import debris, lease
 from elastic_agent.cluster.lease import run_key
 from elastic_agent.protocol.errors import ElasticError, MissingKey, StorageError
 from elastic_agent.protocol.spec import JobSpec, Run
 from elastic_agent.protocol.status import JobStatus, LogEntry, Spending
-from elastic_agent.storage import Storage
+from elastic_agent.storage import Storage, output_index
 from elastic_agent.storage.fence import Takeover, write_fence
 from elastic_agent.sync import catalog as versions
 
@@ -82,11 +82,13 @@ def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
         write_fence(leased, Takeover(run=run.number, checkpoint=checkpoint, version=version), output_index.read(leased))
     if last:
         with contextlib.suppress(StorageError):  # The sweep at the run's end reports it.
-            sweep(leased)
+            sweep(leased, run.number)
     return run
 
 
-def sweep(storage: Storage, seen_before: debris.Debris | None = None) -> debris.Debris:
+def sweep(storage: Storage, run: int, seen_before: debris.Debris | None = None) -> debris.Debris:
+    if seen_before is None:  # No worker is running.
+        versions.Catalog(storage, run).prune()
     return debris.sweep(storage, output_index.read(storage).values(), seen_before)
 
 

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 from elastic_agent.checkpoint import catalog
@@ -14,11 +13,11 @@ from elastic_agent.cluster import debris, record
 from elastic_agent.cluster.lease import LeasedStorage, LeaseLost
 from elastic_agent.cluster.logbook import Bookmarks, Logbook
 from elastic_agent.control import actions, events
-from elastic_agent.protocol.errors import StorageError
+from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError, StorageError
 from elastic_agent.protocol.spec import Run
 from elastic_agent.protocol.status import JobStatus
 from elastic_agent.storage import run_storage
-from elastic_agent.sync import catalog as versions
+from elastic_agent.sync.catalog import Catalog
 
 _RETRY = 1.0
 # With the job's storage timeout, longer than any live write stays unfinished or unlisted.
@@ -31,6 +30,7 @@ class Recorder:
     ) -> None:
         self._run, self._handle = run, handle
         self.storage = LeasedStorage(run_storage(run), run.number, run.id)
+        self._files = Catalog(self.storage, run.number)
         self.logbook = Logbook(self.storage, run, marks, earlier)
         self.orders: asyncio.Queue[actions.Commit | actions.CommitVersion] = asyncio.Queue()
         self.committing = asyncio.Lock()
@@ -42,7 +42,7 @@ class Recorder:
     async def read_versions(self) -> None:
         while True:
             try:
-                return self._handle(events.VersionsRead(*await asyncio.to_thread(versions.read, self.storage)))
+                return self._handle(await asyncio.to_thread(self._read_versions))
             except StorageError as error:
                 self._handle(events.CommitFailed(f"the driver {error}"))
             await asyncio.sleep(_RETRY)
@@ -56,11 +56,10 @@ class Recorder:
                 await asyncio.wait_for(until.wait(), record.STATUS_PERIOD)
 
     async def store_result(self, result: JobStatus) -> JobStatus:
-        # Success promises that the outputs can be downloaded, so it is worth waiting for.
+        # Success is worth waiting for, since other commands go by the stored status.
         deadline = time.monotonic() + (self._run.spec.storage_timeout if result.state == "succeeded" else 0)
         while True:
             try:
-                await self.logbook.store_outputs()
                 # Before the result, since the next run may begin as soon as that is stored.
                 await asyncio.to_thread(self.storage.confirm)
                 await self._sweep(None)
@@ -96,7 +95,7 @@ class Recorder:
 
     async def _sweep(self, seen_before: debris.Debris | None) -> debris.Debris:
         try:
-            return await asyncio.to_thread(record.sweep, self.storage, seen_before)
+            return await asyncio.to_thread(record.sweep, self.storage, self._run.number, seen_before)
         except StorageError as error:
             self.logbook.add("warning", f"What lost workers left in storage may stay there: the driver {error}.")
             return seen_before or set()
@@ -108,27 +107,35 @@ class Recorder:
                 await asyncio.sleep(_RETRY)
 
     async def _try_commit(self, order: actions.Commit | actions.CommitVersion) -> bool:
-        storage = self.storage
-        done: events.Event
-        if isinstance(order, actions.Commit):
-            commit, prune = partial(catalog.commit, storage, order.manifest), partial(catalog.prune, storage)
-            done = events.Committed(order.manifest.checkpoint)
-        else:
-            commit = partial(versions.commit, storage, order.version)
-            prune = partial(versions.prune, storage, self._run.number, order.open_capture)
-            done = events.VersionCommitted(order)
         async with self.committing:
             try:
-                # A resume from this checkpoint will not write those files or log those steps again.
-                await self.logbook.store_outputs()
-                await self.logbook.store_metrics()
-                await asyncio.to_thread(commit)
+                await self.logbook.store_metrics()  # A resume from this checkpoint will not log those steps again.
+                done = await asyncio.to_thread(self._store, order)
             except StorageError as error:
                 self._handle(events.CommitFailed(f"the driver {error}"))
                 return False
             self._handle(done)
             try:
-                await asyncio.to_thread(prune)
+                if isinstance(order, actions.Commit):
+                    await asyncio.to_thread(catalog.prune, self.storage)
+                if isinstance(order, actions.CommitVersion) or not order.tree.empty:
+                    await asyncio.to_thread(self._files.prune, order.tree)
             except StorageError as error:
                 self.logbook.add("warning", f"Old checkpoints stay until the next save: the driver {error}.")
             return True
+
+    def _store(self, order: actions.Commit | actions.CommitVersion) -> events.Event:
+        try:
+            if isinstance(order, actions.CommitVersion):
+                self._files.commit(order.version, order.tree)
+                return events.VersionCommitted(order)
+            has_files = self._files.commit_with(order.manifest.checkpoint, order.tree)
+        except DamagedCheckpoint as error:
+            raise ElasticError(f"The list of the job's files cannot be read: {error}. Submit the job again.") from error
+        catalog.commit(self.storage, order.manifest)
+        return events.Committed(order.manifest.checkpoint, order.tree, has_files)
+
+    def _read_versions(self) -> events.VersionsRead:
+        versions, damage = self._files.versions()
+        checkpoint = next(iter(catalog.committed(self.storage)), None)
+        return events.VersionsRead([version.info for version in versions], damage, checkpoint)

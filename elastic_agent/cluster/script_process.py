@@ -22,6 +22,7 @@ class ScriptProcess:
             self._keeper = subprocess.Popen(
                 keeper.kept([sys.executable, "-u", "-m", "elastic_agent.runner", *command]),
                 env=os.environ | env | {"TORCHELASTIC_ERROR_FILE": str(self._error_file)},
+                cwd=folder,  # `python -m` would otherwise import from the submitted folder, and not from its copy.
                 stdout=stdout,
                 stderr=stderr,
                 start_new_session=True,

@@ -1,9 +1,10 @@
-"""One process of the script, as its worker sees it: messages, output lines and output files."""
+"""One process of the script, as its worker sees it: its messages, its output and its files."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import os
 import signal
 import tempfile
@@ -15,11 +16,11 @@ from typing import Protocol
 import psutil
 
 from elastic_agent.cluster.log_tail import LogTail
-from elastic_agent.cluster.outputs import OutputDuty, OutputFolder
+from elastic_agent.cluster.script_files import ScriptFiles
+from elastic_agent.cluster.sync_duty import SyncDuty
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import SETUP_VARIABLE, STACK_SIGNAL, ScriptSetup
-from elastic_agent.storage import Storage
-from elastic_agent.sync.node import NodeFolders
+from elastic_agent.sync import writes
 
 _POLL = 0.025
 # A script that has reported an exception gets this long for its own exit handlers.
@@ -45,10 +46,10 @@ Launcher = Callable[[list[str], dict[str, str], Path], Process]
 class ScriptRun:
     """The process starts as a spare, and runs the script once it is sent a Launch."""
 
-    def __init__(
-        self, setup: ScriptSetup, storage: Storage, folders: NodeFolders, send: Callable[[m.Message], None]
-    ) -> None:
-        self._setup, self._storage, self._folders, self._send = setup, storage, folders, send
+    def __init__(self, setup: ScriptSetup, sync: SyncDuty, send: Callable[[m.Message], None]) -> None:
+        self._setup, self._sync, self._send = setup, sync, send
+        self._files = ScriptFiles(sync, send, self._tell)
+        self._held: list[m.Message] = []  # The launch and what follows it, until the files are in place.
         self.pid: int | None = None
         self.launched_at: float | None = None
         self.started_at: float | None = None
@@ -67,20 +68,18 @@ class ScriptRun:
             # Not in the scratch folder, whose path may be too long for a socket.
             tempfile.TemporaryDirectory(prefix="et-", dir="/tmp") as private,
         ):
-            setup = self._setup.model_copy(update={"socket": f"{private}/link", "output_dir": f"{scratch}/outputs"})
-            self._outputs = OutputDuty(OutputFolder(self._storage, Path(setup.output_dir)), self._send, self._tell)
+            setup = self._setup.model_copy(update={"socket": f"{private}/link"})
             server = await asyncio.start_unix_server(self._serve, setup.socket, limit=m.MAX_MESSAGE_BYTES)
             command = [*["-m"] * spec.module, spec.script, *spec.args]
             process = launcher(command, env | {SETUP_VARIABLE: setup.to_json().decode()}, Path(scratch))
             self._tail = LogTail(process.logs)
-            storing = asyncio.create_task(self._outputs.run())
             try:
-                code = await self._watch(process, storing)
+                code = await self._watch(process)
                 detail = process.traceback() or "\n".join(self._tail.last_lines)
                 return m.Exited(code=code, detail=detail, tidy=self._ended_tidily(code))
             finally:
                 process.kill()
-                storing.cancel()
+                self._files.close()
                 server.close()
                 for writer in self._writers:
                     writer.close()
@@ -93,9 +92,11 @@ class ScriptRun:
                     os.kill(self.pid, STACK_SIGNAL)
         elif isinstance(order, m.Terminate):
             self._terminate_by = time.monotonic() + order.patience
+        elif isinstance(order, m.Launch):
+            self.launched_at, self._held = time.monotonic(), [order]
+        elif self._held:
+            self._held.append(order)
         else:
-            if isinstance(order, m.Launch):
-                self._launch, self.launched_at = order, time.monotonic()
             self._tell(order)
 
     def state(self) -> str:
@@ -104,38 +105,76 @@ class ScriptRun:
             return psutil.Process(self.pid).status() if self.pid else psutil.STATUS_RUNNING
         return psutil.STATUS_DEAD
 
-    async def _watch(self, process: Process, storing: asyncio.Task[None]) -> int:
+    async def _watch(self, process: Process) -> int:
         while (code := process.exit_code()) is None:
             self.pid = self.pid or process.script_pid()
+            self._files.check()
+            if self._held and self._sync.restored.is_set():
+                self._begin()
             if self._kill_at is not None and time.monotonic() >= self._kill_at:
-                await asyncio.to_thread(process.kill)
+                await asyncio.to_thread(self._kill, process)
             elif self._terminate_by is not None and self.pid and self._terminated_mid_save is None:
                 await asyncio.to_thread(self._terminate, self.pid, time.monotonic() >= self._terminate_by)
             if self._launch:
                 self._forward_output()
-            await asyncio.sleep(_POLL if self._launch else 4 * _POLL)
+            await self._pause()
         while self._writers:  # Until its last messages have been read.
             await asyncio.sleep(_POLL / 5)
         while self._forward_output(ended=True):
             await asyncio.sleep(0)
-        self._outputs.hold(None)
-        while code == 0 and self._kill_at is None and not storing.done():
-            await asyncio.sleep(_POLL)
-        if storing.done():
-            storing.result()
+        if code >= 0 and self.pid:  # It may have ended with `os._exit`.
+            writes.append(self._sync.node.log, self.pid, "ends")
+        finishing = asyncio.create_task(self._files.finish())
+        try:
+            while code == 0 and self._kill_at is None and not finishing.done():
+                await asyncio.wait([finishing], timeout=_POLL)
+            if finishing.done():
+                finishing.result()
+        finally:
+            finishing.cancel()
         return code
+
+    async def _pause(self) -> None:
+        """A launch must not wait for the next look."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_POLL):
+                await (self._sync.restored.wait() if self._held else asyncio.Event().wait())
+
+    def _begin(self) -> None:
+        (launch, *others), self._held = self._held, []
+        assert isinstance(launch, m.Launch)
+        latest = self._sync.latest_save
+        args = [each.replace("{latest}", latest) for each in self._setup.run.spec.resume_args] if latest else []
+        self._launch = m.Launch(env=launch.env | {m.RESUME_ARGS_VARIABLE: json.dumps(args)})
+        for order in (self._launch, *others):
+            self._tell(order)
+
+    def _kill(self, process: Process) -> None:
+        """Of a script that is stopped first, it is known which files are unfinished."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self.pid and self._launch and self.state() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
+                (script := psutil.Process(self.pid)).suspend()
+                self._note_end(script)
+        process.kill()
 
     def _terminate(self, pid: int, insist: bool) -> None:
         """SIGTERM in the middle of a write would leave half a file that looks finished."""
         with contextlib.suppress(psutil.NoSuchProcess):
-            script, writing = psutil.Process(pid), False
-            if self._folders.sync_root:
-                script.suspend()  # Or it could open one between the look and the signal.
-                writing = self._folders.is_saving([pid, *(child.pid for child in script.children(recursive=True))])
+            (script := psutil.Process(pid)).suspend()  # Or it could open one between the look and the signal.
+            writing = self._sync.node.is_saving(_family(script))
             if insist or not writing:
                 self._terminated_mid_save = writing
+                if not writing:
+                    self._note_end(script)
                 script.terminate()
             script.resume()
+
+    def _note_end(self, script: psutil.Process) -> None:
+        node = self._sync.node
+        for path, appends in writes.open_for_writing(_family(script)).items():
+            if not (appends or node.rest.is_log(node.scope.name_of(path))):
+                writes.append(node.log, script.pid, "torn", path)
+        writes.append(node.log, script.pid, "ends")
 
     def _ended_tidily(self, code: int) -> bool:
         if self._failing or self._terminated_mid_save:
@@ -159,10 +198,15 @@ class ScriptRun:
 
     def _hear(self, message: m.Message) -> None:
         match message:
-            # A checkpoint must not be committed before the files that were written ahead of it are stored.
-            case m.ShardSaved() | m.Ended() | m.OutputsChanged():
-                return self._outputs.hold(message)
-            case m.Warm() if self._launch:
+            case m.ShardSaved() | m.Ended():
+                return self._files.hold(message)
+            case m.StoreFiles() | m.FetchFiles() | m.UndoSetUp():
+                return self._files.hear(message)
+            case m.Keep():
+                for folder in message.folders:
+                    writes.append(self._sync.node.log, 0, "keeps", os.path.realpath(self._sync.node.root / folder))
+                return self._tell(m.Proceed())
+            case m.Warm() if self.launched_at:
                 return
             case m.Ready():
                 self.sharded = message.sharded
@@ -170,8 +214,7 @@ class ScriptRun:
                 self.started_at = self.started_at or time.monotonic()
             case m.Initialized():
                 self.elastic = True
-                if self._folders.sync_root and (sync := self._setup.run.spec.sync):
-                    self._outputs.folder.include(self._folders.sync_root, sync)
+                self._sync.stop_watching()
             case m.Failing(broken=0) if not self.elastic:
                 self._lost_peer = True
             case m.Failing() | m.Refused():
@@ -183,3 +226,7 @@ class ScriptRun:
         if lines := self._tail.read(ended):
             self._send(m.Output(lines=tuple(lines)))
         return not self._tail.caught_up
+
+
+def _family(script: psutil.Process) -> list[int]:
+    return [script.pid, *(child.pid for child in script.children(recursive=True))]

@@ -14,6 +14,7 @@ import time
 
 import ray
 
+from autoscaler import ray_private
 from autoscaler.notices import NodeWatcher, Sighting
 from elastic_agent.cluster import payload
 from elastic_agent.cluster.channel import Invitation
@@ -63,7 +64,8 @@ class Worker:
         context = ray.get_runtime_context()
         gpus = context.get_accelerator_ids().get("GPU")
         host = _inspect(context.get_node_id(), ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None)
-        with node_folder(run, host.node) as folder, contextlib.closing(NodeWatcher(host.node)) as watcher:
+        host = dataclasses.replace(host, scratch=ray_private.session_folder())
+        with node_folder(run, host.node, host.scratch) as folder, contextlib.closing(NodeWatcher(host.node)) as watcher:
             if objects:
                 payload.fetch(objects, folder)
                 env = env | {payload.PAYLOAD_VARIABLE: str(folder)}

@@ -9,6 +9,7 @@ import asyncio
 import os
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,13 +25,14 @@ from elastic_agent.cluster.node_folder import node_folder
 from elastic_agent.cluster.probes import Prober
 from elastic_agent.cluster.redaction import Secrets
 from elastic_agent.cluster.script_run import Launcher, ScriptRun
-from elastic_agent.cluster.sync_duty import SyncDuty
+from elastic_agent.cluster.sync_duty import ORDERS, SyncDuty
 from elastic_agent.cluster.uplink import Uplink
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import StorageError
 from elastic_agent.protocol.spec import RUN_ID_VARIABLE, Run, ScriptSetup
+from elastic_agent.protocol.versions import OUTPUTS, SAVES
 from elastic_agent.storage import Storage, run_storage
-from elastic_agent.sync.node import NodeFolders
+from elastic_agent.sync.node import NodeFiles
 
 # The next spare's imports must not slow the script's start. It waits for signs of training, or else this long.
 _SPARE_AFTER_START, _SPARE_AFTER_LAUNCH = 2.0, 30.0
@@ -45,8 +47,9 @@ class Host:
     launcher: Launcher | None = None
     problem: str | None = None
     watch: Callable[[], Sighting] = Sighting
-    working_dir: Path = field(default_factory=Path.cwd)
+    working_dir: Path = field(default_factory=Path.cwd)  # As submitted. The scripts run in a copy of it.
     driver_exists: Callable[[], bool | None] = lambda: None
+    scratch: Path = field(default_factory=lambda: Path(tempfile.gettempdir()))
 
 
 class WorkerLoop:
@@ -56,7 +59,7 @@ class WorkerLoop:
         self._env |= {RUN_ID_VARIABLE: run.lasting_id} | env
         if "PYTHONPATH" in env:  # Ray's own value holds this package.
             self._env["PYTHONPATH"] = os.pathsep.join(filter(None, [env["PYTHONPATH"], os.environ.get("PYTHONPATH")]))
-        self._secrets = Secrets(env)
+        self._secrets = Secrets(env, host.working_dir)
         self._uplink = Uplink(invitation, host.driver_exists)
         self._last = LastCheckpoint(run.number)
         self._script: ScriptRun | None = None
@@ -88,12 +91,21 @@ class WorkerLoop:
         if problem:
             await self._uplink.run(self._obey)
             return
-        with node_folder(self._run, self._host.node) as shared:
-            self._saves_dir = shared / "saves"
-            self._folders = NodeFolders(self._storage, self._host.working_dir, self._saves_dir, self._run.spec.sync)
-            self._sync = SyncDuty(self._run, self._storage, self._folders, self._send, self._report_ending)
+        with node_folder(self._run, self._host.node, self._host.scratch) as shared:
+            node = NodeFiles(self._storage, self._run, self._host.working_dir, shared)
+            self._sync = sync = SyncDuty(node, self._send, self._script_ended)
+            if paths := self._env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):  # Ray puts its own copy there.
+                copied = (str(node.root) if path == str(node.submitted) else path for path in paths.split(os.pathsep))
+                self._env["PYTHONPATH"] = os.pathsep.join(copied)
             async with asyncio.TaskGroup() as self._tasks:
-                duties = self._beat(), self._watch(), self._keep_spare(), self._sync.run(), self._prober.run()
+                duties = (
+                    self._beat(),
+                    self._watch(),
+                    self._keep_spare(),
+                    sync.run(),
+                    sync.prefetch(),
+                    self._prober.run(),
+                )
                 self._children.update(map(self._tasks.create_task, duties))
                 if not (dismissed := await self._uplink.run(self._obey)):
                     await self._last_stand()
@@ -109,8 +121,10 @@ class WorkerLoop:
 
     def _obey(self, order: m.Message) -> None:
         self._last.note(order)
-        if isinstance(order, m.Restore | m.Capture | m.Verdict):
-            self._sync.orders.put_nowait(order)
+        if isinstance(order, ORDERS):
+            self._sync.obey(order)
+            if isinstance(order, m.StoreLast) and self._script:
+                self._script.obey(m.Kill())
         elif isinstance(order, m.Probe):
             self._prober.orders.put_nowait(order)
         elif isinstance(order, m.Launch):
@@ -124,10 +138,11 @@ class WorkerLoop:
             run=self._run,
             address=self._host.address,
             gpu=bool(self._host.device),
-            working_dir=str(self._host.working_dir),
-            saves_dir=str(self._saves_dir),
+            working_dir=str(root := self._sync.node.root),
+            saves_dir=str(root / SAVES),
+            output_dir=str(root / OUTPUTS),
         )
-        script = ScriptRun(setup, self._storage, self._folders, self._send)
+        script = ScriptRun(setup, self._sync, self._send)
         self._children.add(task := self._tasks.create_task(self._run_process(script)))
         task.add_done_callback(self._children.discard)
         return script
@@ -146,8 +161,6 @@ class WorkerLoop:
         while True:
             if not self._spare and self._wants_spare():
                 self._spare = self._start_process()
-            if self._script and self._script.elastic:
-                self._sync.stop_watching()
             await asyncio.sleep(0.5)
 
     def _wants_spare(self) -> bool:
@@ -157,9 +170,9 @@ class WorkerLoop:
         due = script.started_at + _SPARE_AFTER_START if script.started_at else script.launched_at + _SPARE_AFTER_LAUNCH
         return (script.sharded or not script.elastic) and time.monotonic() >= due
 
-    async def _report_ending(self) -> None:
+    async def _script_ended(self, even_if_alive: bool) -> None:
         """If the script has ended, returns only once the driver has been told."""
-        while self._script and self._script.state() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
+        while self._script and (even_if_alive or self._script.state() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)):
             await asyncio.sleep(0.02)
 
     async def _beat(self) -> None:

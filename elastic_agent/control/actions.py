@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from elastic_agent.protocol.manifest import Manifest
 from elastic_agent.protocol.messages import Message, Row
 from elastic_agent.protocol.status import Topic
-from elastic_agent.protocol.versions import Version
+from elastic_agent.protocol.versions import Tree, VersionInfo
 
 
 @dataclass(frozen=True)
@@ -34,17 +34,18 @@ class Send:
 
 @dataclass(frozen=True)
 class Commit:
-    """Store the manifest, retrying until that works, then prune."""
+    """Store the list of the checkpoint's files and then its manifest, retrying until that works. Then prune."""
 
     manifest: Manifest
+    tree: Tree
 
 
 @dataclass(frozen=True)
 class CommitVersion:
-    """Like Commit. Pruning spares the files of captures from `open_capture` on."""
+    """Like Commit, for the files alone."""
 
-    version: Version
-    open_capture: int
+    version: VersionInfo
+    tree: Tree
     news: str | None
 
 

@@ -10,7 +10,7 @@ from elastic_agent.protocol.history import Machine
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.messages import Message
 from elastic_agent.protocol.status import Spending
-from elastic_agent.protocol.versions import Version
+from elastic_agent.protocol.versions import Tree, VersionInfo
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class WorkerGone:
 @dataclass(frozen=True)
 class Committed:
     checkpoint: CheckpointId
+    tree: Tree = field(default_factory=Tree)
+    has_files: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,9 @@ class VersionCommitted:
 
 @dataclass(frozen=True)
 class VersionsRead:
-    versions: list[Version]
+    versions: list[VersionInfo]
     damage: list[str]
+    checkpoint: CheckpointId | None = None  # The newest.
 
 
 @dataclass(frozen=True)

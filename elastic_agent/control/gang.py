@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import signal
 
-from elastic_agent.control import faults, generations, roster, saving, syncing
+from elastic_agent.control import faults, from_zero, generations, restoring, roster, saving, syncing
 from elastic_agent.control.budget import stop_allowance
 from elastic_agent.control.gang_state import Gang, Stop
 from elastic_agent.control.state import Phase, State, Worker
 from elastic_agent.control.turn import Turn
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.spec import CANCEL_DEADLINE, SIGTERM_GRACE
+from elastic_agent.protocol.spec import CANCEL_DEADLINE
 
 # How long a resize waits for the script's next save, and a joiner for others that are still starting.
 NEXT_SAVE = 60.0
@@ -18,8 +19,7 @@ GATHER = 10.0
 # The share of the time left that SIGTERM may wait for a save in progress.
 _PATIENCE = 0.4
 _NOTICE_LAG = 0.5
-_UNSAVED_WARNING = 60.0
-_FROM_ZERO = "a preemption would restart the script from zero"
+_UNSAVED_WARNING = 600.0
 
 
 def hear(turn: Turn, gang: Gang, worker: Worker, message: m.Message) -> None:
@@ -28,14 +28,22 @@ def hear(turn: Turn, gang: Gang, worker: Worker, message: m.Message) -> None:
         case m.Started():
             _note_start(turn, gang)
             state.distributed |= message.distributed
-            if not (message.may_attach or worker.script.attached or state.spec.sync):
-                _warn_unsaved(turn)
+        case m.FirstStep():
+            state.sync.trained = True
+            if not worker.script.attached:
+                from_zero.note_first_step(turn, gang, message)
         case m.Attached():
             _note_start(turn, gang)
-            worker.script.attached = message.attached
-            state.sync.in_use = state.distributed = True
-        case m.Keep() | m.Saved():
-            worker.script.question = message
+            worker.script.attached, worker.script.replaying = message.attached, None
+            state.sync.adapted = state.sync.trained = state.distributed = True
+        case m.Saved():
+            worker.script.saved = message
+        case m.Note():
+            state.notes[message.name] = message.text
+        case m.StartOver():
+            restoring.start_over(turn)
+        case m.WorldSizes():
+            _note_sizes(turn, gang, message)
         case m.Failing():
             worker.script.failing = message
             _note_trouble(turn, gang)
@@ -51,18 +59,28 @@ def dissolve(turn: Turn, gang: Gang) -> None:
     elif gang.trouble_at is not None:
         _blame(turn)
     state.gang = None
-    if state.spec.sync:
-        turn.warn_once(
-            f"The script's state is checkpointed for it, so --sync {state.spec.sync} is only stored for `download`. "
-            "It is not brought to new nodes."
-        )
+
+
+def _note_sizes(turn: Turn, gang: Gang, suited: m.WorldSizes) -> None:
+    state, listed = turn.state, turn.state.spec.world_sizes
+    state.suited_sizes, most = suited.sizes, state.spec.max_workers or math.inf
+    if not suited.sizes:
+        return
+    sizes = f"The script suits only a world size of {' or '.join(map(str, suited.sizes))}: {suited.reason.rstrip('.')}."
+    if not any(size <= most and (size in listed or not listed) for size in suited.sizes):
+        return turn.finish("failed", f"{sizes} Give --workers one of those.")
+    if sizes not in state.said:
+        state.said.add(sizes)
+        turn.record("info", sizes)
+    if len(gang.workers) not in suited.sizes:
+        faults.restart_all(turn)
 
 
 def _note_start(turn: Turn, gang: Gang) -> None:
     if gang.started_at is None:
         state, gang.started_at = turn.state, turn.now
         generations.announce(turn, state.launches, len(gang.workers))
-        state.retrying = False
+        state.retrying, state.sync.gang_started = False, True
 
 
 def note_exit(turn: Turn, gang: Gang, worker: Worker, exited: m.Exited) -> None:
@@ -112,7 +130,7 @@ def steer(turn: Turn) -> None:
     if not gang or gang.launched_at is None:
         return
     members = state.gang_members
-    if len(members) < len(gang.workers) and state.sync.in_use and not gang.captured_last:
+    if len(members) < len(gang.workers) and not gang.captured_last:
         return faults.restart_all(turn)  # A rank that had exited took files with it.
     if gang.trouble_at is not None and not gang.signalled:  # Being interrupted is no bug of the script's.
         return _judge(turn, turn.now - gang.trouble_at)
@@ -145,10 +163,12 @@ def _plan_stop(turn: Turn, gang: Gang) -> None:
             turn.record("loss", f"Stopping all scripts, ahead of the preemption of {warned[0]}.")
         _set_stop(turn, gang, min(state.warnings[worker.node.id].deadline for worker in warned), warned=True)
     if state.cancelled_at is not None:
-        _set_stop(turn, gang, state.cancelled_at + (stop_allowance(state) if state.sync.in_use else SIGTERM_GRACE))
+        _set_stop(turn, gang, state.cancelled_at + stop_allowance(state))
     if gang.stop or len(running) < len(gang.workers):
         return
     chosen = wanted(state, turn.now)
+    if from_zero.forbids_growth(state) and len(chosen) > len(members) >= state.fewest_workers:
+        chosen = members
     if {worker.id for worker in chosen} == set(gang.workers) and len(chosen) >= state.fewest_workers:
         gang.resize_since = None
         return
@@ -171,21 +191,19 @@ def _set_stop(turn: Turn, gang: Gang, deadline: float | None, warned: bool = Fal
 def _carry_out(turn: Turn, gang: Gang, stop: Stop) -> None:
     state, sync = turn.state, turn.state.sync
     if gang.halted:
-        if state.spec.sync and not gang.captured_last:
-            syncing.capture_last(turn, gang)
-        elif not sync.capture:
+        if not sync.capture:
             faults.restart_all(turn)
     elif stop.deadline is not None and turn.now >= stop.deadline:
         turn.record("warning", "The scripts did not stop in time, and are killed.")
         faults.restart_all(turn)
-    elif gang.signalled or any(isinstance(worker.script.question, m.Saved) for worker in state.gang_members):
+    elif gang.signalled or any(worker.script.saved for worker in state.gang_members):
         return
     elif state.gang_attached:
         if not stop.request:
             stop.request = _ask_to_save(turn, gang)
     else:
         if stop.deadline is None:
-            stop.deadline = turn.now + (CANCEL_DEADLINE if sync.in_use else SIGTERM_GRACE)
+            stop.deadline = turn.now + CANCEL_DEADLINE
         writing = any(worker.activity == "writing" for worker in state.gang_members)
         if not (writing or sync.held) or turn.now - stop.since >= _PATIENCE * (stop.deadline - stop.since):
             _signal(turn, gang)
@@ -210,7 +228,7 @@ def _ask_to_save(turn: Turn, gang: Gang) -> int:
 def _end(turn: Turn, gang: Gang) -> None:
     """Every rank has exited: by itself, or after SIGTERM."""
     sync = turn.state.sync
-    if sync.in_use and not gang.captured_last:
+    if not gang.captured_last:
         syncing.capture_last(turn, gang)
     elif gang.signalled:
         if not sync.capture:
@@ -220,9 +238,8 @@ def _end(turn: Turn, gang: Gang) -> None:
 
 
 def _warn_unsaved(turn: Turn) -> None:
-    if turn.state.sync.has_save:
-        return
-    if sync := turn.state.spec.sync:
-        turn.warn_once(f"Nothing has been saved under --sync {sync} yet, so {_FROM_ZERO}.")
-    else:
-        turn.warn_once(f"The job has no --sync PATH. Unless it saves to storage that every node shares, {_FROM_ZERO}.")
+    if not turn.state.sync.has_save:
+        turn.warn_once(
+            f"The script has made no save in {_UNSAVED_WARNING / 60:g} minutes. Unless it saves to storage of its own, "
+            "a preemption would cost all of its steps."
+        )

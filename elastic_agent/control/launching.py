@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from elastic_agent.control import restoring, roster, syncing
+import json
+
+from elastic_agent.control import files, restoring, roster
 from elastic_agent.control.gang_state import Gang
 from elastic_agent.control.state import RUNNING_SCRIPT, Phase, Script, State, Worker
 from elastic_agent.control.turn import Turn
@@ -17,23 +19,17 @@ def launch_scripts(turn: Turn) -> None:
         return
     if state.elastic:
         for worker in state.in_phase(Phase.IDLE):
-            _launch(turn, [worker])
+            if files.prepare_launch(turn, worker):
+                _launch(turn, [worker])
         return
     # Until the script calls init() it may be any torchrun script, whose ranks must start together.
     if state.gang and state.gang.launched_at is None and not _still_fits(state, state.gang):
         state.gang = None
     if not (gang := state.gang or _gather(turn)) or gang.launched_at is not None:
         return
-    if gang.restoring or state.sync.capture:
-        return
-    own = state.spec.sync
-    known = not own or own in state.sync.stored
-    if state.sync.in_use and gang.restored_known != known:
-        gang.restored_known = known
+    if not (gang.streams or state.sync.capture or state.sync.committing):
         restoring.restore_before_launch(turn, gang)
-    elif not known:
-        syncing.capture_first(turn, gang)
-    else:
+    if gang.streams and not gang.restoring:
         _launch_gang(turn, gang)
 
 
@@ -63,18 +59,20 @@ def _gather(turn: Turn) -> Gang | None:
 
 def _launch_gang(turn: Turn, gang: Gang) -> None:
     state, members = turn.state, turn.state.gang_members
-    version = state.sync.versions[0] if state.sync.versions else None
+    version = next((each for each in state.sync.versions if (each.run, each.number) == state.sync.tree.version), None)
     if version and version.step is not None:
         turn.record("resume", f"Resumed from the checkpoint at step {version.step}.")
-    elif state.sync.has_save:
-        turn.record("resume", f"Starting with the stored version of {state.spec.sync or 'its files'}.")
+    elif version and gang.latest_save:
+        turn.record("resume", f"Starting with the job's stored files. The newest save is {gang.latest_save}.")
     state.launches += 1
-    state.saves.resume_from(version.step if version else None)
+    if not state.sync.tree.checkpoint:
+        state.saves.resume_from(version.step if version else None)
     state.saves.due, state.metrics = None, {}
-    state.step, gang.launched_at = state.saves.step or 0, turn.now
+    state.step, gang.launched_at = (version and version.step) or 0, turn.now
     _launch(turn, members)
     for rank, worker in enumerate(members):
         worker.script.rank, worker.script.generation = rank, state.launches
+        worker.script.stream = gang.streams[worker.node.id]
 
 
 def _by_node(workers: list[Worker]) -> list[list[Worker]]:
@@ -98,7 +96,7 @@ def _launch(turn: Turn, workers: list[Worker]) -> None:
                 # In local rank order, so that LOCAL_RANK names the worker's own GPU.
                 "CUDA_VISIBLE_DEVICES": ",".join(w.hello.device for w in neighbours if w.hello and w.hello.device),
             }
-            worker.script, worker.warm, worker.activity = Script(), False, "clean"
+            worker.script, worker.warm, worker.activity = Script(launched=True), False, "clean"
             turn.move(worker, Phase.SETTING_UP)
             turn.send([worker], m.Launch(env={name: str(value) for name, value in env.items()}))
             rank += 1
@@ -119,4 +117,6 @@ def _shared_environment(state: State, first: Worker, world_size: int, nodes: int
         "TORCHELASTIC_USE_AGENT_STORE": "False",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+        m.NOTES_VARIABLE: json.dumps(state.notes),
+        m.AS_SUBMITTED_VARIABLE: int(bool(state.gang and state.gang.as_submitted)),
     }

@@ -35,13 +35,15 @@ class Ledger:
 
     def resume(self, now: float) -> list[actions.Action]:
         """What a restarted driver does first. Messages follow as each worker connects again."""
-        unfinished = () if self.state.outcome else tuple(self.commits)
+        unfinished = () if self.state.over else tuple(self.commits)
         return [*unfinished, *self.handle(events.DriverRestarted(), now)]
 
     def give_up(self, reason: str) -> list[actions.Action]:
         """Ends the job without asking the state machine, which may be what failed."""
         state, workers = self.state, self.exchanges.keys() | self.state.workers.keys()
-        state.outcome = state.outcome or ("failed", reason)
+        if not state.outcome or (state.closing and state.outcome[0] == "succeeded"):
+            state.outcome = "failed", reason
+        state.closing = None
         for known in (state.workers, state.generations.roster, self.exchanges):
             known.clear()
         return [actions.ReleaseWorker(worker) for worker in sorted(workers)]

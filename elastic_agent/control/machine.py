@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from elastic_agent.control import (
     budget,
+    closing,
     departures,
     ending,
     events,
     faults,
+    files,
+    from_zero,
     gang,
     generations,
     hangs,
@@ -33,7 +36,7 @@ _POLICIES = (
     faults.restart_casualties,
     gang.steer,
     syncing.advance,
-    restoring.restore_kept,
+    files.serve,
     ending.check,
     notices.tidy,
     departures.plan_evacuation,
@@ -49,15 +52,20 @@ _ROUTINE = {m.Beat, m.Post, m.Progress, m.Arrived, m.Output, m.Logged, m.Stalled
 
 
 def decide(state: State, event: events.Event, now: float) -> list[Action]:
-    """Advances `state`. The job is over once `state.outcome` is set."""
+    """Advances `state`. The job is over once `state.over` says so."""
     turn = Turn(state, now)
-    if state.outcome is None:
-        faults.excuse_stall(turn)
-        _learn(turn, event)
+    if state.outcome:
+        if state.closing:
+            closing.handle(turn, state.closing, event)
+        return turn.actions
+    faults.excuse_stall(turn)
+    _learn(turn, event)
     if not _can_wait(state, event):
         for policy in _POLICIES:
             if state.outcome is None:
                 policy(turn)
+    if state.closing:
+        closing.handle(turn, state.closing, None)
     return turn.actions
 
 
@@ -84,6 +92,7 @@ def _learn(turn: Turn, event: events.Event) -> None:
             faults.lose_worker(turn, state.workers[event.worker], event.cause)
         case events.Tick():
             faults.watch(turn)
+            from_zero.note_tick(turn)
             partitions.watch(turn)
             if not probing.in_doubt(state):
                 hangs.watch(turn)
@@ -103,12 +112,13 @@ def _learn(turn: Turn, event: events.Event) -> None:
             if len(state.members) < state.fewest_workers and state.generations.live and not state.loop_over:
                 generations.suspend(turn)
         case events.Committed():
+            files.note_checkpoint(turn, event.checkpoint, event.tree, event.has_files)
             saving.note_committed(turn, event.checkpoint)
             ending.note_committed(turn, event.checkpoint)
         case events.VersionCommitted():
             syncing.note_committed(turn, event.commit)
         case events.VersionsRead():
-            restoring.note_versions(turn, event.versions, event.damage)
+            restoring.note_versions(turn, event.versions, event.damage, event.checkpoint)
         case events.CommitFailed():
             saving.note_storage_failure(turn, event.reason)
         case events.SpendSeen():
@@ -148,12 +158,21 @@ def _hear_worker(turn: Turn, worker: Worker, message: m.Message) -> None:
             syncing.note_captured(turn, worker, message)
         case m.Uploaded():
             syncing.note_uploaded(turn, worker, message)
+        case m.FilesStored():
+            files.note_stored(turn.state, (message.stream, message.number))
+            turn.send([worker], m.FilesNoted(tree=turn.state.sync.tree))
+        case m.TreeWanted():
+            worker.script.tree_wanted = message.request
+        case m.Writing():
+            files.note_writing(turn.state, message)
+        case m.Aside():
+            turn.warn_once(message.text)
         case m.Remark():
             turn.record("warning", f"{worker}: {message.text}")
         case m.Watch():
             notices.note_watch(turn, worker, message)
         case m.StorageFailed():
-            saving.note_storage_failure(turn, f"{worker} {message.reason}")
+            saving.note_storage_failure(turn, f"{worker} {message.reason}", message.own_disk)
         case m.ShardSaved():
             saving.collect_shard(turn, message)
         case _ if worker.phase in RUNNING_SCRIPT:
@@ -171,7 +190,13 @@ def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
         case m.Initialized():
             if state.gang:
                 gang.dissolve(turn, state.gang)
-            state.elastic = True
+            if not state.elastic:
+                state.elastic, state.sync.held = True, None
+                files.rewind_to_newest(state)
+        case m.Returned():
+            state.returned = message.checksum
+        case m.Replaying():
+            script.replaying = message
         case m.HasGpu():
             script.gpu_memory = message.memory
         case m.Ready():
@@ -181,6 +206,7 @@ def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
         case m.Arrived():
             script.arrived, script.stall = message.generation, None
         case m.Entered():
+            files.note_entry(state, worker, message)
             generations.note_entry(turn, worker, message)
         case m.Broken():
             faults.note_broken(turn, message)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from elastic_agent.protocol.versions import is_of_one_rank, kind_of, numbers_of
+from elastic_agent.protocol.file_kinds import is_of_one_rank, kind_of, numbers_of
 
 # Files that come further apart than this belong to different saves.
 _LONGEST_PAUSE = 10.0

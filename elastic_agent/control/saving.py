@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from elastic_agent.control import departures, generations
+from elastic_agent.control import departures, files, generations
 from elastic_agent.control.actions import Commit
 from elastic_agent.control.state import Phase, State, StorageTrouble
 from elastic_agent.control.turn import Turn
@@ -77,7 +77,7 @@ def commit(turn: Turn, shards: list[m.ShardSaved]) -> None:
     saves.committing[first.checkpoint] = first.request
     saves.shards = {key: found for key, found in saves.shards.items() if key[0].order > first.checkpoint.order}
     manifest = Manifest(checkpoint=first.checkpoint, layout=first.layout, shards=tuple(s.shard for s in shards))
-    turn.actions.append(Commit(manifest))
+    turn.actions.append(Commit(manifest, files.at_checkpoint(turn.state, shards)))
 
 
 def note_committed(turn: Turn, checkpoint: CheckpointId) -> None:
@@ -99,10 +99,10 @@ def note_committed(turn: Turn, checkpoint: CheckpointId) -> None:
                 departures.after_halt(turn)
 
 
-def note_storage_failure(turn: Turn, reason: str) -> None:
-    saves = turn.state.saves
+def note_storage_failure(turn: Turn, reason: str, own_disk: bool = False) -> None:
+    saves, what = turn.state.saves, "Storing the job's files" if own_disk else "Storage"
     if saves.failing is None:
-        turn.record("warning", f"Storage is failing, and will be retried: {reason}.")
-    saves.failing = StorageTrouble(saves.failing.first if saves.failing else turn.now, turn.now, reason)
+        turn.record("warning", f"{what} is failing, and will be retried: {reason}.")
+    saves.failing = StorageTrouble(saves.failing.first if saves.failing else turn.now, turn.now, reason, what)
     if turn.now - saves.failing.first > (limit := turn.state.spec.storage_timeout):
-        turn.finish("failed", f"Storage has been failing for {limit:g} s (--storage-timeout): {reason}.")
+        turn.finish("failed", f"{what} has been failing for {limit:g} s (--storage-timeout): {reason}.")

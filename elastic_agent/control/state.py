@@ -7,7 +7,7 @@ from enum import Enum
 
 from autoscaler.demand import Grant
 from elastic_agent.control.events import Node
-from elastic_agent.control.gang_state import Gang, Sync
+from elastic_agent.control.gang_state import Gang, Starts, Sync
 from elastic_agent.control.network_state import Network
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
@@ -37,6 +37,10 @@ LARGE_JOB = 8
 class Script:
     """One process of the script. A restart makes a new one."""
 
+    launched: bool = False
+    stream: int = 0  # Of its node's change sets.
+    tree_wanted: int = 0  # A request that waits for its answer.
+    entered_at: int = 0  # The step at which it first held the state.
     pid: int | None = None
     rank: int | None = None
     generation: int | None = None
@@ -52,7 +56,8 @@ class Script:
     heard: float = 0.0  # From the script itself, unlike a heartbeat.
     stall: tuple[float, m.Stalled] | None = None
     attached: bool = False
-    question: m.Keep | m.Saved | None = None  # It waits for the answer.
+    saved: m.Saved | None = None  # It waits for the answer.
+    replaying: m.Replaying | None = None
     exited: m.Exited | None = None
 
     @property
@@ -74,6 +79,7 @@ class Worker:
     warm: bool = False
     was_member: bool = False
     activity: str = "clean"
+    restore: int = 0  # The last that it was ordered to do.
     script: Script = field(default_factory=Script)
 
     def __str__(self) -> str:
@@ -115,6 +121,7 @@ class StorageTrouble:
     first: float
     last: float
     reason: str
+    what: str = "Storage"
 
 
 @dataclass
@@ -139,11 +146,25 @@ class Saves:
 
 
 @dataclass
+class Closing:
+    """The job has its outcome, and these workers are kept until their last files are stored."""
+
+    since: float
+    workers: dict[int, Worker]
+    lost: bool = False
+    listed: bool = False
+    trouble: str | None = None
+
+
+@dataclass
 class State:
     spec: JobSpec
     run: int = 1
     gang: Gang | None = None
     sync: Sync = field(default_factory=Sync)
+    starts: Starts = field(default_factory=Starts)
+    notes: dict[str, str] = field(default_factory=dict)
+    suited_sizes: tuple[int, ...] = ()  # If any, the script suits no other world size.
     launches: int = 0  # Of gangs.
     distributed: bool = False  # A gang has shown that it can use several workers.
     nodes: dict[str, Node] = field(default_factory=dict)
@@ -189,9 +210,12 @@ class State:
     trained_for: float = 0.0
     total_losses: int = 0  # Unwarned ones.
     outcome: tuple[Outcome, str | None] | None = None
+    closing: Closing | None = None
+    returned: str | None = None  # The checksum of what the job's function returned.
 
-    def __post_init__(self) -> None:
-        self.sync.in_use = bool(self.spec.sync)
+    @property
+    def over(self) -> bool:
+        return bool(self.outcome) and not self.closing
 
     def in_phase(self, *phases: Phase) -> list[Worker]:
         return [worker for worker in self.workers.values() if worker.phase in phases]
@@ -240,7 +264,14 @@ class State:
 
     @property
     def fewest_workers(self) -> int:
-        return min(self.spec.min_workers, self.most_workers)
+        suited = (size for size in self.world_sizes if self.suited_sizes and size >= self.spec.min_workers)
+        return min(min(suited, default=self.spec.min_workers), self.most_workers)
+
+    @property
+    def world_sizes(self) -> tuple[int, ...]:
+        """If any, no others are used."""
+        listed = self.spec.world_sizes
+        return tuple(size for size in self.suited_sizes if size in listed or not listed) or self.suited_sizes or listed
 
     def expects(self, worker: Worker) -> bool:
         """On a node that has just lost a worker, which Ray may go on listing, it must have been heard from."""
@@ -248,4 +279,4 @@ class State:
 
     def allowed(self, workers: int) -> int:
         """The largest world size that so many workers may form."""
-        return max((size for size in self.spec.world_sizes if size <= workers), default=workers)
+        return max((size for size in self.world_sizes if size <= workers), default=workers)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from elastic_agent.control.actions import Action, Record, ReleaseWorker, Send
-from elastic_agent.control.state import Phase, State, Worker
+from elastic_agent.control.state import Closing, Phase, State, Worker
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.status import Outcome, Topic
 
@@ -45,13 +45,14 @@ class Turn:
             self.actions.append(ReleaseWorker(worker.id))
 
     def finish(self, outcome: Outcome, reason: str | None = None) -> None:
-        """Every way out of a job comes through here, and so releases its workers."""
+        """Every way out of a job comes through here. Its workers are then closing.py's to release."""
         if self.state.outcome is None:
             if outcome == "cancelled":
                 reason = " ".join(filter(None, [self.state.cancelled_for, reason])) or None
             self.state.outcome = outcome, reason and _sentence(reason)
-            for worker in list(self.state.workers.values()):
-                self.release(worker)
+            self.state.closing = Closing(self.now, dict(self.state.workers))
+            self.state.workers.clear()
+            self.state.generations.roster.clear()
 
 
 def _sentence(text: str) -> str:

@@ -91,7 +91,7 @@ def _gang_news(state: State) -> str | None:
 def _condition(state: State, now: float) -> tuple[JobState, str | None]:
     if state.outcome:
         return state.outcome
-    storage_trouble = f"Storage is failing: {state.saves.failing.reason}." if state.saves.failing else None
+    storage_trouble = f"{failing.what} is failing: {failing.reason}." if (failing := state.saves.failing) else None
     if state.cancelled_at is not None:
         return "stopping", storage_trouble or "Saving a last checkpoint."
     if _gang_runs(state, now):
@@ -120,7 +120,7 @@ def _condition(state: State, now: float) -> tuple[JobState, str | None]:
         )
     if state.generations.live:
         doing = "Loading the job's state."
-    elif state.sync.capture or (state.gang and state.gang.restoring):
+    elif state.sync.capture or state.sync.committing or (state.gang and state.gang.restoring):
         doing = "Moving the job's files through storage."
     elif state.in_phase(Phase.SETTING_UP):
         doing = "Waiting for the script's set-up."

@@ -11,6 +11,8 @@ from elastic_agent.protocol.frozen import Frozen, Sealed
 
 # How many checkpoints, and how many versions of synced folders, a job keeps.
 KEPT = 3
+# Beside each manifest: the version of the job's files at the checkpoint's step.
+FILES = "files.json"
 
 
 class CheckpointId(Frozen):
@@ -90,10 +92,14 @@ class Layout(Frozen):
 
 
 class Manifest(Sealed):
-    """Format 1 has a checksum for each shard, and format 2 one for each piece."""
+    """Format 1 has a checksum for each shard, and format 2 one for each piece. Format 3 comes with a list of files."""
 
-    FORMAT: ClassVar[int] = 2
+    FORMAT: ClassVar[int] = 3
     format: int = FORMAT
     checkpoint: CheckpointId
     layout: Layout
     shards: tuple[Shard, ...]
+
+    @property
+    def lists_files(self) -> bool:
+        return self.format >= 3

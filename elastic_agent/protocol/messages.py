@@ -10,10 +10,19 @@ from pydantic import Field
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
 from elastic_agent.protocol.frozen import Frozen
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
-from elastic_agent.protocol.versions import Changes, Files
+from elastic_agent.protocol.versions import Tree
 
 # Rank 0's report of a checkpoint holds all tracked state that is not a tensor.
 MAX_MESSAGE_BYTES = 256 * 2**20
+
+# In a launch: the arguments to add to the script's own, as JSON.
+RESUME_ARGS_VARIABLE = "ELASTIC_TRAIN_RESUME_ARGS"
+# The text of each `Note`, as JSON, and "1" if no stored file has been restored.
+NOTES_VARIABLE, AS_SUBMITTED_VARIABLE = "ELASTIC_TRAIN_NOTES", "ELASTIC_TRAIN_AS_SUBMITTED"
+
+Purpose = Literal["at rest", "save", "last"]
+# A node's stream of change sets, and the number of one of them.
+Position = tuple[int, int]
 
 
 class Message(Frozen):
@@ -58,9 +67,24 @@ class Output(Message):
 
 
 class FilesStored(Message):
-    """Storage keys of files from `job.output_dir`, by their path in it."""
+    """Storage has the stream's change sets up to this one."""
 
-    keys: dict[str, str]
+    stream: int
+    number: int
+
+
+class TreeWanted(Message):
+    request: int
+
+
+class LastStored(Message):
+    files: Position
+
+
+class Aside(Message):
+    """For the job's log, once, however many workers say it."""
+
+    text: str
 
 
 class Exited(Message):
@@ -75,29 +99,31 @@ class Exited(Message):
 class Restored(Message):
     """`damage` is the stored version's, and `problem` the node's."""
 
-    request: int
+    number: int
+    latest_save: str | None = None
     damage: str | None = None
     problem: str | None = None
 
 
 class Activity(Message):
-    """Of the --sync folder on one node: "settled" once its changes look like a finished save."""
+    """Of the files on one node: "settled" once their changes look like a finished save."""
 
     state: Literal["clean", "writing", "settled"]
 
 
 class Captured(Message):
-    """If `whole`, the node has a copy of its changes. `saved` are the --sync folder's, oldest first, less logs."""
+    """If `whole`, the node has a copy of its changes. `saved` names some of them, oldest first, less logs."""
 
     number: int
     whole: bool
     changed: bool = False
     saved: tuple[str, ...] = ()
+    has_save: bool = False
 
 
 class Uploaded(Message):
     number: int
-    changes: dict[str, Changes]
+    files: Position
 
 
 class Probed(Message):
@@ -190,20 +216,32 @@ class ShardSaved(Message):
     layout_digest: int
     layout: Layout | None
     pause: float = 0.0
+    files: Position | None = None  # Where its node's files stood at that step. The worker fills it in.
 
 
 class StorageFailed(Message):
     reason: str
+    own_disk: bool = False  # It is the node's disk that fails.
 
 
-class OutputsChanged(Message):
-    """Asks the worker to store what is new in `job.output_dir`, and to send this back once it has.
+class Writing(Message):
+    """The script is opening a file outside its working folder, on a disk that other nodes may see."""
 
-    Unless `insist`, the answer also comes when storage fails, so that training goes on.
-    """
+    path: str
+    creates: bool
 
-    number: int
-    insist: bool
+
+class Returned(Message):
+    """The checksum of the file that holds what the job's function returned."""
+
+    checksum: str
+
+
+class Replaying(Message):
+    """The script reads its data again, to reach the place where it was saved."""
+
+    done: int
+    total: int | None = None
 
 
 class Left(Message):
@@ -268,10 +306,29 @@ class Attached(Message):
     attached: bool
 
 
-class Keep(Message):
-    """Asks to restore these folders, and to store them from now on."""
+class FirstStep(Message):
+    """Rank 0 is at its first optimizer step. `weights` is a checksum of some of those that it trains."""
 
-    folders: tuple[str, ...]
+    weights: int | None
+    loaded_a_save: bool
+
+
+class WorldSizes(Message):
+    """The script suits only these. With none, it suits any."""
+
+    sizes: tuple[int, ...]
+    reason: str = ""
+
+
+class Note(Message):
+    """For the run's later scripts, which find the newest of each name in their environment."""
+
+    name: str
+    text: str
+
+
+class StartOver(Message):
+    """The script begins at step 0, so it needs the folder as it was submitted. It waits to be restarted."""
 
 
 class Saved(Message):
@@ -280,6 +337,46 @@ class Saved(Message):
     step: int
     request: int
     seconds: float = 0.0
+
+
+# Between a script and its worker.
+
+
+class StoreFiles(Message):
+    """Capture the script's changes. With a `label` or a `call`, the node does so once for all of its ranks.
+
+    The answer comes when they are "copied" aside, "stored", or "noted" by the driver unless that takes too long.
+    """
+
+    number: int = 0
+    until: Literal["copied", "stored", "noted"]
+    label: str = ""
+    call: tuple[int, int] | None = None  # The generation and unit of a call that is about to begin.
+
+
+class FetchFiles(Message):
+    """The script has entered a generation, perhaps `moved` to another rank, or has come to the end of its loop."""
+
+    number: int = 0
+    generation: int
+    rank: int
+    moved: bool = False
+    undo: bool = False  # Its last call is to run again.
+    everything: bool = False
+
+
+class FilesDone(Message):
+    number: int
+
+
+class Keep(Message):
+    """Store what the script writes in these folders, wherever they are. The answer is `Proceed`."""
+
+    folders: tuple[str, ...]
+
+
+class UndoSetUp(Message):
+    """An adapter is about to train. The answer is `Proceed`, once stored files that the set-up changed are back."""
 
 
 # Between the scripts of one generation, through the driver.
@@ -338,23 +435,50 @@ class Probe(Message):
 
 
 class Restore(Message):
-    """Put these files in place, and watch the folders from then on. None keeps a folder as it is, all of it new.
+    """Put the tree in place before a launch. The first of a node's workers to get this number does it for all."""
 
-    One worker on each node does the work, and is `in_charge`.
-    """
-
-    request: int
-    folders: dict[str, Files | None]
-    in_charge: bool
+    number: int
+    tree: Tree
+    trained: bool = False
+    rewinds: bool = True  # No script holds a later state than the tree's.
+    wrote: dict[str, bool] = {}  # noqa: RUF012 (see Writing)
+    # The rest is for scripts that restart together.
+    stream: int = 0
+    watch: bool = False
+    cuts_logs: bool = False
 
 
 class Capture(Message):
-    """Copy the node's changes aside. With `at_rest`, all of them or none, and otherwise those that are finished."""
+    """Copy the node's changes aside: "at rest", all of them or none, and otherwise those that are finished.
+
+    One worker on each node does the work, and is told the node's `rank`.
+    """
 
     number: int
-    folders: tuple[str, ...]
-    at_rest: bool
-    in_charge: bool
+    purpose: Purpose
+    rank: int | None
+    datasets_too: bool = False
+
+
+class StoreLast(Message):
+    """The job is over. End the script, and store the files that it has finished."""
+
+    stream: int
+    round: int = 0
+    datasets_too: bool = False
+
+
+class TreeGiven(Message):
+    request: int
+    tree: Tree
+    stream: int
+
+
+class FilesNoted(Message):
+    """The tree as it is now. With `prefetch`, this node would take over from rank 0."""
+
+    tree: Tree
+    prefetch: bool = False
 
 
 class Verdict(Message):

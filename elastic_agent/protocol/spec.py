@@ -39,7 +39,6 @@ class JobSpec(Frozen):
     module: bool = False  # `script` is then a module's name.
     args: tuple[str, ...] = ()
     resume_args: tuple[str, ...] = ()
-    sync: str | None = None
     sync_paths: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()  # Variables that may start again after a restart.

@@ -1,80 +1,167 @@
-"""The description of synced folders at one moment. See docs/checkpoints.md."""
+"""The description of a job's files. See docs/checkpoints.md.
+
+Each node stores what its scripts change as a numbered stream of change sets. The driver knows only how far each stream
+has come. A version is the whole list of files at one moment, made from the version before and the change sets since.
+"""
 
 from __future__ import annotations
 
-import re
+import os
+from collections.abc import Iterable
 from pathlib import PurePosixPath
+from typing import Any, ClassVar, Self, TypeVar
+
+from pydantic import model_validator
 
 from elastic_agent.protocol.frozen import Frozen, Sealed
-from elastic_agent.protocol.manifest import KEPT
+from elastic_agent.protocol.manifest import KEPT, CheckpointId
 
-# Stands for the folder in which a framework's adapter saves. No path is empty.
-SAVES = ""
-# A number that tells the parts of one save apart, or else one that tells saves apart.
-_NUMBER = re.compile(r"((?:rank|shard|part|layer|expert|__)[-_]?\d+|\d+-of-\d+)|\d+", re.IGNORECASE)
+# A path is absolute, or else starts at the working folder. These two folders in it are the job's own.
+OWN = ".elastic_train"
+OUTPUTS, SAVES = f"{OWN}/outputs", f"{OWN}/saves"
 
 
 class SyncedFile(Frozen):
-    """A symbolic link has `link` and no `key`."""
+    """A file is a whole object in storage, or a part of one from `offset` on. A link or a deletion has no `key`."""
 
     key: str = ""
-    sha256: str = ""
-    link: str | None = None
+    offset: int | None = None
     size: int = 0
+    sha256: str = ""
     mtime_ns: int = 0
+    mode: int = 0o644
+    link: str | None = None
+    deleted: bool = False  # The script has deleted a file that was submitted.
+    replaces: str | None = None  # The checksum of the file that was submitted at this path, or "" if there was none.
+    in_set_up: bool = False  # It was written before the script's first step.
+    is_save: bool = False
+    size_at_save: int | None = None  # Of a log: how much of it is older than the script's own last save.
+    shown_as: str | None = None  # Where a file from outside the working folder goes in a download.
 
 
 Files = dict[str, SyncedFile]
 
 
-class Changes(Frozen):
-    """What one node did to one folder. `removed` names files and whole subfolders."""
+class Changes(Sealed):
+    """What one node's scripts did between two captures. `removed` names files and whole folders.
 
+    Sets are applied by `round`, and within a round the lowest `rank` wins.
+    """
+
+    round: int
+    rank: int
+    call: tuple[int, int] | None = None  # The generation and unit of the last `every` call that had begun.
+    from_set_up: bool = False  # Every new process repeats the set-up, which must not undo what training wrote.
     written: Files = {}  # noqa: RUF012 (pydantic copies defaults)
     removed: tuple[str, ...] = ()
 
 
-class Version(Sealed):
-    """`folders` goes by each folder's path as the user gave it. `step` is known only if an adapter saved."""
+class VersionInfo(Frozen):
+    """All that the driver knows of a version."""
 
     run: int
     number: int
-    step: int | None = None
-    sync: str | None = None
-    has_save: bool = True  # Or else only logs, removals or the job's first files set it apart.
-    folders: dict[str, Files] = {}  # noqa: RUF012 (pydantic copies defaults)
+    generation: int = 0
+    step: int | None = None  # Of the save that a framework's adapter made.
+    has_save: bool = True  # Or else only logs and other such files set it apart.
+    resumable: bool = True  # Or else it is only for `download`.
+    is_empty: bool = False  # The script has started over.
+    final: bool = False  # The job succeeded with these files.
+    adapted: bool = False  # An adapter saves for the script, so only those saves are resumed from.
+    trained: bool = False  # A script has taken a step.
+    first_weights: int | None = None  # A checksum, by which a script that starts from zero again is known.
 
 
-def worth_keeping(versions: list[Version]) -> list[Version]:
-    """Of versions from the newest to the oldest: the newest, and the last few saves to fall back on."""
-    return versions[:1] + [version for version in versions[1:] if version.has_save][: KEPT - versions[0].has_save]
+class Version(Sealed, VersionInfo):
+    """Format 1 has a list for each synced folder, and format 2 one list of whole paths."""
+
+    FORMAT: ClassVar[int] = 2
+
+    format: int = FORMAT
+    files: Files = {}  # noqa: RUF012 (pydantic copies defaults)
+
+    @property
+    def info(self) -> VersionInfo:
+        return VersionInfo(**{name: getattr(self, name) for name in VersionInfo.model_fields})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or fields.get("format") != 1:
+            return fields
+        files = {}
+        for folder, listed in fields.get("folders", {}).items():
+            root = os.path.expanduser(folder or SAVES)
+            outside = os.path.isabs(root) or root.startswith("..")
+            for path, file in listed.items():
+                shown = str(PurePosixPath(PurePosixPath(root).name, path)) if outside else None
+                files[str(PurePosixPath(root, path))] = file | {"shown_as": shown, "is_save": folder == fields["sync"]}
+        return fields | {"files": files, "final": True, "trained": True}
 
 
-def applied(files: Files, changes: list[Changes]) -> Files:
-    """A write wins over a removal, and an earlier node's write over a later one's."""
-    removed = {path for each in changes for path in each.removed}
-    inside = tuple(f"{path}/" for path in removed)
-    result = {path: file for path, file in files.items() if path not in removed and not path.startswith(inside)}
-    for each in reversed(changes):
-        result |= each.written
+class Tree(Frozen):
+    """The job's files at one moment: those of a version or a checkpoint, and then some change sets."""
+
+    serial: int = 0  # Higher for each later one in a run.
+    first_stream: int = 0  # Earlier ones were given up when the job went back to a save.
+    version: tuple[int, int] | None = None
+    checkpoint: CheckpointId | None = None
+    # For each stream, the last set that is part of the version or checkpoint, and the last set that counts.
+    spans: dict[int, tuple[int, int]] = {}  # noqa: RUF012 (pydantic copies defaults)
+    # A call that began before one of these generations, in that unit or a later one, was run again.
+    regroups: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def changed(self) -> bool:
+        return any(last > first for first, last in self.spans.values())
+
+    @property
+    def empty(self) -> bool:
+        return not (self.version or self.checkpoint or self.changed)
+
+    def up_to(self, positions: dict[int, int]) -> Self:
+        """With these streams ending at these sets."""
+        ends = {stream: (first := self.spans.get(stream, (0, 0))[0], max(first, n)) for stream, n in positions.items()}
+        return self.model_copy(update={"spans": {s: span for s, span in (self.spans | ends).items() if span[1]}})
+
+    def undoes(self, call: tuple[int, int] | None) -> bool:
+        return call is not None and any(call[0] < number and call[1] >= unit for number, unit in self.regroups)
+
+
+Info = TypeVar("Info", bound=VersionInfo)
+
+
+def resumable(versions: list[Info]) -> list[Info]:
+    """Of versions from the newest to the oldest, those that a restarted script may begin with."""
+    adapted = any(version.adapted for version in versions)
+    return [version for version in versions if version.resumable and not (adapted and version.step is None)]
+
+
+def worth_keeping(versions: list[Info]) -> list[Info]:
+    """The newest, the one to resume from, and the last few saves to fall back on."""
+    candidates = resumable(versions)
+    kept = versions[:1] + candidates[:1] + [version for version in candidates if version.has_save][:KEPT]
+    return [version for version in versions if version in kept]
+
+
+def applied(files: Files, sets: Iterable[Changes]) -> Files:
+    """Within a round, a write wins over another node's removal of its folder."""
+    result, written_in = dict(files), dict[str, tuple[int, int]]()
+    for changes in sorted(sets, key=lambda each: (each.round, -each.rank)):
+        spared = {path for path, file in result.items() if not file.in_set_up} if changes.from_set_up else set()
+        if changes.removed:
+            removed = set(changes.removed)
+            for path in [path for path in result if not removed.isdisjoint(_with_folders(path)) and path not in spared]:
+                number, rank = written_in.get(path, (-1, 0))
+                if not result[path].deleted and (path in removed or number < changes.round or rank == changes.rank):
+                    del result[path]
+        written = {path: file for path, file in changes.written.items() if path not in spared}
+        result |= written
+        written_in |= dict.fromkeys(written, (changes.round, changes.rank))
     return result
 
 
-def kind_of(path: str) -> str:
-    """The same for one file of each save: `step-10/rank1.pt` and `step-20/rank1.pt`, but not `step-10/rank2.pt`."""
-    return _NUMBER.sub(lambda match: match[1] or "#", path)
-
-
-def numbers_of(path: str) -> list[int]:
-    """Those that `kind_of` leaves out."""
-    return [int(match[0]) for match in _NUMBER.finditer(path) if not match[1]]
-
-
-def is_of_one_rank(kind: str) -> bool:
-    return bool(re.search(r"(rank|shard|__)[-_]?\d", kind, re.IGNORECASE))
-
-
-def download_name(folder: str) -> str:
-    """Where a synced folder goes in a download."""
-    path = PurePosixPath(folder)
-    return path.name if path.is_absolute() or path.parts[:1] in (("..",), ("~",)) else folder
+def _with_folders(path: str) -> Iterable[str]:
+    while path:
+        yield path
+        path = path.rpartition("/")[0]

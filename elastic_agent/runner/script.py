@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import json
 import os
 import re
 import runpy
@@ -15,7 +16,8 @@ from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError, name_missing_extra
 from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
-from elastic_agent.runner import spare
+from elastic_agent.runner import first_step, spare, unsent
+from elastic_agent.runner.file_hooks import FileHooks
 from elastic_agent.runner.standstill import Standstill
 from elastic_agent.training import exhaustion, job, link, metrics, resumable
 from elastic_agent.training.connection import Connection
@@ -25,8 +27,12 @@ _TRANSPORT = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL 
 
 
 def main(command: list[str]) -> int:
-    setup = os.environ.get(SETUP_VARIABLE)
-    connection = spare.wait_for_launch(ScriptSetup.from_json(setup)) if setup else None
+    connection, file_hooks = None, None
+    if given := os.environ.get(SETUP_VARIABLE):
+        connection = spare.wait_for_launch(setup := ScriptSetup.from_json(given))
+        command = [*command, *json.loads(os.environ.pop(m.RESUME_ARGS_VARIABLE))]
+        file_hooks = FileHooks(setup, connection.send)
+        first_step.watch(file_hooks, connection.send)
     gc.freeze()  # Or every full collection would pause a step to walk all of torch.
     gc.enable()
     standstill = Standstill(connection.send) if connection else None
@@ -34,10 +40,13 @@ def main(command: list[str]) -> int:
     errors.initialize()
     try:
         _run(command)
+        unsent.check()
         job.script_succeeded()
         for check in saves.last_checks if (saves := resumable.current()) else ():
             check()
     except Exception as caught:
+        if file_hooks:
+            file_hooks.note_exception(caught)
         error = name_missing_extra(caught)
         _drop_own_frames(error)
         errors.record_exception(error)
@@ -66,6 +75,9 @@ def _run(command: list[str]) -> None:
     except SystemExit as ending:
         if ending.code:
             raise
+    except FileNotFoundError:
+        unsent.check()
+        raise
 
 
 def _report(error: Exception, connection: Connection | None) -> None:

@@ -33,7 +33,6 @@ def wait_for_launch(setup: ScriptSetup) -> Connection:
     hooks.install()
     signs.watch(connection)
     unsent.watch(setup.working_dir, connection.send)
-    saves.last_checks.append(unsent.check)
     return connection
 
 

@@ -32,3 +32,9 @@ def remove_empty_folders(url: str, names: Iterable[str]) -> None:
     for folder in [*inner, url]:
         with contextlib.suppress(OSError):
             os.rmdir(folder)
+
+
+def on_own_disk(folder: Path) -> bool:
+    mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
+    holding = [(point, kind) for _, point, kind, *_ in reversed(mounts) if folder.resolve().is_relative_to(point)]
+    return max(holding, key=lambda mount: len(mount[0]))[1] in ("ext4", "xfs", "btrfs", "zfs", "overlay", "tmpfs")

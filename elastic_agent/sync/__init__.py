@@ -1,1 +1,1 @@
-"""Folders that a script saves in, kept in storage as consistent versions."""
+"""The files that a job's scripts write: finding them on a node, storing them, and putting them back."""

@@ -1,31 +1,44 @@
-"""Which versions of a job's synced folders exist: committing, reading and pruning."""
+"""The job's files in storage: their keys, and reading, committing and pruning versions."""
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import re
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
-from elastic_agent.protocol.errors import DamagedCheckpoint, MissingKey
-from elastic_agent.protocol.versions import SyncedFile, Version, worth_keeping
-from elastic_agent.storage import Storage
+from elastic_agent.protocol.errors import DamagedCheckpoint, KeyExists, MissingKey
+from elastic_agent.protocol.manifest import FILES, CheckpointId, Manifest
+from elastic_agent.protocol.versions import (
+    Changes,
+    Files,
+    SyncedFile,
+    Tree,
+    Version,
+    VersionInfo,
+    applied,
+    worth_keeping,
+)
+from elastic_agent.storage import Storage, output_index
 from elastic_agent.storage.fence import read_fence
 
-_FILE_KEY = re.compile(r"synced/files/(\d+)-(\d+)-[0-9a-f]+")
+# The run, the stream, and 32 digits of which the first 8 are the number of the change set.
+_OBJECT_KEY = re.compile(r"synced/files/(\d+)-(\d+)-([0-9a-f]{8})[0-9a-f]{24}")
 _VERSION_KEY = re.compile(r"synced/versions/(\d+)-(\d+)\.json")
+_READS_AT_ONCE = 16
 
 
-def new_key(run: int, capture: int) -> str:
-    return f"synced/files/{run:06d}-{capture:09d}-{uuid.uuid4().hex}"
+def changes_key(run: int, stream: int, number: int) -> str:
+    return f"synced/files/{run:06d}-{stream:09d}-{number:08x}{0:024x}"
+
+
+def new_key(run: int, stream: int, number: int) -> str:
+    """For the contents of one of that change set's files."""
+    return changes_key(run, stream, number)[:-24] + uuid.uuid4().hex[:24]
 
 
 def is_sound(file: SyncedFile) -> bool:
-    return bool(file.link or _FILE_KEY.fullmatch(file.key))
-
-
-def commit(storage: Storage, version: Version) -> None:
-    """Its files must be stored already."""
-    storage.put(_key_of(version.run, version.number), version.seal(), replace=False)
+    return bool(file.link or file.deleted or _OBJECT_KEY.fullmatch(file.key) or output_index.KEY.fullmatch(file.key))
 
 
 def committed(storage: Storage) -> list[tuple[int, int]]:
@@ -35,29 +48,121 @@ def committed(storage: Storage) -> list[tuple[int, int]]:
 
 
 def read(storage: Storage) -> tuple[list[Version], list[str]]:
-    """The newest few, newest first, and what is wrong with any that is newer than all of them."""
-    versions, damage = [], []
-    for key in itertools.starmap(_key_of, committed(storage)):
+    """The versions that are kept, newest first, and what is wrong with any that is newer than all of them."""
+    return Catalog(storage).versions()
+
+
+class Catalog:
+    """Reads and writes lists of files. Those never change once they are stored, so it remembers what it has read."""
+
+    def __init__(self, storage: Storage, run: int = 0) -> None:
+        """`run` is the one whose change sets a tree names."""
+        self._storage, self._run = storage, run
+        self._lists: dict[str, Version] = {}
+        self._sets: dict[str, Changes] = {}
+
+    def versions(self) -> tuple[list[Version], list[str]]:
+        found: list[Version] = []
+        damage = []
+        for place in committed(self._storage):
+            try:
+                found.append(self._list(_version_key(*place)))
+            except DamagedCheckpoint as error:
+                damage += [] if found else [f"{_version_key(*place)}: {error}"]
+        return worth_keeping(found), damage
+
+    def files(self, tree: Tree) -> Files:
+        """Raises DamagedCheckpoint if a part of the tree is unreadable, or has been pruned."""
+        keys = [
+            changes_key(self._run, stream, number)
+            for stream, (first, last) in sorted(tree.spans.items())
+            for number in range(first + 1, last + 1)
+        ]
+        new = [key for key in keys if key not in self._sets]
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            known = self._sets | dict(zip(new, map(Changes.unseal, pool.map(self._get, new)), strict=True))
+        self._sets = {key: known[key] for key in keys}
+        return applied(self._base(tree), (each for each in self._sets.values() if not tree.undoes(each.call)))
+
+    def commit(self, info: VersionInfo, tree: Tree) -> None:
         try:
-            versions.append(Version.unseal(storage.get(key)))
-        except (DamagedCheckpoint, MissingKey) as error:
-            damage += [] if versions else [f"{key}: {error}"]
-    return worth_keeping(versions) if versions else [], damage
+            self._write(_version_key(info.run, info.number), info, tree)
+        except DamagedCheckpoint:
+            # A restarted driver repeats commits, whose change sets may have been pruned after later ones.
+            if all(place < (info.run, info.number) for place in _stored(self._storage)):
+                raise
+
+    def commit_with(self, checkpoint: CheckpointId, tree: Tree) -> bool:
+        """Before the checkpoint's manifest. Says whether it has any files."""
+        info = VersionInfo(run=checkpoint.run, number=0, generation=checkpoint.generation, trained=True)
+        try:
+            self._write(_checkpoint_key(checkpoint), info, tree)
+        except (KeyExists, DamagedCheckpoint):  # An earlier driver may have done it, or workers that were cut off.
+            if _checkpoint_key(checkpoint) not in self._storage.keys(f"checkpoints/{checkpoint.folder}"):
+                raise
+        return bool(self._list(_checkpoint_key(checkpoint)).files)
+
+    def prune(self, in_use: Tree | None = None) -> None:
+        """Removes what no version or checkpoint lists, but for the run's change sets that follow `in_use`'s base."""
+        versions, damage = self.versions()
+        if damage and not versions:
+            return
+        places = {(version.run, version.number) for version in versions} | {in_use.version if in_use else None}
+        self._storage.delete([_version_key(*place) for place in _stored(self._storage) if place not in places])
+        if not (objects := [*filter(None, map(_OBJECT_KEY.fullmatch, self._storage.keys("synced/files")))]):
+            return
+        lists = {_version_key(*place) for place in places if place}
+        lists |= {key for key in self._storage.keys("checkpoints") if key.endswith(f"/{FILES}")}
+        used: set[str] = set()
+        for key in lists:
+            with contextlib.suppress(DamagedCheckpoint):
+                used |= {file.key for file in self._list(key).files.values()}
+        self._lists = {key: version for key, version in self._lists.items() if key in lists}
+
+        def may_be_used(run: int, stream: int, number: int) -> bool:
+            if not in_use or run != self._run:
+                return run > self._run
+            return stream >= in_use.first_stream and number > in_use.spans.get(stream, (0, 0))[0]
+
+        self._storage.delete(
+            [m[0] for m in objects if m[0] not in used and not may_be_used(int(m[1]), int(m[2]), int(m[3], 16))]
+        )
+
+    def _write(self, key: str, info: VersionInfo, tree: Tree) -> None:
+        version = Version(**dict(info), files=self.files(tree))
+        self._storage.put(key, version.seal(), replace=False)
+        self._lists[key] = version
+
+    def _base(self, tree: Tree) -> Files:
+        if tree.version:
+            return self._list(_version_key(*tree.version)).files
+        if not tree.checkpoint:
+            return {}
+        try:
+            return self._list(_checkpoint_key(tree.checkpoint)).files
+        except DamagedCheckpoint:
+            if Manifest.unseal(self._get(_checkpoint_key(tree.checkpoint, "manifest.json"))).lists_files:
+                raise
+            return output_index.files(self._storage)
+
+    def _list(self, key: str) -> Version:
+        if key not in self._lists:
+            # A worker never prunes, and must not remember every list of a long job.
+            self._lists = dict(list(self._lists.items())[-8:]) | {key: Version.unseal(self._get(key))}
+        return self._lists[key]
+
+    def _get(self, key: str) -> bytes:
+        try:
+            return self._storage.get(key)
+        except MissingKey as error:
+            raise DamagedCheckpoint(f"{key} is missing") from error
 
 
-def prune(storage: Storage, run: int, open_capture: int) -> None:
-    """Files from `open_capture` on may yet become part of a version."""
-    versions, _ = read(storage)
-    if not versions:
-        return
-    kept = {(version.run, version.number) for version in versions}
-    storage.delete([_key_of(*place) for place in _stored(storage) if place not in kept])
-    used = {file.key for version in versions for files in version.folders.values() for file in files.values()}
-    matches = filter(None, map(_FILE_KEY.fullmatch, storage.keys("synced/files")))
-    storage.delete([m[0] for m in matches if m[0] not in used and (int(m[1]), int(m[2])) < (run, open_capture)])
+def _checkpoint_key(checkpoint: CheckpointId, file: str = FILES) -> str:
+    return f"checkpoints/{checkpoint.folder}/{file}"
 
 
-def _key_of(run: int, number: int) -> str:
+def _version_key(run: int, number: int) -> str:
     return f"synced/versions/{run:06d}-{number:09d}.json"
 
 

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Collection
 
-from elastic_agent.protocol.versions import kind_of
+from elastic_agent.protocol.file_kinds import kind_of
 
 QUIET = 1.0
 _REMEMBERED = 10.0

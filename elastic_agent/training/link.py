@@ -11,8 +11,9 @@ from collections.abc import Callable
 
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, PeerLost
+from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import SETUP_VARIABLE, SIGTERM_GRACE, ScriptSetup
-from elastic_agent.training import exhaustion, metrics, nccl, resumable, stalls
+from elastic_agent.training import exhaustion, files, metrics, nccl, resumable, stalls
 from elastic_agent.training.connection import Connection
 from elastic_agent.training.formation import Formation
 from elastic_agent.training.group import Group
@@ -52,7 +53,10 @@ class Link:
         self._planned: Formation | None = None
         self._departure = 0
         self._may_proceed = False
-        self._stores_asked = self._stores_done = 0
+        self._requests, self._answered = 0, set[int]()
+        self._place: tuple[int, int] | None = None  # The generation and rank that it last entered with.
+        self._call_unit: int | None = None
+        self._stored_for = 0  # The last departure before which it has stored its files.
         self._connection.listen(self._obey)
         threading.Thread(target=self._report_progress, daemon=True).start()
 
@@ -63,7 +67,16 @@ class Link:
 
     def enter(self, entered: m.Entered, group: Group) -> None:
         """The script holds the job's state, and is about to train with the group."""
+        files.begin_training()
         self.send(entered)
+        before, self._place = self._place, (entered.generation, group.rank())
+        moved, undo = not before or before[1] != group.rank(), self._call_unit == entered.unit
+        self._call_unit, request = None, m.FetchFiles(generation=entered.generation, rank=group.rank())
+        if moved or undo:
+            with files.following():
+                self._ask(request.model_copy(update={"moved": moved, "undo": undo}))
+        else:
+            self.send(request)
 
     def report_failure(self, error: BaseException) -> None:
         if isinstance(error, ElasticError):
@@ -103,8 +116,12 @@ class Link:
 
     def prepared(self) -> int:
         """The number of the planned generation once its group is connected, or else 0."""
-        planned = self._planned
-        return planned.number if planned and planned.everyone.connected else self._departure
+        planned, departure = self._planned, self._departure
+        if departure > self._stored_for:  # So that the rank which takes its place finds all that it wrote.
+            self._stored_for = departure
+            files.flush()
+            self._ask(m.StoreFiles(until="noted"))
+        return planned.number if planned and planned.everyone.connected else departure
 
     def adopt(self, number: int) -> None:
         with self._changed:
@@ -120,20 +137,38 @@ class Link:
                 self._formations.pop(number).end("The job has moved to a newer generation.")
 
     def wait_to_proceed(self, group: Group) -> bool:
-        """False if the group broke first."""
-        return self._wait(lambda: self._may_proceed, group)
+        """False if the group broke first. The code after the loop then finds every node's files."""
+        if not self._wait(lambda: self._may_proceed, group):
+            return False
+        assert self._place
+        with files.following():
+            self._ask(m.FetchFiles(generation=self._place[0], rank=self._place[1], everything=True))
+        return True
 
     def before_call(self, generation: int, unit: int, group: Group) -> None:
-        self.store_outputs(group, insist=False)
+        self._call_unit = unit
+        files.flush()
+        self._ask(m.StoreFiles(until="copied", call=(generation, unit)))
 
     def store_outputs(self, group: Group, insist: bool) -> None:
-        self._stores_asked += 1
-        self.send(m.OutputsChanged(number=self._stores_asked, insist=insist))
-        self._wait(lambda: self._stores_done >= self._stores_asked, group)
+        files.flush()
+        self._ask(m.StoreFiles(until="stored" if insist else "noted"), group)
 
-    def _wait(self, done: Callable[[], bool], group: Group) -> bool:
+    def capture_files(self, checkpoint: CheckpointId) -> None:
+        """The files as they are now go with the checkpoint."""
+        files.flush()
+        self._ask(m.StoreFiles(until="copied", label=checkpoint.folder))
+
+    def _ask(self, request: m.StoreFiles | m.FetchFiles, group: Group | None = None) -> None:
+        """Waits for the answer, or until the group breaks."""
+        number = self._requests = self._requests + 1
+        self.send(request.model_copy(update={"number": number}))
+        self._wait(lambda: number in self._answered, group)
+        self._answered.clear()
+
+    def _wait(self, done: Callable[[], bool], group: Group | None) -> bool:
         with self._changed:
-            while not done() and not group.abandoned:
+            while not done() and not (group and group.abandoned):
                 self._changed.wait(0.1)
             return done()
 
@@ -155,8 +190,8 @@ class Link:
                 self._formations[order.generation].store.receive(order.values)
             case m.Save():
                 self.save_order = order
-            case m.OutputsChanged():
-                self._stores_done = max(self._stores_done, order.number)
+            case m.FilesDone():
+                self._answered.add(order.number)
             case m.Proceed():
                 self._may_proceed = True
 

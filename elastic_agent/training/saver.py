@@ -15,6 +15,7 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import StorageError
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.storage import Storage, run_storage
+from elastic_agent.training import files
 from elastic_agent.training.link import Link
 
 T = TypeVar("T")
@@ -39,13 +40,17 @@ class Saver:
         """The driver's request, unless an upload is under way: one snapshot at a time bounds the memory."""
         order = self._link.save_order
         busy = self._upload is not None and self._upload.is_alive()
-        return order if order and order.request > self._served and not busy else None
+        if not order or order.request <= self._served or busy:
+            return None
+        files.flush()  # Before the ranks agree, since the first of a node's to go on captures the files of all.
+        return order
 
     def save_in_background(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> None:
         def upload() -> None:
             if saved := self._persist(lambda: self._write(checkpoint, request, snapshot), self._superseded):
                 self._link.send(saved)
 
+        self._link.capture_files(checkpoint)
         self._served = request
         self._upload = threading.Thread(target=upload, daemon=True)
         self._upload.start()
@@ -57,6 +62,7 @@ class Saver:
                 self._link.send(saved)
 
     def save_final(self, checkpoint: CheckpointId, snapshot: Snapshot) -> m.ShardSaved | None:
+        self._link.capture_files(checkpoint)
         self._superseded.set()
         if self._upload:
             self._upload.join()

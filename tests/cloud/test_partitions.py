@@ -63,7 +63,7 @@ def test_packets_dropped_one_way_while_a_group_forms_and_then_in_the_state_trans
 
 def test_a_script_that_does_not_call_init_is_restarted_on_a_connected_set(stage):
     cut = block("ac", "bc", step=4, rank=0)
-    stage.run(JOBS / "torchrun.py", cut, sync="ckpt", max_failures=0, heartbeat_timeout=1.5)
+    stage.run(JOBS / "torchrun.py", cut, max_failures=0, heartbeat_timeout=1.5)
     assert stage.result.state == "succeeded"
     assert "World size 3 -> 2" in stage.said("resize")
     torch.testing.assert_close(stage.output("ckpt/model.pt")["model"], torchrun.plain_pytorch(), rtol=0, atol=1e-9)

@@ -20,7 +20,7 @@ OFTEN = {"checkpoint_every": 0.01}
 
 def contents(storage):
     return {
-        key: storage.get(key) for folder in ("checkpoints", "runs", "outputs", "logs") for key in storage.keys(folder)
+        key: storage.get(key) for folder in ("checkpoints", "runs", "synced", "logs") for key in storage.keys(folder)
     }
 
 
@@ -226,7 +226,7 @@ def test_a_loss_in_the_vote_that_halts_a_cancelled_job(stage):
 
 def test_a_call_runs_again_if_its_files_are_lost_with_their_node(proxy, s3_stage, tmp_path):
     def lose_the_uploader(method, path):
-        if "/outputs/" in path and not s3_stage.log("loss"):
+        if "/synced/files/" in path and not s3_stage.log("loss"):
             s3_stage.kill(next(worker.node for worker in s3_stage.status().workers if worker.rank == 0))
             return 403
         return None

@@ -21,13 +21,13 @@ SCRIPT = JOBS / "torchrun.py"
 
 def stored_steps(stage):
     versions, _ = catalog.read(stage.storage)
-    return [sorted(path for path in version.folders["ckpt"] if path.startswith("step")) for version in versions]
+    return [sorted(path[5:] for path in version.files if path.startswith("ckpt/step")) for version in versions]
 
 
 def stored(saved, **where):
     def wait(stage, visit):
         wanted = [f"step-{saved}/rank{rank}.txt" for rank in range(visit.world_size)]
-        wait_for(lambda: stored_steps(stage)[0] == wanted, f"the save of step {saved}")
+        wait_for(lambda: stored_steps(stage)[:1] == [wanted], f"the save of step {saved}")
 
     return Cue(wait, **{"step": saved, "rank": 0} | where)
 
@@ -59,14 +59,13 @@ def test_a_notice_a_join_and_a_total_loss(s3_stage):
         stored(9),
         replace_all("d", step=9),
         nodes="ab",
-        sync="ckpt",
     )
     assert_matches_plain_pytorch(s3_stage)
     assert resumed(s3_stage) == [0, 2, 7, 9]
     assert s3_stage.trace.world_sizes() == [2, 1, 2, 1]
     assert len(s3_stage.trace.rows("finished")) == 1
     assert stored_steps(s3_stage)[0] == ["step-12/rank0.txt"]
-    used = {file.key for version in catalog.read(s3_stage.storage)[0] for file in version.folders["ckpt"].values()}
+    used = {file.key for version in catalog.read(s3_stage.storage)[0] for file in version.files.values()}
     assert set(s3_stage.storage.keys("synced/files")) == used
 
 
@@ -77,7 +76,7 @@ def test_a_save_that_dies_half_written_is_rolled_back_on_the_survivors_too(stage
         stage.scripts["a"].signal(signal.SIGKILL)
 
     cues = stored(3), Cue(stall_then_kill_the_script, at="writing", step=5), stored(9), freeze(step=10, rank=1)
-    stage.run(SCRIPT, *cues, nodes="ab", sync="ckpt", heartbeat_timeout=1)
+    stage.run(SCRIPT, *cues, nodes="ab", heartbeat_timeout=1)
     assert_matches_plain_pytorch(stage)
     assert resumed(stage) == [0, 3, 9]
 
@@ -87,27 +86,26 @@ def test_a_slow_ranks_file_belongs_to_the_same_version(stage):
         wait_for(lambda: stage._driver._state.sync.held, "rank 0's part")
 
     slow = Cue(once_rank_0_has_uploaded, at="between files", step=5, rank=1)
-    stage.run(SCRIPT, stored(3), slow, kill(at="between files", step=5, rank=1), nodes="ab", sync="ckpt")
+    stage.run(SCRIPT, stored(3), slow, kill(at="between files", step=5, rank=1), nodes="ab")
     assert_matches_plain_pytorch(stage)
     assert resumed(stage) == [0, 3]
 
 
 def test_a_damaged_version_is_skipped_and_none_at_all_stops_the_job(stage):
     def damage(version):
-        stage.storage.put(catalog.read(stage.storage)[0][version].folders["ckpt"]["model.pt"].key, b"junk")
+        stage.storage.put(version.files["ckpt/model.pt"].key, b"junk")
 
     cancel = Cue(lambda stage, visit: stage.cancel() or "await a request to stop", step=4)
-    assert stage.run(SCRIPT, stored(3), cancel, nodes="a", sync="ckpt").state == "cancelled"
+    assert stage.run(SCRIPT, stored(3), cancel, nodes="a").state == "cancelled"
     assert stored_steps(stage)[0] == ["step-5/rank0.txt"]
-    assert "was saved with --sync ckpt" in stage.run(SCRIPT, nodes="b").reason
-    damage(0)
-    stage.run(SCRIPT, nodes="c", sync="ckpt")
+    damage(catalog.read(stage.storage)[0][0])
+    stage.run(SCRIPT, nodes="c")
     assert_matches_plain_pytorch(stage)
     assert resumed(stage) == [3]
-    assert "model.pt fails its checksum" in stage.said("warning")
-    for version in range(3):
+    assert "fails its checksum" in stage.said("warning")
+    for version in catalog.read(stage.storage)[0]:
         damage(version)
-    assert "Every stored version" in stage.run(SCRIPT, nodes="d", sync="ckpt").reason
+    assert "Every stored version" in stage.run(SCRIPT, nodes="d").reason
 
 
 def test_the_environment_is_torchruns_and_no_other_launchers(stage, tmp_path, monkeypatch):
@@ -140,7 +138,6 @@ def test_the_failing_ranks_traceback_is_shown_and_not_its_peers(stage, tmp_path)
     """
     result = stage.run(script(tmp_path, text), nodes="ab", max_failures=0)
     assert result.reason.endswith("KeyError: 'the real bug'")
-    assert "has no --sync PATH" in stage.said("warning")
 
 
 @pytest.mark.parametrize(

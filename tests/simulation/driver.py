@@ -95,7 +95,7 @@ class Driver:
         if self.life != life:
             return
         for number, worker in world.workers.items():
-            if number not in self.ledger.state.workers:
+            if number not in self.ledger.exchanges:
                 self._release(number)
             else:
                 worker.later(self._random.uniform(0, 0.5), worker.connect)
@@ -147,7 +147,7 @@ class Driver:
             self.ledger.state.last_tick = self._clock.now - _TICK_PERIOD
 
     def _handle(self, event):
-        if self.ledger.state.outcome:
+        if self.ledger.state.over:
             return
         message = getattr(event, "message", None)
         if message:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost
-from elastic_agent.protocol.versions import SAVES
 from tests.simulation.clock import until
 from tests.simulation.network import Group
+from tests.simulation.sync_duty import OWN, SAVES
 from tests.simulation.worker import Script
 
 
@@ -57,7 +57,7 @@ class GangScript(Script):
 
 
 class UnchangedScript(GangScript):
-    """It saves under --sync, or else to storage that all nodes share."""
+    """It saves in its working folder, or else to storage that all nodes share."""
 
     terminated = handling = False
 
@@ -67,7 +67,7 @@ class UnchangedScript(GangScript):
             super().sigterm()
 
     def main(self):
-        self.handling, self.own = True, self.world.state.spec.sync
+        self.handling, self.own = True, OWN if self.world.schedule.script == "synced" else None
         yield from self._meet(may_attach=False)
         store, total = self.world.store, self.world.schedule.steps
         saved = self.world.invariants.check_start(self.node.folders[self.own]) if self.own else None
@@ -114,8 +114,6 @@ class AdaptedScript(GangScript):
 
     def main(self):
         yield from self._meet(may_attach=True)
-        if self.habits.keeps:
-            yield from self._ask(m.Keep(folders=("outputs",)))
         yield from self._load(self.world.invariants.check_start(self.node.folders[SAVES]))
         self.send(m.Attached(attached=True))
         while self.step < self.world.schedule.steps:

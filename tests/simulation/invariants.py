@@ -4,6 +4,7 @@ from collections import Counter, defaultdict, deque
 
 from elastic_agent.control import actions, events
 from elastic_agent.protocol import messages as m
+from tests.simulation.sync_duty import folders_of
 
 
 class Invariants:
@@ -45,7 +46,7 @@ class Invariants:
     def _check_actions(self, event, decided):
         sent = [(worker, a.message) for a in decided if isinstance(a, actions.Send) for worker in a.workers]
         released = {action.worker for action in decided if isinstance(action, actions.ReleaseWorker)}
-        dismissed = released | {worker for worker, message in sent if isinstance(message, m.Kill)}
+        dismissed = released | {worker for worker, message in sent if isinstance(message, m.Kill | m.StoreLast)}
         self._running -= released
         for worker, message in sent:
             self._orders[worker].append(message)
@@ -80,8 +81,8 @@ class Invariants:
         assert whole and None not in states and len(states) == 1, "An incomplete checkpoint was committed."
         assert manifest.checkpoint not in store.checkpoints, "A checkpoint was committed twice."
 
-    def check_version(self, version):
-        step = max(_newest_save(self.contents(files)) for files in ({}, *version.folders.values()))
+    def check_version(self, version, files):
+        step = max(map(_newest_save, folders_of(self.contents(files)).values()))
         assert step >= self._stored_step, "A version went back behind the one before."
         self._stored_step = step
 

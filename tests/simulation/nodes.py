@@ -14,7 +14,8 @@ class Node:
         self.workers, self.backlog = [], []
         self.silent = self.at_risk = False
         self.deadline, self.listed_until = None, math.inf
-        self.folders = defaultdict(dict)
+        self.folders, self.baselines = defaultdict(dict), defaultdict(dict)
+        self.restored, self.position = 0, (0, 0)
         self.open_files, self.written_at = set(), -math.inf
 
     @property

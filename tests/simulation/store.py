@@ -5,7 +5,7 @@ from functools import partial
 
 from elastic_agent.control import actions, events
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.versions import worth_keeping
+from elastic_agent.protocol.versions import applied, worth_keeping
 from tests.simulation.clock import Process, until
 
 
@@ -15,9 +15,10 @@ class Store(Process):
         self.seconds, self.down_until = self.random.choice((0.02, 0.3, 1.5)), 0.0
         self.shards = {}  # The state that each was cut from, by checkpoint and rank.
         self.checkpoints = []
-        self.files = {}  # Each one's capture and content, by key.
+        self.files = {}  # Each one's change set and content, by key.
+        self.sets, self.lists = {}, {}  # By position, and the files of each version.
         self.versions = []  # Newest first.
-        self.shared_step = 0  # What a script without --sync has saved for itself.
+        self.shared_step = 0  # What a script with storage of its own has saved for itself.
         self._commits, self._made = deque(), []
         self._start_committing()
 
@@ -26,6 +27,10 @@ class Store(Process):
         """The state in the newest checkpoint."""
         newest = max(self.checkpoints, key=lambda checkpoint: checkpoint.order, default=None)
         return newest and self.shards[newest, 0]
+
+    def files_of(self, tree):
+        positions = [(stream, n) for stream, (first, last) in tree.spans.items() for n in range(first + 1, last + 1)]
+        return applied(self.lists[tree.version] if tree.version else {}, [self.sets[each] for each in positions])
 
     def order(self, commit):
         self._commits.append(commit)
@@ -61,11 +66,11 @@ class Store(Process):
             yield from self.reach(lambda failed: tell(events.CommitFailed(failed.reason)))
             self._write(commit := self._commits.popleft())
             if isinstance(commit, actions.Commit):
-                tell(events.Committed(commit.manifest.checkpoint))
+                tell(events.Committed(commit.manifest.checkpoint, commit.tree))
             else:
                 tell(events.VersionCommitted(commit))
                 yield self.about(self.seconds)
-                self._prune(commit.open_capture)
+                self._prune(commit.tree)
 
     def _write(self, commit):
         if commit in self._made[: self._made_before]:
@@ -75,9 +80,16 @@ class Store(Process):
             self.world.invariants.check_checkpoint(commit.manifest)
             self.checkpoints.append(commit.manifest.checkpoint)
         else:
-            self.world.invariants.check_version(commit.version)
+            files = self.lists[commit.version.run, commit.version.number] = self.files_of(commit.tree)
+            self.world.invariants.check_version(commit.version, files)
             self.versions = worth_keeping([commit.version, *self.versions])
 
-    def _prune(self, open_capture):
-        used = {file.key for version in self.versions for files in version.folders.values() for file in files.values()}
-        self.files = {key: file for key, file in self.files.items() if key in used or file[0] >= open_capture}
+    def _prune(self, tree):
+        def may_be_used(position):
+            return position[0] >= tree.first_stream and position[1] > tree.spans.get(position[0], (0, 0))[0]
+
+        kept = {(version.run, version.number) for version in self.versions} | {tree.version}
+        self.lists = {place: files for place, files in self.lists.items() if place in kept}
+        used = {file.key for files in self.lists.values() for file in files.values()}
+        self.files = {key: file for key, file in self.files.items() if key in used or may_be_used(file[0])}
+        self.sets = {position: each for position, each in self.sets.items() if may_be_used(position)}

@@ -1,20 +1,29 @@
-"""A worker's part in syncing folders, after cluster/sync_duty.py and sync/folder.py."""
+"""A worker's part in storing a restarted script's files, after cluster/sync_duty.py and sync/node.py."""
 
 from collections import deque
 
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.versions import SAVES, Changes, SyncedFile
+from elastic_agent.protocol.versions import Changes, SyncedFile
 from elastic_agent.sync.quiet import QUIET
 from tests.simulation.clock import until
 
 _POLL = 0.1
+# Where the script saves for itself, and where an adapter does.
+OWN, SAVES = "own", "adapter"
+
+
+def folders_of(contents):
+    inside = {OWN: {}, SAVES: {}}
+    for name, content in contents.items():
+        folder, _, path = name.partition("/")
+        inside[folder][path] = content
+    return inside
 
 
 class SyncDuty:
     def __init__(self, worker):
         self._worker, self._node, self._store = worker, worker.node, worker.world.store
-        self._own = worker.world.state.spec.sync
-        self.orders, self._baselines = deque(), {SAVES: {}}
+        self.orders = deque()
         self.watching, self._reported = False, None
         worker.spawn(self._run())
 
@@ -36,9 +45,13 @@ class SyncDuty:
                 yield from self._capture(order)
             elif isinstance(order, m.Restore):
                 yield from self._restore(order)
+            elif isinstance(order, m.StoreLast):
+                self.watching = False
+                yield from until(lambda: not self._worker.script)
+                self._worker.send(m.LastStored(files=(0, 0)))
 
     def _changed(self):
-        return self._node.folders[self._own] != self._baselines[self._own]
+        return self._node.folders[OWN] != self._node.baselines[OWN]
 
     def _at_rest(self):
         quiet = self._worker.clock.now - self._node.written_at >= QUIET
@@ -51,49 +64,56 @@ class SyncDuty:
             self._worker.send(m.Activity(state=activity))
 
     def _restore(self, order):
-        for name, files in order.folders.items():
-            if files:
-                yield from self._store.reach(self._worker.send)
-            pruned = any(file.key not in self._store.files for file in (files or {}).values())
-            if pruned and self._worker.id in self._worker.world.released:
-                return  # It has woken after being dropped, and its version has been pruned since.
-            if files is not None:
-                self._node.folders[name] = self._worker.world.invariants.contents(files)
-            self._baselines[name] = {} if files is None else dict(self._node.folders[name])
-        self.watching = bool(self._own and order.in_charge)
-        self._worker.send(m.Restored(request=order.request))
+        node, world = self._node, self._worker.world
+        if order.tree.version:
+            yield from self._store.reach(self._worker.send)
+        if self._worker.id in world.released:
+            return  # It has woken after being dropped, and its version may have been pruned since.
+        if order.stream and node.restored != order.number:
+            node.folders = folders_of(world.invariants.contents(self._store.files_of(order.tree)))
+            node.baselines = {name: dict(folder) for name, folder in node.folders.items()}
+            node.restored, node.position = order.number, (order.stream, 0)
+        self.watching = order.watch
+        self._worker.send(m.Restored(number=order.number))
 
     def _capture(self, order):
-        worker = self._worker
-        copies = (yield from self._copy(order)) if order.in_charge else {}
+        worker, baselines = self._worker, self._node.baselines
+        copies = (yield from self._copy(order)) if order.rank is not None else {}
         yield from until(lambda: not worker.script or worker.script.alive)
-        changed = {name: copy for name, copy in (copies or {}).items() if copy != self._baselines[name]}
-        saved = tuple(self._written(self._own, changed[self._own])) if self._own in changed else ()
-        worker.send(m.Captured(number=order.number, whole=copies is not None, changed=bool(changed), saved=saved))
+        changed = {name: copy for name, copy in (copies or {}).items() if copy != baselines[name]}
+        saved = tuple(self._written(OWN, changed[OWN])) if OWN in changed else ()
+        whole = copies is not None
+        worker.send(
+            m.Captured(number=order.number, whole=whole, changed=bool(changed), saved=saved, has_save=bool(saved))
+        )
         yield from until(lambda: self.orders)
         if isinstance(self.orders[0], m.Verdict) and self.orders.popleft().accepted and changed:
             yield from self._store.reach(worker.send)
-            changes = {name: self._upload(order.number, name, copy) for name, copy in changed.items()}
-            worker.send(m.Uploaded(number=order.number, changes=changes))
+            worker.send(m.Uploaded(number=order.number, files=self._upload(order, changed)))
 
     def _copy(self, order):
-        node, written_at = self._node, self._node.written_at
-        if order.at_rest and not self._at_rest():
+        node, written_at, at_rest = self._node, self._node.written_at, order.purpose == "at rest"
+        if at_rest and not self._at_rest():
             return None
-        copies = {name: dict(node.folders[name]) for name in order.folders if name in self._baselines}
-        if (own := copies.get(self._own)) is not None:
-            for path in node.open_files:
-                del own[path]
-                own |= {path: self._baselines[self._own][path]} if path in self._baselines[self._own] else {}
+        copies = {name: dict(node.folders[name]) for name in (OWN, SAVES)[: 1 + (order.purpose == "save")]}
+        for path in node.open_files:
+            del copies[OWN][path]
+            copies[OWN] |= {path: node.baselines[OWN][path]} if path in node.baselines[OWN] else {}
         yield self._worker.about(0.05)
-        return None if order.at_rest and node.written_at != written_at else copies
+        return None if at_rest and node.written_at != written_at else copies
 
     def _written(self, name, copy):
-        return [path for path, content in copy.items() if self._baselines[name].get(path) != content]
+        return [path for path, content in copy.items() if self._node.baselines[name].get(path) != content]
 
-    def _upload(self, capture, name, copy):
-        written = {path: SyncedFile(key=str(next(self._worker.world.numbers))) for path in self._written(name, copy)}
-        self._store.files |= {file.key: (capture, copy[path]) for path, file in written.items()}
-        removed = {path.partition("/")[0] for path in self._baselines[name] if path not in copy}
-        self._baselines[name] = copy
-        return Changes(written=written, removed=tuple(sorted(removed)))
+    def _upload(self, order, copies):
+        node, written, removed = self._node, {}, set()
+        position = node.position = node.position[0], node.position[1] + 1
+        for name, copy in copies.items():
+            for path in self._written(name, copy):
+                file = written[f"{name}/{path}"] = SyncedFile(key=str(next(self._worker.world.numbers)))
+                self._store.files[file.key] = position, copy[path]
+            removed |= {f"{name}/{path.partition('/')[0]}" for path in node.baselines[name] if path not in copy}
+            node.baselines[name] = copy
+        changes = Changes(round=order.number, rank=order.rank, written=written, removed=tuple(sorted(removed)))
+        self._store.sets[position] = changes
+        return position

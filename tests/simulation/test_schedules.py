@@ -71,7 +71,7 @@ def test_killing_or_stalling_the_driver_costs_nothing(check):
 
 def test_a_sharded_job_takes_in_the_workers_that_a_dying_driver_started_late():
     fault = Fault(kind="kill_driver_twice", after=0, cue=None, target=0, seconds=0.2)
-    schedule = Schedule("elastic", seed=4294967293, nodes=6, per_node=1, steps=2, faults=(fault,), sharded=True)
+    schedule = Schedule("elastic", seed=9, nodes=6, per_node=1, steps=2, faults=(fault,), sharded=True)
     assert World(schedule).run().invariants.largest_size == 6
 
 
@@ -95,7 +95,7 @@ def test_a_job_whose_last_node_is_avoided_ends_on_its_replacement():
             ("kill", 0, None, 1),
         ]
     ]
-    schedule = Schedule("elastic", seed=11637020, nodes=4, per_node=1, steps=2, faults=tuple(faults), sharded=True)
+    schedule = Schedule("elastic", seed=365, nodes=4, per_node=1, steps=2, faults=tuple(faults), sharded=True)
     state = World(schedule).run().state
     assert (list(state.avoided_until), state.outcome[0]) == (["node-0"], "succeeded")
 

@@ -61,7 +61,9 @@ class Worker(Process):
             self.to_driver.put(partial(driver.receive, driver.life, self.id, number, message))
 
     def _obey(self, order):
-        if isinstance(order, m.Restore | m.Capture | m.Verdict):
+        if isinstance(order, m.Restore | m.Capture | m.Verdict | m.StoreLast):
+            if isinstance(order, m.StoreLast) and self.script:
+                self.script.obey(m.Kill())
             self.sync.orders.append(order)
             self.poke()
         elif isinstance(order, m.Probe):

@@ -33,7 +33,6 @@ class Habits:
     tail: float
     layout: str
     on_sigterm: str
-    keeps: bool
     breaks: bool
     own_collectives: bool
     save_every: int
@@ -51,7 +50,6 @@ def _draw_habits(choose, room):
         tail=choose((0.05, 3)),
         layout=choose(("one file", "two files", "sharded")),
         on_sigterm=choose(("die", "die", "save", "save", "ignore")),
-        keeps=choose((False, True)),
         breaks=choose((False, False, False, True)),
         own_collectives=choose((False, False, False, True)),
         save_every=choose((1, 2, 3)) if step > 2 else choose((4, 7)),
@@ -70,9 +68,6 @@ class World:
         spec = JobSpec(
             name="job",
             script="job.py",
-            sync="saves"
-            if schedule.script == "synced" or (schedule.script != "plain" and choose(range(4)) == 0)
-            else None,
             min_workers=fewest,
             max_workers=most,
             world_sizes=sizes,
@@ -102,7 +97,7 @@ class World:
         try:
             driver = self.driver
             driver.start()
-            while not (driver.ledger.state.outcome and driver.up):
+            while not (driver.ledger.state.over and driver.up):
                 self.clock.advance()
             self.invariants.check_end()
         except Exception as error:

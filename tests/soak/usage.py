@@ -27,7 +27,7 @@ class Usage:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         values = process.num_fds(), process.num_threads(), process.memory_info().rss // 2**20
                         self._samples[role, process].append((time.monotonic(), values))
-        keys = [key for folder in ("checkpoints", "code", "outputs", "runs") for key in storage.keys(folder)]
+        keys = [key for folder in ("checkpoints", "code", "synced", "runs") for key in storage.keys(folder)]
         self._note("objects", len(keys) + len(storage.unfinished()))
 
     def _note(self, name, value):

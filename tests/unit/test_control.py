@@ -28,6 +28,9 @@ class Driver:
     def __call__(self, event):
         decided = machine.decide(self.state, event, self.now)
         self.actions += decided
+        for action in decided:  # The workers have no last files to store.
+            if isinstance(action, actions.Send) and isinstance(action.message, m.StoreLast):
+                decided = decided + self.hear(m.LastStored(files=(0, 0)), *action.workers)
         return decided
 
     def see(self, *nodes):
@@ -212,6 +215,7 @@ def test_a_script_that_never_calls_init_succeeds_when_every_rank_exits_0():
     driver.hear(m.Exited(code=0), 1)
     assert driver.status.state == "running"
     driver.hear(m.Exited(code=0), 2)
+    driver.hear(m.Captured(number=driver.state.sync.captures, whole=True), *driver.state.workers)
     assert (driver.status.state, driver.state.workers) == ("succeeded", {})
 
 

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from elastic_agent.checkpoint import catalog, restore
-from elastic_agent.cluster import download, output_index, record
+from elastic_agent.cluster import record
 from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError
 from elastic_agent.protocol.spec import JobSpec, Run
-from elastic_agent.storage import job_storage
+from elastic_agent.storage import job_storage, output_index
 from elastic_agent.sync import catalog as versions
 from tests.jobs import torchrun
 from tests.rig.story import JOBS
@@ -62,7 +62,7 @@ def test_a_checkpoint_of_format_2_resumes(stage, tmp_path, monkeypatch):
 
 def test_a_synced_version_of_format_1_resumes(stage):
     stored(stage, "synced")
-    stage.run(JOBS / "torchrun.py", nodes="a", sync="ckpt")
+    stage.run(JOBS / "torchrun.py", nodes="a")
     assert_matches_plain_pytorch(stage, "ckpt/model.pt", first_step=2)
 
 
@@ -77,9 +77,9 @@ def test_a_synced_version_of_format_1_resumes(stage):
     ],
 )
 def test_a_newer_format_is_refused_and_left_alone(stage, name, key, use):
-    rewrite(storage := stored(stage, name), key, format=3)
+    rewrite(storage := stored(stage, name), key, format=9)
     before = [storage.keys(folder) for folder in ("runs", "checkpoints", "synced")]
-    with pytest.raises(ElasticError, match=r"stored in format 3, and this release reads up to format [12]\. Upgrade"):
+    with pytest.raises(ElasticError, match=r"stored in format 9, and this release reads up to format [123]\. Upgrade"):
         use(storage)
     assert [storage.keys(folder) for folder in ("runs", "checkpoints", "synced")] == before
 
@@ -116,9 +116,9 @@ def test_a_shards_name_stays_in_its_checkpoint(stage, tmp_path, file):
 
 def test_an_outputs_key_stays_in_its_job(stage, tmp_path):
     job_storage(stage.location, "other").put("outputs/private", b"")
-    rewrite(storage := stored(stage, "elastic"), "runs/000001/outputs.json", keys={"a": "../other/outputs/private"})
+    rewrite(stored(stage, "elastic"), "runs/000001/outputs.json", keys={"a": "../other/outputs/private"})
     with pytest.raises(ElasticError, match="outside the job's storage"):
-        download.fetch(storage, tmp_path / "download", checkpoint=False, warn=print)
+        stage.download(tmp_path / "download")
 
 
 @pytest.mark.parametrize("name", ["..", "../other", "a/b", "/root", "", ".", "a\n"])

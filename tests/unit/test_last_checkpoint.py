@@ -1,19 +1,20 @@
 """Cut-off workers, storage and other writers. tests/recovery/test_cut_off.py has real scripts."""
 
 import asyncio
-import uuid
 
 import pytest
 
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cluster import last_checkpoint, output_index, record
+from elastic_agent.cluster import download, last_checkpoint, record
 from elastic_agent.cluster.last_checkpoint import LastCheckpoint
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import StorageError
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Manifest, Shard
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import JobStatus
+from elastic_agent.protocol.versions import Changes, SyncedFile, Tree
 from elastic_agent.storage import job_storage
+from elastic_agent.sync.catalog import changes_key, new_key
 
 SPEC = JobSpec(name="job", script="job.py")
 LAYOUT = Layout(tree="", tensors=())
@@ -36,11 +37,23 @@ def run(quick, storage):
     return record.claim_run(storage, SPEC, "")
 
 
+def store_change(storage, position, generation, rank, path):
+    storage.put(key := new_key(1, *position), b"")
+    changes = Changes(round=generation, rank=rank, written={path: SyncedFile(key=key)})
+    storage.put(changes_key(1, *position), changes.seal())
+    return key
+
+
+def downloadable(storage):
+    return {path: file.key for path, file in next(download.newest_files(storage, print)).items()}
+
+
 class Worker:
     """One of two in generation 1. Its script answers an order to save with a shard of step 7, if it `obeys`."""
 
     def __init__(self, rank, obeys=True, digest=0):
         self.rank, self.obeys, self.digest, self.last = rank, obeys, digest, LastCheckpoint(run=1)
+        self.files = None
         self.enter(1)
 
     def enter(self, generation):
@@ -57,12 +70,12 @@ class Worker:
             shard=Shard(file=f"__{self.rank}_0.distcp", size=0, sha256="", pieces=()),
             layout_digest=self.digest,
             layout=None if self.rank else LAYOUT,
+            files=self.files,
         )
 
     def output(self, storage, path):
-        storage.put(key := f"outputs/{uuid.uuid4().hex}", b"")
-        self.last.note(m.FilesStored(keys={path: key}))
-        return key
+        self.files = self.rank + 1, self.files[1] + 1 if self.files else 1
+        return store_change(storage, self.files, self.generation, self.rank, path)
 
     def obey(self, order):
         if self.obeys:
@@ -161,7 +174,7 @@ def test_a_live_driver_is_left_alone_unless_it_waits_for_workers(storage, run, s
 
 
 @pytest.mark.parametrize("ended", [False, True])
-@pytest.mark.parametrize("before", ["report", "cut-off", "outputs-step", "manifest"])
+@pytest.mark.parametrize("before", ["report", "cut-off", "files.json", "manifest"])
 def test_nothing_counts_after_a_takeover(storage, run, before, ended, monkeypatch):
     def take_over():
         set_status(storage, run, "failed" if ended else "running")
@@ -174,26 +187,20 @@ def test_nothing_counts_after_a_takeover(storage, run, before, ended, monkeypatc
     (worker := Worker(1)).output(storage, "late.txt")
     assert "Run 2 has taken the job over" in cut_off(Meddled(storage, before, take_over), worker)[0]
     assert steps(storage) == []
-    assert list(output_index.read(storage).values()) == storage.keys("outputs")
-    assert bool(storage.keys("outputs")) == (before == "manifest")
+    assert downloadable(storage) == {}
 
 
-def test_files_that_the_driver_never_listed_count_until_it_lists_newer_ones(storage, run):
+def test_the_last_checkpoint_has_the_files_that_the_driver_knew_of_and_those_that_it_never_did(storage):
     a, b = Worker(0), Worker(1)
-    storage.delete([a.output(storage, "replaced")])
-    storage.put(by_a_lost_worker := f"outputs/{0:032x}", b"")
-    index = {"replaced": by_a_lost_worker, "best": a.output(storage, "best"), "kept": a.output(storage, "kept")}
-    output_index.write(storage, run, index)
-    b.output(storage, "best")
+    a.output(storage, "replaced")
+    by_a_lost_worker = {path: store_change(storage, (3, n), 2, 2, path) for n, path in enumerate(["replaced"], 1)}
+    b.last.note(m.FilesNoted(tree=Tree(serial=2, spans={1: (0, 1), 3: (0, 1)})))
     for worker in (a, b):
-        worker.enter(2)
-    expected = index | {"best": a.output(storage, "best"), "new": b.output(storage, "new")}
+        worker.enter(3)
+    b.output(storage, "best")
+    expected = by_a_lost_worker | {"best": a.output(storage, "best"), "new": b.output(storage, "new")}
     cut_off(storage, a, b)
-    assert output_index.read(storage) == expected
-
-    storage.put(by_a_later_generation := f"outputs/{1:032x}", b"")
-    output_index.write(storage, run, index | {"best": by_a_later_generation})
-    expected["best"] = by_a_later_generation
+    assert downloadable(storage) == expected
     record.claim_run(storage, SPEC, "")
-    assert (steps(storage), output_index.read(storage)) == ([7], expected)
-    assert storage.keys("outputs") == sorted(expected.values())
+    assert (steps(storage), downloadable(storage)) == ([7], expected)
+    assert storage.keys("synced/files") == sorted(expected.values())

@@ -10,16 +10,17 @@ from pathlib import Path
 import pytest
 
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cluster import lease, output_index, record
+from elastic_agent.cluster import lease, record
 from elastic_agent.cluster.lease import LeasedStorage, LeaseLost
 from elastic_agent.protocol.errors import ElasticError, UsageError
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Manifest
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import JobStatus
-from elastic_agent.protocol.versions import SyncedFile, Version
-from elastic_agent.storage import job_storage
+from elastic_agent.protocol.versions import Changes, SyncedFile, Tree, VersionInfo
+from elastic_agent.storage import job_storage, output_index
 from elastic_agent.sync import catalog as versions
 from tests.jobs.recipe import Recipe
+from tests.rig.earlier_releases import write_output_index
 from tests.rig.story import Cue, wait_for
 
 SPEC = JobSpec(name="job", script="job.py")
@@ -51,7 +52,7 @@ class Freezing:
 class Driver:
     def __init__(self, storage):
         self.run, self.requests = record.claim_run(storage, SPEC, ""), Freezing(storage)
-        self.storage = LeasedStorage(self.requests, self.run.number)
+        self.storage, self._unfrozen = LeasedStorage(self.requests, self.run.number), storage
 
     def freeze(self, before, meanwhile):
         self.requests.before, self.requests.meanwhile = before, meanwhile
@@ -61,13 +62,16 @@ class Driver:
         catalog.commit(self.storage, Manifest(checkpoint=saved, layout=Layout(tree="", tensors=()), shards=()))
 
     def version(self, number):
-        self.storage.upload(key := versions.new_key(self.run.number, number), Path(os.devnull))
-        folders = {"ckpt": {"model.pt": SyncedFile(key=key)}}
-        versions.commit(self.storage, Version(run=self.run.number, number=number, folders=folders))
+        run = self.run.number
+        self.storage.upload(key := versions.new_key(run, 1, number), Path(os.devnull))
+        changes = Changes(round=number, rank=0, written={"model.pt": SyncedFile(key=key)})
+        self._unfrozen.put(versions.changes_key(run, 1, number), changes.seal())
+        tree = Tree(spans={1: (number - 1, number)})
+        versions.Catalog(self.storage, run).commit(VersionInfo(run=run, number=number), tree)
 
     def prune(self):
         catalog.prune(self.storage)
-        versions.prune(self.storage, self.run.number, 99)
+        versions.Catalog(self.storage, self.run.number).prune()
 
 
 def checkpoints(storage):
@@ -76,7 +80,7 @@ def checkpoints(storage):
 
 def synced(storage):
     found, _ = versions.read(storage)
-    assert {each.folders["ckpt"]["model.pt"].key for each in found} <= set(storage.keys("synced/files"))
+    assert {each.files["model.pt"].key for each in found} <= set(storage.keys("synced/files"))
     return [(each.run, each.number) for each in found]
 
 
@@ -115,12 +119,12 @@ def test_a_driver_that_wakes_in_its_pruning_spares_the_new_run(storage, commit, 
     assert listed(storage)[:3] == [(2, 2), (2, 1), (1, 4)]
 
 
-def test_a_fenced_driver_changes_no_output(storage):
+def test_a_fenced_driver_of_an_earlier_release_changes_no_output(storage):
     old = Driver(storage)
     storage.put(first := f"outputs/{1:032x}", b"")
-    output_index.write(old.storage, old.run, {"a": first})
+    write_output_index(old.storage, old.run, {"a": first})
     Driver(storage)
-    output_index.write(old.storage, old.run, {"a": f"outputs/{2:032x}", "b": f"outputs/{3:032x}"})
+    write_output_index(old.storage, old.run, {"a": f"outputs/{2:032x}", "b": f"outputs/{3:032x}"})
     with pytest.raises(LeaseLost):
         old.storage.delete([first])
     assert (output_index.read(storage), storage.keys("outputs")) == ({"a": first}, [first])

@@ -12,13 +12,14 @@ from urllib3.exceptions import SSLError
 
 from elastic_agent.checkpoint import catalog, restore, shards, tree
 from elastic_agent.checkpoint.staging import Staging
-from elastic_agent.cluster import download, output_index, record
+from elastic_agent.cluster import download, record
 from elastic_agent.protocol.errors import ElasticError, KeyExists, MissingKey, StorageError
 from elastic_agent.protocol.manifest import CheckpointId, Manifest
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import JobStatus
 from elastic_agent.storage import job_storage
 from tests.rig.disk import full_disk
+from tests.rig.earlier_releases import write_output_index
 from tests.rig.s3 import CREDENTIALS
 
 SPEC = JobSpec(name="job", script="job.py")
@@ -71,8 +72,9 @@ def test_a_dead_drivers_job_is_taken_over(tmp_path, monkeypatch):
 
 def test_a_download_stays_in_its_folder(tmp_path):
     storage = job_storage(str(tmp_path), "job")
-    output_index.write(storage, record.claim_run(storage, SPEC, ""), {"../escaped": "runs/000001/run.json"})
-    with pytest.raises(ElasticError, match="outside the download folder"):
+    write_output_index(storage, record.claim_run(storage, SPEC, ""), {"../escaped": f"outputs/{0:032x}"})
+    (tmp_path / "download").mkdir()
+    with pytest.raises(ElasticError, match="outside its folder"):
         download.fetch(storage, tmp_path / "download", checkpoint=False, warn=print)
 
 
@@ -100,7 +102,7 @@ def test_the_next_run_removes_debris_and_nothing_else(location):
         storage.put(key, b"")
     for folder in ("job/checkpoints/step-1", "job/synced/files", "job/nested/outputs", "job2/outputs"):
         abandon_a_write(location, folder)
-    output_index.write(storage, run, {"result.pt": used})
+    write_output_index(storage, run, {"result.pt": used})
     record.write_status(storage, run, JobStatus(name="job", state="failed"))
     assert len(storage.unfinished()) == 3
     record.claim_run(storage, SPEC, "")
@@ -116,11 +118,11 @@ def test_a_running_job_removes_only_what_was_debris_at_the_sweep_before(tmp_path
     storage.put(stray, b"")
     storage.put(slow, b"")
     abandon_a_write(str(tmp_path), "job/logs")
-    left = record.sweep(storage, set())
+    left = record.sweep(storage, 1, set())
     assert (storage.keys("outputs"), len(storage.unfinished())) == ([stray, slow], 1)
-    output_index.write(storage, run, {"result.pt": slow})
+    write_output_index(storage, run, {"result.pt": slow})
     storage.put(fresh, b"")
-    assert record.sweep(storage, left) == {fresh}
+    assert record.sweep(storage, 1, left) == {fresh}
     assert (storage.keys("outputs"), storage.unfinished()) == ([slow, fresh], [])
 
 
@@ -129,7 +131,7 @@ def test_a_damaged_index_costs_no_output(tmp_path):
     storage.put(key := f"outputs/{1:032x}", b"")
     storage.put("runs/000001/outputs.json", b"{")
     with pytest.raises(StorageError, match="it is damaged"):
-        record.sweep(storage)
+        record.sweep(storage, 1)
     assert storage.keys("outputs") == [key]
 
 

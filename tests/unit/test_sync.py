@@ -1,17 +1,14 @@
-"""Synced folders on one node, and the rules for when a save is whole."""
-
-import os
-import random
+"""The rules for when a script's own save is whole."""
 
 import pytest
 
 from elastic_agent.control.save_pattern import SavePattern
-from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError
-from elastic_agent.protocol.versions import SAVES, SyncedFile, Version, applied, kind_of
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.file_kinds import kind_of, named_like_a_save
+from elastic_agent.protocol.versions import Tree, Version, VersionInfo
 from elastic_agent.storage import job_storage
-from elastic_agent.sync import catalog, transfer
-from elastic_agent.sync.folder import SyncedFolder
-from elastic_agent.sync.node import NodeFolders
+from elastic_agent.sync import catalog
+from elastic_agent.sync.rest import Rest
 
 
 @pytest.fixture
@@ -19,102 +16,46 @@ def storage(tmp_path):
     return job_storage(str(tmp_path / "storage"), "job")
 
 
-def write(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
+class Folder:
+    def __init__(self):
+        self.rest, self._listing, self.open = Rest(named_like_a_save, {}), {}, {}
+
+    def write(self, *names):
+        self._listing = self._listing | {name: (self._listing.get(name, (0,))[0] + 1, 0, 0) for name in names}
+
+    def at_rest(self, now):
+        self.rest.note(now, self._listing, self.open)
+        return self.rest.quiet and not self.rest.unfinished
 
 
-def contents(root):
-    return {str(path.relative_to(root)): path.read_text() for path in root.rglob("*") if path.is_file()}
-
-
-def node(tmp_path, storage, name, sync="ckpt"):
-    (tmp_path / name).mkdir()
-    return NodeFolders(storage, tmp_path / name, tmp_path / f"{name}-saves", sync)
-
-
-def store(tmp_path, storage, folders, name):
-    copy = folders.copy([name], tmp_path, at_rest=False)[name]
-    folders.folders[name].baseline = copy.baseline
-    return transfer.upload(storage, copy, 1, 1)
-
-
-def test_any_series_of_writes_and_removals_reaches_the_other_node(tmp_path, storage):
-    chance, files = random.Random(0), {}
-    nodes = {name: node(tmp_path, storage, name) for name in "ab"}
-    for folders in nodes.values():
-        folders.restore({"ckpt": {}})
-    for number in range(30):
-        writer, reader = chance.sample("ab", 2)
-        for _ in range(3):
-            path = (
-                tmp_path / writer / "ckpt" / chance.choice(["x", "step 1/é", "step 1/deep/y", "two/z", "two/run.log"])
-            )
-            if chance.random() < 0.4:
-                path.unlink(missing_ok=True)
-            else:
-                write(path.parent, {path.name: "x" * number})
-        write(tmp_path / reader / "ckpt", {"torn/part": "half", "x": "other"})
-        files = applied(files, [store(tmp_path, storage, nodes[writer], "ckpt")])
-        nodes[reader].restore({"ckpt": files})
-        assert contents(tmp_path / reader) == contents(tmp_path / writer)
-        assert not (tmp_path / reader / "ckpt/torn").exists()
-
-
-def test_one_file_a_link_and_a_subfolder_that_two_nodes_wrote_in(tmp_path, storage):
-    first, second = (node(tmp_path, storage, name, "model.pt") for name in "ab")
-    first.restore({"model.pt": {}, "out": {}})
-    write(tmp_path / "a", {"model.pt": "weights", "out/step-1/rank0": "0", "out/step-2/rank0": "2"})
-    (tmp_path / "a/out/last").symlink_to(tmp_path / "a/out/step-2")
-    files = {name: applied({}, [store(tmp_path, storage, first, name)]) for name in ("model.pt", "out")}
-    files["out"]["step-1/rank1"] = files["out"]["step-1/rank0"]
-    (tmp_path / "a/out/step-1/rank0").unlink()
-    (tmp_path / "a/out/step-1").rmdir()
-    files["out"] = applied(files["out"], [store(tmp_path, storage, first, "out")])
-    write(tmp_path / "b", {"out/the user's own": "stays"})
-    second.restore(files)
-    assert contents(tmp_path / "b") == {"model.pt": "weights", "out/step-2/rank0": "2", "out/the user's own": "stays"}
-    assert os.readlink(tmp_path / "b/out/last") == "step-2"
-    assert (tmp_path / "b/model.pt").stat().st_mtime_ns == (tmp_path / "a/model.pt").stat().st_mtime_ns
-    write(tmp_path / "b", {"out/step-3/rank0": "never saved"})
-    second.restore({SAVES: {}})
-    assert not (tmp_path / "b/out/step-3").exists()
-
-
-def test_files_that_the_job_does_not_know_are_moved_aside_and_not_lost(tmp_path, storage):
-    write(tmp_path / "shared", {"notes": "mine"})
-    (aside,) = node(tmp_path, storage, "a", str(tmp_path / "shared")).restore({str(tmp_path / "shared"): {}})
-    assert (contents(aside), contents(tmp_path / "shared")) == ({"notes": "mine"}, {})
-
-
-@pytest.mark.parametrize("path", ["../escape", "/tmp/escape", "link/escape", "a/../../escape"])
-def test_a_stored_path_cannot_leave_its_folder(tmp_path, storage, path):
-    (tmp_path / "root").mkdir()
-    (tmp_path / "root/link").symlink_to(tmp_path)
-    with pytest.raises(DamagedCheckpoint, match="outside its folder"):
-        transfer.download(storage, {path: SyncedFile(key=catalog.new_key(1, 1))}, tmp_path / "root")
-
-
-def test_an_open_file_holds_a_save_up_and_a_log_does_not(tmp_path):
-    folder = SyncedFolder(tmp_path)
-    with (tmp_path / "events").open("a") as events, (tmp_path / "train.log").open("w"):
-        with (tmp_path / "model").open("w"):
-            assert [folder.poll(now) for now in (0, 5)] == [False, False]
-        write(tmp_path, {"model": "whole"})
-        assert [folder.poll(now) for now in (6, 6.9)] == [False, False]
-        print("more", file=events, flush=True)
-        assert folder.poll(7.1)
+def test_an_open_file_holds_a_save_up_and_a_log_does_not():
+    folder = Folder()
+    folder.open = {"events": True, "train.log": False, "model": False}
+    folder.write(*folder.open)
+    assert [folder.at_rest(now) for now in (0, 9)] == [False, False]
+    del folder.open["model"]
+    folder.write("model")
+    assert [folder.at_rest(now) for now in (10, 10.9)] == [False, False]
+    folder.write("events", "train.log")
+    assert folder.at_rest(11.1)
 
 
 @pytest.mark.parametrize(("name", "at_rest"), [("step-{}.pt", True), ("model-0000{}-of-00009.bin", False)])
-def test_frequent_saves_are_taken_in_their_gaps_but_the_parts_of_one_are_not(tmp_path, name, at_rest):
-    folder, seen = SyncedFolder(tmp_path), []
+def test_frequent_saves_are_taken_in_their_gaps_but_the_parts_of_one_are_not(name, at_rest):
+    folder, seen = Folder(), []
     for tick in range(40):
         if tick % 5 == 0:
-            write(tmp_path, {name.format(tick // 5): ""})
-        seen.append(folder.poll(tick / 10))
+            folder.write(name.format(tick // 5))
+        seen.append(folder.at_rest(tick / 10))
     assert any(seen) == at_rest
+
+
+def test_a_file_that_never_stops_changing_holds_nothing_up():
+    folder = Folder()
+    for tick in range(70):
+        folder.write("progress.json")
+        at_rest = folder.at_rest(tick / 10)
+    assert at_rest and folder.rest.is_log("progress.json")
 
 
 def test_a_save_is_expected_to_have_the_parts_of_the_one_before():
@@ -129,11 +70,11 @@ def test_a_save_is_expected_to_have_the_parts_of_the_one_before():
 
 
 def test_a_newer_format_is_refused_and_a_torn_one_is_skipped(storage):
-    catalog.commit(storage, Version(run=1, number=1))
+    catalog.Catalog(storage).commit(VersionInfo(run=1, number=1), Tree())
     storage.put("synced/versions/000001-000000002.json", b'{"format": 1')
     versions, damage = catalog.read(storage)
     assert ([version.number for version in versions], len(damage)) == ([1], 1)
-    catalog.commit(storage, Version(run=2, number=1, format=2))
+    storage.put("synced/versions/000002-000000001.json", Version(run=2, number=1, format=3).seal())
     with pytest.raises(ElasticError, match="Upgrade elastic-train"):
         catalog.read(storage)
 
@@ -157,20 +98,21 @@ def test_a_node_that_was_late_once_is_still_waited_for():
     assert not pattern.complete
 
 
-def test_a_file_that_stays_open_through_saves_is_a_log(tmp_path):
-    folder, seen = SyncedFolder(tmp_path), []
-    with (tmp_path / "metrics.db").open("w"):
-        for save in range(4):
-            write(tmp_path, {f"step-{save}": ""})
-            seen.append([folder.poll(10 * save + moment) for moment in range(3)][-1])
+def test_a_file_that_stays_open_through_saves_is_a_log():
+    folder, seen = Folder(), []
+    folder.open = {"state.db": False}
+    for save in range(4):
+        folder.write(f"step-{save}")
+        seen.append([folder.at_rest(10 * save + moment) for moment in range(3)][-1])
     assert seen == [False, False, False, True]
-    folder.poll(50)
-    assert not folder.is_log("metrics.db")
+    folder.open = {}
+    folder.at_rest(50)
+    assert not folder.rest.is_log("state.db")
 
 
 def test_logs_push_no_save_out(storage):
     for number, has_save in enumerate([False, True, True, True, False, True, False, False]):
-        catalog.commit(storage, Version(run=1, number=number, has_save=has_save))
-        catalog.prune(storage, 1, 0)
+        catalog.Catalog(storage).commit(VersionInfo(run=1, number=number, has_save=has_save), Tree())
+        catalog.Catalog(storage, 1).prune()
     assert [version.number for version in catalog.read(storage)[0]] == [7, 5, 3, 2]
     assert len(storage.keys("synced/versions")) == 4

@@ -1,0 +1,196 @@
+"""Which files on a node are the job's, and a quick listing of them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import stat
+from collections.abc import Collection
+from pathlib import Path
+
+from elastic_agent.protocol.file_kinds import named_like_a_model, named_like_a_save
+from elastic_agent.protocol.spec import JobSpec
+from elastic_agent.protocol.versions import OUTPUTS, OWN, SAVES
+from elastic_agent.storage.locations import on_own_disk
+from elastic_agent.sync.inventory import INVENTORY_FILE, Inventory
+from elastic_agent.sync.patterns import Patterns, is_secret
+from elastic_agent.sync.writes import Writes
+
+# Starts the name of a file that is still being restored.
+PARTIAL = ".elastic-train-"
+_CACHE = re.compile(
+    r"__pycache__|\.?((hf|huggingface|torch|triton|inductor|pip|uv|numba|mypy|pytest|ruff|data(sets?)?)[-_])?cache"
+    r"|\.(git|nv|triton|ipynb_checkpoints)|torchinductor_.*|(models|datasets)--.*|site-packages",
+    re.IGNORECASE,
+)
+_SETTINGS = re.compile(r"\.(ya?ml|toml|ini|cfg|conf|properties|py|sh)$|(config|settings|local)[^/]*\.json$", re.I)
+_CACHE_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
+_DATASETS = ("data", "dataset", "datasets")
+# A dataset's folder with so many files is listed again only when one is added to it.
+_CROWDED = 200
+
+# The size, and when the contents and the inode last changed. A link has its target instead.
+Stamp = tuple[int, int, int] | str
+Listing = dict[str, Stamp]
+
+
+def in_a_cache(path: str) -> bool:
+    return any(map(_CACHE.fullmatch, path.split("/")[:-1]))
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Scope:
+    """Names are relative to the working folder, or else absolute."""
+
+    def __init__(self, root: Path, spec: JobSpec, storage: str, inventory: Inventory | None) -> None:
+        sync, exclude, inventory = spec.sync_paths, spec.exclude, inventory or Inventory()
+        # Settings that were kept from storage stay so, even if the script edits them.
+        self._secret = {INVENTORY_FILE, *inventory.secret, *filter(_SETTINGS.search, inventory.private)}
+        self.root, self._prefix, self._storage = root, f"{root}/", os.path.realpath(storage)
+        self._sync = {self.name_of(os.path.realpath(root / os.path.expanduser(path))) for path in sync} - {"."}
+        self._exclude = Patterns(tuple(exclude)) if exclude else None
+        self.roots = set(self._sync)  # Named by the user or by an adapter, or else linked to.
+        self.datasets: set[str] = set()  # Folders in which the last scan passed files over.
+        self._crowded: dict[str, tuple[int, int | None]] = {}
+        self._on_own_disk = functools.lru_cache(maxsize=1024)(on_own_disk)
+
+    def name_of(self, path: str) -> str:
+        return "." if path == str(self.root) else path.removeprefix(self._prefix)
+
+    def is_synced(self, name: str) -> bool:
+        return any(is_inside(name, root) for root in self._sync)
+
+    def shown_as(self, name: str) -> str | None:
+        """For a file outside the working folder: its path from the folder above the one that is watched."""
+        if not name.startswith("/"):
+            return None
+        root = max((root for root in self.roots if is_inside(name, root)), key=len, default=os.path.dirname(name))
+        return os.path.relpath(name, os.path.dirname(root))
+
+    def looks_like_a_save(self, name: str) -> bool:
+        return named_like_a_save(self.shown_as(name) or name.removeprefix(OWN))
+
+    def is_excluded(self, name: str) -> bool:
+        parts = name.split("/")
+        return any(self._left_out("/".join(parts[:end]), end < len(parts)) for end in range(1, len(parts) + 1))
+
+    def scan(self, known: Collection[str], writes: Writes, launched: int, trains_since: int | None) -> Listing:
+        """`known` files are listed wherever they are. Of others, those are left out that are not the script's work.
+
+        Those are files outside the working folder from before the script was `launched`, and datasets from before it
+        trained. Whatever vanishes meanwhile is left out too.
+        """
+        self.roots = self._sync | set(map(self.name_of, writes.kept))
+        listing: Listing = {}
+        self._walk("", listing, known, 0, trains_since)
+        for name, target in list(listing.items()):
+            if isinstance(target, str) and (folder := self._linked_folder(name, writes, launched)):
+                self.roots.add(folder)
+        for root in [root for root in self.roots if root.startswith("/") and root != self._storage]:
+            self._visit(root, listing, known, launched)
+        for name in [name for name in known if name.startswith("/") and name not in listing]:
+            self._visit(name, listing, known, None)
+        for name in self._models_elsewhere(writes) - listing.keys():
+            self._visit(name, listing, known, trains_since)
+        return listing
+
+    def _visit(self, name: str, listing: Listing, known: Collection[str], since: int | None) -> None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            status = os.lstat(name)
+            if stat.S_ISDIR(status.st_mode):
+                self._walk(name, listing, known, since, since)
+            elif name in known or (since is not None and status.st_ctime_ns >= since and not self.is_excluded(name)):
+                self._add(name, status, listing)
+
+    def _walk(
+        self, folder: str, listing: Listing, known: Collection[str], since: int | None, trains_since: int | None
+    ) -> None:
+        """New files count if they changed at `since` or later. With None, none does."""
+        try:
+            descriptor = os.open(self.root / folder, os.O_RDONLY | os.O_DIRECTORY)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return
+        start, subfolders, listed, passed = f"{folder}/" if folder else "", [], len(listing), 0
+        try:
+            state = os.fstat(descriptor).st_mtime_ns, since
+            if self._crowded.get(folder) == state:
+                return
+            with os.scandir(descriptor) as entries:
+                for entry in entries:
+                    name = start + entry.name
+                    if entry.is_dir(follow_symlinks=False):
+                        subfolders.append(name)
+                        continue
+                    try:
+                        status = entry.stat(follow_symlinks=False)
+                    except FileNotFoundError:
+                        continue
+                    if name not in known:
+                        if since is None or status.st_ctime_ns < since:
+                            passed += 1
+                            continue
+                        if self._left_out(name, False):
+                            continue
+                    self._add(name, status, listing)
+        finally:
+            os.close(descriptor)
+        if passed and not folder.startswith("/"):
+            self.datasets.add(folder.partition("/")[0])
+        if passed >= _CROWDED and not subfolders and len(listing) == listed:
+            self._crowded[folder] = state
+        for name in subfolders:
+            if not self._left_out(name, True):
+                is_dataset = name.lower() in _DATASETS and name not in self.roots
+                below = trains_since if is_dataset else 0 if name in self.roots and name[0] != "/" else since
+                self._walk(name, listing, known, below, trains_since)
+
+    def _add(self, name: str, status: os.stat_result, listing: Listing) -> None:
+        if stat.S_ISREG(status.st_mode):
+            listing[name] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        elif stat.S_ISLNK(status.st_mode):
+            with contextlib.suppress(FileNotFoundError):
+                target = os.readlink(path := self.root / name)
+                # The working folder has another path on the next node.
+                listing[name] = os.path.relpath(target, path.parent) if target.startswith(self._prefix) else target
+
+    def _left_out(self, name: str, is_folder: bool) -> bool:
+        base = name.rpartition("/")[2]
+        if base.startswith(PARTIAL) or name == self._storage:
+            return True
+        if not name or is_inside(name, SAVES) or name in (OWN, OUTPUTS):
+            return False
+        if self._exclude and self._exclude.matches(name.removeprefix(f"{OUTPUTS}/").lstrip("/"), is_folder):
+            return True
+        if not is_folder:
+            return name in self._secret or is_secret(name.lstrip("/"))
+        is_cache = _CACHE.fullmatch(base) or any(os.path.exists(self.root / name / mark) for mark in _CACHE_MARKS)
+        return bool(is_cache) and not any(is_inside(root, name) for root in self.roots)
+
+    def _linked_folder(self, link: str, writes: Writes, launched: int) -> str | None:
+        """Only one that the script writes in, since a link to a dataset may lead to millions of files."""
+        target = os.path.realpath(self.root / link)
+        if not os.path.isdir(target) or is_inside(target, str(self.root)) or is_inside(str(self.root), target):
+            return None
+        written = os.stat(target).st_mtime_ns >= launched or any(is_inside(path, target) for path in writes.writers)
+        return target if written else None
+
+    def _models_elsewhere(self, writes: Writes) -> set[str]:
+        """With what the script wrote beside them, such as a model's configuration."""
+        outside = [path for path in writes.writers if not path.startswith(self._prefix)]
+        models = {path for path in outside if path in writes.models or named_like_a_model(path)}
+        folders = {folder for folder in set(map(os.path.dirname, models)) if self._on_own_disk(Path(folder))}
+        shared = ("/", "/tmp", os.path.expanduser("~"))
+        return {
+            path
+            for path in outside
+            if (folder := os.path.dirname(path)) in folders and (path in models or folder not in shared)
+        }
