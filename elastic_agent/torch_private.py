@@ -76,6 +76,16 @@ def reset_parameters(module: torch.nn.Module) -> None:
         reset()
 
 
+def loads_by_copying(module: torch.nn.Module) -> bool:
+    """Whether no part of it has a hook or a method of its own for loading a state."""
+    plain = (torch.nn.Module._load_from_state_dict, BatchNorm._load_from_state_dict)
+    return type(module).load_state_dict is torch.nn.Module.load_state_dict and all(
+        type(part)._load_from_state_dict in plain
+        and not (part._load_state_dict_pre_hooks or part._load_state_dict_post_hooks)
+        for part in module.modules()
+    )
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

@@ -106,6 +106,11 @@ class _Splitter:
             return ["complex", value.real, value.imag]
         if kind is torch.dtype:
             return ["dtype", _dtype_name(value)]
+        if torch.nn.parameter.is_lazy(value):
+            raise UsageError(
+                f"{_name(path)} belongs to a lazy layer, and has no shape yet. Run one forward pass in the set-up, "
+                "as in `model(example_batch)`, or give the layer its size."
+            )
         numpy = sys.modules.get("numpy")
         if numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic)) and value.dtype.kind in "biufc":
             tensor = torch.from_numpy(numpy.array(value, order="C"))

@@ -20,6 +20,7 @@ from elastic_agent.training.link import Link
 from elastic_agent.training.membership import ElasticMembership, FixedMembership, Membership
 from elastic_agent.training.saver import Saver
 from elastic_agent.training.tracked import Memory, Tracked
+from elastic_agent.training.variables import Script
 
 _PRINT_PERIOD = 5.0
 _CALL_POLL = 0.5
@@ -88,7 +89,9 @@ class DriverDuties(Duties):
         self._left_problem: str | None = None
 
     def guard(self, feed: Feed) -> Safeguards:
-        tracked, world_size = self._tracked, int(os.environ.get("WORLD_SIZE", 1))
+        # A set-up can learn the world size only from the environment.
+        world_size = int(os.environ.get("WORLD_SIZE", 1)) if Script.running().mentions("WORLD_SIZE") else None
+        tracked = self._tracked
         guards = self._safeguards = Safeguards(
             tracked, self._link, self._saver, world_size, {"the number of steps": feed.total}
         )

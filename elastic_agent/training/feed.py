@@ -81,5 +81,6 @@ def check_marks(marks: list[float], step: int) -> None:
     if odd := [rank for rank, mark in enumerate(marks) if not marks_match(mark, marks[0])]:
         raise UsageError(
             f"Ranks 0 and {odd[0]} read different rows for step {step}. Every worker must be given the whole "
-            "stream, in the same order: job.steps() divides it among them."
+            "stream, in the same order: job.steps() divides it among them. Remove any split by rank or node, such as "
+            "split_dataset_by_node(), and give a WebDataset nodesplitter=None."
         )

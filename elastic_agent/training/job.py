@@ -30,6 +30,7 @@ from elastic_agent.training.replicas import Replicas, check_replicable
 from elastic_agent.training.stateful import InPlace, has_state_dict
 from elastic_agent.training.step import Step
 from elastic_agent.training.streams.feed import StreamFeed
+from elastic_agent.training.streams.iterable import refuse_node_splitter
 from elastic_agent.training.streams.patience import Patience
 from elastic_agent.training.streams.source import Stream
 from elastic_agent.training.tracked import OWN_KEY, Tracked
@@ -175,6 +176,8 @@ class Job:
         num_workers, collate = whole_number("num_workers", num_workers, least=0), collate_fn or default_collate
         feed: Feed
         if isinstance(dataset, Stream):
+            if self._link.setup.run.spec.max_workers != 1 if self._link else dist.is_torchelastic_launched():
+                refuse_node_splitter(dataset.source)
             feed = StreamFeed(dataset, plan, total, epochs, Patience.of(self._link), ahead=num_workers > 0)
         else:
             total = epochs * plan.steps_per_epoch if total is None else total

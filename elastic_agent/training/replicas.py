@@ -8,6 +8,7 @@ the group either, so one wrapper and its buffers serve until a reduction is inte
 # No `from __future__ import annotations`: DDP checks the hook's annotations at run time.
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,10 @@ from elastic_agent import torch_private
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.training.group import Group
 from elastic_agent.training.work import HostWork
+
+# The time that DDP takes to make a bucket grows with the square of the number of its tensors.
+_MOST_IN_BUCKET = 2000
+_DEFAULT_BUCKET_MEGABYTES = 25
 
 
 def check_replicable(module: torch.nn.Module) -> None:
@@ -105,6 +110,7 @@ class Replicas:
                     init_sync=False,
                     find_unused_parameters=True,  # This also keeps the buckets the same on all ranks for good.
                     gradient_as_bucket_view=True,
+                    bucket_cap_mb=bucket_megabytes(trained),
                 )
                 self._ddp.register_comm_hook(weakref.ref(self), _sum_bucket)
 
@@ -155,6 +161,12 @@ class Replicas:
             raise UsageError("Do not call zero_grad() in the inner loop: it clears gradients when it starts.")
         if self._witness is None and any(parameter.grad is not None for parameter in self.parameters):
             raise UsageError("Call step.backward(loss), not loss.backward(): it weights and reduces the gradient.")
+
+
+def bucket_megabytes(parameters: list[torch.nn.Parameter]) -> Any:
+    """None leaves the size of a bucket to DDP."""
+    smallest = sum(sorted(parameter.nbytes for parameter in parameters)[:_MOST_IN_BUCKET]) / 2**20
+    return smallest if len(parameters) > _MOST_IN_BUCKET and 0 < smallest < _DEFAULT_BUCKET_MEGABYTES else None
 
 
 def _sum_bucket(owner: "weakref.ref[Replicas]", bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

@@ -22,6 +22,7 @@ T = TypeVar("T")
 OWN_KEY = "elastic_agent"
 # Copying every weight before each evaluation would cost too much; these are watched instead.
 _LARGEST_COPIED = 2**20
+_MANY = 1000
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,8 @@ class Tracked:
             if getattr(type(value), "load_state_dict", None) is torch.optim.Optimizer.load_state_dict:
                 value.state.clear()  # Or the old state would stay on the GPU until all of the new one is there.
             try:
-                value.load_state_dict(states[name])
+                if not _copy_into(value, states[name]):
+                    value.load_state_dict(states[name])
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, ValueError, KeyError) as error:
@@ -239,6 +241,21 @@ class Tracked:
         for name, value in self.objects.items():
             if isinstance(value, torch.nn.Module):
                 yield from value.named_parameters(prefix=name)
+
+
+def _copy_into(module: object, state: Any) -> bool:
+    """False if the module must load for itself. torch's way takes time in the square of a container's length."""
+    if not (isinstance(module, torch.nn.Module) and len(state) > _MANY and torch_private.loads_by_copying(module)):
+        return False
+    targets, own = module.state_dict(keep_vars=True), {*map(id, module.parameters()), *map(id, module.buffers())}
+    if targets.keys() != state.keys() or not all(
+        id(target) in own and target.shape == getattr(state[name], "shape", None) for name, target in targets.items()
+    ):
+        return False
+    with torch.no_grad():
+        for name, target in targets.items():
+            target.copy_(state[name])
+    return True
 
 
 def _place(tensor: torch.Tensor) -> object:

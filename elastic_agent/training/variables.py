@@ -10,6 +10,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import linecache
 import operator
 import os
 import random
@@ -78,6 +79,11 @@ class Script:
             except Exception:
                 continue
             yield place, value
+
+    def mentions(self, word: str) -> bool:
+        """Whether the source of one of the script's modules holds the word."""
+        files = [module.__file__ for module in list(sys.modules.values()) if self._is_own(module)]
+        return any(word in line for file in files for line in linecache.getlines(str(file)))
 
     def _below(self, place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
         # A list that has lost its beginning holds other items in the same places.

@@ -8,7 +8,7 @@ import pytest
 
 from elastic_agent.checkpoint import catalog, restore
 from tests.rig.processes import ForkedScript
-from tests.rig.story import JOBS, Cue, Trace, answer, checkpoint, join, kill, wait_for
+from tests.rig.story import JOBS, Cue, Trace, answer, checkpoint, join, kill, replace_all, wait_for
 
 SCRIPT = JOBS / "forgetful.py"
 ONE = {"nodes": "a", "checkpoint_every": 0.01}
@@ -78,6 +78,11 @@ def test_a_resume_checks_its_first_step(stage, does, reason):
     assert reason is None or reason in result.reason
 
 
+def test_an_ignored_variable_may_start_again(stage):
+    result = stage.run(SCRIPT, *lose_everything_after(5), ignore=("schedule", "counter"), **ONE)
+    assert result.state == "succeeded" and "the cause may be --ignore counter" in stage.said("warning")
+
+
 def test_a_newcomer_with_other_rates_stops_the_job(stage):
     result = stage.run(SCRIPT, join("b", step=3), args=["rate by count"], nodes="a")
     assert result.state == "failed" and "at different learning rates" in result.reason
@@ -95,6 +100,24 @@ def test_a_model_that_is_not_finite_is_never_saved(stage, kind):
 def test_a_finite_replica_repairs_rank_0(stage, tmp_path):
     stage.run(SCRIPT, answer("spoil", at="after", step=0, rank=0), nodes="ab", min_workers=2)
     assert_as_under_python(stage, tmp_path)
+
+
+def test_an_elastic_horovod_function_has_the_same_safeguards(stage):
+    script = JOBS / "horovod_forgetful.py"
+
+    def until_saved(stage, visit):
+        return None if (stage.status().checkpoint_step or 0) > 7 else "once more"
+
+    cues = replace_all("z", step=9), Cue(until_saved, at="after", step=7, times=math.inf)
+    result = stage.run(script, *cues, args=["0.1", "9"], **ONE)
+    assert re.search("not finite after step .*: model.weight holds NaN. The last good checkpoint is at", result.reason)
+    for row in stage.trace.rows():
+        assert (row["lr"], row["count"]) == (pytest.approx(0.1 * 0.9 ** row["step"]), row["step"])
+    assert stage.run(script, args=["0.01", "-1"], nodes="a").state == "succeeded"
+    assert stage.trace.rows()[0]["step"] > 0
+    for row in stage.trace.rows():
+        assert (row["lr"], row["count"]) == (pytest.approx(0.01 * 0.9 ** row["step"]), row["step"])
+    assert "new --name." in stage.run(script, args=["0.5", "-1"], nodes="a").reason
 
 
 def test_a_resume_does_what_the_user_now_asks(stage):

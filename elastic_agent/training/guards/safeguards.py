@@ -28,7 +28,8 @@ _TRACK_IN_HOROVOD = "add `{name}={value}` to the TorchState"
 class Safeguards:
     """Make it in the script's own call stack, when the set-up is over and before any state is loaded.
 
-    `world_size` is the one that the set-up saw, and `length` names the settings that say how long the job is.
+    `world_size` is the one that the set-up saw, or None if it did not ask. `length` names the settings that say how
+    long the job is.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class Safeguards:
         tracked: Tracked,
         link: Link,
         saver: Saver,
-        world_size: int,
+        world_size: int | None,
         length: Mapping[str, Any],
         horovod: bool = False,
     ) -> None:
@@ -46,10 +47,11 @@ class Safeguards:
         # An elastic function makes its own variables again each time that it is entered.
         self.untracked.latecomers.new_variables_count = not horovod
         self.finite = FiniteCheck(tracked.objects)
-        self._settings = Settings(self.objects(), spec, world_size, length)
-        self.steps = StepChecks(saver, self._settings.revision, spec.ignore)
+        self._settings = Settings(self.objects(), spec, world_size or 1, length)
+        self.steps = StepChecks(saver, self._settings.revision, spec.ignore, self._warn)
         self.draws = Draws([])
         self._has_record = self._looking = False
+        self._follows_workers, self._horovod = world_size is not None, horovod
         self._lost: list[str] = []
         self._warnings: list[str] = []
         self._steps_here = 0
@@ -81,7 +83,8 @@ class Safeguards:
         checkpoint, settings = self._saver.loaded, self._settings
         assert checkpoint
         if not self._has_record:
-            settings.resume(None, *self._saver.retrying(lambda storage: _origin(storage, checkpoint)))
+            earlier, workers = self._saver.retrying(lambda storage: _origin(storage, checkpoint))
+            settings.resume(None, earlier, workers if self._follows_workers else None)
         self.steps.expect_after(checkpoint)
         self._warnings = [report] if (report := settings.report()) else []
         if names := ", ".join(self._tracked.unloaded):
@@ -89,7 +92,7 @@ class Safeguards:
         if names := ", ".join(self._lost[:5]):
             self._warnings.append(f"The checkpoint holds {names}, which the script no longer has in that form.")
         if finished:
-            settings.refuse_if_changed(self._tracked.step)
+            settings.refuse_if_changed(self._tracked.step, extendable=not self._horovod)
         if finished and settings.resubmitted and self._has_record:
             self._warnings.append(
                 f"The job finished at step {self._tracked.step}, so only the code after its loop runs. "
@@ -103,7 +106,7 @@ class Safeguards:
         if self._link.setup.run.spec.max_workers != 1:
             self.draws = Draws(self.untracked.generators())
         for text in self._warnings if reporting else ():
-            self._link.send(m.Remark(text=text))
+            self._warn(text)
 
     def end_step(self, rank: int, loss: float | None) -> None:
         self.steps.end(rank, loss)
@@ -124,6 +127,9 @@ class Safeguards:
 
     def not_finite(self, problem: str, step: int) -> ElasticError:
         return not_finite(problem, step, last_checkpoint(self._link.setup.run))
+
+    def _warn(self, text: str) -> None:
+        self._link.send(m.Remark(text=text))
 
 
 def _origin(storage: Storage, checkpoint: CheckpointId) -> tuple[JobSpec | None, int]:

@@ -10,7 +10,7 @@ import functools
 import math
 import platform
 import threading
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import pydantic
@@ -21,6 +21,7 @@ from elastic_agent.protocol.errors import ElasticError, MissingKey, StorageError
 from elastic_agent.protocol.frozen import Stored
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.storage import Storage
+from elastic_agent.training.indexed import DATASET
 from elastic_agent.training.saver import Saver
 
 _FILE = "next-step.json"
@@ -39,8 +40,9 @@ class StepRecord(Stored):
 
 
 class StepChecks:
-    def __init__(self, saver: Saver, revision: str, ignore: Collection[str]) -> None:
-        self._saver, self._revision, self._ignore = saver, revision, ignore
+    def __init__(self, saver: Saver, revision: str, ignore: Collection[str], warn: Callable[[str], None]) -> None:
+        self._saver, self._revision, self._ignore, self._warn = saver, revision, ignore, warn
+        self._warned = False
         self.expected: StepRecord | None = None  # Part of the state, so that every rank judges alike.
         self.world_size = 0  # Set only where the rates may follow it.
         self._used: dict[str, list[Any]] = {}
@@ -98,11 +100,12 @@ class StepChecks:
             return False
         if abs(loss - first) > gap / 1000:
             return True
-        raise ElasticError(
+        self._object(
             f"Step {expected.step} ran again after a resume, and its loss is {loss:.6g}, not {expected.loss:.6g} as "
             f"before. {_CAUSE}, or check that the data is the same. `elastic-train verify` helps to find it. "
             f"If the difference is meant, submit with --ignore {LOSS}."
         )
+        return True
 
     def end(self, rank: int, loss: float | None) -> None:
         checkpoint, self._recording, self.expected = self._recording, None, None
@@ -127,10 +130,18 @@ class StepChecks:
         if RATES in self._ignore or any(map(math.isnan, rates)):
             return
         if odd := [rank for rank, rate in enumerate(rates) if not math.isclose(rate, rates[0], rel_tol=1e-6)]:
-            raise ElasticError(
+            self._object(
                 f"The workers took step {step} at different learning rates: they add up to {rates[0]:.6g} on rank 0 "
                 f"and to {rates[odd[0]]:.6g} on rank {odd[0]}. {_CAUSE}, and change the rates alike on every rank."
             )
+
+    def _object(self, difference: str) -> None:
+        """A variable that the user lets start again may be the cause, and then the job goes on."""
+        if not (variables := sorted(set(self._ignore) - {RATES, LOSS, DATASET})):
+            raise ElasticError(difference)
+        if not self._warned:
+            self._warned = True
+            self._warn(f"{difference} The job goes on, since the cause may be --ignore {variables[0]}.")
 
     def _note_rates(self, name: str, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if name in self._used:
@@ -142,7 +153,7 @@ class StepChecks:
         if expected and name in expected.rates and expected.world_size == self.world_size and RATES not in self._ignore:
             now, before = list(map(float, rates)), expected.rates[name]
             if len(now) != len(before) or not all(map(functools.partial(math.isclose, rel_tol=1e-6), now, before)):
-                raise ElasticError(
+                self._object(
                     f"Step {expected.step} ran again after a resume, and the learning rate of `{name}` is "
                     f"{_shown(now)}, not {_shown(before)} as before. {_CAUSE}, or compute the rate from the step's "
                     f"index. If the difference is meant, submit with --ignore {RATES}."

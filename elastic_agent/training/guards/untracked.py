@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from elastic_agent.checkpoint import tree
@@ -70,18 +69,20 @@ class Untracked:
         if changed := [each for each in waiting if _has_changed(each)]:
             covered = self._tracked.covers()
             changed = [each for each in changed if not isinstance(each, WatchedTensor) or self._is_own(each, covered)]
-        return [self._code(each) for each in changed]
+        trained = self._trained() if changed else set()
+        return [self._code(each, trained) for each in changed]
 
     def adopt(self, changes: list[list[int]]) -> None:
         """Takes every rank's `changes()`."""
-        ranks = Counter(code for codes in changes for code in codes)
+        ranks, trained = Counter(code for codes in changes for code in codes), self._trained()
         for name, watched in list(self._watched.items()):
-            if name in self._adopted or not (count := ranks[self._code(watched)]):
+            if name in self._adopted or not (count := ranks[self._code(watched, trained)]):
                 continue
             if count < len(changes) and isinstance(watched, WatchedGenerator) and self._own_randomness:
                 del self._watched[name]
             elif count < len(changes) and isinstance(watched, WatchedTensor) and watched.is_parameter:
-                raise refusal(watched.place, "changes on some workers only", "Change it alike on every rank")
+                remedy = "Change it alike on every rank, and replicate it like the model if an optimizer trains it"
+                raise refusal(watched.place, "differs between the workers", remedy)
             else:
                 self._adopted[name] = watched
 
@@ -106,12 +107,11 @@ class Untracked:
             groups = getattr(value.optimizer if isinstance(value, LRScheduler) else value, "param_groups", None)
             return groups is None or any(id(each) in parameters for group in groups for each in group["params"])
 
-        wanted = [(place, value) for place, value in found if _is_trainer(value) or isinstance(value, AveragedModel)]
+        wanted = [(place, value) for place, value in found if _is_trainer(value)]
         inner = {id(part) for _, value in wanted for part in _inner_parts(value)}
         held = self._held() if wanted else set()
         for place, value in wanted:
-            inside = place.in_module and isinstance(value, torch.nn.Module)
-            if id(value) not in held and id(value) not in inner and not inside and belongs(value):
+            if id(value) not in held and id(value) not in inner and belongs(value):
                 tracked.add_found(place.name, value)
 
     def _watch(self, found: list[tuple[Place, Any]]) -> None:
@@ -153,9 +153,18 @@ class Untracked:
             return False
         return True
 
-    def _code(self, watched: Watched) -> int:
-        """It fits a float64."""
-        state = watched.save() if self._own_randomness and isinstance(watched, WatchedGenerator) else None
+    def _trained(self) -> set[int]:
+        groups = (group for each in self.trainers.values() for group in getattr(each, "param_groups", ()))
+        return {id(parameter) for group in groups for parameter in group["params"]}
+
+    def _code(self, watched: Watched, trained: set[int]) -> int:
+        """It fits a float64. For what must be equal on all ranks, it depends on the value too."""
+        state = None
+        if isinstance(watched, WatchedGenerator) and self._own_randomness:
+            state = watched.mark()
+        elif isinstance(watched, WatchedTensor) and watched.is_parameter:
+            with contextlib.suppress(LookupError, AttributeError, TypeError):
+                state = watched.mark() if id(watched.place.get()) in trained else None
         return int.from_bytes(hashlib.blake2b(repr((watched.place.name, state)).encode(), digest_size=6).digest())
 
 

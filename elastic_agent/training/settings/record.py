@@ -88,12 +88,13 @@ class Settings:
         changes = [f"The job goes on with new settings: {'; '.join(self.changes)}."] if self.changes else []
         return " ".join(changes + self.notes) or None
 
-    def refuse_if_changed(self, step: int) -> None:
+    def refuse_if_changed(self, step: int, extendable: bool = True) -> None:
         """Call it after `resume` if the checkpoint is that of a finished job, and no step is left to take."""
         if self.changes:
             raise ElasticError(
                 f"The job finished at step {step} and has no more steps to take, so its new settings would have no "
-                f"effect: {'; '.join(self.changes)}. Train with them under a new --name, or give the job more steps."
+                f"effect: {'; '.join(self.changes)}. Train with them under a new --name"
+                f"{', or give the job more steps' * extendable}."
             )
 
     def _apply(self, name: str, old: dict[str, Any], new: dict[str, Any]) -> None:
@@ -130,7 +131,11 @@ class Settings:
         return new
 
     def _guess(self, earlier: JobSpec | None, world_size: int | None) -> dict[str, Any]:
-        old = self._own | {"revision": None, "world_size": world_size or self._own["world_size"], "set_ups": {}}
+        old: dict[str, Any] = self._own | {
+            "revision": None,
+            "world_size": world_size or self._own["world_size"],
+            "set_ups": {},
+        }
         old["numbers"] = _numbers_in(earlier.args) if earlier else old["numbers"]
         for name, schedule in self._schedules.items():
             set_up = old["set_ups"][name] = schedule.guess_set_up()

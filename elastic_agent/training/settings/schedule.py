@@ -102,7 +102,7 @@ class Schedule:
         self._load(result)
 
     def _rescaled(self, rate: float, old: State, new: State) -> float:
-        before, now = (group.get("initial_lr", group["lr"]) for group in (old, new))
+        before, now = (float(group["initial_lr" if "initial_lr" in group else "lr"]) for group in (old, new))
         if before == now:
             return rate
         plateaus = [each for each in self._schedulers.values() if isinstance(each, ReduceLROnPlateau)]

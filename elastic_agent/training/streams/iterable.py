@@ -128,6 +128,17 @@ class Iterated(Source):
         return None if self.replays else copy.deepcopy(self._dataset.state_dict())
 
 
+def refuse_node_splitter(dataset: Any) -> None:
+    """For a job that may have several workers. A WebDataset's default splitter raises as soon as it has."""
+    stages = getattr(dataset, "pipeline", None)
+    for stage in stages if isinstance(stages, list) else ():
+        if (name := getattr(stage, "__name__", None)) in ("split_by_node", "single_node_only"):
+            raise UsageError(
+                f"{type(dataset).__name__} has {name} in its pipeline, but every worker must read the whole stream: "
+                "job.steps() divides it among them. Give wds.WebDataset nodesplitter=None, or take that stage out."
+            )
+
+
 def _has_shuffle_buffer(stage: Any) -> bool:
     """Looks through Hugging Face's private pipeline, since the first few rows do resume."""
     inner = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", ())
