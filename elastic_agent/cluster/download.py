@@ -105,4 +105,4 @@ def _as_downloaded(files: Files) -> Files:
 
 
 def _precedence(name: str, file: SyncedFile) -> tuple[bool, bool, str]:
-    return not is_inside(name, OUTPUTS), name.startswith(("/", "../")), name
+    return not is_inside(name, OUTPUTS), name.startswith("/"), name

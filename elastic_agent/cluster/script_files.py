@@ -25,8 +25,8 @@ class ScriptFiles:
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
         self._entered = self._overdue = False
-        self._call: tuple[int, int] | None = None
-        self._unsent_bytes = 0
+        # Where the node's stream stood before the last call, and at the last checkpoint's step.
+        self._before_call = self._at_checkpoint = (0, 0)
         self._last_held: asyncio.Task[None] | None = None
 
     def hear(self, request: m.StoreFiles | m.FetchFiles | m.UndoSetUp) -> None:
@@ -40,7 +40,9 @@ class ScriptFiles:
 
     def hold(self, message: m.ShardSaved | m.Ended) -> None:
         """A checkpoint must not be committed before the files of its step are stored."""
-        self._last_held = self._spawn(self._pass_on(message, self._last_held))
+        saved = message.saved if isinstance(message, m.Ended) else message
+        position = self._at_checkpoint if saved and saved.checkpoint.call is None else self._before_call
+        self._last_held = self._spawn(self._pass_on(message, position, self._last_held))
 
     async def finish(self) -> None:
         """The script has ended well, and its worker may not say so before its last files are stored."""
@@ -65,23 +67,25 @@ class ScriptFiles:
         return task
 
     async def _capture(self, label: str = "", call: tuple[int, int] | None = None) -> tuple[int, int]:
-        position, size = await self._sync.persist(lambda: self._sync.node.capture(label, call))
-        self._unsent_bytes += size
-        return position
+        return (await self._sync.persist(lambda: self._sync.node.capture(label, call)))[0]
 
     async def _store(self, request: m.StoreFiles) -> None:
-        self._call = request.call or self._call
         position = await self._capture(str(request.call) if request.call else request.label, request.call)
+        if request.call:
+            self._before_call = position
+        elif request.label:
+            self._at_checkpoint = position
         if not self._sync.is_noted(position):
+            unsent = await asyncio.to_thread(self._sync.node.unsent_bytes)
             reporting = self._spawn(self._sync.report(position))
-            deadline, failures = time.monotonic() + _TIMEOUT + self._unsent_bytes / _SLOWEST_RATE, self._sync.failures
+            deadline, failures = time.monotonic() + _TIMEOUT + unsent / _SLOWEST_RATE, self._sync.failures
             while request.until != "copied" and not self._sync.is_noted(position):
                 self._overdue |= time.monotonic() > deadline or self._sync.failures > failures
                 if reporting.done() if request.until == "stored" else self._overdue:
                     break
                 await asyncio.sleep(_POLL)
         if self._sync.is_noted(position):
-            self._overdue, self._unsent_bytes = False, 0
+            self._overdue = False
         self._answer(m.FilesDone(number=request.number))
 
     async def _fetch(self, request: m.FetchFiles) -> None:
@@ -115,10 +119,10 @@ class ScriptFiles:
             return self._send(m.Refused(reason=_cannot_restore(error)))
         self._answer(m.Proceed())
 
-    async def _pass_on(self, message: m.ShardSaved | m.Ended, before: asyncio.Task[None] | None) -> None:
+    async def _pass_on(
+        self, message: m.ShardSaved | m.Ended, position: m.Position, before: asyncio.Task[None] | None
+    ) -> None:
         if saved := message.saved if isinstance(message, m.Ended) else message:
-            in_call = saved.checkpoint.call is not None
-            position = await self._capture(str(self._call) if in_call else saved.checkpoint.folder)
             await self._sync.report(position)
             saved = saved.model_copy(update={"files": position})
             message = message.model_copy(update={"saved": saved}) if isinstance(message, m.Ended) else saved

@@ -92,7 +92,7 @@ class Version(Sealed, VersionInfo):
         files = {}
         for folder, listed in fields.get("folders", {}).items():
             root = os.path.expanduser(folder or SAVES)
-            outside = os.path.isabs(root) or root.startswith("..")
+            outside = os.path.isabs(root)
             for path, file in listed.items():
                 shown = str(PurePosixPath(PurePosixPath(root).name, path)) if outside else None
                 files[str(PurePosixPath(root, path))] = file | {"shown_as": shown, "is_save": folder == fields["sync"]}

@@ -41,6 +41,7 @@ class FileHooks:
         self._synced = [os.path.realpath(os.path.expanduser(path)) for path in setup.run.spec.sync_paths]
         self._noted: dict[str, float] = {}
         self._models: set[str] = set()
+        self._created: set[str] = set()  # Outside the working folder.
         self._logs = LogSizes() if os.environ.get("RANK") == "0" else None
         self._busy = threading.local()
         self.has_read_a_save = False
@@ -67,7 +68,9 @@ class FileHooks:
         try:
             if event in _MOVES:
                 source, target = map(_real_path, arguments[:2])
-                self._note_write(target, appends=False, is_model=source in self._models)
+                # What was there before the job must never count as the job's own, under whatever name.
+                theirs = event == "os.rename" and source not in self._created and not is_inside(source, self._root)
+                self._note_write(target, appends=False, is_model=source in self._models, may_create=not theirs)
             elif isinstance(arguments[0], int):
                 return
             elif arguments[2] & (os.O_WRONLY | os.O_RDWR):
@@ -81,7 +84,7 @@ class FileHooks:
         finally:
             self._busy.now = False
 
-    def _note_write(self, path: str, appends: bool, is_model: bool = False) -> None:
+    def _note_write(self, path: str, appends: bool, is_model: bool = False, may_create: bool = True) -> None:
         inside = is_inside(path, self._root)
         if in_a_cache(path) or (not inside and any(is_inside(path, other) for other in self._not_the_scripts)):
             return
@@ -90,7 +93,9 @@ class FileHooks:
         last = self._noted.get(path)
         if last is not None and time.monotonic() - last < _REPEAT_AFTER and not is_model:
             return
-        self._noted[path], exists = time.monotonic(), os.path.lexists(path)
+        self._noted[path], exists = time.monotonic(), os.path.lexists(path) or not may_create
+        if not (exists or inside):
+            self._created.add(path)
         files.record("changes" if exists else "creates", path)
         if is_model:
             self._models.add(path)

@@ -78,11 +78,12 @@ class Catalog:
             for stream, (first, last) in sorted(tree.spans.items())
             for number in range(first + 1, last + 1)
         ]
-        new = [key for key in keys if key not in self._sets]
+        known = self._sets
+        new = [key for key in keys if key not in known]
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-            known = self._sets | dict(zip(new, map(Changes.unseal, pool.map(self._get, new)), strict=True))
-        self._sets = {key: known[key] for key in keys}
-        return applied(self._base(tree), (each for each in self._sets.values() if not tree.undoes(each.call)))
+            known = known | dict(zip(new, map(Changes.unseal, pool.map(self._get, new)), strict=True))
+        self._sets = sets = {key: known[key] for key in keys}  # Another thread may be reading another tree.
+        return applied(self._base(tree), (each for each in sets.values() if not tree.undoes(each.call)))
 
     def commit(self, info: VersionInfo, tree: Tree) -> None:
         try:
@@ -146,10 +147,10 @@ class Catalog:
             return output_index.files(self._storage)
 
     def _list(self, key: str) -> Version:
-        if key not in self._lists:
+        if not (version := self._lists.get(key)):
             # A worker never prunes, and must not remember every list of a long job.
-            self._lists = dict(list(self._lists.items())[-8:]) | {key: Version.unseal(self._get(key))}
-        return self._lists[key]
+            self._lists = dict(list(self._lists.items())[-8:]) | {key: (version := Version.unseal(self._get(key)))}
+        return version
 
     def _get(self, key: str) -> bytes:
         try:

@@ -28,6 +28,8 @@ from elastic_agent.sync.scope import Listing, Scope, is_inside, stamp_of
 # File times are no finer than the kernel's tick, so a file that is written twice within one may look unchanged.
 TICK = 0.011
 _MOST_NAMED = 256
+# Files that were written within so many nanoseconds are taken for parts of one save.
+_ONE_SAVE = 5 * 10**9
 
 
 @dataclass(frozen=True)
@@ -147,6 +149,13 @@ class NodeFiles:
                     shutil.rmtree(self.pending / name)
             return position.stream, position.number
 
+    def unsent_bytes(self) -> int:
+        total = 0
+        for folder, _, names in os.walk(self.pending):
+            with contextlib.suppress(FileNotFoundError):  # It has just been sent.
+                total += sum(os.path.getsize(f"{folder}/{name}") for name in names)
+        return total
+
     def _may_be_listed(self, name: str) -> bool:
         if not name.startswith("/"):
             return not self.scope.is_excluded(name)
@@ -176,6 +185,7 @@ class NodeFiles:
             return None
         time.sleep(TICK)
         torn = {name for name in map(self.scope.name_of, self.writes.suspect()) if not self.rest.is_log(name)}
+        names -= self._held_back(names, torn, listing)
         new_key = functools.partial(catalog.new_key, self.run, position.stream, position.number + 1)
         copies, index = transfer.Copies(self.pending / f"draft-{uuid.uuid4().hex}", new_key), before.copy()
         written: Files = {}
@@ -200,6 +210,20 @@ class NodeFiles:
         size, saved = sum(file.size for file in written.values()), self._some_of(written)
         return Draft(copies.folder, index, size, saved, any(file.is_save for file in written.values()))
 
+    def _held_back(self, names: set[str], torn: set[str], listing: Listing) -> set[str]:
+        """What goes with a save that is not whole: the removal of the one before, and its other files."""
+        is_save, stamps = self.scope.looks_like_a_save, self.state.index.stamps
+        broken = {name for name in (torn & names & listing.keys()).union(self.rest.unfinished) if is_save(name)}
+        if not broken:
+            return set()
+        removed = set(filter(is_save, names - listing.keys()))
+        held = removed if {*map(kind_of, removed)} & {*map(kind_of, broken)} else set()
+        times = {name: stamp[2] for name in filter(is_save, names) if isinstance(stamp := listing.get(name), tuple)}
+        ends = [times[name] for name in broken & torn & times.keys()]
+        return held | {
+            name for name in times.keys() & stamps.keys() if any(0 <= end - times[name] < _ONE_SAVE for end in ends)
+        }
+
     def _copy_one(
         self, name: str, listing: Listing, copies: transfer.Copies, index: Index, size_at_save: int | None
     ) -> SyncedFile | None:
@@ -219,13 +243,14 @@ class NodeFiles:
                     return None
         except FileNotFoundError:
             return None
-        is_save = self.scope.looks_like_a_save(name) or self.scope.is_synced(name) or str(source) in self.writes.models
+        is_save = self.scope.looks_like_a_save(name) or self.scope.is_synced(name)
         file = SyncedFile(
             **fields,  # type: ignore[arg-type]
             mtime_ns=status.st_mtime_ns,
             mode=status.st_mode & 0o777,
             replaces=replaces,
-            in_set_up=since is None or status.st_ctime_ns < since,
+            # A resumed script may save again before its first step, and that is still training's file.
+            in_set_up=(since is None or status.st_ctime_ns < since) and index.origins.get(name, SUBMITTED).in_set_up,
             is_save=is_save and not (self.rest.is_log(name) or isinstance(stamp, str)),
             size_at_save=size_at_save,
             shown_as=self.scope.shown_as(name),

@@ -10,17 +10,26 @@ import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from elastic_agent.protocol.versions import SyncedFile, Tree
 from elastic_agent.sync.scope import Listing
 
-# Tells stored contents apart.
-Origin = tuple[str, int | None, str | None]
-SUBMITTED: Origin = ("submitted", None, None)
+
+class Origin(NamedTuple):
+    """Tells stored contents apart."""
+
+    key: str
+    offset: int | None = None
+    link: str | None = None
+    in_set_up: bool = True
+
+
+SUBMITTED = Origin("submitted")
 
 
 def origin_of(file: SyncedFile) -> Origin:
-    return file.key, file.offset, file.link
+    return Origin(file.key, file.offset, file.link, file.in_set_up)
 
 
 @dataclass

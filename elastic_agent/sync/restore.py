@@ -19,7 +19,7 @@ from elastic_agent.protocol.versions import SAVES, Files, SyncedFile, Tree
 from elastic_agent.sync import transfer, writes
 from elastic_agent.sync.catalog import Catalog
 from elastic_agent.sync.node import TICK, NodeFiles
-from elastic_agent.sync.node_state import SUBMITTED, Index, origin_of
+from elastic_agent.sync.node_state import SUBMITTED, Index, Origin, origin_of
 from elastic_agent.sync.rest import differing
 from elastic_agent.sync.scope import Listing, is_inside, stamp_of
 
@@ -62,7 +62,7 @@ class Restorer:
                 self._state.position = type(position)(
                     launch=order.number,
                     launched_ns=stamp_file.stat().st_mtime_ns,
-                    latest_save=_latest_save(wanted, order.trained),
+                    latest_save=_latest_save(self._catalog.files(order.tree), order.trained),
                     tree=order.tree,
                     stream=order.stream,
                     indexes=position.indexes,
@@ -204,17 +204,17 @@ class Restorer:
         self._state.index = index
         time.sleep(TICK * bool(fetch))
 
-    def _submitted_origin(self, name: str, index: Index) -> tuple[str, int | None, str | None] | None:
+    def _submitted_origin(self, name: str, index: Index) -> Origin | None:
         is_link = (
             not name.startswith("/") and name not in index.submitted and (self._node.submitted / name).is_symlink()
         )
         return SUBMITTED if name in index.submitted or is_link else None
 
-    def _cut_logs(self, wanted: Files, own: Collection[str]) -> None:
+    def _cut_logs(self, wanted: Files, own: dict[str, bool]) -> None:
         """The script will do the steps since its last save again, and write their rows again."""
         for name, file in wanted.items():
             path = self._node.root / name
-            if file.size_at_save is None or file.size_at_save >= file.size or (name[0] == "/" and name not in own):
+            if file.size_at_save is None or file.size_at_save >= file.size or (name[0] == "/" and not own.get(name)):
                 continue
             if file.size_at_save:
                 os.truncate(path, file.size_at_save)
@@ -246,6 +246,8 @@ def _may_replace(path: Path, stored: SyncedFile | None, created: bool | None, un
     status = path.lstat()
     if (status.st_size, status.st_mtime_ns) == (stored.size, stored.mtime_ns):
         return False  # It is this very file, on a disk that the nodes share.
+    if named_like_a_log(str(path)) and created is False:
+        return False  # It was there before, so others may be adding to it as well.
     # A copy that the job itself put there gives way to a later one.
     return created is not None or (unchanged and status.st_mtime_ns < stored.mtime_ns)
 
@@ -286,6 +288,7 @@ def _latest_save(files: Files, trained: bool) -> str | None:
         return None
     latest = max(saves, key=lambda name: (named_like_a_model(name), "best" not in name.lower(), files[name].mtime_ns))
     for folder in Path(latest).parents[:2]:
-        if _SAVE_FOLDER.fullmatch(folder.name) or any(f"{folder}/{mark}" in files for mark in _SAVE_FOLDER_MARKS):
+        named = _SAVE_FOLDER.fullmatch(folder.name) and not folder.name.isdigit()  # That may be a seed or a date.
+        if named or any(f"{folder}/{mark}" in files for mark in _SAVE_FOLDER_MARKS):
             return str(folder)
     return latest

@@ -60,6 +60,7 @@ class Scope:
         self._exclude = Patterns(tuple(exclude)) if exclude else None
         self.roots = set(self._sync)  # Named by the user or by an adapter, or else linked to.
         self.datasets: set[str] = set()  # Folders in which the last scan passed files over.
+        self._models: set[str] = set()
         self._crowded: dict[str, tuple[int, int | None]] = {}
         self._on_own_disk = functools.lru_cache(maxsize=1024)(on_own_disk)
 
@@ -77,7 +78,7 @@ class Scope:
         return os.path.relpath(name, os.path.dirname(root))
 
     def looks_like_a_save(self, name: str) -> bool:
-        return named_like_a_save(self.shown_as(name) or name.removeprefix(OWN))
+        return name in self._models or named_like_a_save(self.shown_as(name) or name.removeprefix(OWN))
 
     def is_excluded(self, name: str) -> bool:
         parts = name.split("/")
@@ -90,6 +91,7 @@ class Scope:
         trained. Whatever vanishes meanwhile is left out too.
         """
         self.roots = self._sync | set(map(self.name_of, writes.kept))
+        self._models = set(map(self.name_of, writes.models))
         listing: Listing = {}
         self._walk("", listing, known, 0, trains_since)
         for name, target in list(listing.items()):
@@ -145,7 +147,7 @@ class Scope:
             os.close(descriptor)
         if passed and not folder.startswith("/"):
             self.datasets.add(folder.partition("/")[0])
-        if passed >= _CROWDED and not subfolders and len(listing) == listed:
+        if passed >= _CROWDED and not (subfolders or folder.startswith("/")) and len(listing) == listed:
             self._crowded[folder] = state
         for name in subfolders:
             if not self._left_out(name, True):

@@ -62,10 +62,10 @@ class Saver:
                 self._link.send(saved)
 
     def save_final(self, checkpoint: CheckpointId, snapshot: Snapshot) -> m.ShardSaved | None:
-        self._link.capture_files(checkpoint)
         self._superseded.set()
         if self._upload:
             self._upload.join()
+        self._link.capture_files(checkpoint)
         return self._persist(lambda: self._write(checkpoint, 0, snapshot), threading.Event())
 
     def read_newest(self, allocate: Allocate = tree.allocate) -> FlatState | None:

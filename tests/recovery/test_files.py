@@ -103,15 +103,9 @@ def test_workers_that_share_a_node_share_its_files(stage, tmp_path):
     def kill_own_process(stage, visit):
         os.kill(visit.pid, signal.SIGKILL)
 
-    stage.slots, script = {"a": 2}, write_script(tmp_path, KEEPER.replace('"scores.csv", "w"', '"scores.csv", "a"'))
-    script.write_text(script.read_text().replace('print("step,score", file=table)', ""))
-    stage.run(script, Cue(kill_own_process, at="evaluating", step=5, rank=0), nodes="a", min_workers=2)
-    files = downloaded(stage)
-    assert (set(files), "step,score\n" + files["scores.csv"].decode(), files["steps.csv"].decode()) == (
-        KEPT,
-        SCORES,
-        STEPS,
-    )
+    stage.slots, cue = {"a": 2}, Cue(kill_own_process, at="evaluating", step=5, rank=0)
+    stage.run(write_script(tmp_path, KEEPER), cue, nodes="a", min_workers=2)
+    assert_kept(stage)
 
 
 @pytest.mark.parametrize("fault", [replace_all("b", at="before", step=9), kill_script(at="before", step=9)])

@@ -219,3 +219,36 @@ def test_a_stored_path_cannot_leave_its_folder(tmp_path, path):
     (tmp_path / "root/link").symlink_to(tmp_path)
     with pytest.raises(DamagedCheckpoint, match="outside its folder"):
         transfer.download(None, {path: SyncedFile(key=catalog.new_key(1, 1, 1))}, tmp_path / "root")
+
+
+def test_a_save_that_a_resumed_script_writes_again_before_its_first_step_is_still_its_save(tmp_path):
+    node = (job := Job(tmp_path)).launch()
+    write(node.root, {"runs/42/ckpt.pt": "step 100"})
+    job.store(node)
+    write((node := job.launch(trains=False)).root, {"runs/42/ckpt.pt": "step 100 again"})
+    job.store(node)
+    write(job.submitted, {"runs/42/ckpt.pt": "downloaded and submitted"})
+    assert job.launch(trained=True).latest == "runs/42/ckpt.pt"
+
+
+def test_the_save_before_stays_whole_while_the_next_is_not(tmp_path):
+    node = (job := Job(tmp_path)).launch()
+    write(node.root, whole := {"ck-1.pt": "1", "model.pt": "1", "optimizer.pt": "1"})
+    job.store(node)
+    (node.root / "ck-1.pt").unlink()
+    for name in ("model.pt", "optimizer.pt", "ck-2.pt"):
+        writing(node, node.root / name, "2")
+    for name in ("optimizer.pt", "ck-2.pt"):
+        writes.append(node.log, os.getpid(), "torn", str(node.root / name))
+    job.store(node)
+    assert contents(job.download()) == whole
+
+
+def test_a_shared_log_that_was_there_before_keeps_the_rows_of_others(tmp_path):
+    write(shared := tmp_path / "shared", {"results.csv": "theirs,"})
+    node = (job := Job(tmp_path, sync_paths=(str(shared),))).launch()
+    writing(node, shared / "results.csv", "theirs,ours,")
+    job.store(node)
+    write(shared, {"results.csv": "theirs,ours,theirs again"})
+    job.launch(node)
+    assert contents(shared) == {"results.csv": "theirs,ours,theirs again"}

@@ -1,0 +1,92 @@
+"""Protects the files of a running job from the set-up of a script that starts beside it on the same node.
+
+Set-up cannot ask for its rank, so every process may open a log with "w" or clear the output folder. That is harmless at
+the job's start. Later it would wipe out what a neighbour has written since.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import io
+import os
+import shutil
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from elastic_agent.sync import writes
+from elastic_agent.sync.scope import is_inside
+from elastic_agent.training import files
+
+
+def guard(working_dir: str) -> None:
+    (log := writes.Writes(writes.log_of(working_dir))).catch_up()
+    if os.environ["WORLD_SIZE"] == "1" and log.training_since:  # Only a script that recovers in place starts alone.
+        _Guard(working_dir, log.training_since)
+
+
+class _Guard:
+    def __init__(self, root: str, training_since: int) -> None:
+        self._root, self._since, self._active = root, training_since, True
+        self._diverted: list[tuple[weakref.ref[Any], str]] = []
+        self._originals: list[tuple[object, str, object]] = []
+        for module in (builtins, io):
+            self._replace(module, "open", self._open)
+        for module, name in ((os, "remove"), (os, "unlink"), (shutil, "rmtree"), (os, "mkdir")):
+            self._replace(module, name, self._unless_in_use)
+        self._replace(torch, "save", self._save)
+        files.before_training.append(self._end)
+
+    def _replace(self, module: object, name: str, hook: Callable[..., Any]) -> None:
+        original = getattr(module, name)
+        self._originals.append((module, name, original))
+        setattr(module, name, _Hooked(lambda *a, **k: hook(original, *a, **k) if self._active else original(*a, **k)))
+
+    def _is_in_use(self, path: object) -> bool:
+        """Whether training has written it, or something in it."""
+        if not isinstance(path, str | os.PathLike) or not is_inside(real := os.path.realpath(path), self._root):
+            return False
+        with contextlib.suppress(OSError):
+            inside = Path(real).rglob("*") if os.path.isdir(real) else [Path(real)]
+            return any(each.is_file() and each.stat().st_ctime_ns >= self._since for each in inside)
+        return False
+
+    def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+        if not ("w" in mode and self._is_in_use(file)):
+            return original(file, mode, *arguments, **options)
+        handle = original(os.devnull, mode, *arguments, **options)
+        self._diverted.append((weakref.ref(handle), os.path.realpath(file)))
+        return handle
+
+    def _unless_in_use(self, original: Callable[..., Any], path: Any, *arguments: Any, **options: Any) -> None:
+        if options.get("dir_fd") is not None or not self._is_in_use(path):
+            original(path, *arguments, **options)
+
+    def _save(self, original: Callable[..., Any], obj: object, f: Any, *arguments: Any, **options: Any) -> None:
+        if not self._is_in_use(f):
+            original(obj, f, *arguments, **options)
+
+    def _end(self) -> None:
+        """A handle that the script has kept now leads to the end of the real file."""
+        self._active = False
+        for module, name, original in reversed(self._originals):
+            setattr(module, name, original)
+        for reference, path in self._diverted:
+            if (handle := reference()) and not handle.closed:
+                handle.flush()
+                os.dup2(real := os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), handle.fileno(), False)
+                os.close(real)
+
+
+class _Hooked:
+    """Unlike a function, and like a builtin, it does not become a method where a class holds it."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._call(*arguments, **options)
