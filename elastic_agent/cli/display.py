@@ -92,6 +92,7 @@ def describe(status: JobStatus) -> str:
 
     facts = {
         "progress": Progress(step=status.step, metrics=status.metrics).describe(status.total_steps),
+        "last step": phrases.last_step(status),
         "speed": ", ".join(filter(None, [phrases.speed(status), phrases.time_left(status)])),
         "world size": f"{status.world_size} (generation {status.generation})",
         "checkpoint": phrases.checkpoint(status),

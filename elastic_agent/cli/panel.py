@@ -19,6 +19,7 @@ from elastic_agent.protocol.status import JobStatus, WorkerStatus
 
 _MOST_NOTICES, _MOST_GROUPS = 3, 4
 _LABEL_WIDTH = 12
+_SLOW_STEP = 10.0
 _COLOURS = {"running": "green", "succeeded": "green", "failed": "red"}
 
 
@@ -42,6 +43,7 @@ def _rows(status: JobStatus, silence: float | None) -> Iterator[tuple[Renderable
         yield _labelled("notices" * (not number), notice, "yellow"), 2
     facts = {
         "metrics": _metrics(status),
+        "last step": phrases.last_step(status) if (status.seconds_since_step or 0) >= _SLOW_STEP else "",
         "speed": phrases.speed(status),
         "checkpoint": phrases.checkpoint(status),
         "spend": phrases.spend(status),

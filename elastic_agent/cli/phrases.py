@@ -32,6 +32,10 @@ def time_left(status: JobStatus) -> str:
     return "" if status.seconds_left is None or status.ended else f"{span(status.seconds_left)} left"
 
 
+def last_step(status: JobStatus) -> str:
+    return "" if status.seconds_since_step is None or status.ended else f"{span(status.seconds_since_step)} ago"
+
+
 def speed(status: JobStatus) -> str:
     parts = []
     if (rate := status.samples_per_second) is not None:

@@ -39,6 +39,20 @@ def status(
         raise typer.Exit(watching.as_json(job) if as_json else watching.found(job))
 
 
+def stacks(
+    name: Name, address: Address = None, cluster: Cluster = None, local: Local = False, storage: Storage = None
+) -> None:
+    """Show where each of a running job's scripts is, thread by thread. The job is not disturbed."""
+    with find_job(name, address, cluster, local, storage) as job:
+        if job.status.ended:
+            raise ElasticError(f"Job {name} is not running. If it was stuck, its stacks are in `elastic-train logs`.")
+        if not job.client:
+            raise ElasticError(
+                f"No cluster answers for job {name}. If it is starting, try again. Or give its --address."
+            )
+        say(job.client.stacks(job.relay, job.storage))
+
+
 def scale(
     name: Name,
     workers: Annotated[str, typer.Argument(metavar="MIN:MAX", help="Or one number, or a list.")],

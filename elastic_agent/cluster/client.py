@@ -6,6 +6,7 @@ import asyncio
 import base64
 import contextlib
 import io
+import json
 import logging
 import math
 import os
@@ -25,7 +26,15 @@ from ray.job_submission import JobDetails, JobSubmissionClient
 
 from elastic_agent.cluster import bundle
 from elastic_agent.cluster.environment import SUBMISSION_VARIABLE
-from elastic_agent.cluster.relay_terms import ARCHIVE_PREFIX, NAME_KEY, REACHED_KEY, REFUSAL_KEY, STATUS_KEY, TASK_KEY
+from elastic_agent.cluster.relay_terms import (
+    ANSWER_PREFIX,
+    ARCHIVE_PREFIX,
+    NAME_KEY,
+    REACHED_KEY,
+    REFUSAL_KEY,
+    STATUS_KEY,
+    TASK_KEY,
+)
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import CANCEL_DEADLINE, Submission
 from elastic_agent.protocol.status import JobStatus, LogEntry
@@ -156,6 +165,10 @@ class Client:
         sent = _submission_of(self._details(relay), storage)
         spec = sent.spec.model_copy(update={"min_workers": fewest, "max_workers": most, "world_sizes": sizes})
         self._run_errand("scale", sent.model_copy(update={"spec": spec}))
+
+    def stacks(self, relay: str, storage: str | None) -> str:
+        lines = self._run_errand("stacks", _submission_of(self._details(relay), storage))
+        return "".join(json.loads(line.removeprefix(ANSWER_PREFIX)) for line in lines if line.startswith(ANSWER_PREFIX))
 
     def delete(self, relay: str, name: str, storage: str | None) -> None:
         """From the storage, and from the cluster's list of jobs."""

@@ -120,6 +120,9 @@ class Driver:
         if self._loop:
             self._loop.scale(fewest, most, sizes)
 
+    async def stacks(self) -> str:
+        return await self._loop.stacks() if self._loop else "No script is running."
+
     async def cancel(self) -> None:
         if self._loop:
             self._loop.cancel()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import math
 import time
 import traceback
-from collections.abc import Collection, Coroutine, Iterable, Mapping
+from collections.abc import Collection, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from autoscaler.demand import Demand
@@ -17,12 +18,13 @@ from elastic_agent.cluster.journal import Journal, Memory
 from elastic_agent.cluster.narrator import Narrator
 from elastic_agent.cluster.recorder import Recorder
 from elastic_agent.control import actions, events, placement, view
-from elastic_agent.control.state import Worker
+from elastic_agent.control.state import RUNNING_SCRIPT, Worker
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.status import DriverStatus, JobStatus
 
 _TICK = 0.05
+_STACKS_WITHIN = 5.0
 _NODE_POLL, _METER_EVERY = 0.5, 2.0
 _PUBLISH_EVERY, _CONFIRM_EVERY = 0.1, 1.0
 
@@ -67,6 +69,8 @@ class DriverLoop:
         self._stopping: set[asyncio.Task[None]] = set()
         self._decided = asyncio.Event()
         self._over = False
+        self._stacks: dict[int, dict[int, str]] = {}  # By request and worker.
+        self._broken: set[str] = set()
 
     async def run(self) -> JobStatus:
         """To cancel it is to kill the driver."""
@@ -79,11 +83,13 @@ class DriverLoop:
             await asyncio.gather(*self._stopping, keeping_record, return_exceptions=True)
             async with self._recorder.committing:  # Lets the last pruning finish.
                 self._stop_duties()
-            self._chronicler.tick()
-            self._chronicler.survey()
-            self._chronicler.read_meter()
+            with self._telemetry():
+                self._chronicler.tick()
+                self._chronicler.survey()
+            self._read_meter()
             await self._pool.withdraw()
-            self._narrator.show_progress()
+            with self._telemetry():
+                self._narrator.show_progress()
             self._keep()
             self._memory.result = await self._recorder.store_result(self._view())
             self._keep()
@@ -109,6 +115,21 @@ class DriverLoop:
         self._handle(events.ScaleRequested(fewest, most, sizes))
         self._keep()
 
+    async def stacks(self) -> str:
+        """Of each running script. Workers that stand at the same place share a paragraph."""
+        asked = {worker.id: str(worker) for worker in self._state.in_phase(*RUNNING_SCRIPT)}
+        answers = self._stacks[request := time.monotonic_ns()] = {}
+        self._handle(events.StacksRequested(request))
+        deadline = time.monotonic() + _STACKS_WITHIN
+        while asked.keys() - answers.keys() and time.monotonic() < deadline:
+            await asyncio.sleep(_TICK)
+        del self._stacks[request]
+        alike: dict[str, list[str]] = {}
+        for number, name in asked.items():
+            alike.setdefault(answers.get(number) or "It did not answer.", []).append(name)
+        paragraphs = [f"=== {', '.join(names)}\n{text}" for text, names in alike.items()]
+        return "\n\n".join(paragraphs) or "No script is running."
+
     def status(self) -> JobStatus:
         """Shows the job as ended only once its workers are gone and its record is stored."""
         status = self._memory.result or self._view()
@@ -126,7 +147,7 @@ class DriverLoop:
             await self._channel.open()
         except Exception as error:
             self._crash(error)
-        for duty in (self._tick(), self._poll_nodes(), self._confirm(), self._narrator.run(), *self._recorder.duties()):
+        for duty in (self._tick(), self._poll_nodes(), self._confirm(), self._narrate(), *self._recorder.duties()):
             self._spawn(duty)
         self._keep()
 
@@ -136,8 +157,36 @@ class DriverLoop:
             task.cancel()
 
     def _view(self) -> JobStatus:
-        known = {"driver": self._identity, "storage": self._memory.run.storage, "updated": time.time()}
-        return view.status(self._state, time.monotonic()).model_copy(update=known | self._chronicler.figures())
+        known: dict[str, object] = {
+            "driver": self._identity,
+            "storage": self._memory.run.storage,
+            "updated": time.time(),
+        }
+        with self._telemetry():
+            known |= self._chronicler.figures()
+        return view.status(self._state, time.monotonic()).model_copy(update=known)
+
+    @contextlib.contextmanager
+    def _telemetry(self) -> Iterator[None]:
+        """What only watches the job must never stop it."""
+        try:
+            yield
+        except Exception as error:
+            if (place := traceback.format_tb(error.__traceback__)[-1]) not in self._broken:
+                self._broken.add(place)
+                trace = "".join(traceback.format_exception(error)).rstrip()
+                self.logbook.add("warning", f"The job's figures may be incomplete. Training goes on.\n{trace}")
+
+    def _read_meter(self) -> events.SpendSeen:
+        with self._telemetry():
+            return self._chronicler.read_meter()
+        return events.SpendSeen(None, problem="the cost meter has failed")
+
+    async def _narrate(self) -> None:
+        while True:
+            await asyncio.sleep(0.5)
+            with self._telemetry():
+                self._narrator.look()
 
     def _hear(self, sender: int, number: int, message: m.Message) -> None:
         if not self._ledger.is_new(sender, number, message):
@@ -146,8 +195,11 @@ class DriverLoop:
             script = self._workers[sender].script
             for line in message.lines:
                 self.logbook.add("output", line, sender, script.rank, script.generation)
+        elif isinstance(message, m.Stacks) and message.request in self._stacks:
+            self._stacks[message.request][sender] = message.text
         self._handle(events.Received(sender, message))
-        self._chronicler.hear(sender, message)
+        with self._telemetry():
+            self._chronicler.hear(sender, message)
 
     def _note_closed(self, worker: int) -> None:
         self._handle(events.WorkerGone(worker, "its connection closed"))
@@ -224,7 +276,8 @@ class DriverLoop:
     async def _tick(self) -> None:
         while True:
             self._handle(events.Tick())
-            self._chronicler.tick()
+            with self._telemetry():
+                self._chronicler.tick()
             await asyncio.sleep(_TICK)
 
     async def _confirm(self) -> None:
@@ -242,13 +295,14 @@ class DriverLoop:
     async def _poll_nodes(self) -> None:
         if not self._state.surveyed:
             await self._recorder.read_versions()  # First, since no script may start without its files.
-            self._handle(self._chronicler.read_meter())  # A job whose budget is used up must ask for no node.
+            self._handle(self._read_meter())  # A job whose budget is used up must ask for no node.
         read_at = -math.inf
         while not self._state.outcome:
             demand = dataclasses.replace(placement.demand(self._state, time.monotonic()), since=self._memory.began)
             self._handle(await self._pool.survey(demand))
-            self._chronicler.survey()
+            with self._telemetry():
+                self._chronicler.survey()
             if time.monotonic() - read_at >= _METER_EVERY:
                 read_at = time.monotonic()
-                self._handle(self._chronicler.read_meter())
+                self._handle(self._read_meter())
             await asyncio.sleep(_NODE_POLL)

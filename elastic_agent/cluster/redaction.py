@@ -10,7 +10,14 @@ from pathlib import Path
 from elastic_agent.protocol import messages as m
 from elastic_agent.sync.inventory import Inventory
 
-_TEXTS = {m.Exited: "detail", m.Failing: "traceback", m.Refused: "reason", m.Remark: "text", m.StorageFailed: "reason"}
+_TEXTS = {
+    m.Exited: "detail",
+    m.Failing: "traceback",
+    m.Refused: "reason",
+    m.Remark: "text",
+    m.Stacks: "text",
+    m.StorageFailed: "reason",
+}
 _SECRET_NAME = re.compile(r"(?i)pass|pwd|secret|credential|(?<![a-z])(pin|auth|otp|pw)(?![a-z])|(key|token)(?![a-z])")
 _SWITCH = re.compile(r"(?i).{0,2}|true|false|yes|off|none|null")
 # Values that are all over any log: small, round and fractional numbers, and the usual words for a mode.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import json
 import logging
 import os
 import shlex
@@ -25,7 +26,14 @@ import ray
 from autoscaler import ray_private
 from elastic_agent.cluster import deletion, download, drivers, record
 from elastic_agent.cluster.environment import NAMESPACE, SUBMISSION_VARIABLE, adopt_aws_settings
-from elastic_agent.cluster.relay_terms import ARCHIVE_PREFIX, MOST_RELAYED_BYTES, REACHED_KEY, REFUSAL_KEY, STATUS_KEY
+from elastic_agent.cluster.relay_terms import (
+    ANSWER_PREFIX,
+    ARCHIVE_PREFIX,
+    MOST_RELAYED_BYTES,
+    REACHED_KEY,
+    REFUSAL_KEY,
+    STATUS_KEY,
+)
 from elastic_agent.protocol.errors import ElasticError, StorageError
 from elastic_agent.protocol.spec import JobSpec, Submission
 from elastic_agent.protocol.status import JobStatus, LogEntry
@@ -49,10 +57,13 @@ def main(task: str, relay_id: str) -> int:
             assert spec.storage
             deletion.delete_job(job_storage(spec.storage, spec.name), spec.name)
             return 0
-        if task == "scale":
+        if task in ("scale", "stacks"):
             if not (actor := drivers.find(spec.name)):
                 raise ElasticError(f"Job {spec.name} is not running.")
-            ray.get(actor.scale.remote(spec.min_workers, spec.max_workers, spec.world_sizes))
+            if task == "scale":
+                ray.get(actor.scale.remote(spec.min_workers, spec.max_workers, spec.world_sizes))
+            else:
+                print(ANSWER_PREFIX + json.dumps(ray.get(actor.stacks.remote())), flush=True)
             return 0
         ray_private.set_job_metadata(relay_id, REACHED_KEY, "yes")
         actor = drivers.start(submission, {}, lifetime="detached") if task == "start" else drivers.find(spec.name)

@@ -6,5 +6,5 @@ REACHED_KEY = "elastic-train.reached"  # From here on, there may be a driver.
 STATUS_KEY = "elastic-train.status"
 REFUSAL_KEY = "elastic-train.refusal"
 
-ARCHIVE_PREFIX = "archive "
+ANSWER_PREFIX, ARCHIVE_PREFIX = "answer ", "archive "
 MOST_RELAYED_BYTES = 256 * 2**20

@@ -15,17 +15,19 @@ from typing import Protocol
 
 import psutil
 
+from elastic_agent.cluster import stacks
+from elastic_agent.cluster.activity import Activity
 from elastic_agent.cluster.log_tail import LogTail
 from elastic_agent.cluster.script_files import ScriptFiles
 from elastic_agent.cluster.sync_duty import SyncDuty
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.spec import SETUP_VARIABLE, STACK_SIGNAL, ScriptSetup
+from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
 from elastic_agent.sync import writes
 
 _POLL = 0.025
 # A script that has reported an exception gets this long for its own exit handlers.
 _EXIT_GRACE = 5.0
-_STACK_GRACE = 0.5
+_LOOK_EVERY = 2.0
 
 
 class Process(Protocol):
@@ -58,6 +60,10 @@ class ScriptRun:
         self._launch: m.Launch | None = None
         self._failing = self._lost_peer = False
         self._kill_at: float | None = None
+        self._finished = False  # It was killed after its main module had returned.
+        self._activity = Activity([])
+        self._stack_orders: asyncio.Queue[m.ShowStacks] = asyncio.Queue()
+        self._stacks_due = 0
         self._terminate_by: float | None = None
         self._terminated_mid_save: bool | None = None
 
@@ -68,11 +74,12 @@ class ScriptRun:
             # Not in the scratch folder, whose path may be too long for a socket.
             tempfile.TemporaryDirectory(prefix="et-", dir="/tmp") as private,
         ):
-            setup = self._setup.model_copy(update={"socket": f"{private}/link"})
+            setup = self._setup.model_copy(update={"socket": f"{private}/link", "stacks_file": f"{private}/stacks"})
             server = await asyncio.start_unix_server(self._serve, setup.socket, limit=m.MAX_MESSAGE_BYTES)
             command = [*["-m"] * spec.module, spec.script, *spec.args]
             process = launcher(command, env | {SETUP_VARIABLE: setup.to_json().decode()}, Path(scratch))
-            self._tail = LogTail(process.logs)
+            self._tail, self._activity = LogTail(process.logs), Activity(process.logs)
+            helpers = [asyncio.create_task(self._measure()), asyncio.create_task(self._show_stacks(setup.stacks_file))]
             try:
                 code = await self._watch(process)
                 detail = process.traceback() or "\n".join(self._tail.last_lines)
@@ -80,16 +87,21 @@ class ScriptRun:
             finally:
                 process.kill()
                 self._files.close()
+                for helper in helpers:
+                    helper.cancel()
                 server.close()
                 for writer in self._writers:
                     writer.close()
 
     def obey(self, order: m.Message) -> None:
         if isinstance(order, m.Kill):
-            self._kill_at = time.monotonic() + _EXIT_GRACE * self._failing + _STACK_GRACE * order.show_stack
-            if order.show_stack and self.pid:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(self.pid, STACK_SIGNAL)
+            self._kill_at = time.monotonic() + _EXIT_GRACE * self._failing
+            self._finished = order.as_finished
+            if order.show_stack:
+                self.obey(m.ShowStacks())
+        elif isinstance(order, m.ShowStacks):
+            self._stacks_due += 1
+            self._stack_orders.put_nowait(order)
         elif isinstance(order, m.Terminate):
             self._terminate_by = time.monotonic() + order.patience
         elif isinstance(order, m.Launch):
@@ -98,6 +110,10 @@ class ScriptRun:
             self._held.append(order)
         else:
             self._tell(order)
+
+    @property
+    def idle(self) -> float:
+        return self._activity.idle
 
     def state(self) -> str:
         """One of psutil's."""
@@ -111,7 +127,7 @@ class ScriptRun:
             self._files.check()
             if self._held and self._sync.restored.is_set():
                 self._begin()
-            if self._kill_at is not None and time.monotonic() >= self._kill_at:
+            if self._kill_at is not None and time.monotonic() >= self._kill_at and not self._stacks_due:
                 await asyncio.to_thread(self._kill, process)
             elif self._terminate_by is not None and self.pid and self._terminated_mid_save is None:
                 await asyncio.to_thread(self._terminate, self.pid, time.monotonic() >= self._terminate_by)
@@ -122,6 +138,8 @@ class ScriptRun:
             await asyncio.sleep(_POLL / 5)
         while self._forward_output(ended=True):
             await asyncio.sleep(0)
+        if self._finished:
+            code, self._kill_at = 0, None
         if code >= 0 and self.pid:  # It may have ended with `os._exit`.
             writes.append(self._sync.node.log, self.pid, "ends")
         finishing = asyncio.create_task(self._files.finish())
@@ -133,6 +151,24 @@ class ScriptRun:
         finally:
             finishing.cancel()
         return code
+
+    async def _measure(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_EVERY)
+            if self._launch and self.pid and self.state() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
+                await asyncio.to_thread(self._activity.look, self.pid, _LOOK_EVERY)
+            else:
+                self._activity.idle = 0.0
+
+    async def _show_stacks(self, file: str) -> None:
+        while order := await self._stack_orders.get():
+            lines = await stacks.read(self.pid, Path(file))
+            if order.request:
+                self._send(m.Stacks(request=order.request, text="\n".join(lines)))
+            elif lines:
+                self._forward_output()
+                self._send(m.Output(lines=tuple(lines)))
+            self._stacks_due -= 1
 
     async def _pause(self) -> None:
         """A launch must not wait for the next look."""

@@ -179,8 +179,8 @@ class WorkerLoop:
         while True:
             # A stopped script holds up its peers exactly as a silent node does.
             if not (self._script and self._script.state() == psutil.STATUS_STOPPED):
-                pid = self._script.pid if self._script else None
-                self._send(m.Beat(script_pid=pid, received=self._uplink.exchange.received))
+                pid, idle = (self._script.pid, self._script.idle) if self._script else (None, 0.0)
+                self._send(m.Beat(script_pid=pid, received=self._uplink.exchange.received, idle=idle))
             await asyncio.sleep(min(0.25, self._run.spec.heartbeat_timeout / 6))
 
     async def _watch(self) -> None:

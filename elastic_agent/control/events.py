@@ -83,6 +83,11 @@ class CancelRequested:
 
 
 @dataclass(frozen=True)
+class StacksRequested:
+    request: int
+
+
+@dataclass(frozen=True)
 class ScaleRequested:
     fewest: int
     most: int
@@ -110,5 +115,6 @@ Event = (
     | VersionsRead
     | CommitFailed
     | CancelRequested
+    | StacksRequested
     | SpendSeen
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import signal
 
-from elastic_agent.control import generations, memory, placement
+from elastic_agent.control import decay, generations, memory, placement
 from elastic_agent.control.state import RUNNING_SCRIPT, Phase, State, Worker
 from elastic_agent.control.turn import Turn
 from elastic_agent.protocol import messages as m
@@ -72,6 +72,7 @@ def _excuse_silence(turn: Turn, seconds: float) -> None:
     current = turn.state.generations
     for worker in turn.state.workers.values():
         worker.heard, worker.script.heard = later(worker.heard), later(worker.script.heard)
+        worker.script.progressed_at = later(worker.script.progressed_at)
         if worker.script.exited:
             worker.since = later(worker.since)
     if (network := turn.state.network).round:
@@ -172,14 +173,16 @@ def note_crash(turn: Turn, worker: Worker, exited: m.Exited) -> None:
 def fail(turn: Turn, worker: Worker, how: str, detail: str, phase: Phase | None = None) -> None:
     state, allowed = turn.state, turn.state.spec.max_failures
     state.failures += 1
+    state.recent_failures.append(decay.incident(state, turn.now))
+    count = len(state.recent_failures)
     advice = ""
     if worker.script.failing and (kind := worker.script.failing.exhausted):
         how, advice = f"ran out of {kind} memory", f" {memory.remedy(state)}"
-    if state.failures > allowed:
+    if count > allowed:
         turn.finish("failed", f"{worker} {how}, and --max-failures is {allowed}.{advice}\n{detail}".rstrip())
         return
     summary = detail.strip().rpartition("\n")[2]
-    turn.record("failure", f"{worker} {how}. Retry {state.failures} of {allowed}. {summary}".rstrip())
+    turn.record("failure", f"{worker} {how}. Retry {count} of {allowed}. {summary}".rstrip())
     if state.members and (phase or worker.phase) not in (Phase.MEMBER, Phase.LEAVING):
         turn.kill_scripts(state.in_phase(Phase.SETTING_UP))  # They would fail alike, and count again.
     else:

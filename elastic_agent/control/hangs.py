@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from elastic_agent.control import faults
+from elastic_agent.control import decay, faults
 from elastic_agent.control.gang_state import Gang
 from elastic_agent.control.state import Phase, State, Worker
 from elastic_agent.control.turn import Turn
@@ -24,7 +24,7 @@ def timeout(state: State) -> float:
     if state.gang:
         step_times = [worker.script.stall[1].step_time or 0 for worker in state.gang_members if worker.script.stall]
         adaptive = max(_SHORTEST_FOR_GANG, _STEPS_IN_TIMEOUT * max(step_times, default=0))
-    return state.spec.step_timeout or adaptive * float(2 ** min(state.hangs, 5))
+    return state.spec.step_timeout or adaptive * float(2 ** min(len(state.recent_hangs), 5))
 
 
 def watch(turn: Turn) -> None:
@@ -40,7 +40,8 @@ def watch(turn: Turn) -> None:
         hung = _hung(state, turn.now) if state.generations.live and not ending else []
     if not hung:
         return
-    waited, state.hangs = timeout(state), state.hangs + 1
+    waited = timeout(state)
+    state.recent_hangs.append(decay.incident(state, turn.now))
     for worker in hung:
         cause = f"it made no progress for {waited:g} s (--step-timeout)"
         who = f"all scripts, because of {worker}" if state.gang else worker
@@ -109,7 +110,7 @@ def _hung_in_gang(turn: Turn, gang: Gang) -> list[Worker]:
         return awaited
     turn.warn_once(
         f"{awaited[0]} keeps the others waiting and shows no sign of work. It is outside a training step, where it "
-        "may be waiting on purpose, so it is left alone. Give --step-timeout a time to restart such a script."
+        "may be waiting on purpose, so it is left until --idle-timeout. Give --step-timeout a time to restart it."
     )
     return []
 

@@ -96,7 +96,7 @@ def _launch(turn: Turn, workers: list[Worker]) -> None:
                 # In local rank order, so that LOCAL_RANK names the worker's own GPU.
                 "CUDA_VISIBLE_DEVICES": ",".join(w.hello.device for w in neighbours if w.hello and w.hello.device),
             }
-            worker.script, worker.warm, worker.activity = Script(launched=True), False, "clean"
+            worker.script, worker.warm, worker.activity = Script(launched=True, progressed_at=turn.now), False, "clean"
             turn.move(worker, Phase.SETTING_UP)
             turn.send([worker], m.Launch(env={name: str(value) for name, value in env.items()}))
             rank += 1

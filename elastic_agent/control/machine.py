@@ -5,6 +5,7 @@ from __future__ import annotations
 from elastic_agent.control import (
     budget,
     closing,
+    decay,
     departures,
     ending,
     events,
@@ -14,6 +15,7 @@ from elastic_agent.control import (
     gang,
     generations,
     hangs,
+    idleness,
     launching,
     notices,
     partitions,
@@ -48,7 +50,7 @@ _POLICIES = (
     saving.request_saves,
 )
 # Frequent, and the next tick sees to whatever follows from them.
-_ROUTINE = {m.Beat, m.Post, m.Progress, m.Arrived, m.Output, m.Logged, m.Stalled, m.Probed}
+_ROUTINE = {m.Beat, m.Post, m.Progress, m.Arrived, m.Output, m.Logged, m.Stalled, m.Probed, m.Replaying}
 
 
 def decide(state: State, event: events.Event, now: float) -> list[Action]:
@@ -96,6 +98,10 @@ def _learn(turn: Turn, event: events.Event) -> None:
             partitions.watch(turn)
             if not probing.in_doubt(state):
                 hangs.watch(turn)
+            idleness.watch(turn)
+            decay.forget(state)
+        case events.StacksRequested():
+            turn.send(state.in_phase(*RUNNING_SCRIPT), m.ShowStacks(request=event.request))
         case events.DriverRestarted():
             faults.take_over(turn)
         case events.NodesSeen():
@@ -131,8 +137,9 @@ def _hear_worker(turn: Turn, worker: Worker, message: m.Message) -> None:
     """The most frequent messages come first."""
     match message:
         case m.Beat():
-            worker.heard, worker.script.pid = turn.now, message.script_pid
+            worker.heard, worker.script.pid, worker.script.idle = turn.now, message.script_pid, message.idle
         case m.Logged():
+            worker.script.progressed_at = turn.now
             progress.note_logged(turn, worker, message)
         case m.Progress() | m.Stalled() if worker.phase in RUNNING_SCRIPT:
             _hear_script(turn, worker, message)
@@ -182,11 +189,13 @@ def _hear_worker(turn: Turn, worker: Worker, message: m.Message) -> None:
 def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
     state, script = turn.state, worker.script
     script.heard = turn.now
+    if not isinstance(message, m.Stalled | m.Stacks):
+        script.progressed_at = turn.now
     match message:
         case m.Progress():
             progress.note_progress(state, worker, message, turn.now)
         case m.Stalled():
-            script.stall = turn.now, message
+            progress.note_stalled(state, worker, message, turn.now)
         case m.Initialized():
             if state.gang:
                 gang.dissolve(turn, state.gang)
@@ -196,7 +205,9 @@ def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
         case m.Returned():
             state.returned = message.checksum
         case m.Replaying():
-            script.replaying = message
+            script.replaying = None if message.done == message.total else message
+        case m.MainEnded():
+            script.returned = True
         case m.HasGpu():
             script.gpu_memory = message.memory
         case m.Ready():

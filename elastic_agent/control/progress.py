@@ -18,7 +18,16 @@ def note_progress(state: State, worker: Worker, progress: m.Progress, now: float
             measured = (now - state.timed_from[1]) / (progress.step - state.timed_from[0])
             state.step_time = max(measured, 0.9 * (state.step_time or 0))
         state.timed_from = progress.step, now
-    _advance(state, progress.step)
+    _advance(state, progress.step, now)
+
+
+def note_stalled(state: State, worker: Worker, stalled: m.Stalled, now: float) -> None:
+    script = worker.script
+    script.stall, script.progressed_at = (now, stalled), max(script.progressed_at, now - stalled.seconds)
+    if stalled.since_step is not None:
+        state.stepped_at = max(state.stepped_at or 0.0, now - stalled.since_step)
+        if stalled.since_step < 1:
+            script.replaying = None
 
 
 def note_logged(turn: Turn, worker: Worker, logged: m.Logged) -> None:
@@ -51,12 +60,13 @@ def _report(turn: Turn, logged: m.Logged) -> None:
             fresh.append(m.Row(step=row.step, values=values))
         if state.gang:
             state.total_steps = row.total or state.total_steps
-            _advance(state, row.step)
+            _advance(state, row.step, turn.now)
     if fresh:
         turn.actions.append(Report(tuple(fresh)))
 
 
-def _advance(state: State, step: int) -> None:
-    state.step = max(state.step, step)
+def _advance(state: State, step: int, now: float) -> None:
+    if step > state.step:
+        state.step, state.stepped_at = step, now
     if step > state.furthest_step:
         state.furthest_step, state.setbacks = step, 0

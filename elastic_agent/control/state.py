@@ -55,6 +55,10 @@ class Script:
     save_request: int = 0
     heard: float = 0.0  # From the script itself, unlike a heartbeat.
     stall: tuple[float, m.Stalled] | None = None
+    idle: float = 0.0  # As its worker measures it.
+    progressed_at: float = 0.0
+    returned: bool = False  # From its main module.
+    given_up_at: float | None = None
     attached: bool = False
     saved: m.Saved | None = None  # It waits for the answer.
     replaying: m.Replaying | None = None
@@ -145,6 +149,13 @@ class Saves:
             self.step, self.committed_at = step, None
 
 
+@dataclass(frozen=True)
+class Incident:
+    time: float
+    trained_for: float
+    step: int
+
+
 @dataclass
 class Closing:
     """The job has its outcome, and these workers are kept until their last files are stored."""
@@ -179,7 +190,7 @@ class State:
     barred_until: dict[str, float] = field(default_factory=dict)
     strikes: list[tuple[str, float]] = field(default_factory=list)  # Where and when scripts hung or were killed.
     avoided_until: dict[str, float] = field(default_factory=dict)
-    hangs: int = 0
+    recent_hangs: list[Incident] = field(default_factory=list)
     last_tick: float | None = None
     elastic: bool = False  # The script calls init().
     reference: m.Ready | None = None
@@ -190,6 +201,9 @@ class State:
     logged: dict[str, int] = field(default_factory=dict)  # The last step that each metric was reported for.
     metrics: dict[str, float | None] = field(default_factory=dict)
     failures: int = 0
+    recent_failures: list[Incident] = field(default_factory=list)  # These count toward --max-failures.
+    given_up: tuple[float, str] | None = None  # When and why, while the scripts' stacks are on their way.
+    stepped_at: float | None = None
     retrying: bool = False
     restarts: int = 0
     failed_starts: int = 0  # In a row.

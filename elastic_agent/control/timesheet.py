@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from elastic_agent.control import view
+from elastic_agent.control import idleness, view
 from elastic_agent.control.state import State
 from elastic_agent.protocol.status import TimeSpent
 
@@ -23,6 +23,7 @@ class Timesheet:
     # Time in a formed group since the last step. The next step shows whether it was work or a stall.
     _open: float = 0.0
     _disturbed: bool = True
+    _stuck: bool = False
     _seen_at: float | None = None
     _step: int = 0
     _group: tuple[int, int] = (0, 0)
@@ -48,11 +49,15 @@ class Timesheet:
     def observe(self, state: State, now: float) -> None:
         passed, self._seen_at = 0.0 if self._seen_at is None else now - self._seen_at, now
         group, formed = (state.generations.number, state.launches), view.is_formed(state, now)
-        self._disturbed |= group != self._group or not formed
+        self._disturbed |= group != self._group or not formed or self._stuck
         self._group = group
         if formed:
             self._open += passed
             self._last_veteran = state.last_worker
+            # Also the time that it took to notice.
+            stuck, before = idleness.stuck_for(state, now) or 0.0, self._stuck
+            lost, self._stuck = min(self._open, passed if stuck and before else stuck), bool(stuck)
+            self.stalled, self._open = self.stalled + lost, self._open - lost
         elif not state.outcome:
             self._note_standstill(state, passed)
         if state.step > self._step and self._open:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from elastic_agent.control import faults, partitions, placement
+from elastic_agent.control import faults, idleness, partitions, placement
 from elastic_agent.control.gang import NEXT_SAVE
-from elastic_agent.control.state import Phase, State, Worker
+from elastic_agent.control.state import RUNNING_SCRIPT, Phase, State, Worker
+from elastic_agent.protocol.messages import Replaying
 from elastic_agent.protocol.status import JobState, JobStatus, WorkerStatus
 
 # A script that shows no sign of training, and does not call `init()`, counts as running after this long.
@@ -13,6 +14,8 @@ _SET_UP = 30.0
 
 def status(state: State, now: float) -> JobStatus:
     job_state, reason = _condition(state, now)
+    if not state.outcome and not state.saves.failing:
+        reason = replay(state) or _stuck(state, now) or reason
     saved_at = state.saves.committed_at
     gang = state.gang_members if _gang_runs(state, now) else []
     ranked = {worker.id: worker for worker in state.members + gang}
@@ -48,6 +51,7 @@ def status(state: State, now: float) -> JobStatus:
         checkpoint_step=state.saves.step,
         checkpoint_age=None if saved_at is None else round(now - saved_at, 1),
         metrics=state.metrics,
+        seconds_since_step=None if state.outcome or state.stepped_at is None else round(now - state.stepped_at, 1),
         budget=state.spec.budget,
     )
 
@@ -62,6 +66,24 @@ def is_formed(state: State, now: float) -> bool:
 def present(state: State) -> list[Worker]:
     """Less those that are only being tried on a lost node, which Ray goes on listing."""
     return [worker for worker in state.workers.values() if state.expects(worker)]
+
+
+def replay(state: State) -> str | None:
+    running = state.in_phase(*RUNNING_SCRIPT)
+    if not (slowest := min((w.script.replaying for w in running if w.script.replaying), key=_done, default=None)):
+        return None
+    total = f" of {slowest.total:,}" if slowest.total else ""
+    return f"Replaying the data up to where it was saved: {slowest.done:,}{total}."
+
+
+def _done(replaying: Replaying) -> int:
+    return replaying.done
+
+
+def _stuck(state: State, now: float) -> str | None:
+    if idleness.stuck_for(state, now) is None:
+        return None
+    return f"The script shows no sign of work. To see where it waits: elastic-train stacks {state.spec.name}"
 
 
 def _worker_state(state: State, worker: Worker, ranked: bool) -> str:

@@ -56,6 +56,7 @@ class Hello(Message):
 class Beat(Message):
     script_pid: int | None = None
     received: int = 0
+    idle: float = 0.0  # For so many seconds, the script's processes have shown no sign of work.
 
 
 class Warm(Message):
@@ -79,6 +80,11 @@ class TreeWanted(Message):
 
 class LastStored(Message):
     files: Position
+
+
+class Stacks(Message):
+    request: int
+    text: str
 
 
 class Aside(Message):
@@ -205,6 +211,7 @@ class Stalled(Message):
     training: bool = False  # Its set-up is over.
     in_step: bool = False  # It is idle in a loader, a module, a backward pass or an optimizer.
     step_time: float | None = None
+    since_step: float | None = None
 
 
 class ShardSaved(Message):
@@ -229,6 +236,10 @@ class Writing(Message):
 
     path: str
     creates: bool
+
+
+class MainEnded(Message):
+    """The script's main module has returned. Threads and exit handlers may keep its process alive."""
 
 
 class Returned(Message):
@@ -418,6 +429,13 @@ class Kill(Message):
     """End the script's process. The worker stays."""
 
     show_stack: bool = False
+    as_finished: bool = False  # It then counts as having exited with code 0.
+
+
+class ShowStacks(Message):
+    """Answer the `request` with the script's stacks. With none, add them to its output."""
+
+    request: int = 0
 
 
 class Terminate(Message):

@@ -81,6 +81,7 @@ class JobStatus(Stored):
     run_id: str | None = None  # The same through every restart and resume.
     samples_per_second: float | None = None
     seconds_left: float | None = None
+    seconds_since_step: float | None = None
     goodput: float | None = None  # From 0 to 1.
     time_spent: TimeSpent | None = None  # By this run.
     # In dollars.

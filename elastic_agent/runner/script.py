@@ -16,10 +16,10 @@ from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError, name_missing_extra
 from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
-from elastic_agent.runner import first_step, spare, unsent
+from elastic_agent.runner import first_step, late_set_up, spare, unsent
 from elastic_agent.runner.file_hooks import FileHooks
 from elastic_agent.runner.standstill import Standstill
-from elastic_agent.training import exhaustion, job, link, metrics, resumable
+from elastic_agent.training import exhaustion, files, job, link, metrics, resumable, stalls
 from elastic_agent.training.connection import Connection
 
 # Gloo raises plain RuntimeErrors.
@@ -29,9 +29,11 @@ _TRANSPORT = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL 
 def main(command: list[str]) -> int:
     connection, file_hooks = None, None
     if given := os.environ.get(SETUP_VARIABLE):
-        connection = spare.wait_for_launch(setup := ScriptSetup.from_json(given))
+        stalls.write_stacks_to((setup := ScriptSetup.from_json(given)).stacks_file)
+        connection = spare.wait_for_launch(setup)
         command = [*command, *json.loads(os.environ.pop(m.RESUME_ARGS_VARIABLE))]
         file_hooks = FileHooks(setup, connection.send)
+        late_set_up.guard(setup.working_dir)
         first_step.watch(file_hooks, connection.send)
     gc.freeze()  # Or every full collection would pause a step to walk all of torch.
     gc.enable()
@@ -44,6 +46,9 @@ def main(command: list[str]) -> int:
         job.script_succeeded()
         for check in saves.last_checks if (saves := resumable.current()) else ():
             check()
+        if connection:
+            files.flush()
+            connection.send(m.MainEnded())
     except Exception as caught:
         if file_hooks:
             file_hooks.note_exception(caught)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import faulthandler
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elastic_agent import torch_private
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.spec import STACK_SIGNAL
 from elastic_agent.runner.idleness import Idleness
 from elastic_agent.training import resumable, stalls
 from elastic_agent.training.group import Group
@@ -30,7 +28,6 @@ class Standstill:
         self._send, self._over = send, threading.Event()
         self._stepped_at: float | None = None
         self._step_time: float | None = None
-        faulthandler.register(STACK_SIGNAL, file=2)
         register_optimizer_step_pre_hook(self._note_step)
         self._thread = threading.Thread(target=self._watch, args=(Idleness(),), daemon=True)
         self._thread.start()
@@ -48,6 +45,7 @@ class Standstill:
             self._step_time = max(self._stepped_at - before, 0.9 * (self._step_time or 0))
 
     def _watch(self, idleness: Idleness) -> None:
+        stalls.name_watchdog()
         position: object = None
         seconds, idle, looked_at = 0.0, 0.0, time.monotonic()
         while not self._over.wait(stalls.PERIOD):
@@ -76,7 +74,8 @@ class Standstill:
                     training=training,
                     in_step=doing == "idle in a step",
                     step_time=self._step_time,
+                    since_step=self._stepped_at and time.monotonic() - self._stepped_at,
                 )
             )
-        if resumable.current():  # Its exit handlers may take as long as they like.
+        if resumable.current():  # Its exit handlers are no hang. Only --idle-timeout bounds them.
             self._send(m.Stalled(collectives=0, seconds=0, idle=0, excused=True))

@@ -17,7 +17,7 @@ __all__ = ["CARRIED_PACKAGES", "Storage", "file_checksum", "job_storage", "run_s
 CARRIED_PACKAGES = "elastic_agent_carried"
 
 
-def job_storage(location: str, name: str, timeout: float = 30.0) -> Storage:
+def job_storage(location: str, name: str, timeout: float = 30.0, in_use: bool = False) -> Storage:
     """One job's part of `location`, which is an s3:// URL or a folder."""
     check_name(name)
     if location.startswith("s3://"):
@@ -26,12 +26,12 @@ def job_storage(location: str, name: str, timeout: float = 30.0) -> Storage:
         from elastic_agent.storage.s3 import S3Storage
 
         return S3Storage(f"{location.rstrip('/')}/{name}", timeout)
-    return FolderStorage(Path(location) / name)
+    return FolderStorage(Path(location) / name, in_use)
 
 
 def run_storage(run: Run) -> Storage:
     # A request must time out well before the job's patience with storage does.
-    return job_storage(run.storage, run.spec.name, min(30.0, run.spec.storage_timeout / 5))
+    return job_storage(run.storage, run.spec.name, min(30.0, run.spec.storage_timeout / 5), in_use=True)
 
 
 def file_checksum(path: Path) -> str:

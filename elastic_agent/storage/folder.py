@@ -7,6 +7,7 @@ import errno
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,13 +17,17 @@ from elastic_agent.protocol.errors import KeyExists, MissingKey, StorageError
 from elastic_agent.storage.base import Unfinished, check_key, lacks_conditional_writes
 
 _PARTIAL = ".partial"
+# `delete` waits for longer than this before it takes a driver for dead.
+DELETED_AFTER = 15.0
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 class FolderStorage:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, in_use: bool = False) -> None:
+        """A folder that is `in_use` has been made already. If it is missing it is away, and is not made again."""
         self.url = str(root)
-        self._root = root
+        self._root, self._in_use = root, in_use
+        self._seen: tuple[float, object] | None = None  # When it was last there, and which folder held it.
 
     def put(self, key: str, data: bytes, *, replace: bool = True) -> None:
         try:
@@ -57,11 +62,14 @@ class FolderStorage:
             if not isinstance(error, FileNotFoundError):
                 raise self._error("list", error)
 
-        return sorted(
+        self._check_there()
+        found = sorted(
             Path(parent, name).relative_to(self._root).as_posix()
             for parent, _, names in os.walk(self._root / folder, onerror=failed)
             for name in names
         )
+        self._check_there()
+        return found
 
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -84,7 +92,11 @@ class FolderStorage:
         path = self._root / check_key(key)
         partial = path.with_name(uuid.uuid4().hex + _PARTIAL)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            if self._check_there():
+                for folder in reversed(path.relative_to(self._root).parents[:-1]):
+                    (self._root / folder).mkdir(exist_ok=True)
+            else:
+                path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as target:
                 target.writelines(chunks)
                 target.flush()
@@ -112,9 +124,24 @@ class FolderStorage:
             with (self._root / check_key(key)).open("rb") as source:
                 yield source
         except FileNotFoundError as error:
+            self._check_there()
             raise MissingKey(f"{self._root / key} is missing") from error
         except OSError as error:
             raise self._error("read from", error) from error
+
+    def _check_there(self) -> bool:
+        """Whether the folder is in use and there. A job that is long gone from a place that is not was deleted."""
+        if not self._in_use:
+            return False
+        holder = None
+        with contextlib.suppress(OSError):
+            holder = (status := self._root.parent.stat()).st_dev, status.st_ino
+        if os.path.isdir(self._root):
+            self._seen = time.monotonic(), holder
+            return True
+        if self._seen and holder == self._seen[1] and time.monotonic() - self._seen[0] > DELETED_AFTER:
+            return False
+        raise StorageError(f"does not see {self.url} (its disk may be away)")
 
     def _error(self, verb: str, error: OSError) -> StorageError:
         return StorageError(f"cannot {verb} {self.url} ({error.strerror})")

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
+import mmap
+import os
+import struct
 import sys
 import threading
 import time
@@ -13,7 +17,7 @@ from types import FrameType
 from typing import Literal
 
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.spec import STACK_SIGNAL
+from elastic_agent.protocol.spec import STACK_SIGNAL, WATCHDOG_THREAD
 from elastic_agent.training.group import Group
 
 PERIOD = 0.5
@@ -33,25 +37,50 @@ _LONG_WORK = {"Loop._run_call", "_Ahead._seek"}
 _COMPILERS = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch.utils.cpp_extension", "triton.")
 # A longer gap between looks may be a stall of the whole machine, which is no fault of this rank.
 _LONGEST_LOOK = 2.0
+# How far a replay has come. It is shared memory, since a forked process may be doing the reading.
+_REPLAY = struct.Struct("qq")
+_replay = mmap.mmap(-1, _REPLAY.size)
+
+
+def write_stacks_to(path: str) -> None:
+    """At a signal from the worker, which sends it only once the file exists. This needs no GIL."""
+    descriptor = os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.register(STACK_SIGNAL, file=descriptor)
+    os.rename(f"{path}.new", path)
+
+
+def name_watchdog() -> None:
+    """For the calling thread, so that the worker does not take what it uses for the script's work."""
+    with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
+        name.write(WATCHDOG_THREAD)
+
+
+def replaying(done: int, total: int) -> None:
+    """So many rows have been read again, to reach the saved place. That is progress, and no hang."""
+    _REPLAY.pack_into(_replay, 0, done, total)
 
 
 def watch(send: Callable[[m.Message], None]) -> None:
-    # This needs no GIL, so it shows a thread that holds it too.
-    faulthandler.register(STACK_SIGNAL, file=2)
+    global _replay
+    _replay = mmap.mmap(-1, _REPLAY.size)  # Scripts that were forked from one process must not share it.
     threading.Thread(target=_watch, args=(threading.get_ident(), send), daemon=True).start()
 
 
 def _watch(thread: int, send: Callable[[m.Message], None]) -> None:
     position, moved_at, busy_at, place, looked_at = Group.position, 0.0, 0.0, 0, time.monotonic()
     changes, clock, spent = deque[bool](maxlen=4), time.pthread_getcpuclockid(thread), 0.0
+    name_watchdog()
+    replayed = _REPLAY.unpack(_replay)
     while True:
         time.sleep(PERIOD)
+        if replays := replayed != (replayed := _REPLAY.unpack(_replay)):
+            send(m.Replaying(done=replayed[0], total=replayed[1]))
         now, moved = time.monotonic(), position != Group.position
         missed, looked_at = max(0.0, now - looked_at - _LONGEST_LOOK), now
         moved_at, busy_at = moved_at + missed, busy_at + missed
         if (position := Group.position) is None:
             continue
-        before, (place, doing) = place, (0, None) if moved else _look(thread)
+        before, (place, doing) = place, (0, "waiting") if replays else (0, None) if moved else _look(thread)
         changes.append(place != before)
         if moved or doing == "waiting":
             moved_at = now

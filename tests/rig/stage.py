@@ -90,6 +90,10 @@ class Stage(LocalNodes):
     def status(self):
         return self._call(self._driver.status)
 
+    def meanwhile(self, action):
+        """For a cue that must let the job go on first."""
+        threading.Thread(target=action, args=(self,), daemon=True).start()
+
     def cancel(self):
         self._call(self._driver.cancel)
 

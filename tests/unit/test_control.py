@@ -314,3 +314,19 @@ def test_a_stall_of_the_driver_does_not_use_up_the_time_for_a_last_checkpoint():
     driver.now += 600
     driver.wait(1)
     assert (driver.status.state, driver.status.world_size) == ("stopping", 1)
+
+
+@pytest.mark.parametrize(("saved_step", "hours", "outcome"), [(50, 2, None), (50, 0, "failed"), (None, 2, "failed")])
+def test_a_failure_is_forgotten_once_the_job_has_long_saved_past_it(saved_step, hours, outcome):
+    driver = Driver(node("a"), max_failures=1).train(1)
+    for failure in range(2):
+        driver.hear(m.Failing(traceback="a bug", broken=None), 1)
+        driver.hear(m.Exited(code=1), 1)
+        if not failure:
+            driver.wait(0.1)
+            driver.state.trained_for += hours * 3600
+            if saved_step:
+                driver.state.saves.step, driver.state.saves.committed_at = saved_step, driver.now
+            driver.wait(0.1)
+    assert (driver.state.outcome or [None])[0] == outcome
+    assert driver.status.failures == 2
