@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 from elastic_agent.protocol.errors import ElasticError
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Callable, Iterator, Mapping, Sequence
 
     from elastic_agent.api.handle import Handle
     from elastic_agent.api.submitting import Target
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from elastic_agent.training.step import Step
     from elastic_agent.training.streams.source import Stream
 
-__all__ = ["ElasticError", "Handle", "Job", "Step", "exact", "init", "log", "stream", "submit"]
+__all__ = ["ElasticError", "Handle", "Job", "Step", "epochs", "exact", "init", "log", "state", "stream", "submit"]
 _TYPES = {"Handle": "api.handle", "Job": "training.job", "Step": "training.step"}
 
 
@@ -65,6 +65,21 @@ def exact(global_batch: int, seed: int = 0) -> None:
     batches.wanted = batches.Exact(whole_number("global_batch", global_batch), whole_number("seed", seed, least=0))
     hooks.install()
     seeds.seed_unless_seeded(seeds.derive(seed, "set-up"))
+
+
+def epochs(n: int) -> Iterator[int]:
+    """`range(n)` for an Accelerate loop. After a restart it restores the training and begins at the saved epoch."""
+    from elastic_agent.integrations.accelerate import script
+    from elastic_agent.training.job import whole_number
+
+    return script.run_epochs(whole_number("n", n, least=0))
+
+
+def state(**initial: Any) -> Any:
+    """Plain values, as attributes, that are saved and restored with an Accelerate loop or a Trainer."""
+    from elastic_agent.integrations.accelerate import epochs, values
+
+    return values.declare(initial, epochs.next_save())
 
 
 def log(step: int, **values: SupportsFloat) -> None:

@@ -34,7 +34,9 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 model, optimizer, train, test = accelerator.prepare(model, optimizer, train, test)
 schedule = accelerator.prepare(torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs * len(train)))
 
-for _ in range(args.epochs):
+# After a restart, these two lines bring back the script's own numbers and its place in the loop.
+state = elastic_agent.state(accuracy=0.0)
+for _ in elastic_agent.epochs(args.epochs):
     model.train()
     for x, y in train:
         with accelerator.accumulate(model):
@@ -47,8 +49,9 @@ for _ in range(args.epochs):
     model.eval()
     with torch.no_grad():
         correct = torch.cat([accelerator.gather_for_metrics(model(x).argmax(1) == y) for x, y in test])
-    accelerator.log({"accuracy": correct.float().mean()})
+    state.accuracy = correct.float().mean().item()
+    accelerator.log({"accuracy": state.accuracy})
 
 accelerator.save_model(model, accelerator.project_dir)
-accelerator.print(f"Accuracy on {len(correct)} held-out digits: {correct.float().mean():.1%}")
+accelerator.print(f"Accuracy on {int(held_out.sum())} held-out digits: {state.accuracy:.1%}")
 accelerator.end_training()

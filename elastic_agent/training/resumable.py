@@ -6,6 +6,7 @@ Methods marked collective must be called by every rank, in the same order.
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import os
 import shutil
@@ -100,14 +101,35 @@ class Resumable:
         """Collective, while attached. Each rank's value."""
         return gathered(value, self._group)
 
+    def note(self, name: str, text: str) -> None:
+        """Leaves a short text for the scripts of this run's later generations."""
+        self._connection.send(m.Note(name=name, text=text))
+
+    def noted(self, name: str) -> str | None:
+        notes: dict[str, str] = json.loads(os.environ.get(m.NOTES_VARIABLE, "{}"))
+        return notes.get(name)
+
+    def in_submitted_folder(self) -> bool:
+        """Whether the script started with none of the files that the job has stored."""
+        return os.environ.get(m.AS_SUBMITTED_VARIABLE) == "1"
+
+    def start_over(self) -> None:
+        """For a script that begins at step 0. Among the files of later steps, it waits here to be restarted."""
+        if not self.in_submitted_folder():
+            self._ask(m.StartOver())
+
     def attach(self) -> None:
         """Collective. From now on the script calls `due` after each step, so a notice needs no SIGTERM."""
+        self.form_group()
+        self._connection.send(m.Attached(attached=True))
+
+    def form_group(self) -> None:
+        """Collective. It is enough for `due` to check the replicas of a script that the job does not save for."""
         if int(os.environ["WORLD_SIZE"]) > 1:
             if not dist.is_initialized():
                 raise UsageError(SEPARATE_COPIES)
             # On the CPU, so that asking does not wait for the GPU. Rank 0 may rightly be busy for hours.
             self._group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-        self._connection.send(m.Attached(attached=True))
 
     def detach(self) -> None:
         self._group = None

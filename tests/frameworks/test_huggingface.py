@@ -3,21 +3,22 @@
 import functools
 import json
 import random
-import textwrap
+from unittest import mock
 
 import numpy
 import pytest
 import torch
 from accelerate.data_loader import BatchSamplerShard
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
 from elastic_agent.integrations.accelerate.feed import Feed, Terms
-from elastic_agent.training import seeds
+from elastic_agent.training import resumable, seeds
 from tests.jobs import accelerate_recipe as recipe
 from tests.rig.processes import ForkedScript
+from tests.rig.stage import Stage
 from tests.rig.story import JOBS, Cue, grow, kill, notice, replace_all, wait_for
 
-PRELOAD = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
+PRELOAD = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "trl.trainer.grpo_trainer")
 RARELY = {"checkpoint_every": 3600}
 
 
@@ -27,7 +28,7 @@ def preloaded(stage):
 
 
 def alone(folder, *command):
-    (folder := folder / "alone").mkdir()
+    (folder := folder / "alone").mkdir(exist_ok=True)
     code, output = ForkedScript([str(JOBS / command[0]), *command[1:]], {}, folder, PRELOAD).wait()
     assert code == 0, output
     return json.loads((folder / "results.json").read_text())
@@ -117,13 +118,12 @@ def assert_loop_finished(stage, tmp_path, expected):
     result = torch.load(out / "result.pt")
     assert_close(result["weights"], expected[-1]["weights"])
     assert result["step"] == recipe.STEPS
-    # The epochs that were passed over left their checkpoints alone.
     counts = [torch.load(out / f"epoch-{epoch}/custom_checkpoint_0.pkl")["step"] for epoch in range(3)]
     assert counts == [8, 16, 24]
 
 
 @pytest.mark.parametrize(("kind", "batch_sizes"), [("accumulate", {3}), ("plain", {6, 12})])
-def test_an_unchanged_accelerate_loop_keeps_its_first_global_batch(stage, tmp_path, kind, batch_sizes):
+def test_an_accelerate_loop_keeps_its_first_global_batch(stage, tmp_path, kind, batch_sizes):
     cues = notice(step=7, rank=0), grow("c", step=17), stored(18, step=20), replace_all("d", "e", step=20)
     stage.run(JOBS / "accelerate_loop.py", *cues, args=(kind,), nodes="ab", **RARELY)
     expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True)
@@ -131,6 +131,14 @@ def test_an_unchanged_accelerate_loop_keeps_its_first_global_batch(stage, tmp_pa
     assert_loop_finished(stage, tmp_path, expected)
     assert {row["batch"] for row in stage.trace.rows("batch")} == batch_sizes
     assert ("a larger batch" in stage.said("warning")) == (kind == "plain")
+
+
+@pytest.mark.parametrize("kind", ["accumulate", "plain"])
+def test_a_loop_that_starts_again_from_step_0_keeps_its_global_batch_and_schedule(stage, tmp_path, kind):
+    stage.run(JOBS / "accelerate_loop.py", kill(step=9, rank=1), args=(kind, "unchanged"), nodes="ab")
+    expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True)
+    assert_follows(stage, expected, [2, 1], redone=range(9))
+    assert_loop_finished(stage, tmp_path, expected)
 
 
 def test_an_exact_accelerate_loop_and_a_loss_after_it(stage, tmp_path):
@@ -159,64 +167,162 @@ def test_a_trainer_on_a_stream_with_a_loss_between_two_trainings(stage, tmp_path
     assert [row["second"] for row in stage.trace.rows("second")] == [2]
 
 
-LOOP = """
-import sys, torch
-from accelerate import Accelerator
-from tests.jobs import accelerate_recipe as recipe, points
-
-accelerator, model = Accelerator(), recipe.Regressor()
-optimizer = torch.optim.SGD(model.parameters(), lr=1 / 8)
-halving = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-loader = torch.utils.data.DataLoader(recipe.regression(4), 2)
-model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-
-def epoch(number):
-    for batch in loader:
-        recipe.visit("forward", 2 * number + int(batch["ids"][0]) // 2)
-        model(**batch)["loss"].backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        accelerator.log({"lr": optimizer.param_groups[0]["lr"]})
-    halving.step()
-"""
+def story(stage, script, *cues, args, **spec):
+    """One worker at a time, with nodes to spare."""
+    spec = {"nodes": "abcde", "max_workers": 1, "revision": " ".join(args)} | RARELY | spec
+    return stage.run(JOBS / script, *cues, args=args, **spec)
 
 
-def run_loop(stage, ending, *cues):
-    (script := stage.folder / "job.py").write_text(LOOP + textwrap.dedent(ending))
-    return stage.run(script, *cues, nodes="a", **RARELY)
+def results(stage, tmp_path):
+    assert stage.result.state == "succeeded"
+    return json.loads((stage.download(tmp_path / f"download-{random.random()}") / "results.json").read_text())
 
 
-def test_epochs_that_are_passed_over_step_no_scheduler_and_may_not_end_the_script(stage):
-    cancel = Cue(lambda stage, visit: stage.cancel() or "await a request to stop", step=5)
-    assert run_loop(stage, "for number in range(4): epoch(number)", cancel).state == "cancelled"
-    assert "stopped in epoch 2, while it passed over" in run_loop(stage, "epoch(0); epoch(1)").reason
-    assert run_loop(stage, "for number in range(4): epoch(number)").state == "succeeded"
-    assert {step: lr for step, lr in logged(stage, "lr").items() if step > 6} == {7: 1 / 64, 8: 1 / 64}
+def steps_taken(stage):
+    return [row["step"] for row in stage.trace.rows("weights") if row["rank"] == 0]
 
 
-def test_a_loop_that_resumes_for_itself_is_left_alone(stage):
-    ending = """
-        accelerator.save_state("own")
-        accelerator.load_state("own")
-        whole, loader = loader, accelerator.skip_first_batches(loader, 1)
-        epoch(0)
-        loader = whole
-        epoch(1)
-        accelerator.end_training()
-    """
-    assert run_loop(stage, ending).state == "succeeded"
-    assert stage.said("warning").count("resumes for itself with load_state()") == 1
-    assert not stage.said("checkpoint")
+def cancel(**where):
+    return Cue(lambda stage, visit: stage.cancel() or "await a request to stop", **where)
 
 
-def test_state_that_would_need_unpickling_is_refused_before_the_first_step(stage):
-    ending = """
-        import fractions
-        halving.note = fractions.Fraction(1, 3)
-        epoch(0)
-    """
-    assert "ExponentialLR cannot be loaded without running code (fractions.Fraction)" in run_loop(stage, ending).reason
-    assert not stage.rows()
+@pytest.mark.parametrize(("form", "steps"), [("declared", 20), ("endless", 17)])
+def test_a_loop_with_epochs_and_state_ends_as_under_python(stage, tmp_path, form, steps):
+    # The second notice comes in an epoch's last step.
+    cues = notice(step=6), notice(step=9), stored(10, step=13), kill(step=13)
+    story(stage, "accelerate_habits.py", *cues, args=(form,))
+    assert results(stage, tmp_path) == alone(tmp_path, "accelerate_habits.py", form)
+    assert steps_taken(stage) == [*range(13), *range(10, steps)]
+    assert "saved" not in stage.said("warning")
+
+
+def test_an_unchanged_loop_starts_again_in_the_folder_as_submitted(stage, tmp_path):
+    def lose_once_stored(stage, visit):
+        wait_for(lambda: stage.said("checkpoint"), "the script's files to be stored")
+        stage.kill(visit.node)
+
+    story(stage, "accelerate_habits.py", Cue(lose_once_stored, step=12), args=("unchanged",))
+    assert results(stage, tmp_path) == alone(tmp_path, "accelerate_habits.py", "unchanged")
+    assert steps_taken(stage) == [*range(12), *range(20)]
+    assert "for epoch in elastic_agent.epochs(n)" in stage.said("warning")
+
+
+@pytest.mark.parametrize(("form", "cause"), [("forgetful", "changes forgotten"), ("late", "scheduler inside the loop")])
+def test_a_loop_that_a_save_would_not_hold_is_redone_and_told_why(stage, tmp_path, form, cause):
+    story(stage, "accelerate_habits.py", kill(step=12), args=(form,), checkpoint_every=0.01)
+    assert results(stage, tmp_path) == alone(tmp_path, "accelerate_habits.py", form)
+    assert cause in stage.said("warning")
+
+
+def test_a_loop_that_goes_by_the_index_of_its_batch_is_saved_between_epochs(stage, tmp_path):
+    story(stage, "accelerate_habits.py", notice(step=5), args=("capped",))
+    assert results(stage, tmp_path) == alone(tmp_path, "accelerate_habits.py", "capped")
+    assert steps_taken(stage) == list(range(16))
+
+
+def test_a_loop_resumes_from_its_own_save_state_at_another_world_size(stage):
+    def lose_once_stored(stage, visit):
+        wait_for(lambda: stage.said("checkpoint"), "the script's save to be stored")
+        stage.kill(visit.node)
+
+    cue, flag = Cue(lose_once_stored, step=13, rank=1), ("--resume", "{latest}")
+    stage.run(JOBS / "accelerate_own_saves.py", cue, nodes="ab", resume_args=flag)
+    expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True)
+    assert_follows(stage, expected, [2, 1], redone=[11, 12])
+    assert "step 0" not in stage.said("warning")
+
+
+def test_a_loop_that_is_submitted_again_does_what_it_is_now_asked(stage):
+    def submit(*args, cues=()):
+        return story(stage, "accelerate_habits.py", *cues, args=args)
+
+    assert submit("declared", cues=[cancel(step=6)]).state == "cancelled"
+    assert "The saves are as they were" in submit("unchanged").reason
+    assert "data differs" in submit("declared", "--shift=1").reason
+    assert submit("declared", "--decay=0.5").state == "succeeded"
+    assert [(row["step"], row["decay"]) for row in stage.trace.rows("decay")] == [(at, 0.5) for at in range(7, 20)]
+    assert "new --name" in submit("declared", "--decay=0.25").reason
+    assert submit("declared", "--decay=0.5", "--epochs=5").state == "succeeded"
+    assert steps_taken(stage) == list(range(20, 25))
+
+
+@pytest.mark.parametrize("form", ["declared", "unchanged"])
+def test_replicas_that_differ_stop_a_loop(stage, form):
+    result = stage.run(JOBS / "accelerate_habits.py", args=(form, "--drift"), nodes="ab", min_workers=2)
+    assert "At step 2 the model on rank 1 differs" in result.reason
+
+
+@pytest.mark.parametrize(("script", "form"), [("accelerate_habits.py", "declared"), ("trainer_habits.py", "plain")])
+def test_a_model_that_is_not_finite_fails_the_job_and_replaces_no_save(stage, tmp_path, script, form):
+    result = story(stage, script, notice(step=6), args=(form, "--nan-at=9"))
+    assert (result.state, result.failures, steps_taken(stage)) == ("failed", 0, list(range(10)))
+    assert "not finite after step 10" in result.reason
+    assert "last good checkpoint is at step 7" in result.reason
+    story(stage, script, args=(form,))
+    assert results(stage, tmp_path) == alone(tmp_path, script, form)
+
+
+def test_a_model_that_is_not_finite_fails_a_loop_that_is_not_saved(stage):
+    assert "not finite after step 4" in story(stage, "accelerate_habits.py", args=("unchanged", "--nan-at=3")).reason
+
+
+@pytest.mark.parametrize("form", ["plain", "adalora"])
+def test_a_trainer_with_dropout_and_other_models_ends_as_under_python(stage, tmp_path, form):
+    cues = notice(step=2), notice(at="evaluate", step=5), notice(step=7), stored(8, step=12), kill(step=12)
+    story(stage, "trainer_habits.py", *cues, args=(form,))
+    assert results(stage, tmp_path) == alone(tmp_path, "trainer_habits.py", form)
+    assert steps_taken(stage) == [*range(12), *range(8, 14)]
+
+
+@pytest.mark.parametrize(("form", "workers"), [("masked", 1), ("own loader", 2)])
+def test_a_trainer_with_a_random_collator_or_its_own_loader_ends_as_a_calm_one(stage, tmp_path, form, workers):
+    (folder := tmp_path / "calm").mkdir()
+    calm = Stage(folder)
+    calm.preload = PRELOAD
+    story(calm, "trainer_habits.py", args=(form,), min_workers=workers, max_workers=workers)
+    story(stage, "trainer_habits.py", notice(step=6, rank=0), args=(form,), min_workers=workers, max_workers=workers)
+    assert results(stage, tmp_path) == results(calm, tmp_path)
+
+
+def test_a_model_that_a_restart_could_not_put_back_stops_a_trainer(stage):
+    assert "Training gives last a new value" in story(stage, "trainer_habits.py", args=("rebound",)).reason
+    assert steps_taken(stage) == [0, 1]
+
+
+def test_a_trainer_that_is_submitted_again_does_what_it_is_now_asked(stage):
+    def submit(*args, cues=()):
+        return story(stage, "trainer_habits.py", *cues, args=("plain", *args))
+
+    def rates():
+        return {row["step"]: row["lr"] for row in stage.trace.rows("lr")}
+
+    assert submit(cues=[cancel(step=6)]).state == "cancelled"
+    assert "data differs" in submit("--shift=1").reason
+    assert "batch size * accumulation=2, and now has 5" in submit("--batch=5").reason
+    assert submit("--lr=0.001", "--steps=12").state == "succeeded"
+    assert rates() == pytest.approx({step: 0.001 * (12 - step) / 12 for step in range(7, 12)})
+    assert "new --name" in submit("--lr=0.5", "--steps=12").reason
+    assert submit("--lr=0.001", "--steps=20").state == "succeeded"
+    assert rates() == pytest.approx({step: 0.001 * (20 - step) / 20 for step in range(12, 20)})
+
+
+def test_grpo_keeps_each_prompt_together_and_runs_only_at_sizes_that_can(stage):
+    # Both saves wait until the completions at hand are used up. Of the three nodes at the end, two can train.
+    cues = notice(step=0, rank=1), grow("c", "d", step=4)
+    stage.run(JOBS / "trl_job.py", *cues, args=("grpo",), nodes="ab", **RARELY)
+    assert (stage.result.state, stage.result.failures) == ("succeeded", 0)
+    rows = sorted(stage.trace.rows("prompts"), key=lambda row: (row["step"], row["rank"]))
+    assert [prompt for row in rows for prompt in row["prompts"]] == [f"p{at // 4}" for at in range(32)]
+    assert {row["step"]: row["world_size"] for row in rows} == {0: 2, 2: 1, 4: 1, 6: 2}
+
+
+def test_dpo_computes_its_reference_on_nodes_with_no_shared_disk(stage, tmp_path):
+    stage.run(JOBS / "trl_job.py", notice(step=3, rank=0), args=("dpo",), nodes="ab", **RARELY)
+    (folder := tmp_path / "calm").mkdir()
+    calm = Stage(folder)
+    calm.preload = PRELOAD
+    calm.run(JOBS / "trl_job.py", args=("dpo",), nodes="ab", **RARELY)
+    assert results(stage, tmp_path) == pytest.approx(results(calm, tmp_path), abs=1e-3)
 
 
 def test_exact_cases_in_one_process(tmp_path):
@@ -231,13 +337,8 @@ def test_exact_cases_in_one_process(tmp_path):
     assert {name: refusal for name, refusal in results.items() if name not in str(refusal)} == {}
 
 
-@pytest.fixture(scope="module")
-def restarts(tmp_path_factory):
-    return alone(tmp_path_factory.mktemp("restarts"), "accelerate_restarts.py")
-
-
-def test_a_set_up_with_no_seed_is_the_same_in_every_process(restarts):
-    results = restarts["set-up"]
+def test_a_set_up_with_no_seed_is_the_same_in_every_process(tmp_path):
+    results = alone(tmp_path, "seeded_set_up.py")
     for kind in ("datasets", "transformers", "accelerate"):
         (first, then), (second, later) = results[kind]
         assert first == second
@@ -245,50 +346,6 @@ def test_a_set_up_with_no_seed_is_the_same_in_every_process(restarts):
     for kind in ("own datasets", "torchrun"):
         (first, _), (second, _) = results[kind]
         assert all(a != b for a, b in zip(first, second, strict=True))
-
-
-@pytest.mark.parametrize("case", ["counter", "global counter", "attribute", "peek", "late scheduler", "average"])
-def test_a_restarted_loop_ends_as_an_undisturbed_one(restarts, case):
-    undisturbed, *restarted = restarts[case]
-    assert undisturbed["steps"] == (15 if case in ("counter", "global counter", "attribute") else 24)
-    assert all(each["result"] == undisturbed["result"] and each["steps"] == undisturbed["steps"] for each in restarted)
-    assert not any("not saved" in each["said"] or "train too long" in each["said"] for each in restarted)
-
-
-def test_replicas_that_differ_are_reported_at_a_save(stage, tmp_path):
-    text = """
-        import time, torch, accelerate
-        from elastic_agent.training import resumable
-        accelerator, model = accelerate.Accelerator(), torch.nn.Linear(1, 1)
-        loader = torch.utils.data.DataLoader(torch.ones(8, 1))
-        model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters()), loader)
-        for step, batch in enumerate(loader):
-            while step and not resumable.current()._asked:
-                time.sleep(0.01)
-            accelerator.backward(model(batch).sum())
-            optimizer.step()
-            next(model.parameters()).data.add_(accelerator.process_index)
-    """
-    (script := tmp_path / "drift.py").write_text(textwrap.dedent(text))
-    assert stage.run(script, nodes="ab", min_workers=2, checkpoint_every=0.01).state == "succeeded"
-    assert stage.said("warning").count("the trained parameters of rank 1 differ") == 1
-
-
-def test_state_that_a_restart_resets_is_remarked_on(restarts):
-    undisturbed, restarted = restarts["enumerate"]
-    assert not undisturbed["said"]
-    assert "resumed at step 3, and no step counter" in restarted["said"]
-    assert restarts["lost average"][1]["said"].count("AveragedModel is not saved") == 1
-
-
-def test_a_checkpoint_folder_that_a_neighbour_made_first_gets_its_weights(restarts):
-    assert restarts["neighbour"][1]["result"] == [True, True]
-
-
-def test_the_best_model_is_found_when_the_output_folder_is_named_after_the_time(restarts):
-    undisturbed, restarted = restarts["dated"]
-    assert restarted["result"] == undisturbed["result"]
-    assert restarted["kept"] == ["runs/1", "runs/2", "runs/1"]
 
 
 class Shuffled(IterableDataset):
@@ -322,6 +379,29 @@ def test_a_stream_that_shuffles_is_dealt_once_whatever_each_rank_draws(readers):
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(range(29))
+
+
+def test_the_replay_of_a_stream_is_reported(monkeypatch):
+    monkeypatch.setattr(resumable, "_current", job := mock.Mock())
+    terms = Terms(workers=1, accumulation=1, batch_size=2, seed=0, samples=None, global_batch=None)
+    batch, _ = next(Feed(DataLoader(Stream(), 2), terms, 0, 1).epoch(0, done=5))
+    assert batch.tolist() == [10, 11]
+    job.replaying.assert_called_with(5, 5)
+
+
+def test_the_batches_of_a_sampler_of_the_scripts_own_stay_whole():
+    class Pairs(Sampler):
+        def __len__(self):
+            return 16
+
+        def __iter__(self):
+            return (index // 2 for index in range(16))
+
+    loader = DataLoader(range(8), 4, sampler=Pairs(), collate_fn=list)
+    terms = Terms(workers=4, accumulation=1, batch_size=4, seed=0, samples=8, global_batch=None)
+    dealt = [each for rank in range(3) for each in Feed(loader, terms, rank, 3).epoch(0, 0)]
+    assert sorted(batch for batch, part in dealt if part.weight) == list(loader)
+    assert sum(part.weight for _, part in dealt) == 1
 
 
 @pytest.mark.parametrize("drop_last", [False, True])

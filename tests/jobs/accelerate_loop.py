@@ -1,4 +1,4 @@
-"""A hand-written Accelerate loop. Usage: accelerate_loop.py accumulate|plain|exact"""
+"""A hand-written Accelerate loop. Usage: accelerate_loop.py accumulate|plain|exact [unchanged]"""
 
 import contextlib
 import functools
@@ -10,7 +10,6 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
 import elastic_agent
-from elastic_agent.integrations.accelerate import script
 from tests.jobs import accelerate_recipe as recipe
 from tests.jobs import points
 
@@ -54,13 +53,12 @@ class Counter:
 counter = Counter()
 accelerator.register_for_checkpointing(counter)
 
-for epoch in range(recipe.EPOCHS):
+epochs = range if "unchanged" in sys.argv else elastic_agent.epochs
+for epoch in epochs(recipe.EPOCHS):
     model.train()
     losses = []
     for batch in loader:
-        real = not script._running.passing  # Only to keep finished epochs out of the trace.
-        if real:
-            recipe.visit("forward", counter.step)
+        recipe.visit("forward", counter.step)
         with accelerator.accumulate(model) if kind == "accumulate" else contextlib.nullcontext():
             if kind != "accumulate":
                 optimizer.zero_grad()
@@ -74,8 +72,7 @@ for epoch in range(recipe.EPOCHS):
             if kind == "accumulate":
                 optimizer.zero_grad()
         if accelerator.sync_gradients:
-            if real:
-                recipe.trace_step(counter.step, model, lr, batch=len(batch["ids"]))
+            recipe.trace_step(counter.step, model, lr, batch=len(batch["ids"]))
             counter.step += 1
             accelerator.log({"lr": lr, "note": "not a number"})
     model.eval()

@@ -1,5 +1,7 @@
 """The data and schedule of the Accelerate and Trainer jobs, and the plain PyTorch run that they must match."""
 
+import os
+
 import torch
 from torch import nn
 
@@ -52,7 +54,7 @@ def weights(model):
 
 
 def visit(point, step):
-    points.where.update(step=step, rank=torch.distributed.get_rank(), world_size=torch.distributed.get_world_size())
+    points.where.update(step=step, rank=int(os.environ.get("RANK", 0)), world_size=int(os.environ.get("WORLD_SIZE", 1)))
     points.point(point)
 
 

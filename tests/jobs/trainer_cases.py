@@ -68,6 +68,15 @@ def with_variable(name):
         del os.environ[name]
 
 
+def without_hook(name):
+    method = getattr(Trainer, name)
+    delattr(Trainer, name)
+    try:
+        trained(trainer())
+    finally:
+        setattr(Trainer, name, method)
+
+
 class OwnLoader(Trainer):
     def get_train_dataloader(self):
         return DataLoader(data, 5)
@@ -83,6 +92,7 @@ CASES = {
     "own count": lambda: trained(trainer(kind=OwnLoss)),
     "torn": lambda: torn_checkpoint(True),
     "torn by name": lambda: torn_checkpoint("out/checkpoint-6"),
+    "has no _run_epoch": lambda: without_hook("_run_epoch"),
     "DeepSpeed": lambda: with_variable("ACCELERATE_USE_DEEPSPEED"),
     "Megatron": lambda: with_variable("ACCELERATE_USE_MEGATRON_LM"),
     "FSDP": lambda: Accelerator(fsdp_plugin=object()),

@@ -1,7 +1,6 @@
 """A Trainer script. Usage: trainer_job.py unchanged|exact|reference"""
 
 import json
-import os
 import sys
 
 import torch
@@ -64,8 +63,6 @@ args = TrainingArguments(
     dataloader_pin_memory=False,
     **options,
 )
-if os.path.isdir("out") and os.listdir("out"):
-    raise ValueError("The output directory is not empty.")
 
 
 class Story(TrainerCallback):

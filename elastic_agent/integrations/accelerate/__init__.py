@@ -2,24 +2,57 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler
-
 from elastic_agent.integrations.accelerate import script, topology
-from elastic_agent.integrations.accelerate.wrapping import around
+from elastic_agent.integrations.accelerate.topology import ACCELERATE
+from elastic_agent.integrations.patching import Call, Patches
+
+_kept = contextlib.ExitStack()
+
+
+def _create(original: Call, accelerator: Any, *args: Any, **kwargs: Any) -> None:
+    if topology.active():
+        _patch()
+        topology.check_arguments(original, accelerator, *args, **kwargs)
+    original(accelerator, *args, **kwargs)
+    if topology.active():
+        script.adopt(accelerator)
+
+
+# A script may make a PartialState or a scheduler before its Accelerator.
+_AT_IMPORT: Patches = {
+    ":Accelerator.__init__": _create,
+    ":PartialState.__init__": topology.start_process_group,
+    "torch.optim.lr_scheduler:LRScheduler.__new__": script.note_scheduler,
+}
+_AT_FIRST_ACCELERATOR: Patches = {
+    ":Accelerator.prepare_data_loader": script.prepare_loader,
+    ":Accelerator.prepare_model": script.prepare_model,
+    ":Accelerator.backward": script.backward,
+    ":Accelerator._do_sync": script.accumulate,
+    ":Accelerator.unscale_gradients": script.unscale,
+    ":Accelerator.log": script.log,
+    ":Accelerator.register_save_state_pre_hook": None,
+    ":Accelerator.register_load_state_pre_hook": None,
+    ".data_loader:DataLoaderShard.__iter__": script.iterate,
+    ".data_loader:DataLoaderShard.__len__": script.length,
+    ".data_loader:DataLoaderDispatcher.__iter__": script.iterate,
+    ".data_loader:DataLoaderDispatcher.__len__": script.length,
+    ".data_loader:DataLoaderStateMixin.begin": None,
+    ".data_loader:DataLoaderStateMixin.end": None,
+    ".optimizer:AcceleratedOptimizer.step": script.step_optimizer,
+    ".scheduler:AcceleratedScheduler.step": script.step_scheduler,
+}
 
 
 def adapt(module: Any) -> None:
-    around(module.PartialState, "__init__", topology.start_process_group)
-    around(module.Accelerator, "__init__", script.create)
-    around(module.Accelerator, "prepare_data_loader", script.prepare_loader)
-    around(module.Accelerator, "prepare_model", topology.wrap_after_evaluation)
-    for name in ("prepare_model", "prepare_optimizer", "load_state", "save_state", "log", "end_training"):
-        around(module.Accelerator, name, getattr(script, name))
-    for loader in (module.data_loader.DataLoaderShard, module.data_loader.DataLoaderDispatcher):
-        around(loader, "__iter__", script.iterate)
-        around(loader, "__len__", script.length)
-    around(module.optimizer.AcceleratedOptimizer, "step", script.step_optimizer)
-    around(module.scheduler.AcceleratedScheduler, "step", script.step_scheduler)
-    LRScheduler.__new__ = staticmethod(script.note_scheduler)  # type: ignore[method-assign,assignment]
+    ACCELERATE.install(_AT_IMPORT)
+
+
+@functools.cache
+def _patch() -> None:
+    """A loop of the script's own has no end that we could see, so these stay."""
+    _kept.enter_context(ACCELERATE.patched(_AT_FIRST_ACCELERATOR))

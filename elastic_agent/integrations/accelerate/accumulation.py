@@ -3,52 +3,54 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.accelerate import topology
-from elastic_agent.integrations.accelerate.feed import Part, Terms
-from elastic_agent.integrations.accelerate.snapshot import Snapshot
-from elastic_agent.integrations.accelerate.wrapping import Method, wrapped
+from elastic_agent.integrations.accelerate.feed import Part
 from elastic_agent.protocol.errors import UsageError
+
+if TYPE_CHECKING:
+    from elastic_agent.integrations.accelerate.loop import Loop
 
 
 class Accumulation:
-    """With `driven`, the loader says when a step ends. Without it the script does, and this only weighs and watches."""
+    """In a driven loop the loader says when a step ends. In any other the script does, and this only weighs."""
 
-    def __init__(self, state: Snapshot, terms: Terms, driven: bool) -> None:
-        self._accelerator, self._state, self._terms, self.driven = state.accelerator, state, terms, driven
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._accelerator = loop, loop.accelerator
         # Whether every batch so far went through accumulate(), backward() and step(), so that it could be driven.
-        self.regular = True
+        self.regular: bool = loop.accelerator.gradient_state.sync_with_dataloader
         self.part: Part | None = None
+        self.loss: torch.Tensor | float = 0.0
         self._calls: list[str] = []
         self._aside: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._checked = False
 
     @property
     def mid_step(self) -> bool:
-        return self.driven and self.part is not None and not self.part.last
+        return self._loop.driven and self.part is not None and not self.part.last
 
     @contextlib.contextmanager
     def micro_batch(self, part: Part) -> Iterator[None]:
         accelerator, self.part, self._calls = self._accelerator, part, []
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "part", None)
-            stack.enter_context(wrapped(accelerator, backward=self._backward, _do_sync=self._accumulate))
-            if self.driven:
+            if self._loop.driven:
                 accelerator.sync_gradients = part.last
                 stack.callback(setattr, accelerator, "sync_gradients", True)
             if self.mid_step:
                 # The last step's gradient is still there if the script's zero_grad() comes first, and so is ignored.
-                for parameter in self._state.parameters():
+                for parameter in self._loop.parameters():
                     parameter.grad = None
-                # A GradScaler unscales once a step.
-                stack.enter_context(wrapped(accelerator, unscale_gradients=lambda *_, **__: None))
-                for model in self._state.models:
+                for model in self._loop.models():
                     stack.enter_context(accelerator.no_sync(model))
+                # A scheduler that the script has not prepared would step with every run of the body.
+                for kind in set(map(type, self._loop.schedulers())):
+                    stack.enter_context(topology.ACCELERATE.patched({"kind:step": lambda *_, **__: None}, kind=kind))
             yield
         self._review()
 
@@ -58,28 +60,29 @@ class Accumulation:
     def forget(self) -> None:
         self._aside = []
 
-    def _accumulate(self, original: Method) -> None:
+    def left_to_script(self) -> bool:
+        """The script has entered `accumulate`. Returns whether Accelerate is to decide if this batch ends a step."""
         self._calls.append("accumulate")
-        if not self.driven:
-            original()
+        return not self._loop.driven
 
-    def _backward(self, original: Method, loss: torch.Tensor, **kwargs: Any) -> None:
+    def backward(self, original: Callable[[torch.Tensor], None], loss: torch.Tensor) -> None:
         assert self.part
         if batches.wanted and not self._checked:
-            topology.refuse_batch_norm(self._state.models)
+            topology.refuse_batch_norm(self._loop.models())
             self._checked = True
         self._calls.append("backward")
         # DDP divides by the world size, and Accelerate by the accumulation steps, even in an epoch's short last step.
-        scale = self.part.weight * self._accelerator.num_processes
-        if self.driven:
-            scale *= self._accelerator.gradient_accumulation_steps * self.part.rounds / self._terms.accumulation
+        scale, self.loss = self.part.weight * self._accelerator.num_processes, loss.detach().sum()
+        if self._loop.driven:
+            rounds = self.part.rounds / self._loop.feed.terms.accumulation
+            scale *= self._accelerator.gradient_accumulation_steps * rounds
         for parameter, gradient in self._aside:
             parameter.grad = gradient
         self.forget()
-        original(loss * scale, **kwargs)
+        original(loss * scale)
         if self.mid_step:
             # Out of reach of the script's clipping and zero_grad(), which are meant for a whole step's gradient.
-            self._aside = [(parameter, parameter.grad) for parameter in self._state.parameters()]
+            self._aside = [(parameter, parameter.grad) for parameter in self._loop.parameters()]
             for parameter, _ in self._aside:
                 parameter.grad = None
 

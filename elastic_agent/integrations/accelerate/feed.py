@@ -5,20 +5,22 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import time
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
 
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.accelerate import seeding
+from elastic_agent.integrations.accelerate import schedules, seeding, snapshot
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.protocol.frozen import Frozen
-from elastic_agent.training import seeds
+from elastic_agent.training import resumable, seeds
 
 _LOADER_OPTIONS = (
     "num_workers",
@@ -28,6 +30,8 @@ _LOADER_OPTIONS = (
     "worker_init_fn",
     "timeout",
 )
+# These give samples in no groups, so their batches may be cut anew.
+_UNGROUPED = {"SequentialSampler", "RandomSampler", "WeightedRandomSampler", "SubsetRandomSampler"}
 
 
 class Terms(Frozen):
@@ -42,6 +46,7 @@ class Terms(Frozen):
     seed: int
     samples: int | None
     global_batch: int | None
+    order: int | None = None  # A checksum of the first epoch's, if the sampler is not one of torch's.
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ def obstacle(loader: Any) -> str | None:
     return None
 
 
-def settle(loader: Any, accelerator: Any, accumulation: int, held: dict[str, Any] | None) -> Terms:
+def settle(loader: Any, accelerator: Any, accumulation: int, saved: dict[str, Any]) -> Terms:
     """The terms from a save, else this generation's."""
     exact, sized = batches.wanted, hasattr(loader.dataset, "__len__")
     terms = Terms(
@@ -85,13 +90,24 @@ def settle(loader: Any, accelerator: Any, accumulation: int, held: dict[str, Any
         samples=len(loader.dataset) if sized else None,
         global_batch=exact.global_batch if exact else None,
     )
-    for name in ("samples", "global_batch", *(["seed"] if exact else [])):
-        if held and held[name] != getattr(terms, name):
+    if not saved:
+        return terms
+    held, typed = Terms(**saved["terms"]), snapshot.new_arguments(saved)
+    names = ["samples", "global_batch"]
+    # People choose small seeds. A large one comes from the clock or from us.
+    if exact or (typed is not None and not in_order(loader) and max(held.seed, terms.seed) < 2**20):
+        names += ["seed"] if accelerator.is_main_process else []
+    pairs = {name: (getattr(held, name), getattr(terms, name)) for name in names}
+    before, now = (each.accumulation * (each.batch_size or 1) for each in (held, terms))
+    if not (exact or typed is None or schedules.derived(before, now, terms.workers / held.workers, ())):
+        pairs["batch size * accumulation"] = before, now
+    for name, (before, now) in pairs.items():
+        if before != now:
             raise UsageError(
-                f"The job was saved with {name}={held[name]}, and now has {getattr(terms, name)}. "
+                f"The job was saved with {name}={before}, and now has {now}. "
                 "Change that back, or submit under a new --name."
             )
-    return Terms(**held) if held else terms
+    return held
 
 
 def _seed(loader: Any, accelerator: Any) -> int:
@@ -103,11 +119,51 @@ def in_order(loader: Any) -> bool:
     return bool(loader.batch_size) and type(loader.sampler) is SequentialSampler
 
 
+class _Batches(Dataset[Any]):
+    """Loads each batch under its own seed, so that augmentation and masking do not depend on what ran before."""
+
+    def __init__(self, loader: Any) -> None:
+        self._dataset, self._collate, self._start = loader.dataset, loader.collate_fn, loader.worker_init_fn
+
+    def __getitem__(self, order: tuple[int, list[int]]) -> Any:
+        with seeding.seeded(order[0]):
+            together = getattr(self._dataset, "__getitems__", None)
+            return self._collate(together(order[1]) if together else [self._dataset[index] for index in order[1]])
+
+    def start_reader(self, number: int) -> None:
+        # The script's own function expects to find its dataset there.
+        object.__setattr__(torch.utils.data.get_worker_info(), "dataset", self._dataset)
+        if self._start:
+            self._start(number)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def set_epoch(loader: Any, number: int) -> None:
+    sampler = loader.batch_sampler
+    inner = getattr(sampler, "sampler", None), getattr(sampler, "batch_sampler", None)
+    for source in (loader, loader.dataset, loader.sampler, sampler, *inner):
+        if source is not None and hasattr(source, "set_epoch"):
+            source.set_epoch(number)
+
+
+def replayed(source: Iterable[Any], done: int) -> Iterator[Any]:
+    """A stream's items after the first `done`. The job is told how far the reading of those has come."""
+    items, job, told = iter(source), resumable.current(), 0.0
+    for number, _ in enumerate(itertools.islice(items, done), 1):
+        if job and (number == done or time.monotonic() > told + 1):
+            job.replaying(number, done)
+            told = time.monotonic()
+    yield from items
+
+
 class Feed:
     """With `whole`, each step is one round, and a rank gets its share as one batch however large that is."""
 
     def __init__(self, loader: Any, terms: Terms, rank: int, world_size: int, whole: bool = False) -> None:
-        self.dataset, self._loader, self.terms = loader.dataset, loader, terms
+        self.dataset, self.loader, self.terms = loader.dataset, loader, terms
         self._rank, self._world_size, self._whole = rank, world_size, whole
         self.stride = 1 if whole else terms.accumulation
         self._drop_last = getattr(loader.batch_sampler, "drop_last", False)
@@ -121,26 +177,36 @@ class Feed:
                 seed=terms.seed,
             )
             self._exact = batches.RankBatches(plan, rank, world_size)
+        self._streams = isinstance(self.dataset, IterableDataset)
+        # Another sampler may have chosen each batch's samples for each other.
+        self._grouped = not (self._streams or (loader.batch_size and type(loader.sampler).__name__ in _UNGROUPED))
         self.per_step = self._slots(self.stride)
         options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
-        self._streams = isinstance(self.dataset, IterableDataset)
-        self._indices: list[list[int]] = []
+        self._indices: list[tuple[int, list[int]]] = []
+        self._listed: tuple[int, list[list[int]]] = (-1, [])
         if self._streams:
             options |= {"batch_size": terms.batch_size, "drop_last": self._drop_last, "collate_fn": list}
             # Readers that outlived an epoch would draw other numbers than those started after a restart.
             options["persistent_workers"] = False
             options["worker_init_fn"] = functools.partial(seeding.start_reader, loader.worker_init_fn)
+            self._reader = DataLoader(self.dataset, **options)
         else:
-            options |= {"batch_sampler": self._indices, "pin_memory": loader.pin_memory}
-            options["collate_fn"] = loader.collate_fn
-        self._reader = DataLoader(self.dataset, **options)
+            source = _Batches(loader)
+            options |= {"sampler": self._indices, "batch_size": None, "collate_fn": _unchanged}
+            options |= {"worker_init_fn": source.start_reader, "pin_memory": loader.pin_memory}
+            self._reader = DataLoader(source, generator=torch.Generator(), **options)
 
-    def agree_on_seed(self) -> None:
+    def agree_on_order(self) -> None:
         """Collective, if the loader shuffles. Scripts may seed each rank differently, or not at all."""
-        if self._world_size > 1 and not in_order(self._loader):
+        if self._world_size > 1 and not in_order(self.loader):
             terms = [self.terms]
             dist.broadcast_object_list(terms)
             self.terms = terms[0]
+        if self._grouped and not self._exact:
+            order, job, workers = zlib.crc32(repr(self._order(0)).encode()), resumable.current(), self.terms.workers
+            if job and self._world_size != workers and self.terms.order not in (None, order):
+                job.only_at([workers], "the order of the training loader's sampler depends on the world size")
+            self.terms = self.terms.model_copy(update={"order": self.terms.order or order})
 
     def rounds(self) -> int:
         """In an epoch. Raises TypeError for a stream of unknown length, as `len` does."""
@@ -156,53 +222,67 @@ class Feed:
 
     def epoch(self, number: int, done: int) -> Iterator[tuple[Any, Part]]:
         """This rank's micro-batches after the first `done` rounds."""
-        sampler = self._loader.batch_sampler
-        for source in (self.dataset, self._loader.sampler, sampler, getattr(sampler, "sampler", None)):
-            if source is not None and hasattr(source, "set_epoch"):
-                source.set_epoch(number)
+        set_epoch(self.loader, number)
+        # Ranks that read in order have not agreed on a seed.
+        common = 0 if self.terms.workers > 1 and in_order(self.loader) else self.terms.seed
+        places = (divmod(at, self.per_step) for at in itertools.count(-(-done // self.stride) * self.per_step))
+        own = (seeds.derive(common, number, *place, self._rank) for place in places)
         if self._streams:
             # Every rank reads all of it, so one that shuffles must do so alike on each, and again after a restart.
             stream = seeding.read_seeded(self._reader, seeds.derive(self.terms.seed, "stream", number))
-            for samples, part in self._deal(stream, done):
-                yield self._loader.collate_fn(samples), part
+            for samples, part in self._deal(replayed(self._rounds(stream), done)):
+                with seeding.seeded(next(own)):
+                    batch = self.loader.collate_fn(samples)
+                yield batch, part
             return
-        dealt = list(self._deal_exactly(self._exact, number, done) if self._exact else self._deal_indices(number, done))
-        self._indices[:] = [indices for indices, _ in dealt]
+        if self._exact:
+            dealt = list(self._deal_exactly(self._exact, number, done))
+        else:
+            dealt = list(self._deal(itertools.islice(self._rounds(iter(self._order(number))), done, None)))
+        self._indices[:] = [(next(own), indices) for indices, _ in dealt]
         yield from zip(self._reader, (part for _, part in dealt), strict=True)
 
     def _sampler(self) -> Any:
         if self.terms.batch_size:
-            return BatchSampler(self._loader.sampler, self.terms.batch_size, self._drop_last)
-        return self._loader.batch_sampler
+            return BatchSampler(self.loader.sampler, self.terms.batch_size, self._drop_last)
+        return self.loader.batch_sampler
 
     def _slots(self, rounds: int) -> int:
         """The micro-batches that each rank needs for so many rounds, none larger than the script's."""
         if self._exact or self._whole:
             return self._exact.per_step if self._exact else 1
+        if self._grouped:
+            return math.ceil(rounds * self.terms.workers / self._world_size)
         samples = rounds * self.terms.workers * (self.terms.batch_size or 1)
-        return math.ceil(samples / (self._world_size * int(self._loader.batch_size or 1)))
+        return math.ceil(samples / (self._world_size * int(self.loader.batch_size or 1)))
 
     def _deal_exactly(self, exact: batches.RankBatches, epoch: int, done: int) -> Iterator[tuple[list[int], Part]]:
         exact.set_epoch(epoch)
         for number, indices in itertools.islice(enumerate(exact), done * self.per_step, len(self)):
             yield indices, Part(exact.weight(number), (number + 1) % self.per_step == 0, 1)
 
-    def _deal_indices(self, epoch: int, done: int) -> Iterator[tuple[list[int], Part]]:
-        # As Accelerate's seedable sampler has it, so that an undisturbed Trainer keeps its usual order.
-        seed, sampler = self.terms.seed + epoch, self._sampler()
-        for source in (sampler, getattr(sampler, "sampler", None)):
-            if source is not None and hasattr(source, "generator"):
-                source.generator = torch.Generator().manual_seed(seed)
-        with seeding.seeded(seed):
-            order = list(sampler)
-        return self._deal(order, done)
+    def _order(self, epoch: int) -> list[list[int]]:
+        # A sampler of the script's own may have a state, so it goes through every epoch once, as it would unstopped.
+        first = self._listed[0] + 1 if self._grouped and epoch >= self._listed[0] else epoch
+        for number in range(first, epoch + 1):
+            # As Accelerate's seedable sampler has it, so that an undisturbed Trainer keeps its usual order.
+            seed, sampler = self.terms.seed + number, self._sampler()
+            set_epoch(self.loader, number)
+            for source in (sampler, getattr(sampler, "sampler", None)):
+                if source is not None and isinstance(getattr(source, "generator", 0), torch.Generator | None):
+                    source.generator = torch.Generator().manual_seed(seed)
+            with seeding.seeded(seed):
+                self._listed = number, list(sampler)
+        return self._listed[1]
 
-    def _deal(self, source: Iterable[list[Any]], done: int) -> Iterator[tuple[list[Any], Part]]:
-        rounds = itertools.islice(self._rounds(iter(source)), done, None)
+    def _deal(self, rounds: Iterator[list[list[Any]]]) -> Iterator[tuple[list[Any], Part]]:
         while step := list(itertools.islice(rounds, self.stride)):
             pieces, slots = [batch for batches in step for batch in batches], self._slots(len(step))
             sizes, total = [len(piece) for piece in pieces], sum(map(len, pieces))
-            as_before = self._world_size == self.terms.workers or not self.terms.batch_size
+            as_before = self._world_size == self.terms.workers or self._grouped
+            if self._grouped and not self._whole:
+                padding = slots * self._world_size - len(pieces)
+                pieces, sizes = pieces + pieces[:1] * padding, sizes + [0] * padding
             if not as_before or len(pieces) != slots * self._world_size:
                 # Equal sizes, since scripts gather their batches' tensors. Samples are repeated to fill up.
                 size = math.ceil(total / (slots * self._world_size))

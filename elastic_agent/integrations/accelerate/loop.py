@@ -1,223 +1,170 @@
-"""A hand-written training loop. Its prepared loader carries the position, saves between steps, and resumes."""
+"""A hand-written training loop: its loader, its position, and the steps that it takes."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Iterator
-from pathlib import Path
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.accelerate import feed, snapshot, topology
+from elastic_agent.integrations.accelerate import feed, seeding, topology
 from elastic_agent.integrations.accelerate.accumulation import Accumulation
-from elastic_agent.integrations.accelerate.counters import Counters
+from elastic_agent.integrations.accelerate.epochs import Epochs, next_save
+from elastic_agent.integrations.accelerate.restarts import Restarts
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import metrics, resumable
+from elastic_agent.training import metrics
 
 
 class Loop:
-    """Made when the script first uses the training loader. `begin` follows when it first iterates over it."""
+    """One for each Accelerator. `Epochs` saves it, and `Restarts` looks after a script that does not call `epochs`."""
 
-    def __init__(self, accelerator: Any, prepared: Any, source: Any, number: int) -> None:
-        self.accelerator, self.prepared = accelerator, prepared
-        self._name, self._job = f"loop-{number}", resumable.current()
-        self._folder = self._job.newest(self._name) if self._job else None
-        saved = snapshot.read(self._folder) if self._folder else {}
-        self._resume: tuple[int, int] = saved.get("position", (0, 0))
-        self._finished, self._checkpoints = saved.get("finished", False), saved.get("checkpoints", 0)
-        self.step: int = saved.get("step", 0)
-        self._counters, self._resumed_at = Counters(saved.get("counters", {})), self.step
+    feed: feed.Feed  # Once there is a training loader.
+    accumulation: Accumulation  # Once it has begun.
+
+    def __init__(self, accelerator: Any, sources: Mapping[Any, Any], schedulers: list[weakref.ref[Any]]) -> None:
+        self.accelerator, self._sources, self._all_schedulers = accelerator, sources, schedulers
+        # On the CPU, an Accelerator does not remember the DDP that it put around a model.
+        self.wrappers: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+        self._loaders: list[weakref.ref[Any]] = []
+        self.prepared: Any = None
+        self.restarts = Restarts(self)
+        self.epochs: Epochs | None = None
+        self.begun = self.driven = False
+        # A pass over the training loader counts if the script trains in it. `done` counts the rounds of this one.
+        self.step = self.passes = self.done = 0
+        self.trained = self.open = False  # In this pass, and whether its batches are still being handed out.
+        self.stepped: list[Any] = []  # The optimizers that have taken a step on the last batch.
+        self._other_passes = self._next_done = 0
+
+    def add_loader(self, prepared: Any) -> None:
+        self._loaders = [*(each for each in self._loaders if each() is not None), weakref.ref(prepared)]
+        if not self.begun:
+            self.prepared = None  # This one may be the training loader.
+
+    def loaders(self) -> list[Any]:
+        return [each for reference in self._loaders if (each := reference()) is not None]
+
+    def trains_on(self, loader: Any) -> bool:
+        """The training loader is the first prepared one that shuffles, else the first."""
+        if self.prepared is None and loader is self.likely_loader():
+            source = self._sources[loader]
+            if not (problem := feed.obstacle(source)):
+                self._choose(loader, source)
+            elif batches.wanted and self.accelerator._optimizers:
+                raise UsageError(problem)
+        return loader is self.prepared
+
+    def likely_loader(self) -> Any:
+        return min(self.loaders(), key=lambda each: feed.in_order(self._sources[each]), default=None)
+
+    def _choose(self, prepared: Any, source: Any) -> None:
+        accelerator, saved = self.accelerator, next_save()
         if batches.wanted:
             accelerator.gradient_accumulation_steps = 1
-        terms = feed.settle(source, accelerator, accelerator.gradient_accumulation_steps, saved.get("terms"))
-        self._driven = bool(batches.wanted or saved.get("regular"))
+        terms = feed.settle(source, accelerator, accelerator.gradient_accumulation_steps, saved)
+        terms = terms if saved else self.restarts.held_terms(terms)
+        self.driven = bool(batches.wanted or (saved.get("regular") and terms.accumulation > 1))
         rank, world_size = accelerator.process_index, accelerator.num_processes
-        self.feed = feed.Feed(source, terms, rank, world_size, whole=not self._driven)
-        self.begun = self.passing = self._attached = False
-        self._epoch, self._position = 0, self._resume
-        self._trained = self._stepped = self._arrived = False
-        # Until its first optimizer step, the script may add to what is saved.
-        self.open = True
-        self._objects_restored = 0
+        self.prepared, self.feed = prepared, feed.Feed(source, terms, rank, world_size, whole=not self.driven)
 
-    def begin(self, models: list[Any], schedulers: list[Any]) -> None:
-        accelerator = self.accelerator
-        self._state = snapshot.Snapshot(accelerator, self.feed.terms.workers, [], [], [], accelerator._custom_objects)
-        self.track(models, schedulers)
-        self.feed.agree_on_seed()
-        self.accumulation = Accumulation(self._state, self.feed.terms, self._driven)
-        self.accumulation.regular = accelerator.gradient_state.sync_with_dataloader
-        self.begun = True
-        if self._job:
-            self._job.last_checks.append(self._check_arrival)
-        if self._folder:
-            accelerator.project_configuration.iteration = self._checkpoints
+    def models(self) -> list[Any]:
+        """As the script calls them."""
+        pairs = [(model, self.wrappers.get(model, lambda: None)()) for model in self.accelerator._models]
+        return [model if wrapper is None else wrapper for model, wrapper in pairs]
 
-    def track(self, models: list[Any], schedulers: list[Any]) -> None:
-        state = self._state
-        state.models, state.optimizers, state.schedulers = models, list(self.accelerator._optimizers), schedulers
-        self.schedulers = schedulers
-        topology.check_replicas(self.accelerator, models, state.optimizers)
-        if self._job:
-            state.check()
+    def schedulers(self) -> list[Any]:
+        optimizers = [each for prepared in self.accelerator._optimizers for each in (prepared, prepared.optimizer)]
+        self._all_schedulers[:] = [each for each in self._all_schedulers if each() is not None]
+        return [each() for each in self._all_schedulers if getattr(each(), "optimizer", None) in optimizers]
 
-    def close(self) -> None:
-        """At the first optimizer step."""
-        self.open = False
-        if self._folder and not self.passing:
-            self._state.complete(self._folder, objects=len(self._state.objects) != self._objects_restored)
+    def parameters(self) -> list[torch.Tensor]:
+        groups = (group for optimizer in self.accelerator._optimizers for group in optimizer.param_groups)
+        return [each for group in groups for each in group["params"]]
 
-    def batches(self) -> Iterator[Any]:
-        """One pass of the script over its loader. It counts as an epoch if the script trains in it."""
-        self._save_if_due()
-        self._trained = False
-        if self._job and self.open and not self._folder:
-            self._counters.find()
+    def begin(self) -> None:
+        """Collective, if the loader shuffles."""
+        if not self.begun:
+            topology.check_replicas(self.accelerator, self.models(), self.accelerator._optimizers)
+            self.feed.agree_on_order()
+            self.accumulation, self.begun = Accumulation(self), True
+
+    def batches(self, skip: int) -> Iterator[Any]:
+        """One pass of the script over its training loader."""
+        self.begin()
+        start = self.epochs.begin_pass() if self.epochs else None
+        if skip:
+            self.leave_unsaved("skips batches of its training loader")
+        if self.trained and not (skip and self.restarts.goes_on_in_pass(skip)):
+            self.passes, self.done, self.trained = self.passes + 1, 0, False
+            self.restarts.begin_pass()
+        if not self.done:
+            seeding.draw_as_a_loader_does()
+        done = skip if start is None else start
+        parts = itertools.chain(self.feed.epoch(self.passes, done), [None])
         self.prepared.begin()
         try:
-            yield from self._resumed_epoch() if self._folder else self._epoch_from(0)
+            for current, following in itertools.pairwise(parts):
+                assert current
+                batch, part = current
+                self.prepared.end_of_dataloader, self.open = following is None, following is not None
+                done += part.rounds if part.last else 0
+                # A script may only be peeking at its loader, so the position moves once it trains.
+                self.done, self._next_done, self.stepped = done if self.trained else self.done, done, []
+                with self.accumulation.micro_batch(part):
+                    yield topology.placed(batch, self.accelerator)
+                if self.epochs:
+                    self.epochs.after_batch(part.last and self.accelerator.sync_gradients, last=following is None)
         finally:
+            self.open = False
             self.prepared.end()
             self.accumulation.forget()
-            if self._trained:
-                self._epoch += 1
-                if not self.passing:
-                    self._position = self._epoch, 0
-                    self._folder = self._folder if self._finished else None
 
-    def note_step(self, taken: bool) -> None:
-        """The script has called `optimizer.step()`."""
-        self._trained = True
-        self.accumulation.note_step()
-        if taken and not self.passing:
-            self._stepped = True
-
-    def current_step(self) -> int:
-        return self.step + self._stepped
-
-    def end(self) -> None:
-        """Collective."""
-        self._check_arrival()
-        if self._attached:
-            self.step = self.current_step()
-            self._save(finished=True)
-        self.leave()
-
-    def _check_arrival(self) -> None:
-        if self._folder and not self._finished and self.begun and not self._arrived:
-            raise UsageError(
-                f"The script stopped in epoch {self._epoch}, while it passed over the {self._resume[0]} that were "
-                "finished before a restart. If it stops early when a score does not improve, keep that count in an "
-                "object given to accelerator.register_for_checkpointing()."
-            )
-
-    def leave(self) -> None:
-        """No more saves."""
-        if self._job:
-            self._job.last_checks[:] = [check for check in self._job.last_checks if check != self._check_arrival]
-        if self._job and self._attached:
-            self._job.detach()
-        self._job, self._attached = None, False
-
-    def _resumed_epoch(self) -> Iterator[Any]:
-        assert self._folder
-        epoch, done = self._resume
-        arrived = self._epoch >= epoch
-        if arrived and not self._finished:
-            self.passing = False
-            self._restore(self._folder, arrived)
-            rest = self._epoch_from(done)
-            for batch in rest:
-                yield batch
-                yield from rest
-                return
-        # One batch, and not none, so that the code after the pass has a `loss` and divides by no zero.
-        self.passing = True
-        batch, _ = next(self.feed.epoch(self._epoch, 0))
-        self.prepared.end_of_dataloader = True
+    @contextlib.contextmanager
+    def other_pass(self) -> Iterator[None]:
+        self._other_passes += 1
         try:
-            with self.accumulation.micro_batch(feed.Part(1, last=True, rounds=1)):
-                yield self._place(batch)
+            yield
         finally:
-            # Counters stay as the script has them until the end, or one might stop its loop before the position.
-            self._restore(self._folder, arrived)
-            self.passing = not arrived
+            self._other_passes -= 1
 
-    def _restore(self, folder: Path, arrived: bool) -> None:
-        self._state.restore(folder, objects=arrived, early=self.open)
-        self._arrived, self._objects_restored = arrived, len(self._state.objects)
-        if arrived:
-            self._counters.set(self.step)
-
-    def _epoch_from(self, done: int) -> Iterator[Any]:
-        parts = itertools.chain(self.feed.epoch(self._epoch, done), [None])
-        for current, following in itertools.pairwise(parts):
-            assert current
-            batch, part = current
-            self.prepared.end_of_dataloader = following is None
-            with self.accumulation.micro_batch(part):
-                yield self._place(batch)
-            if part.last:
-                done += part.rounds
-                self._position = self._epoch, done
-                self._save_if_due()
-
-    def _place(self, batch: Any) -> Any:
-        # Imported here, since Transformers may be installed without it.
-        from accelerate.utils import send_to_device  # type: ignore[import-untyped]
-
-        accelerator = self.accelerator
-        if not accelerator.device_placement:
-            return batch
-        return send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
-
-    def _save_if_due(self) -> None:
-        if not self._stepped:
+    @contextlib.contextmanager
+    def stepping(self, optimizer: Any) -> Iterator[None]:
+        """Surrounds each call of a prepared optimizer's `step`."""
+        inside = bool(self.begun and self.accumulation.part)
+        if inside:
+            self.trained, self.done = True, self._next_done
+            self.accumulation.note_step()
+        if not inside or self._other_passes:
+            self.leave_unsaved("takes optimizer steps on batches that are not from its one training loader")
+        if not self.accelerator.sync_gradients:
+            yield
             return
-        self.step, self._stepped = self.step + 1, False
-        if not self._job:
-            return
-        if self.accelerator.is_main_process:
-            metrics.add(self.step, {})
-        if not self._attached:
-            self._job.attach()
-            self._attached = True
-            self._warn_of_larger_batches(self._job)
-            self._counters.narrow(self.step)
-            self._warn_of_lost_count(self._job)
-        if self._job.due():
-            self._save(finished=False)
+        if not self.epochs:
+            self.restarts.before_step(bool(self._other_passes or (self.begun and not inside)))
+        yield
+        if not self.stepped if inside else optimizer is self.accelerator._optimizers[0]:
+            self.step += 1
+            if self.accelerator.is_main_process:
+                metrics.add(self.step, {})
+        self.stepped = [*self.stepped, optimizer] if inside else []
+        if not self.epochs:
+            self.restarts.after_step()
 
-    def _warn_of_larger_batches(self, job: resumable.Resumable) -> None:
-        workers = self.feed.terms.workers
-        if self.accelerator.is_main_process and workers > 1 and not (self.step > 1 or self._regular()):
-            job.remark(
-                f"The job keeps the global batch of {workers} workers, so with fewer each takes a larger batch. "
-                "To keep the batch size, put the loop's body under accelerator.accumulate(model)."
+    def probe(self) -> torch.Tensor | float:
+        """A number that is not finite if the last step went wrong. It is far cheaper than reading the model."""
+        trained = [each for each in self.parameters() if each.requires_grad and each.numel()]
+        values = [each.detach()[(0,) * each.ndim].abs() for each in (*trained[:1], *trained[-1:])]
+        return sum(map(float, values), float(self.accumulation.loss) if self.begun else 0.0)
+
+    def leave_unsaved(self, cause: str) -> None:
+        if batches.wanted:
+            raise UsageError(
+                f"The script {cause}, so it cannot be exact. "
+                "Call elastic_agent.exact() first, prepare one training loader, and leave resuming to it."
             )
-
-    def _warn_of_lost_count(self, job: resumable.Resumable) -> None:
-        if self.accelerator.is_main_process and self._resumed_at and not self._counters.offsets:
-            job.remark(
-                f"The loop resumed at step {self._resumed_at}, and no step counter of the script's was found to set. "
-                "If it ends by a count that is not in an object given to accelerator.register_for_checkpointing(), "
-                "that count began again and it will train too long. Ending by epochs is safe."
-            )
-
-    def _regular(self) -> bool:
-        return self._driven or self.accumulation.regular
-
-    def _save(self, finished: bool) -> None:
-        assert self._job
-        self._counters.narrow(self.step)
-        with self._job.save(self._name, self.step, self._state.optimizers) as folder:
-            self._state.write(
-                folder,
-                terms=self.feed.terms.model_dump(),
-                step=self.step,
-                position=(self._epoch - 1, 0) if finished else self._position,
-                finished=finished,
-                counters=self._counters.offsets,
-                regular=self._regular(),
-                checkpoints=self.accelerator.project_configuration.iteration,
-            )
+        if self.epochs:
+            self.epochs.stop_saving(f"it {cause}")

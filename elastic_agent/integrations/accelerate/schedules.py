@@ -4,39 +4,52 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
-from elastic_agent.integrations import batches
-from elastic_agent.protocol.errors import UsageError
-
+DEPENDS_ON_SIZE = "the learning rate schedule may depend on the world size"
 _PROBES = (0, 1, 2, 3, *(digit * 10**power for power in range(7) for digit in (5, 10, 20)))
 
 
-def describe(scheduler: Any, workers: int) -> list[dict[str, Any]]:
+def describe(scheduler: Any, workers: int, world_size: int) -> list[dict[str, Any]]:
     """What `state_dict` leaves out: the functions of a LambdaLR, by their numbers and a few of their values."""
     return [
         {"values": _probe(functions[index], workers), "numbers": _numbers(functions[index])}
+        | {"pace": workers, "world_size": world_size}
         for functions, index in _functions(scheduler)
     ]
 
 
-def hold(scheduler: Any, described: list[dict[str, Any]], workers: int, world_size: int) -> None:
-    """`workers` is the world size of the first generation."""
-    for (functions, index), saved in zip(_functions(scheduler), described, strict=True):
-        function = functions[index]
+def hold(
+    scheduler: Any, described: list[dict[str, Any]], workers: int, world_size: int, typed: Collection[str]
+) -> bool:
+    """Brings back the described functions if the present ones differ only by the world size, and says if it could.
+
+    `workers` is the world size of the first generation. `typed` has the arguments that are new in this submission.
+    """
+    found, held = _functions(scheduler), []
+    for (functions, index), saved in zip(found, described, strict=False):
+        function, then = functions[index], saved.get("world_size", workers)
         candidates = [function]
-        if not batches.wanted:
-            candidates.append(_stretched(function, world_size, workers))
-            if isinstance(function, functools.partial):
-                candidates.insert(1, functools.partial(function, **saved["numbers"]))
-        same = [each for each in candidates if all(map(_close, _probe(each, workers), saved["values"]))]
-        if not same:
-            raise UsageError(
-                "The learning rate schedule is not the one that the job was saved with. Give its lengths in optimizer "
-                "steps, without the number of processes, and submit under a new --name."
-            )
-        functions[index] = same[0]
+        numbers, old = _numbers(function), saved["numbers"]
+        if numbers and all(derived(old.get(name), now, world_size / then, typed) for name, now in numbers.items()):
+            candidates.append(functools.partial(function, **{name: old[name] for name in numbers}))
+        elif not numbers:
+            candidates.append(_stretched(function, world_size, then))
+        pace = saved.get("pace", workers)
+        held += [each for each in candidates if all(map(_close, _probe(each, pace), saved["values"]))][:1]
+    if not len(held) == len(found) == len(described):
+        return False
+    for (functions, index), function in zip(found, held, strict=True):
+        functions[index] = function
+    return True
+
+
+def derived(before: float | None, now: float, ratio: float, typed: Collection[str]) -> bool:
+    """Whether a length is the same, or has only followed a world size that is `ratio` times what it was."""
+    if before is None or before == now or ratio == 1 or f"{now:g}" in typed or str(now) in typed:
+        return before == now
+    return any(math.isclose(now, before * ratio**power, rel_tol=0.1, abs_tol=1) for power in (1, -1))
 
 
 def _functions(scheduler: Any) -> list[tuple[list[Callable[[int], float]], int]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from traceback import walk_stack
 from typing import Any, TypeVar
 
@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elastic_agent.integrations import batches, hooks
-from elastic_agent.integrations.accelerate.wrapping import Method, around
-from elastic_agent.training import resumable, seeds
+from elastic_agent.integrations.patching import Call, Framework
+from elastic_agent.training import resumable, seeds, variables
 
 _T = TypeVar("_T")
 # With these, equal seeds on all ranks are the rule: the Trainer sets one, and so does the Lightning adapter.
@@ -61,13 +61,38 @@ def read_seeded(source: Iterable[_T], seed: int) -> Iterator[_T]:
         yield item
 
 
-def start_reader(own: Method | None, number: int) -> None:
+def start_reader(own: Call | None, number: int) -> None:
     """A stream's `worker_init_fn`. The Trainer's own seeds by rank."""
     if own:
         own(number)
     info = torch.utils.data.get_worker_info()
     assert info
     seeds.seed_host(info.seed)
+
+
+def draw_as_a_loader_does() -> None:
+    """Each pass over a DataLoader takes one number, and dropout must get those that it would get without us."""
+    torch.empty((), dtype=torch.int64, device="cpu").random_()
+
+
+def random_state(own: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """This rank's global generators, and the script's `own`."""
+    return {name: variables.generator_state(each) for name, each in _with_global(own, device).items()}
+
+
+def set_random_state(state: Mapping[str, Any], own: Mapping[str, Any], device: torch.device) -> None:
+    for name, generator in _with_global(own, device).items():
+        if name in state:
+            variables.set_generator_state(generator, state[name])
+
+
+def _with_global(own: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    # The modules' own functions are bound to their global generators.
+    bound: dict[str, Any] = {"Python": random.random, "NumPy": numpy.random.random}
+    found = {name: function.__self__ for name, function in bound.items()} | {"torch": torch.default_generator}
+    if device.type == "cuda":
+        found["the GPU"] = torch.cuda.default_generators[device.index or 0]
+    return {f"<{name}>": each for name, each in found.items()} | dict(own)
 
 
 def seed_set_up() -> None:
@@ -96,10 +121,10 @@ def seed_set_up() -> None:
             now.numpy = own.numpy
         now.put_back()
 
-    def init_process_group(original: Method, *args: Any, **kwargs: Any) -> None:
+    def init_process_group(original: Call, *args: Any, **kwargs: Any) -> None:
         if not any(frame.f_globals.get("__name__") == "accelerate.state" for frame, _ in walk_stack(None)):
             end()  # A plain torchrun script.
         original(*args, **kwargs)
 
     register_optimizer_step_pre_hook(end)
-    around(dist, "init_process_group", init_process_group)
+    Framework("torch", "torch>=2.11").install({".distributed:init_process_group": init_process_group})

@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.accelerate.wrapping import Method
+from elastic_agent.integrations.patching import Call, Framework
 from elastic_agent.protocol.errors import SEPARATE_COPIES, UsageError
-from elastic_agent.training import resumable
+from elastic_agent.training import resumable, variables
 
+ACCELERATE = Framework("accelerate", supported="accelerate>=1.12,<2")
 # Each set-up, with the Accelerator's arguments and the variable that choose it.
 _SHARDED = {
     "DeepSpeed": (("deepspeed_plugin", "deepspeed_plugins"), "ACCELERATE_USE_DEEPSPEED"),
@@ -34,7 +35,7 @@ def unresumable(what: str, instead: str = "Remove it, so that the script trains 
     return UsageError(f"{what} cannot be resumed at another world size. {instead}")
 
 
-def start_process_group(original: Method, state: Any, cpu: bool = False, **kwargs: Any) -> None:
+def start_process_group(original: Call, state: Any, cpu: bool = False, **kwargs: Any) -> None:
     if active() and not state._shared_state:
         _refuse_sharding({})
         # Accelerate forms a group of CPU processes only when it is told to use the CPU.
@@ -43,7 +44,7 @@ def start_process_group(original: Method, state: Any, cpu: bool = False, **kwarg
     original(state, cpu, **kwargs)
 
 
-def check_arguments(original: Method, *args: Any, **kwargs: Any) -> None:
+def check_arguments(original: Call, *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     _refuse_sharding(given)
     if given.get("split_batches") is True or getattr(given.get("dataloader_config"), "split_batches", False):
@@ -57,11 +58,11 @@ def _refuse_sharding(arguments: dict[str, Any]) -> None:
 
 
 def wrap_after_evaluation(
-    original: Method, accelerator: Any, model: Any, device_placement: Any = None, evaluation_mode: bool = False
+    original: Call, accelerator: Any, model: Any, device_placement: Any = None, evaluation_mode: bool = False
 ) -> Any:
     """Accelerate gives no DDP to a model that it has prepared for evaluation, as `evaluate()` before `train()` does."""
     prepared = getattr(model, "_is_accelerate_prepared", False)
-    if active() and not evaluation_mode and model in _only_evaluated:
+    if not evaluation_mode and model in _only_evaluated:
         _only_evaluated.remove(model)
         model._is_accelerate_prepared = False
         accelerator._models = [other for other in accelerator._models if other is not model]
@@ -91,6 +92,11 @@ def check_replicas(accelerator: Any, models: list[nn.Module], optimizers: list[A
         raise unresumable("ZeroRedundancyOptimizer", "Use the optimizer that it wraps.")
 
 
+def averages_now_and_then() -> bool:
+    """Whether the script has a LocalSGD, between whose rounds the replicas are meant to differ."""
+    return any(type(value).__name__ == "LocalSGD" for _, value in variables.Script.running().walk())
+
+
 def refuse_batch_norm(models: list[nn.Module]) -> None:
     """For the exact level, once the models are in the mode that they train in."""
     for name, module in (each for model in models for each in model.named_modules()):
@@ -99,3 +105,9 @@ def refuse_batch_norm(models: list[nn.Module]) -> None:
                 f"The running statistics of {name} ({type(module).__name__}) depend on the world size, so they cannot "
                 "be exact. Use GroupNorm or LayerNorm, keep that layer in eval mode, or remove elastic_agent.exact()."
             )
+
+
+def placed(batch: Any, accelerator: Any) -> Any:
+    if not accelerator.device_placement:
+        return batch
+    return ACCELERATE.get(".utils:send_to_device")(batch, accelerator.device, non_blocking=accelerator.non_blocking)

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from elastic_agent.integrations.accelerate.wrapping import Method
+from elastic_agent.integrations.patching import Call
 from elastic_agent.training import resumable
 
 STATE = "trainer_state.json"
 
 
-def get_last(original: Method, folder: str | os.PathLike[str]) -> Any:
+def get_last(original: Call, folder: str | os.PathLike[str]) -> Any:
     """Many scripts refuse a folder that has files and no checkpoint, which is how a restart may find it."""
     last, job = original(folder), resumable.current()
     if last or not job or not os.listdir(folder):
@@ -58,10 +58,10 @@ def _complete(folder: Path) -> bool:
     return True
 
 
-def portable(folder: str) -> str:
+def portable(folder: str, here: Path) -> str:
     """The job's own folder has another path on each node."""
     path = Path(os.path.abspath(folder))
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def find_best(trainer: Any) -> None:

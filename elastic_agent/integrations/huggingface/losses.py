@@ -12,7 +12,7 @@ import torch
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.accelerate import topology
 from elastic_agent.integrations.accelerate.feed import Part
-from elastic_agent.integrations.accelerate.wrapping import Method, changed, wrapped
+from elastic_agent.integrations.patching import Call, changed
 from elastic_agent.protocol.errors import UsageError
 
 _NO_ARITHMETIC = {"__get__", "__repr__", "__format__", "clone", "cpu", "cuda", "detach", "dim", "size", "to"}
@@ -33,23 +33,27 @@ class _WatchedCount(torch.Tensor):
 
 
 class Losses:
-    """Its two methods wrap the Trainer's of the same names."""
+    """Its public methods wrap those of the Trainer and its Accelerator."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.source: Iterator[tuple[Any, Part]] = iter(())
         self._weights: deque[float] = deque()
         self._by_tokens: bool | None = None
+        self._micro_batch: tuple[float, Any] | None = None  # Its weight, and the count of its step's tokens.
+        self.loss: torch.Tensor | float = 0.0  # This step's. The Trainer's own sum leaves NaN out.
 
-    def get_batch_samples(self, original: Method, _: object, num_batches: int, device: torch.device) -> Any:
+    def get_batch_samples(self, original: Call, _: object, num_batches: int, device: torch.device) -> Any:
         step = []
         for batch, part in itertools.islice(self.source, num_batches):
             step.append(batch)
             self._weights.append(part.weight)
-        with wrapped(self._trainer, _get_num_items_in_batch=self._count):
-            return original(iter(step), num_batches, device)
+        self.loss = 0.0
+        return original(iter(step), num_batches, device)
 
-    def _count(self, original: Method, step: list[Any], device: torch.device) -> Any:
+    def count_items(self, original: Call, step: list[Any], device: torch.device) -> Any:
+        if self._micro_batch or not self._weights:  # An evaluation counts too.
+            return original(step, device)
         with changed(self._trainer.args, average_tokens_across_devices=False):
             counts = [original([batch], device) for batch in step]
         if not counts or any(count is None for count in counts):
@@ -57,22 +61,25 @@ class Losses:
         mine = sum(count * bool(weight) for count, weight in zip(counts, self._weights, strict=True))
         return self._trainer.accelerator.reduce(torch.as_tensor(mine, device=device), "sum")
 
-    def training_step(self, original: Method, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+    def training_step(self, original: Call, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         trainer, weight, count = self._trainer, self._weights.popleft(), num_items_in_batch
         if self._by_tokens is None and isinstance(count, torch.Tensor):
             _WatchedCount.used = False
             count = count.as_subclass(_WatchedCount)
-
-        def backward(original: Method, loss: torch.Tensor, **kwargs: Any) -> None:
-            original(loss * self._scale(weight, count), **kwargs)
-
+        self._micro_batch = weight, count
         # With this off, the Trainer leaves it to us to make up for DDP's averaging.
-        with (
-            changed(trainer.args, average_tokens_across_devices=False),
-            wrapped(trainer.accelerator, backward=backward),
-        ):
-            loss = original(model, inputs, count)
-        return loss * self._scale(weight, count)
+        with changed(trainer.args, average_tokens_across_devices=False):
+            loss = original(model, inputs, count) * self._scale(weight, count)
+        self._micro_batch, self.loss = None, self.loss + loss
+        return loss
+
+    def backward(self, original: Call, loss: torch.Tensor, **kwargs: Any) -> None:
+        original(loss * self._scale(*self._micro_batch) if self._micro_batch else loss, **kwargs)
+
+    def _scales_itself(self) -> bool | None:
+        """Older releases of TRL say so with a string in place of a loss function."""
+        trainer = self._trainer
+        return isinstance(trainer.compute_loss_func, str) or getattr(trainer, "loss_is_scaled_for_ga", None)
 
     def _scale(self, weight: float, count: Any) -> float:
         trainer = self._trainer
@@ -80,16 +87,16 @@ class Losses:
             self._by_tokens = count is not None and _WatchedCount.used
             if batches.wanted:
                 self._check_exact()
-        undivided = trainer.loss_is_scaled_for_ga
+        undivided = self._scales_itself()
         if undivided is None:
             undivided = (trainer.model_accepts_loss_kwargs and count is not None) or trainer.compute_loss_func
         share = bool(weight) if self._by_tokens else weight
-        divided = not undivided or (trainer.loss_is_scaled_for_ga and not self._by_tokens)
+        divided = not undivided or (self._scales_itself() and not self._by_tokens)
         return float(share * trainer.args.world_size * (trainer.current_gradient_accumulation_steps if divided else 1))
 
     def _check_exact(self) -> None:
         topology.refuse_batch_norm([self._trainer.model])
-        if self._trainer.loss_is_scaled_for_ga and not self._by_tokens:
+        if self._scales_itself() and not self._by_tokens:
             raise UsageError(
                 "A loss with loss_is_scaled_for_ga that does not divide by num_items_in_batch cannot be exact. "
                 "Return the micro-batch's mean and unset it, or remove elastic_agent.exact()."

@@ -1,217 +1,285 @@
-"""One call of `Trainer.train()`. Most methods wrap the Trainer's of the same name for the length of that call."""
+"""One call of `Trainer.train()`. It is a callback, and wraps the Trainer's methods where no event would serve."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import os
 from collections.abc import Iterator
 from typing import Any
 
-from elastic_agent.integrations.accelerate import feed, script, snapshot, topology
-from elastic_agent.integrations.accelerate.wrapping import Method, changed, wrapped
-from elastic_agent.integrations.huggingface import checkpoints
+from transformers import trainer_callback
+
+from elastic_agent.integrations import batches
+from elastic_agent.integrations.accelerate import feed, schedules, script, seeding, snapshot, topology
+from elastic_agent.integrations.huggingface import checkpoints, trl
 from elastic_agent.integrations.huggingface.losses import Losses
+from elastic_agent.integrations.huggingface.shares import OwnShares
+from elastic_agent.integrations.patching import Call, Patches, changed
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import metrics, resumable
+from elastic_agent.training import changes, metrics, resumable
 
 _numbers = itertools.count()
 # What the Trainer's `loss` and `train_loss` are worked out from.
 _TALLIES = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
+# The Trainer's attributes that are saved in another way, or that only hold for this process.
+_UNSAVED = (*_TALLIES, *trl.CACHES, "_tr_loss", "current_gradient_accumulation_steps", "_eval_dataloaders", "args")
+# These take effect by themselves. The optimizer and the scheduler have the rest.
+_SETTINGS = ("max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha", "beta", "loss_type")
 
 
-class Training:
+class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._losses = trainer, Losses(trainer)
-        self._name, self._job = f"train-{next(_numbers)}", resumable.current()
-        self._folder = self._job.newest(self._name) if self._job else None
+        self._trainer, self._losses, self._job = trainer, Losses(trainer), resumable.current()
+        self._number = next(_numbers)
+        self._folder = self._job.newest(f"train-{self._number}") if self._job else None
         self._saved = snapshot.read(self._folder) if self._folder else {}
         self._undo = contextlib.ExitStack()
         # The epoch, the steps taken in it, and the job's step at that point.
         self._epoch = self._done = self._step = 0
-        self._evaluating_in: str | None = None
+        self._stopped_at: tuple[int, int] | None = None
+        self._finished, self._steps = False, itertools.count(1)
+        self._global_batch: int | None = None
+        self._owed: dict[str, Any] | None = None  # What a save in the running evaluation must say about it.
+
+    def patches(self) -> Patches:
+        patches: dict[str, Call | None] = {
+            "trainer:set_initial_training_values": self._plan,
+            "trainer:get_total_train_batch_size": lambda original, args: self._global_batch or original(args),
+            "trainer:_init_training_state": self._init_training_state,
+            "trainer:_run_epoch": self._run_epoch,
+            "trainer:get_batch_samples": self._losses.get_batch_samples,
+            "trainer:_get_num_items_in_batch": self._losses.count_items,
+            "trainer:training_step": self._losses.training_step,
+            "trainer:accelerator.backward": self._losses.backward,
+            "trainer:_maybe_log_save_evaluate": self._after_step_or_epoch,
+            "trainer:_load_best_model": self._load_best_model,
+            "trainer:_finalize_training": self._finalize_training,
+        }
+        if self._job and os.environ["GROUP_RANK"] != "0" and not self._trainer.args.save_on_each_node:
+            # Rank 0 rotates the checkpoints, and would not remove folders that have only this node's file.
+            patches["trainer:_save_rng_state"] = lambda *_: None
+        if self._folder:
+            # Of the files that the Trainer looks for, the save has only its state. `on_train_begin` does the rest.
+            patches["trainer:_load_from_checkpoint"] = lambda *_: None
+        return patches
 
     @contextlib.contextmanager
     def running(self, asked: Any) -> Iterator[str | None]:
         """Gives what to pass as `resume_from_checkpoint`."""
         trainer, enter = self._trainer, self._undo.enter_context
         with self._undo:
-            enter(
-                wrapped(
-                    trainer,
-                    set_initial_training_values=self._plan,
-                    _init_training_state=self._init_training_state,
-                    _run_epoch=self._run_epoch,
-                    get_batch_samples=self._losses.get_batch_samples,
-                    training_step=self._losses.training_step,
-                    _maybe_log_save_evaluate=self._after_step_or_epoch,
-                    prediction_step=self._prediction_step,
-                    _load_best_model=self._load_best_model,
-                    _finalize_training=self._finalize_training,
-                )
-            )
-            enter(wrapped(trainer.callback_handler, on_train_begin=self._on_train_begin))
-            if self._job and os.environ["GROUP_RANK"] != "0" and not trainer.args.save_on_each_node:
-                # Rank 0 rotates the checkpoints, and would not remove folders that have only this node's file.
-                enter(wrapped(trainer, _save_rng_state=lambda *_: None))
+            trainer.add_callback(self)
+            self._undo.callback(trainer.remove_callback, self)
+            self._generations = trl.Generations.of(trainer, self._saved)
+            if self._generations:
+                enter(self._generations.held())
             if self._job and self._folder:
                 # A script may name its folder after the time of day, and the best checkpoint is in the first one.
-                self._job.keep(first := self._saved["output_dir"])
-                if first != checkpoints.portable(trainer.args.output_dir):
+                self._job.keep(first := self._job.working_dir / self._saved["output_dir"])
+                if os.path.abspath(first) != os.path.abspath(trainer.args.output_dir):
                     os.makedirs(first, exist_ok=True)
-                    enter(changed(trainer.args, output_dir=first))
-                # Of the files that the Trainer looks for, the save has only its state. `_restore` does the rest.
-                enter(wrapped(trainer, _load_from_checkpoint=lambda *_: None))
+                    enter(changed(trainer.args, output_dir=os.path.relpath(first)))
                 unwanted = ("eval_on_start", "ignore_data_skip", "restore_callback_states_from_checkpoint")
                 enter(changed(trainer.args, **dict.fromkeys(unwanted, False)))
             yield str(self._folder) if self._folder else checkpoints.choose(trainer, asked)
 
-    def _plan(self, original: Method, args: Any, dataloader: Any) -> Any:
-        trainer, saved = self._trainer, self._saved
-        if dataloader not in script.sources:
-            raise UsageError(
-                "The training loader was not prepared by the Trainer's Accelerator, so it cannot be shared out. "
-                "Have get_train_dataloader() return self.accelerator.prepare(loader), with no DistributedSampler."
-            )
-        source = script.sources[dataloader]
-        if problem := feed.obstacle(source):
+    def _plan(self, original: Call, args: Any, dataloader: Any) -> Any:
+        source = script.sources.get(dataloader)
+        problem = "The training loader was not prepared, so it cannot be exact. Have get_train_dataloader() prepare it."
+        problem = problem if source is None else feed.obstacle(source) or ""
+        if problem and batches.wanted:
             raise UsageError(problem)
-        terms = feed.settle(source, trainer.accelerator, args.gradient_accumulation_steps, saved.get("terms"))
-        self._feed = feed.Feed(source, terms, args.process_index, args.world_size)
-        self._feed.agree_on_seed()
-        # A script may work these out from the world size too.
-        self._length = saved.get("length", {"max_steps": args.max_steps, "num_train_epochs": args.num_train_epochs})
-        if differing := [f"{name}={value}" for name, value in self._length.items() if getattr(args, name) != value]:
-            self._remark(f"The job keeps the {' and '.join(differing)} that it started with.")
+        loader, accumulation = dataloader if problem else source, args.gradient_accumulation_steps
+        if problem and self._job:
+            workers = self._saved.get("terms", {}).get("workers", args.world_size)
+            self._job.only_at([workers], "the training loader shares out its samples by itself")
+        saved = self._generations.with_own_terms(self._saved, loader) if self._generations else self._saved
+        terms = feed.settle(loader, self._trainer.accelerator, accumulation, saved)
+        self._feed = (OwnShares if problem else feed.Feed)(loader, terms, args.process_index, args.world_size)
+        self._feed.agree_on_order()
+        self._length = self._held_length(args)
         self._undo.enter_context(changed(args, gradient_accumulation_steps=self._feed.per_step, **self._length))
-        total = terms.global_batch or terms.workers * terms.accumulation * (terms.batch_size or args.train_batch_size)
-        with wrapped(trainer, get_total_train_batch_size=lambda *_: total):
-            return original(args, self._feed)
+        if not (self._generations or problem):
+            batch_size = terms.batch_size or args.train_batch_size
+            self._global_batch = terms.global_batch or terms.workers * terms.accumulation * batch_size
+        return original(args, self._feed)
 
-    def _init_training_state(self, original: Method, *args: Any, **kwargs: Any) -> tuple[int, int]:
+    def _held_length(self, args: Any) -> dict[str, Any]:
+        """A script may work its length out from the world size, and only a new submission means to change it."""
+        length = {"max_steps": args.max_steps, "num_train_epochs": args.num_train_epochs}
+        typed, self._length_at = snapshot.new_arguments(self._saved), args.world_size
+        for name, before in self._saved.get("length", {}).items():
+            then = self._saved.get("length_at", self._saved["terms"]["workers"])
+            derived = typed is None or schedules.derived(before, length[name], args.world_size / then, typed)
+            if derived and before != length[name]:
+                length[name], self._length_at = before, then
+                if self._job and self._trainer.is_world_process_zero():
+                    self._job.remark(f"The job keeps the {name}={before} that it started with.")
+        return length
+
+    def _init_training_state(self, original: Call, *args: Any, **kwargs: Any) -> tuple[int, int]:
         epoch, micro_batches = original(*args, **kwargs)
-        state = self._trainer.state
-        self._epoch, self._done = self._saved.get("position", (epoch, micro_batches // self._feed.per_step))
-        self._step = state.global_step
-        if self._saved.get("finished"):
-            return state.num_train_epochs, 0
-        return self._epoch, self._done * self._feed.per_step
+        state, saved = self._trainer.state, self._saved
+        self._step, (self._epoch, self._done) = state.global_step, (epoch, micro_batches // self._feed.per_step)
+        if self._job and self._folder:
+            state.compute_steps(self._trainer.args, state.max_steps)
+            self._epoch, self._done = saved.get("stopped_at") or (self._epoch, self._done)
+            if not saved["finished"]:
+                self._epoch, self._done = saved["position"]
+            # It gets more steps if it ended for want of them, and if no later training has built on its result.
+            before = json.loads((self._folder / checkpoints.STATE).read_text())["max_steps"]
+            goes_on = self._step >= before and not self._job.newest(f"train-{self._number + 1}")
+            self._finished = self._step >= state.max_steps or (saved["finished"] and not goes_on)
+        return (state.num_train_epochs, 0) if self._finished else (self._epoch, self._done * self._feed.per_step)
 
-    def _on_train_begin(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Ours is the last callback, so the others have made their copies from the model's first weights."""
         trainer = self._trainer
         topology.check_replicas(trainer.accelerator, [trainer.model], [trainer.optimizer])
         topology.check_reduces(trainer.model_wrapped)
+        if not self._job:
+            return
+        # The callbacks of Transformers itself are left to their own way of giving their state.
+        holders: dict[str, list[Any]] = {"trainer": [trainer]}
+        for each in trainer.callback_handler.callbacks:
+            if each is not self and not type(each).__module__.startswith("transformers."):
+                holders.setdefault(type(each).__name__, []).append(each)
         self._state = snapshot.Snapshot(
+            self._job,
             trainer.accelerator,
-            self._feed.terms.workers,
+            self._feed,
             [trainer.model],
             [trainer.optimizer],
             [trainer.lr_scheduler],
-            list(trainer.accelerator._custom_objects),
+            snapshot.named_objects(**holders),
+            ignore=tuple(f"the trainer.{name}" for name in _UNSAVED),
+            settings={"steps": state.max_steps} | {name: getattr(args, name, None) for name in _SETTINGS},
         )
+        self._job.attach()
+        self._undo.callback(self._job.detach)
         if self._folder:
             self._state.restore(self._folder)
             checkpoints.find_best(trainer)
             vars(trainer).update(self._saved["tallies"])
             trainer._tr_loss += self._saved["loss"]
-        if self._job:
-            self._state.check()
-            self._job.attach()
-            self._undo.callback(self._job.detach)
-        control = original(*args, **kwargs)
-        # Afterwards, since callbacks may reset themselves when training begins.
-        for name, callback in self._stateful_callbacks().items():
-            for attribute, value in self._saved.get("callbacks", {}).get(name, {}).items():
-                setattr(callback, attribute, value)
-        return control
+            for name, callback in self._exportable().items():
+                for attribute, value in self._saved["callbacks"].get(name, {}).items():
+                    setattr(callback, attribute, value)
+            if self._finished:
+                self._state.settings.refuse_if_changed(self._step)
 
-    def _stateful_callbacks(self) -> dict[str, Any]:
-        # Imported here, since this module is loaded while Transformers is still importing its own.
-        from transformers.trainer_callback import ExportableState
+    def _exportable(self) -> dict[str, Any]:
+        callbacks = self._trainer.callback_handler.callbacks
+        found = [each for each in callbacks if isinstance(each, trainer_callback.ExportableState)]
+        return {f"{type(each).__name__} {index}": each for index, each in enumerate(found)}
 
-        callbacks = [each for each in self._trainer.callback_handler.callbacks if isinstance(each, ExportableState)]
-        return {f"{type(each).__name__} {index}": each for index, each in enumerate(callbacks)}
-
-    def _run_epoch(self, original: Method, **given: Any) -> None:
-        trainer, epoch = self._trainer, given["epoch"]
+    def _run_epoch(self, original: Call, **given: Any) -> None:
+        trainer, epoch, saved = self._trainer, given["epoch"], self._saved
         if epoch != self._epoch:
             self._epoch, self._done = epoch, 0
-        if (pending := self._saved.pop("pending", None)) is not None:
-            trainer.control.should_evaluate, trainer.control.should_save = True, pending
+        resumed, self._saved = bool(self._folder and saved and self._done), {}
+        if resumed and self._folder:
+            self._state.restore(self._folder)  # It undoes what callbacks have done at this epoch's start once more.
+        if saved.get("pending") is not None:
+            trainer.control.should_evaluate, trainer.control.should_save = True, saved["pending"]
             context = [given[name] for name in ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")]
-            self._step, self._done = self._step - 1, self._done - 1
+            if not saved.get("after_epoch"):
+                self._step, self._done = self._step - 1, self._done - 1
             trainer._maybe_log_save_evaluate(trainer._tr_loss, None, *context)
-            if trainer.control.should_training_stop:
+            if trainer.control.should_training_stop or saved.get("after_epoch"):
                 return
-        self._losses.source = self._feed.epoch(epoch, self._done * self._feed.stride)
+        self._losses.source = self._batches(epoch, self._state.random_state() if resumed else None)
         original(**given)
 
-    def _after_step_or_epoch(self, original: Method, *args: Any, **kwargs: Any) -> None:
-        trainer = self._trainer
-        stepped = trainer.state.global_step > self._step
+    def _batches(self, epoch: int, random: dict[str, Any] | None) -> Iterator[tuple[Any, feed.Part]]:
+        # The Trainer has just opened its own loader, which draws a number at once unless it is a prepared one.
+        if random:
+            self._state.set_random_state(random)
+        elif not self._done and self._feed.loader is not self._trainer.callback_handler.train_dataloader:
+            seeding.draw_as_a_loader_does()
+        yield from self._feed.epoch(epoch, self._done * self._feed.stride)
+
+    def _after_step_or_epoch(self, original: Call, *args: Any, **kwargs: Any) -> None:
+        trainer, job = self._trainer, self._job
+        control, stepped = trainer.control, trainer.state.global_step > self._step
         self._step, self._done = trainer.state.global_step, self._done + stepped
-        if trainer.control.should_evaluate and not self._stopping():
-            self._evaluating_in = "step" if stepped else "epoch"
+        if job and (control.should_save or control.should_evaluate):
+            job.check(self._step)  # The Trainer's own checkpoint may replace a good one too.
+            if control.should_evaluate and not self._stopping():
+                random = self._state.random_state()
+                self._owed = {"pending": control.should_save, "after_epoch": not stepped, "random": random}
         original(*args, **kwargs)
-        self._evaluating_in = None
+        self._owed = None
         if stepped and trainer.is_world_process_zero():
             metrics.add(self._step, {}, trainer.state.max_steps)
+        if stepped and trainer.control.should_training_stop:
+            self._stopped_at = self._epoch, self._done
         if not stepped:
             self._epoch, self._done = self._epoch + 1, 0
         # A stop is not saved. The save at the end of the epoch or of the training follows at once.
-        if not (self._stopping() if stepped else trainer.control.should_training_stop):
-            self._save_if_due()
+        if job and not (self._stopping() if stepped else trainer.control.should_training_stop):
+            if stepped and next(self._steps) == 2:
+                self._refuse_lost_state()
+            if (job.due(self._step, self._losses.loss) if stepped else job.due()) and self._can_save():
+                self._save(job)
 
     def _stopping(self) -> bool:
         return bool(self._trainer.control.should_training_stop or self._trainer.control.should_epoch_stop)
 
-    def _prediction_step(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        """A notice does not wait for an evaluation, which is done again after the restart."""
-        if self._evaluating_in and self._trainer.control.should_evaluate:
-            # After an epoch, the Trainer asks for it again by itself.
-            self._save_if_due(pending=self._trainer.control.should_save if self._evaluating_in == "step" else None)
-        return original(*args, **kwargs)
+    def _can_save(self) -> bool:
+        return not self._generations or self._generations.used_up()
 
-    def _load_best_model(self, original: Method) -> None:
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        """A notice does not wait for an evaluation, which is done again after the restart."""
+        if self._job and self._owed and self._trainer.control.should_evaluate and self._can_save() and self._job.due():
+            self._save(self._job, **self._owed)
+
+    def _load_best_model(self, original: Call) -> None:
         if self._trainer.is_world_process_zero():
             original()
 
-    def _finalize_training(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        if self._job and not self._saved.get("finished"):
+    def _finalize_training(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        if self._job and not self._finished:
             self._save(self._job, finished=True)
         output = original(*args, **kwargs)
         if self._trainer.args.load_best_model_at_end:
             checkpoints.share_weights(self._trainer)
         return output
 
-    def _save_if_due(self, pending: bool | None = None) -> None:
-        if self._job and self._job.due():
-            self._save(self._job, pending=pending)
+    def _refuse_lost_state(self) -> None:
+        for name, (_, value) in self._state.changes.read()[1].items():
+            if changes.holds_array(value):
+                raise UsageError(
+                    f"Training gives {name} a new value, which a restart could not put back. Create it before train() "
+                    f"and change it in place, or keep it in elastic_agent.state(). If it may be lost, submit with "
+                    f"--ignore '{name}'."
+                )
 
-    def _save(self, job: resumable.Resumable, finished: bool = False, pending: bool | None = None) -> None:
-        """`pending` is None unless a step's evaluation is still owed. It then says whether a checkpoint is too."""
+    def _save(self, job: resumable.Resumable, finished: bool = False, random: Any = None, **owed: Any) -> None:
+        """`pending` is given if an evaluation is still owed, and says whether a checkpoint is too."""
         trainer = self._trainer
+        if not finished:
+            self._refuse_lost_state()
         trainer.store_flos()
         loss = trainer.accelerator.reduce(trainer._tr_loss.clone(), "mean").item()
-        with job.save(self._name, self._step, self._state.optimizers) as folder:
+        with job.save(f"train-{self._number}", self._step) as folder:
             if trainer.is_world_process_zero():
                 trainer.state.save_to_json(folder / checkpoints.STATE)
             self._state.write(
                 folder,
-                terms=self._feed.terms.model_dump(),
+                {"now": random or self._state.random_state()},
+                finished,
                 length=self._length,
-                output_dir=checkpoints.portable(trainer.args.output_dir),
+                length_at=self._length_at,
+                generations=self._generations and self._generations.sizes,
+                output_dir=checkpoints.portable(trainer.args.output_dir, job.working_dir),
                 step=self._step,
                 position=(self._epoch, self._done),
-                finished=finished,
-                pending=pending,
+                stopped_at=self._stopped_at,
                 loss=loss,
-                tallies={name: getattr(trainer, name) for name in _TALLIES},
-                callbacks={
-                    name: each.state().get("attributes", {}) for name, each in self._stateful_callbacks().items()
-                },
+                tallies={name: getattr(trainer, name) for name in _TALLIES if hasattr(trainer, name)},
+                callbacks={name: each.state().get("attributes", {}) for name, each in self._exportable().items()},
+                **owed,
             )
-
-    def _remark(self, text: str) -> None:
-        if self._job and self._trainer.is_world_process_zero():
-            self._job.remark(text)

@@ -1,0 +1,237 @@
+"""Saves and resumes a loop that is written as `for epoch in elastic_agent.epochs(n)`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from elastic_agent.integrations.accelerate import snapshot, topology, values
+from elastic_agent.protocol.errors import UsageError
+from elastic_agent.training import changes, resumable
+
+if TYPE_CHECKING:
+    from elastic_agent.integrations.accelerate.loop import Loop
+
+begun = 0  # Calls of `epochs`. Each has saves of its own.
+_COUNT = "Count the steps in elastic_agent.state()"
+
+
+def next_save() -> dict[str, Any]:
+    """The save of the next call of `epochs`, which is empty if there is none."""
+    folder = _newest(begun)
+    return snapshot.read(folder) if folder else {}
+
+
+def _newest(number: int) -> Path | None:
+    job = resumable.current()
+    return job.newest(f"loop-{number}") if job else None
+
+
+class Epochs:
+    """Saves between two epochs, and between two steps if the rest of the epoch can be run on its own."""
+
+    def __init__(self, job: resumable.Resumable, loop: Loop, count: int) -> None:
+        global begun
+        self._saved, self._number, begun = next_save(), begun, begun + 1
+        self._job, self._loop, self._count, self._folder = job, loop, count, _newest(self._number)
+        self._parts = self._present()
+        models, optimizers, schedulers, _ = self._parts
+        self._state = snapshot.Snapshot(job, loop.accelerator, loop.feed, models, optimizers, schedulers, {})
+        self._epoch, self._checked, self._first_step = 0, loop.step, loop.step
+        self._entered_at = self._opened_at = loop.step
+        self._opening: dict[str, Any] = {}  # The script's numbers and random state at the start of this epoch.
+        self._integers = self._last_integers = values.integers()
+        self._passes = 0  # That began in this epoch and were trained in, but for the present one.
+        self._in_pass = self._resuming = self._resumed = self._uneven = False
+        self._spans: bool | None = None  # Whether a pass goes on into the next epoch. None until that is seen.
+        self._habit: tuple[int, list[Any], list[float]] | None = None
+        self._cause: str | None = None
+        self._said: set[str] = set()
+
+    def run(self) -> Iterator[int]:
+        loop, job = self._loop, self._job
+        loop.epochs = self
+        job.attach()
+        # The script may leave the loop without coming back for another batch.
+        job.last_checks += [job.detach, lambda: job.check(loop.step)]
+        try:
+            first = self._restore(self._folder) if self._folder else 0
+            for epoch in range(first, self._count):
+                if not self._resuming:
+                    self._opening = {"values": values.pack(numbers_only=True), "random": self._state.random_state()}
+                    self._opened_at = loop.step
+                self._epoch, self._passes, self._in_pass = epoch, 0, False
+                yield epoch
+                self._end_epoch()
+        finally:
+            loop.epochs = None
+            job.detach()
+
+    def _restore(self, folder: Path) -> int:
+        loop, saved = self._loop, self._saved
+        (loop.passes, loop.done), loop.trained = saved["position"], False
+        loop.step = self._checked = self._entered_at = saved["step"]
+        loop.accelerator.project_configuration.iteration = saved["checkpoints"]
+        self._first_step, self._spans = saved.get("first_step", 0), saved.get("spans")
+        self._uneven = saved.get("uneven", False)
+        if "epoch" not in saved:  # The last release counted passes only, and gave a finished loop's last one.
+            loop.passes += saved["finished"]
+            self._remark(
+                f"The save of step {loop.step} is from a release with no elastic_agent.state(). Step counters "
+                "that it found are restored by their names. All other values begin as the script now gives them."
+            )
+        epoch = saved.get("epoch", loop.passes)
+        self._resuming = self._resumed = bool(saved.get("opening", "epoch" not in saved and loop.done))
+        self._state.restore(folder, "opening" if self._resuming else "now")
+        self._integers = saved.get("integers", values.integers())
+        if self._resuming:
+            # The code at the top of the epoch runs again, so it gets the numbers that it had the first time.
+            self._opening = {"values": saved.get("opening", []), "random": self._state.random_state()}
+            self._opened_at = saved.get("opened_at", loop.step)
+            values.unpack(self._opening["values"], loop.accelerator.device)
+        followed = saved["finished"] and _newest(self._number + 1)
+        if followed and self._count != epoch:
+            self._state.settings.changes.append(f"the epochs are {self._count}, not {epoch}")
+        if followed or epoch >= self._count:
+            self._state.settings.refuse_if_changed(loop.step)
+        return int(epoch)
+
+    def begin_pass(self) -> int | None:
+        """Returns the round to go on from, if a save has stopped in the middle of this pass."""
+        loop, trained = self._loop, self._loop.step > self._entered_at
+        if loop.trained:
+            self._passes += self._in_pass
+            self._spans = False if loop.open else self._spans
+            self._uneven |= not loop.prepared.end_of_dataloader
+        self._in_pass = True
+        if self._resuming and self._folder and not trained:
+            self._state.restore(self._folder)  # It undoes whatever the top of the epoch has done for a second time.
+        return None if loop.trained else loop.done
+
+    def after_batch(self, ends_step: bool, last: bool) -> None:
+        loop = self._loop
+        if not self._in_pass:
+            self._spans = self._uneven = True
+        if ends_step:
+            # What differs from batch to batch may follow a count, such as enumerate's, that would start again.
+            rates = [] if self._state.schedulers else [float(each.param_groups[0]["lr"]) for each in self._parts[1]]
+            habit = loop.passes, loop.stepped, rates
+            self._uneven |= self._habit is not None and self._habit[0] == loop.passes and self._habit != habit
+            self._habit = habit
+        elif values.integers() != self._last_integers and loop.step > self._opened_at:
+            loop.accumulation.regular = False  # It counts batches, so their number in a step must not change.
+        self._last_integers = values.integers()
+        # After the last batch the script's code for the end of the epoch would be resumed with no batch to go by.
+        if loop.stepped and self._due() and self._in_pass and not self._passes and not last:
+            self._save(mid_epoch=True)
+
+    def _end_epoch(self) -> None:
+        loop, finished = self._loop, self._epoch + 1 == self._count
+        cut = loop.trained and not loop.prepared.end_of_dataloader
+        self._uneven |= cut
+        if self._resumed and cut and not self._job.gather(self._counted(self._state.changes.read()[0]))[0]:
+            raise UsageError(
+                f"Epoch {self._epoch} was resumed in its middle, and the script then ended it before its loader did, "
+                f"so a count of the script's has started again. {_COUNT}, and submit under a new --name."
+            )
+        self._resuming = self._resumed = False
+        self._epoch += 1
+        # Gradients that wait for a step are not saved, and an unfinished pass may or may not go on.
+        whole = (loop.stepped or not loop.trained) and not (loop.open and self._spans is None)
+        if (self._due() and whole) or finished:
+            self._save(mid_epoch=False, finished=finished)
+
+    def _due(self) -> bool:
+        """Collective."""
+        step = self._loop.step
+        if step == self._checked:
+            return self._job.due()
+        self._checked = step
+        if step == self._entered_at + 2:  # So that the user hears of a fault long before the first save.
+            self._review()
+            if not self._folder:
+                self._loop.restarts.warn_of_larger_batches(self._regular())
+        return self._job.due(step, self._loop.probe())
+
+    def _review(self) -> bool:
+        """Collective. Stops the saves if they would lack something, and returns whether a saved value counts steps."""
+        saved, lost = self._state.changes.read()
+        counted, steps = self._counted(saved), self._loop.step - self._entered_at
+        # An earlier loop may have left the variable that this one's epoch is in.
+        lost = {name: pair for name, pair in lost.items() if not (self._number and "epoch" in name)}
+        needed = [
+            name
+            for name, (first, now) in lost.items()
+            if changes.holds_array(now)
+            or not values.declared
+            or (not counted and type(first) is type(now) is int and now - first >= max(steps - 1, 1))
+        ]
+        others = [name for name in lost if name not in needed and not name.startswith("_")]
+        needed, others, counted = self._job.gather((needed, others, counted))[0]
+        if needed:
+            self.stop_saving(
+                f"training changes {', '.join(needed)}, which a restart would reset. Use `state = elastic_agent.state("
+                f"{needed[0]}=...)` and `state.{needed[0]}`, or if it may start again, `--ignore {needed[0]}`"
+            )
+        elif others:
+            self._remark(f"A restart resets {', '.join(others)}. If that matters, keep it in elastic_agent.state().")
+        if topology.averages_now_and_then():
+            self._job.watch({})
+            self.stop_saving("its replicas differ between the rounds of LocalSGD")
+        if any(list(map(id, a)) != list(map(id, b)) for a, b in zip(self._parts, self._present(), strict=True)):
+            self.stop_saving("it makes a model, optimizer or scheduler inside the loop. Make them before it")
+        return bool(counted)
+
+    def _counted(self, saved: dict[str, Any]) -> bool:
+        """Whether a saved integer has gone up at least once for each of this epoch's steps."""
+        rises = [now - self._integers.get(key, now) for key, now in values.integers().items()]
+        return max([0, *rises, *self._state.changes.counts(saved)]) >= max(self._loop.step - self._opened_at, 1)
+
+    def _present(self) -> tuple[list[Any], ...]:
+        loop = self._loop
+        return loop.models(), [*loop.accelerator._optimizers], loop.schedulers(), [*loop.accelerator._custom_objects]
+
+    def _regular(self) -> bool:
+        return self._loop.driven or (self._loop.accumulation.regular and self._loop.feed.terms.accumulation > 1)
+
+    def stop_saving(self, cause: str) -> None:
+        """The saves so far stay right, since they are from before the cause."""
+        self._cause = self._cause or cause
+        self._remark(f"Nothing more is saved for the script, so a restart will redo all steps from here: {cause}.")
+
+    def _save(self, mid_epoch: bool, finished: bool = False) -> None:
+        loop = self._loop
+        counted = not self._cause and self._review()
+        if self._cause:
+            self._job.check(loop.step)
+            return
+        if mid_epoch and not counted and self._job.gather(self._uneven)[0]:
+            self._remark(
+                f"The loop is saved only between epochs, since its batches are not all treated alike. {_COUNT}."
+            )
+            return
+        goes_on = mid_epoch or not loop.trained or (loop.open and self._spans)
+        random = {"now": self._state.random_state()} | ({"opening": self._opening["random"]} if mid_epoch else {})
+        with self._job.save(f"loop-{self._number}", loop.step) as folder:
+            self._state.write(
+                folder,
+                random,
+                finished,
+                step=loop.step,
+                first_step=self._first_step,
+                epoch=self._epoch,
+                position=(loop.passes, loop.done) if goes_on else (loop.passes + 1, 0),
+                opening=(self._opening["values"] or [{}]) if mid_epoch else None,
+                opened_at=self._opened_at,
+                integers=self._integers,
+                spans=self._spans,
+                uneven=self._uneven,
+                regular=self._regular(),
+                checkpoints=loop.accelerator.project_configuration.iteration,
+            )
+
+    def _remark(self, text: str) -> None:
+        if text not in self._said and self._loop.accelerator.is_main_process:
+            self._said.add(text)
+            self._job.remark(text)

@@ -1,0 +1,61 @@
+"""The values that a script declares with `elastic_agent.state()`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from elastic_agent.protocol.errors import UsageError
+from elastic_agent.training import changes, link
+
+# One for each call of `state`, in their order.
+declared: list[SimpleNamespace] = []
+
+
+def declare(initial: Mapping[str, Any], saved: Mapping[str, Any]) -> SimpleNamespace:
+    """Numbers are restored at once, for the code before the loop. Arrays follow with the weights."""
+    if link.current:
+        raise UsageError("After init(), keep plain values in a dictionary and give that to job.track().")
+    declared.append(state := SimpleNamespace(**initial))
+    pack()  # Finds now what would fail at the first save.
+    for earlier in saved.get("values", [])[len(declared) - 1 : len(declared)]:
+        for name, each in earlier.items():
+            if not changes.holds_array(each["value"]) and not each["on_device"]:
+                setattr(state, name, changes.unpacked(initial.get(name), each, torch.device("cpu")))
+    # The last release saved how far each step counter in the script's variables was ahead of the step.
+    for key, offset in saved.get("counters", {}).items():
+        if (name := key.rpartition(".")[2]) in initial:
+            setattr(state, name, saved["step"] + offset)
+    return state
+
+
+def pack(numbers_only: bool = False) -> list[dict[str, Any]]:
+    """With `numbers_only`, it is a copy of those values that hold no array."""
+    result: list[dict[str, Any]] = [{} for _ in declared]
+    for state, packed in zip(declared, result, strict=True):
+        for name, value in vars(state).items():
+            try:
+                packed[name] = changes.packed(value)
+            except changes.NotPlain:
+                raise UsageError(
+                    f"elastic_agent.state() cannot save {name}. Keep only numbers, strings, tensors, small lists and "
+                    "dictionaries of those, and objects with a state_dict in it."
+                ) from None
+    if numbers_only:
+        small = [{name: v for name, v in each.items() if not changes.holds_array(v["value"])} for each in result]
+        return copy.deepcopy(small)
+    return result
+
+
+def unpack(saved: list[dict[str, Any]], device: torch.device) -> None:
+    for state, packed in zip(declared, saved, strict=False):
+        for name, each in packed.items():
+            setattr(state, name, changes.unpacked(getattr(state, name, None), each, device))
+
+
+def integers() -> dict[tuple[int, str], int]:
+    return {(at, name): v for at, state in enumerate(declared) for name, v in vars(state).items() if type(v) is int}
