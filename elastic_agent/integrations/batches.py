@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
-import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
-import numpy
-import torch
 from torch.utils.data import DataLoader
 
 from elastic_agent.protocol.batches import BatchPlan, DataDigest, share
 from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.training import generators
 from elastic_agent.training.indexed import IndexedFeed
 from elastic_agent.training.order import epoch_order
 
@@ -67,9 +65,9 @@ def data_digest(loader: Any) -> str | None:
     """Summarises a few samples of a loader's map-style dataset, or gives None if they cannot be compared."""
 
     def summarise(_: object) -> str | None:
-        plan = BatchPlan(samples=len(loader.dataset), global_batch=1, micro_batch=1, shuffle=False, seed=0)
-        # The dataset or its collator may not take an index or a lone sample.
+        # The dataset may be a stream, and its collator may not take a lone sample.
         with contextlib.suppress(Exception):
+            plan = BatchPlan(samples=len(loader.dataset), global_batch=1, micro_batch=1, shuffle=False, seed=0)
             digest = IndexedFeed(loader.dataset, plan, 0, loader.collate_fn).digest()
             return digest and digest.to_json().decode()
         return None
@@ -78,13 +76,8 @@ def data_digest(loader: Any) -> str | None:
     forks = loader.num_workers > 0
     options: dict[str, Any] = {"num_workers": 1, "multiprocessing_context": "fork"} if forks else {}
     once: Any = [0]
-    states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-    try:
+    with generators.isolated():
         [digest] = DataLoader(once, collate_fn=summarise, **options)
-    finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
-        torch.set_rng_state(states[2])
     return cast("str | None", digest)
 
 

@@ -44,6 +44,10 @@ class Framework:
                 undo.callback(_wrap(*place, patches[target]))
             yield
 
+    def check(self) -> None:
+        """Refuses by name what `install` did not find."""
+        self._refuse(self._missing)
+
     def get(self, target: str) -> Any:
         place = self._find(target, {})
         self._refuse([] if place else [target])

@@ -1,6 +1,7 @@
 """The real Lightning on nodes with no shared disk. Only the scripts import it."""
 
 import csv
+import math
 import signal
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def samples(rows, epoch):
 
 def assert_succeeded(stage):
     assert (stage.result.state, stage.result.failures) == ("succeeded", 0)
-    assert "differ from" not in stage.said("warning")
+    assert "was replaced" not in stage.said("warning")
 
 
 def assert_weights(row, weights):
@@ -77,9 +78,9 @@ def assert_one_run(stage, folder, epoch_ends):
 
 
 def test_an_unchanged_script_through_a_notice_a_join_and_total_losses(stage, tmp_path):
-    # 3 steps at 2 workers leave 10 at 1, so the join's save is exactly at the end of the first epoch.
-    cues = notice(step=2, rank=0), grow("c", step=12)
-    cues += replace_all("e", "f", step=15), replace_all("g", "h", at="fitted")
+    # The join's save is exactly at the end of the first epoch.
+    cues = notice(step=2, rank=0), grow("c", step=7)
+    cues += replace_all("e", "f", step=11), replace_all("g", "h", at="fitted")
     stage.run(JOBS / "lightning_fit.py", *cues, nodes="ab", args=("lightning.pytorch", "unchanged"))
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [2, 1, 2]
@@ -87,8 +88,21 @@ def test_an_unchanged_script_through_a_notice_a_join_and_total_losses(stage, tmp
         assert samples(stage.trace.rows(), epoch) == list(range(96))
     stage.trace.assert_replicas_agree()
     # Early stopping ends it after 3 epochs of 5, and the loss after fit() trains no further.
-    assert_one_run(stage, tmp_path, [13, 21, 29])
-    assert stage.said("warning").count("plans by estimated_stepping_batches") == 1
+    assert_one_run(stage, tmp_path, [8, 16, 24])
+    weights, rates = plain_pytorch(samples=96, epochs=5, shuffle=True, stop_after=3)
+    for row in stage.trace.rows():
+        assert row["lr"] == pytest.approx(rates[row["step"]], abs=1e-15)
+    for row in stage.trace.rows("final"):
+        assert_weights(row, weights)
+
+
+def test_thawed_layers_are_reduced_and_stay_thawed_while_the_job_outgrows_its_first_size(stage, tmp_path):
+    [expected] = under_plain_python(tmp_path, "thawing").rows("final")
+    cues = grow("c", step=5), notice(step=9, rank=0)
+    stage.run(JOBS / "lightning_variants.py", *cues, nodes="ab", args=("thawing",), max_workers=3)
+    assert_succeeded(stage)
+    assert stage.trace.world_sizes() == [2, 3, 2]
+    assert [row["final"] for row in stage.trace.rows("final")] == [pytest.approx(expected["final"], abs=1e-9)] * 2
 
 
 def test_the_exact_level_matches_plain_pytorch(stage, tmp_path):
@@ -126,14 +140,13 @@ def test_unequal_nodes_fabric_other_strategies_and_other_loaders_in_one_script(s
     assert drawn == drawn[:1] * 3
     assert {row["bucket"] for row in stage.trace.rows("bucket")} == {7}
     first, second = ([row for row in stage.trace.rows() if row["first"] == first] for first in (0, 100))
-    # 12 samples are left for 2 workers, and drop_last takes 4 of them.
-    assert len(samples(first, 0)) == len(set(samples(first, 0))) == 44
-    assert samples(first, 1) == samples(first, 2) == list(range(48))
+    # Two workers share three batches, so one of them runs the first again with no weight.
+    assert [set(samples(first, epoch)) for epoch in range(3)] == [set(range(48))] * 3
     assert sorted({row["lr"] for row in first}) == pytest.approx([0.001, 0.01])
-    assert samples(second, 0) == list(range(40))
-    assert stage.result.step == 16 + 8
+    assert samples(second, 0) == list(range(48))
+    assert stage.result.step == 12 + 8
     assert [row["whole"] < 1e-6 for row in stage.trace.rows("whole")] == [True]
-    assert "does not split this training loader" in stage.said("warning")
+    assert "does not split this training loader" not in stage.said("warning")
 
 
 def test_shuffling_dropout_and_limits_are_as_under_plain_python(stage, tmp_path):
@@ -165,7 +178,9 @@ def of(trace, case, fact):
     return [row[fact] for row in trace.rows(fact) if row["case"] == case]
 
 
-@pytest.mark.parametrize(("case", "count"), [("accumulating", 48), ("limited", 20), ("stateful", 6), ("manual", 48)])
+@pytest.mark.parametrize(
+    ("case", "count"), [("accumulating", 48), ("limited", 12), ("stateful", 6), ("manual", 48), ("stream", 48)]
+)
 def test_more_kinds_of_loader_go_on_mid_epoch(generations, case, count):
     assert sorted(index for ids in of(generations, case, "ids") for index in ids) == list(range(count))
 
@@ -183,16 +198,52 @@ def test_draws_after_a_fit_do_not_depend_on_restarts(generations, level):
     assert [undisturbed] == [finished] == of(generations, f"{level} draw after a restart", "drawn")
 
 
-@pytest.mark.parametrize(("case", "steps", "held"), [("shrink", 21, 1), ("join", 15, 1), ("fixed cycle", 9, 4)])
-def test_one_cycle_ends_with_the_run_or_holds_its_last_rate(generations, case, steps, held):
-    rates = of(generations, case, "lr")
-    assert len(rates) == steps
-    assert rates[-held:] == pytest.approx([0.1 / 25 / 1e4] * held)
-    assert rates[-held - 1] > 1e-3
+def cosine(peak, steps, total):
+    """The rates that Lightning's hook sees."""
+    return pytest.approx([peak * (1 + math.cos(math.pi * step / total)) / 2 for step in steps])
 
 
-def test_a_validation_interval_longer_than_the_new_epoch_validates_at_its_end(generations):
-    assert of(generations, "interval", "validated") == [7, 13]
+def test_batch_sizes_and_lengths_that_follow_the_world_size_change_nothing(generations):
+    assert of(generations, "derived", "lr") == cosine(0.1, range(12), 12)
+    steps = [sorted(ids) for ids in of(generations, "derived", "ids")]
+    assert steps == [list(range(first, first + 8)) for first in range(0, 48, 8)] * 2
+
+
+def test_dropout_hooks_and_epoch_means_are_as_with_no_restart(generations):
+    assert of(generations, "restless", "weights") == of(generations, "calm", "weights")
+    assert of(generations, "restless", "state") == [pytest.approx(each) for each in of(generations, "calm", "state")]
+    assert len(of(generations, "calm", "state")) == 3
+
+
+def test_a_new_submissions_rate_and_length_take_effect(generations):
+    rates = of(generations, "rate", "lr")
+    assert (rates[:2], rates[2:]) == (cosine(0.1, range(2), 6), cosine(0.01, range(2, 6), 6))
+    [said] = of(generations, "rate", "said")
+    assert "optimizer.lr is 0.01, not 0.1" in said and "optimizer.weight_decay is 0.25, not 0" in said
+    assert of(generations, "longer", "lr")[6:] == cosine(0.1, range(6, 12), 12)
+
+
+def test_a_smaller_batch_with_more_accumulation_goes_on_with_the_same_steps(generations):
+    assert of(generations, "memory", "lr") == cosine(0.1, range(12), 12)
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("finished", "has no more steps to take"),
+        ("data", "The training data differs"),
+        ("batch", "saved with 8 samples a step"),
+        ("diverging", "not finite after step 6: model.net.0.weight holds NaN. The last good checkpoint is at step 2."),
+    ],
+)
+def test_what_cannot_go_on_is_refused(generations, case, words):
+    [refusal] = of(generations, case, "refusal")
+    assert words in refusal
+
+
+def test_a_script_that_moves_into_a_dated_folder_finds_its_best_checkpoint(generations):
+    [found] = of(generations, "dated", "found")
+    assert found.endswith("dated-1/outputs/day-0/logs/lightning_logs/version_0/checkpoints/epoch=0-step=2.ckpt")
 
 
 def test_folders_named_after_the_time_stay_the_first_generations(generations):

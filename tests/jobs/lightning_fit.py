@@ -43,8 +43,8 @@ class Model(model_class(pl)):
         self.log("score", [1.0, 3.0, 2.0][self.current_epoch])
 
 
+torch.manual_seed(0)
 if exact:
-    torch.manual_seed(0)
     elastic_agent.exact(GLOBAL_BATCH)
     topology = {"devices": 8, "num_nodes": 2, "strategy": "ddp"}
     train = DataLoader(dataset(90), batch_size=4)

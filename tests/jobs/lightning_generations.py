@@ -1,24 +1,23 @@
 """Generations of small scripts in one process, with a stand-in for the driver. It traces what each case saw.
 
-There is one worker, so half the batch size stands for half the workers.
+There is one worker. A batch size that changes stands for one that the script derives from the world size.
 """
 
 import itertools
 import os
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, SubsetRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 
 import elastic_agent
 from elastic_agent.integrations import hooks
 from elastic_agent.integrations.lightning import fit, folders
-from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.training import resumable
 from tests.jobs import points
 from tests.jobs.lightning_model import QUIET, model_class
@@ -32,37 +31,42 @@ class Restart(BaseException):
 
 
 class Job(resumable.Resumable):
-    """Each generation is on a new node. It restarts at the `stop`th chance to save."""
+    """Each generation is on a new node, with the last one's files. It restarts at the `stop`th chance to save."""
 
-    def __init__(self, case, generation, stop):
-        run = SimpleNamespace(spec=SimpleNamespace(name=case))
-        super().__init__(SimpleNamespace(gpu=False, run=run, saves_dir=ROOT / case), SimpleNamespace(send=id))
-        self.last_node, self.stop, self.chances = ROOT / f"{case}-{generation - 1}", stop, itertools.count(1)
-        (ROOT / f"{case}-{generation}").mkdir()
-        os.chdir(ROOT / f"{case}-{generation}")
+    def __init__(self, case, generation, stop, revision=""):
+        folder, last = ROOT / f"{case}-{generation}", ROOT / f"{case}-{generation - 1}"
+        shutil.copytree(last, folder) if last.exists() else folder.mkdir()
+        os.chdir(folder)
+        run = SimpleNamespace(spec=JobSpec(name="job", script="job.py", revision=revision))
+        setup = SimpleNamespace(gpu=False, run=run, saves_dir=ROOT / case, working_dir=folder)
+        super().__init__(setup, SimpleNamespace(send=id))
+        self.case, self.stop, self.chances = case, stop, itertools.count(1)
 
-    def due(self):
+    def due(self, *step_and_loss):
+        super().due(*step_and_loss)
         return next(self.chances) == self.stop
 
+    def remark(self, text):
+        points.trace(case=self.case, said=text)
+
     def _ask(self, question):
-        if isinstance(question, m.Keep):
-            for name in question.folders:
-                if (self.last_node / name).exists():
-                    shutil.copytree(self.last_node / name, name, dirs_exist_ok=True)
-        elif self.stop:
+        if self.stop:
             raise Restart
 
 
-def generations(case, script, *stops):
+def generations(case, script, *stops, resubmitted=False):
     for generation, stop in enumerate([*stops, None]):
-        resumable.make_current(Job(case, generation, stop))
+        resumable.make_current(Job(case, generation, stop, str(generation) if resubmitted else ""))
         fit._numbers, fit._step = itertools.count(), 0
-        folders._kept.clear()
-        folders._loggers_made.clear()
+        folders.versions.clear()
         torch.manual_seed(0)
         Model.case = case
-        with suppress(Restart):
+        try:
             script(generation)
+        except elastic_agent.ElasticError as error:
+            points.trace(case=case, refusal=str(error))
+        except Restart:
+            pass
 
 
 class Model(model_class(pl)):
@@ -105,16 +109,52 @@ class Manual(Model):
         self.optimizer_step(None, None, optimizer, None)
 
 
-class Cycle(Model):
-    def __init__(self, steps=None):
+class Cosine(Model):
+    def __init__(self, lr=0.1, decay=0.0):
         super().__init__()
-        self.steps = steps
+        self.lr, self.decay = lr, decay
 
     def configure_optimizers(self):
-        optimizer = torch.optim.SGD(self.parameters())
-        steps = self.steps or self.trainer.estimated_stepping_batches
-        cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, steps, anneal_strategy="linear")
-        return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+        optimizer = torch.optim.SGD(self.parameters(), self.lr, weight_decay=self.decay)
+        cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": cosine, "interval": "step"}]
+
+
+class Restless(Model):
+    """Its hooks change what is saved: it thaws a layer, halves a rate, and keeps an average of its weights."""
+
+    def __init__(self):
+        super().__init__(dropout=0.5)
+        self.net[0].requires_grad_(False)
+        self.register_buffer("average", torch.zeros(8, dtype=torch.float64))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.net[3].parameters(), lr=0.1)
+
+    def on_train_epoch_start(self):
+        super().on_train_epoch_start()
+        [optimizer] = self.trainer.optimizers
+        optimizer.param_groups[0]["lr"] /= 2
+        if self.current_epoch == 1:
+            optimizer.add_param_group({"params": list(self.net[0].requires_grad_().parameters())})
+
+    def on_train_batch_end(self, outputs, *_):
+        self.average.lerp_(self.net[0].bias.detach(), 0.1)
+        self.log("mean", outputs["loss"], on_step=False, on_epoch=True)
+
+    def on_train_epoch_end(self):
+        self.trace(state=[*self.average.tolist(), self.trainer.callback_metrics["mean"].item()])
+
+
+class Shuffled(IterableDataset):
+    def __iter__(self):
+        return (data[index] for index in torch.randperm(48).tolist())
+
+
+class Diverging(Model):
+    def on_train_batch_end(self, *_):
+        if self.global_step == 5:
+            self.net[0].bias.data[0] = torch.nan
 
 
 class Worsening(Model):
@@ -142,6 +182,17 @@ def stamped(generation):
     points.trace(best=best.best_model_path, logs=logger.log_dir)
 
 
+def dated(generation):
+    """As under Hydra."""
+    os.makedirs(folder := f"outputs/day-{generation}")
+    os.chdir(folder)
+    best = pl.callbacks.ModelCheckpoint(monitor="error")
+    trainer = pl.Trainer(max_epochs=3, callbacks=[best], logger=pl.loggers.CSVLogger("logs"), enable_progress_bar=False)
+    trainer.fit(Worsening(), DataLoader(data, 24), held_out)
+    trainer.test(dataloaders=held_out, ckpt_path="best")
+    points.trace(case="dated", found=best.best_model_path)
+
+
 sizes = dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"], "1")
 os.environ.update(sizes, RANK="0", LOCAL_RANK="0", GROUP_RANK="0", TORCHELASTIC_RUN_ID="generations")
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -154,11 +205,22 @@ generations("stateful", lambda _: train(Model(), Counting()), 3)
 generations("manual", lambda _: train(Manual(), [DataLoader(data, 8), DataLoader(data, 16)]), 3)
 generations("subset", lambda _: subset(None), 8)
 generations("own generator", lambda _: subset(torch.Generator().manual_seed(1)), 8)
-generations("shrink", lambda n: train(Cycle(), DataLoader(data, [8, 4][n]), 2), 3)
-generations("join", lambda n: train(Cycle(), DataLoader(data, [4, 8][n]), 2), 6)
-generations("fixed cycle", lambda n: train(Cycle(6), DataLoader(data, [8, 4][n])), 3)
-generations("interval", lambda n: train(Model(), DataLoader(data, [4, 8][n]), 2, held_out, val_check_interval=10), 2)
+generations("stream", lambda _: train(Model(), DataLoader(Shuffled(), 8)), 2)
+generations("derived", lambda n: train(Cosine(), DataLoader(data, [8, 3, 16][n]), -1, max_steps=12 // (n + 1)), 3, 5)
+generations("calm", lambda _: train(Restless(), DataLoader(data, 12), 3))
+generations("restless", lambda _: train(Restless(), DataLoader(data, 12), 3), 5, 2, 3)
+generations("diverging", lambda _: train(Diverging(), DataLoader(data, 6)), 2)
 generations("stamped", stamped, 3)
+generations("dated", dated, 3)
+for case, script, stop in [
+    ("rate", lambda n: train(Cosine([0.1, 0.01][n], decay=n / 4), DataLoader(data, 8)), 2),
+    ("longer", lambda n: train(Cosine(), DataLoader(data, 8), n + 1), None),
+    ("finished", lambda n: train(Cosine([0.1, 0.01][n]), DataLoader(data, 8)), None),
+    ("data", lambda n: train(Cosine(), DataLoader(dataset(48, seed=n), 8, num_workers=1)), 2),
+    ("batch", lambda n: train(Cosine(), DataLoader(data, [8, 16][n])), 2),
+    ("memory", lambda n: train(Cosine(), DataLoader(data, [8, 4][n]), 2, accumulate_grad_batches=n + 1), 2),
+]:
+    generations(case, script, stop, resubmitted=True)
 for level in ("unchanged", "exact"):
     if level == "exact":
         elastic_agent.exact(12)

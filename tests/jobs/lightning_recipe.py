@@ -24,17 +24,18 @@ def optimizer_and_schedules(net, steps):
     return optimizer, warm_up, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 
 
-def plain_pytorch(samples, epochs, steps_per_epoch=None):
-    """Gives the weights, and each step's learning rate."""
+def plain_pytorch(samples, epochs, steps_per_epoch=None, shuffle=False, stop_after=None):
+    """Gives the weights, and each step's learning rate. It shuffles as a DistributedSampler does."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
         net = network()
     batches = torch.arange(samples).split(GLOBAL_BATCH)[:steps_per_epoch]
     optimizer, warm_up, decay = optimizer_and_schedules(net, epochs * len(batches))
     data, rates = dataset(samples), []
-    for _ in range(epochs):
+    for epoch in range(stop_after or epochs):
+        order = torch.randperm(samples, generator=torch.Generator().manual_seed(epoch))
         for batch in batches:
-            _, x, y = data[batch]
+            _, x, y = data[order[batch] if shuffle else batch]
             optimizer.zero_grad()
             nn.functional.mse_loss(net(x), y).backward()
             nn.utils.clip_grad_norm_(net.parameters(), 0.5)

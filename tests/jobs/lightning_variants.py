@@ -71,6 +71,35 @@ def unchanged():
         points.trace(whole=abs(result["tested"] - model.loss(model.net(x), y).item()))
 
 
+class Unfreeze(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.net[0], optimizer)
+
+
+class Thawing(Model):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.net[3].requires_grad_().parameters(), lr=0.1, momentum=0.9)
+        self.net[3].bias.requires_grad_(False)
+        return optimizer
+
+    def training_step(self, batch):
+        if self.global_step == 2:
+            self.net[3].bias.requires_grad_()
+        return super().training_step(batch)
+
+
+def thawing():
+    """Under plain python too. One layer is thawed by Lightning's callback, and a bias in the middle of a step."""
+    torch.manual_seed(0)
+    loader = DataLoader(data, batch_size=12 // int(os.environ.get("WORLD_SIZE", "1")))
+    pl.Trainer(max_epochs=4, devices=1, callbacks=[Unfreeze()], **QUIET).fit(model := Thawing(), loader)
+    points.trace(final=torch.nn.utils.parameters_to_vector(model.parameters()).tolist())
+
+
 def exact():
     """No seed, shuffling, dropout, loader processes and limits. The test runs it under plain python too."""
     elastic_agent.exact(10, seed=3)

@@ -1,31 +1,96 @@
-"""PyTorch Lightning, under either of its names. See docs/lightning.md."""
+"""PyTorch Lightning, under either of its names. See docs/lightning.md.
+
+A strategy and a cluster environment do what they can. This file lists everything that is patched besides.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from types import ModuleType
+from typing import Any
 
-from elastic_agent.integrations.lightning import evaluation, exact, folders, lengths, loops, sampling, topology
-from elastic_agent.integrations.lightning.patching import Package
+from elastic_agent.integrations import batches
+from elastic_agent.integrations.lightning import evaluation, fit, folders, strategy, topology
+from elastic_agent.integrations.patching import Call, Framework, Patches
+from elastic_agent.protocol.errors import UsageError
 from elastic_agent.training import resumable, seeds
+
+_VERSIONS = ">=2.5,<2.7"
+_running: list[Any] = []
 
 
 def adapt(module: ModuleType) -> None:
+    """Patches only the entry points, and what a script may use before it calls its Trainer."""
+    name = module.__name__
     if job := resumable.current():
         # Or a script with no seed would split its data differently on each worker, and again after each restart.
         seeds.seed_unless_seeded(seeds.derive(job.job_name))
-    if module.__name__ == "lightning_fabric":
-        topology.adapt_fabric(Package("lightning_fabric"))
-        return
-    trainer = Package(module.__name__)
-    if module.__name__ == "lightning.pytorch":
-        fabric = Package("lightning.fabric")
-        topology.adapt_fabric(fabric)
-    else:
-        fabric = Package("lightning_fabric")
-    topology.adapt_trainer(trainer, fabric)
-    folders.adapt(trainer, fabric)
-    evaluation.adapt(trainer)
-    sampling.adapt(trainer, fabric)
-    lengths.adapt(trainer)
-    exact.adapt(trainer)
-    loops.adapt(trainer)
+    united = name == "lightning.pytorch"
+    supported = ("lightning" if united else "pytorch-lightning") + _VERSIONS
+    package, fabric = (
+        Framework(each, supported) for each in (name, "lightning.fabric" if united else "lightning_fabric")
+    )
+    if name != "pytorch_lightning":
+        fabric.install({".fabric:Fabric.__init__": functools.partial(topology.create_fabric, fabric)})
+    if name != "lightning_fabric":
+        package.install(
+            {
+                ":Trainer.__init__": functools.partial(topology.create, package, fabric),
+                ":Trainer._run": functools.partial(_run, package, fabric),
+                ".loggers:CSVLogger._get_next_version": folders.same_version,
+                ".loggers:TensorBoardLogger._get_next_version": folders.same_version,
+                ".loggers.csv_logs:ExperimentWriter._check_log_dir_exists": folders.spare_earlier_rows,
+            }
+        )
+        evaluation.adapt_torchmetrics()
+
+
+def _patches(fabric: Framework, fitting: fit.Fit | None) -> Patches:
+    """For the length of one fit or evaluation. They change classes, so that a Trainer can still be pickled."""
+    connectors, epoch = ".trainer.connectors", ".loops:_TrainingEpochLoop"
+    patches: dict[str, Call | None] = {
+        f"{connectors}.data_connector:_DataConnector._prepare_dataloader": functools.partial(topology.split, fabric),
+        f"{connectors}.logger_connector:_LoggerConnector.log_metrics": fit.stream_metrics,
+        f"{connectors}.logger_connector.result:_ResultCollection.log": evaluation.sum_alone,
+        ".loops:_EvaluationLoop._evaluation_step": evaluation.in_a_step,
+        ".loops:_EvaluationLoop.on_run_end": evaluation.at_the_end,
+    }
+    if resumable.current():
+        # Lightning answers SIGTERM with collectives inside the handler, which hang or cross the step's, and then exits
+        # as if it had finished. A notice needs no signal here, so SIGTERM keeps the meaning that the script gave it.
+        patches[f"{connectors}.signal_connector:_SignalConnector.register_signal_handlers"] = lambda *_: None
+    if fitting:
+        # No callback runs at a point where all of a step's or an epoch's work is done.
+        patches |= {
+            ".loops:_FitLoop.run": fitting.run,
+            ".loops:_FitLoop.on_advance_end": fitting.end_epoch,
+            ".loops:_FitLoop.on_iteration_done": None,
+            f"{epoch}.on_run_start": fitting.start_epoch,
+            f"{epoch}.on_advance_end": fitting.end_batch,
+            f"{epoch}._get_monitor_value": topology.agree_on_a_plateau,
+            ".loops.fetchers:_DataFetcher.setup": fitting.set_up_fetcher,
+            f"{fabric.package}.utilities.distributed:DistributedSamplerWrapper.__iter__": topology.draw_by_the_epoch,
+        }
+    return patches
+
+
+def _run(package: Framework, fabric: Framework, run: Call, trainer: Any, model: Any, *args: Any, **options: Any) -> Any:
+    """`fit`, `validate`, `test` and `predict` all come through here."""
+    if not (resumable.current() or batches.wanted):
+        return run(trainer, model, *args, **options)
+    fits = trainer.state.fn == "fit"
+    if fits and _running:
+        raise UsageError("A Trainer.fit() inside another run cannot be resumed. Call them one after the other.")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(topology.alone_if_untrained(package, trainer))
+        strategy.extend(trainer.strategy)
+        fitting = stack.enter_context(fit.Fit(package, trainer, model).running()) if fits else None
+        if not _running:
+            evaluation.TORCHMETRICS.check()
+            stack.enter_context(package.patched(_patches(fabric, fitting)))
+        _running.append(trainer)
+        stack.callback(_running.pop)
+        if fitting and fitting.file:
+            options["ckpt_path"] = fitting.file
+        return run(trainer, model, *args, **options)

@@ -11,68 +11,61 @@ import torch
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from elastic_agent.integrations.lightning import topology
-from elastic_agent.integrations.lightning.patching import Call, Package, either
+from elastic_agent.integrations.patching import Call, Framework
 
-_MARK = "_elastic_train_whole"
+TORCHMETRICS = Framework("torchmetrics", "torchmetrics>=1,<2")
+_USUAL = "_elastic_train_available_fn"
 
 # Whether the code that runs now sees the same samples on every worker.
 _whole = False
 
 
-def adapt(package: Package) -> None:
-    _adapt_torchmetrics()
+def in_a_step(step: Call, loop: Any, batch: Any, number: int, loader: int, *more: Any) -> None:
+    with _evaluating(loop.trainer, [loop._combined_loader.flattened[loader]]):
+        step(loop, batch, number, loader, *more)
 
-    @package.around("loops:_EvaluationLoop._evaluation_step", either)
-    def in_a_step(step: Call, loop: Any, batch: Any, number: int, loader: int, *more: Any) -> None:
-        with _evaluating(loop.trainer, [loop._combined_loader.flattened[loader]]):
-            step(batch, number, loader, *more)
 
-    @package.around("loops:_EvaluationLoop.on_run_end", either)
-    def at_the_end(end: Call, loop: Any) -> Any:
-        with _evaluating(loop.trainer, loop._combined_loader.flattened):
-            return end()
+def at_the_end(end: Call, loop: Any) -> Any:
+    with _evaluating(loop.trainer, loop._combined_loader.flattened):
+        return end(loop)
 
-    @package.around("trainer.connectors.logger_connector.result:_ResultCollection.log", lambda: _whole)
-    def sum_alone(log: Call, results: Any, *args: Any, **options: Any) -> None:
-        """Means and extremes stay right, and their sync keeps the ranks' values equal."""
-        how = options.get("reduce_fx")
-        if how in (sum, torch.sum) or str(how).lower() == "sum":
-            options.pop("sync_dist_fn", None)
-        log(*args, **options)
+
+def sum_alone(log: Call, *args: Any, **options: Any) -> None:
+    """Means and extremes stay right, and their sync keeps the ranks' values equal."""
+    how = options.get("reduce_fx")
+    if _whole and (how in (sum, torch.sum) or str(how).lower() == "sum"):
+        options.pop("sync_dist_fn", None)
+    log(*args, **options)
 
 
 @functools.cache
-def _adapt_torchmetrics() -> None:
+def adapt_torchmetrics() -> None:
     """A metric goes by where it was updated, since it may be computed in any hook, or after the evaluation."""
-    torchmetrics = Package("torchmetrics")
+    TORCHMETRICS.install({":Metric._wrap_update": _marking, ":MetricCollection.update": _mark_all})
 
-    @torchmetrics.around("metric:Metric._wrap_update", either)
-    def mark(wrap: Call, metric: Any, update: Call) -> Call:
-        wrapped = wrap(update)
 
-        @functools.wraps(wrapped)
-        def marking(*args: Any, **kwargs: Any) -> None:
-            setattr(metric, _MARK, _whole)
-            wrapped(*args, **kwargs)
+def _marking(wrap: Call, metric: Any, update: Call) -> Call:
+    @functools.wraps(wrapped := wrap(metric, update))
+    def marking(*args: Any, **kwargs: Any) -> None:
+        _mark(metric)
+        wrapped(*args, **kwargs)
 
-        return marking
+    return marking
 
-    @torchmetrics.around("collections:MetricCollection.update", either)
-    def mark_all(update: Call, collection: Any, /, *args: Any, **kwargs: Any) -> None:
-        """Of the metrics that share a state, a collection updates only one."""
-        for metric in collection.children():
-            setattr(metric, _MARK, _whole)
-        update(*args, **kwargs)
 
-    @torchmetrics.around("metric:Metric.sync", either)
-    def compute_alone(sync: Call, metric: Any, *args: Any, **kwargs: Any) -> None:
-        if not (getattr(metric, _MARK, False) and metric.update_called):
-            sync(*args, **kwargs)
+def _mark_all(update: Call, collection: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Of the metrics that share a state, a collection updates only one."""
+    for metric in collection.children():
+        _mark(metric)
+    update(collection, *args, **kwargs)
 
-    @torchmetrics.around("metric:Metric.unsync", either)
-    def nothing_to_undo(unsync: Call, metric: Any, *args: Any, **kwargs: Any) -> None:
-        if metric._is_synced or not getattr(metric, _MARK, False):
-            unsync(*args, **kwargs)
+
+def _mark(metric: Any) -> None:
+    """A metric does not sync if its `distributed_available_fn` returns False, as `bool()` does."""
+    if _whole and _USUAL not in vars(metric):
+        vars(metric).update({_USUAL: metric.distributed_available_fn, "distributed_available_fn": bool})
+    elif not _whole and _USUAL in vars(metric):
+        metric.distributed_available_fn = vars(metric).pop(_USUAL)
 
 
 @contextlib.contextmanager

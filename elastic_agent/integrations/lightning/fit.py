@@ -6,155 +6,257 @@ all of a step's or an epoch's work, and the loops are started afresh from that p
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import inspect
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from elastic_agent.integrations.lightning import exact as exact_level
-from elastic_agent.integrations.lightning import folders, saves
-from elastic_agent.integrations.lightning.cursor import Cursor, Position
-from elastic_agent.integrations.lightning.patching import Call, exact
+from elastic_agent.integrations import batches
+from elastic_agent.integrations.lightning import data, exact, folders, saves
+from elastic_agent.integrations.lightning.dealing import Piece, Terms
+from elastic_agent.integrations.lightning.extras import Extras
+from elastic_agent.integrations.lightning.settings import FitSettings
+from elastic_agent.integrations.patching import Call, Framework, changed
+from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import metrics, resumable, seeds
+from elastic_agent.training import generators, metrics, resumable, seeds
 
 _numbers = itertools.count()
 # The steps of all of the script's fits so far.
 _step = 0
 
 
-def last_step() -> int:
-    return _step
+def stream_metrics(log: Call, connector: Any, values: dict[str, Any], step: int | None = None) -> None:
+    # Lightning gives a step only with the values of single evaluation batches.
+    if values and step is None and resumable.current() and connector.trainer.is_global_zero:
+        fit = connector.trainer.strategy.fitting
+        numbers = metrics.as_numbers({name: values[name] for name in values if name != "step"}, "self.log()")
+        metrics.add(fit.step if fit else _step, numbers, fit.total if fit else None)
+    log(connector, values, step)
 
 
 class Fit:
-    def __init__(self, trainer: Any) -> None:
-        self.trainer, self.job = trainer, resumable.current()
-        self._name, self._offset = f"fit-{next(_numbers)}", _step - trainer.global_step
-        self.folder = self.job.newest(self._name) if self.job else None
-        self.state = saves.read(self.folder) if self.folder else {}
+    def __init__(self, package: Framework, trainer: Any, model: Any) -> None:
+        _check(package, trainer, model)
+        self._package, self.trainer, self.job = package, trainer, resumable.current()
+        number = next(_numbers)
+        self._name, self._offset = f"fit-{number}", _step - trainer.global_step
+        folder = self.job.newest(self._name) if self.job else None
+        self.file, self.state = (str(folder / saves.FILE), saves.read(folder)) if folder else (None, {})
         self.ours: dict[str, Any] = self.state.pop(saves.OURS, {})
-        self._position: Position | None = None
-        self._cursor: Cursor | exact_level.ExactCursor | None = None
-        self._rehearsed = False
+        # The place inside an epoch, until training has gone on from it.
+        self._position: dict[str, Any] | None = self.ours.get("position")
+        # A save of the last release has no terms.
+        workers = self._position["world_size"] if self._position else trainer.world_size
+        self.terms = Terms(
+            **self.ours.get("terms", {"workers": workers, "accumulation": trainer.accumulate_grad_batches})
+        )
+        self._asked_accumulation = trainer.accumulate_grad_batches
+        past = bool(self.job and self.job.newest(f"fit-{number + 1}"))
+        self._settings = self.job and FitSettings(self.job, trainer, model, self.ours, past)
+        self.losses: list[torch.Tensor] = []
         self.total: int | None = None
+        self._stepped = False
 
     @property
     def step(self) -> int:
         return int(self._offset + self.trainer.global_step)
 
-    def run(self, run: Call) -> None:
-        seed = torch.initial_seed()
-        self._train(run)
-        # What the script draws next must not depend on the rank, or on how much of the fit this process ran.
-        seeds.seed_all(seeds.derive(seed, self._name), self.trainer.strategy.root_device)
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Fit]:
+        trainer = self.trainer
+        sanity_steps = 0 if self.file else trainer.num_sanity_val_steps
+        accumulation = 1 if batches.wanted else self.terms.accumulation
+        with (
+            changed(trainer, num_sanity_val_steps=sanity_steps, accumulate_grad_batches=accumulation),
+            changed(trainer.strategy, fitting=self),
+        ):
+            yield self
 
-    def _train(self, run: Call) -> None:
+    def set_up(self) -> None:
+        """The optimizers have been made, and have loaded nothing yet."""
+        trainer, self.extras = self.trainer, Extras(self.trainer)
+        optimizers = {f"optimizer {at}".removesuffix(" 0"): each for at, each in enumerate(trainer.optimizers)}
+        if self.job and self._settings:
+            self.job.watch({"model": trainer.lightning_module} | optimizers)
+            self._settings.set_up(optimizers)
+
+    def set_up_fetcher(self, set_up: Call, fetcher: Any, loaders: Any) -> None:
+        if fetcher is self.trainer.fit_loop._data_fetcher:
+            asked = self._asked_accumulation if self._settings and self._settings.resubmitted else None
+            loaders = self._rounds = data.rounds(self.trainer, loaders, self.terms, asked)
+        set_up(fetcher, loaders)
+
+    def run(self, run: Call, loop: Any) -> None:
         global _step
-        trainer, loop = self.trainer, self.trainer.fit_loop
+        trainer, job, seed = self.trainer, self.job, torch.initial_seed()
+        if batches.wanted:
+            exact.check(self._package, trainer)
         loop.setup_data()
         if self.ours:
             self._resume()
-        elif exact() and loop.is_resuming:
+        elif batches.wanted and trainer.ckpt_path:
             self._resume_the_scripts_checkpoint()
-        if not self.job or loop._combined_loader is None:
-            run()
-            return
-        first = _step = self.step
-        total = _planned_steps(trainer)
-        self.total = self._offset + total if total else None
-        self.job.attach()
-        if not self.ours:
-            self._remark_on_unshared_data()
-        run()
-        if not self.ours or self.step > first:
-            self._save(None)
-        self.job.detach()
-        folders.share_checkpoints(trainer)
+        if job and loop._combined_loader is not None:
+            first = _step = self.step
+            steps = trainer.estimated_stepping_batches if trainer.lightning_module.automatic_optimization else 0
+            self.total = self._offset + steps if 0 < steps < math.inf else None
+            job.attach()
+            if "terms" in self.ours and not _is_over(trainer):
+                self._limit_world_size()
+            run(loop)
+            if not self.ours or self.step > first:
+                self._save(inside_epoch=False, finished=True)
+            job.detach()
+            folders.share_checkpoints(trainer)
+        else:
+            run(loop)
+        # What the script draws next must not depend on the rank, or on how much of the fit this process ran.
+        seeds.seed_all(seeds.derive(seed, self._name), trainer.strategy.root_device)
 
-    def start_epoch(self, start: Call, fetcher: Any) -> None:
+    def start_training(self) -> None:
+        if self._position:
+            self.extras.drop_the_epochs_groups(self.ours)
+        elif self.ours:
+            generators.set_state(self._own("random"))
+        self.extras.begin_epoch()
+
+    def start_epoch(self, start: Call, loop: Any, fetcher: Any) -> None:
         trainer, position, self._position = self.trainer, self._position, None
-        self._cursor = exact_level.ExactCursor(trainer) if exact() else Cursor(trainer)
+        state, self.state = self.state, {}
         if position is None:
-            start(fetcher)
+            start(loop, fetcher)
             return
-        batch = self._cursor.seek(position)
+        if state:
+            # The script's hooks for the epoch's start have run a second time, and what they changed is put back.
+            with changed(connector := trainer._checkpoint_connector, _loaded_checkpoint=state):
+                connector.restore_model()
+                connector.restore_callbacks()
+                connector.restore_optimizers_and_schedulers()
+            self._restore_the_rest()
+        batch, ranks = position["steps" if batches.wanted else "batches"], self.ours.get("ranks", [{}])
+        if batch >= trainer.num_training_batches:
+            raise UsageError(
+                f"The checkpoint is {batch} batches into an epoch, which now has {trainer.num_training_batches}. "
+                "Restore its length, or resume from a checkpoint at an epoch's end."
+            )
+        like = ranks[trainer.global_rank % len(ranks)]
+        now = self._own("random") or generators.get_state()
+        states = self._own("loader_states") or position.get("loader_states", [])
+        self._rounds.seek(batch, states, like.get("random_at_start"), now)
         if trainer.current_epoch == 0:  # Lightning does it for later epochs.
             iter(fetcher)
-        start(fetcher)
-        self._cursor.catch_up(fetcher)
+        start(loop, fetcher)
         fetcher.fetched = batch + len(fetcher.batches)
-        trainer.fit_loop.epoch_loop.batch_progress.current.increment_by(batch)
-        _steps_of_the_epoch(trainer).increment_by(position.steps)
+        loop.batch_progress.current.increment_by(batch)
+        _steps_of_the_epoch(trainer).increment_by(position["steps"])
+        mine = ranks[trainer.global_rank :: trainer.world_size]
+        self.extras.add_sums([each for rank in mine for each in rank.get("sums", ())])
 
-    def end_batch(self) -> None:
+    def pieces(self) -> list[Piece]:
+        return self._rounds.read[self.trainer.fit_loop.batch_idx][0]
+
+    def check_output(self, output: Any) -> None:
+        if batches.wanted and output is None:
+            exact.refuse("a training_step that returns None", "Return the loss times zero")
+        if batches.wanted and not self._stepped:
+            exact.check_monitors(self._package, self.trainer)
+
+    def end_batch(self, end: Call, loop: Any, fetcher: Any) -> None:
         global _step
-        loop = self.trainer.fit_loop.epoch_loop
-        if not self.job or not self._cursor or loop._should_accumulate():
+        self.extras.add_sums([])
+        end(loop, fetcher)
+        if loop._should_accumulate():
+            return
+        first, self._stepped, losses, self.losses = not self._stepped, True, self.losses, []
+        if not self.job:
             return
         _step = self.step
         if self.trainer.is_global_zero:
             metrics.add(self.step, {}, self.total)
-        if not self._rehearsed:
-            self._rehearsed = True
-            saves.rehearse(self._collect(self._place()))
+        if first:
+            if "terms" not in self.ours:
+                self._notice_shared_data()
+            self._limit_world_size()
+            saves.rehearse(self._collect(inside_epoch=True))
         # After an epoch's last step, the save waits for the epoch's end, so that no epoch resumes with no batch.
-        if not (loop._is_training_done or loop.done) and self.job.due():
-            self._save(self._place())
+        if self.job.due(self.step, sum(losses)) and not (loop._is_training_done or loop.done):
+            self._save(inside_epoch=True)
 
-    def end_epoch(self) -> None:
-        if self._cursor:
-            self._cursor.close()
+    def end_epoch(self, end: Call, loop: Any) -> None:
+        end(loop)
+        self.extras.end_epoch()
         # The last epoch's save comes after on_train_end.
         if self.job and not _is_over(self.trainer) and self.job.due():
-            self._save(None)
+            self._save(inside_epoch=False)
 
-    def _place(self) -> Position:
-        assert self._cursor
-        return self._cursor.position(_steps_of_the_epoch(self.trainer).completed)
-
-    def _collect(self, position: Position | None) -> dict[str, Any]:
-        trainer = self.trainer
+    def _collect(self, inside_epoch: bool, finished: bool = False) -> dict[str, Any]:
+        assert self.job and self._settings
+        trainer, rounds, position = self.trainer, self._rounds, None
+        own: dict[str, Any] = {"random": generators.get_state()}
+        if inside_epoch:
+            states, batch = rounds.read[trainer.fit_loop.batch_idx][1], trainer.fit_loop.batch_idx + 1
+            own |= {"random_at_start": rounds.random_at_start, "sums": self.extras.sums(), "loader_states": states}
+            position = {"steps": _steps_of_the_epoch(trainer).completed, "batches": batch, "loader_states": states}
+            position |= {"world_size": trainer.world_size, "plan": (plan := self._plan()) and plan.model_dump()}
         ours = {
-            "position": position and position.model_dump(),
+            "position": position,
+            "ranks": self.job.gather(own),
+            "terms": dataclasses.asdict(self.terms),
             "should_stop": trainer.should_stop,
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "logs": folders.log_places(trainer),
         }
-        return saves.collect(trainer, ours)
+        state = saves.collect(trainer, ours | self.extras.collect() | self._settings.collect(finished))
+        folders.note_origin(state)
+        return state
 
-    def _save(self, position: Position | None) -> None:
+    def _save(self, inside_epoch: bool, finished: bool = False) -> None:
         assert self.job
-        state = self._collect(position)
-        with self.job.save(self._name, self.step, self.trainer.optimizers) as folder:
+        with self.job.save(self._name, self.step) as folder:
+            state = self._collect(inside_epoch, finished)
             if self.trainer.is_global_zero:
                 for logger in self.trainer.loggers:
                     logger.save()
                 saves.write(state, folder)
+                folders.write_versions(folder)
 
     def _resume(self) -> None:
-        trainer, ours = self.trainer, self.ours
-        self._position = ours["position"] and Position.model_validate(ours["position"])
-        if self._position and (self._position.plan is not None) != exact():
+        assert self._settings
+        trainer, ours, plan = self.trainer, self.ours, self._plan()
+        if self._position and bool(self._position["plan"]) != bool(plan):
             raise UsageError(
                 "The job cannot go on with its epoch, because elastic_agent.exact() was added or removed. "
                 "Undo that, or use a new --name."
             )
-        trainer.should_stop = ours["should_stop"]
-        device = trainer.strategy.root_device
+        # Scripts divide their batch size by the world size, and a step's samples stay the same.
+        saved = plan and self._position and BatchPlan(**self._position["plan"] | {"micro_batch": plan.micro_batch})
+        if plan and saved and (difference := plan.difference(saved)):
+            raise UsageError(f"The job cannot go on with its epoch: {difference}. Restore it, or use a new --name.")
+        trainer.should_stop, device = ours["should_stop"], trainer.strategy.root_device
         trainer._logger_connector._callback_metrics = {name: at.to(device) for name, at in ours["metrics"].items()}
-        # Or each generation would draw the first one's random numbers again. Ranks that drew alike still do.
+        # For a new world size, which would draw the first generation's numbers again. Ranks that drew alike still do.
         seeds.seed_all(seeds.derive(torch.initial_seed(), self.step), device)
         self._start_afresh()
+        self._restore_the_rest()
+        self._settings.announce(self.step, _is_over(trainer))
+
+    def _restore_the_rest(self) -> None:
+        assert self._settings
+        self.extras.restore_flags(self.ours)
+        self._settings.resume()
 
     def _resume_the_scripts_checkpoint(self) -> None:
         """Its batch numbers may be another world size's, but its steps hold."""
         loop = self.trainer.fit_loop
         epochs = loop.epoch_progress
         if epochs.current.started > epochs.current.processed and not loop.epoch_loop.batch_progress.is_last_batch:
-            self._position = Position(steps=_steps_of_the_epoch(self.trainer).completed)
+            self._position = {"steps": _steps_of_the_epoch(self.trainer).completed}
         else:
             for progress in (epochs.current, epochs.total):
                 progress.completed = progress.started
@@ -167,34 +269,49 @@ class Fit:
             progress.reset_on_restart()
         for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
             each.on_iteration_done()
-        if exact():
-            # Validation that spans epochs goes by this count.
-            batches = loop.epoch_loop.batch_progress.total
-            batches.reset()
-            batches.increment_by(self.trainer.global_step * self.trainer.accumulate_grad_batches)
+        if batches.wanted:  # Validation that spans epochs goes by this count.
+            loop.epoch_loop.batch_progress.total.reset()
+            loop.epoch_loop.batch_progress.total.increment_by(self.trainer.global_step)
 
-    def _remark_on_unshared_data(self) -> None:
-        trainer, loaders = self.trainer, self.trainer.fit_loop._combined_loader
-        if self.job and trainer.is_global_zero and not exact() and any(map(_unsplit, loaders.flattened)):
+    def _own(self, name: str) -> Any:
+        """What this rank saved for itself, if the world size is still the same."""
+        ranks = self.ours.get("ranks", [])
+        return ranks[self.trainer.global_rank].get(name) if len(ranks) == self.trainer.world_size else None
+
+    def _plan(self) -> BatchPlan | None:
+        return self.trainer.train_dataloader.batch_sampler.plan if batches.wanted else None
+
+    def _notice_shared_data(self) -> None:
+        assert self.job
+        marks = self.job.gather(self._rounds.mark)
+        self.terms.shared = not self._rounds.dealers and len(set(marks)) == 1 < len(marks)
+        if self.terms.shared and self.trainer.is_global_zero:
             self.job.remark(
-                "Lightning does not split this training loader among the workers. "
-                "Unless it picks its samples by rank, every worker trains on the same ones."
+                "Lightning does not split this training loader, and every worker trains on the same samples. "
+                "Pick them by rank, or use one worker."
             )
 
+    def _limit_world_size(self) -> None:
+        assert self.job
+        if limit := data.world_sizes(self.trainer, self._rounds, self.terms):
+            self.job.only_at(*limit)
 
-def _unsplit(loader: Any) -> bool:
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return True
-    return not isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), DistributedSampler)
+
+def _check(package: Framework, trainer: Any, model: Any) -> None:
+    for finder in ("LearningRateFinder", "BatchSizeFinder"):
+        if any(isinstance(callback, package.get(f".callbacks:{finder}")) for callback in trainer.callbacks):
+            raise UsageError(
+                f"Lightning's {finder} could find another value after each resize. "
+                "Run the Tuner by itself, and put its result in the script."
+            )
+    if "dataloader_iter" in inspect.signature(model.training_step).parameters:
+        raise UsageError("A training_step that takes dataloader_iter cannot be resumed. Have it take a batch.")
+    if batches.wanted:
+        exact.check_strategy(package, trainer.strategy)
 
 
 def _steps_of_the_epoch(trainer: Any) -> Any:
     return trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.current
-
-
-def _planned_steps(trainer: Any) -> int | None:
-    steps = trainer.estimated_stepping_batches
-    return steps if 0 < steps < math.inf and trainer.lightning_module.automatic_optimization else None
 
 
 def _is_over(trainer: Any) -> bool:

@@ -1,111 +1,109 @@
-"""Keeps the script's logs and checkpoints in one place, although each node has folders of its own."""
+"""Keeps the script's logs and checkpoints in one place, although each node has a working folder of its own."""
 
 from __future__ import annotations
 
 import contextlib
 import csv
+import itertools
+import json
 import os
 import tempfile
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from elastic_agent.integrations.lightning.patching import Call, Package, submitted
+from elastic_agent.integrations.patching import Call
 from elastic_agent.training import resumable
 
 _LOGGERS = ("CSVLogger", "TensorBoardLogger")
-# What those loggers make their folder's path from.
+# What those loggers make their folder's path from. The first two are paths themselves.
 _PLACE = ("_root_dir", "_save_dir", "_name", "_version", "_sub_dir")
-_ORIGIN = "elastic_train_origin"
+_ORIGIN, _VERSIONS = "elastic_train_origin", "versions.json"
 _CHUNK = 64 << 20
 
-_kept: list[Path] = []
-_loggers_made: Counter[tuple[str, str]] = Counter()
+# The version numbers that this process's loggers have chosen.
+versions: dict[str, int] = {}
 
 
-def adapt(package: Package, fabric: Package) -> None:
-    for logger in _LOGGERS:
-        package.around(f"loggers:{logger}.__init__", submitted)(_number_the_logger)
+def same_version(choose: Call, logger: Any) -> int:
+    """Gives the script's nth logger in a folder the number that it had before, although that folder is restored."""
+    version = int(choose(logger))
+    if job := resumable.current():
+        kind = f"{type(logger).__name__} {os.path.relpath(logger.root_dir, job.working_dir)}"
+        key = next(key for n in itertools.count() if (key := f"{kind} {n}") not in versions)
+        for file in filter(Path.exists, (save / _VERSIONS for save in job.saves())):
+            version = json.loads(file.read_text()).get(key, version)
+        versions[key] = version
+    return version
 
-    @fabric.around("loggers.csv_logs:_ExperimentWriter._check_log_dir_exists", submitted)
-    def spare_earlier_rows(check: Call, writer: Any) -> None:
-        pass
 
-    @fabric.around("loggers.csv_logs:_ExperimentWriter.save", submitted)
-    def keep_earlier_columns(save: Call, writer: Any) -> None:
-        if not writer.metrics_keys and writer._fs.isfile(writer.metrics_file_path):
-            with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
-                writer.metrics_keys = next(csv.reader(file), [])
-        save()
+def write_versions(save: Path) -> None:
+    (save / _VERSIONS).write_text(json.dumps(versions))
 
-    @package.around("callbacks:ModelCheckpoint.setup", submitted)
-    def use_this_nodes_folder(setup: Call, callback: Any, trainer: Any, pl_module: Any, stage: str) -> None:
-        setup(trainer, pl_module, stage)
-        callback.dirpath = _moved(callback.dirpath, trainer.strategy.broadcast(os.getcwd()))
-        if stage == "fit":
-            keep([callback.dirpath])
 
-    @package.around("callbacks:ModelCheckpoint.state_dict", submitted)
-    def note_the_folder(state_dict: Call, callback: Any) -> Any:
-        return state_dict() | {_ORIGIN: (_job().job_name, os.getcwd())}
-
-    @package.around("callbacks:ModelCheckpoint.load_state_dict", submitted)
-    def follow_the_folder(load: Call, callback: Any, state_dict: dict[str, Any]) -> None:
-        state = state_dict
-        name, origin = state.get(_ORIGIN, (None, None))
-        if name == _job().job_name:
-            paths = ("dirpath", "best_model_path", "kth_best_model_path", "last_model_path")
-            state = state | {key: _moved(state[key], origin) for key in paths if state[key]}
-            state["best_k_models"] = {_moved(path, origin): score for path, score in state["best_k_models"].items()}
-        load(state)
-
-    @package.around("strategies:Strategy.save_checkpoint", submitted)
-    def save_on_every_node(save: Call, strategy: Any, checkpoint: Any, filepath: Any, **options: Any) -> None:
-        """What the script saves after training, it may go on to load on every rank."""
-        save(checkpoint, filepath, **options)
-        finished = strategy.lightning_module.trainer.state.finished
-        if finished and _is_local(filepath) and strategy.local_rank == 0 and not strategy.is_global_zero:
-            strategy.checkpoint_io.save_checkpoint(checkpoint, filepath, **options)
+def spare_earlier_rows(delete: Call, writer: Any) -> None:
+    job = resumable.current()
+    if job and job.saves() and writer._fs.isfile(writer.metrics_file_path):
+        with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
+            writer.metrics_keys = next(csv.reader(file), [])
+    else:
+        delete(writer)
 
 
 def keep_logs(trainer: Any, places: list[dict[str, Any]] | None) -> None:
     """Collective. `places` are those of the last save: a script may name its folders after the time of day."""
-    if places and len(places) == len(trainer.loggers):
-        for logger, saved in zip(trainer.loggers, places, strict=True):
-            now = _place(logger)
-            place = {key: saved[key] for key in now if key in saved}
-            place |= {key: _moved(place[key], saved[_ORIGIN]) for key in ("_root_dir", "_save_dir") if key in place}
-            if now | place != now:
-                logger.finalize("interrupted")
-                vars(logger).update(place, _experiment=None)
-    keep([logger.log_dir for logger in trainer.loggers if _is_a(logger, *_LOGGERS)])
+    if not places or len(places) != len(trainer.loggers):
+        places = trainer.strategy.broadcast(log_places(trainer))
+    for logger, saved in zip(trainer.loggers, places, strict=True):
+        now = _place(logger)
+        place = {key: saved[key] for key in now if key in saved}
+        place |= {key: _moved(place[key], saved[_ORIGIN]) for key in _PLACE[:2] if key in place}
+        if now | place != now:
+            logger.finalize("interrupted")
+            vars(logger).update(place, _experiment=None)
+    _keep([logger.log_dir for logger in trainer.loggers if _is_a(logger, *_LOGGERS)])
     for callback in trainer.callbacks:
         if _is_a(callback, "SaveConfigCallback"):
             callback.overwrite = True  # LightningCLI stops when it finds the last generation's config.yaml.
 
 
 def log_places(trainer: Any) -> list[dict[str, Any]]:
-    return [_place(logger) | {_ORIGIN: os.getcwd()} for logger in trainer.loggers]
+    return [_place(logger) | {_ORIGIN: _root()} for logger in trainer.loggers]
 
 
-def reuse_checkpoint_folders(trainer: Any, states: dict[str, Any]) -> None:
-    """Collective. `states` are the callbacks' in the last save, whose best checkpoints are in the folders of then."""
-    for callback in trainer.checkpoint_callbacks:
-        state = states.get(callback.state_key, {})
-        if _ORIGIN in state and _is_local(state["dirpath"]) == _is_local(callback.dirpath):
-            callback.dirpath = _moved(state["dirpath"], state[_ORIGIN][1])
-            keep([callback.dirpath])
+def use_this_nodes(trainer: Any) -> None:
+    """Collective. Lightning has given every rank's ModelCheckpoint the path of rank 0's folder."""
+    if resumable.current() and (callbacks := _checkpointing(trainer)):
+        origin, current = trainer.strategy.broadcast((_root(), os.getcwd()))
+        for callback in callbacks:
+            if current != origin and is_local(callback.dirpath):  # The next generation may move elsewhere.
+                callback.dirpath = os.path.join(current, callback.dirpath)
+            callback.dirpath = _moved(callback.dirpath, origin)
+        if trainer.state.fn == "fit":
+            _keep([callback.dirpath for callback in callbacks])
 
 
-def keep(folders: list[str]) -> None:
-    """Collective."""
-    paths = {Path(os.path.abspath(folder)) for folder in folders if _is_local(folder)}
-    new = sorted(path for path in paths if not any(map(path.is_relative_to, _kept)))
-    _job().keep(*new)
-    _kept.extend(new)
+def note_origin(checkpoint: dict[str, Any]) -> None:
+    """Notes which working folder the paths in a checkpoint belong to."""
+    for state in checkpoint.get("callbacks", {}).values() if (job := resumable.current()) else ():
+        if job and "best_k_models" in state:
+            state[_ORIGIN] = (job.job_name, _root())
+
+
+def follow(trainer: Any, checkpoint: dict[str, Any], reuse: bool) -> None:
+    """Collective. Moves a checkpoint's paths to this node. With `reuse`, its folders replace the script's."""
+    use_this_nodes(trainer)
+    for callback in _checkpointing(trainer) if (job := resumable.current()) else ():
+        state = checkpoint.get("callbacks", {}).get(callback.state_key, {})
+        name, origin = state.get(_ORIGIN, (None, None))
+        if job and name == job.job_name:
+            paths = ("dirpath", "best_model_path", "kth_best_model_path", "last_model_path")
+            state |= {key: _moved(state[key], origin) for key in paths if state[key]}
+            state["best_k_models"] = {_moved(path, origin): score for path, score in state["best_k_models"].items()}
+            if reuse and is_local(state["dirpath"]) == is_local(callback.dirpath):
+                callback.dirpath = state["dirpath"]
 
 
 def share_checkpoints(trainer: Any) -> None:
@@ -116,8 +114,8 @@ def share_checkpoints(trainer: Any) -> None:
     for callback in trainer.checkpoint_callbacks:
         for attribute in ("best_model_path", "last_model_path"):
             # A file's name may hold a metric, which each rank has its own value of.
-            origin, path = trainer.strategy.broadcast((os.getcwd(), getattr(callback, attribute, "")))
-            if path and _is_local(path):
+            origin, path = trainer.strategy.broadcast((_root(), getattr(callback, attribute, "")))
+            if path and is_local(path):
                 setattr(callback, attribute, path := _moved(path, origin))
                 _copy_from_rank_0(Path(path), trainer, group)
     dist.barrier(group)
@@ -145,43 +143,40 @@ def _copy_from_rank_0(path: Path, trainer: Any, group: Any) -> None:
         os.replace(copy.name, path)
 
 
-def _number_the_logger(init: Call, logger: Any, *args: Any, **kwargs: Any) -> None:
-    """Gives the script's nth logger in a folder the same version in every generation."""
-    init(*args, **kwargs)
-    if logger._version is not None or not _is_local(logger.root_dir):
-        return
-    root = Path(os.path.expandvars(logger.root_dir)).expanduser()
-    root.mkdir(parents=True, exist_ok=True)
-    # The first free version when the job came to this node. A link appears whole, and only one rank's does.
-    first = root / f".first-version-of-{_job().job_name}"
-    with tempfile.NamedTemporaryFile("w", dir=root) as draft, contextlib.suppress(FileExistsError):
-        print(logger._get_next_version(), file=draft, flush=True)
-        os.link(draft.name, first)
-    kind = (str(root.resolve()), type(logger).__name__)
-    logger._version = int(first.read_text()) + _loggers_made[kind]
-    _loggers_made[kind] += 1
+def is_local(path: object) -> bool:
+    return "://" not in str(path)
+
+
+def _keep(folders: list[str]) -> None:
+    """Collective. The working folder is stored anyway."""
+    job, paths = resumable.current(), {Path(os.path.abspath(folder)) for folder in folders if is_local(folder)}
+    if job and (outside := sorted(path for path in paths if not path.is_relative_to(_root()))):
+        job.keep(*outside)
+
+
+def _checkpointing(trainer: Any) -> list[Any]:
+    return [callback for callback in trainer.checkpoint_callbacks if _is_a(callback, "ModelCheckpoint")]
 
 
 def _place(logger: Any) -> dict[str, Any]:
+    """With absolute paths, since the script may move into another folder in each generation."""
     if not _is_a(logger, *_LOGGERS):
         return {}
-    return {key: getattr(logger, key) for key in _PLACE if hasattr(logger, key)} | {"_version": logger.version}
+    place = {key: getattr(logger, key) for key in _PLACE if hasattr(logger, key)} | {"_version": logger.version}
+    paths = {key: os.path.expandvars(os.path.expanduser(place[key])) for key in _PLACE[:2] if key in place}
+    return place | {key: os.path.abspath(path) for key, path in paths.items() if is_local(path)}
+
+
+def _root() -> str:
+    job = resumable.current()
+    assert job
+    return os.path.realpath(job.working_dir)
 
 
 def _moved(path: str, origin: str) -> str:
-    """A path in another node's current folder, as it is here."""
-    return str(Path.cwd() / Path(path).relative_to(origin)) if Path(path).is_relative_to(origin) else path
-
-
-def _is_local(path: object) -> bool:
-    return "://" not in str(path)
+    """A path in another node's working folder, as it is here."""
+    return str(_root() / Path(path).relative_to(origin)) if Path(path).is_relative_to(origin) else path
 
 
 def _is_a(value: object, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(value).__mro__)
-
-
-def _job() -> resumable.Resumable:
-    job = resumable.current()
-    assert job
-    return job

@@ -1,4 +1,4 @@
-"""The job's own saves: Lightning's checkpoint as plain data, and what that leaves out."""
+"""The job's own saves: Lightning's checkpoint as plain data."""
 
 from __future__ import annotations
 

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import RandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler
 
-from elastic_agent.integrations.lightning.patching import Call, Package, either, exact, submitted
+from elastic_agent.integrations import batches
+from elastic_agent.integrations.lightning.strategy import among_all_workers
+from elastic_agent.integrations.patching import Call, Framework, changed
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import resumable
+from elastic_agent.training import generators, resumable, seeds
 
 # The strategies that stand in for a single device. Their scripts expect whole results from an evaluation.
 _stand_ins: WeakSet[Any] = WeakSet()
-
-
-def _launched() -> bool:
-    return submitted() or (exact() and dist.is_torchelastic_launched())
 
 
 def is_for_one_device(trainer: Any) -> bool:
@@ -29,7 +28,7 @@ def is_for_one_device(trainer: Any) -> bool:
 
 def evaluates_whole(trainer: Any) -> bool:
     # At the exact level, what validation decides must not depend on how its samples were split and padded.
-    return trainer.strategy in _stand_ins or (exact() and trainer.state.fn == "fit")
+    return trainer.strategy in _stand_ins or (bool(batches.wanted) and trainer.state.fn == "fit")
 
 
 def sampler_of(loader: Any) -> Any:
@@ -37,91 +36,86 @@ def sampler_of(loader: Any) -> Any:
     return getattr(loader if batcher is None else batcher, "sampler", None)
 
 
-def adapt_trainer(package: Package, fabric: Package) -> None:
-    _adapt_ddp(package, fabric, "trainer.connectors.accelerator_connector:_AcceleratorConnector", "StrategyRegistry")
+def create(package: Framework, fabric: Framework, init: Call, this: Any, **asked: Any) -> None:
+    """Wraps the constructor of Trainer or Fabric."""
+    if resumable.current() or (batches.wanted and dist.is_torchelastic_launched()):
+        package.check()
+        asked = {"strategy": "auto", "accelerator": "auto", "devices": "auto", "num_nodes": 1, "plugins": None} | asked
+        plugins = asked["plugins"] or []
+        plugins = list(plugins) if isinstance(plugins, Iterable) else [plugins]
+        environment = among_all_workers(fabric.get(".plugins.environments:TorchElasticEnvironment"))()
+        asked |= {
+            "accelerator": _accelerator(getattr(asked["strategy"], "_accelerator", None) or asked["accelerator"]),
+            "strategy": _as_ddp(package, "STRATEGY_REGISTRY" if package is fabric else "StrategyRegistry", asked),
+            "devices": int(os.environ["LOCAL_WORLD_SIZE"]),
+            "num_nodes": int(os.environ["GROUP_WORLD_SIZE"]),
+            "plugins": [p for p in plugins if not isinstance(p, fabric.get(".plugins:ClusterEnvironment"))],
+        }
+        asked["strategy"].cluster_environment = environment
+        asked["strategy"].__class__ = among_all_workers(type(asked["strategy"]))
+    init(this, **asked)
 
-    @package.around("trainer.connectors.data_connector:_DataConnector._prepare_dataloader", either)
-    def split_only_if_asked(prepare: Call, connector: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
-        trainer = connector.trainer
-        if trainer.strategy in _stand_ins:  # Under DDP, Lightning shuffles any training set.
-            shuffle = isinstance(sampler_of(loader), RandomSampler)
-        whole = mode != "train" and evaluates_whole(trainer)
-        settings = trainer._accelerator_connector
-        asked = settings.use_distributed_sampler
-        settings.use_distributed_sampler = asked and not whole
-        try:
-            return prepare(loader, shuffle, mode)
-        finally:
-            settings.use_distributed_sampler = asked
 
-    @package.around("trainer:Trainer._run", _launched)
-    def evaluate_alone(run: Call, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Scripts often test on rank 0 alone, with a new Trainer for one device. That must wait for no peer."""
-        group = trainer.strategy
-        if trainer.state.fn == "fit" or group not in _stand_ins or trainer.global_step:
-            return run(*args, **kwargs)
-        trainer._accelerator_connector.strategy = package.get("strategies:SingleDeviceStrategy")(
-            group.root_device, group.accelerator, group.checkpoint_io, group.precision_plugin
+def create_fabric(fabric: Framework, init: Call, this: Any, **asked: Any) -> None:
+    if batches.wanted:
+        raise UsageError(
+            "elastic_agent.exact() does not work with Lightning Fabric, where the loop is the script's own. "
+            "Use Lightning's Trainer, or write the loop with elastic_agent.init()."
         )
-        try:
-            return run(*args, **kwargs)
-        finally:
-            group.connect(trainer.lightning_module)
-            trainer._accelerator_connector.strategy = group
-
-    @package.around("loops:_TrainingEpochLoop._get_monitor_value", either)
-    def agree_on_a_plateau(get: Call, loop: Any, key: str) -> Any:
-        """Each rank would follow its own value, and the replicas' learning rates would part."""
-        value, strategy = get(key), loop.trainer.strategy
-        return None if value is None else strategy.reduce(value.to(strategy.root_device, torch.float64, copy=True))
-
-
-def adapt_fabric(fabric: Package) -> None:
-    _adapt_ddp(fabric, fabric, "connector:_Connector", "STRATEGY_REGISTRY")
-
-    @fabric.around("fabric:Fabric.__init__", either)
-    def launch(init: Call, this: Any, **options: Any) -> None:
-        if exact():
-            raise UsageError(
-                "elastic_agent.exact() does not work with Lightning Fabric, where the loop is the script's own. "
-                "Use Lightning's Trainer, or write the loop with elastic_agent.init()."
-            )
-        init(**options)
-        # A script for one device need not call launch().
+    create(fabric, fabric, init, this, **asked)
+    if resumable.current():  # A script for one device need not call launch().
         this.strategy.setup_environment()
         this._launched = True
 
 
-def _adapt_ddp(package: Package, fabric: Package, connector: str, registry: str) -> None:
-    @package.around(f"{connector}.__init__", _launched)
-    def connect(init: Call, this: Any, **asked: Any) -> None:
-        accelerator = getattr(asked["strategy"], "_accelerator", None) or asked["accelerator"]
-        plugins = asked["plugins"] or []
-        plugins = list(plugins) if isinstance(plugins, Iterable) else [plugins]
-        given = {
-            "strategy": _as_ddp(package, package.get(f"strategies:{registry}"), asked),
-            "accelerator": _accelerator(accelerator),
-            "devices": int(os.environ["LOCAL_WORLD_SIZE"]),
-            "num_nodes": int(os.environ["GROUP_WORLD_SIZE"]),
-            "plugins": [p for p in plugins if not isinstance(p, fabric.get("plugins:ClusterEnvironment"))],
-        }
-        init(**asked | given)
-
-    # These two take the world size to be devices times nodes, and nodes may have unequal numbers of workers.
-    @package.around("strategies:DDPStrategy.distributed_sampler_kwargs", _launched)
-    def among_all_workers(get: Call, strategy: Any) -> Any:
-        return get() | {"num_replicas": strategy.world_size}
-
-    if package is fabric:
-
-        @fabric.around("plugins.environments:TorchElasticEnvironment.validate_settings", _launched)
-        def accept(*_: Any, **__: Any) -> None:
-            pass
+def alone_if_untrained(package: Framework, trainer: Any) -> AbstractContextManager[Any]:
+    """Scripts often test on rank 0 alone, with a new Trainer for one device. That must wait for no peer."""
+    group, stack = trainer.strategy, ExitStack()
+    if trainer.state.fn != "fit" and group in _stand_ins and not trainer.global_step:
+        single = package.get(".strategies:SingleDeviceStrategy")
+        alone = single(group.root_device, group.accelerator, group.checkpoint_io, group.precision_plugin)
+        stack.enter_context(changed(trainer._accelerator_connector, strategy=alone))
+        stack.callback(lambda: group.connect(alone.lightning_module))
+    return stack
 
 
-def _as_ddp(package: Package, registry: Any, asked: dict[str, Any]) -> Any:
-    ddp, single = package.get("strategies:DDPStrategy"), package.get("strategies:SingleDeviceStrategy")
-    strategy = asked["strategy"]
+def split(fabric: Framework, prepare: Call, connector: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
+    """Gives a loader a DistributedSampler only where that keeps what the script asked for."""
+    trainer, own = connector.trainer, sampler_of(loader)
+    if trainer.strategy in _stand_ins:  # Under DDP, Lightning shuffles any training set.
+        shuffle = isinstance(own, RandomSampler)
+    whole = bool(batches.wanted) if mode == "train" else evaluates_whole(trainer)
+    settings = trainer._accelerator_connector
+    with changed(settings, use_distributed_sampler=settings.use_distributed_sampler and not whole):
+        prepared = prepare(connector, loader, shuffle, mode)
+    replaced = type(sampler_of(prepared)) is DistributedSampler and trainer.strategy in _stand_ins
+    if replaced and isinstance(own, RandomSampler) and (own.replacement or len(own) != len(loader.dataset)):
+        # Lightning would drop the sampler's options.
+        wrapper = fabric.get(".utilities.distributed:DistributedSamplerWrapper")
+        vars(prepared)["sampler"] = prepared.batch_sampler.sampler = wrapper(own, **trainer.distributed_sampler_kwargs)
+    return prepared
+
+
+def draw_by_the_epoch(draw: Call, wrapper: Any) -> Any:
+    """Lightning splits a custom sampler by having every rank draw all of it. All must draw alike, in any generation."""
+    if (job := resumable.current()) is None:
+        return draw(wrapper)
+    with generators.isolated():
+        seeds.seed_host(seed := seeds.derive(job.job_name, "sampler", wrapper.epoch))
+        if isinstance(own := getattr(wrapper.dataset._sampler, "generator", None), torch.Generator):
+            own.manual_seed(seed)
+        return draw(wrapper)
+
+
+def agree_on_a_plateau(get: Call, loop: Any, key: str) -> Any:
+    """Each rank would follow its own value, and the replicas' learning rates would part."""
+    value, strategy = get(loop, key), loop.trainer.strategy
+    return None if value is None else strategy.reduce(value.to(strategy.root_device, torch.float64, copy=True))
+
+
+def _as_ddp(package: Framework, registry_name: str, asked: dict[str, Any]) -> Any:
+    ddp, single = package.get(".strategies:DDPStrategy"), package.get(".strategies:SingleDeviceStrategy")
+    strategy, registry = asked["strategy"], package.get(f".strategies:{registry_name}")
     if isinstance(strategy, str):
         strategy = strategy.lower()
         if strategy == "auto" and (asked["num_nodes"] > 1 or _several(asked["devices"])):
@@ -138,7 +132,7 @@ def _as_ddp(package: Package, registry: Any, asked: dict[str, Any]) -> Any:
             setattr(stand_in, plugin, getattr(strategy, plugin, None))
         _stand_ins.add(stand_in)
         return stand_in
-    if not issubclass(kind, ddp) or issubclass(kind, package.get("strategies:DeepSpeedStrategy")):
+    if not issubclass(kind, ddp) or issubclass(kind, package.get(".strategies:DeepSpeedStrategy")):
         raise UsageError(
             f"Lightning's {kind.__name__} cannot be resumed at another world size here. "
             "Use strategy='ddp', or leave the strategy out."
@@ -152,7 +146,7 @@ def _as_ddp(package: Package, registry: Any, asked: dict[str, Any]) -> Any:
         )
     # The workers' processes exist already.
     strategy._start_method = "popen"
-    strategy.parallel_devices = strategy.cluster_environment = strategy._accelerator = None
+    strategy.parallel_devices = strategy._accelerator = None
     return strategy
 
 

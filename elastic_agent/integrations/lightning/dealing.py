@@ -1,0 +1,165 @@
+"""Keeps the first generation's global batch at any world size.
+
+Lightning's loop always runs the batches that it ran at first, so its counters, limits and hooks never notice a resize.
+What changes is how many pieces of each global batch a rank works through.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+
+from elastic_agent.training import generators, resumable
+
+
+@dataclass
+class Terms:
+    """What the first generation trained with. The lists have an entry for each training loader."""
+
+    workers: int
+    accumulation: int
+    batch_sizes: list[int] = field(default_factory=list)
+    lengths: list[int | None] = field(default_factory=list)  # In samples if the loader is dealt, else in batches.
+    digests: list[str | None] = field(default_factory=list)
+    shared: bool = False  # All workers read the same batches.
+    gathers: bool = False  # A step looks at the other workers' batches.
+
+
+class Piece(NamedTuple):
+    """`weight` is what its loss counts for before DDP averages over the ranks. Padding has none."""
+
+    batch: Any
+    weight: float
+    seed: int | None = None
+
+
+class Dealer:
+    """A batch sampler that cuts each global batch into `pieces`, and gives `slots` of them to each rank."""
+
+    def __init__(self, trainer: Any, batcher: Any, samples: int, global_batch: int, pieces: int, slots: int) -> None:
+        self.sampler, self.batch_size, self.drop_last = batcher.sampler, batcher.batch_size, batcher.drop_last
+        self._rank, self._world_size = trainer.global_rank, trainer.world_size
+        self._samples, self._global_batch, self._pieces, self.slots = samples, global_batch, pieces, slots
+        self.first = self.epoch = 0
+
+    def __len__(self) -> int:
+        return (math.floor if self.drop_last else math.ceil)(self._samples / self._global_batch)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        order, first, self.first = self._order(), self.first, 0
+        for number, slot in itertools.product(range(first, len(self)), range(self.slots)):
+            # A rank with nothing left runs the first piece again, since every rank must join the same collectives.
+            yield [order[at % len(order)] for at in self._positions(number, slot) or self._cut(number, 0)]
+
+    def piece(self, batch: Any, number: int, slot: int) -> Piece:
+        return Piece(batch, len(self._positions(number, slot)) * self._world_size / len(self._batch(number)))
+
+    def _positions(self, number: int, slot: int) -> range:
+        piece = slot * self._world_size + self._rank
+        return self._cut(number, piece) if piece < self._pieces else range(0)
+
+    def _batch(self, number: int) -> range:
+        return range(self._samples)[number * self._global_batch : (number + 1) * self._global_batch]
+
+    def _cut(self, number: int, piece: int) -> range:
+        """Pieces take turns through the order, as DistributedSampler's ranks do."""
+        return self._batch(number)[piece :: self._pieces]
+
+    def _order(self) -> Any:
+        alone = copy.copy(self.sampler)
+        alone.rank, alone.num_replicas = 0, 1
+        alone.num_samples = alone.total_size = len(alone.dataset)
+        return list(alone)
+
+
+def can_deal(loader: Any, world_size: int) -> bool:
+    """Whether all ranks share one order of samples, which can then be cut anew."""
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__ or not loader.in_order:
+        return False
+    sampler: Any = loader.batch_sampler.sampler if type(loader.batch_sampler) is BatchSampler else None
+    kind = type(sampler)
+    plain = getattr(kind, "__iter__", None) is DistributedSampler.__iter__
+    return (plain or kind.__name__ == "DistributedSamplerWrapper") and sampler.num_replicas == world_size
+
+
+def dealers(trainer: Any, loaders: list[Any], workers: int, batch_sizes: list[int]) -> list[Dealer]:
+    """The pieces are the batches of the first `workers`, unless they are too few or larger than the script's now."""
+    world_size, manual = trainer.world_size, not trainer.lightning_module.automatic_optimization
+    ratio = max(1, *(then / batch_size(each) for then, each in zip(batch_sizes, loaders, strict=True)))
+    # A module that optimizes by hand takes its step within one call.
+    slots = 1 if manual else math.ceil(workers * ratio / world_size)
+    pieces = world_size * slots if manual or ratio > 1 or world_size > workers else workers
+    made = []
+    for loader, size in zip(loaders, batch_sizes, strict=True):
+        sampler = loader.batch_sampler.sampler
+        each = (math.floor if sampler.drop_last else math.ceil)(len(sampler.dataset) / workers)
+        made.append(Dealer(trainer, loader.batch_sampler, each * workers, size * workers, pieces, slots))
+    return made
+
+
+def batch_size(loader: Any) -> int:
+    return getattr(getattr(loader, "batch_sampler", None), "batch_size", None) or getattr(loader, "batch_size", 1) or 1
+
+
+class Rounds:
+    """Stands between Lightning's fetcher and the training loaders. Of each round of `slots` batches it gives the first.
+
+    With no `dealers`, the loaders split their data themselves, and a round makes up for the workers that are gone.
+    """
+
+    def __init__(self, trainer: Any, loaders: Any, dealers: list[Dealer], slots: int) -> None:
+        self._trainer, self._loaders, self.dealers, self._slots = trainer, loaders, dealers, slots
+        # By a round's number: its pieces, and the loaders' own states after it. The fetcher may read one ahead.
+        self.read: dict[int, tuple[list[Piece], list[Any]]] = {}
+        self.mark = ""  # Sums up the first batch.
+        self._resumed: tuple[int, list[Any], Any, Any] = (0, [], None, None)
+
+    def seek(self, number: int, states: list[Any], random_at_start: Any, random_now: Any) -> None:
+        """The next iteration begins at the round of this number."""
+        self._resumed = number, states, random_at_start, random_now
+
+    def __len__(self) -> int:
+        return len(self._loaders)
+
+    def reset(self) -> None:
+        self._loaders.reset()
+
+    def __iter__(self) -> Iterator[Any]:
+        (first, states, at_start, now), self._resumed = self._resumed, (0, [], None, None)
+        for dealer in self.dealers:
+            dealer.first, dealer.epoch = first % max(len(dealer), 1), self._trainer.current_epoch
+        self._loaders._load_state_dicts(states)
+        # A loader may draw its order from the global generators.
+        generators.set_state(at_start)
+        self.random_at_start = generators.get_state()
+        loaders = iter(self._loaders)
+        source = (next_batch[0] for next_batch in iter(lambda: next(loaders, None), None))
+        if first and not (self.dealers or states) and (job := resumable.current()):
+            total = first * self._slots
+            for done, _ in enumerate(itertools.islice(source, total), 1):
+                job.replaying(done, total)
+        generators.set_state(now)
+        return self._rounds(source, first)
+
+    def _rounds(self, source: Iterator[Any], first: int) -> Iterator[Any]:
+        longest = max(self.dealers, key=len, default=None)
+        for number in itertools.count(first):
+            if not (batches := list(itertools.islice(source, self._slots))):
+                return
+            if not (self.mark or longest):
+                self.mark = repr(apply_to_collection(batches[0], torch.Tensor, lambda each: each.double().sum().item()))
+            pieces = [
+                Piece(batch, 1 / len(batches)) if longest is None else longest.piece(batch, number, slot)
+                for slot, batch in enumerate(batches)
+            ]
+            self.read = {at: each for at, each in self.read.items() if at == number - 1}
+            self.read[number] = pieces, copy.deepcopy(self._loaders._state_dicts())
+            yield batches[0], number, 0

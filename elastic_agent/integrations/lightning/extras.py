@@ -1,0 +1,82 @@
+"""What training changes and Lightning's checkpoint leaves out: thawed layers, added groups and an epoch's sums."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+
+class Extras:
+    """Make it when the optimizers exist. Only what has changed since then is saved, so a script's edits still count."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._module = trainer, trainer.lightning_module
+        self._set_up = {name: getattr(owner, flag) for name, owner, flag in self._flags()}
+        self._sums: list[tuple[str, float, float]] = []
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._groups_before_epoch = [len(optimizer.param_groups) for optimizer in self._trainer.optimizers]
+
+    def collect(self) -> dict[str, Any]:
+        flags = {name: getattr(owner, flag) for name, owner, flag in self._flags()}
+        names = {parameter: name for name, parameter in self._module.named_parameters()}
+        return {
+            "flags": {name: value for name, value in flags.items() if self._set_up.get(name) != value},
+            "groups": [
+                [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self._trainer.optimizers
+            ],
+            "groups_before_epoch": self._groups_before_epoch,
+        }
+
+    def restore_flags(self, saved: dict[str, Any]) -> None:
+        flags = self._set_up | saved.get("flags", {})
+        for name, owner, flag in self._flags() if "flags" in saved else ():
+            setattr(owner, flag, flags.get(name, getattr(owner, flag)))
+
+    def add_groups(self, saved: dict[str, Any]) -> None:
+        """Makes room for the saved state of groups that were added during training."""
+        named = dict(self._module.named_parameters())
+        for optimizer, groups in zip(self._trainer.optimizers, saved["groups"], strict=False):
+            added = groups[len(optimizer.param_groups) :]
+            optimizer.param_groups += [{"params": [named[name] for name in names if name in named]} for names in added]
+
+    def drop_the_epochs_groups(self, saved: dict[str, Any]) -> None:
+        """The script's on_train_epoch_start is about to run again, and may add them again."""
+        for optimizer, count in zip(self._trainer.optimizers, saved.get("groups_before_epoch", ()), strict=False):
+            del optimizer.param_groups[count:]
+
+    def sums(self) -> list[tuple[str, float, float]]:
+        """What this rank has logged with `on_epoch=True` so far in the epoch."""
+        results = self._trainer.fit_loop.epoch_loop._results.items()
+        return self._sums + [
+            (key, float(each.value), float(getattr(each, "cumulated_batch_size", 0)))
+            for key, each in results
+            if each.is_tensor and each.meta.on_epoch and not each.has_reset and "epoch_start" not in each.meta.fx
+        ]
+
+    def add_sums(self, sums: list[tuple[str, float, float]]) -> None:
+        """Each is added once its name has been logged in this process."""
+        results, waiting, self._sums = self._trainer.fit_loop.epoch_loop._results, self._sums + sums, []
+        for key, value, count in waiting:
+            if (result := results.get(key)) is None:
+                self._sums.append((key, value, count))
+            elif result.meta.is_max_reduction or result.meta.is_min_reduction:
+                result.value = result.meta.reduce_fx(result.value, result.value.new_tensor(value))
+            else:
+                result.value = result.value + value
+                if result.meta.is_mean_reduction:
+                    result.cumulated_batch_size = result.cumulated_batch_size + int(count)
+
+    def end_epoch(self) -> None:
+        self._sums = []
+        self.begin_epoch()
+
+    def _flags(self) -> Iterator[tuple[str, Any, str]]:
+        for name, parameter in self._module.named_parameters():
+            yield name, parameter, "requires_grad"
+        for name, part in self._module.named_modules():
+            yield from (
+                (f"{name}:{flag}", part, flag) for flag in ("training", "track_running_stats") if flag in vars(part)
+            )

@@ -1,0 +1,154 @@
+"""Subclasses of Lightning's strategies and cluster environment.
+
+They are made at run time, since Lightning has two names and a script may bring a strategy of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from elastic_agent.integrations.lightning import folders
+from elastic_agent.integrations.patching import changed
+from elastic_agent.training import resumable, seeds
+
+if TYPE_CHECKING:
+    from elastic_agent.integrations.lightning.dealing import Piece
+    from elastic_agent.integrations.lightning.fit import Fit
+
+
+def extend(strategy: Any) -> None:
+    if not hasattr(strategy, "fitting"):
+        strategy.__class__ = _for_a_trainer(among_all_workers(type(strategy)))
+
+
+@functools.cache
+def among_all_workers(base: Any) -> Any:
+    """Lightning takes the world size to be devices times nodes, and nodes may have unequal numbers of workers.
+
+    The subclass serves as a strategy or as a cluster environment, whichever `base` is.
+    """
+    if base.__module__ == __name__:
+        return base
+
+    class Elastic(base):  # type: ignore[misc]
+        def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+            pass
+
+        @property
+        def distributed_sampler_kwargs(self) -> Any:
+            return super().distributed_sampler_kwargs | {"num_replicas": self.world_size}
+
+        def __reduce_ex__(self, protocol: object) -> Any:
+            """A loader's processes may get a copy of the Trainer, and could not import this class."""
+            return object.__new__, (base,), {key: value for key, value in vars(self).items() if key != "fitting"}
+
+    Elastic.__name__ = base.__name__
+    return Elastic
+
+
+@functools.cache
+def _for_a_trainer(base: Any) -> Any:
+    class Elastic(base):  # type: ignore[misc]
+        fitting: Fit | None = None
+        _reduced: frozenset[torch.Tensor] | None = None  # The parameters that DDP knows.
+
+        def setup_environment(self) -> None:
+            super().setup_environment()
+            if self.fitting and self.fitting.job:
+                folders.keep_logs(self.fitting.trainer, self.fitting.ours.get("logs"))
+
+        def setup(self, trainer: Any) -> None:
+            super().setup(trainer)
+            folders.use_this_nodes(trainer)
+            if self.fitting:
+                self.fitting.set_up()
+
+        def load_checkpoint(self, checkpoint_path: Any, *args: Any, **options: Any) -> Any:
+            """The job's own save goes past the script's CheckpointIO and `weights_only`, which are for its files."""
+            fit = self.fitting if self.fitting and checkpoint_path == self.fitting.file else None
+            checkpoint = fit.state if fit else super().load_checkpoint(checkpoint_path, *args, **options)
+            folders.follow(self.lightning_module.trainer, checkpoint, reuse=fit is not None)
+            return checkpoint
+
+        def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+            if self.fitting and "groups" in self.fitting.ours:
+                self.fitting.extras.add_groups(self.fitting.ours)
+            super().load_optimizer_state_dict(checkpoint)
+
+        def save_checkpoint(self, checkpoint: Any, filepath: Any, **options: Any) -> None:
+            """What the script saves after training, it may go on to load on every rank."""
+            folders.note_origin(checkpoint)
+            super().save_checkpoint(checkpoint, filepath, **options)
+            finished = resumable.current() and self.lightning_module.trainer.state.finished
+            if finished and folders.is_local(filepath) and not self.is_global_zero and self.local_rank == 0:
+                self.checkpoint_io.save_checkpoint(checkpoint, filepath, **options)
+
+        def configure_ddp(self) -> None:
+            super().configure_ddp()
+            self._reduced = frozenset(self._trainable())
+
+        def on_train_start(self) -> None:
+            super().on_train_start()
+            if self.fitting:
+                self.fitting.start_training()
+
+        def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+            """DDP reduces what was trainable when it was made, so it is made again when layers thaw or freeze."""
+            super().on_train_batch_start(batch, batch_idx)
+            if self._reduced is not None:
+                now = frozenset(self._trainable())
+                if not (now <= self._reduced if self.model.find_unused_parameters else now == self._reduced):
+                    self.model = self.model.module
+                    self.configure_ddp()
+
+        def training_step(self, batch: Any, *args: Any) -> Any:
+            """Lightning's loop sees the first of this rank's pieces of a batch. `backward` runs the others."""
+            if not self.fitting:
+                return super().training_step(batch, *args)
+            self._pieces, self._arguments = self.fitting.pieces(), args
+            return self._forward(batch, self._pieces[0])
+
+        def backward(self, closure_loss: Any, optimizer: Any, *args: Any, **options: Any) -> Any:
+            if not self.fitting:
+                return super().backward(closure_loss, optimizer, *args, **options)
+            module, trainer, loss = self.lightning_module, self.fitting.trainer, closure_loss
+            for piece in self._pieces:
+                if piece is not self._pieces[0]:
+                    batch = module._on_before_batch_transfer(self.precision_plugin.convert_input(piece.batch))
+                    batch = self.batch_to_device(batch, dataloader_idx=0)
+                    trainer._results.batch, trainer._results.batch_size = batch, None
+                    with changed(module, _current_fx_name="training_step"):
+                        output = self._forward(batch, piece)
+                    loss = (output["loss"] if isinstance(output, Mapping) else output) / trainer.accumulate_grad_batches
+                self.fitting.losses.append(loss.detach().sum())
+                done = super().backward(loss if piece.weight == 1 else loss * piece.weight, optimizer, *args, **options)
+            # These were thawed inside this very step.
+            for late in (each for each in self._trainable() if each not in self._reduced) if self._reduced else ():
+                late.grad = self.reduce(torch.zeros_like(late) if late.grad is None else late.grad)
+            return done
+
+        def all_gather(self, *args: Any, **options: Any) -> Any:
+            if self.fitting and self.lightning_module._current_fx_name == "training_step":
+                self.fitting.terms.gathers = True
+            return super().all_gather(*args, **options)
+
+        def _forward(self, batch: Any, piece: Piece) -> Any:
+            assert self.fitting
+            if piece.seed is not None:
+                seeds.seed_all(piece.seed, self.root_device)
+            last = piece is self._pieces[-1] or self._reduced is None
+            with contextlib.nullcontext() if last else self.block_backward_sync():
+                output = super().training_step(batch, *self._arguments)
+            self.fitting.check_output(output)
+            return output
+
+        def _trainable(self) -> list[torch.Tensor]:
+            return [each for each in self.lightning_module.parameters() if each.requires_grad]
+
+    Elastic.__name__ = base.__name__
+    return Elastic

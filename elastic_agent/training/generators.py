@@ -1,0 +1,37 @@
+"""The state of the global random generators of Python, NumPy and torch, as data that loads with `weights_only`."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import torch
+
+
+def get_state() -> dict[str, Any]:
+    """It includes the current GPU's generator, if CUDA is in use."""
+    plain = tuple(part.tolist() if isinstance(part, numpy.ndarray) else part for part in numpy.random.get_state())
+    state = {"python": random.getstate(), "numpy": plain, "torch": torch.get_rng_state()}
+    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+
+
+def set_state(state: dict[str, Any] | None) -> None:
+    if state:
+        random.setstate(state["python"])
+        numpy.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        if "cuda" in state and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(state["cuda"])
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """What the block seeds or draws has no effect after it."""
+    state = get_state()
+    try:
+        yield
+    finally:
+        set_state(state)
