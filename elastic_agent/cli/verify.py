@@ -18,8 +18,9 @@ def verify(
     module: Module = False,
     steps: Annotated[int, typer.Option(min=3, max=1000, help="How many of its first steps to compare.")] = 8,
     ignore: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="State that may differ. May be repeated.")
+        list[str] | None, typer.Option(metavar="NAME", help="State or a file that may differ. May be repeated.")
     ] = None,
+    resume_args: Annotated[str | None, typer.Option(metavar="'ARGS'", help="As for submit.")] = None,
     timeout: Annotated[str, typer.Option(metavar="TIME", help="Give up on a run after this long.")] = "10m",
     working_dir: Annotated[Path | None, typer.Option(help="As for submit. [default: the script's]")] = None,
     env: Env = None,
@@ -36,7 +37,7 @@ def verify(
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
     files = list(selection.select(folder, file).files.values())
-    code = trial.Script(target, folder, files, module, tuple(args or ()), variables)
+    code = trial.Script(target, folder, files, module, tuple(args or ()), variables, options.resume_args(resume_args))
     names = [name.strip() for name in ignore or ()]
     report = verification.verify(verification.Request(code, steps, seconds, names), say)
     say(report.text())

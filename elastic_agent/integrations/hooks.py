@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
@@ -23,6 +23,7 @@ _ADAPTERS = {
 _SEEDING = ("accelerate", "datasets", "transformers")
 
 adapted: set[str] = set()
+_listeners: list[Callable[[str], None]] = []
 _seeded = False
 
 
@@ -61,6 +62,13 @@ def install() -> None:
             _adapt(name)
 
 
+def when_adapted(listener: Callable[[str], None]) -> None:
+    """Calls it with the name of each module that has been adapted, now and later."""
+    _listeners.append(listener)
+    for name in list(adapted):
+        listener(name)
+
+
 def _adapt(name: str) -> None:
     global _seeded
     # Many projects have a `datasets` of their own.
@@ -70,3 +78,5 @@ def _adapt(name: str) -> None:
     if name in _ADAPTERS and name not in adapted:
         adapted.add(name)
         importlib.import_module(_ADAPTERS[name]).adapt(sys.modules[name])
+        for listener in _listeners:
+            listener(name)

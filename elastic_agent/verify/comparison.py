@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from elastic_agent.verify.records import FIRST, HEIR, Moment, Reading, Variable, noise
+from elastic_agent.verify.records import FIRST, HEIR, PAIR, Moment, Reading, Variable, noise
 
 Phase = Literal["set-up", "repeat", "restore", "loss", "resize", "ranks"]
 Ignored = Callable[[str], bool]
 
 _ROUNDINGS = 16
+_RECORD = re.compile(r"best|lowest|highest", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class Lost:
 
 def first_parting(calm: list[Moment], disturbed: list[Moment], ignored: Ignored) -> Parting | None:
     expected = {(moment.step, moment.edge): moment for moment in calm}
-    for moment in disturbed:
+    # A framework's steps with two workers come before the same steps with one, whose mismatch says more.
+    for moment in sorted(disturbed, key=lambda each: bool(each.framework) and each.node in PAIR):
         wanted, began = expected[moment.step, moment.edge], expected[moment.step, "start"]
         peer = next(each for each in disturbed if (each.step, each.edge) == (moment.step, moment.edge))
         # With one worker every sum has the calm run's order, and until the step's end so has a larger group's state.
@@ -51,7 +54,7 @@ def first_parting(calm: list[Moment], disturbed: list[Moment], ignored: Ignored)
         checks: list[tuple[Phase, list[Difference]]] = [
             (_phase(moment, disturbed), [*_sums(wanted, moment), *_tracked(wanted, moment, slack)])
         ]
-        if moment.world_size > 1:
+        if moment.world_size > 1 and not moment.framework:
             checks.append(("ranks", [*_tracked(peer, moment, None)]))
         for phase, differences in checks:
             if kept := [each for each in differences if not ignored(each.name)]:
@@ -62,7 +65,8 @@ def first_parting(calm: list[Moment], disturbed: list[Moment], ignored: Ignored)
 def lost_variables(calm: list[Moment], disturbed: list[Moment], ignored: Ignored) -> list[Lost]:
     """Those that both runs had alike, that the new process began without, and that no step has set right since.
 
-    So neither a timer counts, nor what each step computes anew.
+    So neither a timer counts, nor what each step computes anew. A best score counts even if it has been set right,
+    since in the first steps each score is the best so far.
     """
     after = [moment for moment in disturbed if moment.node == HEIR and moment.world_size == 1]
     ends = [moment for moment in after if moment.edge == "end"]
@@ -81,7 +85,12 @@ def lost_variables(calm: list[Moment], disturbed: list[Moment], ignored: Ignored
         wanted = expected[last.step, "end"].variables.get(key)
         if not wanted or variable.root not in roots or ignored(variable.name):
             continue
-        if all(agrees(key, moment) for moment in before) and not any(agrees(key, each) for each in (fresh, *ends)):
+        if not all(agrees(key, moment) for moment in before) or agrees(key, fresh):
+            continue
+        start, had = fresh.variables.get(key), expected[fresh.step, fresh.edge].variables.get(key)
+        if start and had and _is_a_record(start, had):
+            lost.append(Lost(variable, _both(had.reading, start.reading), True))
+        elif not any(agrees(key, each) for each in ends):
             counts = variable.kind == "integer" and len({_digest(moment, key) for moment in after}) > 1
             certain = counts or variable.kind in ("object", "generator", "tensor")
             if not any(_covers(earlier, variable, certain) for earlier in lost):
@@ -106,12 +115,19 @@ def unseeded_generators(calm: list[Moment], disturbed: list[Moment]) -> list[str
     ]
 
 
+def _is_a_record(start: Variable, had: Variable) -> bool:
+    named = _RECORD.search(start.name) and start.type != "str" and had.reading.shown
+    return bool(named) or start.reading.shown in ("inf", "-inf")
+
+
 def _phase(moment: Moment, disturbed: list[Moment]) -> Phase:
     if moment.node == FIRST:
         return "set-up" if moment is disturbed[0] else "repeat"
     if moment.world_size > 1:
         return "resize"
-    return "restore" if moment is next(each for each in disturbed if each.node == HEIR) else "loss"
+    # A framework's step is first seen after its backward pass, when the script's own code has run too.
+    first = not moment.framework and moment is next(each for each in disturbed if each.node == HEIR)
+    return "restore" if first else "loss"
 
 
 def _sums(calm: Moment, moment: Moment) -> Iterator[Difference]:

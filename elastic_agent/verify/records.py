@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 from typing import Literal
@@ -11,23 +12,41 @@ from elastic_agent.protocol.frozen import Frozen
 ORDERS_VARIABLE, NODE_VARIABLE = "ELASTIC_TRAIN_VERIFY", "ELASTIC_TRAIN_VERIFY_NODE"
 # The node that a run starts on, the one that follows the total loss, and the one that joins it.
 FIRST, HEIR, NEWCOMER = "first", "heir", "joiner"
-# Left in place of moments: the loop has ended, or the script trains without one.
-ENDED, FOREIGN = "ended", "foreign"
+# The two nodes on which a framework's script takes a few steps, between the first node and the heir.
+PAIR = (NEWCOMER, "partner")
+# Files that say why verify cannot go on, that a framework's script awaits the total loss, and that the pair is done.
+REFUSED, HELD, RESIZED = "refused", "held", "resized"
 
 Edge = Literal["start", "end"]
 Kind = Literal["object", "generator", "tensor", "integer", "other"]
 
 
 class Orders(Frozen):
-    """`lose_at` and `grow_at` are the steps that the total loss and the resize come before."""
+    """`lose_at` and `grow_at` are the steps that the total loss and the resize come before.
+
+    `asked` is the number of steps that both runs are shortened for. The file `began` is as old as the calm run.
+    """
 
     folder: str
     sums: str
     module: bool
     steps: int
+    asked: int
+    began: str
+    calm_folder: str
+    framework: str = ""
     calm: bool = True
     lose_at: int | None = None
     grow_at: int | None = None
+
+    @property
+    def period(self) -> int:
+        """What happens this often does so before the total loss and after it, and leaves the loss inside an epoch."""
+        return max(1, self.asked // 2 - 1)
+
+    def epoch_steps(self, epochs: float | None) -> int:
+        """A script with few epochs gets longer ones, so that it has the steps that were asked for."""
+        return max(self.period, math.ceil(self.asked / epochs) if epochs and epochs > 0 else 0)
 
 
 class Reading(Frozen):
@@ -69,6 +88,7 @@ class Moment(Frozen):
     most_workers: int
     tracked: dict[str, Reading]
     variables: dict[str, Variable]
+    framework: str = ""
     loss: float | None = None
     gaps: tuple[Gap, ...] = ()
 
@@ -86,7 +106,7 @@ def leave(path: Path, data: bytes) -> None:
 
 def read_moments(folder: Path) -> list[Moment]:
     """In the order in which they came."""
-    nodes = [FIRST, HEIR, NEWCOMER]
+    nodes = [FIRST, HEIR, *PAIR]
     found = (Moment.from_json(path.read_bytes()) for path in folder.glob("*.json"))
     return sorted(found, key=lambda moment: (moment.step, moment.edge == "end", nodes.index(moment.node)))
 

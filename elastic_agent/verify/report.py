@@ -38,11 +38,27 @@ _LOST_REMEDIES: dict[Kind, str] = {
     "integer": "Compute it from step.index, or keep it in a tracked object.",
     "other": _TRACK,
 }
+# Where a framework's script keeps what is to be saved.
+_KEEP_IN = {
+    "Lightning": "Keep it in a buffer, or in the state_dict() of a callback.",
+    "the Trainer": "Keep it in a buffer, or in a callback that is an ExportableState.",
+    "Accelerate": "Keep it in elastic_agent.state(), or give it to accelerator.register_for_checkpointing().",
+}
+_FRAMEWORK_REMEDIES: dict[Phase, str] = {
+    "set-up": "The set-up or the first step is random. Seed every generator, and sort a set before using its order.",
+    "repeat": "The script does not repeat itself. Draw no random numbers from the clock, the system or a set's order.",
+    "loss": "Something that changes from step to step is not saved, or a loader's processes draw random numbers. {}",
+    "resize": "The step depends on the workers. Keep the world size out of the loss and the schedule, and have the "
+    "loss be a mean over the samples, or call elastic_agent.exact().",
+}
 
 
 @dataclass(frozen=True)
 class Report:
-    """`failure` is how the disturbed run ended early, and `gap` how far its gradients were from the calm run's."""
+    """`failure` is how the disturbed run ended early, and `gap` how far its gradients were from the calm run's.
+
+    `files` is None if they were not compared.
+    """
 
     orders: Orders
     parting: Parting | None
@@ -51,10 +67,13 @@ class Report:
     unseeded: list[str]
     failure: str | None
     gap: float
+    files: list[Difference] | None
+    resumed_at: int
 
     @property
     def matches(self) -> bool:
-        return not (self.parting or self.failure or self.dormant or any(each.certain for each in self.lost))
+        lost = any(each.certain for each in self.lost)
+        return not (self.parting or self.failure or self.dormant or lost or self.files)
 
     def text(self) -> str:
         return "\n".join(self._match() if self.matches else self._mismatch())
@@ -65,12 +84,16 @@ class Report:
             yield f"Match: {steps} steps are the same through a total loss."
         else:
             yield f"Match: {steps} steps are the same through a total loss and a resize."
+        if self.files is not None:
+            yield "The files that the two runs saved are the same."
+        if self.resumed_at < (self.orders.lose_at or 0):
+            yield f"After the total loss the script went back to step {self.resumed_at}, which is right but slow."
         if self.gap:
             yield f"Rounding moved the gradient by {self.gap:.1e} of its size at most."
         yield from self._doubts()
 
     def _mismatch(self) -> Iterator[str]:
-        parting = self.parting
+        parting, keep = self.parting, _KEEP_IN.get(self.orders.framework)
         blamed = parting is not None and parting.phase in ("restore", "loss")
         causes = [each for each in self.lost if each.certain] or (self.lost if blamed else [])
         if parting:
@@ -79,22 +102,27 @@ class Report:
             if parting.phase in ("set-up", "repeat") and self.unseeded:
                 yield f"No seed is given to {', '.join(self.unseeded)}."
             if not (parting.phase == "loss" and causes):
-                yield _REMEDIES[parting.phase]
+                yield _FRAMEWORK_REMEDIES[parting.phase].format(keep) if keep else _REMEDIES[parting.phase]
         if causes:
             also = "Also, the" if parting and not blamed else "The"
             opening = f"{also} total loss" if parting else f"Mismatch at step {self.orders.lose_at}. The total loss"
             yield f"{opening} reset what is not tracked:"
-            yield from _listed([f"{_describe(each)}. {_LOST_REMEDIES[each.variable.kind]}" for each in causes])
+            yield from _listed([f"{_describe(each)}. {keep or _LOST_REMEDIES[each.variable.kind]}" for each in causes])
             if not blamed:
                 yield "If one of these is only for display, pass --ignore with its name."
         if self.dormant:
             opening = "A" if parting or causes else "Mismatch to come. A"
             yield f"{opening} restart would reset these, which are not tracked and have not changed yet:"
             yield from _listed([f"{each.name} ({each.type}). {_LOST_REMEDIES['object']}" for each in self.dormant])
+        earlier = parting or causes or self.dormant
+        if self.files:
+            yield f"{'Also,' if earlier else 'Mismatch:'} the two runs saved different files:"
+            yield from _listed([_line(each) for each in self.files])
+            yield "If one of them may differ, pass --ignore with its path."
         if causes != self.lost:
             yield from self._doubts()
         if self.failure:
-            yield f"{'Also,' if parting or causes or self.dormant else 'Mismatch:'} the disturbed run {self.failure}"
+            yield f"{'Also,' if earlier else 'Mismatch:'} the disturbed run {self.failure}"
 
     def _doubts(self) -> Iterator[str]:
         if doubts := [_describe(each) for each in self.lost if not each.certain]:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+import torch.utils.deterministic
 
 from elastic_agent.checkpoint import tree
 from elastic_agent.checkpoint.shards import Rows
@@ -21,6 +22,12 @@ from elastic_agent.verify.records import Gap, noise
 _HIDDEN_NOISE = 0.05
 
 Tensors = dict[str, torch.Tensor]
+
+
+def make_repeatable() -> None:
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = False
 
 
 def store(modules: Mapping[str, torch.nn.Module], file: Path) -> None:

@@ -6,13 +6,13 @@ import asyncio
 import contextlib
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
 from autoscaler.notices import Sighting
-from elastic_agent.cluster import record
+from elastic_agent.cluster import download, record
 from elastic_agent.cluster.driver_loop import DriverLoop
 from elastic_agent.cluster.journal import Journal, Memory
 from elastic_agent.cluster.script_run import Launcher, Process
@@ -27,7 +27,9 @@ from elastic_agent.verify.records import FIRST, HEIR, NEWCOMER, Edge, Moment, Or
 
 # No checkpoint, restart or dropped worker but those that the trial brings about.
 _NEVER = 10**6
-_OWN_FRAME = re.compile(r'^  File "(<frozen runpy>|.*/elastic_agent/verify/probe\.py)".*\n(    .*\n)*', re.MULTILINE)
+# Seconds that a script's own save is given to be stored.
+_OWN_SAVE = 5
+_OWN_FRAME = re.compile(r'^  File "(<frozen runpy>|.*/elastic_agent/verify/\w+\.py)".*\n(    .*\n)*', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Script:
     module: bool = False
     args: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
+    resume_args: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Outcome:
     moments: list[Moment]
     failure: str | None = None
     node: str = FIRST  # The last that was added.
+    files: Path | None = None  # What it saved, if it got to its end.
 
 
 class _Over(Exception):
@@ -67,6 +71,7 @@ class Trial(LocalNodes):
             script="elastic_agent.verify.probe",
             module=True,
             args=(self._script.target, *self._script.args),
+            resume_args=self._script.resume_args,
             max_workers=2,
             checkpoint_every=_NEVER,
             heartbeat_timeout=_NEVER,
@@ -76,9 +81,12 @@ class Trial(LocalNodes):
         )
         self.folder.mkdir()
         location = str(self.folder / "storage")
-        self._begin(record.claim_run(job_storage(location, spec.name), spec, location), ())
+        self._begin(record.claim_run(storage := job_storage(location, spec.name), spec, location), ())
         failure = asyncio.run(self._drive(timeout))
-        return Outcome(records.read_moments(self.folder), failure, self._newest)
+        (files := self.folder / "files").mkdir()
+        with contextlib.suppress(ElasticError):  # The script has written none.
+            download.fetch(storage, files, checkpoint=False, warn=lambda text: None)
+        return Outcome(records.read_moments(self.folder), failure, self._newest, None if failure else files)
 
     async def _drive(self, timeout: float) -> str | None:
         journal, identity = Journal(self.folder / "journal"), DriverStatus(pid=0, node=LOOPBACK)
@@ -89,6 +97,8 @@ class Trial(LocalNodes):
             with contextlib.suppress(_Over):
                 await asyncio.wait_for(self._direct(), timeout)
         except TimeoutError:
+            if list(self.folder.glob(f"{self._orders.steps - 1}-end-*.json")):
+                return f"It has not ended after {timeout:g} s."
             raise ElasticError(
                 f"After {timeout:g} s the script has done {self._driver.status().step} of {self._orders.steps} steps. "
                 "If it is only slow, give a longer --timeout."
@@ -102,30 +112,44 @@ class Trial(LocalNodes):
     async def _direct(self) -> None:
         """The probe waits at each of these points for what follows it."""
         orders = self._orders
-        if orders.lose_at is not None:
+        if orders.framework:
+            await self._disturb_a_framework()
+        elif orders.lose_at is not None:
             await self._reach(orders.lose_at - 1, "end", FIRST)
             self.sightings[FIRST] = Sighting(rebalance=True)  # Brings a checkpoint, and no more.
             await self._reach(orders.lose_at, "start", FIRST)
             await self._until(lambda: self._driver.status().checkpoint_step == orders.lose_at)
             self._kill([FIRST])
             self._add(HEIR)
-        if orders.grow_at is not None:
+        if orders.grow_at is not None and not orders.framework:
             await self._reach(orders.grow_at - 1, "end", HEIR)
             self._add(NEWCOMER)
-        for node in self._nodes:
-            await self._reach(orders.steps - 1, "end", node)
+        await self._until(lambda: False)
+
+    async def _disturb_a_framework(self) -> None:
+        """Two workers take a few steps that are then lost too, so that the files owe nothing to their rounding."""
+        await self._until((held := self.folder / records.HELD).exists)
+        with contextlib.suppress(TimeoutError):  # A script that saves for itself may have nothing to store yet.
+            stored = self._until(lambda: self._driver.status().checkpoint_step is not None)
+            await asyncio.wait_for(stored, None if held.read_text() else _OWN_SAVE)
+        await self._replace(records.PAIR)
+        await self._until((self.folder / records.RESIZED).exists)
+        await self._replace([HEIR])
+
+    async def _replace(self, nodes: Iterable[str]) -> None:
+        self._kill(list(self._nodes))
+        await self._until(lambda: not self._driver.status().workers)
+        for node in nodes:
+            self._add(node)
 
     async def _reach(self, step: int, edge: Edge, node: str) -> None:
         await self._until(records.moment_file(self.folder, step, edge, node).exists)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
-            if (foreign := self.folder / records.FOREIGN).exists():
-                raise ElasticError(
-                    f"The script trains with {foreign.read_text()}, and verify checks only scripts that use "
-                    "elastic_agent.init() and job.steps(). Rehearse it with `elastic-train submit --chaos 20s`."
-                )
-            if self._driving.done() or (self.folder / records.ENDED).exists():
+            if (refusal := self.folder / records.REFUSED).exists():
+                raise ElasticError(refusal.read_text())
+            if self._driving.done():
                 raise _Over
             await asyncio.sleep(0.02)
 

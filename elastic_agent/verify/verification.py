@@ -9,18 +9,19 @@ import os
 import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from elastic_agent.cluster.script_run import Launcher
 from elastic_agent.protocol.errors import ElasticError
-from elastic_agent.verify import comparison
+from elastic_agent.verify import comparison, files
 from elastic_agent.verify.forks import Forks
-from elastic_agent.verify.records import FIRST, HEIR, NEWCOMER, Orders
+from elastic_agent.verify.records import FIRST, HEIR, PAIR, Orders
 from elastic_agent.verify.report import Report
 from elastic_agent.verify.trial import Outcome, Script, Trial
 
 # One before the total loss, one after it, and one after the resize.
 _FEWEST_STEPS = 3
-_AFTER = {FIRST: "before any fault", HEIR: "after the total loss", NEWCOMER: "after the resize"}
+_AFTER = {FIRST: "before any fault", HEIR: "after the total loss"} | dict.fromkeys(PAIR, "after the resize")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Request:
     ignore: Collection[str] = ()
 
     def ignores(self, name: str) -> bool:
-        return any(name == each or name.startswith((f"{each}.", f"{each}[")) for each in self.ignore)
+        return any(name == each or name.startswith((f"{each}.", f"{each}[", f"{each} in ")) for each in self.ignore)
 
 
 def verify(request: Request, say: Callable[[str], None]) -> Report:
@@ -52,43 +53,51 @@ def compare_runs(
     request: Request, scratch: Path, first: Launcher, second: Launcher, gpu: str | None, say: Callable[[str], None]
 ) -> Report:
     (sums := scratch / "sums").mkdir()
-    orders = Orders(folder=str(scratch / "calm"), sums=str(sums), module=request.script.module, steps=request.steps)
+    (began := scratch / "began").touch()
+    folders = {"folder": scratch / "calm", "calm_folder": scratch / "calm", "sums": sums, "began": began}
+    paths: dict[str, Any] = {name: str(path) for name, path in folders.items()}
+    orders = Orders(module=request.script.module, steps=request.steps, asked=request.steps, **paths)
     say(f"Calm run: {orders.steps} steps on 1 worker, on {f'GPU {gpu}' if gpu else 'the CPU'}.")
     calm = Trial(request.script, orders, first, gpu).run(request.timeout)
-    steps = _steps_taken(calm)
+    steps = _steps_taken(calm, request.steps)
     if steps < request.steps:
         say(f"The script ends after {steps} steps, so those are compared.")
     if not all(math.isfinite(moment.loss or 0) for moment in calm.moments):
         say("The loss is not finite in some steps, so a match shows little.")
     grows = calm.moments[0].most_workers > 1
-    faults = {"calm": False, "lose_at": steps // 2, "grow_at": steps - 1 if grows else None}
+    framework = calm.moments[0].framework
+    faults = {"calm": False, "framework": framework, "lose_at": steps // 2, "grow_at": steps - 1 if grows else None}
     orders = orders.model_copy(update=faults | {"folder": str(scratch / "disturbed"), "steps": steps})
     resize = f"a second worker joins before step {orders.grow_at}" if grows else "one micro-batch leaves no resize"
+    resize = "the script resumes with two workers and then with one" if framework else resize
     say(f"Disturbed run: every node is lost before step {orders.lose_at}, and {resize}.")
     disturbed = Trial(request.script, orders, second, gpu).run(request.timeout)
 
     both = calm.moments, disturbed.moments
     gaps = [gap.size for moment in disturbed.moments for gap in moment.gaps[:1]]
+    if calm.failure:
+        say(f"The script does not end well after so few steps, so its files are not compared.\n{calm.failure}")
+    resized = any(moment.world_size > 1 for moment in disturbed.moments)
     return Report(
-        orders,
+        orders if resized else orders.model_copy(update={"grow_at": None}),
         comparison.first_parting(*both, request.ignores),
         comparison.lost_variables(*both, request.ignores),
-        comparison.dormant_strays(calm.moments, request.ignores),
+        [] if framework else comparison.dormant_strays(calm.moments, request.ignores),
         comparison.unseeded_generators(*both) if disturbed.moments else [],
-        _shortfall(disturbed, orders),
+        _shortfall(disturbed, orders, ends_well=not calm.failure),
         max(gaps, default=0.0),
+        files.differences(calm.files, disturbed.files, request.ignores) if calm.files and disturbed.files else None,
+        min((moment.step for moment in disturbed.moments if moment.node == HEIR), default=orders.lose_at or 0),
     )
 
 
-def _steps_taken(calm: Outcome) -> int:
+def _steps_taken(calm: Outcome, asked: int) -> int:
     steps = sum(moment.edge == "end" for moment in calm.moments)
-    if calm.failure:
+    if calm.failure and steps < asked:
         where = f"in step {calm.moments[-1].step}" if calm.moments else "before its first step"
         raise ElasticError(f"The script fails {where}, with no fault, so there is nothing to compare.\n{calm.failure}")
     if not calm.moments:
-        raise ElasticError(
-            "The script ended without a step of job.steps(), and verify checks only scripts that train in that loop."
-        )
+        raise ElasticError("The script ended without a step of job.steps(), of a Trainer or under Accelerate.")
     if steps < _FEWEST_STEPS:
         raise ElasticError(
             f"The script ends after {steps} of the {_FEWEST_STEPS} steps that verify needs. Give it more."
@@ -96,18 +105,19 @@ def _steps_taken(calm: Outcome) -> int:
     return steps
 
 
-def _shortfall(disturbed: Outcome, orders: Orders) -> str | None:
+def _shortfall(disturbed: Outcome, orders: Orders, ends_well: bool) -> str | None:
     if disturbed.failure and " ran out of " in disturbed.failure.partition("\n")[0]:
         raise ElasticError(
             "This machine lacks the memory for two workers, so nothing is verified. Use a smaller model or "
             "micro_batch for it, or leave the GPU out with --env CUDA_VISIBLE_DEVICES=."
         )
-    if disturbed.failure:
+    finished = [moment for moment in disturbed.moments if (moment.step + 1, moment.edge) == (orders.steps, "end")]
+    complete = len(finished) > (orders.grow_at is not None and not orders.framework)
+    if disturbed.failure and (ends_well or not complete):
         advice = " A new process has only the set-up and the tracked state." if disturbed.node != FIRST else ""
         return f"failed {_AFTER[disturbed.node]}.{advice}\n{disturbed.failure}"
-    finished = [moment for moment in disturbed.moments if (moment.step + 1, moment.edge) == (orders.steps, "end")]
-    if len(finished) < 1 + (orders.grow_at is not None):
-        return f"ended early, {_AFTER[disturbed.node]}. Decide when to stop from step.index or from tracked state."
+    if not complete:
+        return f"ended early, {_AFTER[disturbed.node]}. Decide when to stop from the step or from state that is saved."
     return None
 
 

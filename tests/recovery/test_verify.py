@@ -54,11 +54,13 @@ def test_a_correct_script_matches_although_its_sums_are_reordered(verify, wrap, 
             losses.append(step.loss)
             seen += 12
             nanoseconds += time.monotonic_ns()
+        if job.rank == 0:
+            open("result.json", "w").write('{"loss": %r, "runtime": %r}' % (step.loss, time.time() - began))
         """,
         ignore=["seen"],
     )
     assert report.matches
-    assert report.gap > 0
+    assert report.gap > 0 and report.files == []
     assert [each.variable.name for each in report.lost] == ["losses"]
 
 
@@ -111,6 +113,43 @@ def test_state_with_no_effect_yet_is_a_mismatch_and_a_short_script_is_compared_t
     assert report.text().startswith("Mismatch at step 1.") and "done (3 against 2)" in report.text()
     assert [each.name for each in report.dormant] == ["each_epoch"]
     assert "ends after 3 steps" in verify.said[1] and "no resize" in verify.said[2]
+
+
+def test_what_changes_once_an_epoch_or_in_an_every_call_is_reached(verify):
+    report = verify(
+        """
+        data = TensorDataset(torch.randn(9000, 4).double(), torch.randn(9000, 1).double())
+        prepare()
+        each_epoch, best, epoch, kept = torch.optim.lr_scheduler.StepLR(optimizer, 1), 1e9, 0, []
+
+        def evaluate():
+            global best
+            best = min(best, loss_of(*data.tensors).item())
+            if job.rank == 0:
+                kept.append(f"snapshot-{int(optimizer.state[model.bias]['step'])}.pt")
+                torch.save(model.state_dict(), kept[-1])
+                if len(kept) > 1:
+                    os.remove(kept.pop(0))
+
+        job.every(5000, evaluate)
+        for step in steps(total=None, epochs=50):
+            train(step)
+            if step.index and step.epoch > (step.index - 1) // 3:
+                each_epoch.step()
+        open("seconds.txt", "w").write(f"It took {time.time()} seconds")
+        """,
+        steps=8,
+    )
+    assert {"each_epoch", "best"} <= {each.variable.name for each in report.lost if each.certain}
+    assert "snapshot-3.pt (only the disturbed run has it)" in report.text()
+    assert "seconds.txt" not in report.text()
+
+
+def test_a_model_outside_the_scripts_folder_is_not_replaced(verify, tmp_path_factory):
+    (real := tmp_path_factory.mktemp("models") / "final.pt").write_text("a week of training")
+    with pytest.raises(ElasticError, match=r"about to replace or remove .*final\.pt"):
+        verify(f"prepare()\nfor step in steps(): train(step)\ntorch.save(model.state_dict(), {str(real)!r})")
+    assert real.read_text() == "a week of training"
 
 
 def test_a_tiny_update_that_depends_on_the_world_size_shows_at_the_resize(verify):

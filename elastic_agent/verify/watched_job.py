@@ -1,0 +1,90 @@
+"""The probe's part in a script that uses `job.steps`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, cast
+
+from torch.utils.data import IterableDataset, Subset
+
+from elastic_agent.training import job
+from elastic_agent.training.link import Link
+from elastic_agent.training.step import Step
+from elastic_agent.verify import readings, records, sums
+from elastic_agent.verify.recorder import Recorder, wait_to_be_killed, wait_until
+from elastic_agent.verify.records import Edge, Gap
+from elastic_agent.verify.variables import Variables
+
+
+class _WatchedStep:
+    """A step that calls `summed` between its inner loop and the script's next line."""
+
+    def __init__(self, step: Step, summed: Callable[[int], None]) -> None:
+        self._step, self._summed = step, summed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._step, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._step
+        self._summed(self._step.index)
+
+
+class WatchedJob(job.Job):
+    _guards_state = False  # verify reports what is not tracked, so nothing is tracked for the script.
+
+    def __init__(self, seed: int, link: Link | None, recorder: Recorder) -> None:
+        super().__init__(seed, link)
+        self._recorder, self._orders = recorder, recorder.orders
+        self._gaps: tuple[Gap, ...] = ()
+
+    def every(self, n: int, fn: Callable[[], object]) -> None:
+        super().every(min(job.whole_number("n", n), self._orders.period), fn)
+
+    def steps(self, dataset: Any, **options: Any) -> Iterator[Step]:
+        sums.make_repeatable()
+        batch, epochs = options.get("global_batch"), options.get("epochs")
+        indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        if indexed and isinstance(batch, int) and not isinstance(dataset, IterableDataset | str):
+            samples = batch * self._orders.epoch_steps(epochs)
+            dataset = Subset(dataset, range(samples)) if 0 < samples < len(dataset) else dataset
+        return self._watch(super().steps(dataset, **options))
+
+    def _watch(self, steps: Iterator[Step]) -> Iterator[Step]:
+        assert self._link and self._loop
+        orders, link, duties = self._orders, self._link, self._loop.duties
+        for step in steps:
+            self._record(step.index, "start")
+            if step.index == orders.lose_at and self._recorder.node == records.FIRST:
+                wait_to_be_killed()
+            yield cast(Step, _WatchedStep(step, self._summed))
+            self._record(step.index, "end", step.loss)
+            if step.index + 1 == orders.asked:
+                self.stop()
+            elif step.index + 1 == orders.lose_at:
+                wait_until(duties.open_order)
+            elif step.index + 1 == orders.grow_at:  # A sharded job grows by way of a checkpoint.
+                wait_until(lambda: link.prepared() or ((order := duties.open_order()) and order.halt))
+
+    def _summed(self, step: int) -> None:
+        names = {id(value): name for name, value in self._objects.items()}
+        modules = {names.get(id(module), f"module {place}"): module for place, module in enumerate(self._modules)}
+        file = Path(self._orders.sums, f"{step}.pt")
+        if self._orders.calm:
+            sums.store(modules, file)
+        else:
+            self._gaps = sums.adopt(modules, file, self.rank, self.world_size)
+
+    def _record(self, step: int, edge: Edge, loss: float | None = None) -> None:
+        assert self._loop
+        self._recorder.record(
+            step,
+            edge,
+            world_size=self.world_size,
+            most_workers=self._loop._parts.plan.most_micro_batches,
+            tracked=readings.read_tracked(self._objects),
+            variables=Variables(self._recorder.code, self._objects.values()).read() if self.world_size == 1 else {},
+            loss=loss,
+            gaps=self._gaps if edge == "end" else (),
+        )

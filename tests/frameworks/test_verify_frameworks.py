@@ -1,0 +1,38 @@
+"""`verify` with the real Lightning, Trainer and Accelerate."""
+
+import functools
+
+import pytest
+
+from elastic_agent.verify.trial import Script
+from elastic_agent.verify.verification import Request, compare_runs
+from tests.rig.processes import ForkedScript
+from tests.rig.story import JOBS
+
+PRELOAD = {"lightning": ("lightning", "pytorch_lightning", "tensorboardX")}
+
+
+def verify(folder, framework, *args):
+    launch = functools.partial(ForkedScript, preload=PRELOAD.get(framework, ("accelerate", "transformers.trainer")))
+    script = Script("verified.py", JOBS, [JOBS / "verified.py"], args=(framework, *args))
+    report = compare_runs(Request(script, 8, 200), folder, launch, launch, None, print)
+    print(report.text())
+    return report
+
+
+@pytest.mark.parametrize(
+    ("framework", "resumed_at", "file"),
+    [("lightning", 4, "final.ckpt"), ("trainer", 4, "out/checkpoint-6/optimizer.pt"), ("accelerate", 0, "epoch-1.pt")],
+)
+def test_a_right_script_matches_with_its_files(tmp_path, framework, resumed_at, file):
+    report = verify(tmp_path, framework)
+    assert report.text().startswith("Match: 8 steps are the same through a total loss and a resize.")
+    assert (report.files, report.resumed_at) == ([], resumed_at)
+    assert (tmp_path / "disturbed/files" / file).exists()
+
+
+@pytest.mark.parametrize(("framework", "name"), [("lightning", "scale"), ("trainer", "Best().best")])
+def test_state_that_the_framework_does_not_save_is_named(tmp_path, framework, name):
+    report = verify(tmp_path, framework, "forgetful")
+    assert not report.matches
+    assert name in report.text()
