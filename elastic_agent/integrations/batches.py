@@ -69,7 +69,7 @@ def data_digest(loader: Any) -> str | None:
         with contextlib.suppress(Exception):
             plan = BatchPlan(samples=len(loader.dataset), global_batch=1, micro_batch=1, shuffle=False, seed=0)
             digest = IndexedFeed(loader.dataset, plan, 0, loader.collate_fn).digest()
-            return digest and digest.to_json().decode()
+            return digest.to_json().decode() if digest else None
         return None
 
     # A dataset that opens its files on first use must not do so here, before the loader forks its own processes.

@@ -153,7 +153,7 @@ class Resumable:
             self._steps += 1
             if alarmed or self._health.suspect or self._steps % COMPARE_EVERY == 2:
                 self.check(step)
-        return self._agreed > self._served
+        return bool(self._agreed > self._served)
 
     def check(self, step: int) -> None:
         """Collective. Repairs the watched replicas if they differ, and fails the job if no sound one is left."""

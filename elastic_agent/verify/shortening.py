@@ -55,6 +55,7 @@ class Shortening:
 
     def _train(self, train: Call, trainer: Any, *args: Any, **options: Any) -> Any:
         settings, self._has_trainer = trainer.args, True
+        settings.push_to_hub = False
         for name in ("logging_steps", "eval_steps", "save_steps"):
             if getattr(settings, name):
                 setattr(settings, name, _at_most(getattr(settings, name), self._orders.period))

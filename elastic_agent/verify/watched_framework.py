@@ -37,7 +37,7 @@ class WatchedFramework:
         self._attached = self._wants_save = self._saved = False
         self._random: Reading | None = None
         self._hooks = register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)
-        patches = {"watch": self._watch, "attach": self._attach, "due": self._due, "save": self._save}
+        patches: dict[str, Call] = {"watch": self._watch, "attach": self._attach, "due": self._due, "save": self._save}
         Framework(resumable.__name__, "").install({f":Resumable.{name}": each for name, each in patches.items()})
 
     def close(self) -> None:

@@ -213,6 +213,7 @@ def test_dropout_hooks_and_epoch_means_are_as_with_no_restart(generations):
     assert of(generations, "restless", "weights") == of(generations, "calm", "weights")
     assert of(generations, "restless", "state") == [pytest.approx(each) for each in of(generations, "calm", "state")]
     assert len(of(generations, "calm", "state")) == 3
+    assert of(generations, "augmented", "weights") == of(generations, "augmented calm", "weights")
 
 
 def test_a_new_submissions_rate_and_length_take_effect(generations):

@@ -9,11 +9,13 @@ from elastic_agent.verify.verification import Request, compare_runs
 from tests.rig.processes import ForkedScript
 from tests.rig.story import JOBS
 
-PRELOAD = {"lightning": ("lightning", "pytorch_lightning", "tensorboardX")}
+# As in the frameworks' own tests, whose fork servers are then used again.
+LIGHTNING = ("lightning", "pytorch_lightning", "tensorboardX")
+HUGGING_FACE = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
 
 
 def verify(folder, framework, *args):
-    launch = functools.partial(ForkedScript, preload=PRELOAD.get(framework, ("accelerate", "transformers.trainer")))
+    launch = functools.partial(ForkedScript, preload=LIGHTNING if framework == "lightning" else HUGGING_FACE)
     script = Script("verified.py", JOBS, [JOBS / "verified.py"], args=(framework, *args))
     report = compare_runs(Request(script, 8, 200), folder, launch, launch, None, print)
     print(report.text())

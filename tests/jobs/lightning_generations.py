@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
 
 import elastic_agent
 from elastic_agent.integrations import hooks
@@ -151,6 +151,15 @@ class Shuffled(IterableDataset):
         return (data[index] for index in torch.randperm(48).tolist())
 
 
+class Augmented(Dataset):
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        number, x, y = data[index]
+        return number, x + torch.rand(4), y
+
+
 class Diverging(Model):
     def on_train_batch_end(self, *_):
         if self.global_step == 5:
@@ -209,6 +218,8 @@ generations("stream", lambda _: train(Model(), DataLoader(Shuffled(), 8)), 2)
 generations("derived", lambda n: train(Cosine(), DataLoader(data, [8, 3, 16][n]), -1, max_steps=12 // (n + 1)), 3, 5)
 generations("calm", lambda _: train(Restless(), DataLoader(data, 12), 3))
 generations("restless", lambda _: train(Restless(), DataLoader(data, 12), 3), 5, 2, 3)
+generations("augmented calm", lambda _: train(Model(), DataLoader(Augmented(), 12, num_workers=1)))
+generations("augmented", lambda _: train(Model(), DataLoader(Augmented(), 12, num_workers=1)), 2)
 generations("diverging", lambda _: train(Diverging(), DataLoader(data, 6)), 2)
 generations("stamped", stamped, 3)
 generations("dated", dated, 3)

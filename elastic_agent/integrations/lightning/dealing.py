@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, get_worker_info
 
-from elastic_agent.training import generators, resumable
+from elastic_agent.training import generators, resumable, seeds
 
 
 @dataclass
@@ -41,6 +41,17 @@ class Piece(NamedTuple):
     seed: int | None = None
 
 
+class _Indices(list[int]):
+    """Seeds the loader's process that reads them, so that random augmentation depends only on their position."""
+
+    seed = 0
+
+    def __iter__(self) -> Iterator[int]:
+        if get_worker_info():
+            seeds.seed_host(self.seed)
+        return super().__iter__()
+
+
 class Dealer:
     """A batch sampler that cuts each global batch into `pieces`, and gives `slots` of them to each rank."""
 
@@ -57,7 +68,10 @@ class Dealer:
         order, first, self.first = self._order(), self.first, 0
         for number, slot in itertools.product(range(first, len(self)), range(self.slots)):
             # A rank with nothing left runs the first piece again, since every rank must join the same collectives.
-            yield [order[at % len(order)] for at in self._positions(number, slot) or self._cut(number, 0)]
+            positions = self._positions(number, slot) or self._cut(number, 0)
+            indices = _Indices(order[at % len(order)] for at in positions)
+            indices.seed = seeds.derive(getattr(self.sampler, "seed", 0), "samples", self.epoch, positions.start)
+            yield indices
 
     def piece(self, batch: Any, number: int, slot: int) -> Piece:
         return Piece(batch, len(self._positions(number, slot)) * self._world_size / len(self._batch(number)))

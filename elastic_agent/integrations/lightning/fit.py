@@ -47,7 +47,8 @@ class Fit:
         number = next(_numbers)
         self._name, self._offset = f"fit-{number}", _step - trainer.global_step
         folder = self.job.newest(self._name) if self.job else None
-        self.file, self.state = (str(folder / saves.FILE), saves.read(folder)) if folder else (None, {})
+        self.file = str(folder / saves.FILE) if folder else None
+        self.state = saves.read(folder) if folder else {}
         self.ours: dict[str, Any] = self.state.pop(saves.OURS, {})
         # The place inside an epoch, until training has gone on from it.
         self._position: dict[str, Any] | None = self.ours.get("position")

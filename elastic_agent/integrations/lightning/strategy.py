@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def extend(strategy: Any) -> None:
     if not hasattr(strategy, "fitting"):
-        strategy.__class__ = _for_a_trainer(among_all_workers(type(strategy)))
+        strategy.__class__ = _for_a_trainer(among_all_workers(strategy.__class__))
 
 
 @functools.cache
@@ -54,6 +54,7 @@ def among_all_workers(base: Any) -> Any:
 @functools.cache
 def _for_a_trainer(base: Any) -> Any:
     class Elastic(base):  # type: ignore[misc]
+        model: Any
         fitting: Fit | None = None
         _reduced: frozenset[torch.Tensor] | None = None  # The parameters that DDP knows.
 

@@ -43,16 +43,17 @@ def create(package: Framework, fabric: Framework, init: Call, this: Any, **asked
         asked = {"strategy": "auto", "accelerator": "auto", "devices": "auto", "num_nodes": 1, "plugins": None} | asked
         plugins = asked["plugins"] or []
         plugins = list(plugins) if isinstance(plugins, Iterable) else [plugins]
-        environment = among_all_workers(fabric.get(".plugins.environments:TorchElasticEnvironment"))()
+        accelerator = _accelerator(getattr(asked["strategy"], "_accelerator", None) or asked["accelerator"])
+        ddp = _as_ddp(package, "STRATEGY_REGISTRY" if package is fabric else "StrategyRegistry", asked)
+        ddp.__class__ = among_all_workers(ddp.__class__)
+        ddp.cluster_environment = among_all_workers(fabric.get(".plugins.environments:TorchElasticEnvironment"))()
         asked |= {
-            "accelerator": _accelerator(getattr(asked["strategy"], "_accelerator", None) or asked["accelerator"]),
-            "strategy": _as_ddp(package, "STRATEGY_REGISTRY" if package is fabric else "StrategyRegistry", asked),
+            "accelerator": accelerator,
+            "strategy": ddp,
             "devices": int(os.environ["LOCAL_WORLD_SIZE"]),
             "num_nodes": int(os.environ["GROUP_WORLD_SIZE"]),
             "plugins": [p for p in plugins if not isinstance(p, fabric.get(".plugins:ClusterEnvironment"))],
         }
-        asked["strategy"].cluster_environment = environment
-        asked["strategy"].__class__ = among_all_workers(type(asked["strategy"]))
     init(this, **asked)
 
 
@@ -92,7 +93,7 @@ def split(fabric: Framework, prepare: Call, connector: Any, loader: Any, shuffle
     if replaced and isinstance(own, RandomSampler) and (own.replacement or len(own) != len(loader.dataset)):
         # Lightning would drop the sampler's options.
         wrapper = fabric.get(".utilities.distributed:DistributedSamplerWrapper")
-        vars(prepared)["sampler"] = prepared.batch_sampler.sampler = wrapper(own, **trainer.distributed_sampler_kwargs)
+        prepared.batch_sampler.sampler = wrapper(own, **trainer.distributed_sampler_kwargs)
     return prepared
 
 
