@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from elastic_agent.protocol.batches import BatchPlan, DataDigest, share
 from elastic_agent.protocol.errors import ElasticError
-from elastic_agent.training import generators
-from elastic_agent.training.indexed import IndexedFeed
+from elastic_agent.training import generators, resumable
+from elastic_agent.training.indexed import DATASET, IndexedFeed
 from elastic_agent.training.order import epoch_order
 
 
@@ -83,8 +83,9 @@ def data_digest(loader: Any) -> str | None:
 
 def refuse_other_data(saved: str | None, now: str | None) -> None:
     """Both come from `data_digest`."""
-    if saved and now and not DataDigest.from_json(saved).matches(DataDigest.from_json(now)):
+    ignored = (job := resumable.current()) and DATASET in job.spec.ignore
+    if saved and now and not ignored and not DataDigest.from_json(saved).matches(DataDigest.from_json(now)):
         raise ElasticError(
             "The training data differs from what the job was saved with, although it is as long. "
-            "Restore the data, or train on the new data under a new --name."
+            f"Restore the data, or use a new --name. To go on with the new samples, add --ignore {DATASET}."
         )

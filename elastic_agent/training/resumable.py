@@ -23,7 +23,7 @@ import torch.distributed as dist
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import SEPARATE_COPIES, UsageError
 from elastic_agent.protocol.spec import ScriptSetup
-from elastic_agent.training import metrics
+from elastic_agent.training import files, metrics
 from elastic_agent.training.connection import Connection
 from elastic_agent.training.fingerprint import COMPARE_EVERY
 from elastic_agent.training.finite import not_finite
@@ -80,11 +80,7 @@ class Resumable:
             threading.Event().wait()
 
     def keep(self, *folders: str | os.PathLike[str]) -> None:
-        """Collective, but needs no process group. Brings back what earlier generations wrote in the folders.
-
-        What is written there from now on goes along with each save, and with the job's end. Files that were there
-        before are neither stored nor removed.
-        """
+        """Stores what is written in these folders from now on. It only matters outside the working folder."""
         here = self.working_dir
         paths = [Path(os.path.abspath(folder)) for folder in folders]
         # The job's own folder has another path on each node.
@@ -122,6 +118,8 @@ class Resumable:
     def attach(self) -> None:
         """Collective. From now on the script calls `due` after each step, so a notice needs no SIGTERM."""
         self.form_group()
+        with files.following():  # The restarted set-up may have emptied a stored file, such as a CSV.
+            self._ask(m.UndoSetUp())
         self._connection.send(m.Attached(attached=True))
 
     def form_group(self) -> None:
@@ -194,6 +192,7 @@ class Resumable:
         if last and os.environ["LOCAL_RANK"] == "0":
             shutil.rmtree(last, ignore_errors=True)
         metrics.flush()
+        files.flush()
         self._served = self._agreed
         self._ask(m.Saved(step=step, request=self._agreed, seconds=time.monotonic() - began))
 

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomS
 import elastic_agent
 from elastic_agent.integrations import hooks
 from elastic_agent.integrations.lightning import fit, folders
+from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.training import resumable
 from tests.jobs import points
@@ -50,7 +51,7 @@ class Job(resumable.Resumable):
         points.trace(case=self.case, said=text)
 
     def _ask(self, question):
-        if self.stop:
+        if self.stop and isinstance(question, m.Saved):
             raise Restart
 
 

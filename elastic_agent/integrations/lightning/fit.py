@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
+import json
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -52,11 +53,12 @@ class Fit:
         self.ours: dict[str, Any] = self.state.pop(saves.OURS, {})
         # The place inside an epoch, until training has gone on from it.
         self._position: dict[str, Any] | None = self.ours.get("position")
-        # A save of the last release has no terms.
+        # With no save, an earlier generation may have noted its terms. A save of the last release has none.
         workers = self._position["world_size"] if self._position else trainer.world_size
-        self.terms = Terms(
-            **self.ours.get("terms", {"workers": workers, "accumulation": trainer.accumulate_grad_batches})
-        )
+        noted = json.loads((self.job and self.job.noted(self._name)) or "{}")
+        own = {"workers": workers, "accumulation": trainer.accumulate_grad_batches}
+        self._known_terms = self.ours.get("terms", noted)
+        self.terms = Terms(**self._known_terms or own)
         self._asked_accumulation = trainer.accumulate_grad_batches
         past = bool(self.job and self.job.newest(f"fit-{number + 1}"))
         self._settings = self.job and FitSettings(self.job, trainer, model, self.ours, past)
@@ -108,7 +110,7 @@ class Fit:
             steps = trainer.estimated_stepping_batches if trainer.lightning_module.automatic_optimization else 0
             self.total = self._offset + steps if 0 < steps < math.inf else None
             job.attach()
-            if "terms" in self.ours and not _is_over(trainer):
+            if self._known_terms and not _is_over(trainer):
                 self._limit_world_size()
             run(loop)
             if not self.ours or self.step > first:
@@ -181,8 +183,8 @@ class Fit:
         if self.trainer.is_global_zero:
             metrics.add(self.step, {}, self.total)
         if first:
-            if "terms" not in self.ours:
-                self._notice_shared_data()
+            if not self._known_terms:
+                self._settle_terms()
             self._limit_world_size()
             saves.rehearse(self._collect(inside_epoch=True))
         # After an epoch's last step, the save waits for the epoch's end, so that no epoch resumes with no batch.
@@ -282,10 +284,11 @@ class Fit:
     def _plan(self) -> BatchPlan | None:
         return self.trainer.train_dataloader.batch_sampler.plan if batches.wanted else None
 
-    def _notice_shared_data(self) -> None:
+    def _settle_terms(self) -> None:
         assert self.job
         marks = self.job.gather(self._rounds.mark)
         self.terms.shared = not self._rounds.dealers and len(set(marks)) == 1 < len(marks)
+        self.job.note(self._name, json.dumps(dataclasses.asdict(self.terms)))
         if self.terms.shared and self.trainer.is_global_zero:
             self.job.remark(
                 "Lightning does not split this training loader, and every worker trains on the same samples. "

@@ -148,7 +148,7 @@ def is_local(path: object) -> bool:
 
 
 def _keep(folders: list[str]) -> None:
-    """Collective. The working folder is stored anyway."""
+    """The working folder is stored anyway."""
     job, paths = resumable.current(), {Path(os.path.abspath(folder)) for folder in folders if is_local(folder)}
     if job and (outside := sorted(path for path in paths if not path.is_relative_to(_root()))):
         job.keep(*outside)
