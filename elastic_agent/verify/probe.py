@@ -67,6 +67,12 @@ def _main() -> None:
         watcher.close()
         return WatchedJob(seed, link, recorder)
 
+    def note_write(note: Call, hooks: Any, path: str, *args: Any, **options: Any) -> None:
+        """The probe's own files are not the script's, and must not be stored with them."""
+        if os.path.dirname(path) not in (orders.folder, orders.sums):
+            note(hooks, path, *args, **options)
+
+    Framework("elastic_agent.runner.file_hooks", "").install({":FileHooks._note_write": note_write})
     watcher = WatchedFramework(recorder, refuse)
     hooks.when_adapted(Shortening(orders, watcher).adapt)
     job.Job = watched_job  # type: ignore[assignment, misc]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,17 @@ _STATEFUL = torch.optim.lr_scheduler.LRScheduler | torch.optim.swa_utils.Average
 
 
 class Variables(Script):
-    """The script's own code is that which was loaded from `folder`. `more` are further roots, by name."""
+    """The script's own code is that which was loaded from `folder`.
 
-    def __init__(self, folder: Path, tracked: Iterable[object], more: Mapping[str, Any] | None = None) -> None:
+    `given` are what a framework holds for the script. Those of the script's own classes are read too, even if no
+    variable holds them, and the others are the framework's to save.
+    """
+
+    def __init__(self, folder: Path, tracked: Iterable[object], given: Sequence[object] = ()) -> None:
         super().__init__(folder)
-        self._tracked, self._more = {id(each): each for each in tracked}, more or {}
+        self._own = [each for each in given if self._has_own_class(each)]
+        others = (each for each in given if not self._has_own_class(each))
+        self._tracked = {id(each): each for each in (*tracked, *others)}
 
     def read(self) -> dict[str, Variable]:
         found: dict[str, Variable] = {}
@@ -44,7 +50,7 @@ class Variables(Script):
         return found
 
     def _roots(self) -> dict[str, tuple[Any, Callable[[], Any]]]:
-        own = {f"{name}()": (value, object) for name, value in self._more.items() if self._has_own_class(value)}
+        own = {f"{type(each).__name__}()": (each, object) for each in self._own}
         return super()._roots() | own
 
 

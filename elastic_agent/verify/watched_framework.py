@@ -31,7 +31,7 @@ class WatchedFramework:
         self._framework = ""
         self._stop: Callable[[], None] | None = None
         self._objects: dict[str, Any] = {}
-        self._callbacks: dict[str, Any] = {}
+        self._callbacks: list[Any] = []
         self._step: int | None = None
         self._first = self._depth = 0
         self._attached = self._wants_save = self._saved = False
@@ -90,7 +90,7 @@ class WatchedFramework:
         modules, tracked = self._read_for_step(optimizer)
         if self._step is None:
             self._step = self._first = 0 if node == records.FIRST else self._place(tracked)
-            self._callbacks = {type(each).__name__: each for each in gc.get_objects() if _is_callback(each)}
+            self._callbacks = list(filter(_is_callback, gc.get_objects()))
         step = self._step
         if step >= orders.steps:
             if not self._stop:
@@ -150,7 +150,7 @@ class WatchedFramework:
     def _record(self, edge: Edge, tracked: dict[str, Reading], gaps: tuple[Gap, ...] = ()) -> None:
         assert self._step is not None
         if os.environ["RANK"] == "0":
-            reader = Variables(self._recorder.code, self._objects.values(), self._callbacks)
+            reader = Variables(self._recorder.code, self._objects.values(), [*self._objects.values(), *self._callbacks])
             self._recorder.record(
                 self._step,
                 edge,

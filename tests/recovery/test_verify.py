@@ -55,7 +55,8 @@ def test_a_correct_script_matches_although_its_sums_are_reordered(verify, wrap, 
             seen += 12
             nanoseconds += time.monotonic_ns()
         if job.rank == 0:
-            open("result.json", "w").write('{"loss": %r, "runtime": %r}' % (step.loss, time.time() - began))
+            import json
+            open("result.json", "w").write(json.dumps(dict(loss=step.loss, runtime=time.time() - began)))
         """,
         ignore=["seen"],
     )
