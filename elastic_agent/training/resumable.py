@@ -172,7 +172,7 @@ class Resumable:
         return max((self._saves / name).glob("*"), default=None)
 
     @contextlib.contextmanager
-    def save(self, name: str, step: int, optimizers: object = None) -> Iterator[Path]:
+    def save(self, name: str, step: int) -> Iterator[Path]:
         """Collective, while attached. Gives an empty folder, which counts once all ranks have left the block.
 
         If the job is to restart, the block is never left. A model that fails `check` is never saved.

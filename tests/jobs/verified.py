@@ -1,11 +1,9 @@
-"""One small script for each framework. With the argument `forgetful`, each keeps state that nothing saves."""
+"""One small script for each framework. With the argument `forgetful`, the Trainers' keep state that nothing saves."""
 
 import sys
 
 import torch
 from torch.utils.data import DataLoader, StackDataset
-
-import elastic_agent
 
 torch.manual_seed(0)
 data, FORGETFUL = StackDataset(x=torch.randn(4000, 4), labels=torch.randn(4000)), "forgetful" in sys.argv
@@ -51,12 +49,12 @@ def lightning():
 def trainer():
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
-    class Best(TrainerCallback):
-        def __init__(self):
-            self.best = 1e9
+    best = 1e9
 
+    class Best(TrainerCallback):
         def on_evaluate(self, args, state, control, metrics, **_):
-            self.best = min(self.best, metrics["eval_loss"])
+            nonlocal best
+            best = min(best, metrics["eval_loss"])
 
     settings = TrainingArguments("out", num_train_epochs=30, eval_strategy="epoch", save_steps=500, use_cpu=True)
     trainer = Trainer(Model(), settings, train_dataset=data, eval_dataset=held_out, callbacks=[Best()] * FORGETFUL)
@@ -71,7 +69,7 @@ def accelerate():
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(data, 4, shuffle=True))
     rate = 0.1
-    for epoch in elastic_agent.epochs(30) if FORGETFUL else range(30):
+    for epoch in range(30):
         for batch in loader:
             optimizer.param_groups[0]["lr"] = rate
             accelerator.backward(model(**batch)["loss"])
