@@ -115,11 +115,14 @@ def _summary(column: Any) -> DataDigest:
     return DataDigest(exact="", sums=tuple(float(part @ torch.linspace(1, 2, len(part)).to(part)) for part in parts))
 
 
-def _leaves(batch: Any) -> Iterator[torch.Tensor | int]:
-    """Strings are left out: they are often paths, which differ from node to node."""
+def _leaves(batch: Any) -> Iterator[torch.Tensor | int | str]:
+    """Strings that look like paths are left out, since those differ from node to node."""
     numpy = sys.modules.get("numpy")
     if isinstance(batch, torch.Tensor | int):
         yield batch
+    elif isinstance(batch, str):
+        if "/" not in batch or (" " in batch and not batch.startswith(("/", "."))):
+            yield batch
     elif numpy and isinstance(batch, numpy.ndarray) and batch.dtype.kind in "biuf":
         yield torch.from_numpy(numpy.array(batch, order="C"))
     elif isinstance(batch, Mapping):

@@ -25,7 +25,7 @@ import torch
 
 SEQUENCES = (list, tuple, deque)
 # Anything larger is taken for data.
-_MOST_ITEMS, _MOST_VALUES = 2000, 50_000
+_MOST_ITEMS, _MOST_HELD = 2000, 200_000
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _PACKAGE = f"{os.path.dirname(os.path.dirname(__file__))}/"
 
@@ -43,6 +43,8 @@ class Place:
 
 class Script:
     """The script's own code is that which was loaded from one of `folders`."""
+
+    most_values = 200_000
 
     def __init__(self, *folders: str | os.PathLike[str]) -> None:
         self._folders = tuple(f"{os.fspath(folder).rstrip('/')}/" for folder in folders)
@@ -64,7 +66,7 @@ class Script:
         waiting = deque(
             (Place(name, name, name, False, get), value) for name, (value, get) in (given | self._roots()).items()
         )
-        for _ in range(_MOST_VALUES):
+        for _ in range(self.most_values):
             if not waiting:
                 break
             place, value = waiting.popleft()
@@ -74,7 +76,7 @@ class Script:
             try:
                 if not isinstance(value, int | float | str | torch.Tensor | None):
                     seen[id(value)] = value
-                    if len(waiting) < _MOST_VALUES and not closed(value):
+                    if len(waiting) < self.most_values and not closed(value):
                         waiting += self._below(place, value)
             except Exception:
                 continue
@@ -142,7 +144,7 @@ def held_by(holders: Iterable[object]) -> set[int]:
     """The ids of all that these objects refer to. A scheduler does not count as holding its optimizer."""
     waiting = deque(holders)
     seen = {id(each): each for each in waiting}
-    while waiting and len(seen) < 4 * _MOST_VALUES:
+    while waiting and len(seen) < _MOST_HELD:
         holder = waiting.popleft()
         if isinstance(holder, torch.optim.lr_scheduler.LRScheduler):
             parts = [part for name, part in vars(holder).items() if name != "optimizer"]
@@ -154,6 +156,13 @@ def held_by(holders: Iterable[object]) -> set[int]:
                 seen[id(part)] = part
                 waiting.append(part)
     return set(seen)
+
+
+def is_data(value: object) -> bool:
+    """Whether it is a long list of samples or numbers, which is not worth a walk."""
+    return (
+        isinstance(value, SEQUENCES) and len(value) > 100 and not isinstance(value[0], torch.Tensor | torch.nn.Module)
+    )
 
 
 def is_ignored(name: str, ignore: Iterable[str]) -> bool:

@@ -3,8 +3,10 @@
 import json
 import os
 import sys
+import time
 
 import torch
+import torch.distributed as dist
 from points import add_points_inside_the_library, point, trace, where
 from torch import nn
 
@@ -13,10 +15,14 @@ from elastic_agent.storage.s3_files import S3Files
 
 
 class Numbers(torch.utils.data.IterableDataset):
-    """Under DIFFERS, it skips a row."""
+    """Under DIFFERS, it skips a row. Under ROW_SECONDS, the first 20 rows take so long each once the loop runs."""
 
     def __iter__(self):
-        return ({"id": id} for id in range(100) if str(id) != os.environ.get("DIFFERS"))
+        for id in range(100):
+            if id < 20 and dist.is_initialized():
+                time.sleep(float(os.environ.get("ROW_SECONDS", 0)))
+            if str(id) != os.environ.get("DIFFERS"):
+                yield {"id": id}
 
 
 def sample(row):

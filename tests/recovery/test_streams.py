@@ -77,3 +77,11 @@ def test_ranks_that_read_different_rows_are_stopped_before_they_train_on_them(st
     assert "Ranks 0 and 1 read different rows for step 2" in result.reason
     assert batches(stage.trace) == [list(range(12)), list(range(12, 24))]
     assert "Numbers has no state_dict()" in stage.said("warning")
+
+
+def test_a_slow_replay_after_a_total_loss_is_no_hang(stage):
+    stage.node_env["z"] = {"ROW_SECONDS": "0.3"}
+    cues, args = (*checkpoint(4), replace_all("z", step=4)), ["Numbers", '{"total": 6, "shuffle": false}']
+    result = stage.run(SCRIPT, *cues, nodes="a", args=args, checkpoint_every=0.01, step_timeout=3)
+    assert result.state == "succeeded" and len({row["pid"] for row in stage.trace.of("z")}) == 1
+    assert batches(stage.trace) == [list(range(at, at + 12)) for at in range(0, 72, 12)]

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.training.stateful import has_state_dict
 from elastic_agent.training.tracked import Tracked
-from elastic_agent.training.variables import Place, Script, held_by, is_ignored
+from elastic_agent.training.variables import Place, Script, held_by, is_data, is_ignored
 
 _STATEFUL = torch.optim.Optimizer | LRScheduler | torch.amp.GradScaler | AveragedModel
 
@@ -44,7 +44,9 @@ class Latecomers:
     def check(self) -> None:
         tracked = list(self._tracked.of_type(object))
         ids, filled, new = set(map(id, tracked)), tuple(name + start for name in self._empty for start in ".["), []
-        for place, value in self._script.walk(lambda value: id(value) in ids or has_state_dict(value)):
+        for place, value in self._script.walk(
+            lambda value: id(value) in ids or has_state_dict(value) or is_data(value)
+        ):
             if issubclass(type(value), _STATEFUL):
                 if value not in self._known and (self.new_variables_count or place.root in self._roots):
                     new.append((place, value))

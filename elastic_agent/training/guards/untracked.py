@@ -29,7 +29,7 @@ from elastic_agent.training.guards.watched import (
 from elastic_agent.training.settings.schedule import parts_of
 from elastic_agent.training.stateful import InPlace, has_state_dict
 from elastic_agent.training.tracked import Tracked
-from elastic_agent.training.variables import Place, Script, generator_state, held_by, is_ignored
+from elastic_agent.training.variables import Place, Script, generator_state, held_by, is_data, is_ignored
 
 
 class Untracked:
@@ -43,7 +43,9 @@ class Untracked:
         self._script = Script.running()
         self._watched: dict[str, Watched] = {}
         self._adopted: dict[str, Watched] = {}
-        found = list(self._script.walk(_is_trainer, first=dict(tracked.named(object))))
+        found = list(
+            self._script.walk(lambda value: _is_trainer(value) or is_data(value), first=dict(tracked.named(object)))
+        )
         # Those inside a tracked object of the script's own are here too, since their settings count.
         self.trainers = {place.name: value for place, value in found if _is_trainer(value)}
         self.latecomers = Latecomers(self._script, found, tracked, ignore, advice)

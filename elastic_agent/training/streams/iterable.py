@@ -16,7 +16,7 @@ import torch
 from elastic_agent.checkpoint import tree
 from elastic_agent.protocol.batches import DataDigest
 from elastic_agent.protocol.errors import StorageError, UsageError
-from elastic_agent.training import seeds
+from elastic_agent.training import seeds, stalls
 from elastic_agent.training.streams.source import Cursor, Source, Window
 
 _TRIAL_ROWS = 4
@@ -115,11 +115,19 @@ class Iterated(Source):
         if cursor.number and not self.replays:
             dataset.load_state_dict(copy.deepcopy(cursor.state))
         iterator: Iterator[Any] = iter(dataset)
-        for number in range(cursor.number if self.replays else 0):
-            self._seed_window(cursor.epoch, number)
-            for _ in itertools.islice(iterator, count):
-                pass
+        if self.replays and cursor.number:
+            self._replay(iterator, cursor, count)
         return iterator
+
+    def _replay(self, iterator: Iterator[Any], cursor: Cursor, count: int) -> None:
+        total = cursor.number * count
+        try:
+            for number in range(cursor.number):
+                self._seed_window(cursor.epoch, number)
+                for done, _ in enumerate(itertools.islice(iterator, count), number * count + 1):
+                    stalls.replaying(done, total)
+        finally:
+            stalls.replaying(total, total)
 
     def _seed_window(self, epoch: int, number: int) -> None:
         seeds.seed_host(seeds.derive(self._seed, "read", epoch, number))
