@@ -3,62 +3,42 @@
 from __future__ import annotations
 
 import contextlib
-import random
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from traceback import walk_stack
 from typing import Any, TypeVar
 
-import numpy
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elastic_agent.integrations import batches, hooks
 from elastic_agent.integrations.patching import Call, Framework
-from elastic_agent.training import resumable, seeds, variables
+from elastic_agent.training import generators, resumable, seeds, variables
 
 _T = TypeVar("_T")
 # With these, equal seeds on all ranks are the rule: the Trainer sets one, and so does the Lightning adapter.
 _SEEDED_THROUGHOUT = {"transformers.trainer", "lightning.pytorch", "pytorch_lightning", "lightning_fabric"}
 
 
-class _Generators:
-    """The state of the host's global generators."""
-
-    def __init__(self) -> None:
-        self.python, self.numpy, self.torch = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-
-    def put_back(self) -> None:
-        random.setstate(self.python)
-        numpy.random.set_state(self.numpy)
-        torch.set_rng_state(self.torch)
-
-
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    own = _Generators()
-    seeds.seed_host(seed)
-    try:
+    with generators.isolated():
+        seeds.seed_host(seed)
         yield
-    finally:
-        own.put_back()
 
 
 def read_seeded(source: Iterable[_T], seed: int) -> Iterator[_T]:
     """What the source draws and what the caller draws between two items do not affect each other."""
     with seeded(seed):
-        items, shared = iter(source), _Generators()
+        items, shared = iter(source), generators.get_state()
     while True:
-        own = _Generators()
-        shared.put_back()
-        try:
-            item = next(items)
-        except StopIteration:
+        with generators.isolated():
+            generators.set_state(shared)
+            taken, shared = list(itertools.islice(items, 1)), generators.get_state()
+        if not taken:
             return
-        finally:
-            shared = _Generators()
-            own.put_back()
-        yield item
+        yield taken[0]
 
 
 def start_reader(own: Call | None, number: int) -> None:
@@ -75,24 +55,16 @@ def draw_as_a_loader_does() -> None:
     torch.empty((), dtype=torch.int64, device="cpu").random_()
 
 
-def random_state(own: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+def random_state(own: Mapping[str, Any]) -> dict[str, Any]:
     """This rank's global generators, and the script's `own`."""
-    return {name: variables.generator_state(each) for name, each in _with_global(own, device).items()}
+    states = {name: variables.generator_state(each) for name, each in own.items()}
+    return {"global": generators.get_state(), "own": states}
 
 
-def set_random_state(state: Mapping[str, Any], own: Mapping[str, Any], device: torch.device) -> None:
-    for name, generator in _with_global(own, device).items():
-        if name in state:
-            variables.set_generator_state(generator, state[name])
-
-
-def _with_global(own: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    # The modules' own functions are bound to their global generators.
-    bound: dict[str, Any] = {"Python": random.random, "NumPy": numpy.random.random}
-    found = {name: function.__self__ for name, function in bound.items()} | {"torch": torch.default_generator}
-    if device.type == "cuda":
-        found["the GPU"] = torch.cuda.default_generators[device.index or 0]
-    return {f"<{name}>": each for name, each in found.items()} | dict(own)
+def set_random_state(state: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    generators.set_state(state["global"])
+    for name in own.keys() & state["own"].keys():
+        variables.set_generator_state(own[name], state["own"][name])
 
 
 def seed_set_up() -> None:
@@ -103,23 +75,19 @@ def seed_set_up() -> None:
     job = resumable.current()
     if not job or batches.wanted or dist.is_initialized():
         return
-    own, seed = _Generators(), seeds.derive(job.job_name)
+    own, seed = generators.get_state(), seeds.derive(job.job_name)
     seeds.seed_unless_seeded(seed)
-    given, over = _Generators(), False
+    given, over = generators.get_state(), False
 
     def end(*_: object) -> None:
         nonlocal over
         if over or hooks.adapted & _SEEDED_THROUGHOUT:
             return
-        over, now = True, _Generators()
+        over, now = True, generators.get_state()
         if torch.initial_seed() == seed:
-            now.torch = own.torch
+            now["torch"] = own["torch"]
         # These two do not tell their seeds, so one that has changed may have the script's.
-        if now.python == given.python:
-            now.python = own.python
-        if all(map(numpy.array_equal, now.numpy, given.numpy)):
-            now.numpy = own.numpy
-        now.put_back()
+        generators.set_state(now | {name: own[name] for name in ("python", "numpy") if now[name] == given[name]})
 
     def init_process_group(original: Call, *args: Any, **kwargs: Any) -> None:
         if not any(frame.f_globals.get("__name__") == "accelerate.state" for frame, _ in walk_stack(None)):

@@ -107,10 +107,10 @@ class Snapshot:
         return int(self._accelerator.num_processes)
 
     def random_state(self) -> dict[str, Any]:
-        return seeding.random_state(self.changes.generators, self._accelerator.device)
+        return seeding.random_state(self.changes.generators)
 
     def set_random_state(self, state: Mapping[str, Any]) -> None:
-        seeding.set_random_state(state, self.changes.generators, self._accelerator.device)
+        seeding.set_random_state(state, self.changes.generators)
 
     def write(self, folder: Path, random: Mapping[str, Any], finished: bool, **progress: Any) -> None:
         """Collective. `random` has this rank's random states by name."""
