@@ -40,7 +40,7 @@ _LOST_REMEDIES: dict[Kind, str] = {
 }
 # Where a framework's script keeps what is to be saved.
 _KEEP_IN = {
-    "Lightning": "Keep it in a buffer, or in the state_dict() of a callback.",
+    "Lightning": "Keep it in an attribute of the module or of a callback.",
     "the Trainer": "Keep it in a buffer, or in an attribute of a callback.",
     "Accelerate": "Keep it in elastic_agent.state(), or give it to accelerator.register_for_checkpointing().",
 }

@@ -209,10 +209,10 @@ def test_batch_sizes_and_lengths_that_follow_the_world_size_change_nothing(gener
     assert steps == [list(range(first, first + 8)) for first in range(0, 48, 8)] * 2
 
 
-def test_dropout_hooks_and_epoch_means_are_as_with_no_restart(generations):
+def test_dropout_hooks_attributes_and_epoch_means_are_as_with_no_restart(generations):
     assert of(generations, "restless", "weights") == of(generations, "calm", "weights")
     assert of(generations, "restless", "state") == [pytest.approx(each) for each in of(generations, "calm", "state")]
-    assert len(of(generations, "calm", "state")) == 3
+    assert len(of(generations, "calm", "state")) == 6
     assert of(generations, "augmented", "weights") == of(generations, "augmented calm", "weights")
 
 

@@ -33,7 +33,7 @@ def test_a_right_script_matches_with_its_files(tmp_path, framework, resumed_at, 
     assert (tmp_path / "disturbed/files" / file).exists()
 
 
-@pytest.mark.parametrize(("framework", "name"), [("lightning", "Module().scale ("), ("trainer", "  best (")])
+@pytest.mark.parametrize(("framework", "name"), [("lightning", "  scale ("), ("trainer", "  best (")])
 def test_state_that_the_framework_does_not_save_is_named(tmp_path, framework, name):
     report = verify(tmp_path, framework, "forgetful")
     assert not report.matches

@@ -3,6 +3,7 @@
 There is one worker. A batch size that changes stands for one that the script derives from the world size.
 """
 
+import copy
 import itertools
 import os
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import lightning.pytorch as pl
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
@@ -122,11 +124,12 @@ class Cosine(Model):
 
 
 class Restless(Model):
-    """Its hooks change what is saved: it thaws a layer, halves a rate, and keeps an average of its weights."""
+    """Its hooks change what is saved: it thaws a layer, lowers a rate, and keeps an average of its weights."""
 
     def __init__(self):
         super().__init__(dropout=0.5)
         self.net[0].requires_grad_(False)
+        self.divisor = 1
         self.register_buffer("average", torch.zeros(8, dtype=torch.float64))
 
     def configure_optimizers(self):
@@ -135,7 +138,8 @@ class Restless(Model):
     def on_train_epoch_start(self):
         super().on_train_epoch_start()
         [optimizer] = self.trainer.optimizers
-        optimizer.param_groups[0]["lr"] /= 2
+        self.divisor += 1
+        optimizer.param_groups[0]["lr"] /= self.divisor
         if self.current_epoch == 1:
             optimizer.add_param_group({"params": list(self.net[0].requires_grad_().parameters())})
 
@@ -145,6 +149,21 @@ class Restless(Model):
 
     def on_train_epoch_end(self):
         self.trace(state=[*self.average.tolist(), self.trainer.callback_metrics["mean"].item()])
+
+
+class Teacher(pl.Callback):
+    """It has no state_dict."""
+
+    def on_train_start(self, trainer, module):
+        self.net, self.updates, self.seen = copy.deepcopy(module.net), 0, np.zeros(48)
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, number):
+        self.updates += 1
+        self.seen[batch[0].numpy()] += 1
+        self.net[3].weight.data.lerp_(module.net[3].weight.data, 1 / self.updates)
+
+    def on_train_epoch_end(self, trainer, module):
+        module.trace(state=[*self.net[3].weight.flatten().tolist(), self.updates, self.seen.sum()])
 
 
 class Shuffled(IterableDataset):
@@ -217,8 +236,8 @@ generations("subset", lambda _: subset(None), 8)
 generations("own generator", lambda _: subset(torch.Generator().manual_seed(1)), 8)
 generations("stream", lambda _: train(Model(), DataLoader(Shuffled(), 8)), 2)
 generations("derived", lambda n: train(Cosine(), DataLoader(data, [8, 3, 16][n]), -1, max_steps=12 // (n + 1)), 3, 5)
-generations("calm", lambda _: train(Restless(), DataLoader(data, 12), 3))
-generations("restless", lambda _: train(Restless(), DataLoader(data, 12), 3), 5, 2, 3)
+generations("calm", lambda _: train(Restless(), DataLoader(data, 12), 3, callbacks=[Teacher()]))
+generations("restless", lambda _: train(Restless(), DataLoader(data, 12), 3, callbacks=[Teacher()]), 5, 2, 3)
 generations("augmented calm", lambda _: train(Model(), DataLoader(Augmented(), 12, num_workers=1)))
 generations("augmented", lambda _: train(Model(), DataLoader(Augmented(), 12, num_workers=1)), 2)
 generations("diverging", lambda _: train(Diverging(), DataLoader(data, 6)), 2)

@@ -22,19 +22,22 @@ class Model(torch.nn.Module):
 def lightning():
     import lightning as L
 
+    scale = 1.0
+
     class Module(L.LightningModule):
         def __init__(self):
             super().__init__()
-            self.model, self.scale = Model(), 1.0
+            self.model = Model()
 
         def training_step(self, batch):
-            return self.model(**batch)["loss"] * self.scale
+            return self.model(**batch)["loss"] * scale
 
         def validation_step(self, batch):
             self.log("error", self.model(**batch)["loss"])
 
         def on_train_epoch_end(self):
-            self.scale /= 1 + FORGETFUL
+            nonlocal scale
+            scale /= 1 + FORGETFUL
 
         def configure_optimizers(self):
             optimizer = torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)

@@ -1,9 +1,46 @@
-"""What training changes and Lightning's checkpoint leaves out: thawed layers, added groups and an epoch's sums."""
+"""What training changes and Lightning's checkpoint leaves out: thawed layers, added groups, attributes and sums."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
+
+from torchmetrics import Metric
+
+from elastic_agent.training.changes import Changes, holds_array
+from elastic_agent.training.resumable import Resumable
+
+
+class Attributes:
+    """Counters, averages and the like, in the module, in callbacks with no `state_dict` and in the script's containers.
+
+    Make it after the hooks for the start of training, which a restart runs again.
+    """
+
+    def __init__(self, job: Resumable, trainer: Any, bare_module: Any) -> None:
+        self._job, self._device, module = job, trainer.strategy.root_device, trainer.lightning_module
+        given: dict[str, object] = {"model": module}
+        for each in trainer.callbacks:
+            inherited = type(each).state_dict.__qualname__ == "Callback.state_dict"
+            if inherited and not type(each).__module__.startswith(("lightning.", "pytorch_lightning.")):
+                # A view of its attributes, since the callback itself would be asked for its empty state.
+                view = given[type(each).__name__] = type("View", (), {})()
+                view.__dict__ = vars(each)
+        known = [trainer, trainer.datamodule, *trainer.callbacks, *trainer.optimizers, *module.parameters()]
+        known += [*module.state_dict(keep_vars=True).values(), *(c.scheduler for c in trainer.lr_scheduler_configs)]
+        known += [each for each in module.modules() if isinstance(each, Metric)]
+        ignored = (*job.spec.ignore, *(f"the model.{name}" for name in vars(bare_module)))
+        self._changes = Changes(given, filter(lambda each: each is not None, known), ignored)
+
+    def collect(self) -> dict[str, Any]:
+        """Collective. A few numbers that differ between the ranks are each rank's own, and are left out."""
+        saved, _ = self._changes.read()
+        small = {name: repr(state) for name, state in saved.items() if not holds_array(state.get("value"))}
+        ranks = self._job.gather(small)
+        return {name: each for name, each in saved.items() if len({rank.get(name) for rank in ranks}) == 1}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._changes.load(saved, self._device)
 
 
 class Extras:

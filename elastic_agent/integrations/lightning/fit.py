@@ -20,7 +20,7 @@ import torch
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.lightning import data, exact, folders, saves
 from elastic_agent.integrations.lightning.dealing import Piece, Terms
-from elastic_agent.integrations.lightning.extras import Extras
+from elastic_agent.integrations.lightning.extras import Attributes, Extras
 from elastic_agent.integrations.lightning.settings import FitSettings
 from elastic_agent.integrations.patching import Call, Framework, changed
 from elastic_agent.protocol.batches import BatchPlan
@@ -64,6 +64,7 @@ class Fit:
         self._settings = self.job and FitSettings(self.job, trainer, model, self.ours, past)
         self.losses: list[torch.Tensor] = []
         self.total: int | None = None
+        self._attributes: Attributes | None = None
         self._stepped = False
 
     @property
@@ -112,6 +113,9 @@ class Fit:
             job.attach()
             if self._known_terms and not _is_over(trainer):
                 self._limit_world_size()
+            if _is_over(trainer):
+                with contextlib.suppress(UsageError):  # What on_train_start makes does not exist in a finished fit.
+                    self._restore_attributes()
             run(loop)
             if not self.ours or self.step > first:
                 self._save(inside_epoch=False, finished=True)
@@ -123,6 +127,8 @@ class Fit:
         seeds.seed_all(seeds.derive(seed, self._name), trainer.strategy.root_device)
 
     def start_training(self) -> None:
+        if self.job:
+            self._restore_attributes()
         if self._position:
             self.extras.drop_the_epochs_groups(self.ours)
         elif self.ours:
@@ -142,6 +148,7 @@ class Fit:
                 connector.restore_callbacks()
                 connector.restore_optimizers_and_schedulers()
             self._restore_the_rest()
+            self._restore_attributes()
         batch, ranks = position["steps" if batches.wanted else "batches"], self.ours.get("ranks", [{}])
         if batch >= trainer.num_training_batches:
             raise UsageError(
@@ -210,6 +217,7 @@ class Fit:
         ours = {
             "position": position,
             "ranks": self.job.gather(own),
+            "attributes": self._attributes.collect() if self._attributes else {},
             "terms": dataclasses.asdict(self.terms),
             "should_stop": trainer.should_stop,
             "metrics": dict(trainer._logger_connector._callback_metrics),
@@ -253,6 +261,13 @@ class Fit:
         assert self._settings
         self.extras.restore_flags(self.ours)
         self._settings.resume()
+
+    def _restore_attributes(self) -> None:
+        assert self.job
+        self._attributes = self._attributes or Attributes(
+            self.job, self.trainer, self._package.get(":LightningModule")()
+        )
+        self._attributes.restore(self.ours.get("attributes", {}))
 
     def _resume_the_scripts_checkpoint(self) -> None:
         """Its batch numbers may be another world size's, but its steps hold."""

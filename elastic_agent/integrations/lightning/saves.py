@@ -16,6 +16,7 @@ from elastic_agent.protocol.errors import UsageError
 FILE = "trainer.ckpt"
 OURS = "elastic_train"
 
+_NUMPY: list[Any] = [np.empty(0).__reduce__()[0], np.ndarray, np.dtype, *{type(np.dtype(c)) for c in "?bhilBHILefd"}]
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 
 
@@ -41,7 +42,8 @@ def write(state: dict[str, Any], folder: Path) -> None:
 
 
 def read(folder: Path) -> dict[str, Any]:
-    state: dict[str, Any] = torch.load(folder / FILE, map_location="cpu", weights_only=True)
+    with torch.serialization.safe_globals(_NUMPY):
+        state: dict[str, Any] = torch.load(folder / FILE, map_location="cpu", weights_only=True)
     return state
 
 
@@ -65,7 +67,8 @@ def _trouble(value: object, file: IO[bytes]) -> str:
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         return f"something that cannot be pickled ({error})"
     file.seek(0)
-    return ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)))
+    with torch.serialization.safe_globals(_NUMPY):
+        return ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)))
 
 
 def _is_plain(value: Any) -> bool:
