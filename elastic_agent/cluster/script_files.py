@@ -66,11 +66,13 @@ class ScriptFiles:
         task.add_done_callback(done)
         return task
 
-    async def _capture(self, label: str = "", call: tuple[int, int] | None = None) -> tuple[int, int]:
-        return (await self._sync.persist(lambda: self._sync.node.capture(label, call)))[0]
+    async def _capture(self, label: str = "", call: tuple[int, int] | None = None, thorough: bool = True) -> m.Position:
+        return (await self._sync.persist(lambda: self._sync.node.capture(label, call, thorough)))[0]
 
     async def _store(self, request: m.StoreFiles) -> None:
-        position = await self._capture(str(request.call) if request.call else request.label, request.call)
+        position = await self._capture(
+            str(request.call) if request.call else request.label, request.call, bool(request.label)
+        )
         if request.call:
             self._before_call = position
         elif request.label:
@@ -134,7 +136,7 @@ class ScriptFiles:
         while True:
             began = time.monotonic()
             with contextlib.suppress(OSError):  # A checkpoint's own capture says what is wrong with the disk.
-                position, size = await asyncio.to_thread(self._sync.node.capture)
+                position, size = await asyncio.to_thread(self._sync.node.capture, thorough=False)
                 busy = time.monotonic() - began
                 await self._sync.report(position)
                 await asyncio.sleep(min(busy / _MOST_BUSY, 30) if not size else min(size / _SLOWEST_RATE, 30))

@@ -198,7 +198,7 @@ class SyncDuty:
                     self.node.begin_stream(order.stream, order.datasets_too)
                 else:
                     position.generation = max(position.generation, order.round)
-                    self.node.capture_held()
+                    self.node.capture_held(thorough=True)
 
         self._watching = False
         await self._script_ended(True)

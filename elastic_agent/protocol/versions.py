@@ -6,9 +6,8 @@ has come. A version is the whole list of files at one moment, made from the vers
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
-from pathlib import PurePosixPath
+from pathlib import PosixPath
 from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import model_validator
@@ -91,11 +90,10 @@ class Version(Sealed, VersionInfo):
             return fields
         files = {}
         for folder, listed in fields.get("folders", {}).items():
-            root = os.path.expanduser(folder or SAVES)
-            outside = os.path.isabs(root)
+            root = PosixPath(folder or SAVES).expanduser()
             for path, file in listed.items():
-                shown = str(PurePosixPath(PurePosixPath(root).name, path)) if outside else None
-                files[str(PurePosixPath(root, path))] = file | {"shown_as": shown, "is_save": folder == fields["sync"]}
+                shown = str(PosixPath(root.name, path)) if root.is_absolute() else None
+                files[str(root / path)] = file | {"shown_as": shown, "is_save": folder == fields["sync"]}
         return fields | {"files": files, "final": True, "trained": True}
 
 

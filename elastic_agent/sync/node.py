@@ -84,6 +84,7 @@ class NodeFiles:
     ) -> tuple[bool, Draft | None]:
         """The node's part of a capture that the driver leads. Says first whether it could be taken whole."""
         with self.held():
+            self.scope.distrust_watches()
             changed = self._look(listing := self.scan(datasets_too), with_saves)
             if at_rest and not self._at_rest(changed):
                 return False, None
@@ -101,7 +102,9 @@ class NodeFiles:
             draft.index.provisional |= differing(draft.index.stamps, self.state.index.stamps)
             self._accept(draft)
 
-    def capture(self, label: str = "", call: tuple[int, int] | None = None) -> tuple[tuple[int, int], int]:
+    def capture(
+        self, label: str = "", call: tuple[int, int] | None = None, thorough: bool = True
+    ) -> tuple[tuple[int, int], int]:
         """Takes the finished changes at once. Gives the stream and the number of its last set, and the set's bytes.
 
         The first of a node's ranks to come with a `label` captures for all, before any of them goes on.
@@ -109,14 +112,16 @@ class NodeFiles:
         with self.held():
             position, size = self.state.position, 0
             if label not in position.marks:
-                size = self.capture_held()
+                size = self.capture_held(thorough=thorough)
                 if label:
                     position.marks = dict(list(position.marks.items())[-8:]) | {label: position.number}
                 position.call = call or position.call
             return (position.stream, position.marks.get(label, position.number)), size
 
-    def capture_held(self, from_set_up: bool = False, datasets_too: bool = False) -> int:
+    def capture_held(self, from_set_up: bool = False, datasets_too: bool = False, thorough: bool = False) -> int:
         position = self.state.position
+        if thorough:
+            self.scope.distrust_watches()
         changed = self._look(listing := self.scan(datasets_too), with_saves=False, hurried=True)
         header = Changes(round=position.generation, rank=position.rank, call=position.call, from_set_up=from_set_up)
         if not (draft := self._copy(listing, changed, header, cuts_logs=False)):
@@ -132,7 +137,7 @@ class NodeFiles:
             index.stamps[name] = ""
         index.provisional = frozenset()
         self.state.index, position.stream, position.number, position.call, position.marks = index, stream, 0, None, {}
-        self.capture_held(from_set_up=True, datasets_too=datasets_too)
+        self.capture_held(from_set_up=True, datasets_too=datasets_too, thorough=True)
 
     def upload(self) -> tuple[int, int]:
         """Stores every set so far, whichever worker captured it. Gives the stream and the number of the last."""
@@ -238,8 +243,10 @@ class NodeFiles:
             else:
                 fields, status = copies.add(source, stamp[0], link=is_inside(name, SAVES)), source.stat()
                 if is_inside(name, SAVES):
-                    stamp = stamp_of(status)  # The link has changed its inode.
+                    stamp = stamp_of(status)  # The link has changed its inode, which no watch reports.
+                    self.scope.distrust_watches()
                 elif stamp_of(status) != stamp and not self.rest.is_log(name):
+                    self.scope.distrust_watches()
                     return None
         except FileNotFoundError:
             return None

@@ -43,6 +43,7 @@ class Restorer:
                 if not position.launched_ns:
                     self._copy_submitted()
                 wanted = self._wanted(order.tree)
+                node.scope.distrust_watches()
                 # A dataset is whole only if the script that fetched it got as far as training.
                 listing = node.scan()
                 if not node.writes.training_since:
@@ -99,7 +100,7 @@ class Restorer:
                 node.begin_stream(stream)
             else:
                 self._advance(generation, rank)
-                node.capture_held()
+                node.capture_held(thorough=True)
             self._state.keep()
             undoes = tree.undoes(position.call) and position.number > position.marks.get(str(position.call), 0)
             others = tree.model_copy(update={"spans": {s: span for s, span in tree.spans.items() if s != stream}})

@@ -9,11 +9,13 @@ import re
 import stat
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from elastic_agent.protocol.file_kinds import named_like_a_model, named_like_a_save
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.versions import OUTPUTS, OWN, SAVES
 from elastic_agent.storage.locations import on_own_disk
+from elastic_agent.sync.inotify import FolderWatches
 from elastic_agent.sync.inventory import INVENTORY_FILE, Inventory
 from elastic_agent.sync.patterns import Patterns, is_secret
 from elastic_agent.sync.writes import Writes
@@ -28,8 +30,6 @@ _CACHE = re.compile(
 _SETTINGS = re.compile(r"\.(ya?ml|toml|ini|cfg|conf|properties|py|sh)$|(config|settings|local)[^/]*\.json$", re.I)
 _CACHE_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
 _DATASETS = ("data", "dataset", "datasets")
-# A dataset's folder with so many files is listed again only when one is added to it.
-_CROWDED = 200
 
 # The size, and when the contents and the inode last changed. A link has its target instead.
 Stamp = tuple[int, int, int] | str
@@ -48,6 +48,15 @@ def stamp_of(status: os.stat_result) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+class _Listed(NamedTuple):
+    """One folder, without what is below it."""
+
+    folder: str
+    since: int | None
+    files: Listing
+    subfolders: list[str]
+
+
 class Scope:
     """Names are relative to the working folder, or else absolute."""
 
@@ -61,7 +70,8 @@ class Scope:
         self.roots = set(self._sync)  # Named by the user or by an adapter, or else linked to.
         self.datasets: set[str] = set()  # Folders in which the last scan passed files over.
         self._models: set[str] = set()
-        self._crowded: dict[str, tuple[int, int | None]] = {}
+        self._watches = FolderWatches()
+        self._listed: dict[int, _Listed] = {}  # By watch, for folders that have not changed since.
         self._on_own_disk = functools.lru_cache(maxsize=1024)(on_own_disk)
 
     def name_of(self, path: str) -> str:
@@ -92,6 +102,8 @@ class Scope:
         """
         self.roots = self._sync | set(map(self.name_of, writes.kept))
         self._models = set(map(self.name_of, writes.models))
+        changed = self._watches.changed()
+        self._listed = {} if changed is None else {n: each for n, each in self._listed.items() if n not in changed}
         listing: Listing = {}
         self._walk("", listing, known, 0, trains_since)
         for name, target in list(listing.items()):
@@ -105,6 +117,10 @@ class Scope:
             self._visit(name, listing, known, trains_since)
         return listing
 
+    def distrust_watches(self) -> None:
+        """The next scan looks at every file."""
+        self._listed = {}
+
     def _visit(self, name: str, listing: Listing, known: Collection[str], since: int | None) -> None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             status = os.lstat(name)
@@ -117,43 +133,39 @@ class Scope:
         self, folder: str, listing: Listing, known: Collection[str], since: int | None, trains_since: int | None
     ) -> None:
         """New files count if they changed at `since` or later. With None, none does."""
-        try:
-            descriptor = os.open(self.root / folder, os.O_RDONLY | os.O_DIRECTORY)
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
-            return
-        start, subfolders, listed, passed = f"{folder}/" if folder else "", [], len(listing), 0
-        try:
-            state = os.fstat(descriptor).st_mtime_ns, since
-            if self._crowded.get(folder) == state:
-                return
-            with os.scandir(descriptor) as entries:
-                for entry in entries:
-                    name = start + entry.name
-                    if entry.is_dir(follow_symlinks=False):
-                        subfolders.append(name)
-                        continue
-                    try:
-                        status = entry.stat(follow_symlinks=False)
-                    except FileNotFoundError:
-                        continue
-                    if name not in known:
-                        if since is None or status.st_ctime_ns < since:
-                            passed += 1
-                            continue
-                        if self._left_out(name, False):
-                            continue
-                    self._add(name, status, listing)
-        finally:
-            os.close(descriptor)
-        if passed and not folder.startswith("/"):
-            self.datasets.add(folder.partition("/")[0])
-        if passed >= _CROWDED and not (subfolders or folder.startswith("/")) and len(listing) == listed:
-            self._crowded[folder] = state
-        for name in subfolders:
+        watch = None if folder.startswith("/") else self._watches.watch(self.root / folder)  # Before it is listed.
+        if not (listed := self._listed.get(watch or 0)) or (listed.folder, listed.since) != (folder, since):
+            listed = self._list(folder, known, since)
+            if watch:
+                self._listed[watch] = listed
+        listing |= listed.files
+        for name in listed.subfolders:
             if not self._left_out(name, True):
                 is_dataset = name.lower() in _DATASETS and name not in self.roots
                 below = trains_since if is_dataset else 0 if name in self.roots and name[0] != "/" else since
                 self._walk(name, listing, known, below, trains_since)
+
+    def _list(self, folder: str, known: Collection[str], since: int | None) -> _Listed:
+        listed, start = _Listed(folder, since, {}, []), f"{folder}/" if folder else ""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError))
+            stack.callback(os.close, descriptor := os.open(self.root / folder, os.O_RDONLY | os.O_DIRECTORY))
+            for entry in stack.enter_context(os.scandir(descriptor)):
+                name = start + entry.name
+                if entry.is_dir(follow_symlinks=False):
+                    listed.subfolders.append(name)
+                    continue
+                try:
+                    status = entry.stat(follow_symlinks=False)
+                except FileNotFoundError:
+                    continue
+                if name in known:
+                    self._add(name, status, listed.files)
+                elif since is None or status.st_ctime_ns < since:
+                    self.datasets.update([] if folder.startswith("/") else [folder.partition("/")[0]])
+                elif not self._left_out(name, False):
+                    self._add(name, status, listed.files)
+        return listed
 
     def _add(self, name: str, status: os.stat_result, listing: Listing) -> None:
         if stat.S_ISREG(status.st_mode):
