@@ -1,6 +1,6 @@
 """An elastic Horovod script on scikit-learn's handwritten digits.
 
-elastic-train submit examples/horovod_digits.py --sync outputs --chaos 20s -- --pause 0.1
+elastic-train submit examples/horovod_digits.py --chaos 20s -- --pause 0.1
 torchrun --standalone --nproc-per-node 2 examples/horovod_digits.py
 python examples/horovod_digits.py
 """

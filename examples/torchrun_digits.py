@@ -1,6 +1,6 @@
 """An ordinary torchrun script that saves for itself, and imports nothing of elastic-train.
 
-elastic-train submit examples/torchrun_digits.py --sync checkpoints --chaos 20s -- --pause 0.1
+elastic-train submit examples/torchrun_digits.py --chaos 20s -- --pause 0.1
 torchrun --standalone --nproc-per-node 2 examples/torchrun_digits.py
 """
 
