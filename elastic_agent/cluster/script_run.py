@@ -134,7 +134,7 @@ class ScriptRun:
             if self._launch:
                 self._forward_output()
             await self._pause()
-        while self._writers:  # Until its last messages have been read.
+        while self._writers or self._stacks_due:  # Until its last messages have been read.
             await asyncio.sleep(_POLL / 5)
         while self._forward_output(ended=True):
             await asyncio.sleep(0)
@@ -162,7 +162,7 @@ class ScriptRun:
 
     async def _show_stacks(self, file: str) -> None:
         while order := await self._stack_orders.get():
-            lines = await stacks.read(self.pid, Path(file))
+            lines = await stacks.read(self.pid, Path(file), lambda: self._tell(m.ShowStacks()))
             if order.request:
                 self._send(m.Stacks(request=order.request, text="\n".join(lines)))
             elif lines:

@@ -1,4 +1,4 @@
-"""Reads a script's stacks. A signal has faulthandler write them, so this works even while the script holds the GIL."""
+"""Reads a script's stacks, even while it holds the GIL."""
 
 from __future__ import annotations
 
@@ -6,26 +6,36 @@ import asyncio
 import contextlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from elastic_agent.protocol.spec import STACK_SIGNAL
 
-_WAIT = 0.3
+_POLL, _LOOKS_BEFORE_SIGNAL = 0.1, 7
 _TITLE = "Thread, most recent call first:"
 _OWN_FRAME = re.compile(r'  File ".*(/elastic_agent/.*|/(threading|socket)\.py)", line')
 
 
-async def read(pid: int | None, file: Path) -> list[str]:
-    """Empty if the process has not come far enough to answer. Threads that only serve the job are left out."""
+async def read(pid: int | None, file: Path, ask: Callable[[], None]) -> list[str]:
+    """Empty if the process has not come far enough to answer.
+
+    A signal is the last resort, since it interrupts system calls and reads the stacks of threads that are running.
+    """
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         start = file.stat().st_size
-        if pid:
-            os.kill(pid, STACK_SIGNAL)
-            for _ in range(5):
-                await asyncio.sleep(_WAIT)
-                if text := file.read_bytes()[start:].decode(errors="replace"):
-                    threads = [each.splitlines() for each in text.strip().split("\n\n")]
-                    theirs = [lines for lines in threads if not all(map(_OWN_FRAME.match, lines[1:]))]
-                    # Without the threads' addresses, so that workers at the same place look alike.
-                    return [line for lines in reversed(theirs or threads) for line in (_TITLE, *lines[1:])]
+        ask()
+        for look in range(2 * _LOOKS_BEFORE_SIGNAL):
+            if look == _LOOKS_BEFORE_SIGNAL and pid:
+                os.kill(pid, STACK_SIGNAL)
+            grown = file.stat().st_size > start
+            await asyncio.sleep(_POLL)  # Also for the rest of it.
+            if grown:
+                return _tidied(file.read_bytes()[start:].decode(errors="replace"))
     return []
+
+
+def _tidied(text: str) -> list[str]:
+    """Without the threads that only serve the job, and without addresses, so that workers at one place look alike."""
+    threads = [each.splitlines() for each in text.strip().split("\n\n")]
+    theirs = [lines for lines in threads if not all(map(_OWN_FRAME.match, lines[1:]))]
+    return [line for lines in reversed(theirs or threads) for line in (_TITLE, *lines[1:])]

@@ -19,7 +19,7 @@ from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
 from elastic_agent.runner import first_step, late_set_up, spare, unsent
 from elastic_agent.runner.file_hooks import FileHooks
 from elastic_agent.runner.standstill import Standstill
-from elastic_agent.training import exhaustion, files, job, link, metrics, resumable, stalls
+from elastic_agent.training import exhaustion, files, job, link, metrics, resumable, stacks
 from elastic_agent.training.connection import Connection
 
 # Gloo raises plain RuntimeErrors.
@@ -29,7 +29,7 @@ _TRANSPORT = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL 
 def main(command: list[str]) -> int:
     connection, file_hooks = None, None
     if given := os.environ.get(SETUP_VARIABLE):
-        stalls.write_stacks_to((setup := ScriptSetup.from_json(given)).stacks_file)
+        stacks.write_to((setup := ScriptSetup.from_json(given)).stacks_file)
         connection = spare.wait_for_launch(setup)
         command = [*command, *json.loads(os.environ.pop(m.RESUME_ARGS_VARIABLE))]
         file_hooks = FileHooks(setup, connection.send)

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 
 from elastic_agent.protocol import messages as m
+from elastic_agent.training import stacks
 
 
 class Connection:
@@ -32,8 +33,11 @@ class Connection:
     def _listen(self, obey: Callable[[m.Message], None]) -> None:
         try:
             for line in self._socket.makefile("rb"):
+                if isinstance(order := m.decode(line), m.ShowStacks):
+                    stacks.dump()
+                    continue
                 with self.changed:
-                    obey(m.decode(line))
+                    obey(order)
                     self.changed.notify_all()
         finally:
             # Without its worker this process is no part of the job, and must not act as one.

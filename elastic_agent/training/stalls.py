@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import mmap
-import os
 import struct
 import sys
 import threading
@@ -17,7 +15,7 @@ from types import FrameType
 from typing import Literal
 
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.spec import STACK_SIGNAL, WATCHDOG_THREAD
+from elastic_agent.protocol.spec import WATCHDOG_THREAD
 from elastic_agent.training.group import Group
 
 PERIOD = 0.5
@@ -40,13 +38,6 @@ _LONGEST_LOOK = 2.0
 # How far a replay has come. It is shared memory, since a forked process may be doing the reading.
 _REPLAY = struct.Struct("qq")
 _replay = mmap.mmap(-1, _REPLAY.size)
-
-
-def write_stacks_to(path: str) -> None:
-    """At a signal from the worker, which sends it only once the file exists. This needs no GIL."""
-    descriptor = os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    faulthandler.register(STACK_SIGNAL, file=descriptor)
-    os.rename(f"{path}.new", path)
 
 
 def name_watchdog() -> None:

@@ -161,11 +161,11 @@ def test_a_value_that_cannot_be_stored_is_made_again_and_a_second_elastic_call_i
 
 def test_a_script_with_no_elastic_function_restarts_from_its_own_save(stage):
     def kill_once_stored(stage, visit):
-        wait_for(lambda: any(each.folders.get("ckpt") for each in catalog.read(stage.storage)[0]), "the save")
+        wait_for(lambda: any("ckpt/last.pt" in each.files for each in catalog.read(stage.storage)[0]), "the save")
         stage.kill(visit.node)
 
     cue = Cue(kill_once_stored, step=3, rank=0)
-    result = stage.run(JOBS / "horovod_plain.py", cue, sync="ckpt", min_workers=2, max_failures=0)
+    result = stage.run(JOBS / "horovod_plain.py", cue, min_workers=2, max_failures=0)
     assert (result.state, attempts(stage.trace)) == ("succeeded", Counter([0, 1, 2, 2, 3]))
     expected = list(plain_pytorch(torch.arange(SAMPLES).view(-1, GLOBAL_BATCH)))
     for row in stage.trace.rows():
@@ -185,7 +185,7 @@ def test_torchrun(tmp_path):
 
 def test_the_example_learns(stage):
     example = Path(__file__).parents[2] / "examples/horovod_digits.py"
-    result = stage.run(example, nodes="ab", args=["--epochs", "2"], sync="outputs")
+    result = stage.run(example, nodes="ab", args=["--epochs", "2"])
     assert result.state == "succeeded"
     assert stage.rows()[-1]["accuracy"] > 0.7  # Guessing gives 0.1.
     assert "0.weight" in stage.output("outputs/digits.pt")

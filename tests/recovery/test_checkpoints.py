@@ -66,7 +66,7 @@ def test_each_rank_writes_its_share_and_old_checkpoints_are_pruned(s3_stage):
     kept = catalog.committed(s3_stage.storage)
     assert len(kept) == 3
     assert (kept[0].step, kept[0].final) == (9, True)
-    assert len([key for key in s3_stage.storage.keys("checkpoints") if "next-step" not in key]) == 3 * 4
+    assert len([key for key in s3_stage.storage.keys("checkpoints") if "next-step" not in key]) == 3 * 5
     sizes = [shard.size for shard in catalog.read_manifest(s3_stage.storage, kept[0]).shards]
     assert max(sizes) < 1.2 * min(sizes)
 

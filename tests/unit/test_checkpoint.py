@@ -96,8 +96,8 @@ def test_any_damage_to_a_manifest_is_noticed(storage):
 
 
 def test_a_newer_format_is_refused():
-    with pytest.raises(ElasticError, match=r"format 3.*up to format 2.*Upgrade"):
-        Manifest.from_json(json.dumps({"format": 3}))
+    with pytest.raises(ElasticError, match=r"format 4.*up to format 3.*Upgrade"):
+        Manifest.from_json(json.dumps({"format": 4}))
 
 
 def test_pruning_keeps_the_newest_three_and_attempts_that_may_still_finish(storage):
