@@ -11,6 +11,7 @@ import torch
 
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
+from elastic_agent.training.buffer_trial import BufferTrial
 from elastic_agent.training.buffers import Buffers
 from elastic_agent.training.loading import Loader
 from elastic_agent.training.membership import Membership
@@ -55,6 +56,7 @@ class Step:
         self._sizes = [len(positions) for positions in micro_batches]
         self._samples = sum(self._sizes)
         self._started = False
+        self._trial: BufferTrial | None = None
         self._outcome: Outcome | None = None
         self._weighing: Weighing
         self._number: int | None = None
@@ -118,10 +120,15 @@ class Step:
 
     def _micro_batches(self) -> Iterator[Any]:
         parts = self._parts
+        if self.index == 0 and parts.buffers.unsaved:
+            self._trial = BufferTrial(dict(parts.buffers.unsaved))
         while True:
             group = parts.membership.group
             self._weighing = Weighing(self._sizes, group, parts.tracked.weight_unit if self.index else None)
-            parts.buffers.begin()
+            if self._trial:
+                self._trial.begin()
+                parts.tracked.trained_buffers = self._trial.trained
+            parts.buffers.begin(parts.tracked.trained_buffers)
             parts.replicas.begin(group)
             portion = parts.pace.begin(group)
             self._mine = portion.numbers(len(self._sizes))
@@ -142,8 +149,9 @@ class Step:
                     )
                 parts.buffers.after_micro_batch(self._sizes[number])
             if (tally := self._close()) is not None:
-                uses, weights, seconds, buffers = tally.split(self._lengths)
-                if parts.accepts((outcome := self._weighing.outcome(weights)).loss):
+                uses, weights, seconds, *changes, buffers = tally.split(self._lengths)
+                outcome = self._weighing.outcome(weights)
+                if (not self._trial or self._trial.is_over(*changes)) and parts.accepts(outcome.loss):
                     break
             parts.buffers.roll_back()
             self.attempt += 1
@@ -163,6 +171,7 @@ class Step:
                 parts.replicas.finish()
             group.confirm()
             ballots = [parts.replicas.ballot(), self._weighing.ballot(), parts.pace.ballot()]
+            ballots += [self._trial.changes()] if self._trial else []
             buffers = parts.buffers.ballots(group)
         except RuntimeError as error:
             if not group.abandoned:

@@ -29,12 +29,30 @@ class Counter:
         self.count = state["count"]
 
 
+class Centre(nn.Module):
+    """Its forward pass trains one buffer that is not persistent, and fills another once."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(()), persistent=False)
+        self.register_buffer("table", torch.zeros(()), persistent=False)
+        self.filled = False
+
+    def forward(self, x):
+        if not self.filled:
+            self.filled = bool(self.table.fill_(2))
+        assert self.table == 2
+        self.mean = 0.9 * self.mean + 0.1 * x.detach().mean()
+        return x - self.mean
+
+
 def main():
     job = elastic_agent.init()
     model = nn.Sequential(nn.Linear(3, 100), nn.Tanh(), nn.Linear(100, 1)).double()
     model.register_buffer("offset", torch.zeros(300, dtype=torch.float64), persistent=False)
     model.register_buffer("mask", torch.tensor([0, -torch.inf]))
     teacher, follower = copy.deepcopy(model), copy.deepcopy(model[2])
+    model.append(Centre().double())
     if "sharded" in does:
         job.shard(model)
     else:
