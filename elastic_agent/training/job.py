@@ -119,14 +119,15 @@ class Job:
         """
         self._check_in_set_up("job.track()")
         for name, value in objects.items():
-            if name == OWN_KEY or self._objects.get(name, value) is not value:
+            known = self._objects.get(name, value)
+            if name == OWN_KEY or (known.value if isinstance(known, InPlace) else known) is not value:
                 raise UsageError(f"job.track() already has an object named {name!r}. Choose another name.")
             if not (has_state_dict(value) or InPlace.suits(value)):
                 raise UsageError(
                     f"job.track() cannot save {name!r}: a {type(value).__name__} needs "
                     "state_dict() and load_state_dict(). Keep plain values in a dictionary, and track that."
                 )
-        self._objects.update(objects)
+        self._objects |= {name: each if has_state_dict(each) else InPlace(each) for name, each in objects.items()}
 
     def every(self, n: int, fn: Callable[[], object]) -> None:
         """Run `fn()` on every worker after each `n` steps, and again if a loss interrupts it."""
@@ -183,8 +184,7 @@ class Job:
             total = epochs * plan.steps_per_epoch if total is None else total
             any_data = bool(self._link and DATASET in self._link.setup.run.spec.ignore)
             feed = IndexedFeed(dataset, plan, total, collate, any_data)
-        objects = {name: each if has_state_dict(each) else InPlace(each) for name, each in self._objects.items()}
-        tracked = Tracked(objects, feed, self.device)
+        tracked = Tracked(self._objects, feed, self.device)
         loader = Loader(feed, self.device, collate, num_workers, whole_number("prefetch_factor", prefetch_factor))
         shards, duties = self._shards_and_duties(tracked)
         self._loop = Loop(feed.plan, self.device, self._modules, self._calls, tracked, loader, duties, shards)
