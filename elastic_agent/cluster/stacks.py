@@ -36,6 +36,9 @@ async def read(pid: int | None, file: Path, ask: Callable[[], None]) -> list[str
 
 def _tidied(text: str) -> list[str]:
     """Without the threads that only serve the job, and without addresses, so that workers at one place look alike."""
-    threads = [each.splitlines() for each in text.strip().split("\n\n")]
+    by_address: dict[str, list[str]] = {}  # The script may answer both the request and the signal.
+    for lines in map(str.splitlines, re.split(r"\n+(?=Thread|Current thread)", text.strip())):
+        by_address.setdefault(lines[0].partition("0x")[2], lines)
+    threads = list(by_address.values())
     theirs = [lines for lines in threads if not all(map(_OWN_FRAME.match, lines[1:]))]
     return [line for lines in reversed(theirs or threads) for line in (_TITLE, *lines[1:])]

@@ -82,6 +82,7 @@ def test_status_and_stacks_show_a_job_that_is_stuck_in_its_loop(stage, tmp_path)
     def look(stage):
         wait_for(lambda: "no sign of work" in (stage.status().reason or ""), "the job to be seen as stuck")
         before = stage.status()
+        wait_for(lambda: stage.status().seconds_since_step > before.seconds_since_step, "time to pass")
         wait_for(lambda: stage.status().goodput < before.goodput * 0.9, "its goodput to fall")
         seen.extend(
             [before, stage.status(), asyncio.run_coroutine_threadsafe(stage._driver.stacks(), stage._loop).result()]
