@@ -216,6 +216,14 @@ def test_dropout_hooks_attributes_and_epoch_means_are_as_with_no_restart(generat
     assert of(generations, "augmented", "weights") == of(generations, "augmented calm", "weights")
 
 
+def test_scripts_whose_batches_cannot_be_split_name_their_world_sizes(generations):
+    assert [of(generations, case, "sizes")[:1] for case in ("normalised", "stream", "calm")] == [[[1]], [[1]], []]
+
+
+def test_a_trainer_can_be_pickled_while_it_fits(generations):
+    assert of(generations, "pickling", "copied") == ["lightning.pytorch.strategies.ddp"]
+
+
 def test_a_new_submissions_rate_and_length_take_effect(generations):
     rates = of(generations, "rate", "lr")
     assert (rates[:2], rates[2:]) == (cosine(0.1, range(2), 6), cosine(0.01, range(2, 6), 6))

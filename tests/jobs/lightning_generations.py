@@ -6,6 +6,7 @@ There is one worker. A batch size that changes stands for one that the script de
 import copy
 import itertools
 import os
+import pickle
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -48,6 +49,9 @@ class Job(resumable.Resumable):
     def due(self, *step_and_loss):
         super().due(*step_and_loss)
         return next(self.chances) == self.stop
+
+    def only_at(self, sizes, reason):
+        points.trace(case=self.case, sizes=sizes)
 
     def remark(self, text):
         points.trace(case=self.case, said=text)
@@ -180,6 +184,28 @@ class Augmented(Dataset):
         return number, x + torch.rand(4), y
 
 
+class Normalised(Model):
+    def __init__(self):
+        super().__init__()
+        self.net.insert(1, torch.nn.BatchNorm1d(8).double())
+
+
+class Pickling(pl.LightningModule):
+    """A loader's processes get a copy of the Trainer, if they are spawned and their dataset refers to it."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def training_step(self, batch):
+        points.trace(case="pickling", copied=type(pickle.loads(pickle.dumps(self.trainer.strategy))).__module__)
+        pickle.dumps(self.trainer)
+        return self.weight * 2
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
 class Diverging(Model):
     def on_train_batch_end(self, *_):
         if self.global_step == 5:
@@ -240,6 +266,8 @@ generations("calm", lambda _: train(Restless(), DataLoader(data, 12), 3, callbac
 generations("restless", lambda _: train(Restless(), DataLoader(data, 12), 3, callbacks=[Teacher()]), 5, 2, 3)
 generations("augmented calm", lambda _: train(Model(), DataLoader(Augmented(), 12, num_workers=1)))
 generations("augmented", lambda _: train(Model(), DataLoader(Augmented(), 12, num_workers=1)), 2)
+generations("normalised", lambda _: train(Normalised(), DataLoader(data, 24)))
+generations("pickling", lambda _: train(Pickling(), DataLoader(data, 48)))
 generations("diverging", lambda _: train(Diverging(), DataLoader(data, 6)), 2)
 generations("stamped", stamped, 3)
 generations("dated", dated, 3)

@@ -161,7 +161,15 @@ class Rounds:
             for done, _ in enumerate(itertools.islice(source, total), 1):
                 job.replaying(done, total)
         generators.set_state(now)
-        return self._rounds(source, first)
+        self._iterator = self._rounds(source, first)
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._iterator)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's processes may get a copy of the Trainer, and a generator cannot be pickled."""
+        return vars(self) | {"_iterator": None, "read": {}}
 
     def _rounds(self, source: Iterator[Any], first: int) -> Iterator[Any]:
         longest = max(self.dealers, key=len, default=None)

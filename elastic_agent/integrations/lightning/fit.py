@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import inspect
 import itertools
 import json
 import math
@@ -18,7 +17,7 @@ from typing import Any
 import torch
 
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.lightning import data, exact, folders, saves
+from elastic_agent.integrations.lightning import data, exact, folders, saves, topology
 from elastic_agent.integrations.lightning.dealing import Piece, Terms
 from elastic_agent.integrations.lightning.extras import Attributes, Extras
 from elastic_agent.integrations.lightning.settings import FitSettings
@@ -43,7 +42,9 @@ def stream_metrics(log: Call, connector: Any, values: dict[str, Any], step: int 
 
 class Fit:
     def __init__(self, package: Framework, trainer: Any, model: Any) -> None:
-        _check(package, trainer, model)
+        topology.refuse_what_cannot_resume(package, trainer, model)
+        if batches.wanted:
+            exact.check_strategy(package, trainer.strategy)
         self._package, self.trainer, self.job = package, trainer, resumable.current()
         number = next(_numbers)
         self._name, self._offset = f"fit-{number}", _step - trainer.global_step
@@ -314,19 +315,6 @@ class Fit:
         assert self.job
         if limit := data.world_sizes(self.trainer, self._rounds, self.terms):
             self.job.only_at(*limit)
-
-
-def _check(package: Framework, trainer: Any, model: Any) -> None:
-    for finder in ("LearningRateFinder", "BatchSizeFinder"):
-        if any(isinstance(callback, package.get(f".callbacks:{finder}")) for callback in trainer.callbacks):
-            raise UsageError(
-                f"Lightning's {finder} could find another value after each resize. "
-                "Run the Tuner by itself, and put its result in the script."
-            )
-    if "dataloader_iter" in inspect.signature(model.training_step).parameters:
-        raise UsageError("A training_step that takes dataloader_iter cannot be resumed. Have it take a batch.")
-    if batches.wanted:
-        exact.check_strategy(package, trainer.strategy)
 
 
 def _steps_of_the_epoch(trainer: Any) -> Any:

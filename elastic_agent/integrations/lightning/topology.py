@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
@@ -67,6 +68,17 @@ def create_fabric(fabric: Framework, init: Call, this: Any, **asked: Any) -> Non
     if resumable.current():  # A script for one device need not call launch().
         this.strategy.setup_environment()
         this._launched = True
+
+
+def refuse_what_cannot_resume(package: Framework, trainer: Any, model: Any) -> None:
+    for finder in ("LearningRateFinder", "BatchSizeFinder"):
+        if any(isinstance(callback, package.get(f".callbacks:{finder}")) for callback in trainer.callbacks):
+            raise UsageError(
+                f"Lightning's {finder} could find another value after each resize. "
+                "Run the Tuner by itself, and put its result in the script."
+            )
+    if "dataloader_iter" in inspect.signature(model.training_step).parameters:
+        raise UsageError("A training_step that takes dataloader_iter cannot be resumed. Have it take a batch.")
 
 
 def alone_if_untrained(package: Framework, trainer: Any) -> AbstractContextManager[Any]:
