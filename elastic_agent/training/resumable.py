@@ -55,7 +55,6 @@ class Resumable:
         self._group: dist.ProcessGroup | None = None
         self._asked = self._agreed = self._served = self._answers = 0
         self._health, self._steps = Health({}), 0
-        self._limited = False
 
     def obey(self, order: m.Message) -> None:
         if isinstance(order, m.Save):
@@ -72,8 +71,8 @@ class Resumable:
         self._connection.send(m.Replaying(done=done, total=total))
 
     def only_at(self, sizes: Iterable[int], reason: str) -> None:
-        """Until `detach`, the job runs only at these world sizes. At any other, this waits for the restart."""
-        allowed, self._limited = tuple(sizes), True
+        """From now on, the job runs only at these world sizes. At any other, this waits for the restart."""
+        allowed = tuple(sizes)
         self._connection.send(m.WorldSizes(sizes=allowed, reason=reason))
         if int(os.environ["WORLD_SIZE"]) not in allowed:
             self.storing = True
@@ -132,9 +131,6 @@ class Resumable:
 
     def detach(self) -> None:
         self._group = None
-        if self._limited:
-            self._limited = False
-            self._connection.send(m.WorldSizes(sizes=(), reason=""))
         self._connection.send(m.Attached(attached=False))
 
     def due(self, step: int | None = None, loss: torch.Tensor | float | None = None) -> bool:

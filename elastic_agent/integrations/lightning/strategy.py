@@ -45,7 +45,7 @@ def among_all_workers(base: Any) -> Any:
 
         def __reduce_ex__(self, protocol: object) -> Any:
             """A loader's processes may get a copy of the Trainer, and could not import this class."""
-            state = self.__getstate__() or {}
+            state: Any = self.__getstate__() or {}
             return object.__new__, (base,), {key: value for key, value in state.items() if key != "fitting"}
 
     Elastic.__name__ = base.__name__
