@@ -62,17 +62,16 @@ def dissolve(turn: Turn, gang: Gang) -> None:
 
 
 def _note_sizes(turn: Turn, gang: Gang, suited: m.WorldSizes) -> None:
-    state, listed = turn.state, turn.state.spec.world_sizes
-    state.suited_sizes, most = suited.sizes, state.spec.max_workers or math.inf
-    if not suited.sizes:
-        return
+    """Limits add up, and last for the run: a script that has got past one meets it again after a restart."""
+    state, listed, most = turn.state, turn.state.spec.world_sizes, turn.state.spec.max_workers or math.inf
+    state.suited_sizes = tuple(size for size in suited.sizes if size in (state.suited_sizes or suited.sizes))
     sizes = f"The script suits only a world size of {' or '.join(map(str, suited.sizes))}: {suited.reason.rstrip('.')}."
-    if not any(size <= most and (size in listed or not listed) for size in suited.sizes):
+    if not any(size <= most and (size in listed or not listed) for size in state.suited_sizes):
         return turn.finish("failed", f"{sizes} Give --workers one of those.")
     if sizes not in state.said:
         state.said.add(sizes)
         turn.record("info", sizes)
-    if len(gang.workers) not in suited.sizes:
+    if len(gang.workers) not in state.suited_sizes:
         faults.restart_all(turn)
 
 

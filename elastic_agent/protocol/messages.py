@@ -325,7 +325,7 @@ class FirstStep(Message):
 
 
 class WorldSizes(Message):
-    """The script suits only these. With none, it suits any."""
+    """The script suits only these."""
 
     sizes: tuple[int, ...]
     reason: str = ""
