@@ -9,12 +9,13 @@ from elastic_agent.protocol.errors import PeerLost
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
 from elastic_agent.protocol.spec import SIGTERM_GRACE
 from tests.simulation.clock import until
+from tests.simulation.files import Files
 from tests.simulation.membership import Membership
 from tests.simulation.network import Pipe
 from tests.simulation.worker import Bug, Script
 
 _LAYOUT = Layout(tree="{}", tensors=())
-_OWN_WAITS = {"regroup", "_stand_still", "_commit_final"}
+_OWN_WAITS = {"fetch", "regroup", "_stand_still", "_commit_final"}
 
 
 class Tracked(NamedTuple):
@@ -32,6 +33,7 @@ class ElasticScript(Script):
         self.initialized = self.left = self._may_proceed = self._uploading = self._superseded = False
         self._progress = self._reported = self._call = None
         self._served = self._looked_at = 0
+        self.files, self.loaded = Files(self), None
 
     def want_spare(self):
         if not self.initialized:
@@ -40,6 +42,7 @@ class ElasticScript(Script):
     def hear(self, order):
         self._may_proceed |= isinstance(order, m.Proceed)
         self.membership.hear(order)
+        self.files.hear(order)
 
     def sigterm(self):
         if self.initialized:
@@ -64,6 +67,7 @@ class ElasticScript(Script):
 
     def restore(self):
         yield from self.world.store.reach(self.send)
+        self.loaded = self.world.store.checkpoint
         self.tracked = (stored := self.world.store.newest) or Tracked()
         self.world.invariants.check_restore(self)
         return "checkpoint" if stored else "set-up"
@@ -105,6 +109,8 @@ class ElasticScript(Script):
             while (yield from self.membership.agree(f"step {index}")) is None:
                 yield from self.work(self.habits.step)
             self.world.invariants.check_step(self)
+            if self.membership.group.rank == 0:
+                self.files.write()
             if self.habits.own_collectives:
                 yield from self.membership.published[1].gather("user's")
         except (Bug, PeerLost):
@@ -202,6 +208,7 @@ class ElasticScript(Script):
             shard=Shard(file=f"{group.rank}/{group.size}", size=1, sha256="", pieces=()),
             layout_digest=0,
             layout=None if group.rank else _LAYOUT,
+            files=self.files.position(),
         )
 
     def _write(self, saved, tracked, give_up):

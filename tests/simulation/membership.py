@@ -41,7 +41,7 @@ class Formation:
 class Membership:
     def __init__(self, script):
         self._script, self._formations = script, {}
-        self._current = self._planned = self._entered = self._tally = None
+        self._current = self._planned = self._entered = self._tally = self._rank = None
         self._departure, self._source = 0, "peer"
         self.closed, self.group, self.published, self.save_order = NO_STATE, None, None, None
 
@@ -116,7 +116,7 @@ class Membership:
             if self.closed < newest - 1:
                 raise PeerLost("This worker's state is out of date.")
             missed = self._close(tally) if self.closed < newest else None
-            self._enter(formation, holders)
+            yield from self._enter(formation, holders)
             return missed
 
     def _close(self, tally):
@@ -135,7 +135,7 @@ class Membership:
                 with contextlib.suppress(PeerLost):
                     yield from group.gather("transfer", script.tracked)
         self.closed = newest + 1
-        self._enter(formation, range(group.size))
+        yield from self._enter(formation, range(group.size))
 
     def _enter(self, formation, holders):
         self._entered, everyone = formation, formation.everyone
@@ -144,5 +144,14 @@ class Membership:
             self.publish()
         else:
             self.group = formation.open(f"part{holders}", holders.index(everyone.rank), len(holders))
-        self._script.send(m.Entered(generation=formation.number, step=self._script.tracked.step, source=self._source))
-        self._source = "kept"
+        source, self._source = self._source, "kept"
+        yield from self.report_entry(source)
+
+    def report_entry(self, source):
+        script = self._script
+        script.send(
+            m.Entered(generation=self.generation, step=script.tracked.step, source=source, checkpoint=script.loaded)
+        )
+        before, self._rank = self._rank, self.group.rank
+        if before is None or before > self._rank == 0:
+            yield from script.files.fetch()

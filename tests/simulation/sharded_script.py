@@ -21,7 +21,7 @@ class ShardedMembership(Membership):
             yield from self.group.gather("loaded")
         except PeerLost:
             yield from self.regroup()
-        script.send(m.Entered(generation=self.generation, step=script.tracked.step, source=source))
+        yield from self.report_entry(source)
         script.later(2, script.worker.keep_spare)
 
     def hear(self, order):

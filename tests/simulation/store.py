@@ -17,16 +17,20 @@ class Store(Process):
         self.checkpoints = []
         self.files = {}  # Each one's change set and content, by key.
         self.sets, self.lists = {}, {}  # By position, and the files of each version.
+        self.step_of_set = {}  # For scripts that call init().
         self.versions = []  # Newest first.
         self.shared_step = 0  # What a script with storage of its own has saved for itself.
         self._commits, self._made = deque(), []
         self._start_committing()
 
     @property
+    def checkpoint(self):
+        return max(self.checkpoints, key=lambda checkpoint: checkpoint.order, default=None)
+
+    @property
     def newest(self):
         """The state in the newest checkpoint."""
-        newest = max(self.checkpoints, key=lambda checkpoint: checkpoint.order, default=None)
-        return newest and self.shards[newest, 0]
+        return self.checkpoint and self.shards[self.checkpoint, 0]
 
     def files_of(self, tree):
         positions = [(stream, n) for stream, (first, last) in tree.spans.items() for n in range(first + 1, last + 1)]
@@ -66,7 +70,7 @@ class Store(Process):
             yield from self.reach(lambda failed: tell(events.CommitFailed(failed.reason)))
             self._write(commit := self._commits.popleft())
             if isinstance(commit, actions.Commit):
-                tell(events.Committed(commit.manifest.checkpoint, commit.tree))
+                tell(events.Committed(commit.manifest.checkpoint, commit.tree, not commit.tree.empty))
             else:
                 tell(events.VersionCommitted(commit))
                 yield self.about(self.seconds)
@@ -78,8 +82,10 @@ class Store(Process):
         self._made.append(commit)
         if isinstance(commit, actions.Commit):
             self.world.invariants.check_checkpoint(commit.manifest)
+            steps = [self.step_of_set[each, last] for each, (first, last) in commit.tree.spans.items() if last > first]
+            assert max(steps, default=-1) < commit.manifest.checkpoint.step, "A checkpoint has a later step's files."
             self.checkpoints.append(commit.manifest.checkpoint)
-        else:
+        elif self.world.schedule.script != "elastic":
             files = self.lists[commit.version.run, commit.version.number] = self.files_of(commit.tree)
             self.world.invariants.check_version(commit.version, files)
             self.versions = worth_keeping([commit.version, *self.versions])

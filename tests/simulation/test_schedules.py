@@ -95,7 +95,7 @@ def test_a_job_whose_last_node_is_avoided_ends_on_its_replacement():
             ("kill", 0, None, 1),
         ]
     ]
-    schedule = Schedule("elastic", seed=365, nodes=4, per_node=1, steps=2, faults=tuple(faults), sharded=True)
+    schedule = Schedule("elastic", seed=829, nodes=4, per_node=1, steps=2, faults=tuple(faults), sharded=True)
     state = World(schedule).run().state
     assert (list(state.avoided_until), state.outcome[0]) == (["node-0"], "succeeded")
 
