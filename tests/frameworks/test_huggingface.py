@@ -314,6 +314,7 @@ def test_grpo_keeps_each_prompt_together_and_runs_only_at_sizes_that_can(stage):
     rows = sorted(stage.trace.rows("prompts"), key=lambda row: (row["step"], row["rank"]))
     assert [prompt for row in rows for prompt in row["prompts"]] == [f"p{at // 4}" for at in range(32)]
     assert {row["step"]: row["world_size"] for row in rows} == {0: 2, 2: 1, 4: 1, 6: 2}
+    assert "-> 3" not in stage.said()
 
 
 def test_dpo_computes_its_reference_on_nodes_with_no_shared_disk(stage, tmp_path):

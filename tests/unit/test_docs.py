@@ -178,6 +178,7 @@ READING_WEIGHTS = """
 ONLY_RESOLVED = {
     ("docs/python.md", "elastic_agent.submit("): ("needs a Ray cluster", {"train", "model"}),
     ("docs/python.md", "tune.Tuner("): ("needs a Ray cluster", {"train"}),
+    ("docs/huggingface.md", "elastic_agent.epochs("): ("Accelerate takes seconds to import", {"accelerator"}),
     ("docs/data.md", "load_dataset("): ("`datasets` takes seconds to import", {"datasets", "sample"}),
 }
 
