@@ -90,8 +90,10 @@ def describe_cancelled(status: JobStatus) -> str:
 def describe(status: JobStatus) -> str:
     from elastic_agent.protocol.messages import Progress  # Slow to import.
 
+    # A restarted script need not say how many steps it has taken.
+    progress = Progress(step=status.step, metrics=status.metrics).describe(status.total_steps)
     facts = {
-        "progress": Progress(step=status.step, metrics=status.metrics).describe(status.total_steps),
+        "progress": progress if status.step or status.seconds_since_step is None else "",
         "last step": phrases.last_step(status),
         "speed": ", ".join(filter(None, [phrases.speed(status), phrases.time_left(status)])),
         "world size": f"{status.world_size} (generation {status.generation})",

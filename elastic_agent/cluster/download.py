@@ -54,7 +54,9 @@ def newest_files(storage: Storage, warn: Callable[[str], None]) -> Iterator[File
 
 def _fetch_files(storage: Storage, folder: Path, checkpoint: bool, warn: Callable[[str], None]) -> bool:
     damage = []
-    for files in _saves(storage, warn) if checkpoint else map(_as_downloaded, newest_files(storage, warn)):
+    for files in (
+        _saves(storage, warn) if checkpoint else (_as_downloaded(each, warn) for each in newest_files(storage, warn))
+    ):
         try:
             transfer.download(storage, files, folder)
             return bool(files)
@@ -74,7 +76,7 @@ def _saves(storage: Storage, warn: Callable[[str], None]) -> Iterator[Files]:
     if any(version.has_save for version in resumable(versions)):
         for files in (version.files for version in resumable(versions)):
             saves = {name.removeprefix(f"{SAVES}/"): file for name, file in files.items() if is_inside(name, SAVES)}
-            yield saves or _as_downloaded(files)
+            yield saves or _as_downloaded(files, warn)
 
 
 def _skip(damage: list[str], storage: Storage, warn: Callable[[str], None], some_left: bool) -> None:
@@ -84,7 +86,7 @@ def _skip(damage: list[str], storage: Storage, warn: Callable[[str], None], some
         raise ElasticError(f"Every version of the job's files in {storage.url} is damaged ({'; '.join(damage)}).")
 
 
-def _as_downloaded(files: Files) -> Files:
+def _as_downloaded(files: Files, warn: Callable[[str], None]) -> Files:
     """By path in the download. A link to a file becomes a copy of it, since it may mean something else there."""
     stored = {name: file for name, file in files.items() if file.key and not is_inside(name, SAVES)}
     linked: Files = {}
@@ -96,6 +98,8 @@ def _as_downloaded(files: Files) -> Files:
                 linked[name] = stored[target].model_copy(update={"shown_as": file.shown_as})
             elif os.path.isabs(target) and not os.path.isabs(name):  # The script wrote through it.
                 linked |= {name + each.removeprefix(target): stored.pop(each) for each in inside}
+            elif inside:
+                warn(f"{name} is a link to the folder {file.link}, and is left out.")
     placed: Files = {}
     # If two come to one path, that of job.output_dir has it, and then that of the working folder.
     for name, file in sorted((stored | linked).items(), key=lambda item: _precedence(*item)):

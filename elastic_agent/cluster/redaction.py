@@ -28,6 +28,7 @@ _SETTING = re.compile(
 _ASSIGNMENT = re.compile(
     r"""([\w.-]+)["']?[ \t]*(?:=|:(?=[\s"']))[ \t]*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s{\[].*))"""
 )
+_IN_A_URL = re.compile(r"://[^/:@\s]*:([^@\s]+)@")
 _CONFIGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".py", ".sh")
 _LARGEST_FILE = 2**16
 
@@ -38,7 +39,7 @@ class Secrets:
         self._names = {
             form: name
             for name, value in (*_values_in_files(working_dir), *env.items())
-            for line in (*value.splitlines(), *re.findall(r"://[^/:@\s]*:([^@\s]+)@", value))
+            for line in (*value.splitlines(), *_IN_A_URL.findall(value))
             if not (_SWITCH if _SECRET_NAME.search(name) else _SETTING).fullmatch(part := line.strip())
             for form in (part, repr(part)[1:-1], json.dumps(part)[1:-1])
         }
@@ -76,6 +77,8 @@ def _values_in_files(folder: Path) -> Iterator[tuple[str, str]]:
             if secret or _SECRET_NAME.search(key):
                 yield key, double or single or re.sub(r"\s+#.*", "", bare)
                 yield key, double.replace("\\n", "\n").replace('\\"', '"')
+        for password in _IN_A_URL.findall(text):
+            yield "password", password
         if secret:  # Keys, bare tokens, .netrc and tables have no assignments.
             lines = [line for line in text.splitlines() if not line.lstrip().startswith(("#", "["))]
             bare_text = "\n".join(line for line in lines if not _ASSIGNMENT.search(line))

@@ -167,7 +167,7 @@ class ScriptRun:
                 self._send(m.Stacks(request=order.request, text="\n".join(lines)))
             elif lines:
                 self._forward_output()
-                self._send(m.Output(lines=tuple(lines)))
+                self._send(m.Output(lines=("\n".join(lines),)))  # As one entry, so that it is shown in one piece.
             self._stacks_due -= 1
 
     async def _pause(self) -> None:

@@ -175,6 +175,7 @@ class SyncDuty:
             await asyncio.sleep(1)
         # A file that was closed by its writer's death looks finished, so the driver must hear of that first.
         await self._script_ended(False)
+        self._remark_on_choices()
         found = {"changed": True, "saved": draft.saved, "has_save": draft.has_save} if draft else {}
         self._send(m.Captured(number=order.number, whole=whole).model_copy(update=found))
         verdict = await self._orders.get()
@@ -214,6 +215,10 @@ class SyncDuty:
             self._said.update(names)
             listed = ", ".join(sorted(names)[:5]) + ", ..." * (len(names) > 5)
             self._send(m.Aside(text=f"The job goes on with {listed} as submitted this time, not as it had written."))
+        if names := sorted(self.node.scope.withheld.copy() - self._said):
+            self._said.update(names)
+            listed = ", ".join(names[:5]) + ", ..." * (len(names) > 5)
+            self._send(m.Aside(text=f"Not stored, since it may hold a secret: {listed}."))
         for folder in self.node.scope.datasets - self._said if self.node.writes.training_since else ():
             self._said.add(folder)
             self._send(

@@ -21,7 +21,7 @@ OUTPUTS, SAVES = f"{OWN}/outputs", f"{OWN}/saves"
 
 
 class SyncedFile(Frozen):
-    """A file is a whole object in storage, or a part of one from `offset` on. A link or a deletion has no `key`."""
+    """A whole object in storage, or a part of one from `offset` on. A link, folder or deletion has no `key`."""
 
     key: str = ""
     offset: int | None = None
@@ -30,6 +30,7 @@ class SyncedFile(Frozen):
     mtime_ns: int = 0
     mode: int = 0o644
     link: str | None = None
+    is_folder: bool = False  # Listed only if it has been empty.
     deleted: bool = False  # The script has deleted a file that was submitted.
     replaces: str | None = None  # The checksum of the file that was submitted at this path, or "" if there was none.
     in_set_up: bool = False  # It was written before the script's first step.

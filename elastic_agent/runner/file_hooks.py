@@ -50,6 +50,7 @@ class FileHooks:
         torch.nn.Module.load_state_dict = self._loading(torch.nn.Module.load_state_dict)  # type: ignore[method-assign]
         sys.addaudithook(self._audit)
         torch.save = self._saving(torch.save, "f")
+        torch.jit.save = self._saving(torch.jit.save, "f")
         if find_spec("safetensors"):
             module: Any = importlib.import_module("safetensors.torch")
             module.save_file = self._saving(module.save_file, "filename")
@@ -123,6 +124,8 @@ class FileHooks:
             target = arguments[1] if len(arguments) > 1 else options.get(parameter)
             name = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
             path = _real_path(name) if isinstance(name, str | os.PathLike) else None
+            if path and in_a_cache(path) and files.is_training() and arguments and _holds_weights(arguments[0]):
+                files.record("keeps", path)  # No cache can make a trained model again.
             if path:
                 self._note_write(path, appends=False, is_model=True)
             elif self._logs and not link.current:
@@ -230,6 +233,12 @@ def _closed_by(error: BaseException) -> list[str]:
                             each.name for each in named if each and {"w", "x", "+"} & {*getattr(each, "mode", "")}
                         ]
     return paths
+
+
+def _holds_weights(value: object, depth: int = 2) -> bool:
+    if isinstance(value, torch.nn.Module) or not (depth and isinstance(value, dict)):
+        return isinstance(value, torch.nn.Module)
+    return any(str(key).endswith("weight") or _holds_weights(each, depth - 1) for key, each in value.items())
 
 
 def _real_path(path: Any) -> str:

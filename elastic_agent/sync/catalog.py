@@ -38,7 +38,11 @@ def new_key(run: int, stream: int, number: int) -> str:
 
 
 def is_sound(file: SyncedFile) -> bool:
-    return bool(file.link or file.deleted or _OBJECT_KEY.fullmatch(file.key) or output_index.KEY.fullmatch(file.key))
+    return bool(
+        (not file.key and (file.link or file.is_folder or file.deleted))
+        or _OBJECT_KEY.fullmatch(file.key)
+        or output_index.KEY.fullmatch(file.key)
+    )
 
 
 def committed(storage: Storage) -> list[tuple[int, int]]:

@@ -23,7 +23,7 @@ from elastic_agent.sync import catalog, transfer, writes
 from elastic_agent.sync.inventory import Inventory
 from elastic_agent.sync.node_state import SUBMITTED, Index, NodeState, locked, origin_of
 from elastic_agent.sync.rest import Rest, differing
-from elastic_agent.sync.scope import Listing, Scope, is_inside, stamp_of
+from elastic_agent.sync.scope import FOLDER, Listing, Scope, in_a_cache, is_inside, stamp_of
 
 # File times are no finer than the kernel's tick, so a file that is written twice within one may look unchanged.
 TICK = 0.011
@@ -51,6 +51,8 @@ class NodeFiles:
         self.scope = Scope(self.root, run.spec, run.storage, Inventory.read(submitted))
         self.state, self.log = NodeState(folder), writes.log_of(self.root)
         self.writes, self.rest, self._launch = writes.Writes(self.log), Rest(self.scope.looks_like_a_save, {}), 0
+        secrets = [name for name in self.scope.secret if (submitted / name).is_file()]
+        self._secret_sizes = {name: (submitted / name).stat().st_size for name in secrets}
         self.submitted_checksum = functools.cache(lambda name: file_checksum(submitted / name))
 
     @contextlib.contextmanager
@@ -66,7 +68,7 @@ class NodeFiles:
         self.writes.catch_up()
         launched = self.state.position.launched_ns
         since = launched if datasets_too else self.writes.training_since
-        return self.scope.scan(self.state.index.stamps, self.writes, launched, since)
+        return self.scope.scan(self.state.index.stamps.keys(), self.writes, launched, since)
 
     def poll(self) -> tuple[bool, list[str]]:
         """For a script that saves for itself: whether its files are at rest, and which have changed."""
@@ -163,7 +165,7 @@ class NodeFiles:
 
     def _may_be_listed(self, name: str) -> bool:
         if not name.startswith("/"):
-            return not self.scope.is_excluded(name)
+            return not (self.scope.is_excluded(name) or in_a_cache(name))
         return name in self.writes.models or any(is_inside(name, root) for root in self.scope.roots)
 
     def _look(self, listing: Listing, with_saves: bool, hurried: bool = False) -> list[str]:
@@ -236,9 +238,14 @@ class NodeFiles:
         replaces = self.submitted_checksum(name) if name in index.submitted else ""
         try:
             if isinstance(stamp, str):
-                fields, status = dict[str, object](link=stamp), source.lstat()
+                fields: dict[str, object] = {"is_folder": True} if stamp == FOLDER else {"link": stamp}
+                status = source.lstat()
             elif index.origins.get(name) == SUBMITTED and file_checksum(source) == replaces:
                 index.stamps[name] = stamp  # It may be a secret, and the script has only touched it.
+                return None
+            elif self._is_copy_of_a_secret(source, stamp[0]):
+                index.stamps[name] = stamp
+                self.scope.withheld.add(name)
                 return None
             else:
                 fields, status = copies.add(source, stamp[0], link=is_inside(name, SAVES)), source.stat()
@@ -268,6 +275,11 @@ class NodeFiles:
             index.sizes_at_save[name] = size_at_save
         return file
 
+    def _is_copy_of_a_secret(self, file: Path, size: int) -> bool:
+        """Scripts back their code and settings up in their output folder."""
+        alike = [name for name, its_size in self._secret_sizes.items() if size == its_size > 0]
+        return bool(alike) and file_checksum(file) in map(self.submitted_checksum, alike)
+
     def _sizes_at_save(self, listing: Listing, changed: list[str]) -> dict[str, int]:
         """None hold if the script may have saved in a way that its process could not see."""
         unseen = (name for name in changed if name in listing and str(self.root / name) not in self.writes.writers)
@@ -276,7 +288,9 @@ class NodeFiles:
         return {self.scope.name_of(path): size for path, size in self.writes.sizes_at_save.items()}
 
     def _some_of(self, written: Files) -> tuple[str, ...]:
-        names = sorted((name for name in written if not self.rest.is_log(name)), key=lambda n: written[n].mtime_ns)
+        names = sorted(
+            (n for n in written if not (self.rest.is_log(n) or written[n].is_folder)), key=lambda n: written[n].mtime_ns
+        )
         chosen = {*{kind_of(name): name for name in names}.values(), *{kind_of(n): n for n in names[::-1]}.values()}
         return tuple(name for name in names if name in chosen)[-_MOST_NAMED:]
 

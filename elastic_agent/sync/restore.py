@@ -21,11 +21,14 @@ from elastic_agent.sync.catalog import Catalog
 from elastic_agent.sync.node import TICK, NodeFiles
 from elastic_agent.sync.node_state import SUBMITTED, Index, Origin, origin_of
 from elastic_agent.sync.rest import differing
-from elastic_agent.sync.scope import Listing, is_inside, stamp_of
+from elastic_agent.sync.scope import FOLDER, Listing, is_inside, stamp_of
 
 # While the loop runs, only rank 0's node waits for files that are larger than this, logs aside.
 _LARGE = 2**20
 _SAVE_FOLDER = re.compile(r"((checkpoint|ckpt|step|epoch|iter|save)[a-z]*[-_=]?)?\d+|.*\.(ckpt|dcp)", re.IGNORECASE)
+_RESUMED_FROM = re.compile(r"ckpt|checkpoint|last|latest|state|snapshot|resume", re.IGNORECASE)
+_WEIGHTS = re.compile(r"model|weights|net|epoch|step|iter|optim", re.IGNORECASE)
+_BY_PRODUCT = re.compile(r"best|(?<![a-z])(ema|swa)(?![a-z])[^/]*$", re.IGNORECASE)
 _SAVE_FOLDER_MARKS = (".metadata", "random_states_0.pkl", "trainer_state.json")
 
 
@@ -136,8 +139,8 @@ class Restorer:
     def _copy_submitted(self) -> None:
         node = self._node
         shutil.copytree(node.submitted, node.root, symlinks=True, dirs_exist_ok=True)
-        listing = node.scope.scan((), node.writes, time.time_ns(), 0)
-        listing = {name: stamp for name, stamp in listing.items() if not name.startswith("/")}
+        listing = node.scope.scan(frozenset(), node.writes, time.time_ns(), 0)
+        listing = {name: stamp for name, stamp in listing.items() if name[0] != "/" and stamp != FOLDER}
         files = frozenset(name for name, stamp in listing.items() if not isinstance(stamp, str))
         self._state.index = Index(listing, dict.fromkeys(listing, SUBMITTED), submitted=files)
         self._state.position.launched_ns = time.time_ns()
@@ -169,7 +172,11 @@ class Restorer:
             if name.startswith("/") and not _may_replace(path, stored or None, own.get(name), unchanged):
                 index.forget(name)
                 continue
-            if stored:
+            if stored and stored.is_folder:
+                with contextlib.suppress(FileExistsError, NotADirectoryError):
+                    path.mkdir(parents=True, exist_ok=True)
+                index.stamps[name], index.origins[name] = FOLDER, origin_of(stored)
+            elif stored:
                 fetch[name] = stored
             elif origin:
                 _copy_back(node.submitted / name, path)
@@ -229,7 +236,11 @@ class Restorer:
             names = {each: node.scope.name_of(f"{parent}/{each}") for each in subfolders}
             skipped = {each for each, name in names.items() if name in node.scope.datasets}
             subfolders[:] = [each for each in subfolders if each not in skipped]
-            folders += [node.root / name for name in names.values() if not (node.submitted / name).is_dir()]
+            folders += [
+                node.root / name
+                for name in names.values()
+                if not ((node.submitted / name).is_dir() or name in self._state.index.stamps)
+            ]
         _remove_if_empty(folders)
         for parent, _, _ in os.walk(node.submitted):
             if not os.listdir(parent) and not os.path.lexists(
@@ -287,9 +298,19 @@ def _latest_save(files: Files, trained: bool) -> str | None:
     ]
     if not saves:
         return None
-    latest = max(saves, key=lambda name: (named_like_a_model(name), "best" not in name.lower(), files[name].mtime_ns))
+    latest = max(saves, key=lambda name: (*_likeness(name), files[name].mtime_ns))
     for folder in Path(latest).parents[:2]:
-        named = _SAVE_FOLDER.fullmatch(folder.name) and not folder.name.isdigit()  # That may be a seed or a date.
-        if named or any(f"{folder}/{mark}" in files for mark in _SAVE_FOLDER_MARKS):
+        if _is_named_like_one_save(folder) or any(f"{folder}/{mark}" in files for mark in _SAVE_FOLDER_MARKS):
             return str(folder)
     return latest
+
+
+def _likeness(name: str) -> tuple[bool, ...]:
+    """How much a file looks like what a script resumes from, and not like its predictions or its best weights."""
+    own_name = os.path.basename(name)
+    usual = _is_named_like_one_save(Path(name).parent) or _RESUMED_FROM.search(own_name)
+    return named_like_a_model(name), not _BY_PRODUCT.search(name), bool(usual), bool(_WEIGHTS.search(own_name))
+
+
+def _is_named_like_one_save(folder: Path) -> bool:
+    return bool(_SAVE_FOLDER.fullmatch(folder.name)) and not folder.name.isdigit()  # That may be a seed or a date.

@@ -7,11 +7,11 @@ import functools
 import os
 import re
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from pathlib import Path
 from typing import NamedTuple
 
-from elastic_agent.protocol.file_kinds import named_like_a_model, named_like_a_save
+from elastic_agent.protocol.file_kinds import named_like_a_save
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.versions import OUTPUTS, OWN, SAVES
 from elastic_agent.storage.locations import on_own_disk
@@ -34,6 +34,8 @@ _DATASETS = ("data", "dataset", "datasets")
 # The size, and when the contents and the inode last changed. A link has its target instead.
 Stamp = tuple[int, int, int] | str
 Listing = dict[str, Stamp]
+# The stamp of a folder that training has made or emptied. No link can have this target.
+FOLDER = "\0"
 
 
 def in_a_cache(path: str) -> bool:
@@ -55,6 +57,7 @@ class _Listed(NamedTuple):
     since: int | None
     files: Listing
     subfolders: list[str]
+    is_empty: bool = False
 
 
 class Scope:
@@ -63,12 +66,14 @@ class Scope:
     def __init__(self, root: Path, spec: JobSpec, storage: str, inventory: Inventory | None) -> None:
         sync, exclude, inventory = spec.sync_paths, spec.exclude, inventory or Inventory()
         # Settings that were kept from storage stay so, even if the script edits them.
-        self._secret = {INVENTORY_FILE, *inventory.secret, *filter(_SETTINGS.search, inventory.private)}
+        self.secret = {INVENTORY_FILE, *inventory.secret, *filter(_SETTINGS.search, inventory.private)}
         self.root, self._prefix, self._storage = root, f"{root}/", os.path.realpath(storage)
         self._sync = {self.name_of(os.path.realpath(root / os.path.expanduser(path))) for path in sync} - {"."}
         self._exclude = Patterns(tuple(exclude)) if exclude else None
         self.roots = set(self._sync)  # Named by the user or by an adapter, or else linked to.
         self.datasets: set[str] = set()  # Folders in which the last scan passed files over.
+        self.withheld: set[str] = set()  # Files that the script wrote, and that are taken for secrets.
+        self._launched = 0
         self._models: set[str] = set()
         self._watches = FolderWatches()
         self._listed: dict[int, _Listed] = {}  # By watch, for folders that have not changed since.
@@ -90,31 +95,34 @@ class Scope:
     def looks_like_a_save(self, name: str) -> bool:
         return name in self._models or named_like_a_save(self.shown_as(name) or name.removeprefix(OWN))
 
-    def is_excluded(self, name: str) -> bool:
-        parts = name.split("/")
-        return any(self._left_out("/".join(parts[:end]), end < len(parts)) for end in range(1, len(parts) + 1))
+    def is_excluded(self, name: str, is_folder: bool = False) -> bool:
+        """By --exclude."""
+        relative = name.removeprefix(f"{OUTPUTS}/").lstrip("/")
+        return bool(self._exclude and not is_inside(name, SAVES) and self._exclude.matches(relative, is_folder))
 
-    def scan(self, known: Collection[str], writes: Writes, launched: int, trains_since: int | None) -> Listing:
+    def scan(self, known: Set[str], writes: Writes, launched: int, trains_since: int | None) -> Listing:
         """`known` files are listed wherever they are. Of others, those are left out that are not the script's work.
 
         Those are files outside the working folder from before the script was `launched`, and datasets from before it
         trained. Whatever vanishes meanwhile is left out too.
         """
         self.roots = self._sync | set(map(self.name_of, writes.kept))
-        self._models = set(map(self.name_of, writes.models))
+        self._models, self._launched = set(map(self.name_of, writes.models)), launched
         changed = self._watches.changed()
         self._listed = {} if changed is None else {n: each for n, each in self._listed.items() if n not in changed}
         listing: Listing = {}
         self._walk("", listing, known, 0, trains_since)
         for name, target in list(listing.items()):
-            if isinstance(target, str) and (folder := self._linked_folder(name, writes, launched)):
+            if isinstance(target, str) and target != FOLDER and (folder := self._linked_folder(name, writes, launched)):
                 self.roots.add(folder)
-        for root in [root for root in self.roots if root.startswith("/") and root != self._storage]:
-            self._visit(root, listing, known, launched)
-        for name in [name for name in known if name.startswith("/") and name not in listing]:
+        for root in [root for root in self.roots - {"."} if root != self._storage]:
+            if root.startswith("/") or in_a_cache(f"{root}/") or not os.path.isdir(self.root / root):
+                self._visit(root, listing, known, launched)
+        for name in known - listing.keys():
             self._visit(name, listing, known, None)
         for name in self._models_elsewhere(writes) - listing.keys():
-            self._visit(name, listing, known, trains_since)
+            if not in_a_cache(name):
+                self._visit(name, listing, known, trains_since)
         return listing
 
     def distrust_watches(self) -> None:
@@ -123,11 +131,16 @@ class Scope:
 
     def _visit(self, name: str, listing: Listing, known: Collection[str], since: int | None) -> None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            status = os.lstat(name)
+            status = os.lstat(self.root / name)
             if stat.S_ISDIR(status.st_mode):
-                self._walk(name, listing, known, since, since)
-            elif name in known or (since is not None and status.st_ctime_ns >= since and not self.is_excluded(name)):
+                if since is not None:
+                    self._walk(name, listing, known, since, since)
+            elif name in known or (since is not None and status.st_ctime_ns >= since and self._may_add(name)):
                 self._add(name, status, listing)
+
+    def _may_add(self, name: str) -> bool:
+        """A file that is asked for by name is stored even if that looks like a secret's."""
+        return not (self.is_excluded(name) if name in self._sync else self._left_out(name, False))
 
     def _walk(
         self, folder: str, listing: Listing, known: Collection[str], since: int | None, trains_since: int | None
@@ -139,19 +152,31 @@ class Scope:
             if watch:
                 self._listed[watch] = listed
         listing |= listed.files
+        if folder[:1] not in ("", "/") and (
+            folder in known or (listed.is_empty and self._is_trainings(folder, trains_since))
+        ):
+            listing[folder] = FOLDER
         for name in listed.subfolders:
             if not self._left_out(name, True):
                 is_dataset = name.lower() in _DATASETS and name not in self.roots
                 below = trains_since if is_dataset else 0 if name in self.roots and name[0] != "/" else since
                 self._walk(name, listing, known, below, trains_since)
 
+    def _is_trainings(self, folder: str, trains_since: int | None) -> bool:
+        """A numbered one may be a save that has not begun, which a restarted script must not find."""
+        if trains_since is None or folder[-1].isdigit() or is_inside(folder, SAVES):
+            return False
+        with contextlib.suppress(FileNotFoundError):
+            return os.stat(self.root / folder).st_ctime_ns >= max(trains_since, self._launched)
+        return False
+
     def _list(self, folder: str, known: Collection[str], since: int | None) -> _Listed:
-        listed, start = _Listed(folder, since, {}, []), f"{folder}/" if folder else ""
+        listed, start = _Listed(folder, since, {}, [], is_empty=True), f"{folder}/" if folder else ""
         with contextlib.ExitStack() as stack:
             stack.enter_context(contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError))
             stack.callback(os.close, descriptor := os.open(self.root / folder, os.O_RDONLY | os.O_DIRECTORY))
             for entry in stack.enter_context(os.scandir(descriptor)):
-                name = start + entry.name
+                name, listed = start + entry.name, listed._replace(is_empty=False) if listed.is_empty else listed
                 if entry.is_dir(follow_symlinks=False):
                     listed.subfolders.append(name)
                     continue
@@ -165,6 +190,8 @@ class Scope:
                     self.datasets.update([] if folder.startswith("/") else [folder.partition("/")[0]])
                 elif not self._left_out(name, False):
                     self._add(name, status, listed.files)
+                elif status.st_ctime_ns >= self._launched and is_secret(name) and not self.is_excluded(name):
+                    self.withheld.add(name)
         return listed
 
     def _add(self, name: str, status: os.stat_result, listing: Listing) -> None:
@@ -182,12 +209,12 @@ class Scope:
             return True
         if not name or is_inside(name, SAVES) or name in (OWN, OUTPUTS):
             return False
-        if self._exclude and self._exclude.matches(name.removeprefix(f"{OUTPUTS}/").lstrip("/"), is_folder):
+        if self.is_excluded(name, is_folder):
             return True
         if not is_folder:
-            return name in self._secret or is_secret(name.lstrip("/"))
+            return name in self.secret or is_secret(name.lstrip("/"))
         is_cache = _CACHE.fullmatch(base) or any(os.path.exists(self.root / name / mark) for mark in _CACHE_MARKS)
-        return bool(is_cache) and not any(is_inside(root, name) for root in self.roots)
+        return bool(is_cache) and name not in self.roots
 
     def _linked_folder(self, link: str, writes: Writes, launched: int) -> str | None:
         """Only one that the script writes in, since a link to a dataset may lead to millions of files."""
@@ -200,7 +227,7 @@ class Scope:
     def _models_elsewhere(self, writes: Writes) -> set[str]:
         """With what the script wrote beside them, such as a model's configuration."""
         outside = [path for path in writes.writers if not path.startswith(self._prefix)]
-        models = {path for path in outside if path in writes.models or named_like_a_model(path)}
+        models = {path for path in outside if path in writes.models or named_like_a_save(os.path.basename(path))}
         folders = {folder for folder in set(map(os.path.dirname, models)) if self._on_own_disk(Path(folder))}
         shared = ("/", "/tmp", os.path.expanduser("~"))
         return {

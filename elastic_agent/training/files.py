@@ -55,6 +55,10 @@ def begin_training() -> None:
             record("trains", value=_log.stat().st_mtime_ns)
 
 
+def is_training() -> bool:
+    return _training
+
+
 def flush() -> None:
     """Rows that wait in a buffer belong to the steps so far, and a capture sees only the disk."""
     for handle in _open_handles():

@@ -19,7 +19,7 @@ def test_the_hung_rank_is_named_with_its_stack_and_all_go_on_from_the_last_save(
     stage.run(SCRIPT, *cues, nodes="ab", min_workers=2, step_timeout=6, max_failures=0)
     assert_matches_plain_pytorch(stage)
     assert (named(stage), resumed(stage)) == (["rank 1", "rank 0"], [0, 3, 6])
-    assert [entry.worker for entry in stage.log("output") if entry.text.endswith("in point")] == [2, 1]
+    assert [entry.worker for entry in stage.log("output") if "in point\n" in entry.text] == [2, 1]
 
 
 def test_the_default_takes_only_a_rank_that_is_stuck_in_a_step(stage, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ def test_the_rank_that_hangs_is_restarted_with_its_stack_and_its_peers_are_not(s
     stage.assert_matches_plain_pytorch()
     stage.trace.assert_undisturbed("a", 9)
     assert [entry.text.split(" (")[0] for entry in stage.log("loss")] == ["Restarting worker 2", "Restarting worker 3"]
-    assert {entry.worker for entry in stage.log("output") if entry.text.endswith("in point")} == {2, 3}
+    assert {entry.worker for entry in stage.log("output") if "in point\n" in entry.text} == {2, 3}
 
 
 def test_the_default_takes_a_stuck_rank_and_leaves_busy_ones_alone(stage, tmp_path, monkeypatch):

@@ -50,7 +50,7 @@ def test_a_stuck_script_is_ended_with_its_stack_and_its_files(stage, tmp_path, p
     result = stage.run(write_script(tmp_path, STUCK), nodes="ab", min_workers=2, args=(place,), idle_timeout=2)
     assert (result.state, result.failures) == (state, 0)
     assert reason in (result.reason or "")
-    assert {entry.worker for entry in stage.log("output") if entry.text.endswith("in wait_for_ever")} == {1, 2}
+    assert {entry.worker for entry in stage.log("output") if "in wait_for_ever\n" in entry.text} == {1, 2}
     assert place == "before" or "weight" in stage.output()["model"]
 
 

@@ -61,12 +61,12 @@ class Job:
         Restorer(node).advance(self._numbers, 0)
         node.capture()
         self.tree = self.tree.up_to(dict([node.upload()]))
-        return {name for name, file in catalog.Catalog(self.storage, 1).files(self.tree).items() if not file.deleted}
+        return {name for name, file in catalog.Catalog(self.storage, 1).files(self.tree).items() if file.key}
 
-    def download(self):
+    def download(self, warn=pytest.fail):
         catalog.Catalog(self.storage, 1).commit(VersionInfo(run=1, number=self._numbers), self.tree)
         (folder := self.folder / f"download-{self._numbers}").mkdir()
-        download.fetch(self.storage, folder, False, pytest.fail)
+        download.fetch(self.storage, folder, False, warn)
         return folder
 
 
@@ -109,7 +109,7 @@ def test_modes_times_and_links_are_kept(tmp_path):
     assert (os.readlink(second.root / "out/last"), second.latest) == ("step-2", "out/step-2")
     before, after = ((node.root / "run.sh").stat() for node in (first, second))
     assert (after.st_mode, after.st_mtime_ns) == (before.st_mode, before.st_mtime_ns)
-    assert contents(job.download()) == {
+    assert contents(job.download(warn=print)) == {
         "out/step-2/model.pt": "2",
         "last.pt": "2",
         "run.sh": "the output folder's",
@@ -125,7 +125,11 @@ def test_caches_secrets_excluded_files_and_a_downloaded_dataset_are_not_stored(t
     job.train(node)
     unstored = ["a.tmp", "scratch/a", ".cache/a", "src/__pycache__/a.pyc", "hub/CACHEDIR.TAG", "hub/a", ".env"]
     write(node.root, dict.fromkeys([*unstored, "local.yaml", "old.pt", "data/scores.csv", "kv_cache/model.pt"], "new"))
-    assert job.store(node) == {"config.json", "old.pt", "data/scores.csv", "kv_cache/model.pt"}
+    write(node.root, {"backup/settings": "token: a", "cache/best.pt": "trained", "cache/features.pt": ""})
+    writes.append(node.log, os.getpid(), "keeps", str(node.root / "cache/best.pt"))
+    stored = {"config.json", "old.pt", "data/scores.csv", "kv_cache/model.pt", "cache/best.pt"}
+    assert (job.store(node), node.scope.withheld) == (stored, {".env", "backup/settings"})
+    assert job.store(job.launch()) == stored
     assert (job.launch(node, tree=Tree()).root / "data/images.bin").exists()
     assert not (node.root / "data/scores.csv").exists()
 
@@ -199,6 +203,8 @@ def test_small_files_share_objects(tmp_path):
         (["out/ckpt.pt", "out/sample.png"], "out/ckpt.pt"),
         (["run/20260101-1/last.pth.tar", "run/20260101-1/model_best.pth.tar"], "run/20260101-1/last.pth.tar"),
         (["step_9/optimizer.bin", "step_10/model.safetensors", "step_10/optimizer.bin"], "step_10"),
+        (["last.pth.tar", "model_ema.pt", "val_logits.pt"], "last.pth.tar"),
+        (["ckpt/model-5.pt", "ckpt/embeddings.pt"], "ckpt/model-5.pt"),
         (["state.json"], "state.json"),
     ],
 )
@@ -252,3 +258,21 @@ def test_a_shared_log_that_was_there_before_keeps_the_rows_of_others(tmp_path):
     write(shared, {"results.csv": "theirs,ours,theirs again"})
     job.launch(node)
     assert contents(shared) == {"results.csv": "theirs,ours,theirs again"}
+
+
+def test_an_empty_folder_that_training_made_is_kept_unless_it_may_be_a_save(tmp_path):
+    node = (job := Job(tmp_path)).launch()
+    for name in ("samples", "checkpoint-50", "filled"):
+        (node.root / name).mkdir()
+    job.store(node)
+    write(node.root, {"filled/a": ""})
+    job.store(node)
+    for each in (job.launch(), job.launch(node)):
+        assert sorted(str(path.relative_to(each.root)) for path in each.root.rglob("*")) == [
+            "filled",
+            "filled/a",
+            "samples",
+        ]
+    (node.root / "samples").rmdir()
+    job.store(node)
+    assert os.listdir(job.launch().root) == ["filled"]
