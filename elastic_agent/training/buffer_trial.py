@@ -1,4 +1,4 @@
-"""Finds out, in a job's first step, which buffers with `persistent=False` the forward pass trains.
+"""Finds out which buffers with `persistent=False` the forward pass trains, in the step that first changes each.
 
 Those are combined over the workers like persistent ones. That would spoil a cache, which is filled once and must not
 be set back. So if one changes, the inner loop runs again: the same micro-batches leave a cache as it is.
@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import torch
 
-from elastic_agent.training.fingerprint import fingerprint, is_plain
+from elastic_agent import torch_private
+from elastic_agent.training.fingerprint import fingerprint, is_plain, sample
+
+_SMALL = 4096
 
 
 def unsaved_buffers(modules: list[torch.nn.Module]) -> dict[str, tuple[torch.nn.Module, str]]:
@@ -25,43 +28,62 @@ def unsaved_buffers(modules: list[torch.nn.Module]) -> dict[str, tuple[torch.nn.
 
 
 class BufferTrial:
-    def __init__(self, slots: dict[str, tuple[torch.nn.Module, str]]) -> None:
-        self._slots, self._again = slots, False
-        values = {path: self._value(path) for path in slots}
-        self._originals = {
-            path: value.detach().to("cpu", copy=True)
-            for path, value in values.items()
-            if value is not None and is_plain(value)
-        }
-        self._marks: dict[str, int | None] = {}
-        self.trained: list[str] = []
+    """Every decision follows from sums over the ranks and from the job's state, so all ranks take the same one."""
 
-    def begin(self) -> None:
-        self._marks = {path: self._mark(path) for path in self._originals}
+    def __init__(self, slots: dict[str, tuple[torch.nn.Module, str]]) -> None:
+        self._slots = slots
+        self._open: list[str] = []
+        self._suspects: list[str] = []  # Those that have changed once in this step.
+        self._originals: dict[str, tuple[object, torch.Tensor]] = {}
+        self._marks: dict[str, object] = {}
+
+    def begin_step(self, judged: list[str]) -> None:
+        """Keeps a copy of each buffer that is still in question, and renews it only when the buffer has changed."""
+        known, earlier = set(judged), self._originals
+        self._open, self._suspects, self._originals = [path for path in self._slots if path not in known], [], {}
+        self._marks = {path: self._mark(path) for path in self._open}
+        for path, mark in self._marks.items():
+            if path in earlier and earlier[path][0] == mark:
+                self._originals[path] = earlier[path]
+            elif mark is not None:
+                self._originals[path] = mark, self._value(path).detach().to("cpu", copy=True)
+
+    def begin_again(self) -> None:
+        self._marks = {path: self._mark(path) for path in self._open}
 
     def changes(self) -> torch.Tensor:
         """To be summed over the ranks: for each buffer, whether it changed, and whether its shape did."""
-        marks = {path: self._mark(path) for path in self._originals}
-        flags = [[mark != self._marks[path], mark is None] for path, mark in marks.items()]
+        flags = [[self._mark(path) != self._marks[path], not self._fits(path)] for path in self._open]
         return torch.tensor(flags, dtype=torch.float64, device="cpu").flatten()
 
-    def is_over(self, changes: torch.Tensor) -> bool:
-        """False if the inner loop must run again."""
-        rows = zip(self._originals.items(), changes.view(-1, 2).tolist(), strict=True)
-        self._originals = {path: original for (path, original), (changed, resized) in rows if changed and not resized}
-        if not self._originals:
-            return True
-        if self._again:
-            for path, original in self._originals.items():
-                setattr(*self._slots[path], self._value(path).detach().copy_(original))
-            self.trained, self._originals = list(self._originals), {}
-        self._again = True
-        return False
+    def is_over(self, changes: torch.Tensor, trained: list[str], caches: list[str]) -> bool:
+        """False if the inner loop must run again. It adds each buffer that it has judged to one of the two lists."""
+        earlier, self._suspects, again = self._suspects, [], False
+        for path, (changed, resized) in zip(list(self._open), changes.view(-1, 2).tolist(), strict=True):
+            if resized or (path in earlier and not changed):
+                caches.append(path)
+                self._open.remove(path)
+            elif changed and path in earlier:
+                setattr(*self._slots[path], self._value(path).detach().copy_(self._originals[path][1]))
+                trained.append(path)
+                self._open.remove(path)
+                again = True
+            elif changed:
+                self._suspects.append(path)
+        return not (again or self._suspects)
 
     def _value(self, path: str) -> torch.Tensor:
-        value: torch.Tensor = getattr(*self._slots[path])
+        value: torch.Tensor = getattr(*self._slots[path], None)  # type: ignore[assignment]
         return value
 
-    def _mark(self, path: str) -> int | None:
+    def _fits(self, path: str) -> bool:
+        return path in self._originals and getattr(self._value(path), "shape", None) == self._originals[path][1].shape
+
+    def _mark(self, path: str) -> object:
+        """A large buffer is read whole only once it is suspected."""
         value = self._value(path)
-        return fingerprint([value], ()) if getattr(value, "shape", None) == self._originals[path].shape else None
+        if not (isinstance(value, torch.Tensor) and is_plain(value)):
+            return None
+        if path in self._suspects or value.numel() <= _SMALL or value.is_inference():
+            return value.shape, fingerprint([value], ())
+        return value.shape, value.data_ptr(), torch_private.write_count(value), fingerprint([sample(value)], ())

@@ -14,7 +14,7 @@ import torch
 
 from elastic_agent import torch_private
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training.buffer_trial import unsaved_buffers
+from elastic_agent.training.buffer_trial import BufferTrial, unsaved_buffers
 from elastic_agent.training.group import Group
 
 
@@ -115,7 +115,8 @@ class _Other:
 class Buffers:
     def __init__(self, modules: list[torch.nn.Module]) -> None:
         saved = {id(value) for module in modules for value in module.state_dict(keep_vars=True).values()}
-        self.unsaved = unsaved_buffers(modules)
+        self._unsaved = unsaved_buffers(modules)
+        self.trial = BufferTrial(dict(self._unsaved))
         self._norms: list[_Norm] = []
         self._others: list[_Other] = []
         for part in dict.fromkeys(part for module in modules for part in module.modules()):
@@ -130,10 +131,10 @@ class Buffers:
         self._active: list[tuple[_Norm | _Other, list[int], int]] = []
 
     def begin(self, trained: list[str]) -> None:
-        """`trained` names those of `unsaved` that are combined too."""
+        """`trained` names the buffers with `persistent=False` that are combined too."""
         for path in trained:
-            if path in self.unsaved:
-                self._others.append(_Other(*self.unsaved.pop(path)))
+            if path in self._unsaved:
+                self._others.append(_Other(*self._unsaved.pop(path)))
                 self._all.append(self._others[-1])
         for entry in self._all:
             entry.begin()

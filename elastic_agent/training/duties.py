@@ -93,17 +93,24 @@ class DriverDuties(Duties):
         world_size = int(os.environ.get("WORLD_SIZE", 1)) if Script.running().mentions("WORLD_SIZE") else None
         tracked = self._tracked
         guards = self._safeguards = Safeguards(
-            tracked, self._link, self._saver, world_size, {"the number of steps": feed.total}
+            tracked, self._link, self._saver, world_size, {"the number of steps": feed.total}, feed.dataset
         )
         guards.untracked.latecomers.batch_sizes |= {feed.plan.micro_batch, feed.plan.global_batch}
-        self.membership.on_restore = lambda: guards.restored(
-            tracked.finished and (tracked.stopped or feed.over(tracked.step))
-        )
+
+        def on_restore(checkpoint: CheckpointId | None) -> None:
+            if checkpoint:
+                guards.restored(tracked.finished and (tracked.stopped or feed.over(tracked.step)))
+            if not checkpoint or checkpoint.run != self._link.setup.run.number:
+                with guards.untracked.generators_kept():
+                    feed.survey()
+
+        self.membership.on_restore = on_restore
         return guards
 
     def begin(self, describe: Callable[[], m.Ready]) -> None:
         replicas.warm_up()
-        self._link.send(describe())
+        with self._safeguards.untracked.generators_kept() if self._safeguards else contextlib.nullcontext():
+            self._link.send(describe())
         self.membership.admit()
 
     def report(self, progress: m.Progress) -> None:
@@ -130,6 +137,7 @@ class DriverDuties(Duties):
     def during_call(self, number: int, before: Memory) -> Iterator[None]:
         group, over, copying = self.membership.group, threading.Event(), threading.Lock()
         checkpoint = self._checkpoint(final=False).model_copy(update={"call": number})
+        complete = self._safeguards is None or self._safeguards.is_complete()
 
         def watch() -> None:
             while not over.wait(_CALL_POLL):
@@ -138,7 +146,7 @@ class DriverDuties(Duties):
                         if over.is_set():  # The loop may have put a newer snapshot in the same memory.
                             return
                         snapshot = take_snapshot(before.state, group.rank(), group.size(), self._saver.staging())
-                        usable = not self._problem() and before.intact() and not group.abandoned
+                        usable = complete and not self._problem() and before.intact() and not group.abandoned
                     if usable:
                         self._saver.save_aside(checkpoint, order.request, snapshot, over)
                     return

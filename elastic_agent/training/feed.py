@@ -31,6 +31,7 @@ class Feed(ABC):
 
     plan: BatchPlan
     total: int | None  # None if only the end of the data will tell.
+    dataset: Any = None  # The script's own, if it is map-style.
     start_method: str | None = None  # Of the loading processes.
 
     @abstractmethod
@@ -58,6 +59,9 @@ class Feed(ABC):
 
     @abstractmethod
     def load(self, state: dict[str, Any], step: int) -> None: ...
+
+    def survey(self) -> None:  # noqa: B027
+        """Compares many more samples than `digest` with the loaded state, if any, and adds them to the state."""
 
     def mark(self, step: int) -> float:
         """Nearly equal on ranks that are about to take the same samples."""

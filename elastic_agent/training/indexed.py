@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import sys
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +26,8 @@ LARGEST_TABLE = 10_000_000
 # The name that `--ignore` takes for a resume with other samples.
 DATASET = "dataset"
 _MOST_VALUES, _PARTS = 2**22, 64
+# A survey reads this many samples in groups, unless that takes too many seconds.
+_SURVEYED, _GROUP, _SURVEY_SECONDS = 4096, 32, 1.0
 
 
 class IndexedFeed(Feed):
@@ -33,7 +37,8 @@ class IndexedFeed(Feed):
         """With `any_data`, it goes on from a state that was saved with other samples."""
         self._any_data = any_data
         self._known: DataDigest | None = None
-        self._dataset, self.plan, self.total, self._collate = dataset, plan, total, collate
+        self._survey: list[str] = []
+        self.dataset, self.plan, self.total, self._collate = dataset, plan, total, collate
         self._computed = plan.shuffle and plan.samples > LARGEST_TABLE
         self._table: tuple[int, torch.Tensor | None] | None = None
 
@@ -54,35 +59,57 @@ class IndexedFeed(Feed):
         return list(positions) if table is None else table[positions.start : positions.stop].tolist()
 
     def fetch(self, keys: list[int], collate: Collate) -> Any:
-        fetch_many = getattr(self._dataset, "__getitems__", None)
-        return collate(fetch_many(keys) if fetch_many else [self._dataset[index] for index in keys])
+        fetch_many = getattr(self.dataset, "__getitems__", None)
+        return collate(fetch_many(keys) if fetch_many else [self.dataset[index] for index in keys])
 
     def state(self, step: int) -> dict[str, Any]:
-        return {"computed_order": self._computed, "digest": self._known and self._known.to_json().decode()}
+        digest = self._known and self._known.to_json().decode()
+        return {"computed_order": self._computed, "digest": digest, "survey": self._survey}
 
     def load(self, state: dict[str, Any], step: int) -> None:
         saved = state.get("digest")
         if saved and self._known and not self._any_data and not self._known.matches(DataDigest.from_json(saved)):
-            raise ElasticError(
-                "The job's checkpoint does not fit this script: the data differs from what the job has trained on, "
-                "although its length is the same. Give it the same data, or start over under another --name. "
-                f"To go on with the new samples, add --ignore {DATASET}."
-            )
+            raise _other_data()
+        self._survey = state.get("survey", [])
         # A job that was stored without this field began with a table, whatever its size.
         self._computed = state.get("computed_order", False)
 
     def digest(self) -> DataDigest | None:
-        first = self._digest()
-        if first.matches(self._digest()):
-            whole = [_summary(column) for column in _columns(self._dataset)]
+        last = self.plan.samples - 1
+        first = self._digest(indices := sorted({0, last // 2, last}))
+        if first.matches(self._digest(indices)):
+            whole = [_summary(column) for column in _columns(self.dataset)]
             exact = hashlib.sha256(repr([first.exact, *(each.exact for each in whole)]).encode()).hexdigest()
             self._known = DataDigest(exact=exact, sums=sum((each.sums for each in whole), first.sums))
         return self._known
 
-    def _digest(self) -> DataDigest:
-        last = self.plan.samples - 1
+    def survey(self) -> None:
+        if not self._known or _columns(self.dataset)[type(self.dataset) is Subset :]:
+            return
+        order = Permutation(self.plan.samples, 0)
+        saved = [] if self._any_data else self._survey
+        deadline, self._survey = time.monotonic() + _SURVEY_SECONDS, []
+        for number, start in enumerate(range(0, min(self.plan.samples, _SURVEYED), _GROUP)):
+            positions = range(start, min(start + _GROUP, self.plan.samples))
+            if (digest := self._read([order[each] for each in positions], deadline)) is None:
+                break
+            if number < len(saved) and not digest.matches(DataDigest.from_json(saved[number])):
+                again = self._read([order[each] for each in positions], math.inf)
+                if again and again.matches(digest):
+                    raise _other_data()
+            self._survey.append(digest.to_json().decode())
+
+    def _read(self, indices: list[int], deadline: float) -> DataDigest | None:
+        """None if time runs out, or if a sample is bad. That is reported when a step needs it."""
+        with contextlib.suppress(Exception):
+            digest = self._digest(index for index in indices if time.monotonic() < deadline)
+            weighted = sum(value * (1 + at / len(digest.sums)) for at, value in enumerate(digest.sums))
+            return DataDigest(exact=digest.exact[:16], sums=(weighted,)) if time.monotonic() < deadline else None
+        return None
+
+    def _digest(self, indices: Iterable[int]) -> DataDigest:
         exact, sums = hashlib.sha256(), []
-        for index in sorted({0, last // 2, last}):
+        for index in indices:
             seeds.seed_host(self.plan.seed)
             for leaf in _leaves(self.fetch([index], self._collate)):
                 if isinstance(leaf, torch.Tensor):
@@ -94,6 +121,14 @@ class IndexedFeed(Feed):
                 else:
                     exact.update(repr(leaf).encode())
         return DataDigest(exact=exact.hexdigest(), sums=tuple(sums))
+
+
+def _other_data() -> ElasticError:
+    return ElasticError(
+        "The job's checkpoint does not fit this script: the data differs from what the job has trained on, "
+        "although its length is the same. Give it the same data, or start over under another --name. "
+        f"To go on with the new samples, add --ignore {DATASET}."
+    )
 
 
 def _columns(dataset: Any) -> list[Any]:

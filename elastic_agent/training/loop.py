@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
+import zlib
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from elastic_agent.training.feed import check_marks
 from elastic_agent.training.fingerprint import COMPARE_EVERY, fingerprint, odd_ones_out, repair_report
 from elastic_agent.training.group import Group, own_row
 from elastic_agent.training.guards import Safeguards
+from elastic_agent.training.guards.steps import device_model
 from elastic_agent.training.loading import Loader
 from elastic_agent.training.pace import Pace
 from elastic_agent.training.replicas import Replicas
@@ -79,6 +81,7 @@ class Loop:
             self._seed,
             self._start,
             self._accepts,
+            zlib.crc32(device_model(device).encode()) % 2**16,
         )
         tracked.check_covers(self._parts.replicas.parameters)
         self._step: Step | None = None
@@ -105,7 +108,7 @@ class Loop:
             cleanup.callback(self._release)
             if guards:
                 cleanup.callback(guards.steps.close)
-                guards.begin(reporting=parts.membership.rank == 0 or not parts.replicas.sharded)
+                guards.begin(reporting=parts.membership.rank == 0 or not parts.replicas.sharded, over=self._done())
             for optimizer in tracked.of_type(torch.optim.Optimizer):
                 cleanup.enter_context(optimizer.register_step_pre_hook(self._before_optimizer_step))
             if tracked.next_call is not None and any(call.period for call in self._calls[tracked.next_call :][:1]):
@@ -148,10 +151,10 @@ class Loop:
         if self._guards:
             self._guards.draws.inner_loop_starts()
 
-    def _accepts(self, loss: float) -> bool:
+    def _accepts(self, loss: float, devices_alike: bool) -> bool:
         if self._guards and self._parts.plan.most_micro_batches > 1:
             self._guards.draws.inner_loop_ends()
-        return self._guards is None or self._guards.steps.accepts(loss)
+        return self._guards is None or self._guards.steps.accepts(loss, devices_alike)
 
     def _done(self) -> bool:
         return self._tracked.stopped or self._feed.over(self._tracked.step)

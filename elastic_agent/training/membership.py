@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.training import default_group, transfer
 from elastic_agent.training.formation import Formation
 from elastic_agent.training.group import Group
@@ -113,7 +114,8 @@ class ElasticMembership(Membership):
         self._source: Literal["kept", "peer", "checkpoint", "set-up"] = "peer"
         self._formation: Formation | None = None
         self._published: tuple[int, Group] | None = None
-        self.on_restore: Callable[[], None] = lambda: None  # Called in a process that has read a checkpoint.
+        # Called in the process that begins the job's state, with the checkpoint that it has read, if any.
+        self.on_restore: Callable[[CheckpointId | None], None] = lambda checkpoint: None
         link.broken_generation = self._broken_generation
 
     @property
@@ -192,7 +194,7 @@ class ElasticMembership(Membership):
         state = self._saver.read_newest(self._tracked.allocate)
         if state:
             self._tracked.load(state)
-            self.on_restore()
+        self.on_restore(self._saver.loaded if state else None)
         self._source, self._closed = "checkpoint" if state else "set-up", 0
 
     def _hand_over(self, formation: Formation, holders: list[int], newest: int) -> None:

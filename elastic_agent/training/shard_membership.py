@@ -56,7 +56,7 @@ class ShardedMembership(ElasticMembership):
             self._mesh = self._shards.cut(self.group, resuming=bool(checkpoints))
             if checkpoints:
                 self._tracked.load(self._read_newest(checkpoints))
-                self.on_restore()
+            self.on_restore(self._saver.loaded if checkpoints else None)
             self.group.table([0])  # So that the driver hears of all entries at once.
         except PeerLost as error:
             self.recover(error)

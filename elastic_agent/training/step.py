@@ -11,7 +11,6 @@ import torch
 
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training.buffer_trial import BufferTrial
 from elastic_agent.training.buffers import Buffers
 from elastic_agent.training.loading import Loader
 from elastic_agent.training.membership import Membership
@@ -38,7 +37,9 @@ class StepParts:
     tracked: Tracked
     seed: Callable[..., None]
     on_start: Callable[[], None]
-    accepts: Callable[[float], bool]  # Given the step's loss. If it says no, on all ranks, the inner loop runs again.
+    # Given the step's loss, and whether all ranks have one model of device. If it says no, the inner loop runs again.
+    accepts: Callable[[float, bool], bool]
+    device_code: int  # Stands for the model of this rank's device, in 16 bits.
 
 
 class Step:
@@ -56,7 +57,6 @@ class Step:
         self._sizes = [len(positions) for positions in micro_batches]
         self._samples = sum(self._sizes)
         self._started = False
-        self._trial: BufferTrial | None = None
         self._outcome: Outcome | None = None
         self._weighing: Weighing
         self._number: int | None = None
@@ -119,16 +119,13 @@ class Step:
         return self._micro_batches()
 
     def _micro_batches(self) -> Iterator[Any]:
-        parts = self._parts
-        if self.index == 0 and parts.buffers.unsaved:
-            self._trial = BufferTrial(dict(parts.buffers.unsaved))
+        parts, trial = self._parts, self._parts.buffers.trial
+        trained, caches = parts.tracked.trained_buffers, parts.tracked.cached_buffers
+        trial.begin_step(trained + caches)
         while True:
             group = parts.membership.group
             self._weighing = Weighing(self._sizes, group, parts.tracked.weight_unit if self.index else None)
-            if self._trial:
-                self._trial.begin()
-                parts.tracked.trained_buffers = self._trial.trained
-            parts.buffers.begin(parts.tracked.trained_buffers)
+            parts.buffers.begin(trained)
             parts.replicas.begin(group)
             portion = parts.pace.begin(group)
             self._mine = portion.numbers(len(self._sizes))
@@ -149,11 +146,12 @@ class Step:
                     )
                 parts.buffers.after_micro_batch(self._sizes[number])
             if (tally := self._close()) is not None:
-                uses, weights, seconds, *changes, buffers = tally.split(self._lengths)
+                uses, weights, seconds, changes, devices, buffers = tally.split(self._lengths)
                 outcome = self._weighing.outcome(weights)
-                if (not self._trial or self._trial.is_over(*changes)) and parts.accepts(outcome.loss):
+                if trial.is_over(changes, trained, caches) and parts.accepts(outcome.loss, _are_alike(devices)):
                     break
             parts.buffers.roll_back()
+            trial.begin_again()
             self.attempt += 1
         parts.replicas.drop_unused(uses)
         self._correct_gradients(outcome.correction)
@@ -171,7 +169,8 @@ class Step:
                 parts.replicas.finish()
             group.confirm()
             ballots = [parts.replicas.ballot(), self._weighing.ballot(), parts.pace.ballot()]
-            ballots += [self._trial.changes()] if self._trial else []
+            powers = [parts.device_code**power for power in range(3)]
+            ballots += [parts.buffers.trial.changes(), torch.tensor(powers, dtype=torch.float64, device="cpu")]
             buffers = parts.buffers.ballots(group)
         except RuntimeError as error:
             if not group.abandoned:
@@ -185,6 +184,12 @@ class Step:
         for parameter in self._parts.replicas.parameters if factor != 1 else ():
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
+
+
+def _are_alike(sums: torch.Tensor) -> bool:
+    """Takes the count, the sum and the sum of squares of the ranks' codes. Equal ones have no variance."""
+    count, total, squares = map(int, sums.tolist())
+    return count * squares == total**2
 
 
 def has_started(step: Step) -> bool:

@@ -58,6 +58,7 @@ class Tracked:
         self.next_call: int | None = None  # Set while a function of the user's runs between steps.
         self.weight_unit = 1.0  # See weights.py.
         self.trained_buffers: list[str] = []  # See buffer_trial.py.
+        self.cached_buffers: list[str] = []
 
     def of_type(self, kind: type[T]) -> Iterator[T]:
         return (value for value in self.objects.values() if isinstance(value, kind))
@@ -88,6 +89,8 @@ class Tracked:
             own["weight_unit"] = self.weight_unit
         if self.trained_buffers:
             own["trained_buffers"] = self.trained_buffers
+        if self.cached_buffers:
+            own["cached_buffers"] = self.cached_buffers
         if added := self._added_groups():
             own["added_groups"] = added
         if self.safeguards:
@@ -144,7 +147,7 @@ class Tracked:
                 module.training = name not in evaluating
         self.step, self.stopped, self.finished = own["step"], own["stopped"], own["finished"]
         self.next_call, self.weight_unit = own.get("next_call"), own.get("weight_unit", 1.0)
-        self.trained_buffers = own.get("trained_buffers", [])
+        self.trained_buffers, self.cached_buffers = own.get("trained_buffers", []), own.get("cached_buffers", [])
         if self.safeguards:
             self.safeguards.load_state_dict(own.get("safeguards", {}))
 

@@ -1,11 +1,12 @@
 """Finds the values that a script holds: in its globals, its running functions, and the containers and objects in them.
 
-It only reads. `verify` uses it too.
+It never assigns to a variable. `verify` uses it too.
 """
 
 from __future__ import annotations
 
 import argparse
+import ast
 import contextlib
 import functools
 import gc
@@ -14,7 +15,9 @@ import linecache
 import operator
 import os
 import random
+import re
 import sys
+import traceback
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,8 +27,7 @@ from typing import Any
 import torch
 
 SEQUENCES = (list, tuple, deque)
-# Anything larger is taken for data.
-_MOST_ITEMS, _MOST_HELD = 2000, 200_000
+_MOST_HELD = 200_000
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _PACKAGE = f"{os.path.dirname(os.path.dirname(__file__))}/"
 
@@ -39,12 +41,21 @@ class Place:
     key: str  # Like the name, but it changes when a list on the way changes its length.
     in_module: bool
     get: Callable[[], Any]  # What the script holds there now. It raises if the place is gone.
+    # These are set for a number, or None, that an object or a container holds.
+    holder: Callable[[], Any] | None = None
+    put: Callable[[Any], None] | None = None
+
+    @property
+    def last_word(self) -> str:
+        """The variable, attribute or key that the name ends with."""
+        return self.name.partition(" in ")[0] if self.name == self.root else re.findall(r"\w+", self.name)[-1]
 
 
 class Script:
     """The script's own code is that which was loaded from one of `folders`."""
 
     most_values = 200_000
+    most_items = 2000  # A larger container is taken for data.
 
     def __init__(self, *folders: str | os.PathLike[str]) -> None:
         self._folders = tuple(f"{os.fspath(folder).rstrip('/')}/" for folder in folders)
@@ -84,8 +95,15 @@ class Script:
 
     def mentions(self, word: str) -> bool:
         """Whether the source of one of the script's modules holds the word."""
-        files = [module.__file__ for module in list(sys.modules.values()) if self._is_own(module)]
-        return any(word in line for file in files for line in linecache.getlines(str(file)))
+        return any(word in line for file in self.files() for line in linecache.getlines(file))
+
+    def files(self) -> list[str]:
+        return [str(module.__file__) for module in list(sys.modules.values()) if self._is_own(module)]
+
+    def stack(self) -> list[tuple[str, int]]:
+        """The file and line of each of the script's running frames, innermost first."""
+        lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
+        return [(file, line) for file, line in lines if self._is_own_file(file)]
 
     def _below(self, place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
         # A list that has lost its beginning holds other items in the same places.
@@ -93,7 +111,11 @@ class Script:
         for at, pick in self._parts(value):
             with contextlib.suppress(AttributeError, ValueError):  # A slot or a closure's cell may be empty.
                 get = functools.partial(_picked, pick, place.get)
-                yield Place(place.name + at, place.root, key + at, isinstance(value, torch.nn.Module), get), pick(value)
+                below = place.name + at, place.root, key + at, isinstance(value, torch.nn.Module), get
+                if isinstance(part := pick(value), int | float | None) and not isinstance(value, tuple):
+                    yield Place(*below, place.get, functools.partial(_put, place.get, at)), part
+                else:
+                    yield Place(*below), part
 
     def _roots(self) -> dict[str, tuple[Any, Callable[[], Any]]]:
         roots: dict[str, tuple[Any, Callable[[], Any]]] = {}
@@ -120,9 +142,9 @@ class Script:
 
     def _parts(self, value: Any) -> Iterator[tuple[str, Callable[[Any], Any]]]:
         names: Iterable[str] = ()
-        if isinstance(value, dict) and len(value) <= _MOST_ITEMS:
+        if isinstance(value, dict) and len(value) <= self.most_items:
             yield from ((f"[{key!r}]", operator.itemgetter(key)) for key in value if isinstance(key, str | int))
-        elif isinstance(value, SEQUENCES) and len(value) <= _MOST_ITEMS:
+        elif isinstance(value, SEQUENCES) and len(value) <= self.most_items:
             yield from ((f"[{index}]", operator.itemgetter(index)) for index in range(len(value)))
         elif isinstance(value, torch.nn.Module):
             own = (*value.named_children(), *value.named_parameters(recurse=False), *value.named_buffers(recurse=False))
@@ -218,6 +240,16 @@ def _same(value: Any) -> Any:
 
 def _picked(pick: Callable[[Any], Any], holder: Callable[[], Any]) -> Any:
     return pick(holder())
+
+
+def _put(get_holder: Callable[[], Any], at: str, value: Any) -> None:
+    holder = get_holder()
+    if at.startswith("["):
+        holder[ast.literal_eval(at[1:-1])] = value
+    elif isinstance(holder, types.FunctionType) and holder.__closure__ and at[1:] in holder.__code__.co_freevars:
+        holder.__closure__[holder.__code__.co_freevars.index(at[1:])].cell_contents = value
+    else:
+        setattr(holder, at[1:], value)
 
 
 def _in_closure(at: int, function: Any) -> Any:

@@ -1,6 +1,7 @@
 """A job that tracks little of what it keeps. Its arguments name what it does besides, or are NAME=NUMBER."""
 
 import copy
+import itertools
 import random
 import sys
 
@@ -66,10 +67,12 @@ def main():
 
     noise, dice, counter = numpy.random.default_rng(0), random.Random(0), Counter()
     average, late = torch.zeros(3, 100, dtype=torch.float64), numpy.zeros(3)
-    running, losses, last, best, count = torch.zeros(()), [], None, None, 0
+    running, losses, last, best = torch.zeros(()), [], None, None
+    counts = itertools.count()  # The job can neither read nor restore it.
     for step in job.steps(data, global_batch=12, micro_batch=4, total=total):
         where.update(step=step.index, rank=job.rank, world_size=job.world_size)
         point("before")
+        count = next(counts)
         shift = noise.normal() + dice.random() + counter.count / 10 + count * ("loss by count" in does)
         for rows in step:
             point("forward")
@@ -88,7 +91,7 @@ def main():
         optimizer.step()
         if schedule:
             schedule.step()
-        count, counter.count, history[step.index] = count + 1, counter.count + 1, step.loss
+        counter.count, history[step.index] = counter.count + 1, step.loss
         losses.append(step.loss)
         average = 0.9 * average + 0.1 * step.loss
         follower.weight.data.lerp_(torch.full_like(follower.weight, step.loss), 0.1)

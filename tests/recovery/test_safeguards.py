@@ -11,6 +11,7 @@ from tests.rig.processes import ForkedScript
 from tests.rig.story import JOBS, Cue, Trace, answer, checkpoint, join, kill, replace_all, wait_for
 
 SCRIPT = JOBS / "forgetful.py"
+HABITS = JOBS / "habits.py"
 ONE = {"nodes": "a", "checkpoint_every": 0.01}
 
 
@@ -29,11 +30,11 @@ def lose_everything_after(step):
     return [*checkpoint(step), Cue(lose, at="before", step=step + 1, rank=0)]
 
 
-def assert_as_under_python(stage, tmp_path, *args):
+def assert_as_under_python(stage, tmp_path, *args, script=SCRIPT):
     assert stage.result.state == "succeeded"
     (folder := tmp_path / "alone").mkdir()
     alone = Trace(folder / "trace.jsonl")
-    assert ForkedScript([str(SCRIPT), *args], {"STORY_TRACE": str(alone.path)}, folder).wait()[0] == 0
+    assert ForkedScript([str(script), *args], {"STORY_TRACE": str(alone.path)}, folder).wait()[0] == 0
     for row in stage.trace.rows("final"):
         assert row["final"] == pytest.approx(alone.rows("final")[0]["final"], abs=1e-9)
 
@@ -48,6 +49,54 @@ def test_untracked_state_goes_through_a_resume_and_a_join(stage, tmp_path, kind)
         entry.name for entry in catalog.read_manifest(stage.storage, catalog.committed(stage.storage)[0]).layout.tensors
     ]
     assert not [name for name in names if "teacher" in name or name.endswith("data.values")]
+
+
+def edited(script, folder, *replacements):
+    text = script.read_text()
+    for old, new in replacements:
+        assert old in text
+        text = text.replace(old, new)
+    (path := folder / "edited.py").write_text(f"import sys; sys.path.append({str(JOBS)!r})\n{text}")
+    return path
+
+
+def test_numbers_in_objects_and_histories_go_through_a_resume_and_a_join(stage, tmp_path):
+    stage.run(HABITS, *lose_everything_after(5), join("b", step=7), kill(step=10, rank=0), **ONE)
+    assert_as_under_python(stage, tmp_path, script=HABITS)
+    assert "cannot be restored" not in stage.said("warning")
+
+
+def test_a_buffer_that_is_first_trained_in_a_later_step_is_combined(stage, tmp_path):
+    stage.run(HABITS, kill(step=3, rank=2), min_workers=2)
+    assert_as_under_python(stage, tmp_path, script=HABITS)
+
+
+def test_the_only_worker_keeps_a_dataset_s_own_generator(stage, tmp_path):
+    stage.run(HABITS, *lose_everything_after(5), args=["--jitter"], max_workers=1, **ONE)
+    assert_as_under_python(stage, tmp_path, "--jitter", script=HABITS)
+
+
+def test_a_newcomer_that_would_count_from_zero_stops_the_job(stage, tmp_path):
+    script = edited(HABITS, tmp_path, ("weight_of(),", "seen / 9,"))
+    result = stage.run(script, join("b", step=3), nodes="a")
+    assert (result.state, result.failures) == ("failed", 0) and not stage.trace.of("b")
+    assert re.search(
+        r"`seen` goes into the loss at edited.py:\d+. It was 1\d at step 4.*--ignore seen",
+        result.reason,
+    )
+    assert "will stop at its first join or resume" in stage.said("warning")
+
+
+def test_a_finished_job_refuses_other_terms_and_takes_a_mended_ending(stage, tmp_path):
+    def submit(revision, *replacements, args=("--total", "3", "--dropout", "0.1")):
+        return stage.run(edited(HABITS, tmp_path, *replacements), args=args, nodes="a", revision=revision)
+
+    assert submit("first").state == "succeeded"
+    assert re.search("layers.1.p is 0.2, not 0.1.*new --name", submit("a", args=["--total=3", "--dropout=0.2"]).reason)
+    assert "CLIP is 0.6, not 0.5" in submit("b", ("CLIP = 0.5", "CLIP = 0.6")).reason
+    assert "the code that a step runs" in submit("c", ("weight * loss", "loss")).reason
+    assert submit("d", ("final=", "ending="), args=["--dropout=0.1", "--total=3"]).state == "succeeded"
+    assert "the data differs" in submit("e", args=["--total=9", "--relabel=17"]).reason
 
 
 @pytest.mark.parametrize(
@@ -81,6 +130,11 @@ def test_a_resume_checks_its_first_step(stage, does, reason):
 def test_an_ignored_variable_may_start_again(stage):
     result = stage.run(SCRIPT, *lose_everything_after(5), ignore=("schedule", "counter"), **ONE)
     assert result.state == "succeeded" and "the cause may be --ignore counter" in stage.said("warning")
+
+
+def test_ignoring_a_running_loss_leaves_the_checks_on(stage):
+    result = stage.run(SCRIPT, *lose_everything_after(5), args=["rate by count"], ignore=("running",), **ONE)
+    assert result.state == "failed" and "the learning rate of `optimizer`" in result.reason
 
 
 def test_a_newcomer_with_other_rates_stops_the_job(stage):

@@ -13,13 +13,17 @@ from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import JobSpec, Run
 from elastic_agent.storage import Storage
 from elastic_agent.training.finite import FiniteCheck, last_checkpoint, not_finite
+from elastic_agent.training.guards.counters import Counters
 from elastic_agent.training.guards.draws import Draws
+from elastic_agent.training.guards.source import Source
 from elastic_agent.training.guards.steps import StepChecks, StepRecord
-from elastic_agent.training.guards.untracked import Untracked
+from elastic_agent.training.guards.terms import changed_terms, terms_of
+from elastic_agent.training.guards.untracked import Untracked, find
 from elastic_agent.training.link import Link
 from elastic_agent.training.saver import Saver
 from elastic_agent.training.settings import Settings
 from elastic_agent.training.tracked import Tracked
+from elastic_agent.training.variables import Script
 
 _TRACK = "add `job.track({name}={value})`"
 _TRACK_IN_HOROVOD = "add `{name}={value}` to the TorchState"
@@ -39,20 +43,30 @@ class Safeguards:
         saver: Saver,
         world_size: int | None,
         length: Mapping[str, Any],
+        dataset: object = None,
         horovod: bool = False,
     ) -> None:
         spec = link.setup.run.spec
         self._tracked, self._link, self._saver = tracked, link, saver
-        self.untracked = Untracked(tracked, spec.ignore, _TRACK_IN_HOROVOD if horovod else _TRACK, horovod)
+        script = Script.running()
+        found, source = find(script, tracked, dataset), Source(script.files(), [] if horovod else script.stack())
+        self._counters = Counters(source, [] if horovod else found, spec.ignore)
+        self._terms, self._loaded_terms = terms_of(spec.args, source, found), dict[str, Any]()
+        self.untracked = Untracked(
+            tracked, script, found, spec.ignore, _TRACK_IN_HOROVOD if horovod else _TRACK, horovod
+        )
+        if not horovod:
+            self.untracked.watch_plain_values(found, source)
         # An elastic function makes its own variables again each time that it is entered.
         self.untracked.latecomers.new_variables_count = not horovod
         self.finite = FiniteCheck(tracked.objects)
         self._settings = Settings(self.objects(), spec, world_size or 1, length)
-        self.steps = StepChecks(saver, self._settings.revision, spec.ignore, self._warn)
+        self.steps = StepChecks(saver, self._settings.revision, spec.ignore, self._counters.harmless, self._warn)
         self.draws = Draws([])
         self._has_record = self._looking = False
         self._follows_workers, self._horovod = world_size is not None, horovod
         self._lost: list[str] = []
+        self._loaded_counters: dict[str, str] = {}
         self._warnings: list[str] = []
         self._steps_here = 0
         tracked.safeguards = self
@@ -66,11 +80,14 @@ class Safeguards:
     def state_dict(self) -> dict[str, Any]:
         return {
             "settings": self._settings.record(self._tracked.finished),
+            "terms": self._terms,
+            "counters": self._counters.state_dict(),
             "adopted": self.untracked.state_dict(),
             "expected": self.steps.expected and self.steps.expected.to_json().decode(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loaded_terms, self._loaded_counters = state.get("terms", {}), state.get("counters", {})
         self._lost = self.untracked.load_state_dict(state.get("adopted", {}))
         self.steps.expected = StepRecord.from_json(state["expected"]) if state.get("expected") else None
         self.steps.begin()
@@ -85,6 +102,7 @@ class Safeguards:
         if not self._has_record:
             earlier, workers = self._saver.retrying(lambda storage: _origin(storage, checkpoint))
             settings.resume(None, earlier, workers if self._follows_workers else None)
+            self._loaded_terms = {"args": earlier.args} if earlier else {}
         self.steps.expect_after(checkpoint)
         self._warnings = [report] if (report := settings.report()) else []
         if names := ", ".join(self._tracked.unloaded):
@@ -92,15 +110,20 @@ class Safeguards:
         if names := ", ".join(self._lost[:5]):
             self._warnings.append(f"The checkpoint holds {names}, which the script no longer has in that form.")
         if finished:
+            if settings.resubmitted and not settings.changes:
+                settings.changes = changed_terms(self._loaded_terms, self._terms)
             settings.refuse_if_changed(self._tracked.step, extendable=not self._horovod)
         if finished and settings.resubmitted and self._has_record:
             self._warnings.append(
                 f"The job finished at step {self._tracked.step}, so only the code after its loop runs. "
-                "To train with the changed script or arguments, use a new --name."
+                "To train with the changed script or files, use a new --name."
             )
 
-    def begin(self, reporting: bool) -> None:
-        """The first state is in place."""
+    def begin(self, reporting: bool, over: bool = False) -> None:
+        """The first state is in place. `over` if no step is left."""
+        if not over:
+            self._counters.check(self._loaded_counters, self._tracked.step)
+            self._warnings += self._counters.warnings()
         self.untracked.begin()
         self.steps.watch(self.objects())
         if self._link.setup.run.spec.max_workers != 1:
@@ -120,6 +143,12 @@ class Safeguards:
         self._looking = False
         self.untracked.latecomers.check()
         return self.untracked.changes()
+
+    def is_complete(self) -> bool:
+        """Whether the state holds all that has changed on this rank. The next vote adopts whatever it lacks."""
+        changed = bool(self.untracked.changes())
+        self._looking |= changed
+        return not changed
 
     def require_finite(self, step: int) -> None:
         if problem := self.finite.problem():

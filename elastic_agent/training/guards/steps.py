@@ -40,7 +40,16 @@ class StepRecord(Stored):
 
 
 class StepChecks:
-    def __init__(self, saver: Saver, revision: str, ignore: Collection[str], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        saver: Saver,
+        revision: str,
+        ignore: Collection[str],
+        harmless: Collection[str],
+        warn: Callable[[str], None],
+    ) -> None:
+        """`harmless` are those ignored variables that do not reach training."""
+        self._excuses = sorted(set(ignore) - {RATES, LOSS, DATASET, *harmless})
         self._saver, self._revision, self._ignore, self._warn = saver, revision, ignore, warn
         self._warned = False
         self.expected: StepRecord | None = None  # Part of the state, so that every rank judges alike.
@@ -50,6 +59,7 @@ class StepChecks:
         self._recording: CheckpointId | None = None
         self._device, self._tolerance, self._floor = "", 0.0, 0.0
         self._first_loss: float | None = None
+        self._devices_alike = True
 
     def watch(self, objects: Mapping[str, Any]) -> None:
         self.close()
@@ -65,8 +75,7 @@ class StepChecks:
 
     def compare_losses_on(self, device: torch.device, parameters: Iterable[torch.Tensor]) -> None:
         """Another process may choose other kernels, and autocast may lower any precision but float64."""
-        cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-        self._device = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}, {torch.__version__}"
+        self._device = device_model(device)
         width = min((each.element_size() for each in parameters if each.is_floating_point()), default=4)
         self._tolerance, self._floor = {8: (1e-4, 1e-3), 4: (0.02, 0.1)}.get(width, (0.05, 0.1))
 
@@ -85,10 +94,11 @@ class StepChecks:
     def begin(self) -> None:
         self._used = {}
 
-    def accepts(self, loss: float) -> bool:
+    def accepts(self, loss: float, devices_alike: bool) -> bool:
         """A loss that differs is computed once more. If the two disagree, the script is noisy and not wrong."""
         expected, first, self._first_loss = self.expected, self._first_loss, None
-        if not (expected and self._device) or expected.device != self._device or LOSS in self._ignore:
+        self._devices_alike = devices_alike  # If they are not, the ranks could not even agree on whether to compare.
+        if not (expected and self._device and devices_alike) or expected.device != self._device or LOSS in self._ignore:
             return True
         if expected.loss is None or not math.isfinite(loss):
             return True
@@ -116,7 +126,7 @@ class StepChecks:
                 world_size=self.world_size,
                 device=self._device,
                 rates={name: list(map(float, rates)) for name, rates in self._used.items()},
-                loss=loss if loss is not None and math.isfinite(loss) else None,
+                loss=loss if loss is not None and math.isfinite(loss) and self._devices_alike else None,
             )
             write = functools.partial(_store, catalog.key_of(checkpoint, _FILE), record)
             threading.Thread(target=self._saver.retrying, args=(write,), daemon=True).start()
@@ -137,11 +147,11 @@ class StepChecks:
 
     def _object(self, difference: str) -> None:
         """A variable that the user lets start again may be the cause, and then the job goes on."""
-        if not (variables := sorted(set(self._ignore) - {RATES, LOSS, DATASET})):
+        if not self._excuses:
             raise ElasticError(difference)
         if not self._warned:
             self._warned = True
-            self._warn(f"{difference} The job goes on, since the cause may be --ignore {variables[0]}.")
+            self._warn(f"{difference} The job goes on, since the cause may be --ignore {self._excuses[0]}.")
 
     def _note_rates(self, name: str, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if name in self._used:
@@ -158,6 +168,11 @@ class StepChecks:
                     f"{_shown(now)}, not {_shown(before)} as before. {_CAUSE}, or compute the rate from the step's "
                     f"index. If the difference is meant, submit with --ignore {RATES}."
                 )
+
+
+def device_model(device: torch.device) -> str:
+    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}, {torch.__version__}"
 
 
 def _store(key: str, record: StepRecord, storage: Storage) -> None:

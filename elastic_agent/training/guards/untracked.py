@@ -1,16 +1,18 @@
 """Finds the state that a script keeps from step to step and does not track, and tracks it.
 
-Optimizers, schedulers and scalers exist to hold state, so they are tracked from the start. Any other tensor, generator
-or object with `state_dict()` may as well be a constant, such as a dataset or a frozen teacher. It is adopted, which
-makes it part of the state, once some rank has seen it change. The ranks look before each checkpoint and each join.
+Optimizers, schedulers and scalers exist to hold state, so they are tracked from the start. Any other tensor, generator,
+number in an object, or object with `state_dict()` may as well be a constant, such as a dataset or a frozen teacher. It
+is adopted, which makes it part of the state, once some rank has seen it change. The ranks look before each checkpoint
+and each join.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import types
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from elastic_agent.checkpoint import tree
 from elastic_agent.training.guards.latecomers import Latecomers, refusal
+from elastic_agent.training.guards.plain import WatchedHistory, WatchedNumber, outline
+from elastic_agent.training.guards.source import Source
 from elastic_agent.training.guards.watched import (
     Watched,
     WatchedGenerator,
@@ -33,25 +37,48 @@ from elastic_agent.training.variables import Place, Script, generator_state, hel
 
 
 class Untracked:
-    """Make it in the script's own call stack, when the set-up is over.
+    """`found` is what `find` gave when the set-up was over.
 
-    With `own_randomness`, a generator that differs between the ranks stays each rank's own.
+    Under Horovod, a generator that differs between the ranks stays each rank's own.
     """
 
-    def __init__(self, tracked: Tracked, ignore: Collection[str], advice: str, own_randomness: bool) -> None:
-        self._tracked, self._ignore, self._own_randomness = tracked, ignore, own_randomness
-        self._script = Script.running()
+    def __init__(
+        self,
+        tracked: Tracked,
+        script: Script,
+        found: list[tuple[Place, Any]],
+        ignore: Collection[str],
+        advice: str,
+        horovod: bool,
+    ) -> None:
+        self._tracked, self._ignore, self._own_randomness = tracked, ignore, horovod
         self._watched: dict[str, Watched] = {}
         self._adopted: dict[str, Watched] = {}
-        found = list(
-            self._script.walk(lambda value: _is_trainer(value) or is_data(value), first=dict(tracked.named(object)))
-        )
         # Those inside a tracked object of the script's own are here too, since their settings count.
         self.trainers = {place.name: value for place, value in found if _is_trainer(value)}
-        self.latecomers = Latecomers(self._script, found, tracked, ignore, advice)
+        self.latecomers = Latecomers(script, found, tracked, ignore, advice)
         found = [(place, value) for place, value in found if not is_ignored(place.name, ignore)]
         self._track_trainers(found)
         self._watch(found)
+
+    def watch_plain_values(self, found: list[tuple[Place, Any]], source: Source) -> None:
+        """Under Horovod these are each rank's own, and are not watched."""
+        held, variables = self._held(), {place.root.partition(" in ")[0] for place, _ in found}
+        outlines: dict[int, dict[Any, object]] = {}
+        for place, value in found:
+            if is_ignored(place.name, self._ignore):
+                continue
+            with contextlib.suppress(Exception):
+                if WatchedHistory.suits(value) and id(value) not in held:
+                    self._watched[place.name] = WatchedHistory(place)
+                elif place.holder and WatchedNumber.suits(place, value):
+                    holder = place.holder()
+                    # A closure may share its variable with a running function.
+                    shared = isinstance(holder, types.FunctionType) and place.last_word in variables
+                    if not (shared or (isinstance(holder, dict | list) and id(holder) in held)):
+                        if id(holder) not in outlines:
+                            outlines[id(holder)] = outline(holder)
+                        self._watched[place.name] = WatchedNumber(place, value, outlines[id(holder)], source)
 
     def begin(self) -> None:
         """The first state has been loaded, and a sharded model has its values."""
@@ -64,6 +91,14 @@ class Untracked:
 
     def generators(self) -> list[WatchedGenerator]:
         return [each for each in self._watched.values() if isinstance(each, WatchedGenerator)]
+
+    @contextlib.contextmanager
+    def generators_kept(self) -> Iterator[None]:
+        """Around the job's own reading of samples, which a dataset's generator must not notice."""
+        states = [(each, each.save()) for each in self.generators()]
+        yield
+        for generator, state in states:
+            generator.load(state)
 
     def changes(self) -> list[int]:
         """A code for each value that has changed on this rank and is not adopted yet."""
@@ -95,7 +130,7 @@ class Untracked:
         """Gives the names that this script has no place for."""
         self._adopted = {}
         for name, value in state.items():
-            with contextlib.suppress(KeyError, RuntimeError, ValueError, TypeError):
+            with contextlib.suppress(LookupError, AttributeError, RuntimeError, ValueError, TypeError):
                 self._watched[name].load(value)
                 self._adopted[name] = self._watched[name]
         return [name for name in state if name not in self._adopted and not is_ignored(name, self._ignore)]
@@ -121,7 +156,7 @@ class Untracked:
         closed: tuple[str, ...] = ()
         first_names: dict[int, WatchedTensor] = {}
         for place, value in found:
-            if id(value) in held or place.name.startswith(closed):
+            if isinstance(value, int | float | str | None) or id(value) in held or place.name.startswith(closed):
                 continue
             with contextlib.suppress(Exception):  # Any object may be here.
                 if is_tensor(value) and not (isinstance(value, torch.Tensor) and covered(value)):
@@ -168,6 +203,21 @@ class Untracked:
             with contextlib.suppress(LookupError, AttributeError, TypeError):
                 state = watched.mark() if id(watched.place.get()) in trained else None
         return int.from_bytes(hashlib.blake2b(repr((watched.place.name, state)).encode(), digest_size=6).digest())
+
+
+def find(script: Script, tracked: Tracked, dataset: object) -> list[tuple[Place, Any]]:
+    """Call it in the script's own call stack. From now on the script's containers may be as long as a model's state."""
+    sizes = [len([*each.parameters(), *each.buffers()]) for each in tracked.of_type(torch.nn.Module)]
+    script.most_items += sum(sizes)
+    named = dict(tracked.named(object))
+    found = list(script.walk(_needs_no_walk, named))
+    if dataset is not None and not any(value is dataset for _, value in found):  # No variable names it.
+        return list(script.walk(_needs_no_walk, named | {"the dataset": dataset}))
+    return found
+
+
+def _needs_no_walk(value: object) -> bool:
+    return _is_trainer(value) or is_data(value)
 
 
 def _is_trainer(value: object) -> bool:

@@ -1,0 +1,69 @@
+"""Stops a new process whose plain variables would steer training otherwise than those of the process before it.
+
+The job never assigns to a variable, so it cannot restore `count` in `count += 1`. That matters only if the count
+reaches training, and only once a process has to go on without it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from elastic_agent.protocol.errors import UsageError
+from elastic_agent.training.guards.source import Source
+from elastic_agent.training.variables import Place, is_ignored
+
+_REMEDY = (
+    "Compute it from step.index, or keep it in a dictionary that the set-up makes, as in "
+    "`state = {{'{name}': {value}}}`, which the job tracks"
+)
+
+
+class Counters:
+    """`found` is what the script held when its set-up ended."""
+
+    def __init__(self, source: Source, found: list[tuple[Place, Any]], ignore: Collection[str]) -> None:
+        variables = {place.name: (place, value) for place, value in found if place.name.isidentifier()}
+        self._steering: dict[str, tuple[Place, str, str]] = {}
+        for name, (place, value) in variables.items():
+            is_counter = isinstance(value, int | float | None) and not is_ignored(name, ignore)
+            if is_counter and (effect := source.effect_of_losing(name)):
+                self._steering[name] = place, _shown(value), effect
+        # The variables that may start again, and cannot be the cause of another rate or loss.
+        self.harmless = {
+            name
+            for name, (_, value) in variables.items()
+            if name in ignore and isinstance(value, int | float | list | torch.Tensor) and not source.effect_of(name)
+        }
+
+    def warnings(self) -> list[str]:
+        return [
+            f"The script's `{name}` {effect}, and cannot be restored. The job will stop at its first join or resume. "
+            f"{_REMEDY.format(name=name, value=first)}."
+            for name, (_, first, effect) in self._steering.items()
+        ]
+
+    def state_dict(self) -> dict[str, str]:
+        values = {}
+        for name, (place, _, _) in self._steering.items():
+            with contextlib.suppress(KeyError):  # The script may have deleted it.
+                values[name] = _shown(place.get())
+        return values
+
+    def check(self, state: dict[str, str], step: int) -> None:
+        """For a process that has taken no step yet."""
+        for name, (_, first, effect) in self._steering.items():
+            if state.get(name, first) != first:
+                raise UsageError(
+                    f"The script's `{name}` {effect}. It was {state[name]} at step {step}, and a new process begins "
+                    f"with {first}, so the job cannot go on as before. {_REMEDY.format(name=name, value=first)}. "
+                    f"If it may start again after a restart, submit with --ignore {shlex.quote(name)}."
+                )
+
+
+def _shown(value: object) -> str:
+    return str(value) if isinstance(value, int | float | None) else f"a {type(value).__name__}"
