@@ -109,8 +109,7 @@ class DriverDuties(Duties):
 
     def begin(self, describe: Callable[[], m.Ready]) -> None:
         replicas.warm_up()
-        with self._safeguards.untracked.generators_kept() if self._safeguards else contextlib.nullcontext():
-            self._link.send(describe())
+        self._link.send(describe())
         self.membership.admit()
 
     def report(self, progress: m.Progress) -> None:

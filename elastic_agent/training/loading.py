@@ -62,7 +62,7 @@ class Loader:
     def __init__(
         self, feed: Feed, device: torch.device, collate: Collate, num_workers: int, prefetch_factor: int
     ) -> None:
-        self.feed, self._device = feed, device
+        self.feed, self._device, self.in_background = feed, device, num_workers > 0
         self._fetcher = _Fetcher(feed, collate)
         self._tickets = _Tickets(feed)
         self._background: DataLoader[Any] | None = None

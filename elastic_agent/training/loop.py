@@ -22,6 +22,7 @@ from elastic_agent.training.feed import check_marks
 from elastic_agent.training.fingerprint import COMPARE_EVERY, fingerprint, odd_ones_out, repair_report
 from elastic_agent.training.group import Group, own_row
 from elastic_agent.training.guards import Safeguards
+from elastic_agent.training.guards.draws import drawn_from
 from elastic_agent.training.guards.steps import device_model
 from elastic_agent.training.loading import Loader
 from elastic_agent.training.pace import Pace
@@ -141,7 +142,11 @@ class Loop:
             raise UsageError("`break` skips the functions given to job.at_end(). Call job.stop() instead.")
 
     def _describe(self) -> m.Ready:
-        data = self._feed.digest()
+        with contextlib.ExitStack() as stack:
+            used = stack.enter_context(self._guards.untracked.generators_kept()) if self._guards else []
+            data = self._feed.digest()
+        if used and not data and self._parts.loader.in_background:  # No look would see what those processes draw.
+            raise drawn_from(used[0])
         if self._guards and data:  # Or else its samples, and so its losses, are other ones each time.
             self._guards.steps.compare_losses_on(self._device, self._parts.replicas.parameters)
         return m.Ready(plan=self._parts.plan, data=data, total_steps=self._feed.total)

@@ -87,6 +87,32 @@ def test_a_newcomer_that_would_count_from_zero_stops_the_job(stage, tmp_path):
     assert "will stop at its first join or resume" in stage.said("warning")
 
 
+def test_a_resume_that_would_enumerate_from_zero_stops_the_job(stage, tmp_path):
+    loop = ("step in self.job.steps(", "at, step in enumerate(self.job.steps("), ("args.total):", "args.total)):")
+    result = stage.run(edited(HABITS, tmp_path, *loop, ("(), CLIP", "(), 1 + at")), *lose_everything_after(2), **ONE)
+    assert result.state == "failed" and re.search("`at` changes weights or gradients.* was 2 at step 2", result.reason)
+
+
+def test_a_generator_in_the_loading_processes_stops_the_job_early(stage, tmp_path):
+    script = edited(HABITS, tmp_path, ("micro_batch=4", "micro_batch=4, num_workers=1"))
+    assert "`the dataset.noise` is a random generator" in stage.run(script, args=["--jitter"], nodes="a").reason
+    assert not stage.trace.rows()
+
+
+def test_ranks_on_different_devices_agree_not_to_compare_a_resumed_loss(stage, tmp_path):
+    other = "import os, platform\nplatform.machine = lambda: 'other' * (os.environ['STORY_NODE'] == 'y')\ndef main():"
+    *cues, lose = lose_everything_after(5)
+
+    def lose_and_add(stage, visit):
+        stage.scale(2, 2)
+        lose.action(stage, visit)
+        stage.add("y")
+
+    cue = Cue(lose_and_add, at="before", step=6, rank=0)
+    result = stage.run(edited(SCRIPT, tmp_path, ("def main():", other)), *cues, cue, args=["fresh noise"], **ONE)
+    assert (result.state, result.failures, stage.trace.of("y")[0]["step"]) == ("succeeded", 0, 5)
+
+
 def test_a_finished_job_refuses_other_terms_and_takes_a_mended_ending(stage, tmp_path):
     def submit(revision, *replacements, args=("--total", "3", "--dropout", "0.1")):
         return stage.run(edited(HABITS, tmp_path, *replacements), args=args, nodes="a", revision=revision)

@@ -72,6 +72,9 @@ def test_a_best_score_in_a_periodic_call_counts(tmp_path):
 @pytest.mark.parametrize(
     ("body", "matters"),
     [
+        ("if step.index == 5: n = 0.5\nstep.backward(n * loss)", True),
+        ("if step.index % 5 == 0:\n n = rate_at(step.index)\n set_rate(optimizer, n)", False),
+        ("if mode == 'ramp': n = step.index / 9\nstep.backward(n * loss)", False),
         ("if step.index > 5: n = 0.5\nstep.backward(n * loss)", False),
         ("if step.epoch != n:\n n = step.epoch\n set_rate(optimizer, rate_at(n))", False),
         ("if step.epoch != n:\n n = step.epoch\n schedule.step()", True),

@@ -27,24 +27,29 @@ class Counters:
     """`found` is what the script held when its set-up ended."""
 
     def __init__(self, source: Source, found: list[tuple[Place, Any]], ignore: Collection[str]) -> None:
-        variables = {place.name: (place, value) for place, value in found if place.name.isidentifier()}
+        variables = {place.name: (place, value) for place, value in found if place.name == place.root}
         self._steering: dict[str, tuple[Place, str, str]] = {}
         for name, (place, value) in variables.items():
             is_counter = isinstance(value, int | float | None) and not is_ignored(name, ignore)
-            if is_counter and (effect := source.effect_of_losing(name)):
+            if is_counter and (effect := source.effect_of_losing(name.rpartition(".")[2])):
                 self._steering[name] = place, _shown(value), effect
+        self._enumerated: tuple[str, str] | None = None
+        if (index := source.enumerated()) and index not in ignore and (effect := source.effect_of(index)):
+            self._enumerated = index, effect
         # The variables that may start again, and cannot be the cause of another rate or loss.
         self.harmless = {
             name
             for name, (_, value) in variables.items()
-            if name in ignore and isinstance(value, int | float | list | torch.Tensor) and not source.effect_of(name)
+            if name in ignore
+            and isinstance(value, int | float | list | torch.Tensor)
+            and not source.effect_of(name.rpartition(".")[2])
         }
 
     def warnings(self) -> list[str]:
         return [
             f"The script's `{name}` {effect}, and cannot be restored. The job will stop at its first join or resume. "
             f"{_REMEDY.format(name=name, value=first)}."
-            for name, (_, first, effect) in self._steering.items()
+            for name, first, effect in self._all()
         ]
 
     def state_dict(self) -> dict[str, str]:
@@ -56,13 +61,20 @@ class Counters:
 
     def check(self, state: dict[str, str], step: int) -> None:
         """For a process that has taken no step yet."""
-        for name, (_, first, effect) in self._steering.items():
+        if self._enumerated:
+            state = state | {self._enumerated[0]: str(step)}
+        for name, first, effect in self._all():
             if state.get(name, first) != first:
                 raise UsageError(
                     f"The script's `{name}` {effect}. It was {state[name]} at step {step}, and a new process begins "
                     f"with {first}, so the job cannot go on as before. {_REMEDY.format(name=name, value=first)}. "
                     f"If it may start again after a restart, submit with --ignore {shlex.quote(name)}."
                 )
+
+    def _all(self) -> list[tuple[str, str, str]]:
+        """Each one's name, its value in a new process, and its effect."""
+        enumerated = [(self._enumerated[0], "0", self._enumerated[1])] if self._enumerated else []
+        return enumerated + [(name, first, effect) for name, (_, first, effect) in self._steering.items()]
 
 
 def _shown(value: object) -> str:

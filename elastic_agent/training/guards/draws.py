@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import torch
 
+from elastic_agent.protocol.errors import UsageError
 from elastic_agent.training.guards.latecomers import refusal
 from elastic_agent.training.guards.watched import WatchedGenerator
+from elastic_agent.training.variables import Place
 
 _STEPS = 4
 
@@ -33,8 +35,12 @@ class Draws:
             last_state, last_seed = self._ends.setdefault(watched.place.name, (state, seed))
             # One that the script seeds anew each time has no history.
             if last_state != state and last_seed == seed:
-                raise refusal(
-                    watched.place,
-                    "is a random generator that the inner loop or the dataset draws from",
-                    "Draw from the global generators of torch, NumPy or Python, which are seeded for each micro-batch",
-                )
+                raise drawn_from(watched.place)
+
+
+def drawn_from(place: Place) -> UsageError:
+    return refusal(
+        place,
+        "is a random generator that the inner loop or the dataset draws from",
+        "Draw from the global generators of torch, NumPy or Python, which are seeded for each micro-batch",
+    )

@@ -29,12 +29,8 @@ class WatchedNumber(Watched):
         self._first, self._outline, self._source = value, holder_outline, source
 
     @staticmethod
-    def suits(place: Place, value: Any) -> bool:
-        if not place.holder or type(value) not in (int, float, type(None)) or is_clock(value):
-            return False
-        # The sizes of torch's layers are many, and never change.
-        sizes = getattr(place.holder(), "__constants__", ()) if place.in_module and type(value) is not float else ()
-        return place.last_word not in sizes
+    def suits(value: Any) -> bool:
+        return type(value) in (int, float, type(None)) and not is_clock(value)
 
     def mark(self) -> object:
         return repr(self._number())

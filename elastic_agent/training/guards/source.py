@@ -34,19 +34,20 @@ class Source:
                 trees[file] = ast.parse("".join(linecache.getlines(file)))
         self.functions: dict[str, list[Function]] = {}
         self.files: dict[ast.AST, str] = {}
-        self.loop: ast.For | None = None
+        loops: dict[tuple[str, int], ast.For] = {}
         self._conditions: list[ast.If] = []
         self._words = set[str]().union(*map(words_in, trees.values()))
         for file, tree in trees.items():
             for node in ast.walk(tree):
                 if isinstance(node, Function):
                     self.functions.setdefault(node.name, []).append(node)
-                elif isinstance(node, ast.For) and (file, node.lineno) in stack[:1]:
-                    self.loop = node
+                elif isinstance(node, ast.For):
+                    loops |= {(file, line): node for line in range(node.lineno, (node.iter.end_lineno or 0) + 1)}
                 elif isinstance(node, ast.If):
                     self._conditions.append(node)
                 if isinstance(node, ast.stmt):
                     self.files[node] = os.path.basename(file)
+        self.loop = next((loops[each] for each in stack if each in loops), None)
         # The loop and the functions that it mentions, directly or through others.
         self._parts: list[ast.AST] = [*self.loop.body] if self.loop else []
         for part in self._parts:
@@ -62,19 +63,26 @@ class Source:
         stores = (each for part in self._parts for each in ast.walk(part) if isinstance(_context(each), ast.Store))
         return set().union(*map(words_in, self._parts)) - {_last_word(each) for each in stores}
 
+    def enumerated(self) -> str | None:
+        """The `n` of `for n, step in enumerate(job.steps(...))`."""
+        if self.loop and isinstance(self.loop.target, ast.Tuple) and "enumerate" in words_in(self.loop.iter):
+            return _last_word(self.loop.target.elts[0])
+        return None
+
     def effect_of(self, name: str) -> str | None:
         """Such as "sets the learning rate at job.py:12", for the value that a variable brings into a step."""
         return next(self._effects(name), (None,))[0]
 
     def effect_of_losing(self, name: str) -> str | None:
-        """The same, for a variable whose new value depends on its old one, as a count's or a best score's does."""
+        """The same, for a variable whose value depends on earlier steps, as a count's or a best score's does."""
         nodes = [node for entry in self._entries(name) for node in ast.walk(entry)]
         updates = [
             node for node in nodes if isinstance(node, ast.Assign | ast.AugAssign) and _reads_and_sets(node, name)
         ]
         if any(_CLOCK.search(word) for node in updates for word in words_in(node)):
             return None
-        if updates:
+        tests = [node.test for node in nodes if isinstance(node, ast.If) and name in _names(node, ast.Store)]
+        if updates or any(map(_picks_steps, tests)):
             return self.effect_of(name)
         # As in `if step.epoch != last`, it may only save the script from setting the same value twice.
         if any(isinstance(node, ast.If) and _reads_and_sets(node, name) for node in nodes):
@@ -258,6 +266,12 @@ def _holds_weights(tree: ast.AST, scope: _Scope) -> bool:
     if attributes & {"norm", "item", "sum", "mean"}:
         return False
     return bool(attributes & _WEIGHTS or _names(tree, ast.Load) & scope.weights)
+
+
+def _picks_steps(test: ast.expr) -> bool:
+    """As `step.index == 100` does. Unlike `step.index >= 100`, it does not hold again in a new process's first step."""
+    picks = any(isinstance(node, ast.Eq | ast.In | ast.Mod) for node in ast.walk(test))
+    return picks and bool(words_in(test) & {"index", "epoch"})
 
 
 def _ranks_scores(test: ast.expr) -> bool:

@@ -65,13 +65,17 @@ class Untracked:
         """Under Horovod these are each rank's own, and are not watched."""
         held, variables = self._held(), {place.root.partition(" in ")[0] for place, _ in found}
         outlines: dict[int, dict[Any, object]] = {}
+        # The sizes of torch's layers are many, and never change.
+        layers = {kind for _, value in found if issubclass(kind := type(value), torch.nn.Module)}
+        sizes = {name for kind in layers for name in getattr(kind, "__constants__", ())}
         for place, value in found:
-            if is_ignored(place.name, self._ignore):
+            is_size = place.in_module and type(value) is not float and place.name.rpartition(".")[2] in sizes
+            if is_size or is_ignored(place.name, self._ignore):
                 continue
             with contextlib.suppress(Exception):
                 if WatchedHistory.suits(value) and id(value) not in held:
                     self._watched[place.name] = WatchedHistory(place)
-                elif place.holder and WatchedNumber.suits(place, value):
+                elif place.holder and WatchedNumber.suits(value):
                     holder = place.holder()
                     # A closure may share its variable with a running function.
                     shared = isinstance(holder, types.FunctionType) and place.last_word in variables
@@ -93,12 +97,14 @@ class Untracked:
         return [each for each in self._watched.values() if isinstance(each, WatchedGenerator)]
 
     @contextlib.contextmanager
-    def generators_kept(self) -> Iterator[None]:
-        """Around the job's own reading of samples, which a dataset's generator must not notice."""
-        states = [(each, each.save()) for each in self.generators()]
-        yield
+    def generators_kept(self) -> Iterator[list[Place]]:
+        """Around the job's own reading of samples. The list that it gives then has the generators that were used."""
+        states, used = [(each, each.save()) for each in self.generators()], list[Place]()
+        yield used
         for generator, state in states:
-            generator.load(state)
+            if generator.save() != state:
+                used.append(generator.place)
+                generator.load(state)
 
     def changes(self) -> list[int]:
         """A code for each value that has changed on this rank and is not adopted yet."""
