@@ -42,7 +42,7 @@ class Selection:
     def summary(self) -> str:
         private, left = self.inventory.private, self.inventory.left_out
         size = sum(file.stat().st_size for file in self.files.values())
-        text = f"Sending {len(self.files):,} file{'s' * (len(self.files) != 1)} ({size / 2**20:.1f} MB)."
+        text = f"Sending {len(self.files):,} file{'s' * (len(self.files) != 1)} ({max(size / 2**20, 0.1):.1f} MB)."
         if private:
             text += f" To the workers only, and never to storage: {abridged(grouped(private, self.inventory))}."
         for reason in dict.fromkeys(entry.reason for entry in left.values()):

@@ -124,7 +124,8 @@ def test_submit_detach_status_logs_cancel_resume_and_download(ray_stage, tmp_pat
 
     shutil.rmtree(project)
     resume = "resume", stage.name, "--storage", stage.location, "--workers", "1", "--detach"
-    assert stage.cli(*resume, "--env", "SECRET=enough")[0] == 0
+    assert "lacks data.bin" in stage.cli(*resume, "--env", "SECRET=enough")[1]
+    assert stage.cli(*resume, "--env", "SECRET=enough", "--without", "data.bin")[0] == 0
     assert stage.cli("logs", stage.name, "--follow")[0] == 0
     result = stage.output()
     assert result["step"] == cancelled["step"]
@@ -154,7 +155,7 @@ def test_an_exception_ends_the_job_with_its_traceback_last(ray_stage, tmp_path):
 def test_a_bucket_that_cannot_be_written(ray_stage, tmp_path):
     code, screen = ray_stage.cli("submit", write_script(tmp_path, ""), "--storage", "s3://no-such-bucket/runs")
     assert code == 1
-    assert len(screen.splitlines()) == 2
+    assert len(screen.splitlines()) == 3
     assert re.search(r"The driver cannot write to s3://no-such-bucket/runs/\S+ \(NoSuchBucket\)", screen)
 
 

@@ -52,16 +52,20 @@ def test_a_checkpoint_of_format_1_resumes_after_its_drivers_death(stage, tmp_pat
     assert "World size 2 at step 0." in [entry.text for entry in record.read_log(storage)]
 
 
-def test_a_checkpoint_of_format_2_resumes(stage, tmp_path, monkeypatch):
+@pytest.mark.parametrize("number", [2, 3])
+def test_a_checkpoint_of_a_later_format_resumes(stage, tmp_path, monkeypatch, number):
     monkeypatch.setattr(record, "STATUS_PERIOD", 0.2)
-    assert json.loads(stored(stage, "elastic", "format2").get(MANIFEST))["format"] == 2
+    assert json.loads(stored(stage, "elastic", f"format{number}").get(MANIFEST))["format"] == number
+    assert (stage.download(tmp_path / "before") / "first.txt").read_text() == "from the first run"
     stage.run(FIXTURES / "regression.py", nodes="a")
     assert_matches_plain_pytorch(stage, "result.pt", first_step=5)
     assert (stage.download(tmp_path / "download") / "first.txt").read_text() == "from the first run"
 
 
-def test_a_synced_version_of_format_1_resumes(stage):
-    stored(stage, "synced")
+@pytest.mark.parametrize("folder", ["format1", "format3"])
+def test_a_scripts_own_save_resumes(stage, folder):
+    stored(stage, "synced", folder)
+    assert stage.output("ckpt/model.pt")["step"] == 2
     stage.run(JOBS / "torchrun.py", nodes="a")
     assert_matches_plain_pytorch(stage, "ckpt/model.pt", first_step=2)
 
