@@ -130,6 +130,13 @@ def scheduler_position(state: dict[str, Any]) -> int:
     return int(state.get("last_epoch", 0))
 
 
+def takes_an_even_mean(node: Any) -> bool:
+    """Whether an autograd node is that of `mean`, or of a loss function that gives its elements equal weights."""
+    if hasattr(node, "_saved_total_weight") and node._saved_total_weight != node._saved_target.numel():
+        return False  # It has class weights, or ignores some targets.
+    return node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == 1
+
+
 def dcp_storage_info(file: str, offset: int, length: int) -> Any:
     from torch.distributed.checkpoint.filesystem import _StorageInfo  # Takes a second to import.
 

@@ -2,16 +2,19 @@
 
 import csv
 import math
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.jobs.lightning_recipe import dataset, network, plain_pytorch
+from elastic_agent.cluster import record
+from tests.jobs.lightning_recipe import dataset, network, optimizer_and_schedules, plain_pytorch
 from tests.rig.processes import ForkedScript
-from tests.rig.story import JOBS, Cue, Trace, grow, notice, replace_all
+from tests.rig.story import JOBS, Cue, Trace, grow, notice, replace_all, wait_for
 
+FIXTURES = JOBS.parent / "fixtures"
 PRELOAD = ("lightning", "pytorch_lightning", "tensorboardX")
 
 
@@ -105,6 +108,51 @@ def test_thawed_layers_are_reduced_and_stay_thawed_while_the_job_outgrows_its_fi
     assert [row["final"] for row in stage.trace.rows("final")] == [pytest.approx(expected["final"], abs=1e-9)] * 2
 
 
+def test_metrics_and_running_statistics_go_through_a_shrink(stage):
+    """Two workers share three batches, so one of them runs padding."""
+    cues = notice(step=1, rank=0), notice(step=5, rank=0)
+    stage.run(JOBS / "lightning_variants.py", *cues, nodes="abc", args=("measured",))
+    assert_succeeded(stage)
+    assert stage.trace.world_sizes() == [3, 2, 1]
+    assert [row["measured"] for row in stage.trace.rows("measured")] == [[48, list(range(48)), 0]] * 3
+
+    torch.manual_seed(0)
+    net = network().insert(2, torch.nn.BatchNorm1d(8).double())
+    optimizer, warm_up, decay = optimizer_and_schedules(net, 8)
+    for epoch in range(2):
+        for step, batch in enumerate(torch.arange(48).split(12), 4 * epoch + 1):
+            optimizer.zero_grad()
+            for rank in range(3):
+                _, x, y = dataset(48)[batch[rank::3]]
+                net[2].track_running_stats = rank == 0
+                ((net(x) - y).square().sum() / step / 3).backward()
+            optimizer.step()
+            warm_up.step()
+        decay.step()
+    [row] = stage.trace.rows("final")
+    assert_weights(row, {name: value.double() for name, value in net.state_dict().items()})
+
+
+def test_a_schedule_that_is_sized_by_hand_keeps_the_job_at_its_world_size(stage):
+    stage.run(JOBS / "lightning_variants.py", grow("b", step=1), nodes="a", args=("sized_by_hand",), max_workers=2)
+    assert_succeeded(stage)
+    assert "works out its learning rate schedule from the world size" in stage.said()
+    assert [row["lr"] for row in stage.trace.rows()] == pytest.approx([0.1 * (1 - step / 6) for step in range(6)])
+
+
+def test_a_job_that_the_last_release_saved_resumes_mid_epoch_at_another_world_size(stage, tmp_path, monkeypatch):
+    monkeypatch.setattr(record, "STATUS_PERIOD", 0.2)
+    shutil.copytree(FIXTURES / "format2/lightning", Path(stage.location, "job"))
+    stage.run(FIXTURES / "lightning_regression.py", nodes="a")
+    assert_succeeded(stage)
+    assert [row["step"] for row in stage.trace.rows()] == [6, 7]
+    [row] = stage.trace.rows("final")
+    assert_weights(row, plain_pytorch(samples=48, epochs=2, shuffle=True)[0])
+    assert row["best"] == [f"net.{name}" for name in row["final"]]
+    [log] = stage.download(tmp_path / "download").glob("logs/*/*/metrics.csv")
+    assert [int(row["step"]) for row in csv.DictReader(log.read_text().splitlines())] == list(range(8))
+
+
 def test_the_exact_level_matches_plain_pytorch(stage, tmp_path):
     def terminate(stage, visit):
         stage.scripts[visit.node].signal(signal.SIGTERM)
@@ -127,24 +175,33 @@ def test_the_exact_level_matches_plain_pytorch(stage, tmp_path):
 
 def test_unequal_nodes_fabric_other_strategies_and_other_loaders_in_one_script(stage):
     stage.slots = {"a": 2}
-    spare_node = Cue(lambda stage, visit: stage.add("c"), step=101, rank=0)
-    cues = notice(step=2, node="b"), spare_node, notice(step=101, rank=0)
+
+    # The stream's shards suit only two workers, so the job waits for the second of the new nodes.
+    def replace(stage):
+        wait_for(lambda: stage.status().state == "waiting" and stage.status().checkpoint_step == 14, "a second node")
+        stage.add("d")
+
+    def add_one(stage, visit):
+        stage.add("c")
+        stage.meanwhile(replace)
+
+    cues = notice(step=2, node="b"), Cue(add_one, step=101, rank=0), notice(step=101, rank=0)
     stage.run(JOBS / "lightning_variants.py", *cues, nodes="ab", args=("unchanged",), max_workers=3)
     assert_succeeded(stage)
-    assert stage.trace.world_sizes() == [3, 2, 1]
+    assert stage.trace.world_sizes() == [3, 2]
     stage.trace.assert_replicas_agree()
     assert sorted(index for row in stage.trace.rows("fabric") for index in row["fabric"]) == list(range(24))
     assert len({row["digest"] for row in stage.trace.rows("fabric")}) == 1
-    # Two ranks that resumed the first fit, and one that found it finished.
+    # Two ranks that resumed the first fit, and two that found it finished.
     drawn = [row["drawn"] for row in stage.trace.rows("drawn")]
-    assert drawn == drawn[:1] * 3
+    assert drawn == drawn[:1] * 4
     assert {row["bucket"] for row in stage.trace.rows("bucket")} == {7}
     first, second = ([row for row in stage.trace.rows() if row["first"] == first] for first in (0, 100))
     # Two workers share three batches, so one of them runs the first again with no weight.
     assert [set(samples(first, epoch)) for epoch in range(3)] == [set(range(48))] * 3
     assert sorted({row["lr"] for row in first}) == pytest.approx([0.001, 0.01])
     assert samples(second, 0) == list(range(48))
-    assert stage.result.step == 12 + 8
+    assert stage.result.step == 12 + 6
     assert [row["whole"] < 1e-6 for row in stage.trace.rows("whole")] == [True]
     assert "does not split this training loader" not in stage.said("warning")
 
@@ -217,7 +274,16 @@ def test_dropout_hooks_attributes_and_epoch_means_are_as_with_no_restart(generat
 
 
 def test_scripts_whose_batches_cannot_be_split_name_their_world_sizes(generations):
-    assert [of(generations, case, "sizes")[:1] for case in ("normalised", "stream", "calm")] == [[[1]], [[1]], []]
+    cases = "normalised", "stream", "momentum", "calm"
+    assert [of(generations, case, "sizes")[:1] for case in cases] == [[[1]], [[1]], [[1]], []]
+
+
+@pytest.mark.parametrize(
+    ("loss", "splits"),
+    [("two means", True), ("classes", True), ("sum", False), ("root", False), ("masked", False), ("pairs", False)],
+)
+def test_only_a_mean_over_samples_lets_the_job_outgrow_its_first_size(generations, loss, splits):
+    assert of(generations, loss, "sizes") == ([] if splits else [[1]])
 
 
 def test_a_trainer_can_be_pickled_while_it_fits(generations):
@@ -242,6 +308,7 @@ def test_a_smaller_batch_with_more_accumulation_goes_on_with_the_same_steps(gene
         ("finished", "has no more steps to take"),
         ("data", "The training data differs"),
         ("batch", "saved with 8 samples a step"),
+        ("stream's batch", "saved with batches of [8], and they are now of [4]"),
         ("diverging", "not finite after step 6: model.net.0.weight holds NaN. The last good checkpoint is at step 2."),
     ],
 )

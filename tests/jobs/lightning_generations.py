@@ -15,6 +15,7 @@ import lightning.pytorch as pl
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
 
 import elastic_agent
@@ -190,6 +191,16 @@ class Normalised(Model):
         self.net.insert(1, torch.nn.BatchNorm1d(8).double())
 
 
+class Momentum(Model):
+    def __init__(self):
+        super().__init__()
+        self.slow = copy.deepcopy(self.net[0]).requires_grad_(False)
+
+    def training_step(self, batch):
+        self.slow.weight.data.lerp_(self.net[0].weight.data, 0.1)
+        return super().training_step(batch)
+
+
 class Pickling(pl.LightningModule):
     """A loader's processes get a copy of the Trainer, if they are spawned and their dataset refers to it."""
 
@@ -267,6 +278,16 @@ generations("restless", lambda _: train(Restless(), DataLoader(data, 12), 3, cal
 generations("augmented calm", lambda _: train(Model(), DataLoader(Augmented(), 12, num_workers=1)))
 generations("augmented", lambda _: train(Model(), DataLoader(Augmented(), 12, num_workers=1)), 2)
 generations("normalised", lambda _: train(Normalised(), DataLoader(data, 24)))
+for case, loss in {
+    "two means": lambda out, y: 0.5 * functional.mse_loss(out, y) + (out - y).abs().sum(1).mean() / 2,
+    "classes": lambda out, y: functional.cross_entropy(out * torch.arange(2), (y[:, 0] > 0).long()),
+    "sum": lambda out, y: functional.mse_loss(out, y) + functional.l1_loss(out, y, reduction="sum"),
+    "root": lambda out, y: functional.mse_loss(out, y).sqrt(),
+    "masked": lambda out, y: functional.cross_entropy(out * torch.arange(2), (y[:, 0] > 0).long(), ignore_index=0),
+    "pairs": lambda out, y: functional.cross_entropy(out @ out.T, torch.arange(len(y))),
+}.items():
+    generations(case, lambda _, loss=loss: train(Model(loss=loss), DataLoader(data, 24)))
+generations("momentum", lambda _: train(Momentum(), DataLoader(data, 24), 2))
 generations("pickling", lambda _: train(Pickling(), DataLoader(data, 48)))
 generations("diverging", lambda _: train(Diverging(), DataLoader(data, 6)), 2)
 generations("stamped", stamped, 3)
@@ -277,6 +298,7 @@ for case, script, stop in [
     ("finished", lambda n: train(Cosine([0.1, 0.01][n]), DataLoader(data, 8)), None),
     ("data", lambda n: train(Cosine(), DataLoader(dataset(48, seed=n), 8, num_workers=1)), 2),
     ("batch", lambda n: train(Cosine(), DataLoader(data, [8, 16][n])), 2),
+    ("stream's batch", lambda n: train(Model(), DataLoader(Shuffled(), 8 >> n), accumulate_grad_batches=n + 1), 2),
     ("memory", lambda n: train(Cosine(), DataLoader(data, [8, 4][n]), 2, accumulate_grad_batches=n + 1), 2),
 ]:
     generations(case, script, stop, resubmitted=True)

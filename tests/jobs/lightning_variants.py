@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from lightning_fabric import Fabric
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
+from torchmetrics import CatMetric, MaxMetric, SumMetric
 
 import elastic_agent
 from tests.jobs import points
@@ -19,8 +20,11 @@ data, held_out = dataset(48), DataLoader(dataset(7, seed=1), batch_size=2)
 
 
 class Stream(IterableDataset):
+    """Each rank reads a shard of its own."""
+
     def __iter__(self):
-        return (data[index] for index in range(int(os.environ["RANK"]), 48, int(os.environ["WORLD_SIZE"])))
+        shard = torch.arange(48).chunk(int(os.environ["WORLD_SIZE"]))[int(os.environ["RANK"])]
+        return (data[index] for index in shard.tolist())
 
 
 class Plateau(Model):
@@ -63,7 +67,7 @@ def unchanged():
     trainer.fit(model, DataLoader(data, batch_size=4, sampler=sampler, drop_last=True, num_workers=1), held_out)
     points.trace(drawn=torch.rand(()).item())
 
-    trainer = pl.Trainer(strategy="ddp_spawn", max_steps=8, **QUIET)
+    trainer = pl.Trainer(strategy="ddp_spawn", max_steps=6, **QUIET)
     trainer.fit(model := Model(first=100), DataLoader(Stream(), batch_size=4))
     if trainer.is_global_zero:
         [result] = pl.Trainer(devices=1, **QUIET).test(model, held_out, verbose=False)
@@ -98,6 +102,49 @@ def thawing():
     loader = DataLoader(data, batch_size=12 // int(os.environ.get("WORLD_SIZE", "1")))
     pl.Trainer(max_epochs=4, devices=1, callbacks=[Unfreeze()], **QUIET).fit(model := Thawing(), loader)
     points.trace(final=torch.nn.utils.parameters_to_vector(model.parameters()).tolist())
+
+
+class Measured(Model):
+    """It has BatchNorm, a count of its steps, metrics of training, and a best score that is a metric too."""
+
+    def __init__(self):
+        super().__init__(loss=torch.nn.MSELoss(reduction="sum"))
+        self.net.insert(2, torch.nn.BatchNorm1d(8).double())
+        self.calls = 0
+        self.seen, self.all, self.best = SumMetric(), CatMetric(), MaxMetric()
+
+    def training_step(self, batch):
+        self.seen.update(len(batch[0]))
+        self.all.update(batch[0])
+        self.calls += 1
+        return super().training_step(batch) / self.calls
+
+    def on_validation_epoch_end(self):
+        self.best.update(-self.current_epoch)
+
+    def on_train_epoch_end(self):
+        self.trace(
+            measured=[self.seen.compute().item(), sorted(self.all.compute().tolist()), self.best.compute().item()]
+        )
+        self.seen.reset()
+        self.all.reset()
+
+
+def measured():
+    torch.manual_seed(0)
+    pl.Trainer(max_epochs=2, **QUIET).fit(model := Measured(), DataLoader(data, batch_size=4), held_out)
+    points.trace(final={name: value.tolist() for name, value in model.net.state_dict().items()})
+
+
+class SizedByHand(Model):
+    def configure_optimizers(self):
+        optimizer, total = torch.optim.SGD(self.parameters(), lr=0.1), 6 // self.trainer.world_size
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / total)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+def sized_by_hand():
+    pl.Trainer(max_epochs=1, **QUIET).fit(SizedByHand(), DataLoader(data, batch_size=8))
 
 
 def exact():

@@ -71,6 +71,8 @@ def _patches(fabric: Framework, fitting: fit.Fit | None) -> Patches:
             f"{epoch}._get_monitor_value": topology.agree_on_a_plateau,
             ".loops.fetchers:_DataFetcher.setup": fitting.set_up_fetcher,
             f"{fabric.package}.utilities.distributed:DistributedSamplerWrapper.__iter__": topology.draw_by_the_epoch,
+            "torch.distributed:all_gather": fitting.note_gathering,
+            "torch.distributed:all_gather_into_tensor": fitting.note_gathering,
         }
     return patches
 

@@ -10,7 +10,7 @@ import torch
 
 from elastic_agent import torch_private
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.lightning import dealing, exact
+from elastic_agent.integrations.lightning import dealing, exact, metric_states
 from elastic_agent.integrations.lightning.dealing import Rounds, Terms
 from elastic_agent.protocol.errors import ElasticError
 
@@ -21,7 +21,7 @@ def rounds(trainer: Any, combined: Any, terms: Terms, asked_accumulation: int | 
     exact_dealer = [exact.ExactDealer(trainer, loaders)] if batches.wanted else []
     dealt = bool(exact_dealer) or all(dealing.can_deal(each, world_size) for each in loaders)
     sizes = [dealing.batch_size(each) for each in loaders]
-    lengths = [_length(each.dataset if dealt else each) for each in loaders]
+    lengths = [len(each.dataset) if dealt else None for each in loaders]
     if not terms.batch_sizes:
         terms.batch_sizes, terms.lengths = sizes, lengths
     # A script that reloads its loaders may mean their data and batch sizes to change.
@@ -33,43 +33,49 @@ def rounds(trainer: Any, combined: Any, terms: Terms, asked_accumulation: int | 
     else:
         pairs = zip(terms.batch_sizes, sizes, strict=False)
         held = terms.batch_sizes if all(_follows(*pair, terms.workers, world_size) for pair in pairs) else sizes
-    dealers: list[Any] = exact_dealer or (dealing.dealers(trainer, loaders, terms.workers, held) if dealt else [])
-    if dealers:
-        # A copy needs no knowledge of a subclass's arguments.
-        combined.flattened = loaders = [copy.copy(each) for each in loaders]
-        for loader, dealer in zip(loaders, dealers, strict=True):
-            vars(loader).update(batch_sampler=dealer, _iterator=None)
-        slots, counts = dealers[0].slots, [len(each) for each in dealers]
-    else:
-        slots = 1
-        if world_size != terms.workers and not terms.shared:
-            ratio = terms.workers * held[0] / (world_size * sizes[0])
-            if lengths[0] and terms.lengths[0] and not trainer.reload_dataloaders_every_n_epochs:
-                ratio = lengths[0] / terms.lengths[0]
-            slots = max(1, round(ratio))
-        counts = [math.ceil((each or 0) / slots) for each in lengths]
+    if not dealt:
+        if sizes != held and world_size == terms.workers:
+            raise ElasticError(
+                f"The job was saved with batches of {held}, and they are now of {sizes}. Its training loader splits "
+                "the data itself, so they cannot be cut anew. Restore the batch size, or use a new --name."
+            )
+        terms.shared &= sizes == terms.batch_sizes
+        return Rounds(trainer, combined, [])
+    dealers: list[Any] = exact_dealer or dealing.dealers(trainer, loaders, terms.workers, held)
+    # A copy needs no knowledge of a subclass's arguments.
+    combined.flattened = loaders = [copy.copy(each) for each in loaders]
+    for loader, dealer in zip(loaders, dealers, strict=True):
+        vars(loader).update(batch_sampler=dealer, _iterator=None)
     limit = trainer.limit_train_batches
     combined.limits = [
-        (min(count, limit) if isinstance(limit, int) else max(1, int(count * limit))) if count else before
-        for count, before in zip(counts, combined.limits, strict=True)
+        min(count, limit) if isinstance(limit, int) else max(min(count, 1), int(count * limit))
+        for count in map(len, dealers)
     ]
-    return Rounds(trainer, combined, dealers, slots)
+    return Rounds(trainer, combined, dealers)
 
 
 def world_sizes(trainer: Any, rounds: Rounds, terms: Terms) -> tuple[list[int], str] | None:
     """The only world sizes at which the steps stay the same and the reason, or None if any will do."""
     module, first = trainer.lightning_module, terms.workers
-    if batches.wanted:
-        return None
+    if metric_states.unmergeable(module):
+        return [first], "it trains with a torchmetrics object whose states cannot be added up"
     if terms.gathers or exact.trains(module, torch.nn.SyncBatchNorm):
         return [first], "its training step reads the other workers' batches"
-    if not rounds.dealers and not terms.shared:
-        divisors = [size for size in range(1, first + 1) if first % size == 0]
-        sizes = divisors if module.automatic_optimization else [first]
-        return sizes, f"its training loader splits the data itself, and the global batch stays that of {first}"
-    if len(rounds.dealers) > 1 or exact.trains(module, torch_private.BatchNorm):
-        cause = "it has several training loaders" if len(rounds.dealers) > 1 else "BatchNorm depends on a batch's size"
-        return [*range(1, first + 1)], f"{cause}, so the batches of its first {first} workers cannot be split further"
+    if terms.updates:
+        return [first], "its training_step changes parameters, and fewer workers would each call it several times"
+    if batches.wanted:
+        return None
+    if not rounds.dealers:
+        return None if terms.shared else ([first], "its training loader splits the data itself")
+    # Under manual optimization, fewer workers get larger batches.
+    sizes = [*range(1, first + 1)] if module.automatic_optimization else [first]
+    for cause, applies in (
+        ("it has several training loaders", len(rounds.dealers) > 1),
+        ("BatchNorm depends on a batch's size", exact.trains(module, torch_private.BatchNorm)),
+        ("its loss is not plainly a mean over samples", not terms.mean),
+    ):
+        if applies:
+            return sizes, f"{cause}, so the batches of its first world size cannot be cut anew"
     return None
 
 
@@ -102,10 +108,3 @@ def _compare_batches(terms: Terms, sizes: list[int], accumulation: int, world_si
 def _follows(then: int, now: int, workers: int, world_size: int) -> bool:
     """Whether the script seems to divide one number by the world size, rounding as it likes."""
     return workers != world_size and math.isclose(then * workers, now * world_size, rel_tol=0.15)
-
-
-def _length(source: Any) -> int | None:
-    try:
-        return len(source)
-    except (TypeError, NotImplementedError):
-        return None

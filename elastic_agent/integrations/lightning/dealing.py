@@ -27,10 +27,14 @@ class Terms:
     workers: int
     accumulation: int
     batch_sizes: list[int] = field(default_factory=list)
-    lengths: list[int | None] = field(default_factory=list)  # In samples if the loader is dealt, else in batches.
+    lengths: list[int | None] = field(default_factory=list)  # In samples, if the loader is dealt.
     digests: list[str | None] = field(default_factory=list)
     shared: bool = False  # All workers read the same batches.
     gathers: bool = False  # A step looks at the other workers' batches.
+    updates: bool = False  # `training_step` itself changes parameters, as a momentum encoder's.
+    mean: bool = True  # Every loss that was looked at was a mean over samples.
+    # What the set-up made of the schedules, and the world size that it saw. See `FitSettings.suited_size`.
+    schedules: dict[str, int] = field(default_factory=dict)
 
 
 class Piece(NamedTuple):
@@ -124,13 +128,13 @@ def batch_size(loader: Any) -> int:
 
 
 class Rounds:
-    """Stands between Lightning's fetcher and the training loaders. Of each round of `slots` batches it gives the first.
+    """Stands between Lightning's fetcher and the training loaders. Of each round of pieces it gives the first.
 
-    With no `dealers`, the loaders split their data themselves, and a round makes up for the workers that are gone.
+    With no `dealers`, the loaders split their data themselves, and a round is one batch.
     """
 
-    def __init__(self, trainer: Any, loaders: Any, dealers: list[Dealer], slots: int) -> None:
-        self._trainer, self._loaders, self.dealers, self._slots = trainer, loaders, dealers, slots
+    def __init__(self, trainer: Any, loaders: Any, dealers: list[Dealer]) -> None:
+        self._trainer, self._loaders, self.dealers = trainer, loaders, dealers
         # By a round's number: its pieces, and the loaders' own states after it. The fetcher may read one ahead.
         self.read: dict[int, tuple[list[Piece], list[Any]]] = {}
         self.mark = ""  # Sums up the first batch.
@@ -157,9 +161,8 @@ class Rounds:
         loaders = iter(self._loaders)
         source = (next_batch[0] for next_batch in iter(lambda: next(loaders, None), None))
         if first and not (self.dealers or states) and (job := resumable.current()):
-            total = first * self._slots
-            for done, _ in enumerate(itertools.islice(source, total), 1):
-                job.replaying(done, total)
+            for done, _ in enumerate(itertools.islice(source, first), 1):
+                job.replaying(done, first)
         generators.set_state(now)
         self._iterator = self._rounds(source, first)
         return self
@@ -174,12 +177,12 @@ class Rounds:
     def _rounds(self, source: Iterator[Any], first: int) -> Iterator[Any]:
         longest = max(self.dealers, key=len, default=None)
         for number in itertools.count(first):
-            if not (batches := list(itertools.islice(source, self._slots))):
+            if not (batches := list(itertools.islice(source, longest.slots if longest else 1))):
                 return
             if not (self.mark or longest):
                 self.mark = repr(apply_to_collection(batches[0], torch.Tensor, lambda each: each.double().sum().item()))
             pieces = [
-                Piece(batch, 1 / len(batches)) if longest is None else longest.piece(batch, number, slot)
+                Piece(batch, 1) if longest is None else longest.piece(batch, number, slot)
                 for slot, batch in enumerate(batches)
             ]
             self.read = {at: each for at, each in self.read.items() if at == number - 1}

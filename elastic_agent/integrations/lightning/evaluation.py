@@ -11,10 +11,10 @@ import torch
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from elastic_agent.integrations.lightning import topology
+from elastic_agent.integrations.lightning.metric_states import mark
 from elastic_agent.integrations.patching import Call, Framework
 
 TORCHMETRICS = Framework("torchmetrics", "torchmetrics>=1,<2")
-_USUAL = "_elastic_train_available_fn"
 
 # Whether the code that runs now sees the same samples on every worker.
 _whole = False
@@ -47,7 +47,7 @@ def adapt_torchmetrics() -> None:
 def _marking(wrap: Call, metric: Any, update: Call) -> Call:
     @functools.wraps(wrapped := wrap(metric, update))
     def marking(*args: Any, **kwargs: Any) -> None:
-        _mark(metric)
+        mark(metric, _whole)
         wrapped(*args, **kwargs)
 
     return marking
@@ -56,16 +56,8 @@ def _marking(wrap: Call, metric: Any, update: Call) -> Call:
 def _mark_all(update: Call, collection: Any, /, *args: Any, **kwargs: Any) -> None:
     """Of the metrics that share a state, a collection updates only one."""
     for metric in collection.children():
-        _mark(metric)
+        mark(metric, _whole)
     update(collection, *args, **kwargs)
-
-
-def _mark(metric: Any) -> None:
-    """A metric does not sync if its `distributed_available_fn` returns False, as `bool()` does."""
-    if _whole and _USUAL not in vars(metric):
-        vars(metric).update({_USUAL: metric.distributed_available_fn, "distributed_available_fn": bool})
-    elif not _whole and _USUAL in vars(metric):
-        metric.distributed_available_fn = vars(metric).pop(_USUAL)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +15,6 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from elastic_agent import torch_private
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.lightning.dealing import Dealer, Piece
 from elastic_agent.integrations.patching import Framework
@@ -61,12 +59,6 @@ def check(package: Framework, trainer: Any) -> None:
         refuse("a val_check_interval that is a time", "Give it in steps")
     if vars(trainer.strategy).get("_layer_sync") or trains(model, torch.nn.SyncBatchNorm):
         refuse("SyncBatchNorm, whose batch depends on the world size", "Leave out sync_batchnorm")
-    if trainer.is_global_zero and trains(model, torch_private.BatchNorm):
-        warnings.warn(
-            "BatchNorm's running statistics follow rank 0's micro-batches, so they depend on the world size. "
-            "The parameters do not.",
-            stacklevel=1,
-        )
 
 
 def check_strategy(package: Framework, strategy: Any) -> None:

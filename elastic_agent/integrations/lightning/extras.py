@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torchmetrics import Metric
 
-from elastic_agent.training.changes import Changes, holds_array
+from elastic_agent.training.changes import Changes, holds_array, unpacked
 from elastic_agent.training.resumable import Resumable
 
 
@@ -41,6 +42,29 @@ class Attributes:
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._changes.load(saved, self._device)
+
+
+class StepState:
+    """A copy of what a `training_step` may change for the next one: buffers, and numbers such as a count of steps."""
+
+    def __init__(self, module: Any) -> None:
+        self._device = module.device
+        self._values: list[tuple[Any, str, Any]] = []
+        for part in (each for each in module.modules() if not isinstance(each, Metric)):
+            own = {} if type(part).__module__.startswith("torch.") else vars(part)
+            values = {name: at for name, at in own.items() if type(at) in (int, float) or _is_a_scalar(at)}
+            for name, value in (values | dict(part.named_buffers(recurse=False))).items():
+                self._values.append((part, name, value.detach().clone() if torch.is_tensor(value) else value))
+
+    def put_back(self) -> None:
+        for part, name, value in self._values:
+            now = getattr(part, name, None)
+            if (put := unpacked(now, {"value": value, "on_device": True}, self._device)) is not now:
+                setattr(part, name, put)
+
+
+def _is_a_scalar(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.ndim == 0 and not value.requires_grad
 
 
 class Extras:

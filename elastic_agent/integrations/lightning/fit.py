@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.lightning import data, exact, folders, saves, topology
+from elastic_agent.integrations.lightning import data, exact, folders, losses, metric_states, saves, topology
 from elastic_agent.integrations.lightning.dealing import Piece, Terms
 from elastic_agent.integrations.lightning.extras import Attributes, Extras
 from elastic_agent.integrations.lightning.settings import FitSettings
@@ -25,6 +25,7 @@ from elastic_agent.integrations.patching import Call, Framework, changed
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.training import generators, metrics, resumable, seeds
+from elastic_agent.training.fingerprint import fingerprint
 
 _numbers = itertools.count()
 # The steps of all of the script's fits so far.
@@ -67,6 +68,7 @@ class Fit:
         self.total: int | None = None
         self._attributes: Attributes | None = None
         self._stepped = False
+        self._limited = False  # Whether this epoch's first step has been looked at.
 
     @property
     def step(self) -> int:
@@ -112,7 +114,7 @@ class Fit:
             steps = trainer.estimated_stepping_batches if trainer.lightning_module.automatic_optimization else 0
             self.total = self._offset + steps if 0 < steps < math.inf else None
             job.attach()
-            if self._known_terms and not _is_over(trainer):
+            if (self._known_terms or self._position) and not _is_over(trainer):
                 self._limit_world_size()
             if _is_over(trainer):
                 with contextlib.suppress(UsageError):  # What on_train_start makes does not exist in a finished fit.
@@ -172,6 +174,26 @@ class Fit:
     def pieces(self) -> list[Piece]:
         return self._rounds.read[self.trainer.fit_loop.batch_idx][0]
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around a call of `training_step`."""
+        module = self.trainer.lightning_module
+        looks = self.job and not self._limited and module.automatic_optimization
+        frozen = [each for each in module.parameters() if not each.requires_grad] if looks else []
+        before = frozen and fingerprint(frozen, ())
+        yield
+        self.terms.updates |= bool(frozen) and fingerprint(frozen, ()) != before
+
+    def add_loss(self, loss: torch.Tensor) -> None:
+        """Before its backward pass."""
+        self.losses.append(loss.detach().sum())
+        if self.job and not (self._limited or batches.wanted):
+            self.terms.mean = self.terms.mean and losses.is_a_mean_of_samples(loss)
+
+    def note_gathering(self, gather: Call, *args: Any, **options: Any) -> Any:
+        self.terms.gathers |= self.trainer.lightning_module._current_fx_name == "training_step"
+        return gather(*args, **options)
+
     def check_output(self, output: Any) -> None:
         if batches.wanted and output is None:
             exact.refuse("a training_step that returns None", "Return the loss times zero")
@@ -184,24 +206,27 @@ class Fit:
         end(loop, fetcher)
         if loop._should_accumulate():
             return
-        first, self._stepped, losses, self.losses = not self._stepped, True, self.losses, []
+        first, self._stepped, loss, self.losses = not self._stepped, True, sum(self.losses), []
         if not self.job:
             return
         _step = self.step
         if self.trainer.is_global_zero:
             metrics.add(self.step, {}, self.total)
-        if first:
-            if not self._known_terms:
-                self._settle_terms()
+        if first and not self._known_terms:
+            self._settle_terms()
+        if not self._limited:
+            self._limited = True
             self._limit_world_size()
+        if first:
             saves.rehearse(self._collect(inside_epoch=True))
         # After an epoch's last step, the save waits for the epoch's end, so that no epoch resumes with no batch.
-        if self.job.due(self.step, sum(losses)) and not (loop._is_training_done or loop.done):
+        if self.job.due(self.step, loss) and not (loop._is_training_done or loop.done):
             self._save(inside_epoch=True)
 
     def end_epoch(self, end: Call, loop: Any) -> None:
         end(loop)
         self.extras.end_epoch()
+        self._limited = False
         # The last epoch's save comes after on_train_end.
         if self.job and not _is_over(self.trainer) and self.job.due():
             self._save(inside_epoch=False)
@@ -209,7 +234,10 @@ class Fit:
     def _collect(self, inside_epoch: bool, finished: bool = False) -> dict[str, Any]:
         assert self.job and self._settings
         trainer, rounds, position = self.trainer, self._rounds, None
-        own: dict[str, Any] = {"random": generators.get_state()}
+        own: dict[str, Any] = {
+            "random": generators.get_state(),
+            "metrics": metric_states.read(trainer.lightning_module),
+        }
         if inside_epoch:
             states, batch = rounds.read[trainer.fit_loop.batch_idx][1], trainer.fit_loop.batch_idx + 1
             own |= {"random_at_start": rounds.random_at_start, "sums": self.extras.sums(), "loader_states": states}
@@ -269,6 +297,7 @@ class Fit:
             self.job, self.trainer, self._package.get(":LightningModule")()
         )
         self._attributes.restore(self.ours.get("attributes", {}))
+        metric_states.restore(self.trainer, [rank.get("metrics", {}) for rank in self.ours.get("ranks", ())])
 
     def _resume_the_scripts_checkpoint(self) -> None:
         """Its batch numbers may be another world size's, but its steps hold."""
@@ -301,9 +330,10 @@ class Fit:
         return self.trainer.train_dataloader.batch_sampler.plan if batches.wanted else None
 
     def _settle_terms(self) -> None:
-        assert self.job
+        assert self.job and self._settings
         marks = self.job.gather(self._rounds.mark)
         self.terms.shared = not self._rounds.dealers and len(set(marks)) == 1 < len(marks)
+        self._settings.suited_size(self.terms.schedules)
         self.job.note(self._name, json.dumps(dataclasses.asdict(self.terms)))
         if self.terms.shared and self.trainer.is_global_zero:
             self.job.remark(
@@ -312,7 +342,10 @@ class Fit:
             )
 
     def _limit_world_size(self) -> None:
-        assert self.job
+        """Not collective: a rank that finds a limit has all restarted before they can save."""
+        assert self.job and self._settings
+        if size := self._settings.suited_size(self.terms.schedules):
+            self.job.only_at([size], "it works out its learning rate schedule from the world size")
         if limit := data.world_sizes(self.trainer, self._rounds, self.terms):
             self.job.only_at(*limit)
 

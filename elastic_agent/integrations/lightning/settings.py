@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import zlib
 from typing import Any
 
 from elastic_agent.integrations import batches
 from elastic_agent.training.resumable import Resumable
 from elastic_agent.training.settings import Settings
+from elastic_agent.training.settings.schedule import parts_of
+from elastic_agent.training.settings.values import plain
+
+_SAMPLED_STEPS = sorted({int(1.03**power) - 1 for power in range(470)})  # Up to a million.
 
 
 class FitSettings:
@@ -36,6 +42,26 @@ class FitSettings:
         configs = enumerate(self._trainer.lr_scheduler_configs)
         schedulers = {f"scheduler {at}".removesuffix(" 0"): config.scheduler for at, config in configs}
         self._optimizers = Settings(optimizers | schedulers, self._job.spec, self._trainer.world_size)
+        parts = [part for each in schedulers.values() for part in parts_of(each)]
+        made = [[group.get("lr") for group in each.param_groups] for each in optimizers.values()]
+        made += [[each.state_dict() for each in parts], [getattr(at, name) for name, at in self._lengths.items()]]
+        curves = [_curve(function) for part in parts for function in getattr(part, "lr_lambdas", ())]
+        self._made = {"states": _checksum(made), "functions": _checksum(curves), "size": self._trainer.world_size}
+
+    def suited_size(self, earlier: dict[str, int]) -> int | None:
+        """The world size that `earlier` was made at, if the schedules are not the same at this one. Else it is renewed.
+
+        A save puts rates and lengths back, but not a LambdaLR's function.
+        """
+        spec, size = self._job.spec, earlier.get("size", self._made["size"])
+        differs = any(earlier.get(key) != self._made[key] for key in ("functions", "states")[: 1 if self._saved else 2])
+        # A new submission may mean both the function and the number of workers to change.
+        wanted = not self.resubmitted or spec.min_workers <= size <= (spec.max_workers or size)
+        if differs and wanted and size != self._made["size"]:
+            return size
+        if differs:
+            earlier.update(self._made)
+        return None
 
     def resume(self) -> None:
         """The optimizers and schedulers have loaded their saved state."""
@@ -55,3 +81,15 @@ class FitSettings:
             "trainer_settings": self._own.record(),
             "lengths": {name: getattr(owner, name) for name, owner in self._lengths.items()},
         }
+
+
+def _curve(function: Any) -> list[str]:
+    values = []
+    with contextlib.suppress(Exception):  # The function is the user's, and need not be defined beyond its end.
+        for step in _SAMPLED_STEPS:
+            values.append(f"{float(function(step)):.9g}")
+    return values
+
+
+def _checksum(value: Any) -> int:
+    return zlib.crc32(repr(plain(value)).encode())

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from elastic_agent.integrations.lightning import folders
+from elastic_agent.integrations.lightning import folders, metric_states
+from elastic_agent.integrations.lightning.extras import StepState
 from elastic_agent.integrations.patching import changed
 from elastic_agent.training import resumable, seeds
 
@@ -57,6 +58,7 @@ def _for_a_trainer(base: Any) -> Any:
     class Elastic(base):  # type: ignore[misc]
         model: Any
         fitting: Fit | None = None
+        _before: StepState | None = None
         _reduced: frozenset[torch.Tensor] | None = None  # The parameters that DDP knows.
 
         def setup_environment(self) -> None:
@@ -113,38 +115,50 @@ def _for_a_trainer(base: Any) -> Any:
             if not self.fitting:
                 return super().training_step(batch, *args)
             self._pieces, self._arguments = self.fitting.pieces(), args
-            return self._forward(batch, self._pieces[0])
+            self._before = StepState(self.lightning_module) if len(self._pieces) > 1 else None
+            with self.fitting.watching():
+                return self._forward(batch, self._pieces[0])
 
         def backward(self, closure_loss: Any, optimizer: Any, *args: Any, **options: Any) -> Any:
             if not self.fitting:
                 return super().backward(closure_loss, optimizer, *args, **options)
             module, trainer, loss = self.lightning_module, self.fitting.trainer, closure_loss
+            # Each piece stands for a worker. All begin alike, and rank 0's buffers are the ones that DDP keeps.
+            after = self._before and StepState(module)
             for piece in self._pieces:
-                if piece is not self._pieces[0]:
+                if self._before and piece is not self._pieces[0]:
+                    self._before.put_back()
+                    if self._reduced is not None:
+                        self.model.require_forward_param_sync = True
                     batch = module._on_before_batch_transfer(self.precision_plugin.convert_input(piece.batch))
                     batch = self.batch_to_device(batch, dataloader_idx=0)
                     trainer._results.batch, trainer._results.batch_size = batch, None
                     with changed(module, _current_fx_name="training_step"):
                         output = self._forward(batch, piece)
                     loss = (output["loss"] if isinstance(output, Mapping) else output) / trainer.accumulate_grad_batches
-                self.fitting.losses.append(loss.detach().sum())
+                self.fitting.add_loss(loss)
                 done = super().backward(loss if piece.weight == 1 else loss * piece.weight, optimizer, *args, **options)
+            if after:
+                after.put_back()
+            self._before = None
             # These were thawed inside this very step.
             for late in (each for each in self._trainable() if each not in self._reduced) if self._reduced else ():
                 late.grad = self.reduce(torch.zeros_like(late) if late.grad is None else late.grad)
             return done
 
         def all_gather(self, *args: Any, **options: Any) -> Any:
-            if self.fitting and self.lightning_module._current_fx_name == "training_step":
-                self.fitting.terms.gathers = True
-            return super().all_gather(*args, **options)
+            gather = super().all_gather
+            return self.fitting.note_gathering(gather, *args, **options) if self.fitting else gather(*args, **options)
 
         def _forward(self, batch: Any, piece: Piece) -> Any:
             assert self.fitting
             if piece.seed is not None:
                 seeds.seed_all(piece.seed, self.root_device)
-            last = piece is self._pieces[-1] or self._reduced is None
-            with contextlib.nullcontext() if last else self.block_backward_sync():
+            with contextlib.ExitStack() as stack:
+                if piece is not self._pieces[-1] and self._reduced is not None:
+                    stack.enter_context(self.block_backward_sync())
+                if not piece.weight:
+                    stack.enter_context(metric_states.unchanged(self.fitting.trainer))
                 output = super().training_step(batch, *self._arguments)
             self.fitting.check_output(output)
             return output
