@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from elastic_agent.verify.records import Kind, Reading, Variable
 
 # These are often stepped once an epoch, and so not at all in the first steps.
 _STATEFUL = torch.optim.lr_scheduler.LRScheduler | torch.optim.swa_utils.AveragedModel
+# torchmetrics works these out again from a metric's state.
+_CACHE = re.compile(r"\._(computed|forward_cache)\b")
 
 
 class Variables(Script):
@@ -36,9 +39,8 @@ class Variables(Script):
         found: dict[str, Variable] = {}
         held = held_by(self._tracked.values())
         for place, value in self.walk():
-            if id(value) in self._tracked or (
-                place.in_module and isinstance(value, torch.nn.Module | torch.nn.Parameter)
-            ):
+            is_part = place.in_module and isinstance(value, torch.nn.Module | torch.nn.Parameter)
+            if is_part or id(value) in self._tracked or _CACHE.search(place.name):
                 continue
             # Any object may be here, half built or on the meta device. One that cannot be read is passed over.
             with contextlib.suppress(Exception):

@@ -201,6 +201,11 @@ class Momentum(Model):
         return super().training_step(batch)
 
 
+class Skipping(Model):
+    def training_step(self, batch, number):
+        return None if number else super().training_step(batch)
+
+
 class Pickling(pl.LightningModule):
     """A loader's processes get a copy of the Trainer, if they are spawned and their dataset refers to it."""
 
@@ -287,6 +292,7 @@ for case, loss in {
     "pairs": lambda out, y: functional.cross_entropy(out @ out.T, torch.arange(len(y))),
 }.items():
     generations(case, lambda _, loss=loss: train(Model(loss=loss), DataLoader(data, 24)))
+generations("skips", lambda _: train(Skipping(), DataLoader(data, 24)))
 generations("momentum", lambda _: train(Momentum(), DataLoader(data, 24), 2))
 generations("pickling", lambda _: train(Pickling(), DataLoader(data, 48)))
 generations("diverging", lambda _: train(Diverging(), DataLoader(data, 6)), 2)

@@ -21,19 +21,21 @@ class Model(torch.nn.Module):
 
 def lightning():
     import lightning as L
+    from torchmetrics import MinMetric
 
     scale = 1.0
 
     class Module(L.LightningModule):
         def __init__(self):
             super().__init__()
-            self.model = Model()
+            self.model, self.best = Model(), MinMetric()
 
         def training_step(self, batch):
             return self.model(**batch)["loss"] * scale
 
         def validation_step(self, batch):
-            self.log("error", self.model(**batch)["loss"])
+            self.log("error", error := self.model(**batch)["loss"])
+            self.best(error)
 
         def on_train_epoch_end(self):
             nonlocal scale

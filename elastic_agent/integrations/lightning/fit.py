@@ -197,6 +197,9 @@ class Fit:
     def check_output(self, output: Any) -> None:
         if batches.wanted and output is None:
             exact.refuse("a training_step that returns None", "Return the loss times zero")
+        if output is None and self.job and self.trainer.lightning_module.automatic_optimization and self.terms.mean:
+            self.terms.mean = False  # Lightning lets only a lone worker skip a batch.
+            self._limit_world_size()
         if batches.wanted and not self._stepped:
             exact.check_monitors(self._package, self.trainer)
 
