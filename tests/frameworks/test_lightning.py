@@ -306,6 +306,8 @@ def test_a_smaller_batch_with_more_accumulation_goes_on_with_the_same_steps(gene
     ("case", "words"),
     [
         ("finished", "has no more steps to take"),
+        ("dropout", "dropout is 0.5, not 0"),
+        ("argument", "the arguments are '--width=1', not '--width=0'"),
         ("data", "The training data differs"),
         ("batch", "saved with 8 samples a step"),
         ("stream's batch", "saved with batches of [8], and they are now of [4]"),
@@ -315,6 +317,11 @@ def test_a_smaller_batch_with_more_accumulation_goes_on_with_the_same_steps(gene
 def test_what_cannot_go_on_is_refused(generations, case, words):
     [refusal] = of(generations, case, "refusal")
     assert words in refusal
+
+
+def test_a_finished_job_takes_new_arguments_if_a_further_fit_trains(generations):
+    assert of(generations, "argument of a new fit", "refusal") == []
+    assert of(generations, "argument of a new fit", "step") == [0, 0]
 
 
 def test_a_script_that_moves_into_a_dated_folder_finds_its_best_checkpoint(generations):

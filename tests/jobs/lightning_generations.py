@@ -42,7 +42,8 @@ class Job(resumable.Resumable):
         folder, last = ROOT / f"{case}-{generation}", ROOT / f"{case}-{generation - 1}"
         shutil.copytree(last, folder) if last.exists() else folder.mkdir()
         os.chdir(folder)
-        run = SimpleNamespace(spec=JobSpec(name="job", script="job.py", revision=revision))
+        args = (f"--width={generation}",) if "argument" in case else ()
+        run = SimpleNamespace(spec=JobSpec(name="job", script="job.py", revision=revision, args=args))
         setup = SimpleNamespace(gpu=False, run=run, saves_dir=ROOT / case, working_dir=folder)
         super().__init__(setup, SimpleNamespace(send=id))
         self.case, self.stop, self.chances = case, stop, itertools.count(1)
@@ -71,6 +72,8 @@ def generations(case, script, *stops, resubmitted=False):
         Model.case = case
         try:
             script(generation)
+            for check in resumable.current().last_checks:
+                check()
         except elastic_agent.ElasticError as error:
             points.trace(case=case, refusal=str(error))
         except Restart:
@@ -302,6 +305,9 @@ for case, script, stop in [
     ("rate", lambda n: train(Cosine([0.1, 0.01][n], decay=n / 4), DataLoader(data, 8)), 2),
     ("longer", lambda n: train(Cosine(), DataLoader(data, 8), n + 1), None),
     ("finished", lambda n: train(Cosine([0.1, 0.01][n]), DataLoader(data, 8)), None),
+    ("dropout", lambda n: train(Model(dropout=n / 2), DataLoader(data, 48)), None),
+    ("argument", lambda _: train(Model(), DataLoader(data, 48)), None),
+    ("argument of a new fit", lambda n: [train(Model(), DataLoader(data, 48)) for _ in range(n + 1)], None),
     ("data", lambda n: train(Cosine(), DataLoader(dataset(48, seed=n), 8, num_workers=1)), 2),
     ("batch", lambda n: train(Cosine(), DataLoader(data, [8, 16][n])), 2),
     ("stream's batch", lambda n: train(Model(), DataLoader(Shuffled(), 8 >> n), accumulate_grad_batches=n + 1), 2),

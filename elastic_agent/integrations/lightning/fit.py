@@ -117,6 +117,7 @@ class Fit:
             if (self._known_terms or self._position) and not _is_over(trainer):
                 self._limit_world_size()
             if _is_over(trainer):
+                job.last_checks.append(self._check_at_the_end)
                 with contextlib.suppress(UsageError):  # What on_train_start makes does not exist in a finished fit.
                     self._restore_attributes()
             run(loop)
@@ -288,6 +289,10 @@ class Fit:
         self._start_afresh()
         self._restore_the_rest()
         self._settings.announce(self.step, _is_over(trainer))
+
+    def _check_at_the_end(self) -> None:
+        if self._settings and _step == self.step:
+            self._settings.refuse_other_arguments(_step)
 
     def _restore_the_rest(self) -> None:
         assert self._settings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 import zlib
 from typing import Any
 
@@ -29,6 +30,7 @@ class FitSettings:
         asked |= {"gradient_clip_val": trainer.gradient_clip_val, "precision": str(trainer.precision)}
         asked |= vars(batches.wanted) if batches.wanted else {}
         asked["hparams"] = {name: value for name, value in model.hparams.items() if type(value) is float}
+        asked["dropout"] = [vars(each).get("p") for each in model.modules() if "Dropout" in type(each).__name__]
         # The Trainer's are settled now, since the script sizes its schedules by them.
         self._own = Settings({}, job.spec, trainer.world_size, asked)
         if "lengths" in saved:
@@ -75,10 +77,18 @@ class FitSettings:
             elif (report := settings.report()) and self._trainer.is_global_zero:
                 self._job.remark(report)
 
+    def refuse_other_arguments(self, step: int) -> None:
+        """For when the script has ended with no step taken. Until then, they may be meant for a later fit."""
+        before, now = self._saved.get("args"), list(self._job.spec.args)
+        if not self._past and before not in (None, now):
+            self._own.changes.append(f"the arguments are {shlex.join(now)!r}, not {shlex.join(before or ())!r}")
+            self._own.refuse_if_changed(step)
+
     def collect(self, finished: bool) -> dict[str, Any]:
         return {
             "settings": self._optimizers.record(finished),
             "trainer_settings": self._own.record(),
+            "args": list(self._job.spec.args),
             "lengths": {name: getattr(owner, name) for name, owner in self._lengths.items()},
         }
 
