@@ -112,13 +112,13 @@ class _Reach(variables.Script):
     def __init__(self, given: Mapping[str, object]) -> None:
         vars(self).update(vars(variables.Script.running()))
         self._given = given
-        self._getters = {name: get for name, (_, get) in super()._roots().items()}
+        self.getters = {name: get for name, (_, get) in super()._roots().items()}
 
     def _roots(self) -> dict[str, tuple[Any, Callable[[], Any]]]:
         roots: dict[str, tuple[Any, Callable[[], Any]]] = {}
         for name, value in self._given.items():
             roots[f"the {name}"] = value, lambda: None
-        for name, get in self._getters.items():
+        for name, get in self.getters.items():
             with contextlib.suppress(KeyError, AttributeError):  # The script may have deleted it.
                 roots[name] = get(), get
         return {name: (_bare(value), get) for name, (value, get) in roots.items()}
@@ -174,7 +174,17 @@ class Changes:
                     lost[name] = first, value
                 elif not (type(value) is bool and _owner(name) in unready):
                     saved[name] = states[name]
+            elif is_variable and name in self._first and isinstance(value, torch.Tensor) and value.grad_fn:
+                lost[name] = first, value
         return saved, {name: pair for name, pair in lost.items() if not _is_clock(pair[1])}
+
+    def follows(self, name: str) -> bool:
+        return name in self._first
+
+    def of_newer_variables(self, ignore: Iterable[str]) -> Changes:
+        """Follows, from now on, what the script has come to hold since this one was made."""
+        known = [*self._known.values(), *filter(has_identity, self._first.values())]
+        return Changes({}, known, [*ignore, *(self._reach.getters.keys() & self._first.keys())])
 
     def counts(self, saved: Mapping[str, Any]) -> list[int]:
         """How far each of the integers among what `read` gave has gone up."""

@@ -114,12 +114,21 @@ class Resumable:
         if not self.in_submitted_folder():
             self._ask(m.StartOver())
 
-    def attach(self) -> None:
+    def attach(self, undo_set_up: bool = True) -> None:
         """Collective. From now on the script calls `due` after each step, so a notice needs no SIGTERM."""
         self.form_group()
-        with files.following():  # The restarted set-up may have emptied a stored file, such as a CSV.
-            self._ask(m.UndoSetUp())
+        if undo_set_up:
+            self.undo_set_up()
         self._connection.send(m.Attached(attached=True))
+
+    def undo_set_up(self) -> None:
+        """Collective. Puts back the stored files that a restarted script has changed, such as a CSV that it emptied.
+
+        Only a process's first call does anything.
+        """
+        with files.following():
+            self.gather(None)  # The node's other ranks may still be writing.
+            self._ask(m.UndoSetUp())
 
     def form_group(self) -> None:
         """Collective. It is enough for `due` to check the replicas of a script that the job does not save for."""

@@ -56,14 +56,15 @@ accelerator.register_for_checkpointing(counter)
 epochs = range if "unchanged" in sys.argv else elastic_agent.epochs
 for epoch in epochs(recipe.EPOCHS):
     model.train()
-    losses = []
+    total_loss = 0.0
     for batch in loader:
         recipe.visit("forward", counter.step)
         with accelerator.accumulate(model) if kind == "accumulate" else contextlib.nullcontext():
             if kind != "accumulate":
                 optimizer.zero_grad()
-            losses.append(model(**batch)["loss"])
-            accelerator.backward(losses[-1])
+            loss = model(**batch)["loss"]
+            total_loss += loss
+            accelerator.backward(loss)
             if kind != "accumulate" or accelerator.sync_gradients:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             lr = optimizer.param_groups[0]["lr"]
@@ -79,7 +80,7 @@ for epoch in epochs(recipe.EPOCHS):
     with torch.no_grad():
         ids = torch.cat([accelerator.gather_for_metrics(batch["ids"]) for batch in held_out])
     assert ids.tolist() == list(range(7))
-    accelerator.log({"epoch_loss": sum(losses) / len(losses)})
+    accelerator.log({"epoch_loss": total_loss / len(loader)})
     accelerator.save_state(f"out/epoch-{epoch}")
 
 accelerator.end_training()

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import json
+import os
 import time
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from tests.jobs import accelerate_recipe as recipe
 
 parser = argparse.ArgumentParser()
-parser.add_argument("form", choices=["plain", "adalora", "masked", "own loader", "rebound"])
+parser.add_argument("form", choices=["plain", "adalora", "masked", "own loader", "rebound", "counted"])
 parser.add_argument("--steps", type=int, default=14)
 parser.add_argument("--lr", type=float, default=0.05)
 parser.add_argument("--batch", type=int, default=2)
@@ -26,7 +27,7 @@ net.layers.insert(2, torch.nn.Dropout(0.3))
 if args.form == "adalora":
     budget = {"init_r": 4, "target_r": 1, "tinit": 1, "tfinal": 2, "deltaT": 2, "total_step": args.steps}
     net = peft.get_peft_model(net, peft.AdaLoraConfig(target_modules=["layers.0", "layers.3"], **budget))
-teacher, last = copy.deepcopy(net).requires_grad_(False), None
+teacher, last, ended = copy.deepcopy(net).requires_grad_(False), None, 0
 data = [row | {"x": row["x"] + args.shift} for row in recipe.regression(10)]
 
 
@@ -43,6 +44,9 @@ class Habits(TrainerCallback):
 
     def on_epoch_begin(self, *_, **__):
         self.epochs += 1
+        if os.environ.get("RANK", "0") == "0":
+            with open("epochs.csv", "a") as file:
+                print(self.epochs, file=file)
 
     def on_step_begin(self, settings, state, *_, **__):
         recipe.visit("forward", state.global_step)
@@ -64,6 +68,8 @@ class Habits(TrainerCallback):
         last = copy.deepcopy(model) if args.form == "rebound" else None
 
     def on_epoch_end(self, settings, state, *_, **__):
+        global ended
+        ended += args.form == "counted"
         self.ends.append(state.global_step)
 
     def on_prediction_step(self, settings, state, *_, **__):
@@ -105,4 +111,5 @@ trainer.train()
 if trainer.is_world_process_zero():
     models = [recipe.weights(each) for each in (net, teacher, habits.first, habits.late)]
     pattern = net.peft_config["default"].rank_pattern if args.form == "adalora" else None
-    Path("results.json").write_text(json.dumps([*models, habits.epochs, habits.ends, pattern]))
+    counts = [habits.epochs, habits.ends, ended, Path("epochs.csv").read_text()]
+    Path("results.json").write_text(json.dumps([*models, *counts, pattern]))

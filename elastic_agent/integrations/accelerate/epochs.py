@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from elastic_agent.integrations.accelerate import snapshot, topology, values
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from elastic_agent.integrations.accelerate import carried, snapshot, topology, values
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import changes, resumable
+from elastic_agent.training import changes, files, resumable
 
 if TYPE_CHECKING:
     from elastic_agent.integrations.accelerate.loop import Loop
 
 begun = 0  # Calls of `epochs`. Each has saves of its own.
+_ROOT = re.compile(r"[.[]")
 _COUNT = "Count the steps in elastic_agent.state()"
 
 
@@ -35,38 +39,50 @@ class Epochs:
         global begun
         self._saved, self._number, begun = next_save(), begun, begun + 1
         self._job, self._loop, self._count, self._folder = job, loop, count, _newest(self._number)
-        self._parts = self._present()
+        # If a later loop has a save, this one is only run on the way there, and saves nothing.
+        self._followed = bool(_newest(self._number + 1))
+        self._parts, self._lines = self._present(), carried.Line.running()
         models, optimizers, schedulers, _ = self._parts
-        self._state = snapshot.Snapshot(job, loop.accelerator, loop.feed, models, optimizers, schedulers, {})
+        unsaved = tuple(name for line in self._lines[:1] for name in line.temporaries())
+        self._state = snapshot.Snapshot(job, loop.accelerator, loop.feed, models, optimizers, schedulers, {}, unsaved)
         self._epoch, self._checked, self._first_step = 0, loop.step, loop.step
         self._entered_at = self._opened_at = loop.step
         self._opening: dict[str, Any] = {}  # The script's numbers and random state at the start of this epoch.
         self._integers = self._last_integers = values.integers()
         self._passes = 0  # That began in this epoch and were trained in, but for the present one.
-        self._in_pass = self._resuming = self._resumed = self._uneven = False
+        self._in_pass = self._resuming = self._resumed = self._uneven = self._refused = False
         self._spans: bool | None = None  # Whether a pass goes on into the next epoch. None until that is seen.
-        self._habit: tuple[int, list[Any], list[float]] | None = None
+        self._top: changes.Changes | None = None  # Follows the variables that the top of this epoch has made.
+        self._obstacle: str | None = None  # To a save in the middle of this epoch.
+        self._counts: list[str] = []
         self._cause: str | None = None
         self._said: set[str] = set()
 
     def run(self) -> Iterator[int]:
         loop, job = self._loop, self._job
         loop.epochs = self
-        job.attach()
+        files.begin_training()
+        job.attach(undo_set_up=not (self._followed or self._saved.get("opening")))
         # The script may leave the loop without coming back for another batch.
         job.last_checks += [job.detach, lambda: job.check(loop.step)]
         try:
             first = self._restore(self._folder) if self._folder else 0
             for epoch in range(first, self._count):
                 if not self._resuming:
-                    self._opening = {"values": values.pack(numbers_only=True), "random": self._state.random_state()}
+                    self._opening = {"values": values.numbers(), "random": self._state.random_state()}
                     self._opened_at = loop.step
                 self._epoch, self._passes, self._in_pass = epoch, 0, False
-                yield epoch
+                self._top, self._obstacle, self._refused = None, None, False
+                with register_module_forward_pre_hook(self._note_forward) as self._hook:
+                    yield epoch
                 self._end_epoch()
         finally:
             loop.epochs = None
             job.detach()
+
+    def _note_forward(self, *_: object) -> None:
+        self._hook.remove()
+        self._obstacle = "the top of each epoch runs a model, and would get a later step's weights. Do that at the end"
 
     def _restore(self, folder: Path) -> int:
         loop, saved = self._loop, self._saved
@@ -78,8 +94,9 @@ class Epochs:
         if "epoch" not in saved:  # The last release counted passes only, and gave a finished loop's last one.
             loop.passes += saved["finished"]
             self._remark(
-                f"The save of step {loop.step} is from a release with no elastic_agent.state(). Step counters "
-                "that it found are restored by their names. All other values begin as the script now gives them."
+                f"The save of step {loop.step} is from a release with no elastic_agent.state(). Step counters are "
+                "set from it, and other values begin as the script gives them: "
+                f"{', '.join(f'{name}={value}' for (_, name), value in values.integers().items()) or 'no counters'}."
             )
         epoch = saved.get("epoch", loop.passes)
         self._resuming = self._resumed = bool(saved.get("opening", "epoch" not in saved and loop.done))
@@ -90,11 +107,11 @@ class Epochs:
             self._opening = {"values": saved.get("opening", []), "random": self._state.random_state()}
             self._opened_at = saved.get("opened_at", loop.step)
             values.unpack(self._opening["values"], loop.accelerator.device)
-        followed = saved["finished"] and _newest(self._number + 1)
+        followed = saved["finished"] and self._followed
         if followed and self._count != epoch:
             self._state.settings.changes.append(f"the epochs are {self._count}, not {epoch}")
         if followed or epoch >= self._count:
-            self._state.settings.refuse_if_changed(loop.step)
+            self._state.refuse_if_changed(saved, self._followed)
         return int(epoch)
 
     def begin_pass(self) -> int | None:
@@ -105,26 +122,38 @@ class Epochs:
             self._spans = False if loop.open else self._spans
             self._uneven |= not loop.prepared.end_of_dataloader
         self._in_pass = True
+        self._hook.remove()
         if self._resuming and self._folder and not trained:
             self._state.restore(self._folder)  # It undoes whatever the top of the epoch has done for a second time.
+            if not self._followed:
+                self._job.undo_set_up()
+        self._top = None
         return None if loop.trained else loop.done
+
+    def before_batch(self) -> None:
+        """At a pass's first batch, looks at the loops that draw it and at the variables that they have."""
+        self._hook.remove()
+        if not self._top:
+            own, outer = self._lines[:1], self._lines[1:]
+            inner = [line for line in carried.Line.running() if line.loop not in [each.loop for each in self._lines]]
+            self._counts = [count for line in inner if (count := line.count())]
+            # With a generator around `epochs`, the batches go to its caller's loop.
+            drawing = [*inner, *(line for line in outer if own[0].yields)]
+            unsaved = [name for line in drawing for name in line.temporaries()]
+            self._top = self._state.changes.of_newer_variables([*self._job.spec.ignore, *unsaved])
 
     def after_batch(self, ends_step: bool, last: bool) -> None:
         loop = self._loop
         if not self._in_pass:
             self._spans = self._uneven = True
-        if ends_step:
-            # What differs from batch to batch may follow a count, such as enumerate's, that would start again.
-            rates = [] if self._state.schedulers else [float(each.param_groups[0]["lr"]) for each in self._parts[1]]
-            habit = loop.passes, loop.stepped, rates
-            self._uneven |= self._habit is not None and self._habit[0] == loop.passes and self._habit != habit
-            self._habit = habit
-        elif values.integers() != self._last_integers and loop.step > self._opened_at:
+        if not ends_step and values.integers() != self._last_integers and loop.step > self._opened_at:
             loop.accumulation.regular = False  # It counts batches, so their number in a step must not change.
         self._last_integers = values.integers()
         # After the last batch the script's code for the end of the epoch would be resumed with no batch to go by.
         if loop.stepped and self._due() and self._in_pass and not self._passes and not last:
             self._save(mid_epoch=True)
+        if last:
+            self._top = None  # It would keep a returned function's tensors alive.
 
     def _end_epoch(self) -> None:
         loop, finished = self._loop, self._epoch + 1 == self._count
@@ -137,10 +166,17 @@ class Epochs:
             )
         self._resuming = self._resumed = False
         self._epoch += 1
+        if finished and (read := self._read_after()):
+            # The last save stays the one to go on from, since a restart after this epoch would run none.
+            self.stop_saving(f"the code after the loop reads {', '.join(read)}. Keep that in elastic_agent.state()")
         # Gradients that wait for a step are not saved, and an unfinished pass may or may not go on.
         whole = (loop.stepped or not loop.trained) and not (loop.open and self._spans is None)
         if (self._due() and whole) or finished:
             self._save(mid_epoch=False, finished=finished)
+
+    def _read_after(self) -> list[str]:
+        names = {name for line in self._lines[:1] for name in line.read_after()}
+        return sorted(name for name in names if not self._state.changes.follows(name))
 
     def _due(self) -> bool:
         """Collective."""
@@ -157,31 +193,31 @@ class Epochs:
     def _review(self) -> bool:
         """Collective. Stops the saves if they would lack something, and returns whether a saved value counts steps."""
         saved, lost = self._state.changes.read()
-        counted, steps = self._counted(saved), self._loop.step - self._entered_at
-        # An earlier loop may have left the variable that this one's epoch is in.
-        lost = {name: pair for name, pair in lost.items() if not (self._number and "epoch" in name)}
-        needed = [
-            name
-            for name, (first, now) in lost.items()
-            if changes.holds_array(now)
-            or not values.declared
-            or (not counted and type(first) is type(now) is int and now - first >= max(steps - 1, 1))
-        ]
-        others = [name for name in lost if name not in needed and not name.startswith("_")]
-        needed, others, counted = self._job.gather((needed, others, counted))[0]
-        if needed:
-            self.stop_saving(
-                f"training changes {', '.join(needed)}, which a restart would reset. Use `state = elastic_agent.state("
-                f"{needed[0]}=...)` and `state.{needed[0]}`, or if it may start again, `--ignore {needed[0]}`"
-            )
-        elif others:
-            self._remark(f"A restart resets {', '.join(others)}. If that matters, keep it in elastic_agent.state().")
+        # A loop that draws from this one through a generator counts right only if it begins at a saved number.
+        declared = {name for _, name in values.integers()}
+        counts = {name: bool(line.header & declared) for line in self._lines[1:] for name in line.targets}
+        used = carried.that_matter(lost)
+        needed = [name for name in lost if not counts.get(name.partition(" in ")[0], name not in used)]
+        answers = self._job.gather((needed, self._counted(saved)))
+        if needed := sorted({name for names, _ in answers for name in names}):
+            self.stop_saving(carried.remedy(needed))
+        if count := next((line.count() for line in self._lines[:1] if "epochs" in line.header), None):
+            self.stop_saving(f"a restart would reset {count}. Use the epoch's number in its place")
         if topology.averages_now_and_then():
             self._job.watch({})
             self.stop_saving("its replicas differ between the rounds of LocalSGD")
         if any(list(map(id, a)) != list(map(id, b)) for a, b in zip(self._parts, self._present(), strict=True)):
             self.stop_saving("it makes a model, optimizer or scheduler inside the loop. Make them before it")
-        return bool(counted)
+        return bool(answers[0][1])
+
+    def _mid_epoch_obstacle(self, counted: bool) -> str | None:
+        """Why the rest of this pass could not be run on its own."""
+        assert self._top
+        changed = {_ROOT.split(name)[0] for found in (*self._top.read(), self._top.generators) for name in found}
+        counts = [name for name in self._counts if name not in self._job.spec.ignore]
+        if names := [*counts, *carried.that_matter(sorted(changed))]:
+            return f"{', '.join(names)} would start again in the middle of one. Keep that in elastic_agent.state()"
+        return f"its epochs are cut short. {_COUNT}" if self._uneven and not counted else None
 
     def _counted(self, saved: dict[str, Any]) -> bool:
         """Whether a saved integer has gone up at least once for each of this epoch's steps."""
@@ -198,18 +234,18 @@ class Epochs:
     def stop_saving(self, cause: str) -> None:
         """The saves so far stay right, since they are from before the cause."""
         self._cause = self._cause or cause
-        self._remark(f"Nothing more is saved for the script, so a restart will redo all steps from here: {cause}.")
+        self._remark(carried.UNSAVED.format(cause))
 
     def _save(self, mid_epoch: bool, finished: bool = False) -> None:
         loop = self._loop
+        if self._followed or (mid_epoch and self._refused):
+            return
         counted = not self._cause and self._review()
         if self._cause:
-            self._job.check(loop.step)
             return
-        if mid_epoch and not counted and self._job.gather(self._uneven)[0]:
-            self._remark(
-                f"The loop is saved only between epochs, since its batches are not all treated alike. {_COUNT}."
-            )
+        if mid_epoch and (obstacle := self._job.gather(self._obstacle or self._mid_epoch_obstacle(counted))[0]):
+            self._refused = True
+            self._remark(f"The loop is saved only between epochs, since {obstacle}.")
             return
         goes_on = mid_epoch or not loop.trained or (loop.open and self._spans)
         random = {"now": self._state.random_state()} | ({"opening": self._opening["random"]} if mid_epoch else {})

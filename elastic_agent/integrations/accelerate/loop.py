@@ -114,6 +114,8 @@ class Loop:
                 done += part.rounds if part.last else 0
                 # A script may only be peeking at its loader, so the position moves once it trains.
                 self.done, self._next_done, self.stepped = done if self.trained else self.done, done, []
+                if self.epochs:
+                    self.epochs.before_batch()
                 with self.accumulation.micro_batch(part):
                     yield topology.placed(batch, self.accelerator)
                 if self.epochs:

@@ -16,6 +16,7 @@ from elastic_agent.integrations import batches
 from elastic_agent.integrations.accelerate import schedules, seeding, values
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.training import changes, resumable, seeds
+from elastic_agent.training.guards.terms import changed_terms
 from elastic_agent.training.settings import Settings
 
 _FILE = "state.pt"
@@ -114,7 +115,7 @@ class Snapshot:
 
     def write(self, folder: Path, random: Mapping[str, Any], finished: bool, **progress: Any) -> None:
         """Collective. `random` has this rank's random states by name."""
-        ranks = self._job.gather(random)
+        ranks, numbers = zip(*self._job.gather((random, values.numbers())), strict=True)
         if self._accelerator.is_main_process:
             state = {
                 "models": self._weights(),
@@ -127,6 +128,7 @@ class Snapshot:
                 "objects": [each.state_dict() for each in self._objects],
                 "changes": self.changes.read()[0],
                 "values": values.pack(),
+                "numbers": numbers,
                 "random": {name: [rank[name] for rank in ranks] for name in random},
                 "terms": self._feed.terms.model_dump(),
                 "data": self._data,
@@ -157,11 +159,20 @@ class Snapshot:
                 each.load_state_dict(state)
         self.changes.load(saved.get("changes", {}), device)
         values.unpack(saved.get("values", []), device)
+        if len(saved.get("numbers", ())) == self._size:  # Each rank may be adding up its own loss.
+            values.unpack(saved["numbers"][self._accelerator.process_index], device)
         self.settings.resume(saved.get("settings"), world_size=saved["terms"]["workers"])
         if (report := self.settings.report()) and self._accelerator.is_main_process and not self._reported:
             self._job.remark(report)
         self._reported = True
         self._restore_random(saved.get("random", {}).get(random, []), (saved["terms"]["seed"], saved["step"], random))
+
+    def refuse_if_changed(self, saved: Mapping[str, Any], followed: bool) -> None:
+        """After `restore`, if no step is left. If `followed`, new arguments may be meant for the later training."""
+        if "submission" in saved and not (followed or self.settings.changes):
+            now: dict[str, Any] = {"args": self._job.spec.args, "numbers": {}, "code": None}
+            self.settings.changes = changed_terms({"args": saved["submission"][1]}, now)
+        self.settings.refuse_if_changed(saved["step"])
 
     def _restore_models(self, saved: Mapping[str, Any], resubmitted: bool) -> None:
         for at, (model, weights) in enumerate(zip(self._models, saved["models"], strict=True)):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from elastic_agent.integrations.accelerate import carried
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.training import changes, link
 
@@ -26,15 +26,17 @@ def declare(initial: Mapping[str, Any], saved: Mapping[str, Any]) -> SimpleNames
         for name, each in earlier.items():
             if not changes.holds_array(each["value"]) and not each["on_device"]:
                 setattr(state, name, changes.unpacked(initial.get(name), each, torch.device("cpu")))
-    # The last release saved how far each step counter in the script's variables was ahead of the step.
-    for key, offset in saved.get("counters", {}).items():
-        if (name := key.rpartition(".")[2]) in initial:
-            setattr(state, name, saved["step"] + offset)
+    if "counters" in saved:
+        # The last release saved how far a step counter was ahead of the step, and only if the script compared it.
+        offsets = {
+            name: 0 for name in carried.step_counts(saved["terms"]["accumulation"] > 1) if initial.get(name) == 0
+        }
+        offsets |= {key.rpartition(".")[2]: offset for key, offset in saved["counters"].items()}
+        vars(state).update({name: saved["step"] + offsets[name] for name in offsets.keys() & initial.keys()})
     return state
 
 
-def pack(numbers_only: bool = False) -> list[dict[str, Any]]:
-    """With `numbers_only`, it is a copy of those values that hold no array."""
+def pack() -> list[dict[str, Any]]:
     result: list[dict[str, Any]] = [{} for _ in declared]
     for state, packed in zip(declared, result, strict=True):
         for name, value in vars(state).items():
@@ -45,10 +47,19 @@ def pack(numbers_only: bool = False) -> list[dict[str, Any]]:
                     f"elastic_agent.state() cannot save {name}. Keep only numbers, strings, tensors, small lists and "
                     "dictionaries of those, and objects with a state_dict in it."
                 ) from None
-    if numbers_only:
-        small = [{name: v for name, v in each.items() if not changes.holds_array(v["value"])} for each in result]
-        return copy.deepcopy(small)
     return result
+
+
+def numbers() -> list[dict[str, Any]]:
+    """A packed copy, on the CPU, of the values that hold no array."""
+    return [
+        {
+            name: each | {"value": changes.unpacked(None, each, torch.device("cpu"))}
+            for name, each in packed.items()
+            if not changes.holds_array(each["value"])
+        }
+        for packed in pack()
+    ]
 
 
 def unpack(saved: list[dict[str, Any]], device: torch.device) -> None:

@@ -12,13 +12,13 @@ from typing import Any
 from transformers import trainer_callback
 
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.accelerate import feed, schedules, script, seeding, snapshot, topology
+from elastic_agent.integrations.accelerate import carried, feed, schedules, script, seeding, snapshot, topology
 from elastic_agent.integrations.huggingface import checkpoints, trl
 from elastic_agent.integrations.huggingface.losses import Losses
 from elastic_agent.integrations.huggingface.shares import OwnShares
 from elastic_agent.integrations.patching import Call, Patches, changed
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import changes, metrics, resumable
+from elastic_agent.training import changes, files, metrics, resumable
 
 _numbers = itertools.count()
 # What the Trainer's `loss` and `train_loss` are worked out from.
@@ -35,6 +35,8 @@ class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
         self._number = next(_numbers)
         self._folder = self._job.newest(f"train-{self._number}") if self._job else None
         self._saved = snapshot.read(self._folder) if self._folder else {}
+        self._followed = bool(self._job and self._job.newest(f"train-{self._number + 1}"))
+        self._unsaved = self._followed  # A later training's save has the files, so this one makes none.
         self._undo = contextlib.ExitStack()
         # The epoch, the steps taken in it, and the job's step at that point.
         self._epoch = self._done = self._step = 0
@@ -130,7 +132,7 @@ class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
                 self._epoch, self._done = saved["position"]
             # It gets more steps if it ended for want of them, and if no later training has built on its result.
             before = json.loads((self._folder / checkpoints.STATE).read_text())["max_steps"]
-            goes_on = self._step >= before and not self._job.newest(f"train-{self._number + 1}")
+            goes_on = self._step >= before and not self._followed
             self._finished = self._step >= state.max_steps or (saved["finished"] and not goes_on)
         return (state.num_train_epochs, 0) if self._finished else (self._epoch, self._done * self._feed.per_step)
 
@@ -157,7 +159,9 @@ class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
             ignore=tuple(f"the trainer.{name}" for name in _UNSAVED),
             settings={"steps": state.max_steps} | {name: getattr(args, name, None) for name in _SETTINGS},
         )
-        self._job.attach()
+        files.begin_training()
+        # If this epoch or an earlier training is entered again, what that writes is undone with the set-up.
+        self._job.attach(undo_set_up=not (self._followed or (self._folder and self._done and not self._finished)))
         self._undo.callback(self._job.detach)
         if self._folder:
             self._state.restore(self._folder)
@@ -168,7 +172,7 @@ class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
                 for attribute, value in self._saved["callbacks"].get(name, {}).items():
                     setattr(callback, attribute, value)
             if self._finished:
-                self._state.settings.refuse_if_changed(self._step)
+                self._state.refuse_if_changed(self._saved, self._followed)
 
     def _exportable(self) -> dict[str, Any]:
         callbacks = self._trainer.callback_handler.callbacks
@@ -180,8 +184,10 @@ class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
         if epoch != self._epoch:
             self._epoch, self._done = epoch, 0
         resumed, self._saved = bool(self._folder and saved and self._done), {}
-        if resumed and self._folder:
+        if resumed and self._job and self._folder:
             self._state.restore(self._folder)  # It undoes what callbacks have done at this epoch's start once more.
+            if not self._followed:
+                self._job.undo_set_up()
         if saved.get("pending") is not None:
             trainer.control.should_evaluate, trainer.control.should_save = True, saved["pending"]
             context = [given[name] for name in ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")]
@@ -221,7 +227,7 @@ class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
         # A stop is not saved. The save at the end of the epoch or of the training follows at once.
         if job and not (self._stopping() if stepped else trainer.control.should_training_stop):
             if stepped and next(self._steps) == 2:
-                self._refuse_lost_state()
+                self._review(job)
             if (job.due(self._step, self._losses.loss) if stepped else job.due()) and self._can_save():
                 self._save(job)
 
@@ -229,7 +235,7 @@ class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
         return bool(self._trainer.control.should_training_stop or self._trainer.control.should_epoch_stop)
 
     def _can_save(self) -> bool:
-        return not self._generations or self._generations.used_up()
+        return not self._unsaved and (not self._generations or self._generations.used_up())
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         """A notice does not wait for an evaluation, which is done again after the restart."""
@@ -242,26 +248,34 @@ class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
 
     def _finalize_training(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         if self._job and not self._finished:
+            self._job.check(self._step)
             self._save(self._job, finished=True)
         output = original(*args, **kwargs)
         if self._trainer.args.load_best_model_at_end:
             checkpoints.share_weights(self._trainer)
         return output
 
-    def _refuse_lost_state(self) -> None:
-        for name, (_, value) in self._state.changes.read()[1].items():
-            if changes.holds_array(value):
+    def _review(self, job: resumable.Resumable, finished: bool = False) -> None:
+        """Collective. Stops the job or its saves if training has changed a variable."""
+        lost = self._state.changes.read()[1]
+        for name, (_, value) in lost.items():
+            if changes.holds_array(value) and not (finished or getattr(value, "grad_fn", None)):
                 raise UsageError(
                     f"Training gives {name} a new value, which a restart could not put back. Create it before train() "
                     f"and change it in place, or keep it in elastic_agent.state(). If it may be lost, submit with "
                     f"--ignore '{name}'."
                 )
+        needed = sorted({name for names in job.gather(carried.that_matter(lost)) for name in names})
+        if needed and not self._unsaved and self._trainer.is_world_process_zero():
+            job.remark(carried.UNSAVED.format(carried.remedy(needed)))
+        self._unsaved |= bool(needed)
 
     def _save(self, job: resumable.Resumable, finished: bool = False, random: Any = None, **owed: Any) -> None:
         """`pending` is given if an evaluation is still owed, and says whether a checkpoint is too."""
         trainer = self._trainer
-        if not finished:
-            self._refuse_lost_state()
+        self._review(job, finished)
+        if self._unsaved:
+            return
         trainer.store_flos()
         loss = trainer.accelerator.reduce(trainer._tr_loss.clone(), "mean").item()
         with job.save(f"train-{self._number}", self._step) as folder:
