@@ -3,6 +3,8 @@
 import functools
 import json
 import random
+import shutil
+from pathlib import Path
 from unittest import mock
 
 import numpy
@@ -19,6 +21,7 @@ from tests.rig.stage import Stage
 from tests.rig.story import JOBS, Cue, grow, kill, notice, replace_all, wait_for
 
 PRELOAD = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "trl.trainer.grpo_trainer")
+FIXTURES = JOBS.parent / "fixtures"
 RARELY = {"checkpoint_every": 3600}
 
 
@@ -220,6 +223,69 @@ def test_a_loop_that_goes_by_the_index_of_its_batch_is_saved_between_epochs(stag
     assert steps_taken(stage) == list(range(16))
 
 
+def ends_as_under_python(stage, tmp_path, form, *cues, **spec):
+    story(stage, "accelerate_variables.py", *cues, args=(form,), **spec)
+    assert results(stage, tmp_path) == alone(tmp_path, "accelerate_variables.py", form)
+
+
+def test_a_best_score_that_is_not_in_state_is_never_reset(stage, tmp_path):
+    ends_as_under_python(stage, tmp_path, "best", notice(step=2), kill(step=12), checkpoint_every=0.01)
+    assert "changes lowest" in stage.said("warning")
+
+
+@pytest.mark.parametrize("form", ["logs", "generator", "two loops"])
+def test_what_the_top_of_a_resumed_epoch_writes_is_there_once(stage, tmp_path, form):
+    ends_as_under_python(stage, tmp_path, form, notice(step=1), stored(2, step=3), notice(step=11), stored(12, step=13))
+    assert "saved" not in stage.said("warning")
+
+
+@pytest.mark.parametrize(
+    ("form", "cause"), [("index", "since at would"), ("sum", "since total would"), ("evaluates", "runs a model")]
+)
+def test_an_epoch_whose_rest_could_not_run_alone_is_saved_at_its_end(stage, tmp_path, form, cause):
+    ends_as_under_python(stage, tmp_path, form, notice(step=1), stored(5, step=6))
+    assert steps_taken(stage) == list(range(15))
+    assert cause in stage.said("warning")
+
+
+def test_code_after_the_loop_finds_the_loops_variables_after_a_restart(stage, tmp_path):
+    ends_as_under_python(stage, tmp_path, "after", notice(step=11), kill(at="end"))
+    assert steps_taken(stage) == [*range(15), *range(12, 15)]
+
+
+def test_a_usual_script_on_two_workers_ends_as_a_calm_one(stage, tmp_path):
+    (folder := tmp_path / "calm").mkdir()
+    calm = Stage(folder)
+    calm.preload = PRELOAD
+    story(calm, "accelerate_usual.py", args=(), min_workers=2, max_workers=2)
+    cues = notice(step=1, rank=0), stored(2, step=3), notice(step=13, rank=1), stored(14, step=15)
+    story(stage, "accelerate_usual.py", *cues, args=(), min_workers=2, max_workers=2)
+    assert results(stage, tmp_path) == results(calm, tmp_path)
+    assert "saved" not in stage.said("warning")
+
+
+def test_a_trainers_count_in_a_variable_is_never_reset(stage, tmp_path):
+    story(stage, "trainer_habits.py", notice(step=2), kill(step=12), args=("counted",), checkpoint_every=0.01)
+    assert results(stage, tmp_path) == alone(tmp_path, "trainer_habits.py", "counted")
+    assert "changes ended" in stage.said("warning")
+
+
+@pytest.mark.parametrize(("name", "form"), [("trainer", "trainer"), ("accelerate", "two-lines")])
+def test_a_job_that_the_last_release_saved_resumes(stage, name, form):
+    shutil.copytree(FIXTURES / "format2" / name, Path(stage.location, "job"))
+    if name == "accelerate":
+        files = {path: path.read_bytes() for path in Path(stage.location, "job/synced").rglob("*") if path.is_file()}
+        assert "elastic_agent.epochs(n)" in story(stage, FIXTURES / "hugging_face.py", args=("loop",)).reason
+        assert steps_taken(stage) == []
+        assert files
+        assert {path: path.read_bytes() for path in files} == files
+    assert story(stage, FIXTURES / "hugging_face.py", args=(form,)).state == "succeeded"
+    expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True)
+    assert steps_taken(stage) == list(range(11, recipe.STEPS))
+    for row in stage.trace.rows("weights"):
+        assert_close([row["lr"], *row["weights"]], [expected[row["step"]]["lr"], *expected[row["step"]]["weights"]])
+
+
 def test_a_loop_resumes_from_its_own_save_state_at_another_world_size(stage):
     def lose_once_stored(stage, visit):
         wait_for(lambda: stage.said("checkpoint"), "the script's save to be stored")
@@ -242,6 +308,7 @@ def test_a_loop_that_is_submitted_again_does_what_it_is_now_asked(stage):
     assert submit("declared", "--decay=0.5").state == "succeeded"
     assert [(row["step"], row["decay"]) for row in stage.trace.rows("decay")] == [(at, 0.5) for at in range(7, 20)]
     assert "new --name" in submit("declared", "--decay=0.25").reason
+    assert "the arguments are" in submit("declared", "--decay=0.5", "--drift").reason
     assert submit("declared", "--decay=0.5", "--epochs=5").state == "succeeded"
     assert steps_taken(stage) == list(range(20, 25))
 
