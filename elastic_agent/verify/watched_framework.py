@@ -23,6 +23,7 @@ from elastic_agent.verify.records import Edge, Gap, Reading
 from elastic_agent.verify.variables import Variables
 
 _CALLBACKS = {"Callback", "TrainerCallback"}
+_STEPS_TO_SAVE = 3
 
 
 class WatchedFramework:
@@ -96,7 +97,7 @@ class WatchedFramework:
             if not self._stop:
                 self._end_the_script()
             return
-        if node == records.FIRST and orders.lose_at and step >= orders.lose_at and (self._saved or not self._attached):
+        if node == records.FIRST and orders.lose_at and step >= orders.lose_at and not self._may_yet_save(step):
             self._recorder.mark(records.HELD, "saved" if self._saved else "")
             wait_to_be_killed()
         gaps: tuple[Gap, ...] = ()
@@ -108,6 +109,11 @@ class WatchedFramework:
         if _world_size() > 1 and self._random != readings.glance(generators.get_state()):
             gaps = ()
         self._record("start", tracked, gaps)
+
+    def _may_yet_save(self, step: int) -> bool:
+        """An adapter can decline to save, and the total loss must happen all the same."""
+        last = min((self._orders.lose_at or 0) + _STEPS_TO_SAVE, self._orders.steps - 1)
+        return self._attached and not self._saved and step < last
 
     def _after(self, *_: Any) -> None:
         self._depth -= 1
