@@ -154,7 +154,10 @@ def restart_casualties(turn: Turn) -> None:
 def note_crash(turn: Turn, worker: Worker, exited: m.Exited) -> None:
     phase = worker.phase
     turn.move(worker, Phase.IDLE)
-    if worker.script.failing:
+    if phase is Phase.LEAVING and worker.script.failing and not worker.script.raised:
+        # A loss reached its own code. If the script is at fault instead, the members fail in the same collective.
+        _after_script_lost(turn, phase)
+    elif worker.script.failing:
         fail(turn, worker, "raised an exception", worker.script.failing.traceback, phase)
     elif -exited.code in (signal.SIGKILL, signal.SIGTERM):
         # A node that goes down may take the script a moment before its worker.

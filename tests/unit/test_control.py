@@ -159,6 +159,16 @@ def test_a_rank_that_a_silent_loss_throws_out_of_the_loop_has_not_diverged(exite
     assert (driver.state.outcome, driver.state.failures, driver.state.generations.roster) == (None, 0, [2])
 
 
+def test_a_leaver_that_a_silent_loss_throws_out_of_the_loop_has_not_failed():
+    driver = Driver(node("a"), node("b"), node("c"), max_failures=0).train(1, 2, 3)
+    driver(events.ScaleRequested(1, 2))
+    driver.hear(m.Left(step=1, started=True), 3)
+    driver.hear(m.Failing(traceback="PeerLost", broken=1), 3)
+    driver.hear(m.Exited(code=1), 3)
+    driver.wait(4, silent=[2])
+    assert (driver.state.outcome, driver.state.failures, driver.state.generations.roster[0]) == (None, 0, 1)
+
+
 def test_a_start_on_a_silent_node_does_not_hold_up_its_replacement():
     driver = Driver(node("a"), node("b"), max_workers=2).train(1, 2)
     driver.wait(3.1, silent=[2])
