@@ -73,12 +73,12 @@ def _values_in_files(folder: Path) -> Iterator[tuple[str, str]]:
         if not (secret or file.suffix in _CONFIGS) or not file.is_file() or file.stat().st_size > _LARGEST_FILE:
             continue
         text = file.read_text("utf-8-sig", "replace").replace("\0", "")
+        for password in _IN_A_URL.findall(text):  # First, so that its own variable's name replaces this one.
+            yield "password", password
         for key, double, single, bare in _ASSIGNMENT.findall(text):
             if secret or _SECRET_NAME.search(key):
                 yield key, double or single or re.sub(r"\s+#.*", "", bare)
                 yield key, double.replace("\\n", "\n").replace('\\"', '"')
-        for password in _IN_A_URL.findall(text):
-            yield "password", password
         if secret:  # Keys, bare tokens, .netrc and tables have no assignments.
             lines = [line for line in text.splitlines() if not line.lstrip().startswith(("#", "["))]
             bare_text = "\n".join(line for line in lines if not _ASSIGNMENT.search(line))
