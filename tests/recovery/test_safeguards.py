@@ -22,6 +22,7 @@ def lose_everything_after(step):
         wait_for(lambda: list(Path(stage.location).rglob(f"step-{step:09d}*/next-step.json")), "the step's record")
         stage.kill_all()
         wait_for(lambda: stage.status().state == "waiting" and not stage.status().world_size, "the job to wait")
+        wait_for(lambda: not stage.is_committing(), "the last checkpoint")
         for later in catalog.committed(stage.storage):
             if later.step > step:
                 stage.storage.delete([catalog.key_of(later, catalog.MANIFEST)])

@@ -90,6 +90,9 @@ class Stage(LocalNodes):
     def status(self):
         return self._call(self._driver.status)
 
+    def is_committing(self):
+        return self._call(lambda: bool(self._driver._state.saves.committing))
+
     def meanwhile(self, action):
         """For a cue that must let the job go on first."""
         threading.Thread(target=action, args=(self,), daemon=True).start()
