@@ -264,7 +264,7 @@ class NodeFiles:
             mode=status.st_mode & 0o777,
             replaces=replaces,
             # A resumed script may save again before its first step, and that is still training's file.
-            in_set_up=(since is None or status.st_ctime_ns < since) and index.origins.get(name, SUBMITTED).in_set_up,
+            in_set_up=(since is None or status.st_ctime_ns < since) and index.is_from_set_up(name),
             is_save=is_save and not (self.rest.is_log(name) or isinstance(stamp, str)),
             size_at_save=size_at_save,
             shown_as=self.scope.shown_as(name),
