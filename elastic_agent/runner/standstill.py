@@ -29,6 +29,8 @@ class Standstill:
         self._stepped_at: float | None = None
         self._step_time: float | None = None
         register_optimizer_step_pre_hook(self._note_step)
+        # A script may take the GIL before the first look, and the driver times only those that have reported.
+        send(m.Stalled(collectives=0, seconds=0, idle=0))
         self._thread = threading.Thread(target=self._watch, args=(Idleness(),), daemon=True)
         self._thread.start()
 

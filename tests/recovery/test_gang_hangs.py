@@ -22,6 +22,20 @@ def test_the_hung_rank_is_named_with_its_stack_and_all_go_on_from_the_last_save(
     assert [entry.worker for entry in stage.log("output") if "in point\n" in entry.text] == [2, 1]
 
 
+def test_a_rank_that_holds_the_gil_from_its_first_moments_is_named(stage, tmp_path):
+    text = """
+        import ctypes, os, time, torch
+
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            if os.environ["RANK"] == "0":
+                ctypes.PyDLL(None).sleep(600)
+            torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+            time.sleep(600)
+    """
+    result = stage.run(script(tmp_path, text), nodes="ab", min_workers=2, step_timeout=3, max_failures=0)
+    assert (result.state, named(stage)) == ("succeeded", ["rank 0"])
+
+
 def test_the_default_takes_only_a_rank_that_is_stuck_in_a_step(stage, tmp_path, monkeypatch):
     monkeypatch.setattr(hangs, "timeout", lambda state: 0.9)
     text = """
