@@ -61,7 +61,7 @@ class SyncDuty:
             self._orders.put_nowait(order)
 
     async def run(self) -> None:
-        pause = _POLL
+        pause, took = _POLL, 0.0
         order: m.Message | None = None
         while True:
             try:
@@ -69,7 +69,9 @@ class SyncDuty:
             except TimeoutError:
                 began = time.monotonic()
                 await self._poll()
-                pause = max(_POLL, 5 * (time.monotonic() - began))
+                # One slow look on a busy machine says little of the next, and a save may be waiting.
+                took_before, took = took, time.monotonic() - began
+                pause = max(_POLL, 5 * min(took, took_before))
                 continue
             self._activity, current, order = None, order, None
             if isinstance(current, m.Capture):
