@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from autoscaler import keeper, node_types
+from autoscaler import node_types, subreaper
 
 _START_DEADLINE = 120.0
 _SETTINGS = {
@@ -86,7 +86,7 @@ class LocalNode:
         with self._log.open("wb") as log:
             # A session of its own, so that Ctrl-C reaches only the program that owns the cluster.
             self._keeper = subprocess.Popen(
-                keeper.kept(command),
+                subreaper.kept(command),
                 env={**env, "RAY_TMPDIR": str(folder)},
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
@@ -110,7 +110,7 @@ class LocalNode:
 
     def kill(self) -> None:
         if self._keeper.poll() is None:
-            keeper.kill_tree(self.pid)
+            subreaper.kill_tree(self.pid)
             self._keeper.wait()
 
 

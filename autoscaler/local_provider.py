@@ -20,7 +20,7 @@ from ray.autoscaler.node_launch_exception import NodeLaunchException
 from ray.autoscaler.node_provider import NodeProvider
 from ray.autoscaler.tags import TAG_RAY_NODE_KIND, TAG_RAY_NODE_STATUS, TAG_RAY_USER_NODE_TYPE
 
-from autoscaler import keeper
+from autoscaler import subreaper
 from autoscaler.local import HEAD_TYPE, LocalNode, node_environment, node_options
 
 _CAPACITY, _NOTICE, _FROZEN, _PID = "capacity", "notice.json", "frozen", "pid"
@@ -51,7 +51,7 @@ class CloudNode:
 
     def kill(self) -> None:
         if self.process.is_running():  # psutil checks that the id has not been reused.
-            keeper.kill_tree(self.process.pid)
+            subreaper.kill_tree(self.process.pid)
 
 
 class LocalCloud:

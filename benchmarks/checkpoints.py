@@ -24,10 +24,10 @@ from benchmarks.ranks import meet, run_together
 from benchmarks.scenarios import NODES
 from benchmarks.systems.base import RunFailed
 from elastic_agent.checkpoint import catalog, restore, shards, tree
+from elastic_agent.checkpoint.fingerprint import fingerprint
 from elastic_agent.checkpoint.staging import Staging
 from elastic_agent.protocol.manifest import CheckpointId, Manifest
 from elastic_agent.storage import job_storage
-from elastic_agent.training.fingerprint import fingerprint
 from tests.rig.s3 import CREDENTIALS, s3_server
 
 _BUCKET = "bench"

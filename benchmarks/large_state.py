@@ -26,10 +26,10 @@ from boto3.s3.transfer import TransferConfig
 
 from elastic_agent.checkpoint import catalog, restore, shards, tree
 from elastic_agent.checkpoint.staging import Staging
+from elastic_agent.comm.process_group import Group
 from elastic_agent.protocol.manifest import CheckpointId, Manifest
+from elastic_agent.recovery import state_transfer
 from elastic_agent.storage import job_storage
-from elastic_agent.training import transfer
-from elastic_agent.training.group import Group
 from tests.rig.s3 import CREDENTIALS, s3_server
 
 BUCKET, WIDTH = "large", 1024
@@ -81,9 +81,9 @@ class Rank:
             state = restore.read_state(self.storage, CHECKPOINT) if self.rank == 0 else None
         with self.measuring("Transfer to the other"):
             if state:
-                transfer.send_state(self.group, [0], state)
+                state_transfer.send_state(self.group, [0], state)
             else:
-                state = transfer.receive_state(self.group, [0])
+                state = state_transfer.receive_state(self.group, [0])
         for index, tensor in enumerate(state.tensors):
             check(index, 0, tensor)
 

@@ -15,12 +15,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from elastic_agent.cluster.channel import Invitation
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol import posts
+from elastic_agent.protocol import store_codec
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
 from elastic_agent.protocol.exchange import UNNUMBERED, frame, unframe
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Piece, Shard
+from elastic_agent.protocol.spec import Invitation
 
 # Steps this short make a script report as often as it ever does.
 STEP = 0.05
@@ -161,7 +161,7 @@ class LightWorker:
             self._send(m.Entered(generation=order.number, step=self._logged, source="kept"))
 
     def _post(self, order: m.Generation, key: str, value: bytes) -> None:
-        self._send(m.Post(generation=order.number, key=key, value=posts.pack(value)))
+        self._send(m.Post(generation=order.number, key=key, value=store_codec.pack(value)))
 
     def _beat(self) -> None:
         self._crowd.beats += 1

@@ -10,14 +10,14 @@ from elastic_agent.protocol.errors import ElasticError
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Mapping, Sequence
 
-    from elastic_agent.api.handle import Handle
-    from elastic_agent.api.submitting import Target
+    from elastic_agent.client.handle import Handle
+    from elastic_agent.client.submitting import Target
+    from elastic_agent.data.streams.source import Stream
     from elastic_agent.training.job import Job
     from elastic_agent.training.step import Step
-    from elastic_agent.training.streams.source import Stream
 
 __all__ = ["ElasticError", "Handle", "Job", "Step", "epochs", "exact", "init", "log", "state", "stream", "submit"]
-_TYPES = {"Handle": "api.handle", "Job": "training.job", "Step": "training.step"}
+_TYPES = {"Handle": "client.handle", "Job": "training.job", "Step": "training.step"}
 
 
 def __getattr__(name: str) -> Any:
@@ -48,8 +48,8 @@ def stream(
 
     `sample` turns a row into a sample, on the one worker that trains on it.
     """
+    from elastic_agent.data.streams.source import Stream
     from elastic_agent.training.job import whole_number
-    from elastic_agent.training.streams.source import Stream
 
     buffer_bytes = None if buffer_bytes is None else whole_number("buffer_bytes", buffer_bytes)
     buffer_rows = None if buffer_rows is None else whole_number("buffer_rows", buffer_rows)
@@ -58,12 +58,12 @@ def stream(
 
 def exact(global_batch: int, seed: int = 0) -> None:
     """Have Lightning, Trainer or Accelerate take the same samples in each step at any world size."""
-    from elastic_agent.integrations import batches, hooks
-    from elastic_agent.training import seeds
+    from elastic_agent.data import seeds
+    from elastic_agent.integrations import batches, import_hook
     from elastic_agent.training.job import whole_number
 
     batches.wanted = batches.Exact(whole_number("global_batch", global_batch), whole_number("seed", seed, least=0))
-    hooks.install()
+    import_hook.install()
     seeds.seed_unless_seeded(seeds.derive(seed, "set-up"))
 
 
@@ -84,7 +84,7 @@ def state(**initial: Any) -> Any:
 
 def log(step: int, **values: SupportsFloat) -> None:
     """`job.log` for a script with no `job`. `step` counts from the job's start, through restarts."""
-    from elastic_agent.training import metrics
+    from elastic_agent.recovery import metrics
     from elastic_agent.training.job import whole_number
 
     metrics.add(whole_number("step", step, least=0), metrics.as_numbers(values, "elastic_agent.log()"))
@@ -92,6 +92,6 @@ def log(step: int, **values: SupportsFloat) -> None:
 
 def submit(target: Target, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, **options: Any) -> Handle:
     """Start a script or a function as a job. The options are the command line's; see docs/python.md."""
-    from elastic_agent.api.submitting import pack
+    from elastic_agent.client.submitting import pack
 
     return pack(target, args, kwargs, **options).start()

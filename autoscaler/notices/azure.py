@@ -6,7 +6,7 @@ import time
 from email.utils import parsedate_to_datetime
 
 from autoscaler.notices.endpoint import Visit
-from autoscaler.notices.sighting import Sighting
+from autoscaler.notices.notice import Sighting
 
 _HEADERS = {"Metadata": "true"}
 

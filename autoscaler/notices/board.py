@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from autoscaler.notices.sighting import Sighting
+from autoscaler.notices.notice import Sighting
 
 
 @dataclass(frozen=True)

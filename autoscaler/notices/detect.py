@@ -6,8 +6,8 @@ from pathlib import Path
 from autoscaler.notices.azure import Azure
 from autoscaler.notices.ec2 import Ec2
 from autoscaler.notices.gcp import Gcp
+from autoscaler.notices.notice import Source
 from autoscaler.notices.notice_file import NoticeFile
-from autoscaler.notices.sighting import Source
 
 _DMI = Path("/sys/class/dmi/id")
 _LINK_LOCAL = "http://169.254.169.254"  # GCP answers here too, which spares a DNS lookup that could hang.

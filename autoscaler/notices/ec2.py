@@ -4,7 +4,7 @@ import json
 from datetime import datetime
 
 from autoscaler.notices.endpoint import Refused, Visit
-from autoscaler.notices.sighting import Sighting
+from autoscaler.notices.notice import Sighting
 
 
 class Ec2:

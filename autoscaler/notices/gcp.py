@@ -3,7 +3,7 @@
 import time
 
 from autoscaler.notices.endpoint import Visit
-from autoscaler.notices.sighting import Sighting
+from autoscaler.notices.notice import Sighting
 
 _GRACE = 30.0  # The flag names no deadline. This is the most that a VM gets by default.
 

@@ -4,7 +4,7 @@ import json
 import math
 from pathlib import Path
 
-from autoscaler.notices.sighting import Sighting
+from autoscaler.notices.notice import Sighting
 
 
 class NoticeFile:

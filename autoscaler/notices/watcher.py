@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from autoscaler.notices.board import Board, Look
 from autoscaler.notices.detect import find_source
+from autoscaler.notices.notice import Sighting, Source
 from autoscaler.notices.notice_file import NoticeFile
-from autoscaler.notices.sighting import Sighting, Source
 
 _INTERVAL = 1.0
 _BLIND_AFTER = 3  # Failed looks in a row.

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from autoscaler import keeper
+from autoscaler import subreaper
 from benchmarks.history import Life, Step
 from benchmarks.jobs.workload import CHECKPOINT, NODE, NOTES, WORKLOAD, Workload
 
@@ -74,7 +74,7 @@ class System(ABC):
 
         def terminate() -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
-                if self._keepers[node].is_running() and (command := keeper.command_process(self._keepers[node].pid)):
+                if self._keepers[node].is_running() and (command := subreaper.command_process(self._keepers[node].pid)):
                     command.send_signal(signal.SIGTERM)
 
         timer = threading.Timer(seconds - PEER_LEAVES_AHEAD, terminate)
@@ -90,7 +90,7 @@ class System(ABC):
     def kill(self, node: int) -> None:
         self._note_loss(node)
         if self._keepers[node].is_running():  # psutil checks that the id has not been reused.
-            keeper.kill_tree(self._keepers[node].pid)
+            subreaper.kill_tree(self._keepers[node].pid)
 
     def close(self) -> None:
         lives = [dataclasses.asdict(life) for life in self.lives]
@@ -116,7 +116,7 @@ class System(ABC):
         """Under a keeper, which ends all that it started when the run or this program ends."""
         with (self.setting.logs / f"{name}.log").open("wb") as log:
             process = subprocess.Popen(
-                keeper.kept(command),
+                subreaper.kept(command),
                 env={**self.env, **env},
                 cwd=self.setting.scratch,
                 stdin=subprocess.DEVNULL,
@@ -125,7 +125,7 @@ class System(ABC):
                 start_new_session=True,
             )
         self.cleanup.callback(process.wait)
-        self.cleanup.callback(lambda: process.poll() is None and keeper.kill_tree(process.pid))
+        self.cleanup.callback(lambda: process.poll() is None and subreaper.kill_tree(process.pid))
         return process
 
     def wait_for_line(self, name: str, process: subprocess.Popen[bytes], line: str) -> None:

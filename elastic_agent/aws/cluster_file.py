@@ -48,7 +48,7 @@ def read(file: Path) -> str:
 def _parse(file: Path) -> dict[str, Any]:
     import yaml  # Slow, and most commands have no cluster file.
 
-    from elastic_agent.protocol import yaml_text
+    from elastic_agent.client import yaml_text
 
     text = read(file)
     try:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from autoscaler import keeper
+from autoscaler import subreaper
 from elastic_agent.aws import cluster_file, head
 from elastic_agent.protocol.errors import ElasticError
 
@@ -66,13 +66,13 @@ class _Ssh:
         if self._watcher.is_alive():
             self._watcher.join()
         if self._process.poll() is None:
-            keeper.kill_tree(self._process.pid)
+            subreaper.kill_tree(self._process.pid)
         self._process.wait()
 
     def _start(self) -> subprocess.Popen[bytes]:
         # In its own session: after Ctrl-C, the tunnel is still needed to cancel the job.
         return subprocess.Popen(
-            keeper.kept(self._command),
+            subreaper.kept(self._command),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=self._log,

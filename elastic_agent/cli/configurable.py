@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast, get_args, get_type_hints
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from elastic_agent.cluster import options
+from elastic_agent.client import options
 from elastic_agent.protocol.errors import ElasticError
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from elastic_agent.aws import cluster_file
-from elastic_agent.cluster import options
+from elastic_agent.client import options
 from elastic_agent.protocol.errors import ElasticError
 
 

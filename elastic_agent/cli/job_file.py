@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from elastic_agent.protocol import yaml_text
+from elastic_agent.client import yaml_text
 from elastic_agent.protocol.errors import ElasticError
 
 MOST_BYTES = 2**20

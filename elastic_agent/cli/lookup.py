@@ -11,20 +11,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cli import phrases, placing
+from elastic_agent.cli import placing
 from elastic_agent.cli.destination import Remote
-from elastic_agent.cli.display import LogPrinter, complain
-from elastic_agent.cli.merging import merged
-from elastic_agent.cluster import deletion, download, embedded, record
-from elastic_agent.cluster.client import Client, Shape
-from elastic_agent.cluster.environment import default_storage
-from elastic_agent.cluster.history import reader
-from elastic_agent.cluster.history.series import Series
+from elastic_agent.cli.render import phrases
+from elastic_agent.cli.render.display import LogPrinter, complain
+from elastic_agent.cli.render.merging import merged
+from elastic_agent.client import local_cluster
+from elastic_agent.client.jobs_api import Client, Shape
+from elastic_agent.jobstore import deletion, download, runs
+from elastic_agent.jobstore.history import reader
+from elastic_agent.jobstore.history.series import Series
 from elastic_agent.protocol.errors import ElasticError, StorageError
 from elastic_agent.protocol.manifest import Manifest
 from elastic_agent.protocol.spec import is_name
 from elastic_agent.protocol.status import JobStatus, LogEntry
 from elastic_agent.storage import Storage, job_storage
+from elastic_agent.storage.environment import default_storage
 from elastic_agent.storage.locations import folder_names
 
 _STARTING = "Starting the embedded cluster."
@@ -67,10 +69,10 @@ class FoundJob:
     def _stored_log(self, after: tuple[int, int], first_on_cluster: int) -> Iterator[LogEntry]:
         """Earlier runs may have had other clusters."""
         if self.storage and not self.remote:
-            yield from record.read_log(self.stored(), after=after)
+            yield from runs.read_log(self.stored(), after=after)
         elif first_on_cluster > 1:
             try:
-                yield from record.read_log(self.stored(), after=after)
+                yield from runs.read_log(self.stored(), after=after)
             except ElasticError as error:
                 complain(f"The log of the runs before run {first_on_cluster} is left out: {error}")
 
@@ -101,7 +103,7 @@ class FoundJob:
         if self.client and self.remote:
             return self.client.delete(self.relay, self.status.name, self.storage)
         deletion.delete_job(self.stored(), self.status.name)
-        embedded.forget(self.status.name, self.storage or "")
+        local_cluster.forget(self.status.name, self.storage or "")
 
     def download(self, target: Path, checkpoint: bool, force: bool = False) -> list[str]:
         """Through a scratch folder, so that a failure leaves the target as it was."""
@@ -137,7 +139,7 @@ def find(name: str, remote: Remote | None, storage: str | None) -> FoundJob:
             raise ElasticError(
                 f"There is no job named {name} on {remote.description}. If it ran elsewhere, give its --storage."
             )
-    elif local := embedded.find_local_job(name):
+    elif local := local_cluster.find_local_job(name):
         note, running = local
         storage = storage or note.storage
         if storage == note.storage:
@@ -165,7 +167,7 @@ def find_all(remote: Remote | None, location: str | None) -> list[JobStatus]:
     if client:
         names = client.names()
     else:
-        names = {*folder_names(location or default_storage()), *(() if location else embedded.local_names())}
+        names = {*folder_names(location or default_storage()), *(() if location else local_cluster.local_names())}
     with ThreadPoolExecutor(8 if location else 1) as pool:
         statuses = list(filter(None, pool.map(look, filter(is_name, sorted(names)))))
     return sorted(statuses, key=lambda status: (status.ended, -status.updated))
@@ -186,7 +188,7 @@ def cancel(job: FoundJob) -> JobStatus:
     return job.status
 
 
-def _on_embedded_cluster(name: str, note: embedded.LocalJob) -> FoundJob:
+def _on_embedded_cluster(name: str, note: local_cluster.LocalJob) -> FoundJob:
     try:
         if (client := note.client()) and (relay := client.find(name)):
             return FoundJob(client.status(relay), note.storage, client, relay)
@@ -196,11 +198,11 @@ def _on_embedded_cluster(name: str, note: embedded.LocalJob) -> FoundJob:
 
 
 def _in_storage(name: str, location: str, patience: int = 5) -> FoundJob:
-    if not (status := record.read_status(job_storage(location, name))):
+    if not (status := runs.read_status(job_storage(location, name))):
         raise NoSuchJob(
             f"There is no job named {name} in {location}. Give the --address or --storage that it was submitted with."
         )
-    if not status.ended and (silence := time.time() - status.updated) > patience * record.STATUS_PERIOD:
+    if not status.ended and (silence := time.time() - status.updated) > patience * runs.STATUS_PERIOD:
         reason = f"Its driver has been silent for {phrases.span(silence)}. Submit again with --name {name} to resume."
         status = status.model_copy(update={"state": "failed", "reason": reason, "workers": (), "world_size": 0})
     # A copy's record names the original.

@@ -3,7 +3,7 @@
 
 def main() -> None:
     try:
-        from elastic_agent.cli.commands import run
+        from elastic_agent.cli.app import run
 
         run()
     except KeyboardInterrupt:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from elastic_agent.cli import destination
-from elastic_agent.cli.display import complain
-from elastic_agent.cluster import options
-from elastic_agent.cluster.environment import default_storage, home
+from elastic_agent.cli.render.display import complain
+from elastic_agent.client import options
 from elastic_agent.protocol.errors import ElasticError, StorageError
 from elastic_agent.protocol.spec import check_name
+from elastic_agent.storage.environment import default_storage, home
 
 if TYPE_CHECKING:
     from elastic_agent.cli.lookup import FoundJob

@@ -7,7 +7,7 @@ import os
 import shutil
 from pathlib import Path
 
-from elastic_agent.cluster.selection import abridged
+from elastic_agent.filesync.selection import abridged
 from elastic_agent.protocol.errors import ElasticError
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from elastic_agent.control.context import Turn
 from elastic_agent.control.events import SpendSeen
 from elastic_agent.control.state import State
-from elastic_agent.control.turn import Turn
 from elastic_agent.protocol.spec import CANCEL_DEADLINE
 
 # How long a job with a budget goes on while AWS gives no price.

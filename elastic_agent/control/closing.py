@@ -5,8 +5,8 @@ from __future__ import annotations
 from elastic_agent.control import events, files
 from elastic_agent.control.actions import ReleaseWorker, Send
 from elastic_agent.control.budget import time_to_stop
+from elastic_agent.control.context import Turn
 from elastic_agent.control.state import Closing, State, Worker
-from elastic_agent.control.turn import Turn
 from elastic_agent.protocol import messages as m
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import signal
 
-from elastic_agent.control import faults, generations, saving
+from elastic_agent.control import checkpointing, faults
 from elastic_agent.control.budget import stop_allowance
+from elastic_agent.control.context import Turn
+from elastic_agent.control.inplace import generations
 from elastic_agent.control.state import RUNNING_SCRIPT, Phase, Worker
-from elastic_agent.control.turn import Turn
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
 
@@ -30,7 +31,7 @@ def note_ended(turn: Turn, worker: Worker, ended: m.Ended) -> None:
     generations.recall_leavers(turn)
     if ended.saved:
         state.final = ended.saved.checkpoint
-        saving.commit(turn, [each.saved for each in through.values() if each.saved])
+        checkpointing.commit(turn, [each.saved for each in through.values() if each.saved])
     else:
         turn.send(state.members, m.Proceed())
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import signal
 
-from elastic_agent.control import decay, generations, memory, placement
+from elastic_agent.control import decay, oom, placement
+from elastic_agent.control.context import Turn
+from elastic_agent.control.inplace import generations
 from elastic_agent.control.state import RUNNING_SCRIPT, Phase, State, Worker
-from elastic_agent.control.turn import Turn
 from elastic_agent.protocol import messages as m
 
 _REGROUP_DEADLINE = 120.0
@@ -127,7 +128,7 @@ def note_broken(turn: Turn, broken: m.Broken) -> None:
 
 def note_failing(turn: Turn, worker: Worker, failing: m.Failing) -> None:
     worker.script.failing = failing
-    if failing.broken is None and failing.exhausted == "GPU" and memory.is_too_small(turn.state, worker):
+    if failing.broken is None and failing.exhausted == "GPU" and oom.is_too_small(turn.state, worker):
         turn.state.avoided_until[worker.node.id] = turn.now + AVOIDED_FOR
         lose_worker(turn, worker, f"its GPU of {worker.script.gpu_memory / 2**30:.0f} GiB ran out of memory")
         turn.record(
@@ -167,7 +168,7 @@ def note_crash(turn: Turn, worker: Worker, exited: m.Exited) -> None:
         _after_script_lost(turn, phase)
         _strike(turn, worker, peers if turn.state.sharded else turn.state.holders)
         cause = f"The script keeps getting {name}, which often means that its node is out of memory."
-        _count_setback(turn, f"{cause} {memory.remedy(turn.state)}")
+        _count_setback(turn, f"{cause} {oom.remedy(turn.state)}")
     else:
         how = f"exited with code {exited.code}" if exited.code >= 0 else f"died of signal {-exited.code}"
         fail(turn, worker, how, exited.detail, phase)
@@ -180,7 +181,7 @@ def fail(turn: Turn, worker: Worker, how: str, detail: str, phase: Phase | None 
     count = len(state.recent_failures)
     advice = ""
     if worker.script.failing and (kind := worker.script.failing.exhausted):
-        how, advice = f"ran out of {kind} memory", f" {memory.remedy(state)}"
+        how, advice = f"ran out of {kind} memory", f" {oom.remedy(state)}"
     if count > allowed:
         turn.finish("failed", f"{worker} {how}, and --max-failures is {allowed}.{advice}\n{detail}".rstrip())
         return

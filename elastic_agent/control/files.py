@@ -6,8 +6,8 @@ This module has what all scripts share, and the answers to those that recover in
 from __future__ import annotations
 
 from elastic_agent.control.actions import CommitVersion
+from elastic_agent.control.context import Turn
 from elastic_agent.control.state import RUNNING_SCRIPT, Phase, State, Worker
-from elastic_agent.control.turn import Turn
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.versions import Tree, VersionInfo, resumable, worth_keeping

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from elastic_agent.control import decay, faults
-from elastic_agent.control.gang_state import Gang
+from elastic_agent.control.context import Turn
+from elastic_agent.control.restart.state import Gang
 from elastic_agent.control.state import Phase, State, Worker
-from elastic_agent.control.turn import Turn
 from elastic_agent.protocol import messages as m
 
 _SHORTEST_TIMEOUT = 60.0

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from elastic_agent.control import faults, placement
+from elastic_agent.control.context import Turn
 from elastic_agent.control.state import Phase, State, Worker
-from elastic_agent.control.turn import Turn
 from elastic_agent.protocol import messages as m
 
 # Time for the stacks to reach the log before the job ends.

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 
-from elastic_agent.control import files, restoring, roster
-from elastic_agent.control.gang_state import Gang
+from elastic_agent.control import files
+from elastic_agent.control.context import Turn
+from elastic_agent.control.inplace import selection
+from elastic_agent.control.restart import restoring
+from elastic_agent.control.restart.state import Gang
 from elastic_agent.control.state import RUNNING_SCRIPT, Phase, Script, State, Worker
-from elastic_agent.control.turn import Turn
 from elastic_agent.protocol import messages as m
 
 GATHER = 5.0
@@ -41,10 +43,10 @@ def _still_fits(state: State, gang: Gang) -> bool:
 
 def _gather(turn: Turn) -> Gang | None:
     state = turn.state
-    idle = roster.choose(state, state.in_phase(Phase.IDLE), turn.now)
+    idle = selection.choose(state, state.in_phase(Phase.IDLE), turn.now)
     if state.in_phase(*RUNNING_SCRIPT, Phase.KILLING) or state.sync.capture or len(idle) < state.fewest_workers:
         return None
-    coming = roster.any_expected(state, state.in_phase(Phase.REQUESTED))
+    coming = selection.any_expected(state, state.in_phase(Phase.REQUESTED))
     if coming and len(idle) < state.most_workers and turn.now - min(worker.since for worker in idle) < GATHER:
         return None
     if state.sync.held and state.sync.held.has_save:

@@ -4,31 +4,26 @@ from __future__ import annotations
 
 from elastic_agent.control import (
     budget,
+    checkpointing,
     closing,
     decay,
-    departures,
     ending,
     events,
     faults,
     files,
-    from_zero,
-    gang,
-    generations,
     hangs,
     idleness,
     launching,
-    notices,
-    partitions,
     placement,
-    probing,
+    preemption,
     progress,
-    restoring,
-    saving,
-    syncing,
 )
 from elastic_agent.control.actions import Action
+from elastic_agent.control.context import Turn
+from elastic_agent.control.inplace import drain, generations
+from elastic_agent.control.network import partitions, probing
+from elastic_agent.control.restart import file_checkpoints, from_zero, restoring, worker_group
 from elastic_agent.control.state import RUNNING_SCRIPT, Phase, State, Worker
-from elastic_agent.control.turn import Turn
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import worker_range
 
@@ -36,18 +31,18 @@ from elastic_agent.protocol.spec import worker_range
 _POLICIES = (
     partitions.keep_connected,
     faults.restart_casualties,
-    gang.steer,
-    syncing.advance,
+    worker_group.steer,
+    file_checkpoints.advance,
     files.serve,
     ending.check,
-    notices.tidy,
-    departures.plan_evacuation,
-    departures.see_off,
+    preemption.tidy,
+    drain.plan_evacuation,
+    drain.see_off,
     placement.place_workers,
     launching.launch_scripts,
     generations.form_generation,
     generations.relay_posts,
-    saving.request_saves,
+    checkpointing.request_saves,
 )
 # Frequent, and the next tick sees to whatever follows from them.
 _ROUTINE = {m.Beat, m.Post, m.Progress, m.Arrived, m.Output, m.Logged, m.Stalled, m.Probed, m.Replaying}
@@ -110,7 +105,7 @@ def _learn(turn: Turn, event: events.Event) -> None:
             state.grant, state.surveyed = event.grant, True
             for node in event.nodes:
                 if node.drains_in is not None:
-                    notices.warn(turn, node.id, node.drains_in, "Ray")
+                    preemption.warn(turn, node.id, node.drains_in, "Ray")
         case events.ScaleRequested():
             sizes = {"min_workers": event.fewest, "max_workers": event.most, "world_sizes": event.sizes}
             state.spec = state.spec.model_copy(update=sizes)
@@ -119,14 +114,14 @@ def _learn(turn: Turn, event: events.Event) -> None:
                 generations.suspend(turn)
         case events.Committed():
             files.note_checkpoint(turn, event.checkpoint, event.tree, event.has_files)
-            saving.note_committed(turn, event.checkpoint)
+            checkpointing.note_committed(turn, event.checkpoint)
             ending.note_committed(turn, event.checkpoint)
         case events.VersionCommitted():
-            syncing.note_committed(turn, event.commit)
+            file_checkpoints.note_committed(turn, event.commit)
         case events.VersionsRead():
             restoring.note_versions(turn, event.versions, event.damage, event.checkpoint)
         case events.CommitFailed():
-            saving.note_storage_failure(turn, event.reason)
+            checkpointing.note_storage_failure(turn, event.reason)
         case events.SpendSeen():
             budget.note_spend(turn, event)
         case events.CancelRequested() if state.cancelled_at is None:
@@ -150,7 +145,7 @@ def _hear_worker(turn: Turn, worker: Worker, message: m.Message) -> None:
             assert worker.hello
             worker.hello = worker.hello.model_copy(update={"free_port": message.free_port})
             if turn.state.gang and worker.phase is not Phase.KILLING:
-                gang.note_exit(turn, turn.state.gang, worker, message)
+                worker_group.note_exit(turn, turn.state.gang, worker, message)
             else:
                 ending.note_exit(turn, worker, message)
         case m.Warm():
@@ -162,9 +157,9 @@ def _hear_worker(turn: Turn, worker: Worker, message: m.Message) -> None:
         case m.Restored():
             restoring.note_restored(turn, worker, message)
         case m.Captured():
-            syncing.note_captured(turn, worker, message)
+            file_checkpoints.note_captured(turn, worker, message)
         case m.Uploaded():
-            syncing.note_uploaded(turn, worker, message)
+            file_checkpoints.note_uploaded(turn, worker, message)
         case m.FilesStored():
             files.note_stored(turn.state, (message.stream, message.number))
             turn.send([worker], m.FilesNoted(tree=turn.state.sync.tree))
@@ -177,11 +172,11 @@ def _hear_worker(turn: Turn, worker: Worker, message: m.Message) -> None:
         case m.Remark():
             turn.record("warning", f"{worker}: {message.text}")
         case m.Watch():
-            notices.note_watch(turn, worker, message)
+            preemption.note_watch(turn, worker, message)
         case m.StorageFailed():
-            saving.note_storage_failure(turn, f"{worker} {message.reason}", message.own_disk)
+            checkpointing.note_storage_failure(turn, f"{worker} {message.reason}", message.own_disk)
         case m.ShardSaved():
-            saving.collect_shard(turn, message)
+            checkpointing.collect_shard(turn, message)
         case _ if worker.phase in RUNNING_SCRIPT:
             _hear_script(turn, worker, message)
 
@@ -198,7 +193,7 @@ def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
             progress.note_stalled(state, worker, message, turn.now)
         case m.Initialized():
             if state.gang:
-                gang.dissolve(turn, state.gang)
+                worker_group.dissolve(turn, state.gang)
             if not state.elastic:
                 state.elastic, state.sync.held = True, None
                 files.rewind_to_newest(state)
@@ -228,6 +223,6 @@ def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
         case m.Refused():
             turn.finish("failed", message.reason)
         case _ if state.gang:
-            gang.hear(turn, state.gang, worker, message)
+            worker_group.hear(turn, state.gang, worker, message)
         case m.Failing():
             faults.note_failing(turn, worker, message)

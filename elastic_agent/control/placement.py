@@ -8,11 +8,11 @@ from collections import Counter
 from functools import lru_cache
 
 from autoscaler.demand import Demand, cpus_per_worker
-from elastic_agent.control import notices
+from elastic_agent.control import preemption
 from elastic_agent.control.actions import StartWorker
+from elastic_agent.control.context import Turn
 from elastic_agent.control.events import Node
 from elastic_agent.control.state import Phase, State, Worker
-from elastic_agent.control.turn import Turn
 from elastic_agent.protocol import messages as m
 
 OLDEST_TORCH = (2, 11)
@@ -26,7 +26,7 @@ def place_workers(turn: Turn) -> None:
         turn.finish("failed", grant.impossible)
     if state.outcome or state.loop_over or state.cancelled_at is not None:
         return
-    doomed = notices.doomed(state, turn.now) | grant.doomed
+    doomed = preemption.doomed(state, turn.now) | grant.doomed
     # Workers on doomed nodes are not counted, so that their replacements warm up beside them.
     lasting = [worker for worker in state.workers.values() if worker.node.id not in doomed]
     nodes = [
@@ -52,7 +52,7 @@ def demand(state: State, now: float) -> Demand:
         gpus=state.spec.gpus_per_worker if state.gpus_per_worker is None else state.gpus_per_worker,
         cpus=state.spec.cpus_per_worker,
         on_demand_after=state.spec.on_demand_after,
-        doomed=notices.doomed(state, now),
+        doomed=preemption.doomed(state, now),
     )
 
 
@@ -115,7 +115,7 @@ def greet(turn: Turn, worker: Worker, hello: m.Hello) -> None:
     state.suspect_nodes.discard(worker.node.id)
     turn.move(worker, Phase.IDLE)
     if hello.watch:
-        notices.note_watch(turn, worker, hello.watch)
+        preemption.note_watch(turn, worker, hello.watch)
 
 
 def bar(turn: Turn, worker: Worker, reason: str, seconds: float) -> None:

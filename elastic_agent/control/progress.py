@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from elastic_agent.control.actions import Report
-from elastic_agent.control.lineage import has_room
+from elastic_agent.control.context import Turn
 from elastic_agent.control.state import State, Worker
-from elastic_agent.control.turn import Turn
 from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.history import has_room
 
 
 def note_progress(state: State, worker: Worker, progress: m.Progress, now: float) -> None:

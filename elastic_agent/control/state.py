@@ -7,8 +7,8 @@ from enum import Enum
 
 from autoscaler.demand import Grant
 from elastic_agent.control.events import Node
-from elastic_agent.control.gang_state import Gang, Starts, Sync
-from elastic_agent.control.network_state import Network
+from elastic_agent.control.network.state import Network
+from elastic_agent.control.restart.state import Gang, Starts, Sync
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import JobSpec

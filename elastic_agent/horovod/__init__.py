@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NoReturn
 
 from elastic_agent.horovod import elastic
-from elastic_agent.horovod.builds import (
+from elastic_agent.integrations.horovod.builds import (
     ccl_built,
     cuda_built,
     ddl_built,
@@ -17,7 +17,7 @@ from elastic_agent.horovod.builds import (
     nccl_built,
     rocm_built,
 )
-from elastic_agent.horovod.collectives import (
+from elastic_agent.integrations.horovod.collectives import (
     allgather_async,
     allreduce_,
     allreduce_async,
@@ -32,18 +32,18 @@ from elastic_agent.horovod.collectives import (
     poll,
     synchronize,
 )
-from elastic_agent.horovod.compression import Compression
-from elastic_agent.horovod.differentiable import allgather, allreduce, broadcast, grouped_allreduce
-from elastic_agent.horovod.objects import (
+from elastic_agent.integrations.horovod.compression import Compression
+from elastic_agent.integrations.horovod.differentiable import allgather, allreduce, broadcast, grouped_allreduce
+from elastic_agent.integrations.horovod.objects import (
     allgather_object,
     broadcast_object,
     broadcast_optimizer_state,
     broadcast_parameters,
 )
-from elastic_agent.horovod.optimizer import DistributedOptimizer
-from elastic_agent.horovod.reduction import Adasum, Average, Max, Min, Product, Sum
-from elastic_agent.horovod.refusals import refuse_name
-from elastic_agent.horovod.world import (
+from elastic_agent.integrations.horovod.optimizer import DistributedOptimizer
+from elastic_agent.integrations.horovod.reduction import Adasum, Average, Max, Min, Product, Sum
+from elastic_agent.integrations.horovod.refusals import refuse_name
+from elastic_agent.integrations.horovod.world import (
     cross_rank,
     cross_size,
     init,

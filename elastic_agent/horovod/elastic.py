@@ -6,13 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from elastic_agent.horovod import sampler, world
-from elastic_agent.horovod.generations import Generations, HostsUpdatedInterrupt
-from elastic_agent.horovod.refusals import refuse_name
-from elastic_agent.horovod.sampler import ElasticSampler
-from elastic_agent.horovod.states import ObjectState, TorchState
+from elastic_agent.integrations.horovod import sampler, world
+from elastic_agent.integrations.horovod.generations import Generations, HostsUpdatedInterrupt
+from elastic_agent.integrations.horovod.refusals import refuse_name
+from elastic_agent.integrations.horovod.sampler import ElasticSampler
+from elastic_agent.integrations.horovod.states import ObjectState, TorchState
 from elastic_agent.protocol.errors import ElasticError, UsageError
-from elastic_agent.training import link
+from elastic_agent.recovery import agent_client
 
 __all__ = ["ElasticSampler", "ObjectState", "TorchState", "run"]
 
@@ -28,13 +28,13 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
             raise UsageError(
                 f"An hvd.elastic.run function takes a TorchState or ObjectState first, not a {type(state).__name__}."
             )
-        if link.current:
+        if agent_client.current:
             raise UsageError(
                 "A job may call one hvd.elastic.run function, once, and not elastic_agent.init() as well. "
                 "Put all training in that call, and remove the decorator from functions that follow it."
             )
         world.end_set_up()
-        if (driver := link.join()) is None:
+        if (driver := agent_client.join()) is None:
             state.sync()
             return func(state, *args, **kwargs)
         return _through_generations(lambda: func(state, *args, **kwargs), state, driver)
@@ -42,7 +42,7 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def _through_generations(function: Callable[[], T], state: ObjectState, driver: link.Link) -> T:
+def _through_generations(function: Callable[[], T], state: ObjectState, driver: agent_client.Link) -> T:
     samplers = sampler.samplers_for_this_rank()
     generations = Generations(state._ledger, driver)
     while True:

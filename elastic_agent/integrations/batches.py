@@ -10,11 +10,12 @@ from typing import Any, cast
 
 from torch.utils.data import DataLoader
 
+from elastic_agent.data import generators
+from elastic_agent.data.indexed import DATASET, IndexedFeed
+from elastic_agent.data.shuffle import epoch_order
 from elastic_agent.protocol.batches import BatchPlan, DataDigest, share
 from elastic_agent.protocol.errors import ElasticError
-from elastic_agent.training import generators, resumable
-from elastic_agent.training.indexed import DATASET, IndexedFeed
-from elastic_agent.training.order import epoch_order
+from elastic_agent.recovery import restart_client
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def data_digest(loader: Any) -> str | None:
 
 def refuse_other_data(saved: str | None, now: str | None) -> None:
     """Both come from `data_digest`."""
-    ignored = (job := resumable.current()) and DATASET in job.spec.ignore
+    ignored = (job := restart_client.current()) and DATASET in job.spec.ignore
     if saved and now and not ignored and not DataDigest.from_json(saved).matches(DataDigest.from_json(now)):
         raise ElasticError(
             "The training data differs from what the job was saved with, although it is as long. "

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autoscaler.ray_private import HEAD_RESOURCE
-from elastic_agent.api.handle import Handle
-from elastic_agent.api.submitting import Packed, Target, pack
-from elastic_agent.cluster import payload
+from elastic_agent.agent import payload
+from elastic_agent.client.handle import Handle
+from elastic_agent.client.submitting import Packed, Target, pack
 from elastic_agent.protocol.errors import ElasticError
 
 try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from elastic_agent.protocol.frozen import Frozen
+from elastic_agent.protocol.base import Frozen
 
 
 class BatchPlan(Frozen):

@@ -4,8 +4,16 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from elastic_agent.protocol.frozen import Frozen, Stored
+from elastic_agent.protocol.base import Frozen, Stored
 from elastic_agent.protocol.status import LogEntry
+
+MOST_METRICS = 2000
+LONGEST_NAME = 200
+
+
+def has_room(known: dict[str, int], name: str) -> bool:
+    """Whether a metric of this name may be kept beside the known ones."""
+    return name in known or (len(known) < MOST_METRICS and len(name) <= LONGEST_NAME)
 
 
 class Point(NamedTuple):

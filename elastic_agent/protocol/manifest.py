@@ -7,7 +7,7 @@ import re
 import zlib
 from typing import ClassVar
 
-from elastic_agent.protocol.frozen import Frozen, Sealed
+from elastic_agent.protocol.base import Frozen, Sealed
 
 # How many checkpoints, and how many versions of synced folders, a job keeps.
 KEPT = 3

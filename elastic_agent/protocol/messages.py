@@ -7,8 +7,8 @@ from typing import Literal
 
 from pydantic import Field
 
+from elastic_agent.protocol.base import Frozen
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
-from elastic_agent.protocol.frozen import Frozen
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
 from elastic_agent.protocol.versions import Tree
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import model_validator
 
+from elastic_agent.protocol.base import Frozen, Stored
 from elastic_agent.protocol.errors import ElasticError
-from elastic_agent.protocol.frozen import Frozen, Stored
 from elastic_agent.protocol.status import Spending
 
 
@@ -115,3 +115,13 @@ CANCEL_DEADLINE = 120.0
 STACK_SIGNAL = 43
 # The name of the job's own threads that keep looking at a script. What they use is no sign of its work.
 WATCHDOG_THREAD = "elastic-watch"
+
+
+class Invitation(Frozen):
+    """Tells one agent how to reach its driver."""
+
+    worker: int
+    host: str
+    port: int
+    secret: str
+    threads: int

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from elastic_agent.protocol.frozen import Frozen, Stored
+from elastic_agent.protocol.base import Frozen, Stored
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
 JobState = Literal["starting", "running", "waiting", "stopping", "succeeded", "failed", "cancelled"]

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import model_validator
 
-from elastic_agent.protocol.frozen import Frozen, Sealed
+from elastic_agent.protocol.base import Frozen, Sealed
 from elastic_agent.protocol.manifest import KEPT, CheckpointId
 
 # A path is absolute, or else starts at the working folder. These two folders in it are the job's own.

@@ -21,12 +21,12 @@ from typing import Any
 
 import torch
 
+from elastic_agent.filesync import writes
+from elastic_agent.filesync.scope import in_a_cache, is_inside
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.file_kinds import named_like_a_log, named_like_a_save
 from elastic_agent.protocol.spec import ScriptSetup
-from elastic_agent.sync import writes
-from elastic_agent.sync.scope import in_a_cache, is_inside
-from elastic_agent.training import files, link
+from elastic_agent.recovery import agent_client, files
 
 _MOVES = ("os.rename", "os.link")
 _NEARLY_FULL = 2**20
@@ -89,7 +89,7 @@ class FileHooks:
         inside = is_inside(path, self._root)
         if in_a_cache(path) or (not inside and any(is_inside(path, other) for other in self._not_the_scripts)):
             return
-        if self._logs and not link.current:
+        if self._logs and not agent_client.current:
             self._logs.note_write(path, appends, is_model or named_like_a_save(path.removeprefix(self._root)), inside)
         last = self._noted.get(path)
         if last is not None and time.monotonic() - last < _REPEAT_AFTER and not is_model:
@@ -128,7 +128,7 @@ class FileHooks:
                 files.record("keeps", path)  # No cache can make a trained model again.
             if path:
                 self._note_write(path, appends=False, is_model=True)
-            elif self._logs and not link.current:
+            elif self._logs and not agent_client.current:
                 self._logs.note_save()
             try:
                 save(*arguments, **options)

@@ -10,8 +10,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elastic_agent.protocol import messages as m
+from elastic_agent.recovery import agent_client, files
 from elastic_agent.runner.file_hooks import FileHooks
-from elastic_agent.training import files, link
 
 _TENSORS, _VALUES = 32, 64
 
@@ -20,7 +20,7 @@ def watch(file_hooks: FileHooks, send: Callable[[m.Message], None]) -> None:
     waiting = [True]
 
     def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if not torch.compiler.is_compiling() and waiting and not link.current:
+        if not torch.compiler.is_compiling() and waiting and not agent_client.current:
             waiting.clear()
             files.begin_training()
             if os.environ["RANK"] == "0":

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from elastic_agent.training import stalls
+from elastic_agent.recovery import watchdog
 
 # A thread in one of these waits for something outside the process, which may rightly take any time.
 _OUTSIDE = {"subprocess", "socket", "ssl", "http", "urllib3", "fsspec", "filelock", "huggingface_hub", "boto3"}
@@ -41,20 +41,20 @@ class Idleness:
         self._quiet, self._progress_at = None, time.clock_gettime(time.CLOCK_BOOTTIME)
 
     def look(self) -> Literal["working", "idle", "idle in a step"]:
-        stacks = stalls.stacks()
+        stacks = watchdog.stacks()
         frames = stacks.get(self._thread, [])
-        place, self._place = self._place, stalls.place_of(frames)
+        place, self._place = self._place, watchdog.place_of(frames)
         spent, self._spent = self._spent, time.process_time() - time.thread_time()
-        modules = [stalls.module_of(frame) for frame in frames]
-        others = [[stalls.module_of(frame) for frame in stack] for stack in stacks.values()]
+        modules = [watchdog.module_of(frame) for frame in frames]
+        others = [[watchdog.module_of(frame) for frame in stack] for stack in stacks.values()]
         outside = any(
             module.partition(".")[0] in _OUTSIDE
             for stack in others
-            if "elastic_agent.training.connection" not in stack
+            if "elastic_agent.recovery.connection" not in stack
             for module in stack
         )
-        working = place != self._place or self._spent - spent > stalls.WORKING * stalls.PERIOD
-        if working or outside or stalls.compiling(stacks) or self._children_work():
+        working = place != self._place or self._spent - spent > watchdog.WORKING * watchdog.PERIOD
+        if working or outside or watchdog.compiling(stacks) or self._children_work():
             return "working"
         # Whatever the counts say, this one waits for a peer: gloo counts sends and receives too.
         if not modules or modules[0].startswith("torch.distributed"):
@@ -65,7 +65,7 @@ class Idleness:
         quiet, now = self._quiet, _children()
         working = (
             quiet is None
-            or now.newest > self._progress_at - 2 * stalls.PERIOD  # It may be what the script waits for.
+            or now.newest > self._progress_at - 2 * watchdog.PERIOD  # It may be what the script waits for.
             or abs(now.processor - quiet.processor) > _CHILD_SECONDS + _CHILD_SHARE * (now.seen_at - quiet.seen_at)
             or abs(now.bytes_moved - quiet.bytes_moved) > _CHILD_BYTES
         )

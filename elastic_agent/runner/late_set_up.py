@@ -18,9 +18,9 @@ from typing import Any
 
 import torch
 
-from elastic_agent.sync import writes
-from elastic_agent.sync.scope import is_inside
-from elastic_agent.training import files
+from elastic_agent.filesync import writes
+from elastic_agent.filesync.scope import is_inside
+from elastic_agent.recovery import files
 
 
 def guard(working_dir: str) -> None:

@@ -13,14 +13,16 @@ import traceback
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
+from elastic_agent import oom
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError, name_missing_extra
 from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
+from elastic_agent.recovery import agent_client, files, metrics, restart_client, stacks
+from elastic_agent.recovery.connection import Connection
 from elastic_agent.runner import first_step, late_set_up, spare, unsent
 from elastic_agent.runner.file_hooks import FileHooks
-from elastic_agent.runner.standstill import Standstill
-from elastic_agent.training import exhaustion, files, job, link, metrics, resumable, stacks
-from elastic_agent.training.connection import Connection
+from elastic_agent.runner.watchdog import Standstill
+from elastic_agent.training import job
 
 # Gloo raises plain RuntimeErrors.
 _TRANSPORT = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL (error|communicator was aborted)")
@@ -44,7 +46,7 @@ def main(command: list[str]) -> int:
         _run(command)
         unsent.check()
         job.script_succeeded()
-        for check in saves.last_checks if (saves := resumable.current()) else ():
+        for check in saves.last_checks if (saves := restart_client.current()) else ():
             check()
         if connection:
             files.flush()
@@ -87,13 +89,13 @@ def _run(command: list[str]) -> None:
 
 def _report(error: Exception, connection: Connection | None) -> None:
     metrics.flush()
-    if link.current:
-        link.current.report_failure(error)
+    if agent_client.current:
+        agent_client.current.report_failure(error)
     elif connection and isinstance(error, ElasticError):
         connection.send(m.Refused(reason=str(error)))
     elif connection:
         broken = 0 if _caused_by_a_peer(error) else None
-        connection.send(exhaustion.failing(error, broken))
+        connection.send(oom.failing(error, broken))
 
 
 def _caused_by_a_peer(error: BaseException) -> bool:

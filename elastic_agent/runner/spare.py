@@ -6,12 +6,12 @@ import importlib
 import os
 import queue
 
-from elastic_agent.integrations import hooks
+from elastic_agent.integrations import import_hook
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import ScriptSetup
-from elastic_agent.runner import signs, unsent
-from elastic_agent.training import metrics, resumable
-from elastic_agent.training.connection import Connection
+from elastic_agent.recovery import metrics, restart_client
+from elastic_agent.recovery.connection import Connection
+from elastic_agent.runner import autodetect, unsent
 
 # Frameworks would take their ranks from these. They describe whatever launched Ray, and not this job.
 _OTHER_LAUNCHERS = (
@@ -23,15 +23,15 @@ _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 def wait_for_launch(setup: ScriptSetup) -> Connection:
     connection, launches = Connection(setup.socket), queue.SimpleQueue[m.Launch]()
-    saves = resumable.Resumable(setup, connection)
+    saves = restart_client.Resumable(setup, connection)
     connection.listen(lambda order: launches.put(order) if isinstance(order, m.Launch) else saves.obey(order))
     _warm_up()
     connection.send(m.Warm())
     _adopt(launches.get().env, setup)
-    resumable.make_current(saves)
+    restart_client.make_current(saves)
     metrics.send_through(connection.send)
-    hooks.install()
-    signs.watch(connection)
+    import_hook.install()
+    autodetect.watch(connection)
     unsent.watch(setup.working_dir, connection.send)
     return connection
 

@@ -23,9 +23,9 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from elastic_agent.filesync.inventory import Inventory
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
-from elastic_agent.sync.inventory import Inventory
 
 _GLOBS = {"glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"}
 _REMOVALS = {"os.remove", "shutil.rmtree"}

@@ -10,7 +10,8 @@ from functools import partial
 
 from autoscaler.capacity import Planner
 from autoscaler.demand import Demand
-from elastic_agent.control import actions, departures, events, generations, launching, machine, notices, placement
+from elastic_agent.control import actions, events, launching, machine, placement, preemption
+from elastic_agent.control.inplace import drain, generations
 from elastic_agent.control.state import Phase, State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
@@ -97,8 +98,8 @@ class Simulation:
             if worker.phase in (Phase.IDLE, Phase.READY):
                 yield from (worker.since + gather for gather in _GATHERS)
             elif warning := state.warnings.get(worker.node.id):
-                yield warning.deadline - departures.LAST_MOMENT
-                yield from (notices.leave_at(state, worker, saving_first) for saving_first in (False, True))
+                yield warning.deadline - drain.LAST_MOMENT
+                yield from (preemption.leave_at(state, worker, saving_first) for saving_first in (False, True))
 
     def _settle(self) -> None:
         """Everything that happens at this moment."""

@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 import re
 
+from elastic_agent.protocol.base import Frozen, Sealed
 from elastic_agent.protocol.errors import DamagedCheckpoint
-from elastic_agent.protocol.frozen import Frozen, Sealed
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.storage.base import Storage
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import TypeVar
 
+from elastic_agent.protocol.base import Stored
 from elastic_agent.protocol.errors import MissingKey, StorageError
-from elastic_agent.protocol.frozen import Stored
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.versions import OUTPUTS, Files, SyncedFile
 from elastic_agent.storage.base import Storage

@@ -1,1 +1,1 @@
-"""What runs inside the training script. No Ray."""
+"""The training API: `init()`, the step loop, and the session that ties the loop to the driver."""

@@ -21,9 +21,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from elastic_agent.checkpoint.fingerprint import fingerprint, is_plain
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.training import variables
-from elastic_agent.training.fingerprint import fingerprint, is_plain
 
 _ATOMS = (type(None), bool, int, float, str)
 _MOST_ITEMS = 50_000  # Anything larger is taken for data.

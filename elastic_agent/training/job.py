@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import sys
 import uuid
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -14,31 +15,33 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from elastic_agent import oom
+from elastic_agent.checkpoint.stateful import InPlace, has_state_dict
+from elastic_agent.comm import default_group
+from elastic_agent.data import seeds
+from elastic_agent.data.feed import Collate, Feed
+from elastic_agent.data.indexed import DATASET, IndexedFeed
+from elastic_agent.data.loader import Loader
+from elastic_agent.data.streams.feed import StreamFeed
+from elastic_agent.data.streams.iterable import refuse_node_splitter
+from elastic_agent.data.streams.outages import Patience
+from elastic_agent.data.streams.source import Stream
+from elastic_agent.parallel.ddp import Replicas, check_replicable
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.protocol.spec import RUN_ID_VARIABLE
-from elastic_agent.training import default_group, exhaustion, seeds
-from elastic_agent.training.duties import DriverDuties, Duties
-from elastic_agent.training.feed import Collate, Feed
-from elastic_agent.training.indexed import DATASET, IndexedFeed
-from elastic_agent.training.link import Link, join
-from elastic_agent.training.loading import Loader
+from elastic_agent.recovery.agent_client import Link, join
+from elastic_agent.recovery.metrics import as_numbers
+from elastic_agent.recovery.state import OWN_KEY, Tracked
 from elastic_agent.training.loop import Call, Loop
-from elastic_agent.training.metrics import as_numbers
-from elastic_agent.training.replicas import Replicas, check_replicable
-from elastic_agent.training.stateful import InPlace, has_state_dict
+from elastic_agent.training.session import DriverDuties, Duties
 from elastic_agent.training.step import Step
-from elastic_agent.training.streams.feed import StreamFeed
-from elastic_agent.training.streams.iterable import refuse_node_splitter
-from elastic_agent.training.streams.patience import Patience
-from elastic_agent.training.streams.source import Stream
-from elastic_agent.training.tracked import OWN_KEY, Tracked
 
 if TYPE_CHECKING:  # FSDP takes a second to import.
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
-    from elastic_agent.training.sharding import Sharding
+    from elastic_agent.parallel.fsdp import Sharding
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 Wrappable = type[torch.nn.Module] | torch.nn.Module | str
@@ -104,7 +107,7 @@ class Job:
         `wrap` names the submodules that are gathered one at a time, and `init` gives values to what is on the meta
         device. See docs/fsdp.md.
         """
-        from elastic_agent.training.sharding import Sharding
+        from elastic_agent.parallel.fsdp import Sharding
 
         self._check_in_set_up("job.shard()")
         seed = seeds.derive(self._seed, "init", len(self._shardings))
@@ -179,7 +182,7 @@ class Job:
         if isinstance(dataset, Stream):
             if self._link.setup.run.spec.max_workers != 1 if self._link else dist.is_torchelastic_launched():
                 refuse_node_splitter(dataset.source)
-            feed = StreamFeed(dataset, plan, total, epochs, Patience.of(self._link), ahead=num_workers > 0)
+            feed = StreamFeed(dataset, plan, total, epochs, self._outage_policy(), ahead=num_workers > 0)
         else:
             total = epochs * plan.steps_per_epoch if total is None else total
             any_data = bool(self._link and DATASET in self._link.setup.run.spec.ignore)
@@ -189,7 +192,7 @@ class Job:
         shards, duties = self._shards_and_duties(tracked)
         self._loop = Loop(feed.plan, self.device, self._modules, self._calls, tracked, loader, duties, shards)
         if not self._link:
-            exhaustion.advise_at_exit()
+            oom.advise_at_exit()
         steps = self._loop.run(guarded=self._guards_state)
         self._steps = weakref.ref(steps)  # Weak, so that `break` closes it.
         return steps
@@ -207,10 +210,11 @@ class Job:
             return None, DriverDuties(tracked, self._link) if self._link else Duties(tracked)
         if len(self._shardings) < len(self._modules):
             raise UsageError("A script uses job.shard() or job.replicate(), not both. Shard the small modules too.")
-        from elastic_agent.training import shard_gradients, shard_membership
+        from elastic_agent.parallel import fsdp_gradients
+        from elastic_agent.training import fsdp_session
 
-        shards = shard_gradients.Shards(self._shardings, tracked, self.device)
-        return shards, shard_membership.duties_for(tracked, shards, self._link)
+        shards = fsdp_gradients.Shards(self._shardings, tracked, self.device)
+        return shards, fsdp_session.duties_for(tracked, shards, self._link)
 
     def _running(self, what: str) -> Loop:
         if self._loop is None or not self._loop.begun:
@@ -223,6 +227,11 @@ class Job:
     def _check_in_set_up(self, what: str) -> None:
         if self._loop is not None:
             raise UsageError(f"Call {what} before job.steps(): a worker that joins later must know of it.")
+
+    def _outage_policy(self) -> Patience:
+        if (link := self._link) is None:
+            return Patience(lambda text: print(text, file=sys.stderr), seconds=60.0)
+        return Patience(lambda text: link.send(m.Remark(text=text)), link.setup.run.spec.storage_timeout)
 
 
 def start(seed: int) -> Job:

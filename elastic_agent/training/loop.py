@@ -12,24 +12,26 @@ from typing import NamedTuple
 
 import torch
 
+from elastic_agent import waits
+from elastic_agent.checkpoint.fingerprint import COMPARE_EVERY, fingerprint, odd_ones_out, repair_report
+from elastic_agent.comm.process_group import Group, own_row
+from elastic_agent.data import seeds
+from elastic_agent.data.feed import check_marks
+from elastic_agent.data.loader import Loader
+from elastic_agent.parallel.buffers import Buffers
+from elastic_agent.parallel.ddp import Replicas
+from elastic_agent.parallel.pace import Pace
+from elastic_agent.parallel.stopwatch import Stopwatch
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import metrics, seeds
-from elastic_agent.training.buffers import Buffers
-from elastic_agent.training.duties import Duties
-from elastic_agent.training.feed import check_marks
-from elastic_agent.training.fingerprint import COMPARE_EVERY, fingerprint, odd_ones_out, repair_report
-from elastic_agent.training.group import Group, own_row
+from elastic_agent.recovery import metrics
+from elastic_agent.recovery.state import Tracked
 from elastic_agent.training.guards import Safeguards
 from elastic_agent.training.guards.draws import drawn_from
 from elastic_agent.training.guards.steps import device_model
-from elastic_agent.training.loading import Loader
-from elastic_agent.training.pace import Pace
-from elastic_agent.training.replicas import Replicas
+from elastic_agent.training.session import Duties
 from elastic_agent.training.step import UNFINISHED, Step, StepParts, has_finished, has_started, is_empty
-from elastic_agent.training.stopwatch import Stopwatch
-from elastic_agent.training.tracked import Tracked
 
 
 @dataclass(frozen=True)
@@ -199,6 +201,7 @@ class Loop:
                 self._run_call(number, call)
         self._tracked.next_call = None
 
+    @waits.declared("long work")
     def _run_call(self, number: int, call: Call) -> None:
         membership, stop_wanted = self._parts.membership, self.stop_wanted
         modes = [(part, part.training) for root in self._tracked.of_type(torch.nn.Module) for part in root.modules()]
@@ -218,7 +221,7 @@ class Loop:
                 else:
                     # Before the agreement, so that a call whose files are lost with a node runs again.
                     self.duties.store_outputs(insist=call.period is None)
-                    tally = membership.agree(torch.zeros(1, dtype=torch.float64, device="cpu"))
+                    tally = membership.agree("call", torch.zeros(1, dtype=torch.float64, device="cpu"))
             if tally is not None:
                 break
             self._tracked.put_back(before)
@@ -247,7 +250,7 @@ class Loop:
                 changes=len(changes),
                 mark=self._feed.mark(step),
             )
-            if (tally := membership.agree(own_row(group, mine, len(mine)))) is None:
+            if (tally := membership.agree("boundary", own_row(group, mine, len(mine)))) is None:
                 continue
             rows = [_Row(*row) for row in tally.view(-1, len(mine)).tolist()]
             check_marks([row.mark for row in rows], step)
@@ -256,7 +259,7 @@ class Loop:
                 self._check_finite(guards, rows, problem)
                 guards.steps.compare([row.rates for row in rows], step - 1)
             if guards and (width := int(max(row.changes for row in rows))):
-                while (tally := membership.agree(own_row(membership.group, changes, width))) is None:
+                while (tally := membership.agree("boundary", own_row(membership.group, changes, width))) is None:
                     pass
                 guards.untracked.adopt(tally.view(-1, width).long().tolist())
             if odd := odd_ones_out([int(row.fingerprint) for row in rows]):

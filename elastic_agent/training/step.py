@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
+from elastic_agent.data.load_balance import Padded
+from elastic_agent.data.loader import Loader
+from elastic_agent.parallel.buffers import Buffers
+from elastic_agent.parallel.ddp import Replicas
+from elastic_agent.parallel.loss_scaling import Outcome, Weighing, as_weight, nothing_if_weightless
+from elastic_agent.parallel.pace import Pace
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training.buffers import Buffers
-from elastic_agent.training.loading import Loader
-from elastic_agent.training.membership import Membership
-from elastic_agent.training.pace import Pace
-from elastic_agent.training.replicas import Replicas
-from elastic_agent.training.split import Padded
-from elastic_agent.training.tracked import Tracked
-from elastic_agent.training.weights import Outcome, Weighing, as_weight, nothing_if_weightless
+from elastic_agent.recovery.membership import Membership
+from elastic_agent.recovery.state import Tracked
 
 UNFINISHED = (
     "The inner loop, `for batch in step`, must run to its end once in every step, and the optimizer steps after it. "
@@ -177,7 +177,7 @@ class Step:
                 raise
             return parts.membership.recover(error)
         self._lengths = [*map(len, ballots), sum(map(len, buffers))]
-        return parts.membership.agree(torch.cat([*ballots, *buffers]))
+        return parts.membership.agree("step", torch.cat([*ballots, *buffers]))
 
     @torch.no_grad()
     def _correct_gradients(self, factor: float) -> None:

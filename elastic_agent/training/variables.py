@@ -14,7 +14,6 @@ import inspect
 import linecache
 import operator
 import os
-import random
 import re
 import sys
 import traceback
@@ -190,37 +189,6 @@ def is_data(value: object) -> bool:
 def is_ignored(name: str, ignore: Iterable[str]) -> bool:
     """`--ignore NAME` covers the parts of NAME too."""
     return any(name == each or name.startswith((f"{each}.", f"{each}[", f"{each} in ")) for each in ignore)
-
-
-def generator_state(value: Any) -> Any:
-    """As plain values, or None if it is no random generator with a state of its own."""
-    if isinstance(value, random.Random):
-        return None if isinstance(value, random.SystemRandom) else value.getstate()
-    if isinstance(value, torch.Generator):
-        return bytes(value.get_state().tolist())
-    if numpy := sys.modules.get("numpy.random"):
-        if isinstance(value, numpy.RandomState):
-            return _listed(value.get_state(legacy=False))
-        if isinstance(value, numpy.Generator):
-            return _listed(value.bit_generator.state)
-    return None
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, torch.Generator):
-        generator.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
-    elif hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)
-
-
-def _listed(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _listed(value) for key, value in state.items()}
-    return state.tolist() if hasattr(state, "tolist") else state
 
 
 def _variables_of(frame: types.FrameType) -> dict[str, Any]:

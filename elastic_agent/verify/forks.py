@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from autoscaler import keeper
+from autoscaler import subreaper
 from elastic_agent.protocol.errors import ElasticError
 
 
@@ -43,7 +43,7 @@ class Forks:
         self._errors = folder / "errors"
         with self._errors.open("w") as errors:
             self._server = subprocess.Popen(
-                keeper.kept([sys.executable, "-u", "-m", "elastic_agent.verify.fork_server"]),
+                subreaper.kept([sys.executable, "-u", "-m", "elastic_agent.verify.fork_server"]),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -69,7 +69,7 @@ class Forks:
 
     def close(self) -> None:
         with self._server:
-            keeper.kill_tree(self._server.pid)
+            subreaper.kill_tree(self._server.pid)
 
     def _answer(self) -> bytes:
         assert self._server.stdout

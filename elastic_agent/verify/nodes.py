@@ -10,12 +10,11 @@ from pathlib import Path
 
 from autoscaler.demand import Demand, Grant
 from autoscaler.notices import Sighting
-from elastic_agent.cluster.channel import Invitation
-from elastic_agent.cluster.script_run import Launcher, Process
-from elastic_agent.cluster.worker_loop import Host, WorkerLoop
+from elastic_agent.agent.loop import Host, WorkerLoop
+from elastic_agent.agent.script_run import Launcher, Process
 from elastic_agent.control.actions import StartWorker
 from elastic_agent.control.events import Node, NodesSeen
-from elastic_agent.protocol.spec import Run
+from elastic_agent.protocol.spec import Invitation, Run
 
 LOOPBACK = "127.0.0.1"
 

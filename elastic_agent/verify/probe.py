@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from elastic_agent.integrations import hooks
+from elastic_agent.filesync.scope import in_a_cache
+from elastic_agent.integrations import import_hook as hooks
 from elastic_agent.integrations.patching import Call, Framework
 from elastic_agent.protocol.file_kinds import named_like_a_save
-from elastic_agent.sync.scope import in_a_cache
+from elastic_agent.recovery.agent_client import Link
 from elastic_agent.training import job
-from elastic_agent.training.link import Link
 from elastic_agent.verify import records
 from elastic_agent.verify.recorder import Recorder
 from elastic_agent.verify.records import Orders

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from elastic_agent.protocol.frozen import Frozen
+from elastic_agent.protocol.base import Frozen
 
 ORDERS_VARIABLE, NODE_VARIABLE = "ELASTIC_TRAIN_VERIFY", "ELASTIC_TRAIN_VERIFY_NODE"
 # The node that a run starts on, the one that follows the total loss, and the one that joins it.

@@ -12,11 +12,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 from autoscaler.notices import Sighting
-from elastic_agent.cluster import download, record
-from elastic_agent.cluster.driver_loop import DriverLoop
-from elastic_agent.cluster.journal import Journal, Memory
-from elastic_agent.cluster.script_run import Launcher, Process
-from elastic_agent.cluster.worker_loop import Host
+from elastic_agent.agent.loop import Host
+from elastic_agent.agent.script_run import Launcher, Process
+from elastic_agent.driver.journal import Journal, Memory
+from elastic_agent.driver.loop import DriverLoop
+from elastic_agent.jobstore import download, runs
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import DriverStatus
@@ -81,7 +81,7 @@ class Trial(LocalNodes):
         )
         self.folder.mkdir()
         location = str(self.folder / "storage")
-        self._begin(record.claim_run(storage := job_storage(location, spec.name), spec, location), ())
+        self._begin(runs.claim_run(storage := job_storage(location, spec.name), spec, location), ())
         failure = asyncio.run(self._drive(timeout))
         (files := self.folder / "files").mkdir()
         with contextlib.suppress(ElasticError):  # The script has written none.

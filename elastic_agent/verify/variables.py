@@ -12,7 +12,8 @@ from typing import Any
 import numpy
 import torch
 
-from elastic_agent.training.variables import SEQUENCES, Script, generator_state, held_by
+from elastic_agent.checkpoint.stateful import generator_state
+from elastic_agent.training.variables import SEQUENCES, Script, held_by
 from elastic_agent.verify import readings
 from elastic_agent.verify.records import Kind, Reading, Variable
 

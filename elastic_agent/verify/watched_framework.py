@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from elastic_agent.data import generators
 from elastic_agent.integrations.patching import Call, Framework
-from elastic_agent.training import generators, resumable
+from elastic_agent.recovery import restart_client
 from elastic_agent.verify import readings, records, sums
 from elastic_agent.verify.recorder import Recorder, wait_to_be_killed
 from elastic_agent.verify.records import Edge, Gap, Reading
@@ -39,7 +40,7 @@ class WatchedFramework:
         self._random: Reading | None = None
         self._hooks = register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)
         patches: dict[str, Call] = {"watch": self._watch, "attach": self._attach, "due": self._due, "save": self._save}
-        Framework(resumable.__name__, "").install({f":Resumable.{name}": each for name, each in patches.items()})
+        Framework(restart_client.__name__, "").install({f":Resumable.{name}": each for name, each in patches.items()})
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -169,7 +170,7 @@ class WatchedFramework:
             )
 
     def _end_the_script(self) -> None:
-        if job := resumable.current():
+        if job := restart_client.current():
             job.last_checks.clear()
         raise SystemExit(0)
 

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 from torch.utils.data import IterableDataset, Subset
 
+from elastic_agent.recovery.agent_client import Link
 from elastic_agent.training import job
-from elastic_agent.training.link import Link
 from elastic_agent.training.step import Step
 from elastic_agent.verify import readings, records, sums
 from elastic_agent.verify.recorder import Recorder, wait_to_be_killed, wait_until

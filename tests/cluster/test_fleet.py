@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from autoscaler import keeper
+from autoscaler import subreaper
 from autoscaler.local import Autoscaling, LocalCluster, node_environment
 from autoscaler.local_provider import LocalCloud
 from tests.rig.ray_stage import RayStage
@@ -45,7 +45,7 @@ def test_jobs_wait_for_capacity_share_it_and_give_it_back(tmp_path):
         # SIGTERM to `ray start` makes Ray drain the node, which is a notice to both jobs.
         (node,) = cloud.nodes()
         cloud.set_capacity(0)
-        keeper.command_process(node.process.pid).terminate()
+        subreaper.command_process(node.process.pid).terminate()
         for job in (first, second):
             status = wait_for(lambda job=job: not (now := job.status()).workers and now, "the job to leave the node")
             assert status.checkpoint_step == status.step > 0

@@ -13,7 +13,7 @@ import pytest
 
 from autoscaler.local import node_environment
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cluster import record
+from elastic_agent.jobstore import runs
 from elastic_agent.storage import job_storage
 from tests.jobs.recipe import Recipe, plain_pytorch
 from tests.rig.story import JOBS, Cue, Director, arguments, checkpoint, kill, wait_for
@@ -33,7 +33,7 @@ def test_a_function_and_trials_through_a_loss_a_join_a_total_loss_and_an_early_s
 
     def kill_driver(stage, visit):
         """The next one must still bring the function to new workers."""
-        os.kill(wait_for(lambda: record.read_status(trials()[0]).driver, "the status").pid, signal.SIGKILL)
+        os.kill(wait_for(lambda: runs.read_status(trials()[0]).driver, "the status").pid, signal.SIGKILL)
 
     def saved(stage, visit):
         wait_for(lambda: 12 in [each.step for each in catalog.committed(trials()[0])], "the checkpoint")
@@ -64,5 +64,5 @@ def test_a_function_and_trials_through_a_loss_a_join_a_total_loss_and_an_early_s
     losses = plain_pytorch(recipe)["losses"]
     expected = [[False, step + 1, pytest.approx(loss, abs=1e-9)] for step, loss in enumerate(losses)]
     assert results == expected + [[True, step, 1e9] for step in (1, 2, 3)]
-    statuses = map(record.read_status, trials())
+    statuses = map(runs.read_status, trials())
     assert [(status.state, status.workers) for status in statuses] == [("succeeded", ()), ("cancelled", ())]

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import elastic_agent.horovod as hvd
+from elastic_agent.filesync import catalog
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.sync import catalog
 from tests.jobs.horovod_recipe import GLOBAL_BATCH, SAMPLES, STEPS_PER_EPOCH, build, plain_pytorch
 from tests.rig.story import JOBS, Cue, Trace, answer, freeze, kill, replace_all, wait_for
 

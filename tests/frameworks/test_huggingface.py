@@ -13,8 +13,9 @@ import torch
 from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
+from elastic_agent.data import seeds
 from elastic_agent.integrations.accelerate.feed import Feed, Terms
-from elastic_agent.training import resumable, seeds
+from elastic_agent.recovery import restart_client
 from tests.jobs import accelerate_recipe as recipe
 from tests.rig.processes import ForkedScript
 from tests.rig.stage import Stage
@@ -450,7 +451,7 @@ class Stream(IterableDataset):
 
 
 def test_the_replay_of_a_stream_is_reported(monkeypatch):
-    monkeypatch.setattr(resumable, "_current", job := mock.Mock())
+    monkeypatch.setattr(restart_client, "_current", job := mock.Mock())
     terms = Terms(workers=1, accumulation=1, batch_size=2, seed=0, samples=None, global_batch=None)
     batch, _ = next(Feed(DataLoader(Stream(), 2), terms, 0, 1).epoch(0, done=5))
     assert batch.tolist() == [10, 11]

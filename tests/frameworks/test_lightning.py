@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from elastic_agent.cluster import record
+from elastic_agent.jobstore import runs
 from tests.jobs.lightning_recipe import dataset, network, optimizer_and_schedules, plain_pytorch
 from tests.rig.processes import ForkedScript
 from tests.rig.story import JOBS, Cue, Trace, grow, notice, replace_all, wait_for
@@ -141,7 +141,7 @@ def test_a_schedule_that_is_sized_by_hand_keeps_the_job_at_its_world_size(stage)
 
 
 def test_a_job_that_the_last_release_saved_resumes_mid_epoch_at_another_world_size(stage, tmp_path, monkeypatch):
-    monkeypatch.setattr(record, "STATUS_PERIOD", 0.2)
+    monkeypatch.setattr(runs, "STATUS_PERIOD", 0.2)
     shutil.copytree(FIXTURES / "format2/lightning", Path(stage.location, "job"))
     stage.run(FIXTURES / "lightning_regression.py", nodes="a")
     assert_succeeded(stage)

@@ -9,14 +9,14 @@ from points import point, trace, where
 from torch.utils.data import DataLoader, DistributedSampler
 
 import elastic_agent.horovod as hvd
-from elastic_agent.horovod.ledger import Ledger
-from elastic_agent.horovod.world import group
-from elastic_agent.training import link
+from elastic_agent.integrations.horovod.commits import Ledger
+from elastic_agent.integrations.horovod.world import group
+from elastic_agent.recovery import agent_client
 
 AWAITED = {
-    "await a generation": lambda: link.current.prepared(),
-    "await a save": lambda: link.current.save_order,
-    "await a save and a generation": lambda: link.current.save_order and link.current.prepared(),
+    "await a generation": lambda: agent_client.current.prepared(),
+    "await a save": lambda: agent_client.current.save_order,
+    "await a save and a generation": lambda: agent_client.current.save_order and agent_client.current.prepared(),
 }
 
 

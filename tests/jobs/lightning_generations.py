@@ -19,11 +19,11 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
 
 import elastic_agent
-from elastic_agent.integrations import hooks
+from elastic_agent.integrations import import_hook
 from elastic_agent.integrations.lightning import fit, folders
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import JobSpec
-from elastic_agent.training import resumable
+from elastic_agent.recovery import restart_client
 from tests.jobs import points
 from tests.jobs.lightning_model import QUIET, model_class
 from tests.jobs.lightning_recipe import dataset
@@ -35,7 +35,7 @@ class Restart(BaseException):
     pass
 
 
-class Job(resumable.Resumable):
+class Job(restart_client.Resumable):
     """Each generation is on a new node, with the last one's files. It restarts at the `stop`th chance to save."""
 
     def __init__(self, case, generation, stop, revision=""):
@@ -65,14 +65,14 @@ class Job(resumable.Resumable):
 
 def generations(case, script, *stops, resubmitted=False):
     for generation, stop in enumerate([*stops, None]):
-        resumable.make_current(Job(case, generation, stop, str(generation) if resubmitted else ""))
+        restart_client.make_current(Job(case, generation, stop, str(generation) if resubmitted else ""))
         fit._numbers, fit._step = itertools.count(), 0
         folders.versions.clear()
         torch.manual_seed(0)
         Model.case = case
         try:
             script(generation)
-            for check in resumable.current().last_checks:
+            for check in restart_client.current().last_checks:
                 check()
         except elastic_agent.ElasticError as error:
             points.trace(case=case, refusal=str(error))
@@ -270,8 +270,8 @@ def dated(generation):
 sizes = dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"], "1")
 os.environ.update(sizes, RANK="0", LOCAL_RANK="0", GROUP_RANK="0", TORCHELASTIC_RUN_ID="generations")
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-resumable.make_current(Job("imports", 0, None))
-hooks.install()
+restart_client.make_current(Job("imports", 0, None))
+import_hook.install()
 
 generations("accumulating", lambda n: train(Model(), DataLoader(data, [4, 2][n]), accumulate_grad_batches=2), 2)
 generations("limited", lambda n: train(Model(), DataLoader(data, [2, 4][n]), limit_train_batches=6), 2)

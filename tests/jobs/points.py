@@ -4,13 +4,14 @@ import ctypes
 import json
 import os
 import socket
-import sys
 import time
 from types import SimpleNamespace
 
+from elastic_agent.comm.process_group import Group
+from elastic_agent.parallel import stopwatch
 from elastic_agent.protocol.errors import PeerLost
-from elastic_agent.training import job, membership, resumable, stopwatch, transfer
-from elastic_agent.training.group import Group
+from elastic_agent.recovery import membership, restart_client, state_transfer
+from elastic_agent.training import job
 
 WATCHED = json.loads(os.environ.get("STORY_POINTS", "[]"))
 NODE = os.environ.get("STORY_NODE")
@@ -39,7 +40,7 @@ def point(name):
         time.sleep(0.01)
     while answer == "await the next group" and not duties.membership.prepared():
         time.sleep(0.01)
-    saves = resumable.current()
+    saves = restart_client.current()
     while answer == "await a request to stop" and not (terminated or saves._asked > saves._served):
         time.sleep(0.01)
     return answer
@@ -64,13 +65,12 @@ def add_points_inside_the_library():
         setattr(owner, name, lambda *args: (point(label), original(*args))[1])
 
     before(membership.ElasticMembership, "recover", "regroup")
-    before(transfer, "_exchange", "transfer")
+    before(state_transfer, "_exchange", "transfer")
     agree = membership.Membership.agree
 
-    def agree_or_miss_the_answer(self, ballot):
+    def agree_or_miss_the_answer(self, commit_point, ballot):
         """On "miss", this rank's part reaches its peers, but a loss ends its own wait first."""
-        caller = sys._getframe(1).f_code.co_name
-        label = {"_close": "closing", "_vote": "voting", "_run_call": "closing a call"}[caller]
+        label = {"step": "closing", "boundary": "voting", "call": "closing a call"}[commit_point]
         group = self.group
         if point(label) == "miss":
 
@@ -81,6 +81,6 @@ def add_points_inside_the_library():
                 raise PeerLost("missed")
 
             group.sum = miss
-        return agree(self, ballot)
+        return agree(self, commit_point, ballot)
 
     membership.Membership.agree = agree_or_miss_the_answer

@@ -11,8 +11,8 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from elastic_agent.integrations import hooks
-from elastic_agent.training import resumable
+from elastic_agent.integrations import import_hook
+from elastic_agent.recovery import restart_client
 
 
 def set_up(kind):
@@ -25,7 +25,7 @@ def set_up(kind):
         mock.patch.dict(sys.modules),
         mock.patch.object(sys, "path", [folder]),
         mock.patch.object(dist, "init_process_group"),
-        mock.patch.multiple(hooks, adapted={"accelerate"}, _seeded=False),
+        mock.patch.multiple(import_hook, adapted={"accelerate"}, _seeded=False),
     ):
         sys.modules.pop(name, None)
         __import__(name)
@@ -36,7 +36,7 @@ def set_up(kind):
         return [*draws, (torch.rand(()).item(), numpy.random.rand(), random.random())]
 
 
-resumable.make_current(mock.Mock(job_name="job", last_checks=[]))
-hooks.install()
+restart_client.make_current(mock.Mock(job_name="job", last_checks=[]))
+import_hook.install()
 kinds = ("datasets", "transformers", "accelerate", "own datasets", "torchrun")
 Path("results.json").write_text(json.dumps({kind: [set_up(kind), set_up(kind)] for kind in kinds}))

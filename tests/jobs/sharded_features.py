@@ -13,11 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 import elastic_agent
 from elastic_agent.protocol.errors import UsageError
+from elastic_agent.recovery import membership
+from elastic_agent.training import fsdp_session
 from elastic_agent.training import job as job_module
-from elastic_agent.training import membership, shard_membership
 
 group = membership.launched_group()
-shard_membership.launched_group = lambda: group  # torchrun's store serves one job.
+fsdp_session.launched_group = lambda: group  # torchrun's store serves one job.
 DATA = torch.arange(7 * 4).view(7, 4) % 11
 
 

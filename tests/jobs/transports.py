@@ -17,7 +17,7 @@ from points import point, trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from elastic_agent import torch_private
-from elastic_agent.training import group, nccl
+from elastic_agent.comm import nccl, process_group
 
 TRANSPORT = os.environ["TRANSPORT"]
 _kept = []  # Gloo's destructor would wait for a silent peer.
@@ -103,6 +103,6 @@ nccl.ABORT_DEADLINE = float(os.environ.get("ABORT_DEADLINE", nccl.ABORT_DEADLINE
 if TRANSPORT == "cpu":
     cuda = mock.Mock()
     cuda.default_stream = cuda.current_stream
-    nccl.torch, group._gpu_of = SimpleNamespace(cuda=cuda, zeros=torch.zeros), gpu_of
+    nccl.torch, process_group._gpu_of = SimpleNamespace(cuda=cuda, zeros=torch.zeros), gpu_of
 sys.argv = sys.argv[1:]
 runpy.run_path(str(Path(__file__).parent / sys.argv[0]), run_name="__main__")

@@ -5,11 +5,11 @@ import sys
 import torch
 import torch.distributed as dist
 
-from elastic_agent.training import resumable
+from elastic_agent.recovery import restart_client
 from tests.jobs import points
 
 dist.init_process_group("gloo")
-job, rank, fault = resumable.current(), dist.get_rank(), sys.argv[1]
+job, rank, fault = restart_client.current(), dist.get_rank(), sys.argv[1]
 torch.manual_seed(0)
 model = torch.nn.Linear(2, 1)
 model.register_buffer("mask", torch.tensor([-torch.inf]))

@@ -4,8 +4,8 @@ import time
 
 from autoscaler.billing import Billing, Instance, Product, Quote
 from autoscaler.demand import Grant
-from elastic_agent.cluster import driver_loop
-from elastic_agent.cluster.history import reader
+from elastic_agent.driver import loop
+from elastic_agent.jobstore.history import reader
 from tests.jobs.recipe import Recipe
 from tests.rig.story import Cue, wait_for
 
@@ -31,7 +31,7 @@ def test_a_budget_outlives_the_driver_loses_no_step_and_counts_on_in_the_next_ru
         bill(stage, (time.time(), 1800.0))
         return "await an order to save"
 
-    monkeypatch.setattr(driver_loop, "_METER_EVERY", 0)
+    monkeypatch.setattr(loop, "_METER_EVERY", 0)
     bill(stage)
     cues = Cue(restart_the_driver, step=2), Cue(raise_the_price, at="after", step=4)
     first = stage.train(Recipe(), *cues, nodes="a", budget=50)

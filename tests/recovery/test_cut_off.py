@@ -3,9 +3,9 @@
 import asyncio
 import threading
 
+from elastic_agent.agent.last_checkpoint import LastCheckpoint
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cluster import record
-from elastic_agent.cluster.last_checkpoint import LastCheckpoint
+from elastic_agent.jobstore import runs
 from tests.jobs.recipe import Recipe
 from tests.rig.scripts import write_script
 from tests.rig.story import JOBS, Cue, wait_for
@@ -24,19 +24,19 @@ def test_cut_off_workers_save_and_stop_and_the_next_run_redoes_no_step(s3_stage,
         stage.kill_driver(for_good=True)
         wait_for(lambda: noticed, "a worker to be cut off")
 
-    monkeypatch.setattr(record, "STATUS_PERIOD", 0.1)
+    monkeypatch.setattr(runs, "STATUS_PERIOD", 0.1)
     monkeypatch.setattr(LastCheckpoint, "save", one_is_late)
     late = Cue(lambda stage, visit: both_notice.set() or "await an order to save", at="after", step=6, times=2)
     s3_stage.train(Recipe(epochs=1), Cue(lose_the_head, step=3, rank=0), late, nodes="ab", min_workers=2)
     assert s3_stage.trace.rows()[-1]["step"] == 6
-    assert record.read_status(s3_stage.storage).checkpoint_step == 7
+    assert runs.read_status(s3_stage.storage).checkpoint_step == 7
     s3_stage.train(Recipe(epochs=1), nodes="c")
     s3_stage.assert_matches_plain_pytorch()
     assert [row["step"] for row in s3_stage.trace.rows()] == [7, 8]
 
 
 def test_a_loop_that_ends_without_its_driver_keeps_its_final_checkpoint_and_its_files(stage, tmp_path, monkeypatch):
-    monkeypatch.setattr(record, "STATUS_PERIOD", 0.1)
+    monkeypatch.setattr(runs, "STATUS_PERIOD", 0.1)
     script = write_script(
         tmp_path,
         f"""

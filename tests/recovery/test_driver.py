@@ -5,9 +5,9 @@ import sqlite3
 import threading
 import time
 
-from elastic_agent.cluster import record
-from elastic_agent.cluster.history import reader
-from elastic_agent.cluster.journal import Journal
+from elastic_agent.driver.journal import Journal
+from elastic_agent.jobstore import runs
+from elastic_agent.jobstore.history import reader
 from tests.jobs.recipe import Recipe
 from tests.rig.story import Cue, join, kill, wait_for
 
@@ -24,7 +24,7 @@ def assert_nothing_is_lost_or_repeated(stage):
     assert [row["step"] for row in stage.rows()] == list(range(1, stage.recipe.steps + 1))
     assert list(reader.read_metrics(stage.storage, print)["loss"].values) == [row["loss"] for row in stage.rows()]
     assert reader.read_timeline(stage.storage, print).events == [entry for entry in stage.log() if entry.is_event]
-    stored = list(record.read_log(stage.storage))
+    stored = list(runs.read_log(stage.storage))
     assert [entry.number for entry in stored] == list(range(1, len(stored) + 1))
     assert stored == stage.log()
     assert stage.said("output").splitlines().count("rank 0 is done") == 1

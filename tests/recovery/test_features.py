@@ -144,7 +144,7 @@ def test_autocast_with_a_grad_scaler_that_overflows(stage, tmp_path):
 
 def test_one_reduction_a_step_which_overlaps_with_backward(stage, tmp_path):
     body = """
-        from elastic_agent.training.group import Group
+        from elastic_agent.comm.process_group import Group
         prepare(nn.Sequential(nn.Linear(4, 2000), nn.Linear(2000, 2000), nn.Linear(2000, 2000), nn.Linear(2000, 1)))
         happened, allreduce = [], Group.allreduce
         Group.allreduce = lambda *args: happened.append(args[1][0].numel()) or allreduce(*args)

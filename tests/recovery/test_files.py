@@ -7,7 +7,7 @@ import textwrap
 import pytest
 import torch
 
-from elastic_agent.cluster import download
+from elastic_agent.jobstore import download
 from tests.rig.scripts import write_script
 from tests.rig.story import JOBS, Cue, checkpoint, freeze, join, kill, replace_all, wait_for
 

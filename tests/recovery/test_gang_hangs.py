@@ -4,7 +4,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elastic_agent.control import hangs
-from elastic_agent.runner.standstill import Standstill
+from elastic_agent.runner.watchdog import Standstill
 from tests.recovery.test_unchanged import SCRIPT, assert_matches_plain_pytorch, resumed, script, stored
 from tests.rig.story import answer
 

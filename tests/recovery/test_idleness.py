@@ -6,8 +6,10 @@ import time
 
 import pytest
 
-from elastic_agent.cluster import record, script_run
-from elastic_agent.control import idleness, meter
+from elastic_agent.agent import script_run
+from elastic_agent.control import idleness
+from elastic_agent.jobstore import runs
+from elastic_agent.telemetry import cost
 from tests.jobs.recipe import Recipe
 from tests.rig.scripts import write_script
 from tests.rig.story import JOBS, Cue, wait_for
@@ -38,7 +40,7 @@ STUCK = f"""
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(script_run, "_LOOK_EVERY", 0.5)
-    monkeypatch.setattr(record, "STATUS_PERIOD", 0.3)
+    monkeypatch.setattr(runs, "STATUS_PERIOD", 0.3)
     monkeypatch.setattr(idleness, "_NOTICED_AFTER", 1)
 
 
@@ -115,8 +117,8 @@ def test_a_storage_folder_that_is_away_for_a_while_is_waited_for(stage, tmp_path
 
 
 def test_an_exception_in_the_cost_meter_or_the_progress_log_stops_nothing(stage, monkeypatch):
-    monkeypatch.setattr(meter.Meter, "read", lambda *_: 1 / 0)
-    monkeypatch.setattr("elastic_agent.cluster.narrator.Narrator.show_progress", lambda *_: [][0])
+    monkeypatch.setattr(cost.Meter, "read", lambda *_: 1 / 0)
+    monkeypatch.setattr("elastic_agent.telemetry.progress_log.Narrator.show_progress", lambda *_: [][0])
     stage.train(Recipe(epochs=1), nodes="a")
     stage.assert_matches_plain_pytorch()
     assert [stage.said("warning").count(name) for name in ("ZeroDivisionError", "IndexError")] == [1, 1]

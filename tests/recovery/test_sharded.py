@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from elastic_agent.checkpoint.dcp_index import write_index
-from elastic_agent.cli.export import export
+from elastic_agent.cli.commands.export import export
 from elastic_agent.protocol.manifest import Manifest
 from tests.jobs.recipe import Recipe, plain_pytorch
 from tests.rig.processes import ForkedScript

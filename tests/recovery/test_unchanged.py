@@ -10,9 +10,9 @@ import textwrap
 import pytest
 import torch
 
-from elastic_agent.cluster.history import reader
-from elastic_agent.control import gang
-from elastic_agent.sync import catalog
+from elastic_agent.control.restart import worker_group
+from elastic_agent.filesync import catalog
+from elastic_agent.jobstore.history import reader
 from tests.jobs import torchrun
 from tests.rig.story import JOBS, Cue, freeze, kill, notice, replace_all, wait_for
 
@@ -158,7 +158,7 @@ def test_refusals(stage, tmp_path, text, reason):
 
 
 def test_with_no_save_to_wait_for_a_join_comes_at_the_limit_and_metrics_come_once(stage, tmp_path, monkeypatch):
-    monkeypatch.setattr(gang, "NEXT_SAVE", 0.5)
+    monkeypatch.setattr(worker_group, "NEXT_SAVE", 0.5)
     text = """
         import os, time, elastic_agent
         from tests.jobs.points import point

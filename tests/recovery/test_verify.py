@@ -11,7 +11,7 @@ from elastic_agent.verify.verification import Request, compare_runs
 from tests.rig.processes import ForkedScript
 from tests.rig.scripts import write_script
 
-COMMAND = "import typer; from elastic_agent.cli.verify import verify; typer.run(verify)"
+COMMAND = "import typer; from elastic_agent.cli.commands.verify import verify; typer.run(verify)"
 
 
 @pytest.fixture

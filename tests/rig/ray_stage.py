@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from elastic_agent.cluster.client import Client
+from elastic_agent.client.jobs_api import Client
 from tests.rig.story import JOBS, Director, arguments
 
 COMMAND = [str(Path(sys.executable).with_name("elastic-train"))]

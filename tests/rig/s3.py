@@ -10,7 +10,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from autoscaler import keeper
+from autoscaler import subreaper
 from tests.rig.story import wait_for
 
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "testing", "AWS_SECRET_ACCESS_KEY": "testing-secret"}
@@ -38,7 +38,7 @@ def s3_server(folder):
         **dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off"),
     }
     server = subprocess.Popen(
-        keeper.kept(command), env=os.environ | settings, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        subreaper.kept(command), env=os.environ | settings, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
 
     def answers():
@@ -50,7 +50,7 @@ def s3_server(folder):
         wait_for(answers, "the S3 server")
         yield f"http://127.0.0.1:{port}"
     finally:
-        keeper.kill_tree(server.pid)
+        subreaper.kill_tree(server.pid)
         server.wait()
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from autoscaler.notices import Sighting
-from elastic_agent.cluster import download, record
-from elastic_agent.cluster.driver_loop import DriverLoop
-from elastic_agent.cluster.journal import Journal, Memory
-from elastic_agent.cluster.worker_loop import Host
+from elastic_agent.agent.loop import Host
+from elastic_agent.driver.journal import Journal, Memory
+from elastic_agent.driver.loop import DriverLoop
+from elastic_agent.jobstore import download, runs
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import DriverStatus
 from elastic_agent.storage import job_storage
@@ -50,7 +50,7 @@ class Stage(LocalNodes):
 
     def run(self, script, *cues, nodes="abc", args=(), **spec):
         spec = JobSpec(name="job", script=str(script), args=args, **spec)
-        self._begin(record.claim_run(self.storage, spec, self.location), nodes)
+        self._begin(runs.claim_run(self.storage, spec, self.location), nodes)
         self._director = Director(self, cues, self.folder)
         self.trace = self._director.trace
         try:

@@ -1,13 +1,14 @@
-"""The driver's process, after cluster/driver_loop.py: the real ledger, its copy in the journal, kills and stalls."""
+"""The driver's process, after driver/loop.py: the real ledger, its copy in the journal, kills and stalls."""
 
 import pickle
 from functools import partial
 
-from elastic_agent.control import actions, events, placement, view
-from elastic_agent.control.ledger import Ledger
+from elastic_agent.control import actions, events, placement
+from elastic_agent.control.driver_state import Ledger
 from elastic_agent.control.state import State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.exchange import UNNUMBERED
+from elastic_agent.telemetry import status
 from tests.simulation.worker import Worker
 
 ANY_ACTION = "any action"
@@ -65,7 +66,7 @@ class Driver:
             self._listed = nodes
             self._handle(events.NodesSeen(nodes))
             placement.demand(self.ledger.state, self._clock.now)
-            view.status(self.ledger.state, self._clock.now)
+            status.status(self.ledger.state, self._clock.now)
 
     def confirm(self):
         """The periodic copy."""

@@ -2,7 +2,8 @@
 
 import signal
 
-from elastic_agent.control import events, partitions
+from elastic_agent.control import events
+from elastic_agent.control.network import partitions
 from tests.simulation.clock import Process, until
 from tests.simulation.driver import ANY_ACTION
 

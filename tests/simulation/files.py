@@ -1,4 +1,4 @@
-"""What a script that calls `init()` tells the driver of its files, after cluster/script_files.py."""
+"""What a script that calls `init()` tells the driver of its files, after agent/inplace_files.py."""
 
 from elastic_agent.protocol import messages as m
 from tests.simulation.clock import until

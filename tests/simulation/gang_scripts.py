@@ -1,4 +1,4 @@
-"""Scripts that never call `init()`: unchanged ones, and those with an adapter, after training/resumable.py."""
+"""Scripts that never call `init()`: unchanged ones, and those with an adapter, after recovery/restart_client.py."""
 
 import signal
 from typing import NamedTuple

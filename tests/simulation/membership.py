@@ -1,4 +1,4 @@
-"""How a script that calls `init()` regroups, after training/link.py, formation.py and membership.py."""
+"""How a script that calls `init()` regroups, after recovery/agent_client.py, formation.py and membership.py."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""A script that calls `job.shard()`, after training/shard_membership.py."""
+"""A script that calls `job.shard()`, after training/fsdp_session.py."""
 
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost

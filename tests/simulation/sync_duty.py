@@ -1,10 +1,10 @@
-"""A worker's part in storing a restarted script's files, after cluster/sync_duty.py and sync/node.py."""
+"""A worker's part in storing a restarted script's files, after agent/file_sync.py and filesync/node.py."""
 
 from collections import deque
 
+from elastic_agent.filesync.quiet import QUIET
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.versions import Changes, SyncedFile
-from elastic_agent.sync.quiet import QUIET
 from tests.simulation.clock import until
 
 _POLL = 0.1

@@ -5,8 +5,8 @@ import random
 from collections import deque
 from dataclasses import dataclass
 
-from elastic_agent.control import view
 from elastic_agent.protocol.spec import JobSpec
+from elastic_agent.telemetry import status
 from tests.simulation.clock import Clock, Process
 from tests.simulation.driver import Driver
 from tests.simulation.elastic_script import ElasticScript
@@ -127,7 +127,7 @@ class World:
             driver.confirm()
             driver.survey(tuple(node.listing() for node in self.nodes if now < node.listed_until))
             if over_at is not None and now > over_at + _TO_END:
-                raise AssertionError(f"The job does not end: {view.status(self.state, now)}")
+                raise AssertionError(f"The job does not end: {status.status(self.state, now)}")
             ticks = 4 if driver.listening and self._deadline_is_near(now) else 1
             for _ in range(ticks):
                 if ticks > 1 or now - driver.busy_at < 3 or second % 3 == 0:

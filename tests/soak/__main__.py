@@ -14,7 +14,7 @@ from pathlib import Path
 import boto3
 import torch
 
-from elastic_agent.cluster import record
+from elastic_agent.jobstore import runs
 from tests.cloud import network
 from tests.rig.s3 import CREDENTIALS, FaultyProxy, s3_server
 from tests.soak.host import role_of
@@ -108,7 +108,7 @@ def finish(scene):
     scene.note("the job is told to stop")
     scene.tended = False
     (scene.folder / "stop").touch()
-    status = scene.until(lambda: (now := record.read_status(scene.storage)).ended and now, "the job to end")
+    status = scene.until(lambda: (now := runs.read_status(scene.storage)).ended and now, "the job to end")
     assert status.state == "succeeded", f"The job has {status.state}: {status.reason}"
     scene.cli("download", NAME, "--output", scene.folder / "download")
     return torch.load(scene.folder / "download/result.pt")
@@ -121,9 +121,9 @@ def dump(scene):
         roles = [f"{role} ({each.status()})" for each in host.processes() if (role := role_of(each))]
         print(f"{host} runs {', '.join(roles) or 'nothing of ours'}")
     scene.log.read()
-    for entry in record.read_log(scene.storage):  # What no relay was there to print.
+    for entry in runs.read_log(scene.storage):  # What no relay was there to print.
         scene.log.add(entry)
-    status = record.read_status(scene.storage)
+    status = runs.read_status(scene.storage)
     print("\nStored status:", status and f"{scene.clock(status.updated)} {status.to_json().decode()}")
     lines = [line for line in scene.log.path.read_text().splitlines() if " progress: " not in line]
     print("\nEnd of the log:", *lines[-60:], sep="\n")

@@ -4,7 +4,7 @@ import signal
 import time
 
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cluster.lease import run_key, runs
+from elastic_agent.jobstore.lease import run_key, runs
 from elastic_agent.protocol.status import JobStatus
 from tests.soak.host import send
 

@@ -18,7 +18,7 @@ from tests.rig.ray_stage import is_gone
 from tests.rig.story import wait_for
 
 _TITLES = {"ray::Driver": "driver", "ray::Fleet": "fleet", "ray::Worker": "worker"}
-_MODULES = {"elastic_agent.cluster.relay": "relay", "elastic_agent.runner": "script"}
+_MODULES = {"elastic_agent.client.relay": "relay", "elastic_agent.runner": "script"}
 _numbers = itertools.count(1)
 
 

@@ -5,7 +5,7 @@ import math
 import time
 from pathlib import Path
 
-from elastic_agent.cluster import record
+from elastic_agent.jobstore import runs
 from elastic_agent.storage import job_storage
 from tests.rig.ray_stage import Background
 from tests.soak.cluster import Cluster
@@ -163,6 +163,6 @@ class Scene:
     def _inspect(self):
         self._inspected_at = time.monotonic()
         assert self.cluster.head.running, f"Ray has exited on the head:\n{self.cluster.head.screen}"
-        self.status = record.read_status(self.storage)
+        self.status = runs.read_status(self.storage)
         assert not self.status.ended, f"The job has {self.status.state}: {self.status.reason}"
         self.usage.sample(self.cluster.hosts(), self.storage)

@@ -20,7 +20,7 @@ from moto import mock_aws
 from typer.testing import CliRunner
 
 from elastic_agent.aws import cluster_file, offers, template, tunnel
-from elastic_agent.cli.init import init
+from elastic_agent.cli.commands.init import init
 from elastic_agent.protocol.errors import ElasticError
 
 IMAGE, BUCKET, FILE = "ami-12c6146b", "elastic-train-123456789012-us-east-1", Path("cluster.yaml")

@@ -8,7 +8,7 @@ from autoscaler.capacity import COOL_DOWN, SLOW_BOOT, SLOW_LAUNCH, LiveNode, Obs
 from autoscaler.demand import Demand
 from autoscaler.node_types import CONFIG_VARIABLE, NodeType, NodeTypes, read_node_types
 from autoscaler.trace import BadTrace, read_trace
-from elastic_agent.control import saving
+from elastic_agent.control import checkpointing
 from elastic_agent.control.state import State
 from elastic_agent.protocol.spec import JobSpec
 
@@ -114,13 +114,13 @@ def test_the_shipped_cluster_file_gives_the_fleet_its_node_types(monkeypatch, re
 
 def test_the_automatic_checkpoint_interval_follows_cost_and_risk():
     state = State(JobSpec(name="job", script="job.py"))
-    assert saving.interval(state) == 30
+    assert checkpointing.interval(state) == 30
     state.saves.pause, state.saves.duration = 1, 10
-    assert saving.interval(state) == 240
+    assert checkpointing.interval(state) == 240
     state.total_losses = 3
-    assert saving.interval(state) == 120
+    assert checkpointing.interval(state) == 120
     state.saves.pause = 1000
-    assert saving.interval(state) == 900
+    assert checkpointing.interval(state) == 900
 
 
 def test_a_trace_saved_on_windows(tmp_path):

@@ -1,7 +1,7 @@
 import asyncio
 import socket
 
-from elastic_agent.cluster.channel import Channel, Door
+from elastic_agent.driver.server import Channel, Door
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.exchange import Exchange, frame
 

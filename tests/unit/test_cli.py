@@ -6,10 +6,12 @@ import sys
 
 import pytest
 
-from elastic_agent.cli import display, lookup, main, running, submit
+from elastic_agent.agent.log_tail import LONGEST_LINE, LogTail
+from elastic_agent.cli import lookup, main
+from elastic_agent.cli.commands import running, submit
 from elastic_agent.cli.lookup import FoundJob
-from elastic_agent.cluster import embedded, given_paths, options
-from elastic_agent.cluster.log_tail import LONGEST_LINE, LogTail
+from elastic_agent.cli.render import display
+from elastic_agent.client import local_cluster, options, paths
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import JobSpec, worker_range
 from elastic_agent.protocol.status import JobStatus
@@ -106,7 +108,7 @@ def test_help_loads_nothing_slow():
     slow = {"aiohttp", "boto3", "numpy", "psutil", "ray", "requests", "rich", "torch", "yaml"}
     check = f"""if True:
         import sys
-        from elastic_agent.cli.commands import app
+        from elastic_agent.cli.app import app
         for words in [], ["submit"], ["status"], ["init"]:
             app([*words, "--help"], standalone_mode=False)
         sys.exit(", ".join({slow} & set(sys.modules)) or None)
@@ -181,7 +183,7 @@ def test_options_as_typed():
 def test_requirements_saved_on_windows(tmp_path, encoding):
     text = "\ufeffnumpy>=2 \r\n\r\n# Comment\r\n  rich \\\r\n>=13  # Why\r\n"
     (tmp_path / "r.txt").write_bytes(text.encode(encoding))
-    assert given_paths.requirements(tmp_path / "r.txt") == ["numpy>=2", "rich >=13"]
+    assert paths.requirements(tmp_path / "r.txt") == ["numpy>=2", "rich >=13"]
 
 
 def test_env_takes_a_value_from_the_shell(monkeypatch):
@@ -232,8 +234,8 @@ def test_the_embedded_cluster_uses_the_machines_gpus(tmp_path, monkeypatch, visi
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    spec = embedded.fit_to_machine(JobSpec(name="job", script="job.py"))
-    assert (embedded.local_gpus(), spec.max_workers, spec.gpus_per_worker) == (
+    spec = local_cluster.fit_to_machine(JobSpec(name="job", script="job.py"))
+    assert (local_cluster.local_gpus(), spec.max_workers, spec.gpus_per_worker) == (
         expected,
         len(expected) or 2,
         bool(expected),
@@ -253,7 +255,7 @@ def test_requirements_may_include_others(tmp_path):
     write(
         tmp_path, {"r.txt": "-r more/r.txt\nrich", "more/r.txt": "numpy", "loop.txt": "-rloop.txt", "c.txt": "-c r.txt"}
     )
-    assert given_paths.requirements(tmp_path / "r.txt") == ["numpy", "rich"]
+    assert paths.requirements(tmp_path / "r.txt") == ["numpy", "rich"]
     for name, message in {"loop.txt": "includes itself", "c.txt": "-c r.txt"}.items():
         with pytest.raises(ElasticError, match=message):
-            given_paths.requirements(tmp_path / name)
+            paths.requirements(tmp_path / name)

@@ -92,5 +92,5 @@ def test_a_broken_file_is_never_a_reason_to_run_locally(message):
 
 
 def test_choosing_and_the_options_of_init_load_neither_ray_nor_boto3():
-    check = "import sys, elastic_agent.cli.init; sys.exit(bool({'ray', 'boto3'} & set(sys.modules)))"
+    check = "import sys, elastic_agent.cli.commands.init; sys.exit(bool({'ray', 'boto3'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)

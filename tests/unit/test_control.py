@@ -2,12 +2,13 @@
 
 import pytest
 
-from elastic_agent.control import actions, events, machine, view
+from elastic_agent.control import actions, events, machine
 from elastic_agent.control.state import Phase, State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import JobSpec
+from elastic_agent.telemetry import status as view
 
 READY = m.Ready(
     plan=BatchPlan(samples=96, global_batch=12, micro_batch=2, shuffle=False, seed=0),

@@ -10,16 +10,18 @@ import pytest
 
 from autoscaler.billing import Billing, Instance, Product, Quote
 from autoscaler.demand import Grant
-from elastic_agent.api import submitting
-from elastic_agent.cli import commands, display, phrases, submit
-from elastic_agent.cluster import options, record, stored_code
+from elastic_agent.cli import app
+from elastic_agent.cli.commands import submit
+from elastic_agent.cli.render import display, phrases
+from elastic_agent.client import options, submitting
 from elastic_agent.control import actions, budget, events
-from elastic_agent.control.meter import Meter, Tab
+from elastic_agent.jobstore import runs, stored_code
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import CANCEL_DEADLINE, JobSpec
 from elastic_agent.protocol.status import JobStatus, Spending
 from elastic_agent.storage import job_storage
+from elastic_agent.telemetry.cost import Meter, Tab
 from tests.unit.test_control import Driver, node
 
 HOUR, IDLE = 3600, 120
@@ -147,7 +149,7 @@ def test_a_driver_stores_its_spend_and_asks_for_no_node_once_its_budget_is_used_
     quotes = {product: Quote(((0, 3.6),)) for product in PRICES}
     stage.grant = Grant(billing=Billing(10_000, 1, time.time(), (head, booting), quotes))
     first = stage.run("job.py", nodes="", budget=5)
-    assert (first.state, first.budget, record.read_status(stage.storage)) == ("cancelled", 5, first)
+    assert (first.state, first.budget, runs.read_status(stage.storage)) == ("cancelled", 5, first)
     assert first.spend == first.on_demand_spend >= 10
     monkeypatch.setattr(stage, "survey", pytest.fail)
     again = stage.run("job.py", nodes="", budget=15)
@@ -179,14 +181,14 @@ def test_a_budget_off_aws_warns_and_what_was_spent_there_is_kept(embedded, spend
 def test_spend_adds_up_over_runs_even_past_one_that_left_no_status(tmp_path, monkeypatch):
     storage, spec = job_storage(str(tmp_path), "job"), JobSpec(name="job", script="job.py")
     for total in (1.1, 2.2):
-        run = record.claim_run(storage, spec, str(tmp_path))
+        run = runs.claim_run(storage, spec, str(tmp_path))
         figures = Job(node("a"), before=run.spent_before).spend(HOUR).figures()
-        record.write_status(storage, run, JobStatus(name="job", state="cancelled", **figures))
-        assert record.read_status(storage).spend == pytest.approx(total)
+        runs.write_status(storage, run, JobStatus(name="job", state="cancelled", **figures))
+        assert runs.read_status(storage).spend == pytest.approx(total)
     storage.put("runs/000003/run.json", run.to_json())
-    monkeypatch.setattr(record.lease, "is_renewed", lambda *_: False)
-    record.claim_run(storage, spec, str(tmp_path))
-    status = record.read_status(storage)
+    monkeypatch.setattr(runs.lease, "is_renewed", lambda *_: False)
+    runs.claim_run(storage, spec, str(tmp_path))
+    status = runs.read_status(storage)
     assert (status.state, status.spend, status.on_demand_spend) == ("starting", pytest.approx(2.2), pytest.approx(10.2))
 
 
@@ -198,7 +200,7 @@ def test_the_result_names_the_known_part_of_an_unknown_cost(capsys):
 
 def test_a_job_file_sets_a_budget_and_resume_keeps_raises_or_lifts_it(tmp_path, monkeypatch):
     def sent(*args):
-        commands.app([*args, "--local", "--storage", str(tmp_path / "runs")], standalone_mode=False)
+        app.app([*args, "--local", "--storage", str(tmp_path / "runs")], standalone_mode=False)
         return parcels.pop().submission
 
     parcels = []
@@ -209,7 +211,7 @@ def test_a_job_file_sets_a_budget_and_resume_keeps_raises_or_lifts_it(tmp_path, 
     assert sent("submit", "--config", str(file), "--budget", "none").spec.budget is None
     first = sent("submit", "--config", str(file))
     storage = job_storage(first.spec.storage, "job")
-    stored_code.store(storage, record.claim_run(storage, first.spec, first.spec.storage), first, code)
+    stored_code.store(storage, runs.claim_run(storage, first.spec, first.spec.storage), first, code)
     changes = [], ["--budget", "2000"], ["--budget", "None"]
     assert [sent("resume", "job", *change).spec.budget for change in changes] == [1200, 2000, None]
 

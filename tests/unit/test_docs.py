@@ -12,8 +12,8 @@ import pytest
 import typer
 
 import elastic_agent
-from elastic_agent.cli.commands import app
-from elastic_agent.cluster import options
+from elastic_agent.cli.app import app
+from elastic_agent.client import options
 from tests.rig import manual
 from tests.rig.processes import ForkedScript
 
@@ -227,8 +227,8 @@ def test_the_quick_start_trains_and_its_results_can_be_read(stage, tmp_path, mon
 
 @pytest.mark.parametrize(("page", "words"), ONLY_RESOLVED)
 def test_a_sample_that_cannot_run_here_uses_names_and_arguments_that_exist(page, words):
-    from elastic_agent.api.handle import Handle
-    from elastic_agent.api.submitting import pack
+    from elastic_agent.client.handle import Handle
+    from elastic_agent.client.submitting import pack
 
     tree = ast.parse(manual.python_sample(page, words).text)
     compile(tree, page, "exec")

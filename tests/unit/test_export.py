@@ -14,11 +14,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from elastic_agent.checkpoint import catalog, extract, shards
 from elastic_agent.checkpoint.dcp_index import write_index
 from elastic_agent.cli import main
-from elastic_agent.cluster import download
+from elastic_agent.jobstore import download
 from elastic_agent.protocol.manifest import CheckpointId, Manifest
+from elastic_agent.recovery.state import Tracked
 from elastic_agent.storage import job_storage
 from elastic_agent.storage.folder import FolderStorage
-from elastic_agent.training.tracked import Tracked
 from tests.rig.disk import full_disk
 
 FORMAT_1 = Path(__file__).parent.parent / "fixtures" / "format1"

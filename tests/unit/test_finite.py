@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from elastic_agent.training.fingerprint import fingerprint, odd_ones_out
-from elastic_agent.training.finite import FiniteCheck
+from elastic_agent.checkpoint.fingerprint import fingerprint, odd_ones_out
+from elastic_agent.recovery.finite import FiniteCheck
 
 
 @pytest.mark.parametrize(

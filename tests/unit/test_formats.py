@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from elastic_agent.checkpoint import catalog, restore
-from elastic_agent.cluster import record
+from elastic_agent.filesync import catalog as versions
+from elastic_agent.jobstore import runs
 from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError
 from elastic_agent.protocol.spec import JobSpec, Run
 from elastic_agent.storage import job_storage, output_index
-from elastic_agent.sync import catalog as versions
 from tests.jobs import torchrun
 from tests.rig.story import JOBS
 
@@ -42,19 +42,19 @@ def assert_matches_plain_pytorch(stage, output, first_step):
 
 
 def test_a_checkpoint_of_format_1_resumes_after_its_drivers_death(stage, tmp_path, monkeypatch):
-    monkeypatch.setattr(record, "STATUS_PERIOD", 0.2)
+    monkeypatch.setattr(runs, "STATUS_PERIOD", 0.2)
     storage = stored(stage, "elastic")
     assert Run.from_json(storage.get("runs/000001/run.json")).spec.checkpoint_every == 0.01
-    assert (record.read_status(storage).state, record.read_status(storage).checkpoint_step) == ("running", 5)
+    assert (runs.read_status(storage).state, runs.read_status(storage).checkpoint_step) == ("running", 5)
     stage.run(FIXTURES / "regression.py", nodes="a")
     assert_matches_plain_pytorch(stage, "result.pt", first_step=5)
     assert (stage.download(tmp_path / "download") / "first.txt").read_text() == "from the first run"
-    assert "World size 2 at step 0." in [entry.text for entry in record.read_log(storage)]
+    assert "World size 2 at step 0." in [entry.text for entry in runs.read_log(storage)]
 
 
 @pytest.mark.parametrize("number", [2, 3])
 def test_a_checkpoint_of_a_later_format_resumes(stage, tmp_path, monkeypatch, number):
-    monkeypatch.setattr(record, "STATUS_PERIOD", 0.2)
+    monkeypatch.setattr(runs, "STATUS_PERIOD", 0.2)
     assert json.loads(stored(stage, "elastic", f"format{number}").get(MANIFEST))["format"] == number
     assert (stage.download(tmp_path / "before") / "first.txt").read_text() == "from the first run"
     stage.run(FIXTURES / "regression.py", nodes="a")
@@ -73,7 +73,7 @@ def test_a_scripts_own_save_resumes(stage, folder):
 @pytest.mark.parametrize(
     ("name", "key", "use"),
     [
-        ("synced", "runs/000001/status.json", lambda job: record.claim_run(job, JobSpec(name="job", script=""), "")),
+        ("synced", "runs/000001/status.json", lambda job: runs.claim_run(job, JobSpec(name="job", script=""), "")),
         ("synced", "synced/versions/000001-000000002.json", versions.read),
         ("elastic", "runs/000001/outputs.json", output_index.read),
         ("elastic", MANIFEST, lambda job: catalog.read_newest(job, restore.read_state, pytest.fail)),

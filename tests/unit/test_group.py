@@ -11,9 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from elastic_agent.comm import nccl, tree_allreduce
+from elastic_agent.comm.process_group import Group
 from elastic_agent.protocol.errors import PeerLost, UsageError
-from elastic_agent.training import nccl, tally
-from elastic_agent.training.group import Group
 from tests.rig.story import wait_for
 
 
@@ -36,7 +36,7 @@ def test_abandoning_a_group_frees_its_threads_and_sockets_though_the_peer_stays_
 
 
 def test_small_sums_are_the_same_bits_everywhere_and_end_when_the_group_is_left(monkeypatch):
-    monkeypatch.setattr(tally, "_CHILDREN", 2)  # So that six ranks make three levels.
+    monkeypatch.setattr(tree_allreduce, "_CHILDREN", 2)  # So that six ranks make three levels.
     store, values = dist.HashStore(), torch.randn(6, 2, 500, generator=torch.Generator().manual_seed(0))
     first = Group(store, 0, 6, "127.0.0.1")
     with socket.create_connection(tuple(json.loads(store.get("tally/0"))[:2])) as stranger:

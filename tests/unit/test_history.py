@@ -14,14 +14,16 @@ from tensorboardX.record_writer import masked_crc32c
 
 from autoscaler.billing import Instance, Product
 from autoscaler.node_types import MARKET_LABEL
-from elastic_agent.cluster import chronicler, logbook, machines, record
-from elastic_agent.cluster.history import reader, writer
-from elastic_agent.cluster.journal import Journal, Memory
-from elastic_agent.control import actions, events, lineage
+from elastic_agent.control import actions, events
+from elastic_agent.driver import machines
+from elastic_agent.driver.journal import Journal, Memory
+from elastic_agent.jobstore import runs
+from elastic_agent.jobstore.history import reader
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, StorageError
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.storage import job_storage
+from elastic_agent.telemetry import collector, history_writer, job_log
 from tests.unit.test_control import READY, Driver, node
 
 FIXTURES = Path(__file__).parent.parent / "fixtures/format1"
@@ -32,17 +34,17 @@ class Chronicled(Driver):
 
     def __init__(self, folder, monkeypatch, *nodes):
         self.storage = job_storage(str(folder), "job")
-        self.run = record.claim_run(self.storage, JobSpec(name="job", script="job.py"), str(folder))
+        self.run = runs.claim_run(self.storage, JobSpec(name="job", script="job.py"), str(folder))
         self.memory, self._journal = Memory.first(self.run, ""), Journal(folder / self.run.id)
-        monkeypatch.setattr(chronicler, "time", SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now))
+        monkeypatch.setattr(collector, "time", SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now))
         self.now, self.actions = 0.0, []
         self._open({})
         self.see(*map(node, nodes))
 
     def _open(self, earlier):
         self.state = self.memory.ledger.state
-        self.book = logbook.Logbook(self.storage, self.run, self.memory.bookmarks, earlier)
-        self.chronicler = chronicler.Chronicler(self.run, self.state, self.book)
+        self.book = job_log.Logbook(self.storage, self.run, self.memory.bookmarks, earlier)
+        self.chronicler = collector.Chronicler(self.run, self.state, self.book)
 
     def __call__(self, event):
         for action in (decided := super().__call__(event)):
@@ -183,7 +185,7 @@ def test_outages_and_restarts_of_the_driver_lose_and_repeat_nothing(run, monkeyp
             raise StorageError("is cut off")
         return put(*args, **options)
 
-    monkeypatch.setattr(writer, "OBJECT_VALUES", 7)
+    monkeypatch.setattr(history_writer, "OBJECT_VALUES", 7)
     job, chance = run("a").start(1), random.Random(seed)
     put = job.storage.put
     with monkeypatch.context() as outages:
@@ -202,7 +204,7 @@ def test_outages_and_restarts_of_the_driver_lose_and_repeat_nothing(run, monkeyp
 
 
 def test_a_long_outage_costs_the_oldest_rows_and_says_so(run, monkeypatch):
-    monkeypatch.setattr(logbook, "MOST_VALUES", 3)
+    monkeypatch.setattr(job_log, "MOST_VALUES", 3)
     job = run("a").start(1)
     job.store()
     for step in range(1, 9):
@@ -214,7 +216,7 @@ def test_a_long_outage_costs_the_oldest_rows_and_says_so(run, monkeypatch):
 
 
 def test_odd_numbers_and_names_break_nothing(run, monkeypatch):
-    monkeypatch.setattr(lineage, "MOST_METRICS", 3)
+    monkeypatch.setattr("elastic_agent.protocol.history.MOST_METRICS", 3)
     job = run("a").start(1)
     job.log(1, 1, **{"x" * 201: 0, "nan": None, "<b>\n\udcff": 1, "huge": 1e300, "fourth": 4})
     job.log(2**70, 1, huge=1)

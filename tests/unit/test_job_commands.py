@@ -11,13 +11,15 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from elastic_agent.cli import jobs, lookup
-from elastic_agent.cli.display import LogPrinter
-from elastic_agent.cli.merging import merged
+from elastic_agent.agent import log_tail
+from elastic_agent.cli import lookup
+from elastic_agent.cli.commands import jobs
 from elastic_agent.cli.parameters import find_job
-from elastic_agent.cluster import deletion, lease, log_tail, record
-from elastic_agent.cluster.client import Client
-from elastic_agent.cluster.history import series
+from elastic_agent.cli.render.display import LogPrinter
+from elastic_agent.cli.render.merging import merged
+from elastic_agent.client.jobs_api import Client
+from elastic_agent.jobstore import deletion, lease, runs
+from elastic_agent.jobstore.history import series
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.history import Point
 from elastic_agent.protocol.spec import JobSpec
@@ -37,15 +39,15 @@ def said(*lines):
 
 def store(location, name, state, age=0):
     storage = job_storage(str(location), name)
-    run = record.claim_run(storage, JobSpec(name=name, script="job.py"), str(location))
-    record.write_status(storage, run, JobStatus(name=name, state=state, step=3, updated=time.time() - age))
+    run = runs.claim_run(storage, JobSpec(name=name, script="job.py"), str(location))
+    runs.write_status(storage, run, JobStatus(name=name, state=state, step=3, updated=time.time() - age))
     return storage
 
 
 @pytest.fixture
 def command(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(record, "STATUS_PERIOD", 0.01)
+    monkeypatch.setattr(runs, "STATUS_PERIOD", 0.01)
     app = typer.Typer()
     for function in (jobs.list_jobs, jobs.logs, jobs.events, jobs.metrics, jobs.delete):
         app.command(function.__name__.removesuffix("_jobs"))(function)
@@ -61,7 +63,7 @@ def test_stored_jobs_are_read_with_no_cluster(command, tmp_path):
     shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
     (tmp_path / "not a job").mkdir()
     storage = store(tmp_path, "new", "succeeded")
-    record.write_log(storage, said((0, "hello"), (1, "hello"), (1, "\x1b[2J\x9b")))
+    runs.write_log(storage, said((0, "hello"), (1, "hello"), (1, "\x1b[2J\x9b")))
     storage.put("metrics/000001-1.bin", series.encode([Point(0, 1, {"a\nb": 2}), Point(0, 2, {"a\nb": None, "c": 1})]))
 
     assert len(json.loads(command("list --json"))) == 3
@@ -109,7 +111,7 @@ def test_delete_leaves_empty_folders_of_the_user_and_stops_a_driver_that_wakes(c
 @pytest.mark.parametrize("reused", [False, True])
 def test_a_deleted_jobs_driver_leaves_no_commit_for_the_next_job_of_its_name(command, tmp_path, reused):
     storage = store(tmp_path, "job", "failed")
-    woken = lease.LeasedStorage(storage, 1, record._read_run(storage, 1).id)
+    woken = lease.LeasedStorage(storage, 1, runs._read_run(storage, 1).id)
     woken.renew()
     command("delete job --yes")
     if reused:
@@ -171,7 +173,7 @@ def test_storage_is_read_when_the_cluster_is_gone(tmp_path, monkeypatch, capsys)
 
 
 def test_a_log_includes_the_runs_on_earlier_clusters(cluster, tmp_path, capsys):
-    record.write_log(store(tmp_path, "job", "failed"), said((0, "first")))
+    runs.write_log(store(tmp_path, "job", "failed"), said((0, "first")))
     cluster.storage = str(tmp_path)
     with find_job("job", "127.0.0.1:1", None, False, None) as job:
         job.show_log(LogPrinter())
@@ -181,11 +183,11 @@ def test_a_log_includes_the_runs_on_earlier_clusters(cluster, tmp_path, capsys):
 def test_following_reads_no_stored_part_that_it_is_past(tmp_path, monkeypatch):
     storage, entries, read = store(tmp_path, "job", "running"), said(*[(0, "x")] * 9), []
     for first in (0, 3, 6):
-        record.write_log(storage, entries[first : first + 3])
+        runs.write_log(storage, entries[first : first + 3])
     monkeypatch.setattr(storage, "get", lambda key, get=storage.get: read.append(key) or get(key))
     for past in range(10):
         read.clear()
-        assert list(record.read_log(storage, after=(1, past))) == entries[past:]
+        assert list(runs.read_log(storage, after=(1, past))) == entries[past:]
         assert len(read) == 3 - max(0, past - 1) // 3
 
 
@@ -194,7 +196,7 @@ def test_a_log_that_falls_silent_is_connected_anew(monkeypatch):
         yield "a\n"
         await asyncio.Event().wait()
 
-    monkeypatch.setattr("elastic_agent.cluster.client._SILENCE", 0.01)
+    monkeypatch.setattr("elastic_agent.client.jobs_api._SILENCE", 0.01)
     client = Client.__new__(Client)
     client._jobs = SimpleNamespace(tail_job_logs=chunks)
     assert list(client._tail("relay")) == [["a"]]
@@ -209,7 +211,7 @@ def test_a_long_silence_is_told_in_hours(tmp_path, monkeypatch):
 
 def test_a_running_job_is_not_deleted(command, tmp_path, monkeypatch):
     storage = store(tmp_path, "job", "running")
-    monkeypatch.setattr(record, "STATUS_PERIOD", 100)
+    monkeypatch.setattr(runs, "STATUS_PERIOD", 100)
     with pytest.raises(ElasticError, match="Job job is running"):
         command("delete job --yes")
     monkeypatch.setattr(lease, "is_renewed", lambda *_: True)  # Whatever this machine's clock makes of its status.

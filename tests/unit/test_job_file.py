@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from elastic_agent.cli import commands, submit
+from elastic_agent.cli import app
+from elastic_agent.cli.commands import submit
 from elastic_agent.protocol.errors import ElasticError
 
 CLEAN = """\
@@ -26,7 +27,7 @@ env:
 def sent(tmp_path, monkeypatch):
     def run(text, *args):
         Path("project/job.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        commands.app(["submit", "--config", "project/job.yaml", *args], standalone_mode=False)
+        app.app(["submit", "--config", "project/job.yaml", *args], standalone_mode=False)
         return parcels.pop()
 
     parcels = []

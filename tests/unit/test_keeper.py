@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from autoscaler import keeper
+from autoscaler import subreaper
 from tests.rig.ray_stage import is_gone
 from tests.rig.story import wait_for
 
@@ -16,9 +16,9 @@ WITH_A_DAEMON = "(setsid sleep 600 >/dev/null & echo $!); read line; exit 7"
 @pytest.mark.parametrize("victim", [None, "command", "inner keeper", "outer keeper"])
 def test_a_daemon_does_not_outlive_the_command(victim):
     with subprocess.Popen(
-        keeper.kept(["sh", "-c", WITH_A_DAEMON]), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        subreaper.kept(["sh", "-c", WITH_A_DAEMON]), stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as kept:
-        daemon, command = int(kept.stdout.readline()), keeper.command_process(kept.pid)
+        daemon, command = int(kept.stdout.readline()), subreaper.command_process(kept.pid)
         assert command.cmdline()[0] == "sh"
         if victim:
             {"command": command, "inner keeper": command.parent(), "outer keeper": psutil.Process(kept.pid)}[
@@ -32,7 +32,7 @@ def test_a_daemon_does_not_outlive_the_command(victim):
 
 def test_a_freeze_and_a_thaw_end_nothing():
     with subprocess.Popen(
-        keeper.kept(["sh", "-c", "echo; read line; exit 7"]), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        subreaper.kept(["sh", "-c", "echo; read line; exit 7"]), stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as kept:
         kept.stdout.readline()
         tree = [psutil.Process(kept.pid), *psutil.Process(kept.pid).children(recursive=True)]
@@ -46,9 +46,8 @@ def test_a_freeze_and_a_thaw_end_nothing():
 
 
 def test_the_tree_dies_with_a_killed_owner():
-    owner = (
-        f"import subprocess; from autoscaler.keeper import kept; subprocess.run(kept(['sh', '-c', {WITH_A_DAEMON!r}]))"
-    )
+    command = ["sh", "-c", WITH_A_DAEMON]
+    owner = f"import subprocess; from autoscaler.subreaper import kept; subprocess.run(kept({command!r}))"
     with subprocess.Popen([sys.executable, "-c", owner], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         daemon = int(process.stdout.readline())
         process.kill()

@@ -4,9 +4,11 @@ import asyncio
 
 import pytest
 
+from elastic_agent.agent import last_checkpoint
+from elastic_agent.agent.last_checkpoint import LastCheckpoint
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cluster import download, last_checkpoint, record
-from elastic_agent.cluster.last_checkpoint import LastCheckpoint
+from elastic_agent.filesync.catalog import changes_key, new_key
+from elastic_agent.jobstore import download, runs
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import StorageError
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Manifest, Shard
@@ -14,7 +16,6 @@ from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import JobStatus
 from elastic_agent.protocol.versions import Changes, SyncedFile, Tree
 from elastic_agent.storage import job_storage
-from elastic_agent.sync.catalog import changes_key, new_key
 
 SPEC = JobSpec(name="job", script="job.py")
 LAYOUT = Layout(tree="", tensors=())
@@ -23,7 +24,7 @@ AT_7 = "The last checkpoint is at step 7."
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(record, "STATUS_PERIOD", 0.001)
+    monkeypatch.setattr(runs, "STATUS_PERIOD", 0.001)
     monkeypatch.setattr(last_checkpoint, "_POLL", 0.01)
 
 
@@ -34,7 +35,7 @@ def storage(tmp_path):
 
 @pytest.fixture(autouse=True)
 def run(quick, storage):
-    return record.claim_run(storage, SPEC, "")
+    return runs.claim_run(storage, SPEC, "")
 
 
 def store_change(storage, position, generation, rank, path):
@@ -109,7 +110,7 @@ def steps(storage):
 
 
 def set_status(storage, run, state, generation=1):
-    record.write_status(storage, run, JobStatus(name="job", state=state, generation=generation))
+    runs.write_status(storage, run, JobStatus(name="job", state=state, generation=generation))
 
 
 def test_the_manifest_is_the_drivers_and_the_reports_are_pruned_with_it(storage):
@@ -178,7 +179,7 @@ def test_a_live_driver_is_left_alone_unless_it_waits_for_workers(storage, run, s
 def test_nothing_counts_after_a_takeover(storage, run, before, ended, monkeypatch):
     def take_over():
         set_status(storage, run, "failed" if ended else "running")
-        record.claim_run(storage, SPEC, "")
+        runs.claim_run(storage, SPEC, "")
 
     with monkeypatch.context() as patch:  # One has left its report and gone, so that only one can commit.
         patch.setattr(last_checkpoint, "_DEADLINE", 0.05)
@@ -201,6 +202,6 @@ def test_the_last_checkpoint_has_the_files_that_the_driver_knew_of_and_those_tha
     expected = by_a_lost_worker | {"best": a.output(storage, "best"), "new": b.output(storage, "new")}
     cut_off(storage, a, b)
     assert downloadable(storage) == expected
-    record.claim_run(storage, SPEC, "")
+    runs.claim_run(storage, SPEC, "")
     assert (steps(storage), downloadable(storage)) == ([7], expected)
     assert storage.keys("synced/files") == sorted(expected.values())

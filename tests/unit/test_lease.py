@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cluster import lease, record
-from elastic_agent.cluster.lease import LeasedStorage, LeaseLost
+from elastic_agent.filesync import catalog as versions
+from elastic_agent.jobstore import lease, runs
+from elastic_agent.jobstore.lease import LeasedStorage, LeaseLost
 from elastic_agent.protocol.errors import ElasticError, UsageError
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Manifest
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import JobStatus
 from elastic_agent.protocol.versions import Changes, SyncedFile, Tree, VersionInfo
 from elastic_agent.storage import job_storage, output_index
-from elastic_agent.sync import catalog as versions
 from tests.jobs.recipe import Recipe
 from tests.rig.earlier_releases import write_output_index
 from tests.rig.story import Cue, wait_for
@@ -28,7 +28,7 @@ SPEC = JobSpec(name="job", script="job.py")
 
 @pytest.fixture(autouse=True)
 def short_term(monkeypatch):
-    monkeypatch.setattr(record, "STATUS_PERIOD", 0.001)
+    monkeypatch.setattr(runs, "STATUS_PERIOD", 0.001)
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -51,7 +51,7 @@ class Freezing:
 
 class Driver:
     def __init__(self, storage):
-        self.run, self.requests = record.claim_run(storage, SPEC, ""), Freezing(storage)
+        self.run, self.requests = runs.claim_run(storage, SPEC, ""), Freezing(storage)
         self.storage, self._unfrozen = LeasedStorage(self.requests, self.run.number), storage
 
     def freeze(self, before, meanwhile):
@@ -135,7 +135,7 @@ def test_of_several_clusters_that_claim_at_once_one_wins(storage, monkeypatch):
     together = threading.Barrier(3)
     monkeypatch.setattr(lease, "is_renewed", lambda *_: together.wait() < 0)
     with ThreadPoolExecutor(3) as pool:
-        claims = [pool.submit(record.claim_run, storage, SPEC, "") for _ in range(3)]
+        claims = [pool.submit(runs.claim_run, storage, SPEC, "") for _ in range(3)]
     assert sorted("already running" in str(claim.exception()) for claim in claims) == [False, True, True]
     assert lease.runs(storage) == [1, 2]
 
@@ -145,7 +145,7 @@ def test_a_renewal_keeps_the_job_and_an_end_frees_it_at_once(storage, monkeypatc
     monkeypatch.setattr(lease.time, "sleep", lambda seconds: old.storage.renew())
     with pytest.raises(ElasticError, match="already running"):
         Driver(storage)
-    record.write_status(old.storage, old.run, JobStatus(name="job", state="cancelled"))
+    runs.write_status(old.storage, old.run, JobStatus(name="job", state="cancelled"))
     monkeypatch.setattr(lease.time, "sleep", lambda seconds: pytest.fail("It waited."))
     assert Driver(storage).run.number == 2
 
@@ -174,7 +174,7 @@ def test_a_conflict_between_conditional_writes_is_retried(proxy, bucket):
 
 
 def test_an_outage_costs_no_lease_but_a_takeover_ends_the_job(proxy, s3_stage, monkeypatch):
-    monkeypatch.setattr(record, "STATUS_PERIOD", 0.2)
+    monkeypatch.setattr(runs, "STATUS_PERIOD", 0.2)
     refused = []
 
     def fail_everything(stage, visit):
@@ -187,7 +187,7 @@ def test_an_outage_costs_no_lease_but_a_takeover_ends_the_job(proxy, s3_stage, m
 
     def claim(stage):
         with contextlib.suppress(ElasticError):  # A renewal may have been on its way.
-            return record.claim_run(stage.storage, SPEC, "")
+            return runs.claim_run(stage.storage, SPEC, "")
 
     def freeze_the_driver_until_taken_over(stage, visit):
         stage._call(lambda: wait_for(lambda: claim(stage), "the takeover"))
@@ -197,4 +197,4 @@ def test_an_outage_costs_no_lease_but_a_takeover_ends_the_job(proxy, s3_stage, m
     result = s3_stage.train(Recipe(), *cues, nodes="a", heartbeat_timeout=60)
     assert (result.state, result.workers, len(s3_stage.trace.rows())) == ("failed", (), 6)
     assert result.reason.startswith(f"Run 2 has taken the job over in {s3_stage.location}/job")
-    assert record.read_status(s3_stage.storage).state == "starting"
+    assert runs.read_status(s3_stage.storage).state == "starting"

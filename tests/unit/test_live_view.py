@@ -10,9 +10,9 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from elastic_agent.cli import display, live, panel, watch
 from elastic_agent.cli.destination import Remote
 from elastic_agent.cli.lookup import FoundJob
+from elastic_agent.cli.render import display, live, panel, watch
 from elastic_agent.protocol.status import JobStatus, LogEntry, WorkerStatus
 
 BARE = JobStatus(name="run", state="running", step=7)

@@ -1,6 +1,6 @@
 from elastic_agent.control import actions
-from elastic_agent.control.lineage import Lineage
 from elastic_agent.protocol import messages as m
+from elastic_agent.telemetry.metric_history import Lineage
 from tests.unit.test_control import READY, Driver, node
 
 

@@ -5,12 +5,12 @@ import sys
 import pytest
 import torch
 
+from elastic_agent import oom
 from elastic_agent.control import actions
 from elastic_agent.protocol import messages as m
-from elastic_agent.training import exhaustion
 from tests.unit.test_control import Driver, node
 
-OUT_OF_MEMORY = exhaustion.failing(torch.OutOfMemoryError("Tried to allocate 2 GiB"), None)
+OUT_OF_MEMORY = oom.failing(torch.OutOfMemoryError("Tried to allocate 2 GiB"), None)
 
 
 def test_what_counts_as_running_out_of_memory():
@@ -19,12 +19,12 @@ def test_what_counts_as_running_out_of_memory():
     wrapped = ValueError("in the forward pass")
     wrapped.__cause__ = torch.OutOfMemoryError()
     errors = [allocating.value, MemoryError(), wrapped, RuntimeError("CUDA error: out of memory"), KeyError("memory")]
-    assert [exhaustion.exhausted(error) for error in errors] == ["host", "host", "GPU", "GPU", None]
+    assert [oom.exhausted(error) for error in errors] == ["host", "host", "GPU", "GPU", None]
 
 
 def test_the_advice_under_plain_python(monkeypatch, capsys):
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
-    exhaustion.advise_at_exit.__wrapped__()
+    oom.advise_at_exit.__wrapped__()
     sys.excepthook(MemoryError, MemoryError(), None)
     assert "ran out of host memory. Lower micro_batch" in capsys.readouterr().err
 

@@ -7,16 +7,16 @@ import subprocess
 
 import pytest
 
-from elastic_agent.cluster import download
+from elastic_agent.filesync import catalog, transfer, writes
+from elastic_agent.filesync.inventory import INVENTORY_FILE, Inventory
+from elastic_agent.filesync.node import NodeFiles
+from elastic_agent.filesync.restore import Restorer
+from elastic_agent.jobstore import download
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import DamagedCheckpoint
 from elastic_agent.protocol.spec import JobSpec, Run
 from elastic_agent.protocol.versions import OUTPUTS, SyncedFile, Tree, VersionInfo
 from elastic_agent.storage import job_storage
-from elastic_agent.sync import catalog, transfer, writes
-from elastic_agent.sync.inventory import INVENTORY_FILE, Inventory
-from elastic_agent.sync.node import NodeFiles
-from elastic_agent.sync.restore import Restorer
 
 
 def write(root, files):

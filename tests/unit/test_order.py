@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from elastic_agent.checkpoint import tree
+from elastic_agent.data import indexed, seeds
+from elastic_agent.data.indexed import IndexedFeed
+from elastic_agent.data.shuffle import Permutation
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import ElasticError
-from elastic_agent.training import indexed, seeds
-from elastic_agent.training.indexed import IndexedFeed
-from elastic_agent.training.order import Permutation
-from elastic_agent.training.tracked import OWN_KEY, Tracked
+from elastic_agent.recovery.state import OWN_KEY, Tracked
 
 
 def feed_of(samples, **changes):

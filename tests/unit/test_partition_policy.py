@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from elastic_agent.control import actions, events, partitions, placement, probing
+from elastic_agent.control import actions, events, placement
+from elastic_agent.control.network import partitions, probing
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
 from tests.unit.test_control import READY, Driver, node

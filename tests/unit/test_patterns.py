@@ -2,8 +2,8 @@
 
 import pytest
 
+from elastic_agent.filesync.patterns import Patterns, is_secret
 from elastic_agent.protocol.spec import JobSpec
-from elastic_agent.sync.patterns import Patterns, is_secret
 
 SECRETS = """.env conf/.env.local prod.env .envrc a/b/id_ed25519 tls.key Server.PEM .netrc .aws/config credentials
     gcp-credentials.json client_secret_1.json kaggle.json .streamlit/secrets.toml hf_token.txt wandb_api_key"""

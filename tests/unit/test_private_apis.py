@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from autoscaler import ray_private
 from elastic_agent import torch_private
-from elastic_agent.training import group
+from elastic_agent.comm import process_group
 
 
 def test_torch():
@@ -22,7 +22,7 @@ def test_torch():
     torch_private.reset_parameters(attention)
     assert not attention.in_proj_bias.any()
     assert torch_private.dcp_storage_info("file", 1, 2).length == 2
-    alone, layer = group.Group(dist.HashStore(), 0, 1, "127.0.0.1"), torch.nn.Linear(1, 1)
+    alone, layer = process_group.Group(dist.HashStore(), 0, 1, "127.0.0.1"), torch.nn.Linear(1, 1)
     ddp = torch.nn.parallel.DistributedDataParallel(layer, process_group=alone, init_sync=False)
     loss = ddp(torch.ones(1))
     torch_private.unhook(ddp)
@@ -43,9 +43,9 @@ def test_each_process_group_counts_its_collectives():
 
 
 def test_a_collective_may_take_longer_than_connecting_may(monkeypatch):
-    monkeypatch.setattr(group, "_CONNECT_TIMEOUT", timedelta(seconds=1))
+    monkeypatch.setattr(process_group, "_CONNECT_TIMEOUT", timedelta(seconds=1))
     store = dist.HashStore()
-    first, second = (group.Group(store, rank, 2, "127.0.0.1") for rank in range(2))
+    first, second = (process_group.Group(store, rank, 2, "127.0.0.1") for rank in range(2))
     (late := threading.Thread(target=lambda: (time.sleep(2), second.sum(torch.ones(1))))).start()
     assert first.sum(torch.ones(1)) == 2
     late.join()

@@ -2,7 +2,7 @@ import asyncio
 import socket
 import time
 
-from elastic_agent.cluster.probes import Prober
+from elastic_agent.agent.probes import Prober
 from elastic_agent.protocol import messages as m
 
 

@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 
 from elastic_agent.cli import main
-from elastic_agent.cli.page import columns
-from elastic_agent.cli.page.document import render
-from elastic_agent.cli.page.past import Past
-from elastic_agent.cli.page.time_axis import TimeAxis
-from elastic_agent.cluster.history.reader import Timeline
-from elastic_agent.cluster.history.series import Series
+from elastic_agent.cli.render.html import columns
+from elastic_agent.cli.render.html.document import render
+from elastic_agent.cli.render.html.past import Past
+from elastic_agent.cli.render.html.time_axis import TimeAxis
+from elastic_agent.jobstore.history.reader import Timeline
+from elastic_agent.jobstore.history.series import Series
 from elastic_agent.protocol.history import NodeSpan, WorldSize
 from elastic_agent.protocol.status import JobStatus, LogEntry, Spending, TimeSpent
 from tests.unit.test_history import FIXTURES, Chronicled

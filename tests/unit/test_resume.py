@@ -2,10 +2,11 @@
 
 import pytest
 
+from elastic_agent.agent.redaction import Secrets
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cli.resume import stored_parcel
-from elastic_agent.cluster import record, stored_code
-from elastic_agent.cluster.redaction import Secrets
+from elastic_agent.cli.commands.resume import stored_parcel
+from elastic_agent.jobstore import runs as record
+from elastic_agent.jobstore import stored_code
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Manifest

@@ -8,9 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from elastic_agent.cli import commands, submit
-from elastic_agent.cluster import bundle, record, selection, stored_code
-from elastic_agent.cluster.redaction import Secrets
+from elastic_agent.agent.redaction import Secrets
+from elastic_agent.cli import app
+from elastic_agent.cli.commands import submit
+from elastic_agent.client import bundle
+from elastic_agent.filesync import selection
+from elastic_agent.jobstore import runs, stored_code
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import JobSpec
@@ -31,15 +34,15 @@ class Cluster:
         self.folder, self.parcel = self.scratch / f"worker-{self.runs}", parcel
         self.summary = parcel.selection.summary()
         with zipfile.ZipFile(bundle.pack(parcel.selection, self.scratch)) as archive:
-            bundle.unpack(archive, self.folder)
-        run = record.claim_run(self.storage, parcel.submission.spec, self.location)
+            stored_code.extract(archive, self.folder)
+        run = runs.claim_run(self.storage, parcel.submission.spec, self.location)
         self.changes = stored_code.store(self.storage, run, parcel.submission, self.folder)
-        record.write_status(self.storage, run, record.JobStatus(name="job", state="cancelled"))
+        runs.write_status(self.storage, run, runs.JobStatus(name="job", state="cancelled"))
         return 0
 
     def run(self, command, *args):
         target = ["job"] if command == "resume" else ["job.py", "--name", "job"]
-        commands.app([command, *target, "--local", "--storage", self.location, *args], standalone_mode=False)
+        app.app([command, *target, "--local", "--storage", self.location, *args], standalone_mode=False)
         return self.parcel.submission.spec.revision
 
     def files(self):

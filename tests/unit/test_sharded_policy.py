@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from elastic_agent.control import actions, events, saving
+from elastic_agent.control import actions, checkpointing, events
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
 from tests.unit.test_control import READY, Driver, node
@@ -81,9 +81,9 @@ def test_a_minimum_that_is_out_of_reach_saves_first(driver):
 def test_an_unwarned_loss_restarts_the_rest_is_no_failure_and_brings_checkpoints_closer(driver):
     driver.state.spec = driver.state.spec.model_copy(update={"checkpoint_every": None})
     driver.state.saves.pause = 5
-    before = saving.interval(driver.state)
+    before = checkpointing.interval(driver.state)
     driver(events.WorkerGone(2, "killed"))
     assert killed(driver) == [1, 3]
     restart(driver, 1, 3)
     assert (world_sizes(driver), driver.state.failures) == ([3, 2], 0)
-    assert saving.interval(driver.state) < before
+    assert checkpointing.interval(driver.state) < before

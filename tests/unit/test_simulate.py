@@ -6,7 +6,7 @@ import typer
 from typer.testing import CliRunner
 
 from autoscaler.trace import Trace
-from elastic_agent.cli.simulate import simulate
+from elastic_agent.cli.commands.simulate import simulate
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.simulator.comparison import compare
 from elastic_agent.simulator.scenario import Delays, Scenario

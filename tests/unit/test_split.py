@@ -5,8 +5,8 @@ import random
 
 import pytest
 
+from elastic_agent.data.load_balance import FIRST_RETRY, Portion, Split, apportion
 from elastic_agent.protocol.batches import share
-from elastic_agent.training.split import FIRST_RETRY, Portion, Split, apportion
 
 
 def duration(counts, costs):

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from elastic_agent.training import stalls
-from elastic_agent.training.group import Group
-from elastic_agent.training.saver import Saver
+from elastic_agent.comm.process_group import Group
+from elastic_agent.recovery import watchdog
+from elastic_agent.recovery.checkpointer import Saver
 
 
 def test_a_stall_of_the_whole_machine_is_not_reported_as_the_ranks(monkeypatch):
@@ -21,10 +21,10 @@ def test_a_stall_of_the_whole_machine_is_not_reported_as_the_ranks(monkeypatch):
         Group.position = 1, 1
 
     clock.sleep, clock.monotonic = sleep, lambda: clock.now
-    monkeypatch.setattr(stalls, "time", clock)
+    monkeypatch.setattr(watchdog, "time", clock)
     monkeypatch.setattr(Group, "position", None)
     with pytest.raises(IndexError, match="empty list"):
-        stalls._watch(threading.get_ident(), reports.append)
+        watchdog._watch(threading.get_ident(), reports.append)
     assert [report.seconds for report in reports] == [0, 0.5, 2.5, 3]
 
 
@@ -32,7 +32,7 @@ def test_waiting_for_an_upload_to_free_the_staging_memory_is_no_hang():
     @contextlib.contextmanager
     def upload_under_way():
         with ThreadPoolExecutor(1) as watcher:
-            seen.append(watcher.submit(stalls._look, training).result()[1])
+            seen.append(watcher.submit(watchdog._look, training).result()[1])
         yield
 
     training, seen = threading.get_ident(), []

@@ -12,7 +12,7 @@ from urllib3.exceptions import SSLError
 
 from elastic_agent.checkpoint import catalog, restore, shards, tree
 from elastic_agent.checkpoint.staging import Staging
-from elastic_agent.cluster import download, record
+from elastic_agent.jobstore import download, runs
 from elastic_agent.protocol.errors import ElasticError, KeyExists, MissingKey, StorageError
 from elastic_agent.protocol.manifest import CheckpointId, Manifest
 from elastic_agent.protocol.spec import JobSpec
@@ -55,24 +55,24 @@ def test_both_kinds_behave_alike(location, tmp_path):
 def test_a_file_in_the_folders_place_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StorageError, match=r"file/job \(Not a directory\)"):
-        record.claim_run(job_storage(str(tmp_path / "file"), "job"), SPEC, "")
+        runs.claim_run(job_storage(str(tmp_path / "file"), "job"), SPEC, "")
 
 
 def test_a_worker_with_a_private_folder_is_noticed(tmp_path):
-    run = record.claim_run(job_storage(str(tmp_path / "head"), "job"), SPEC, "")
+    run = runs.claim_run(job_storage(str(tmp_path / "head"), "job"), SPEC, "")
     with pytest.raises(StorageError, match="does not see what the driver wrote"):
-        record.check_access(job_storage(str(tmp_path / "worker"), "job"), run)
+        runs.check_access(job_storage(str(tmp_path / "worker"), "job"), run)
 
 
 def test_a_dead_drivers_job_is_taken_over(tmp_path, monkeypatch):
-    monkeypatch.setattr(record, "STATUS_PERIOD", 0.1)
+    monkeypatch.setattr(runs, "STATUS_PERIOD", 0.1)
     storage = job_storage(str(tmp_path), "job")
-    assert [record.claim_run(storage, SPEC, "").number for _ in range(2)] == [1, 2]
+    assert [runs.claim_run(storage, SPEC, "").number for _ in range(2)] == [1, 2]
 
 
 def test_a_download_stays_in_its_folder(tmp_path):
     storage = job_storage(str(tmp_path), "job")
-    write_output_index(storage, record.claim_run(storage, SPEC, ""), {"../escaped": f"outputs/{0:032x}"})
+    write_output_index(storage, runs.claim_run(storage, SPEC, ""), {"../escaped": f"outputs/{0:032x}"})
     (tmp_path / "download").mkdir()
     with pytest.raises(ElasticError, match="outside its folder"):
         download.fetch(storage, tmp_path / "download", checkpoint=False, warn=print)
@@ -97,15 +97,15 @@ def abandon_a_write(location, folder):
 def test_the_next_run_removes_debris_and_nothing_else(location):
     location += "/debris"  # MinIO lists the uploads of other tests' buckets too.
     storage, used, stray = job_storage(location, "job"), f"outputs/{1:032x}", f"outputs/{2:032x}"
-    run = record.claim_run(storage, SPEC, "")
+    run = runs.claim_run(storage, SPEC, "")
     for key in (used, stray, "outputs/notes.txt", probe := f"runs/000001/probe-{3:032x}"):
         storage.put(key, b"")
     for folder in ("job/checkpoints/step-1", "job/synced/files", "job/nested/outputs", "job2/outputs"):
         abandon_a_write(location, folder)
     write_output_index(storage, run, {"result.pt": used})
-    record.write_status(storage, run, JobStatus(name="job", state="failed"))
+    runs.write_status(storage, run, JobStatus(name="job", state="failed"))
     assert len(storage.unfinished()) == 3
-    record.claim_run(storage, SPEC, "")
+    runs.claim_run(storage, SPEC, "")
     assert storage.keys("outputs") == [used, "outputs/notes.txt"]
     assert probe not in storage.keys("runs")
     assert [write.key.split("/")[0] for write in storage.unfinished()] == ["nested"]
@@ -114,15 +114,15 @@ def test_the_next_run_removes_debris_and_nothing_else(location):
 
 def test_a_running_job_removes_only_what_was_debris_at_the_sweep_before(tmp_path):
     storage, (stray, slow, fresh) = job_storage(str(tmp_path), "job"), (f"outputs/{n:032x}" for n in range(3))
-    run = record.claim_run(storage, SPEC, "")
+    run = runs.claim_run(storage, SPEC, "")
     storage.put(stray, b"")
     storage.put(slow, b"")
     abandon_a_write(str(tmp_path), "job/logs")
-    left = record.sweep(storage, 1, set())
+    left = runs.sweep(storage, 1, set())
     assert (storage.keys("outputs"), len(storage.unfinished())) == ([stray, slow], 1)
     write_output_index(storage, run, {"result.pt": slow})
     storage.put(fresh, b"")
-    assert record.sweep(storage, 1, left) == {fresh}
+    assert runs.sweep(storage, 1, left) == {fresh}
     assert (storage.keys("outputs"), storage.unfinished()) == ([slow, fresh], [])
 
 
@@ -131,7 +131,7 @@ def test_a_damaged_index_costs_no_output(tmp_path):
     storage.put(key := f"outputs/{1:032x}", b"")
     storage.put("runs/000001/outputs.json", b"{")
     with pytest.raises(StorageError, match="it is damaged"):
-        record.sweep(storage, 1)
+        runs.sweep(storage, 1)
     assert storage.keys("outputs") == [key]
 
 

@@ -17,18 +17,18 @@ from hypothesis import strategies as st
 from torch.utils.data import IterableDataset, default_collate
 
 from elastic_agent import stream
+from elastic_agent.data.feed import check_marks
+from elastic_agent.data.load_balance import Portion
+from elastic_agent.data.loader import Loader
+from elastic_agent.data.streams import jsonl, reader
+from elastic_agent.data.streams.feed import StreamFeed
+from elastic_agent.data.streams.iterable import Iterated
+from elastic_agent.data.streams.outages import Patience
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import ElasticError, StorageError, UsageError
+from elastic_agent.recovery import watchdog
+from elastic_agent.recovery.state import Tracked
 from elastic_agent.storage.files import FolderFiles
-from elastic_agent.training import stalls
-from elastic_agent.training.feed import check_marks
-from elastic_agent.training.loading import Loader
-from elastic_agent.training.split import Portion
-from elastic_agent.training.streams import jsonl, reader
-from elastic_agent.training.streams.feed import StreamFeed
-from elastic_agent.training.streams.iterable import Iterated
-from elastic_agent.training.streams.patience import Patience
-from elastic_agent.training.tracked import Tracked
 
 CPU = torch.device("cpu")
 
@@ -177,7 +177,7 @@ def test_a_package_named_datasets_need_not_be_hugging_faces():
 def test_waiting_for_a_replay_in_the_reading_process_is_no_hang(monkeypatch):
     def receive(ahead, receive=reader._Ahead._receive):
         with ThreadPoolExecutor(1) as pool:
-            doing.append(pool.submit(stalls._look, threading.get_ident()).result()[1])
+            doing.append(pool.submit(watchdog._look, threading.get_ident()).result()[1])
         return receive(ahead)
 
     doing = []
@@ -250,7 +250,7 @@ def test_a_malformed_line_is_named(tmp_path, line, cause, num_workers):
 def test_counting_the_lines_before_a_bad_row_is_no_hang(tmp_path, monkeypatch):
     def locate(source, row):
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(stalls._look, threading.get_ident()).result()[1]
+            return pool.submit(watchdog._look, threading.get_ident()).result()[1]
 
     monkeypatch.setattr(jsonl.JsonLines, "locate", locate)
     with pytest.raises(UsageError, match=r"^waiting: the sample function"):

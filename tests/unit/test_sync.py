@@ -2,13 +2,13 @@
 
 import pytest
 
-from elastic_agent.control.save_pattern import SavePattern
+from elastic_agent.control.restart.save_pattern import SavePattern
+from elastic_agent.filesync import catalog
+from elastic_agent.filesync.rest import Rest
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.file_kinds import kind_of, named_like_a_save
 from elastic_agent.protocol.versions import Tree, Version, VersionInfo
 from elastic_agent.storage import job_storage
-from elastic_agent.sync import catalog
-from elastic_agent.sync.rest import Rest
 
 
 @pytest.fixture

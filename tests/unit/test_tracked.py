@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from elastic_agent.checkpoint import tree
+from elastic_agent.checkpoint.stateful import InPlace
+from elastic_agent.data.streams.iterable import refuse_node_splitter
+from elastic_agent.parallel.ddp import bucket_megabytes
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training.replicas import bucket_megabytes
-from elastic_agent.training.stateful import InPlace
-from elastic_agent.training.streams.iterable import refuse_node_splitter
-from elastic_agent.training.tracked import Tracked
+from elastic_agent.recovery.state import Tracked
 
 CPU = torch.device("cpu")
 

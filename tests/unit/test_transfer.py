@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from elastic_agent.checkpoint import tree
+from elastic_agent.comm.process_group import Group
 from elastic_agent.protocol.errors import PeerLost
-from elastic_agent.training import transfer
-from elastic_agent.training.group import Group
-from elastic_agent.training.tracked import Tracked
+from elastic_agent.recovery import state_transfer
+from elastic_agent.recovery.state import Tracked
 
 
 def test_any_shape_reaches_every_newcomer_in_bounded_chunks(monkeypatch):
@@ -22,11 +22,15 @@ def test_any_shape_reaches_every_newcomer_in_bounded_chunks(monkeypatch):
 
     def take_part(rank):
         group = groups[rank]
-        return transfer.send_state(group, [0, 2], state) if rank in (0, 2) else transfer.receive_state(group, [0, 2])
+        return (
+            state_transfer.send_state(group, [0, 2], state)
+            if rank in (0, 2)
+            else state_transfer.receive_state(group, [0, 2])
+        )
 
-    sizes, real, store = [], transfer._exchange, dist.HashStore()
-    monkeypatch.setattr(transfer, "ROUND_BYTES", 400)
-    monkeypatch.setattr(transfer, "_exchange", exchange)
+    sizes, real, store = [], state_transfer._exchange, dist.HashStore()
+    monkeypatch.setattr(state_transfer, "ROUND_BYTES", 400)
+    monkeypatch.setattr(state_transfer, "_exchange", exchange)
     odd = [torch.rand(3) > 0.5, torch.tensor(1j), torch.zeros(0, 4), torch.rand(7).bfloat16(), torch.tensor(2)]
     state = tree.split([*odd, torch.rand(1, 2, 150), torch.rand(9, 30).double().T, *odd])
     groups = [Group(store, rank, 4, "127.0.0.1") for rank in range(4)]
@@ -68,16 +72,16 @@ def test_a_transfer_that_breaks_off_frees_what_had_come(monkeypatch):
         held.extend(map(weakref.ref, tensors := tree.allocate(layout)))
         return tensors
 
-    held, real, store = [], transfer._exchange, dist.HashStore()
-    monkeypatch.setattr(transfer, "ROUND_BYTES", 400)
-    monkeypatch.setattr(transfer, "_exchange", exchange)
+    held, real, store = [], state_transfer._exchange, dist.HashStore()
+    monkeypatch.setattr(state_transfer, "ROUND_BYTES", 400)
+    monkeypatch.setattr(state_transfer, "_exchange", exchange)
     newcomer = Group(store, 1, 2, "127.0.0.1")
     holder = Group(store, 0, 2, "127.0.0.1", on_failure=newcomer.abandon)
     gc.disable()
     try:
         with ThreadPoolExecutor(1) as pool, pytest.raises(PeerLost):
-            pool.submit(transfer.send_state, holder, [0], tree.split([torch.ones(1000)]))
-            transfer.receive_state(newcomer, [0], allocate)
+            pool.submit(state_transfer.send_state, holder, [0], tree.split([torch.ones(1000)]))
+            state_transfer.receive_state(newcomer, [0], allocate)
         assert [each() for each in held] == [None]
     finally:
         gc.enable()

@@ -5,7 +5,8 @@ import zipfile
 
 import pytest
 
-from elastic_agent.cluster import bundle, selection
+from elastic_agent.client import bundle
+from elastic_agent.filesync import selection
 from tests.rig.processes import ForkedScript
 from tests.unit.test_cli import write
 
@@ -73,7 +74,7 @@ def run(tmp_path, monkeypatch):
         os.truncate(project / name, 2**30)
     monkeypatch.setattr(selection, "MOST_FILES", 10)
     with zipfile.ZipFile(bundle.pack(selection.select(project), tmp_path)) as archive:
-        bundle.unpack(archive, worker)
+        stored_code.extract(archive, worker)
     return run
 
 

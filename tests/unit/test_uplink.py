@@ -5,23 +5,23 @@ import socket
 
 import pytest
 
-from elastic_agent.cluster import uplink
-from elastic_agent.cluster.channel import Invitation
+from elastic_agent.agent import driver_client
+from elastic_agent.protocol.spec import Invitation
 
 
 @pytest.fixture
 def head(monkeypatch):
     """A driver that accepts nothing, with room in its backlog for the worker's connection and one knock."""
-    monkeypatch.setattr(uplink, "CUT_OFF_AFTER", 0.3)
-    monkeypatch.setattr(uplink, "_KNOCK_AFTER", 0.05)
-    monkeypatch.setattr(uplink, "_CONNECT_TIMEOUT", 0.2)
+    monkeypatch.setattr(driver_client, "CUT_OFF_AFTER", 0.3)
+    monkeypatch.setattr(driver_client, "_KNOCK_AFTER", 0.05)
+    monkeypatch.setattr(driver_client, "_CONNECT_TIMEOUT", 0.2)
     with socket.create_server(("127.0.0.1", 0), backlog=1) as listener:
         yield listener
 
 
 def link_to(head, exists=None):
     invitation = Invitation(worker=1, host="127.0.0.1", port=head.getsockname()[1], secret="s", threads=1)
-    return uplink.Uplink(invitation, lambda: exists)
+    return driver_client.Uplink(invitation, lambda: exists)
 
 
 async def stays_until(link, end):

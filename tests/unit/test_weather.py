@@ -7,23 +7,23 @@ import time
 
 import pytest
 
-from autoscaler import keeper
+from autoscaler import subreaper
 from autoscaler.local_provider import LocalCloud
 from autoscaler.trace import Trace
-from elastic_agent.cluster.chaos import Weather
+from elastic_agent.client.chaos import Weather
 from elastic_agent.protocol.status import JobStatus
 from tests.rig.story import wait_for
 
 
 @pytest.fixture
 def cloud(tmp_path):
-    processes = [subprocess.Popen(keeper.kept(["sleep", "600"])) for _ in range(3)]
+    processes = [subprocess.Popen(subreaper.kept(["sleep", "600"])) for _ in range(3)]
     for number, process in enumerate(processes):
         (tmp_path / f"n{number}").mkdir()
         (tmp_path / f"n{number}/pid").write_text(str(process.pid))
     yield LocalCloud(tmp_path)
     for process in processes:
-        keeper.kill_tree(process.pid)
+        subreaper.kill_tree(process.pid)
         process.wait()
 
 

@@ -11,7 +11,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from elastic_agent.integrations.accelerate import carried, snapshot, topology, values
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import changes, files, resumable
+from elastic_agent.recovery import files, restart_client
+from elastic_agent.training import changes
 
 if TYPE_CHECKING:
     from elastic_agent.integrations.accelerate.loop import Loop
@@ -28,14 +29,14 @@ def next_save() -> dict[str, Any]:
 
 
 def _newest(number: int) -> Path | None:
-    job = resumable.current()
+    job = restart_client.current()
     return job.newest(f"loop-{number}") if job else None
 
 
 class Epochs:
     """Saves between two epochs, and between two steps if the rest of the epoch can be run on its own."""
 
-    def __init__(self, job: resumable.Resumable, loop: Loop, count: int) -> None:
+    def __init__(self, job: restart_client.Resumable, loop: Loop, count: int) -> None:
         global begun
         self._saved, self._number, begun = next_save(), begun, begun + 1
         self._job, self._loop, self._count, self._folder = job, loop, count, _newest(self._number)

@@ -15,12 +15,13 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, SequentialSampler
 
+from elastic_agent.data import seeds
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.accelerate import schedules, seeding, snapshot
+from elastic_agent.protocol.base import Frozen
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.protocol.frozen import Frozen
-from elastic_agent.training import resumable, seeds
+from elastic_agent.recovery import restart_client
 
 _LOADER_OPTIONS = (
     "num_workers",
@@ -151,7 +152,7 @@ def set_epoch(loader: Any, number: int) -> None:
 
 def replayed(source: Iterable[Any], done: int) -> Iterator[Any]:
     """A stream's items after the first `done`. The job is told how far the reading of those has come."""
-    items, job, told = iter(source), resumable.current(), 0.0
+    items, job, told = iter(source), restart_client.current(), 0.0
     for number, _ in enumerate(itertools.islice(items, done), 1):
         if job and (number == done or time.monotonic() > told + 1):
             job.replaying(number, done)
@@ -203,7 +204,11 @@ class Feed:
             dist.broadcast_object_list(terms)
             self.terms = terms[0]
         if self._grouped and not self._exact:
-            order, job, workers = zlib.crc32(repr(self._order(0)).encode()), resumable.current(), self.terms.workers
+            order, job, workers = (
+                zlib.crc32(repr(self._order(0)).encode()),
+                restart_client.current(),
+                self.terms.workers,
+            )
             if job and self._world_size != workers and self.terms.order not in (None, order):
                 job.only_at([workers], "the order of the training loader's sampler depends on the world size")
             self.terms = self.terms.model_copy(update={"order": self.terms.order or order})

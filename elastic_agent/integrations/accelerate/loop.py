@@ -16,7 +16,7 @@ from elastic_agent.integrations.accelerate.accumulation import Accumulation
 from elastic_agent.integrations.accelerate.epochs import Epochs, next_save
 from elastic_agent.integrations.accelerate.restarts import Restarts
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import metrics
+from elastic_agent.recovery import metrics
 
 
 class Loop:

@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from elastic_agent.checkpoint.fingerprint import fingerprint
+from elastic_agent.data import seeds
 from elastic_agent.integrations.accelerate import epochs, schedules, snapshot, topology
 from elastic_agent.integrations.accelerate.feed import Terms
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import resumable, seeds
-from elastic_agent.training.fingerprint import fingerprint
-from elastic_agent.training.finite import FiniteCheck, not_finite
+from elastic_agent.recovery import restart_client
+from elastic_agent.recovery.finite import FiniteCheck, not_finite
 
 if TYPE_CHECKING:
     from elastic_agent.integrations.accelerate.loop import Loop
@@ -34,7 +35,7 @@ planned = 0  # Loops that have taken a step.
 
 class Restarts:
     def __init__(self, loop: Loop) -> None:
-        self._loop, self.job = loop, resumable.current()
+        self._loop, self.job = loop, restart_client.current()
         self._plan: dict[str, Any] = {}
         self._finite: FiniteCheck | None = None
         self._own_save: str | None = None
@@ -62,7 +63,7 @@ class Restarts:
         if job and not self._finite:
             self._begin(job)
 
-    def _begin(self, job: resumable.Resumable) -> None:
+    def _begin(self, job: restart_client.Resumable) -> None:
         global planned
         loop, saved = self._loop, epochs.next_save()
         if saved and not saved.get("first_step"):
@@ -88,7 +89,7 @@ class Restarts:
         if first:
             self.warn_of_larger_batches(loop.driven)
 
-    def _begin_from_zero(self, job: resumable.Resumable) -> None:
+    def _begin_from_zero(self, job: restart_client.Resumable) -> None:
         """The script may yet have loaded a save in some way of its own, which its weights then show."""
         weights = str(fingerprint(self._loop.parameters(), ()))
         if planned > 1:
@@ -102,7 +103,7 @@ class Restarts:
         elif weights == job.noted("first weights"):
             job.start_over()
 
-    def _keep_plan(self, job: resumable.Resumable, optimizers: list[Any]) -> None:
+    def _keep_plan(self, job: restart_client.Resumable, optimizers: list[Any]) -> None:
         loop, plan, size = self._loop, self._plan, self._loop.accelerator.num_processes
         workers, schedulers = loop.feed.terms.workers, loop.schedulers()
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]

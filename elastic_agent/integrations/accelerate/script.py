@@ -15,7 +15,7 @@ from elastic_agent.integrations.accelerate.epochs import Epochs
 from elastic_agent.integrations.accelerate.loop import Loop
 from elastic_agent.integrations.patching import Call, changed
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import metrics, resumable
+from elastic_agent.recovery import metrics, restart_client
 
 # An Accelerator keeps its loop alive through its hooks. A Trainer's has none.
 _loops: weakref.WeakValueDictionary[int, Loop] = weakref.WeakValueDictionary()
@@ -29,7 +29,7 @@ def adopt(accelerator: Any) -> None:
     accelerator.register_save_state_pre_hook(loop.restarts.before_save_state)
     accelerator.register_load_state_pre_hook(loop.restarts.before_load_state)
     folders = {accelerator.project_dir, accelerator.logging_dir} - {None}
-    if folders and (job := resumable.current()):
+    if folders and (job := restart_client.current()):
         job.keep(*sorted(map(os.fspath, folders)))
 
 
@@ -41,7 +41,7 @@ def leave_alone(accelerator: Any) -> None:
 
 def run_epochs(count: int) -> Iterator[int]:
     """`elastic_agent.epochs`. The loop is that of the newest Accelerator with an optimizer."""
-    if not (job := resumable.current()):
+    if not (job := restart_client.current()):
         yield from range(count)
         return
     loop = next((loop for loop in reversed(list(_loops.values())) if loop.accelerator._optimizers), None)

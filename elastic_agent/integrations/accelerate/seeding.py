@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from elastic_agent.integrations import batches, hooks
+from elastic_agent.data import generators, seeds
+from elastic_agent.integrations import batches, import_hook
 from elastic_agent.integrations.patching import Call, Framework
-from elastic_agent.training import generators, resumable, seeds, variables
+from elastic_agent.recovery import restart_client
+from elastic_agent.training import variables
 
 _T = TypeVar("_T")
 # With these, equal seeds on all ranks are the rule: the Trainer sets one, and so does the Lightning adapter.
@@ -72,7 +74,7 @@ def seed_set_up() -> None:
 
     It may also count on different numbers on each rank, so it gets its own back when it starts to train.
     """
-    job = resumable.current()
+    job = restart_client.current()
     if not job or batches.wanted or dist.is_initialized():
         return
     own, seed = generators.get_state(), seeds.derive(job.job_name)
@@ -81,7 +83,7 @@ def seed_set_up() -> None:
 
     def end(*_: object) -> None:
         nonlocal over
-        if over or hooks.adapted & _SEEDED_THROUGHOUT:
+        if over or import_hook.adapted & _SEEDED_THROUGHOUT:
             return
         over, now = True, generators.get_state()
         if torch.initial_seed() == seed:

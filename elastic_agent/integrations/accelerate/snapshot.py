@@ -12,10 +12,12 @@ import numpy
 import torch
 from torch import nn
 
+from elastic_agent.data import seeds
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.accelerate import schedules, seeding, values
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import changes, resumable, seeds
+from elastic_agent.recovery import restart_client
+from elastic_agent.training import changes
 from elastic_agent.training.guards.terms import changed_terms
 from elastic_agent.training.settings import Settings
 
@@ -59,7 +61,7 @@ def load(data: bytes) -> dict[str, Any]:
 
 def new_arguments(saved: Mapping[str, Any]) -> set[str] | None:
     """The words of this submission's arguments that the save's did not have, or None if it is the same submission."""
-    job = resumable.current()
+    job = restart_client.current()
     if not job or saved.get("submission") == (job.spec.revision, job.spec.args):
         return None
     _, earlier = saved.get("submission", ("", ()))
@@ -71,7 +73,7 @@ class Snapshot:
 
     def __init__(
         self,
-        job: resumable.Resumable,
+        job: restart_client.Resumable,
         accelerator: Any,
         feed: Any,
         models: list[nn.Module],

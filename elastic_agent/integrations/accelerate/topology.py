@@ -13,7 +13,8 @@ from torch import nn
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.patching import Call, Framework
 from elastic_agent.protocol.errors import SEPARATE_COPIES, UsageError
-from elastic_agent.training import resumable, variables
+from elastic_agent.recovery import restart_client
+from elastic_agent.training import variables
 
 ACCELERATE = Framework("accelerate", supported="accelerate>=1.12,<2")
 # Each set-up, with the Accelerator's arguments and the variable that choose it.
@@ -28,7 +29,7 @@ _only_evaluated: WeakSet[nn.Module] = WeakSet()
 
 
 def active() -> bool:
-    return bool(resumable.current() or batches.wanted)
+    return bool(restart_client.current() or batches.wanted)
 
 
 def unresumable(what: str, instead: str = "Remove it, so that the script trains with DDP.") -> UsageError:
@@ -39,7 +40,7 @@ def start_process_group(original: Call, state: Any, cpu: bool = False, **kwargs:
     if active() and not state._shared_state:
         _refuse_sharding({})
         # Accelerate forms a group of CPU processes only when it is told to use the CPU.
-        job = resumable.current()
+        job = restart_client.current()
         cpu = cpu or not (job.gpu if job else torch.accelerator.is_available())
     original(state, cpu, **kwargs)
 

@@ -10,7 +10,8 @@ import torch
 
 from elastic_agent.integrations.accelerate import carried
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import changes, link
+from elastic_agent.recovery import agent_client
+from elastic_agent.training import changes
 
 # One for each call of `state`, in their order.
 declared: list[SimpleNamespace] = []
@@ -18,7 +19,7 @@ declared: list[SimpleNamespace] = []
 
 def declare(initial: Mapping[str, Any], saved: Mapping[str, Any]) -> SimpleNamespace:
     """Numbers are restored at once, for the code before the loop. Arrays follow with the weights."""
-    if link.current:
+    if agent_client.current:
         raise UsageError("After init(), keep plain values in a dictionary and give that to job.track().")
     declared.append(state := SimpleNamespace(**initial))
     pack()  # Finds now what would fail at the first save.

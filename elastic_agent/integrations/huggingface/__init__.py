@@ -9,7 +9,7 @@ from typing import Any
 from elastic_agent.integrations.accelerate import script, topology
 from elastic_agent.integrations.huggingface import checkpoints, trl
 from elastic_agent.integrations.patching import Call, Framework, Patches
-from elastic_agent.training import resumable
+from elastic_agent.recovery import restart_client
 
 TRANSFORMERS = Framework("transformers", supported="transformers>=5.3,<6")
 
@@ -21,7 +21,7 @@ def _create(original: Call, trainer: Any, *args: Any, **kwargs: Any) -> None:
             raise topology.unresumable(f"A Trainer with {name}", "Remove it from the TrainingArguments.")
     original(trainer, *args, **kwargs)
     script.leave_alone(trainer.accelerator)
-    if job := resumable.current():
+    if job := restart_client.current():
         job.keep(trainer.args.output_dir)
         os.makedirs(trainer.args.output_dir, exist_ok=True)
         trl.precompute_on_each_node(trainer.__class__)

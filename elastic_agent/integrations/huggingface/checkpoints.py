@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 
 from elastic_agent.integrations.patching import Call
-from elastic_agent.training import resumable
+from elastic_agent.recovery import restart_client
 
 STATE = "trainer_state.json"
 
 
 def get_last(original: Call, folder: str | os.PathLike[str]) -> Any:
     """Many scripts refuse a folder that has files and no checkpoint, which is how a restart may find it."""
-    last, job = original(folder), resumable.current()
+    last, job = original(folder), restart_client.current()
     if last or not job or not os.listdir(folder):
         return last
     # `train()` goes by the job's own save, whichever of these it is then given.
@@ -33,7 +33,7 @@ def choose(trainer: Any, asked: str | os.PathLike[str] | bool | None) -> str | N
     output_dir = Path(trainer.args.output_dir)
     if not asked:
         return None
-    if asked is not True and (job := resumable.current()) and Path(asked) == job.newest("train-0"):
+    if asked is not True and (job := restart_client.current()) and Path(asked) == job.newest("train-0"):
         return None  # From `get_last`, and an earlier training's.
     if asked is not True and Path(asked).resolve().parent != output_dir.resolve():
         return os.fspath(asked)  # The script's own starting point, and the Trainer's to judge.
@@ -44,7 +44,12 @@ def choose(trainer: Any, asked: str | os.PathLike[str] | bool | None) -> str | N
     if len(found) > 1:
         dist.all_gather_object(found, found[0])
     best = max(set.intersection(*found), key=lambda name: (len(name), name), default=None)
-    if (names or asked is not True) and not best and trainer.is_world_process_zero() and (job := resumable.current()):
+    if (
+        (names or asked is not True)
+        and not best
+        and trainer.is_world_process_zero()
+        and (job := restart_client.current())
+    ):
         job.remark(f"No checkpoint in {output_dir} is complete on every node, so training starts from the beginning.")
     return str(output_dir / best) if best else None
 

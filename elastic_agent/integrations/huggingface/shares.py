@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from elastic_agent.data import seeds
 from elastic_agent.integrations.accelerate import feed, seeding
-from elastic_agent.training import seeds
 
 
 class OwnShares:

@@ -18,7 +18,8 @@ from elastic_agent.integrations.huggingface.losses import Losses
 from elastic_agent.integrations.huggingface.shares import OwnShares
 from elastic_agent.integrations.patching import Call, Patches, changed
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import changes, files, metrics, resumable
+from elastic_agent.recovery import files, metrics, restart_client
+from elastic_agent.training import changes
 
 _numbers = itertools.count()
 # What the Trainer's `loss` and `train_loss` are worked out from.
@@ -31,7 +32,7 @@ _SETTINGS = ("max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha", "
 
 class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._losses, self._job = trainer, Losses(trainer), resumable.current()
+        self._trainer, self._losses, self._job = trainer, Losses(trainer), restart_client.current()
         self._number = next(_numbers)
         self._folder = self._job.newest(f"train-{self._number}") if self._job else None
         self._saved = snapshot.read(self._folder) if self._folder else {}
@@ -255,7 +256,7 @@ class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
             checkpoints.share_weights(self._trainer)
         return output
 
-    def _review(self, job: resumable.Resumable, finished: bool = False) -> None:
+    def _review(self, job: restart_client.Resumable, finished: bool = False) -> None:
         """Collective. Stops the job or its saves if training has changed a variable."""
         lost = self._state.changes.read()[1]
         for name, (_, value) in lost.items():
@@ -270,7 +271,7 @@ class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
             job.remark(carried.UNSAVED.format(carried.remedy(needed)))
         self._unsaved |= bool(needed)
 
-    def _save(self, job: resumable.Resumable, finished: bool = False, random: Any = None, **owed: Any) -> None:
+    def _save(self, job: restart_client.Resumable, finished: bool = False, random: Any = None, **owed: Any) -> None:
         """`pending` is given if an evaluation is still owed, and says whether a checkpoint is too."""
         trainer = self._trainer
         self._review(job, finished)

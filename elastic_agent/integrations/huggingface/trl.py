@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from elastic_agent.integrations.patching import Call, Framework, changed
-from elastic_agent.training import resumable
+from elastic_agent.recovery import restart_client
 
 _TRL = Framework("trl", supported="trl>=1.0,<2")
 _kept = contextlib.ExitStack()
@@ -37,7 +37,7 @@ class Generations:
     def of(cls, trainer: Any, saved: dict[str, Any]) -> Generations | None:
         if not (hasattr(trainer, "_buffered_inputs") and getattr(trainer.args, "steps_per_generation", None)):
             return None
-        job, terms = resumable.current(), saved.get("terms")
+        job, terms = restart_client.current(), saved.get("terms")
         if job and terms and not saved.get("generations") and terms["workers"] != trainer.args.world_size:
             job.only_at([terms["workers"]], "the last release saved no generation batch")
         return cls(trainer, saved.get("generations"))
@@ -56,7 +56,7 @@ class Generations:
     def held(self) -> contextlib.AbstractContextManager[None]:
         """Gives the trainer the arguments that make up the first generation's batches at this world size."""
         generation, step = self.sizes["generation"], self.sizes["step"]
-        if job := resumable.current():
+        if job := restart_client.current():
             fits = not (generation % self._round or step % self._round)
             sizes = [size for size in self.sizes["world_sizes"] if fits or size != self._trainer.args.world_size]
             job.only_at(sizes, f"each prompt's completions must stay together in a batch of {generation}")

@@ -10,11 +10,12 @@ import functools
 from types import ModuleType
 from typing import Any
 
+from elastic_agent.data import seeds
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.lightning import evaluation, fit, folders, strategy, topology
 from elastic_agent.integrations.patching import Call, Framework, Patches
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import resumable, seeds
+from elastic_agent.recovery import restart_client
 
 _VERSIONS = ">=2.5,<2.7"
 _running: list[Any] = []
@@ -23,7 +24,7 @@ _running: list[Any] = []
 def adapt(module: ModuleType) -> None:
     """Patches only the entry points, and what a script may use before it calls its Trainer."""
     name = module.__name__
-    if job := resumable.current():
+    if job := restart_client.current():
         # Or a script with no seed would split its data differently on each worker, and again after each restart.
         seeds.seed_unless_seeded(seeds.derive(job.job_name))
     united = name == "lightning.pytorch"
@@ -56,7 +57,7 @@ def _patches(fabric: Framework, fitting: fit.Fit | None) -> Patches:
         ".loops:_EvaluationLoop._evaluation_step": evaluation.in_a_step,
         ".loops:_EvaluationLoop.on_run_end": evaluation.at_the_end,
     }
-    if resumable.current():
+    if restart_client.current():
         # Lightning answers SIGTERM with collectives inside the handler, which hang or cross the step's, and then exits
         # as if it had finished. A notice needs no signal here, so SIGTERM keeps the meaning that the script gave it.
         patches[f"{connectors}.signal_connector:_SignalConnector.register_signal_handlers"] = lambda *_: None
@@ -79,7 +80,7 @@ def _patches(fabric: Framework, fitting: fit.Fit | None) -> Patches:
 
 def _run(package: Framework, fabric: Framework, run: Call, trainer: Any, model: Any, *args: Any, **options: Any) -> Any:
     """`fit`, `validate`, `test` and `predict` all come through here."""
-    if not (resumable.current() or batches.wanted):
+    if not (restart_client.current() or batches.wanted):
         return run(trainer, model, *args, **options)
     fits = trainer.state.fn == "fit"
     if fits and _running:

@@ -17,7 +17,8 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, get_worker_info
 
-from elastic_agent.training import generators, resumable, seeds
+from elastic_agent.data import generators, seeds
+from elastic_agent.recovery import restart_client
 
 
 @dataclass
@@ -160,7 +161,7 @@ class Rounds:
         self.random_at_start = generators.get_state()
         loaders = iter(self._loaders)
         source = (next_batch[0] for next_batch in iter(lambda: next(loaders, None), None))
-        if first and not (self.dealers or states) and (job := resumable.current()):
+        if first and not (self.dealers or states) and (job := restart_client.current()):
             for done, _ in enumerate(itertools.islice(source, first), 1):
                 job.replaying(done, first)
         generators.set_state(now)

@@ -15,13 +15,13 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from elastic_agent.data import seeds
+from elastic_agent.data.shuffle import epoch_order
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.lightning.dealing import Dealer, Piece
 from elastic_agent.integrations.patching import Framework
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import seeds
-from elastic_agent.training.order import epoch_order
 
 
 class ExactDealer(Dealer):

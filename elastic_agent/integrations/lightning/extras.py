@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
+from elastic_agent.recovery.restart_client import Resumable
 from elastic_agent.training.changes import Changes, holds_array, unpacked
-from elastic_agent.training.resumable import Resumable
 
 
 class Attributes:

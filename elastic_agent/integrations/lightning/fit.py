@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from elastic_agent.checkpoint.fingerprint import fingerprint
+from elastic_agent.data import generators, seeds
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.lightning import data, exact, folders, losses, metric_states, saves, topology
 from elastic_agent.integrations.lightning.dealing import Piece, Terms
@@ -24,8 +26,7 @@ from elastic_agent.integrations.lightning.settings import FitSettings
 from elastic_agent.integrations.patching import Call, Framework, changed
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import generators, metrics, resumable, seeds
-from elastic_agent.training.fingerprint import fingerprint
+from elastic_agent.recovery import metrics, restart_client
 
 _numbers = itertools.count()
 # The steps of all of the script's fits so far.
@@ -34,7 +35,7 @@ _step = 0
 
 def stream_metrics(log: Call, connector: Any, values: dict[str, Any], step: int | None = None) -> None:
     # Lightning gives a step only with the values of single evaluation batches.
-    if values and step is None and resumable.current() and connector.trainer.is_global_zero:
+    if values and step is None and restart_client.current() and connector.trainer.is_global_zero:
         fit = connector.trainer.strategy.fitting
         numbers = metrics.as_numbers({name: values[name] for name in values if name != "step"}, "self.log()")
         metrics.add(fit.step if fit else _step, numbers, fit.total if fit else None)
@@ -46,7 +47,7 @@ class Fit:
         topology.refuse_what_cannot_resume(package, trainer, model)
         if batches.wanted:
             exact.check_strategy(package, trainer.strategy)
-        self._package, self.trainer, self.job = package, trainer, resumable.current()
+        self._package, self.trainer, self.job = package, trainer, restart_client.current()
         number = next(_numbers)
         self._name, self._offset = f"fit-{number}", _step - trainer.global_step
         folder = self.job.newest(self._name) if self.job else None

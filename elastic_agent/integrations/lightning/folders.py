@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from elastic_agent.integrations.patching import Call
-from elastic_agent.training import resumable
+from elastic_agent.recovery import restart_client
 
 _LOGGERS = ("CSVLogger", "TensorBoardLogger")
 # What those loggers make their folder's path from. The first two are paths themselves.
@@ -30,7 +30,7 @@ versions: dict[str, int] = {}
 def same_version(choose: Call, logger: Any) -> int:
     """Gives the script's nth logger in a folder the number that it had before, although that folder is restored."""
     version = int(choose(logger))
-    if job := resumable.current():
+    if job := restart_client.current():
         kind = f"{type(logger).__name__} {os.path.relpath(logger.root_dir, job.working_dir)}"
         key = next(key for n in itertools.count() if (key := f"{kind} {n}") not in versions)
         for file in filter(Path.exists, (save / _VERSIONS for save in job.saves())):
@@ -44,7 +44,7 @@ def write_versions(save: Path) -> None:
 
 
 def spare_earlier_rows(delete: Call, writer: Any) -> None:
-    job = resumable.current()
+    job = restart_client.current()
     if job and job.saves() and writer._fs.isfile(writer.metrics_file_path):
         with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
             writer.metrics_keys = next(csv.reader(file), [])
@@ -75,7 +75,7 @@ def log_places(trainer: Any) -> list[dict[str, Any]]:
 
 def use_this_nodes(trainer: Any) -> None:
     """Collective. Lightning has given every rank's ModelCheckpoint the path of rank 0's folder."""
-    if resumable.current() and (callbacks := _checkpointing(trainer)):
+    if restart_client.current() and (callbacks := _checkpointing(trainer)):
         origin, current = trainer.strategy.broadcast((_root(), os.getcwd()))
         for callback in callbacks:
             if current != origin and is_local(callback.dirpath):  # The next generation may move elsewhere.
@@ -87,7 +87,7 @@ def use_this_nodes(trainer: Any) -> None:
 
 def note_origin(checkpoint: dict[str, Any]) -> None:
     """Notes which working folder the paths in a checkpoint belong to."""
-    for state in checkpoint.get("callbacks", {}).values() if (job := resumable.current()) else ():
+    for state in checkpoint.get("callbacks", {}).values() if (job := restart_client.current()) else ():
         if job and "best_k_models" in state:
             state[_ORIGIN] = (job.job_name, _root())
 
@@ -95,7 +95,7 @@ def note_origin(checkpoint: dict[str, Any]) -> None:
 def follow(trainer: Any, checkpoint: dict[str, Any], reuse: bool) -> None:
     """Collective. Moves a checkpoint's paths to this node. With `reuse`, its folders replace the script's."""
     use_this_nodes(trainer)
-    for callback in _checkpointing(trainer) if (job := resumable.current()) else ():
+    for callback in _checkpointing(trainer) if (job := restart_client.current()) else ():
         state = checkpoint.get("callbacks", {}).get(callback.state_key, {})
         name, origin = state.get(_ORIGIN, (None, None))
         if job and name == job.job_name:
@@ -149,7 +149,7 @@ def is_local(path: object) -> bool:
 
 def _keep(folders: list[str]) -> None:
     """The working folder is stored anyway."""
-    job, paths = resumable.current(), {Path(os.path.abspath(folder)) for folder in folders if is_local(folder)}
+    job, paths = restart_client.current(), {Path(os.path.abspath(folder)) for folder in folders if is_local(folder)}
     if job and (outside := sorted(path for path in paths if not path.is_relative_to(_root()))):
         job.keep(*outside)
 
@@ -168,7 +168,7 @@ def _place(logger: Any) -> dict[str, Any]:
 
 
 def _root() -> str:
-    job = resumable.current()
+    job = restart_client.current()
     assert job
     return os.path.realpath(job.working_dir)
 

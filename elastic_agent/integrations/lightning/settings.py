@@ -8,7 +8,7 @@ import zlib
 from typing import Any
 
 from elastic_agent.integrations import batches
-from elastic_agent.training.resumable import Resumable
+from elastic_agent.recovery.restart_client import Resumable
 from elastic_agent.training.settings import Settings
 from elastic_agent.training.settings.schedule import parts_of
 from elastic_agent.training.settings.values import plain

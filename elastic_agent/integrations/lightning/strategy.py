@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from elastic_agent.data import seeds
 from elastic_agent.integrations.lightning import folders, metric_states
 from elastic_agent.integrations.lightning.extras import StepState
 from elastic_agent.integrations.patching import changed
-from elastic_agent.training import resumable, seeds
+from elastic_agent.recovery import restart_client
 
 if TYPE_CHECKING:
     from elastic_agent.integrations.lightning.dealing import Piece
@@ -88,7 +89,7 @@ def _for_a_trainer(base: Any) -> Any:
             """What the script saves after training, it may go on to load on every rank."""
             folders.note_origin(checkpoint)
             super().save_checkpoint(checkpoint, filepath, **options)
-            finished = resumable.current() and self.lightning_module.trainer.state.finished
+            finished = restart_client.current() and self.lightning_module.trainer.state.finished
             if finished and folders.is_local(filepath) and not self.is_global_zero and self.local_rank == 0:
                 self.checkpoint_io.save_checkpoint(checkpoint, filepath, **options)
 

@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler, RandomSampler
 
+from elastic_agent.data import generators, seeds
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.lightning.strategy import among_all_workers
 from elastic_agent.integrations.patching import Call, Framework, changed
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training import generators, resumable, seeds
+from elastic_agent.recovery import restart_client
 
 # The strategies that stand in for a single device. Their scripts expect whole results from an evaluation.
 _stand_ins: WeakSet[Any] = WeakSet()
@@ -39,7 +40,7 @@ def sampler_of(loader: Any) -> Any:
 
 def create(package: Framework, fabric: Framework, init: Call, this: Any, **asked: Any) -> None:
     """Wraps the constructor of Trainer or Fabric."""
-    if resumable.current() or (batches.wanted and dist.is_torchelastic_launched()):
+    if restart_client.current() or (batches.wanted and dist.is_torchelastic_launched()):
         package.check()
         asked = {"strategy": "auto", "accelerator": "auto", "devices": "auto", "num_nodes": 1, "plugins": None} | asked
         plugins = asked["plugins"] or []
@@ -65,7 +66,7 @@ def create_fabric(fabric: Framework, init: Call, this: Any, **asked: Any) -> Non
             "Use Lightning's Trainer, or write the loop with elastic_agent.init()."
         )
     create(fabric, fabric, init, this, **asked)
-    if resumable.current():  # A script for one device need not call launch().
+    if restart_client.current():  # A script for one device need not call launch().
         this.strategy.setup_environment()
         this._launched = True
 
@@ -111,7 +112,7 @@ def split(fabric: Framework, prepare: Call, connector: Any, loader: Any, shuffle
 
 def draw_by_the_epoch(draw: Call, wrapper: Any) -> Any:
     """Lightning splits a custom sampler by having every rank draw all of it. All must draw alike, in any generation."""
-    if (job := resumable.current()) is None:
+    if (job := restart_client.current()) is None:
         return draw(wrapper)
     with generators.isolated():
         seeds.seed_host(seed := seeds.derive(job.job_name, "sampler", wrapper.epoch))
@@ -170,7 +171,7 @@ def _several(devices: Any) -> bool:
 
 
 def _accelerator(asked: Any) -> Any:
-    job = resumable.current()
+    job = restart_client.current()
     name = asked if isinstance(asked, str) else type(asked).__name__.removesuffix("Accelerator").lower()
     if job is None or name == "cpu":
         return asked

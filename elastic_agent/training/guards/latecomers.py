@@ -13,9 +13,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import DataLoader
 
+from elastic_agent.checkpoint.stateful import has_state_dict
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training.stateful import has_state_dict
-from elastic_agent.training.tracked import Tracked
+from elastic_agent.recovery.state import Tracked
 from elastic_agent.training.variables import Place, Script, held_by, is_data, is_ignored
 
 _STATEFUL = torch.optim.Optimizer | LRScheduler | torch.amp.GradScaler | AveragedModel

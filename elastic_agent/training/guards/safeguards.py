@@ -11,18 +11,18 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, MissingKey
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import JobSpec, Run
+from elastic_agent.recovery.agent_client import Link
+from elastic_agent.recovery.checkpointer import Saver
+from elastic_agent.recovery.finite import FiniteCheck, last_checkpoint, not_finite
+from elastic_agent.recovery.state import Tracked
 from elastic_agent.storage import Storage
-from elastic_agent.training.finite import FiniteCheck, last_checkpoint, not_finite
 from elastic_agent.training.guards.counters import Counters
 from elastic_agent.training.guards.draws import Draws
 from elastic_agent.training.guards.source import Source
 from elastic_agent.training.guards.steps import StepChecks, StepRecord
 from elastic_agent.training.guards.terms import changed_terms, terms_of
 from elastic_agent.training.guards.untracked import Untracked, find
-from elastic_agent.training.link import Link
-from elastic_agent.training.saver import Saver
 from elastic_agent.training.settings import Settings
-from elastic_agent.training.tracked import Tracked
 from elastic_agent.training.variables import Script
 
 _TRACK = "add `job.track({name}={value})`"

@@ -17,12 +17,12 @@ import pydantic
 import torch
 
 from elastic_agent.checkpoint import catalog
+from elastic_agent.data.indexed import DATASET
+from elastic_agent.protocol.base import Stored
 from elastic_agent.protocol.errors import ElasticError, MissingKey, StorageError
-from elastic_agent.protocol.frozen import Stored
 from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.recovery.checkpointer import Saver
 from elastic_agent.storage import Storage
-from elastic_agent.training.indexed import DATASET
-from elastic_agent.training.saver import Saver
 
 _FILE = "next-step.json"
 # The names that `--ignore` takes to turn a comparison off.

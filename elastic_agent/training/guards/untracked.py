@@ -20,6 +20,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from elastic_agent.checkpoint import tree
+from elastic_agent.checkpoint.stateful import InPlace, generator_state, has_state_dict
+from elastic_agent.recovery.state import Tracked
 from elastic_agent.training.guards.latecomers import Latecomers, refusal
 from elastic_agent.training.guards.plain import WatchedHistory, WatchedNumber, outline
 from elastic_agent.training.guards.source import Source
@@ -31,9 +33,7 @@ from elastic_agent.training.guards.watched import (
     is_tensor,
 )
 from elastic_agent.training.settings.schedule import parts_of
-from elastic_agent.training.stateful import InPlace, has_state_dict
-from elastic_agent.training.tracked import Tracked
-from elastic_agent.training.variables import Place, Script, generator_state, held_by, is_data, is_ignored
+from elastic_agent.training.variables import Place, Script, held_by, is_data, is_ignored
 
 
 class Untracked:

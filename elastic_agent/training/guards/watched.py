@@ -10,9 +10,9 @@ import torch
 
 from elastic_agent import torch_private
 from elastic_agent.checkpoint import tree
-from elastic_agent.training.fingerprint import fingerprint, sample
-from elastic_agent.training.stateful import is_array
-from elastic_agent.training.variables import Place, generator_state, set_generator_state
+from elastic_agent.checkpoint.fingerprint import fingerprint, sample
+from elastic_agent.checkpoint.stateful import generator_state, is_array, set_generator_state
+from elastic_agent.training.variables import Place
 
 # A small tensor is saved as plain numbers. So it may differ between the ranks, as a running loss does.
 _SMALL = 256

@@ -1,0 +1,150 @@
+"""Stores and fetches the files of a script that recovers in place, whenever that script asks."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from elastic_agent.agent.file_sync import SyncDuty
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import DamagedCheckpoint
+
+# Between the script's own requests, files are captured this often, or less if that would take much of the time.
+_PERIOD, _MOST_BUSY = 2.0, 0.05
+# Training waits for an upload this long, and a second more for each so many bytes. Past that, it must be hanging.
+_TIMEOUT, _SLOWEST_RATE = 5.0, 5 * 2**20
+_POLL = 0.005
+
+
+class ScriptFiles:
+    def __init__(self, sync: SyncDuty, send: Callable[[m.Message], None], answer: Callable[[m.Message], None]) -> None:
+        self._sync, self._send, self._answer = sync, send, answer
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failure: BaseException | None = None
+        self._entered = self._overdue = False
+        # Where the node's stream stood before the last call, and at the last checkpoint's step.
+        self._before_call = self._at_checkpoint = (0, 0)
+        self._last_held: asyncio.Task[None] | None = None
+
+    def hear(self, request: m.StoreFiles | m.FetchFiles | m.UndoSetUp) -> None:
+        match request:
+            case m.StoreFiles():
+                self._spawn(self._store(request))
+            case m.FetchFiles():
+                self._spawn(self._fetch(request))
+            case m.UndoSetUp():
+                self._spawn(self._undo_set_up())
+
+    def hold(self, message: m.ShardSaved | m.Ended) -> None:
+        """A checkpoint must not be committed before the files of its step are stored."""
+        saved = message.saved if isinstance(message, m.Ended) else message
+        position = self._at_checkpoint if saved and saved.checkpoint.call is None else self._before_call
+        self._last_held = self._spawn(self._pass_on(message, position, self._last_held))
+
+    async def finish(self) -> None:
+        """The script has ended well, and its worker may not say so before its last files are stored."""
+        if self._entered:
+            await self._sync.report(await self._capture())
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            self._failure = self._failure or (None if task.cancelled() else task.exception())
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(done)
+        return task
+
+    async def _capture(self, label: str = "", call: tuple[int, int] | None = None, thorough: bool = True) -> m.Position:
+        return (await self._sync.persist(lambda: self._sync.node.capture(label, call, thorough)))[0]
+
+    async def _store(self, request: m.StoreFiles) -> None:
+        position = await self._capture(
+            str(request.call) if request.call else request.label, request.call, bool(request.label)
+        )
+        if request.call:
+            self._before_call = position
+        elif request.label:
+            self._at_checkpoint = position
+        if not self._sync.is_noted(position):
+            unsent = await asyncio.to_thread(self._sync.node.unsent_bytes)
+            reporting = self._spawn(self._sync.report(position))
+            deadline, failures = time.monotonic() + _TIMEOUT + unsent / _SLOWEST_RATE, self._sync.failures
+            while request.until != "copied" and not self._sync.is_noted(position):
+                self._overdue |= time.monotonic() > deadline or self._sync.failures > failures
+                if reporting.done() if request.until == "stored" else self._overdue:
+                    break
+                await asyncio.sleep(_POLL)
+        if self._sync.is_noted(position):
+            self._overdue = False
+        self._answer(m.FilesDone(number=request.number))
+
+    async def _fetch(self, request: m.FetchFiles) -> None:
+        sync, generation, rank = self._sync, request.generation, request.rank
+        first, needed = not self._entered, request.undo or request.everything
+        if not (first or needed):
+            needed = await sync.persist(lambda: sync.restorer.advance(generation, rank)) and request.moved
+        damaged = None
+        while first or needed:
+            given = await sync.ask_for_tree()
+            try:
+                await sync.persist(
+                    lambda given=given: sync.restorer.update(  # type: ignore[misc]
+                        given.tree, given.stream, generation, rank, request.everything or rank == 0
+                    )
+                )
+                break
+            except DamagedCheckpoint as error:
+                if given.tree == damaged:
+                    return self._send(m.Refused(reason=_cannot_restore(error)))
+                damaged = given.tree  # Perhaps a newer checkpoint has only replaced it.
+        if first:
+            self._entered = True
+            self._spawn(self._capture_now_and_then())
+        self._answer(m.FilesDone(number=request.number))
+
+    async def _undo_set_up(self) -> None:
+        try:
+            await self._sync.persist(self._sync.restorer.undo_set_up)
+        except DamagedCheckpoint as error:
+            return self._send(m.Refused(reason=_cannot_restore(error)))
+        self._answer(m.Proceed())
+
+    async def _pass_on(
+        self, message: m.ShardSaved | m.Ended, position: m.Position, before: asyncio.Task[None] | None
+    ) -> None:
+        if saved := message.saved if isinstance(message, m.Ended) else message:
+            await self._sync.report(position)
+            saved = saved.model_copy(update={"files": position})
+            message = message.model_copy(update={"saved": saved}) if isinstance(message, m.Ended) else saved
+        if before:
+            await asyncio.wait([before])
+        self._send(message)
+
+    async def _capture_now_and_then(self) -> None:
+        while True:
+            began = time.monotonic()
+            with contextlib.suppress(OSError):  # A checkpoint's own capture says what is wrong with the disk.
+                position, size = await asyncio.to_thread(self._sync.node.capture, thorough=False)
+                busy = time.monotonic() - began
+                await self._sync.report(position)
+                await asyncio.sleep(min(busy / _MOST_BUSY, 30) if not size else min(size / _SLOWEST_RATE, 30))
+            await asyncio.sleep(max(0.0, began + _PERIOD - time.monotonic()))
+
+
+def _cannot_restore(error: DamagedCheckpoint) -> str:
+    return (
+        f"The job's stored files are damaged: {error}. Restore that from a backup, go on without the file by naming "
+        "it with --exclude, or start over under another --name."
+    )

@@ -1,0 +1,144 @@
+"""The checkpoint that workers commit among themselves once they are cut off from the head. See docs/checkpoints.md.
+
+Each leaves its report beside its shard, and whoever then finds every rank's commits. Only scripts that call `init()`
+take part: a restarted script's save is told from half of one by the driver alone.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from elastic_agent.checkpoint import catalog
+from elastic_agent.filesync.catalog import Catalog
+from elastic_agent.jobstore import runs
+from elastic_agent.jobstore.lease import LeasedStorage
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.base import Sealed
+from elastic_agent.protocol.errors import UNEQUAL_STATE, ElasticError, StorageError
+from elastic_agent.protocol.manifest import CheckpointId, Manifest
+from elastic_agent.protocol.versions import Tree
+from elastic_agent.storage import Storage
+
+# Ray ends a node about this long after its workers count as cut off.
+_DEADLINE = 40.0
+_POLL = 0.5
+# The same on every worker, above any of the driver's, and within the 32 bits of a vote.
+_ORDER = m.Save(request=2**31 - 1, halt=True)
+
+
+class ShardReport(Sealed):
+    """`tree` is the newest that the driver has told the worker of."""
+
+    saved: m.ShardSaved
+    tree: Tree
+
+
+class LastCheckpoint:
+    """Sees a worker's messages all along, since the driver may have died with the last of them."""
+
+    def __init__(self, run: int) -> None:
+        self._run = run
+        self._tree = Tree()
+        self._saved: m.ShardSaved | None = None
+        self._halts = {_ORDER.request}
+        self._ordered = self._entered = 0  # Generations.
+        self._can_save = False
+        self._news = asyncio.Event()
+
+    def note(self, message: m.Message) -> None:
+        """Takes both the driver's orders and what the worker sends."""
+        match message:
+            case m.Generation(number=number) | m.Depart(generation=number):
+                self._ordered, self._can_save = number, True
+            case m.Entered():
+                self._entered, self._can_save = message.generation, True
+            case m.Broken() if message.generation != self._entered:
+                return  # Training goes on without a planned generation.
+            case m.Broken() | m.Suspend() | m.Exited() | m.Ended(saved=None):
+                self._can_save = False
+            case m.Save(halt=True):
+                self._halts.add(message.request)
+            case m.TreeGiven(tree=tree) | m.FilesNoted(tree=tree):
+                self._tree = tree
+            case (m.ShardSaved() as saved) | m.Ended(saved=m.ShardSaved() as saved):
+                if not self._saved or saved.checkpoint.order >= self._saved.checkpoint.order:
+                    self._saved = saved
+            case _:
+                return
+        self._news.set()
+
+    async def save(self, storage: Storage, tell_script: Callable[[m.Message], None]) -> str:
+        """Says what came of it. Until then the script must live, since its peers may need it."""
+        if not self._ordered:
+            return "It had no part in a training loop, so it saved nothing."
+        tell_script(_ORDER)
+        leased, trouble = LeasedStorage(storage, self._run), "not every rank stored its shard"
+        reported: m.ShardSaved | None = None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_DEADLINE):
+                while True:
+                    self._news.clear()
+                    saved, hopeless = self._saved, not self._can_save
+                    report = ShardReport(saved=saved, tree=self._tree) if saved and saved != reported else None
+                    try:
+                        committed = await asyncio.to_thread(self._advance, leased, saved, report)
+                    except StorageError as error:
+                        trouble = f"it {error}"
+                    except ElasticError as error:
+                        return f"It saved no last checkpoint. {error}"
+                    else:
+                        reported = saved
+                        if saved and committed and self._stands_at(saved):
+                            return f"The last checkpoint is at step {saved.checkpoint.step}."
+                        if hopeless:
+                            return "Its script could take no further checkpoint."
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_POLL):
+                            await self._news.wait()
+        return f"It saw no last checkpoint within {_DEADLINE:g} s: {trouble}."
+
+    def _stands_at(self, saved: m.ShardSaved) -> bool:
+        """After a halt or the loop's end, the script takes no step until the driver speaks."""
+        return saved.checkpoint.generation == self._entered and (saved.checkpoint.final or saved.request in self._halts)
+
+    def _advance(self, storage: LeasedStorage, saved: m.ShardSaved | None, report: ShardReport | None) -> bool:
+        """Whether storage has this checkpoint, or a newer one."""
+        self._check_still_wanted(storage)
+        if not saved:
+            return False
+        checkpoint, size = saved.checkpoint, saved.world_size
+        if any(each.order >= checkpoint.order for each in catalog.committed(storage)):
+            return True
+        keys = [catalog.key_of(checkpoint, f"report-{rank}-of-{size}.json") for rank in range(size)]
+        if report:
+            storage.put(keys[saved.rank], report.seal())
+        if not set(keys) <= set(storage.keys(f"checkpoints/{checkpoint.folder}")):
+            return False
+        with ThreadPoolExecutor(8) as pool:
+            _commit(storage, checkpoint, list(map(ShardReport.unseal, pool.map(storage.get, keys))))
+        return True
+
+    def _check_still_wanted(self, storage: LeasedStorage) -> None:
+        """A driver that only waits for workers will be glad of the checkpoint."""
+        storage.confirm()
+        status = runs.read_run_status(storage, self._run)
+        if status and status.ended:
+            raise ElasticError("The run has ended.")
+        if status and status.state == "running" and status.generation > self._ordered:
+            raise ElasticError("The job has gone on without it.")
+
+
+def _commit(storage: LeasedStorage, checkpoint: CheckpointId, reports: list[ShardReport]) -> None:
+    """The manifest has the same bytes whoever writes it, the driver included."""
+    first = reports[0].saved
+    if not first.layout or any(report.saved.layout_digest != first.layout_digest for report in reports):
+        raise ElasticError(UNEQUAL_STATE)
+    runs.announce_cut_off(storage, checkpoint.run)
+    positions = dict(report.saved.files for report in reports if report.saved.files)
+    tree = max((report.tree for report in reports), key=lambda tree: tree.serial).up_to(positions)
+    Catalog(storage, checkpoint.run).commit_with(checkpoint, tree)
+    shards = tuple(report.saved.shard for report in reports)
+    catalog.commit(storage, Manifest(checkpoint=checkpoint, layout=first.layout, shards=shards))

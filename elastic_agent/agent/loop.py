@@ -1,0 +1,228 @@
+"""A worker: beats for its node, and runs the script when the driver says so. It needs no Ray.
+
+Heartbeats come from here and not from the script, so a script that holds the GIL is not taken for dead.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from autoscaler.notices import Sighting
+from elastic_agent.agent.driver_client import Uplink
+from elastic_agent.agent.file_sync import ORDERS, SyncDuty
+from elastic_agent.agent.last_checkpoint import LastCheckpoint
+from elastic_agent.agent.node_folder import node_folder
+from elastic_agent.agent.probes import Prober
+from elastic_agent.agent.redaction import Secrets
+from elastic_agent.agent.script_run import Launcher, ScriptRun
+from elastic_agent.filesync.node import NodeFiles
+from elastic_agent.jobstore import runs
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import StorageError
+from elastic_agent.protocol.spec import RUN_ID_VARIABLE, Invitation, Run, ScriptSetup
+from elastic_agent.protocol.versions import OUTPUTS, SAVES
+from elastic_agent.storage import Storage, run_storage
+
+# The next spare's imports must not slow the script's start. It waits for signs of training, or else this long.
+_SPARE_AFTER_START, _SPARE_AFTER_LAUNCH = 2.0, 30.0
+
+
+@dataclass(frozen=True)
+class Host:
+    node: str
+    address: str
+    device: str | None
+    torch: str = ""
+    launcher: Launcher | None = None
+    problem: str | None = None
+    watch: Callable[[], Sighting] = Sighting
+    working_dir: Path = field(default_factory=Path.cwd)  # As submitted. The scripts run in a copy of it.
+    driver_exists: Callable[[], bool | None] = lambda: None
+    scratch: Path = field(default_factory=lambda: Path(tempfile.gettempdir()))
+
+
+class WorkerLoop:
+    def __init__(self, run: Run, env: dict[str, str], invitation: Invitation, host: Host) -> None:
+        self._run, self._invitation, self._host = run, invitation, host
+        self._env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(invitation.threads))
+        self._env |= {RUN_ID_VARIABLE: run.lasting_id} | env
+        if "PYTHONPATH" in env:  # Ray's own value holds this package.
+            self._env["PYTHONPATH"] = os.pathsep.join(filter(None, [env["PYTHONPATH"], os.environ.get("PYTHONPATH")]))
+        self._secrets = Secrets(env, host.working_dir)
+        self._uplink = Uplink(invitation, host.driver_exists)
+        self._last = LastCheckpoint(run.number)
+        self._script: ScriptRun | None = None
+        self._spare: ScriptRun | None = None
+        self._children: set[asyncio.Task[None]] = set()
+        self._watching = asyncio.Lock()
+        self._reported_on = 1  # Which connection last carried the sighting.
+
+    async def run(self) -> None:
+        """Ends, and ends the script, when the worker is dismissed or cut off from its driver."""
+        with Prober(self._host.address, self._send) as self._prober:
+            await self._serve()
+
+    async def _serve(self) -> None:
+        problem = self._host.problem or await asyncio.to_thread(self._open_storage)
+        self._sighting = await asyncio.to_thread(self._host.watch)
+        self._send(
+            m.Hello(
+                worker=self._invitation.worker,
+                pid=os.getpid(),
+                torch=self._host.torch,
+                device=self._host.device,
+                free_port=self._free_port(),
+                probe_port=self._prober.port,
+                problem=problem,
+                watch=_message_of(self._sighting),
+            )
+        )
+        if problem:
+            await self._uplink.run(self._obey)
+            return
+        with node_folder(self._run, self._host.node, self._host.scratch) as shared:
+            node = NodeFiles(self._storage, self._run, self._host.working_dir, shared)
+            self._sync = sync = SyncDuty(node, self._send, self._script_ended)
+            if paths := self._env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):  # Ray puts its own copy there.
+                copied = (str(node.root) if path == str(node.submitted) else path for path in paths.split(os.pathsep))
+                self._env["PYTHONPATH"] = os.pathsep.join(copied)
+            async with asyncio.TaskGroup() as self._tasks:
+                duties = (
+                    self._beat(),
+                    self._watch(),
+                    self._keep_spare(),
+                    sync.run(),
+                    sync.prefetch(),
+                    self._prober.run(),
+                )
+                self._children.update(map(self._tasks.create_task, duties))
+                if not (dismissed := await self._uplink.run(self._obey)):
+                    await self._last_stand()
+                for child in self._children:
+                    child.cancel()
+        if not (dismissed or self._uplink.connections):
+            raise ConnectionError(f"it cannot reach port {self._invitation.port} of the head. Open all TCP ports to it")
+
+    async def _last_stand(self) -> None:
+        """The worker is cut off, and is about to end."""
+        outcome = await self._last.save(self._storage, self._obey)
+        print(f"Worker {self._invitation.worker} is cut off from its driver, and stops. {outcome}", file=sys.stderr)
+
+    def _obey(self, order: m.Message) -> None:
+        self._last.note(order)
+        if isinstance(order, ORDERS):
+            self._sync.obey(order)
+            if isinstance(order, m.StoreLast) and self._script:
+                self._script.obey(m.Kill())
+        elif isinstance(order, m.Probe):
+            self._prober.orders.put_nowait(order)
+        elif isinstance(order, m.Launch):
+            self._script, self._spare = self._spare or self._start_process(), None
+            self._script.obey(m.Launch(env=order.env | _gloo_interface(self._host.address) | self._env))
+        elif self._script:
+            self._script.obey(order)
+
+    def _start_process(self) -> ScriptRun:
+        setup = ScriptSetup(
+            run=self._run,
+            address=self._host.address,
+            gpu=bool(self._host.device),
+            working_dir=str(root := self._sync.node.root),
+            saves_dir=str(root / SAVES),
+            output_dir=str(root / OUTPUTS),
+        )
+        script = ScriptRun(setup, self._sync, self._send)
+        self._children.add(task := self._tasks.create_task(self._run_process(script)))
+        task.add_done_callback(self._children.discard)
+        return script
+
+    async def _run_process(self, script: ScriptRun) -> None:
+        assert self._host.launcher
+        exited = await script.run(self._host.launcher, self._env)
+        if script is not self._script:
+            self._spare = None
+            return
+        await self._report_sighting()  # If the whole node got SIGTERM, then exit code 0 is no success.
+        self._script = None
+        self._send(exited.model_copy(update={"free_port": self._free_port()}))
+
+    async def _keep_spare(self) -> None:
+        while True:
+            if not self._spare and self._wants_spare():
+                self._spare = self._start_process()
+            await asyncio.sleep(0.5)
+
+    def _wants_spare(self) -> bool:
+        if not (script := self._script):
+            return True
+        assert script.launched_at
+        due = script.started_at + _SPARE_AFTER_START if script.started_at else script.launched_at + _SPARE_AFTER_LAUNCH
+        return (script.sharded or not script.elastic) and time.monotonic() >= due
+
+    async def _script_ended(self, even_if_alive: bool) -> None:
+        """If the script has ended, returns only once the driver has been told."""
+        while self._script and (even_if_alive or self._script.state() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)):
+            await asyncio.sleep(0.02)
+
+    async def _beat(self) -> None:
+        while True:
+            # A stopped script holds up its peers exactly as a silent node does.
+            if not (self._script and self._script.state() == psutil.STATUS_STOPPED):
+                pid, idle = (self._script.pid, self._script.idle) if self._script else (None, 0.0)
+                self._send(m.Beat(script_pid=pid, received=self._uplink.exchange.received, idle=idle))
+            await asyncio.sleep(min(0.25, self._run.spec.heartbeat_timeout / 6))
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            await self._report_sighting()
+
+    async def _report_sighting(self) -> None:
+        async with self._watching:
+            sighting = await asyncio.to_thread(self._host.watch)
+            # The time left that a restarted driver is sent again is out of date.
+            if sighting != self._sighting or (sighting.deadline and self._reported_on < self._uplink.connections):
+                self._sighting, self._reported_on = sighting, self._uplink.connections
+                self._send(_message_of(sighting))
+
+    def _send(self, message: m.Message) -> None:
+        self._last.note(message)
+        self._uplink.send(self._secrets.hide(message))
+
+    def _open_storage(self) -> str | None:
+        try:
+            self._storage: Storage = run_storage(self._run)
+            runs.check_access(self._storage, self._run)
+        except StorageError as error:
+            if self._run.storage.startswith("s3://"):
+                return f"{error}. Give the worker nodes credentials for that bucket, such as an instance profile."
+            return f"{error}. Use --storage s3://BUCKET/PREFIX, or a folder that every node shares."
+        return None
+
+    def _free_port(self) -> int:
+        with socket.create_server((self._host.address, 0)) as server:
+            return int(server.getsockname()[1])
+
+
+def _gloo_interface(address: str) -> dict[str, str]:
+    """By itself gloo listens on whatever the host name resolves to, which is often loopback."""
+    for interface, addresses in () if "GLOO_SOCKET_IFNAME" in os.environ else psutil.net_if_addrs().items():
+        if [each.address for each in addresses if each.family == socket.AF_INET][:1] == [address]:
+            return {"GLOO_SOCKET_IFNAME": interface}
+    return {}
+
+
+def _message_of(sighting: Sighting) -> m.Watch:
+    """With the time left and not the deadline, since the driver has another clock."""
+    left = None if sighting.deadline is None else sighting.deadline - time.time()
+    return m.Watch(seconds_left=left, source=sighting.source, rebalance=sighting.rebalance, blind=sighting.blind)

@@ -1,0 +1,47 @@
+"""The script's process, started as torchelastic would start it.
+
+Not by torchelastic itself: importing torch here too would hold up each new node for seconds.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from autoscaler import subreaper
+
+
+class ScriptProcess:
+    def __init__(self, command: list[str], env: dict[str, str], folder: Path) -> None:
+        self.logs = [folder / "stdout.log", folder / "stderr.log"]
+        self._error_file = folder / "error.json"
+        with self.logs[0].open("wb") as stdout, self.logs[1].open("wb") as stderr:
+            self._keeper = subprocess.Popen(
+                subreaper.kept([sys.executable, "-u", "-m", "elastic_agent.runner", *command]),
+                env=os.environ | env | {"TORCHELASTIC_ERROR_FILE": str(self._error_file)},
+                cwd=folder,  # `python -m` would otherwise import from the submitted folder, and not from its copy.
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+
+    def script_pid(self) -> int | None:
+        process = subreaper.command_process(self._keeper.pid)
+        return process.pid if process else None
+
+    def exit_code(self) -> int | None:
+        return self._keeper.poll()
+
+    def traceback(self) -> str | None:
+        try:
+            return str(json.loads(self._error_file.read_bytes())["message"]["extraInfo"]["py_callstack"])
+        except (OSError, ValueError):  # There is none, or the script was killed while it wrote it.
+            return None
+
+    def kill(self) -> None:
+        if self._keeper.poll() is None:
+            subreaper.kill_tree(self._keeper.pid)
+            self._keeper.poll()

@@ -1,1 +1,0 @@
-"""Submitting from Python, through the Ray cluster that the program is connected to."""

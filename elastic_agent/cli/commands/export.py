@@ -1,0 +1,125 @@
+"""`elastic-train export`: a checkpoint's weights as one file."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from elastic_agent.checkpoint import catalog, extract
+from elastic_agent.cli.render.display import complain
+from elastic_agent.filesync import catalog as versions
+from elastic_agent.jobstore import runs
+from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError
+from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.storage import Storage, job_storage
+
+_SAFETENSORS = ".safetensors"
+
+
+def export(name: str, location: str, target: Path, step: int | None, objects: list[str], force: bool) -> str:
+    """Says what it wrote."""
+
+    def read(storage: Storage, checkpoint: CheckpointId) -> tuple[str, Any]:
+        manifest = catalog.read_manifest(storage, checkpoint)
+        outline = extract.outline(manifest.layout)
+        paths = list(dict.fromkeys(objects)) or [_the_model(outline)]
+        chosen = {path: extract.select(outline, path) for path in paths}
+        if target.suffix.lower() == _SAFETENSORS:
+            _check_flat(chosen)
+        try:
+            return f"{' and '.join(paths)} at step {checkpoint.step}", extract.read(storage, manifest, paths)
+        except DamagedCheckpoint as error:
+            if checkpoint in catalog.committed(storage):
+                raise
+            raise ElasticError(
+                f"Job {name} replaced the checkpoint at step {checkpoint.step} with newer ones while it was read. "
+                "Export again, if need be on a machine that is nearer the storage or once the job has ended."
+            ) from error
+
+    _check_target(target, force)
+    storage = job_storage(location, name)
+    if not (checkpoints := catalog.committed(storage)):
+        raise ElasticError(_why_none(name, location, storage))
+    if step is None:
+        found = catalog.read_newest(storage, read, complain)
+    elif checkpoint := next((each for each in checkpoints if each.step == step), None):
+        try:
+            found = read(storage, checkpoint)
+        except DamagedCheckpoint as error:
+            raise ElasticError(f"The checkpoint at step {step} is damaged: {error}. Choose another --step.") from error
+    else:
+        steps = ", ".join(map(str, sorted({each.step for each in checkpoints})))
+        raise ElasticError(f"Job {name} has no checkpoint at step {step}. Give --step one of: {steps}.")
+    assert found
+    what, state = found
+    _write(state, target, force)
+    return f"Wrote {what} to {target}."
+
+
+def _why_none(name: str, location: str, storage: Storage) -> str:
+    if any(version.has_save for version in versions.read(storage)[0]):
+        return (
+            f"Job {name} saves in its script's own format or a framework's, so there is nothing "
+            f"to export. Fetch that save with `elastic-train download {name} --checkpoint`."
+        )
+    if runs.read_status(storage):
+        return f"Job {name} has no checkpoint yet. A script gets them by calling job.track()."
+    return f"This machine finds no job named {name} in {location}. Give the --storage that it was submitted with."
+
+
+def _the_model(outline: dict[str, Any]) -> str:
+    modules = [name for name, state in outline.items() if extract.is_module(state)]
+    if len(modules) == 1:
+        return modules[0]
+    if "model" not in outline:
+        raise ElasticError(f"It is not clear which is the model. Give --object one or more of: {', '.join(outline)}.")
+    if others := [name for name in modules if name != "model"]:
+        complain(f"The job also tracks {' and '.join(others)}, which --object can choose.")
+    return "model"
+
+
+def _check_flat(chosen: dict[str, Any]) -> None:
+    for path, state in chosen.items():
+        flat = isinstance(state, Mapping) and all(
+            isinstance(key, str) and isinstance(value, torch.Tensor) for key, value in state.items()
+        )
+        if not flat or (len(chosen) > 1 and not extract.is_module(state)):
+            raise ElasticError(f"{path} holds more than a module's tensors, so it needs a .pt file: give -o FILE.pt.")
+
+
+def _check_target(target: Path, force: bool) -> None:
+    if str(target).startswith("s3:/"):  # It would become a folder named `s3:`.
+        raise ElasticError("--output takes a file on this machine. Write one, and copy it to S3 afterwards.")
+    if os.path.isdir(target) or target.suffix.lower() not in (_SAFETENSORS, ".pt", ".pth"):
+        raise ElasticError(f"--output takes the name of a .safetensors or .pt file, not {target}.")
+    if os.path.lexists(target) and not force:
+        raise ElasticError(f"{target} exists already. Give another --output, or --force to replace it.")
+
+
+def _write(state: Any, target: Path, force: bool) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
+            (partial := Path(scratch, "state")).touch()
+            mode = partial.stat().st_mode
+            if target.suffix.lower() == _SAFETENSORS:
+                save_file(state, partial, metadata={"format": "pt"})  # transformers asks for this.
+                partial.chmod(mode)  # The library's own file ignores the umask.
+            else:
+                torch.save(state, partial)
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            _check_target(target, force)  # Again, since the reading may have taken minutes.
+            partial.replace(target)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError.
+        cause = str(error).partition("\n")[0]
+        raise ElasticError(f"Cannot write {target} ({cause}). Check its folder, and that its disk has room.") from error
+    except (SafetensorError, KeyError) as error:  # The second is for a dtype that it does not know.
+        raise ElasticError(f"Cannot write {target} ({error}). Check that its disk has room, or try .pt.") from error

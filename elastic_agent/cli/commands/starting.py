@@ -1,0 +1,173 @@
+"""The commands that start a job. Ray is imported only once the options are known to be good."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from elastic_agent.cli import destination
+from elastic_agent.cli.parameters import Address, Cluster, Env, Local, Module, Name, Script, Storage, Without
+from elastic_agent.cli.render.display import complain
+from elastic_agent.client import options, paths
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.spec import Submission, check_name
+from elastic_agent.storage.environment import default_storage
+
+
+def submit(
+    script: Script,
+    args: Annotated[list[str] | None, typer.Argument(metavar="-- SCRIPT_ARGS", help="Passed to the script.")] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of SCRIPT and options.")] = None,
+    module: Module = False,
+    name: Annotated[str | None, typer.Option(help="The same name and storage resume a job.")] = None,
+    workers: Annotated[str | None, typer.Option(metavar="N|MIN:MAX|A,B", help="[default: 1 to all that fit]")] = None,
+    gpus_per_worker: Annotated[int | None, typer.Option(min=0, max=1, help="[default: 1 if there are GPUs]")] = None,
+    cpus_per_worker: Annotated[int | None, typer.Option(min=1, help="Also the thread count.")] = None,
+    storage: Storage = None,
+    sync: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Also store this outside path. May be repeated.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Neither send nor store. May be repeated.")
+    ] = None,
+    without: Without = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A variable that may start again. May be repeated.")
+    ] = None,
+    resume_args: Annotated[
+        str | None, typer.Option(metavar="'ARGS'", help="Added on a restart. {latest} is the newest save.")
+    ] = None,
+    checkpoint_every: Annotated[str, typer.Option(metavar="TIME|auto", help="Such as 5s, 10m or 1h.")] = "auto",
+    heartbeat_timeout: Annotated[str, typer.Option(metavar="TIME", help="Drop a worker silent for this long.")] = "3s",
+    step_timeout: Annotated[
+        str, typer.Option(metavar="TIME|auto", help="Restart a rank that hangs for this long.")
+    ] = "auto",
+    idle_timeout: Annotated[
+        str, typer.Option(metavar="TIME|never", help="End a script that does no work for this long.")
+    ] = "15m",
+    storage_timeout: Annotated[str, typer.Option(metavar="TIME", help="Fail if storage fails for this long.")] = "1h",
+    max_failures: Annotated[int, typer.Option(min=0, help="Retries after exceptions. Losses are not counted.")] = 2,
+    address: Address = None,
+    cluster: Cluster = None,
+    local: Local = False,
+    chaos: Annotated[str | None, typer.Option(metavar="TIME", help="Lose a node this often. Implies --local.")] = None,
+    replay: Annotated[
+        Path | None, typer.Option(metavar="TRACE", help="Follow a capacity trace. Implies --local.")
+    ] = None,
+    speed: Annotated[float, typer.Option(help="How many times faster than life to replay it.")] = 1,
+    on_demand_after: Annotated[str | None, typer.Option(metavar="TIME", help="Hold MIN on demand after this.")] = None,
+    budget: Annotated[str | None, typer.Option(metavar="DOLLARS", help="Save and stop before spending more.")] = None,
+    working_dir: Annotated[Path | None, typer.Option(help="The folder to send. [default: the script's]")] = None,
+    requirements: Annotated[Path | None, typer.Option(help="A pip requirements file to install.")] = None,
+    env: Env = None,
+    detach: Annotated[bool, typer.Option(help="Return once the job has started.", show_default=False)] = False,
+) -> None:
+    """Run a training script, and follow it to its end."""
+    where = destination.choose(address, cluster, local or chaos is not None or replay is not None)
+    _check_detach(detach, where)
+    target, file, folder = paths.target(script, module, working_dir)
+    title = file.stem if file else target
+    settings = options.Settings(
+        name=name,
+        workers=workers,
+        gpus_per_worker=gpus_per_worker,
+        cpus_per_worker=cpus_per_worker,
+        storage=storage,
+        sync=sync,
+        exclude=exclude,
+        ignore=ignore,
+        resume_args=resume_args,
+        checkpoint_every=checkpoint_every,
+        heartbeat_timeout=heartbeat_timeout,
+        step_timeout=step_timeout,
+        idle_timeout=idle_timeout,
+        storage_timeout=storage_timeout,
+        max_failures=max_failures,
+        on_demand_after=on_demand_after,
+        budget=budget,
+    )
+    spec = options.job_spec(target, module, args or (), title, settings, on_this_machine=where is None)
+    if (trace := paths.trace(replay, speed, spec.min_workers)) and not spec.max_workers:
+        spec = spec.model_copy(update={"max_workers": max(trace.nodes)})
+    packages = tuple(paths.requirements(requirements))
+    submission = Submission(spec=spec, env=options.environment(env or []), requirements=packages)
+    period = None if chaos is None else options.duration("--chaos", chaos)
+
+    from elastic_agent.filesync import revision, selection
+
+    chosen = selection.select(
+        folder,
+        file,
+        exclude=spec.exclude,
+        without=options.without(without),
+        storage=spec.storage or default_storage(),
+        env=submission.env,
+        job_file=config and config.expanduser(),
+    )
+
+    from elastic_agent.cli.commands import submit as submitting
+
+    parcel = submitting.Parcel(revision.revised(submission, chosen.inventory), chosen)
+    _qualify_budget(submission, detach, where)
+    with destination.reach(where) as remote:
+        if remote:
+            raise typer.Exit(submitting.submit_remote(parcel, remote, detach))
+        raise typer.Exit(submitting.submit_embedded(parcel, submitting.Faults(period, trace, speed)))
+
+
+def resume(
+    name: Name,
+    storage: Storage = None,
+    workers: Annotated[str | None, typer.Option(metavar="N|MIN:MAX|A,B", help="[default: as before]")] = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="DOLLARS|none", help="For all runs. [default: as before]")
+    ] = None,
+    address: Address = None,
+    cluster: Cluster = None,
+    local: Local = False,
+    env: Annotated[list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="Any not given are asked for.")] = None,
+    working_dir: Annotated[
+        Path | None, typer.Option(help="Has the files that were never stored. [default: the current folder]")
+    ] = None,
+    without: Without = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once the job has started.")] = False,
+) -> None:
+    """Go on with a job on any cluster, from the code and options in its storage."""
+    name, where = check_name(name), destination.choose(address, cluster, local)
+    _check_detach(detach, where)
+    location = options.storage(storage, on_this_machine=True)
+    if where and not location:
+        raise ElasticError("On a cluster, resume needs the --storage that the job was saved in.")
+    variables = options.environment(env or [])
+    options.workers(workers)
+    source, dropped = paths.folder(working_dir or Path()), options.without(without)
+    dollars = options.budget(budget)
+
+    from elastic_agent.cli.commands import submit as submitting
+    from elastic_agent.cli.commands.resume import stored_parcel
+
+    with tempfile.TemporaryDirectory() as folder:
+        parcel = stored_parcel(name, location or default_storage(), workers, variables, Path(folder), source, dropped)
+        if budget is not None:
+            spec = parcel.submission.spec.model_copy(update={"budget": dollars})
+            parcel = parcel.with_spec(spec)
+        _qualify_budget(parcel.submission, detach, where)
+        with destination.reach(where) as remote:
+            if remote:
+                raise typer.Exit(submitting.submit_remote(parcel, remote, detach))
+            raise typer.Exit(submitting.submit_embedded(parcel, submitting.Faults(None, None, 1)))
+
+
+def _qualify_budget(submission: Submission, detach: bool, where: str | Path | None) -> None:
+    """Whoever detaches will not see the driver's own warning."""
+    if submission.spec.budget and detach and isinstance(where, str):
+        complain(
+            "Warning: --budget stops the job only if `ray up` started this cluster on AWS. "
+            "If `elastic-train status` shows its spend as unknown, see `elastic-train logs`."
+        )
+
+
+def _check_detach(detach: bool, where: str | Path | None) -> None:
+    if detach and where is None:
+        raise ElasticError("--detach needs --address or --cluster: the embedded cluster ends with this command.")

@@ -1,0 +1,109 @@
+"""`submit`: starts a job on a remote or an embedded cluster, and follows it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import signal
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from autoscaler.trace import Trace
+from elastic_agent.cli.destination import Remote
+from elastic_agent.cli.render import watch
+from elastic_agent.cli.render.display import LogPrinter, OutputLost, complain, say
+from elastic_agent.client import bundle, local_cluster, paths
+from elastic_agent.client.chaos import Weather
+from elastic_agent.client.jobs_api import Client
+from elastic_agent.filesync.selection import Selection
+from elastic_agent.protocol.spec import JobSpec, Submission
+from elastic_agent.storage.environment import default_storage
+
+_INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Parcel:
+    submission: Submission
+    selection: Selection
+
+    def with_spec(self, spec: JobSpec) -> Parcel:
+        return dataclasses.replace(self, submission=self.submission.model_copy(update={"spec": spec}))
+
+    def send(self, client: Client, env: dict[str, str]) -> str:
+        say(self.selection.summary())
+        with tempfile.TemporaryDirectory() as scratch:
+            archive = bundle.pack(self.selection, Path(scratch))
+            return client.submit(self.submission, archive, env)
+
+
+@dataclass(frozen=True)
+class Faults:
+    chaos: float | None
+    trace: Trace | None
+    speed: float
+
+
+def submit_remote(parcel: Parcel, remote: Remote, detach: bool) -> int:
+    name = parcel.submission.spec.name
+    client = Client(remote.url, remote.token)
+    say(f"Job {name} runs on {remote.description}.")
+    come_back = f"Follow it with: elastic-train logs {name} --follow {remote.option}"
+    relay = parcel.send(client, {})
+    try:
+        client.wait_until_accepted(relay, say)
+        if detach:
+            say(come_back)
+            return 0
+        return watch.submitted(client, name, relay, LogPrinter())
+    except KeyboardInterrupt:
+        say(f"\nDetached. The job goes on. {come_back}")
+        return _INTERRUPTED
+    except OutputLost:
+        complain(f"The output was closed. The job goes on. {come_back}")
+        raise
+
+
+def submit_embedded(parcel: Parcel, faults: Faults) -> int:
+    spec = local_cluster.fit_to_machine(parcel.submission.spec)
+    if not (storage := spec.storage or default_storage()).startswith("s3://"):
+        paths.writable_folder("--storage", Path(os.path.expanduser(storage)))
+    spec = spec.model_copy(update={"storage": storage})
+    parcel = parcel.with_spec(spec)
+    nodes = f"{spec.max_workers} {'GPU' if spec.gpus_per_worker else 'CPU'} node{'s' * (spec.max_workers != 1)}"
+    say(f"Job {spec.name} runs on this machine, in an embedded cluster of {nodes}. It is stored in {spec.storage}.")
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(stop, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with local_cluster.start(spec) as cluster:
+        client, printer = cluster.client, LogPrinter()
+        if faults.trace:
+            cluster.cloud.set_capacity(0)  # Until the replay begins.
+        # The head has a home of its own, but the driver needs the user's for ~/.aws.
+        relay = parcel.send(client, {"HOME": os.path.expanduser("~")})
+        client.wait_until_accepted(relay, say)
+        weather, plans = Weather(cluster.cloud), list[Callable[[], None]]()
+        if faults.chaos:
+            plans.append(functools.partial(weather.chaos, faults.chaos, lambda: client.status(relay)))
+        if faults.trace:
+            plans.append(functools.partial(weather.replay, faults.trace, faults.speed))
+        try:
+            with weather.running(plans):
+                return watch.submitted(client, spec.name, relay, printer)
+        except (KeyboardInterrupt, OutputLost):
+            client.cancel(relay)
+            return _see_out(client, spec.name, relay, printer) and _INTERRUPTED
+
+
+def _see_out(client: Client, name: str, relay: str, printer: LogPrinter) -> int:
+    """The cluster must outlast the last checkpoint, though Ctrl-C has also ended `tee`, or the terminal has closed."""
+    with contextlib.suppress(OutputLost):
+        say("\nSaving a checkpoint and stopping. Press Ctrl-C again to stop at once.")
+    while True:
+        with contextlib.suppress(OutputLost):
+            return watch.submitted(client, name, relay, printer)

@@ -1,0 +1,1 @@
+"""What the commands print: logs, listings, the live view and the report."""

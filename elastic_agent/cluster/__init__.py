@@ -1,1 +1,0 @@
-"""The driver and worker actors, and the client that reaches them."""

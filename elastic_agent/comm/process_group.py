@@ -1,0 +1,318 @@
+"""A process group that can be left at once, even while a peer is silent."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from elastic_agent import torch_private, waits
+from elastic_agent.comm import gloo_sockets, nccl, tree_allreduce
+from elastic_agent.comm.work import DeviceWork, HostWork, Works
+from elastic_agent.protocol.errors import PeerLost
+
+_CONNECT_TIMEOUT = timedelta(seconds=60)
+# Losses are found by heartbeats. A collective may rightly wait hours for a peer that evaluates.
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
+
+_opening_listener = threading.Lock()
+_open_groups: set[Group] = set()
+
+
+class Group(dist.ProcessGroup):
+    """Gloo for CPU tensors and NCCL for CUDA ones. It connects in the background."""
+
+    # The group that this process used last, and how many collectives it has started there.
+    position: ClassVar[tuple[int, int] | None] = None
+    summing: ClassVar[bool] = False  # The last of those was a small sum, which gloo does not carry.
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        address: str | None,
+        on_failure: Callable[[str], None] = lambda reason: None,
+    ) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type, unused-ignore]
+        self._store, self._address, self._on_failure = store, address, on_failure
+        self._lock = threading.RLock()
+        self._pending: set[HostWork] = set()
+        self._gloo: Any = None
+        self._nccl: nccl.Communicator | None = None
+        self._tally = tree_allreduce.Tally(store, rank, size)
+        self._connections: set[gloo_sockets.Connection] = set()
+        self._failure: str | None = None
+        self._collectives = 0
+        self._name = ""
+        self._abandoned = threading.Event()
+        _open_groups.add(self)
+        self._connecting = self._in_thread(self._connect)
+        self._closer = threading.Thread(target=self._close_once_abandoned, daemon=True)
+        self._closer.start()
+
+    @property
+    def connected(self) -> bool:
+        return self._connecting.is_completed() and not self.abandoned
+
+    @property
+    def abandoned(self) -> bool:
+        return self._failure is not None
+
+    def abandon(self, reason: str) -> bool:
+        """End every wait on this group with PeerLost. False if that had happened already."""
+        with self._lock:
+            if self.abandoned:
+                return False
+            self._failure = reason
+            self._abandoned.set()
+            pending, self._pending = self._pending, set()
+        for work in pending:
+            work.settle(reason)
+        return True
+
+    @waits.declared("waiting")
+    def wait_until_abandoned(self) -> None:
+        self._abandoned.wait()
+
+    def confirm(self) -> None:
+        """Return only if every collective so far has finished. Their results count once all ranks have confirmed."""
+        if self._nccl is not None and not self.abandoned:
+            self._nccl.finish()
+        self._check()
+
+    def confirm_on_all_ranks(self) -> None:
+        """Collective. A peer's abort can end NCCL's kernel here too, before this rank has heard of the loss."""
+        self.confirm()
+        if self._nccl is not None:
+            self.barrier().wait()
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        if not (values.is_cpu and 0 < values.nbytes <= tree_allreduce.MOST_BYTES):
+            self.allreduce([total := values.clone()]).wait()
+            return total
+        self._begin(summing=True)
+        try:
+            return self._tally.sum(values)
+        except OSError as error:
+            self._fail(str(error))
+            raise PeerLost(self._failure) from None
+
+    def table(self, row: list[int]) -> list[list[int]]:
+        """Every rank's row."""
+        rows = torch.zeros(self.size(), len(row), dtype=torch.int64, device="cpu")
+        rows[self.rank()] = torch.tensor(row, dtype=torch.int64, device="cpu")
+        return self.sum(rows).tolist()
+
+    def spread(self, values: torch.Tensor, root: int) -> torch.Tensor:
+        """The root's vector. The others pass any vector of its dtype."""
+        length = self.table([len(values)])[root][0]
+        copy = values.clone() if self.rank() == root else values.new_empty(length)
+        if length:
+            options = dist.BroadcastOptions()
+            options.rootRank = root
+            self.broadcast([copy], options).wait()
+        return copy
+
+    def run_on_gloo(self, action: Callable[[Any], object]) -> None:
+        """For sends and receives in bulk, which can only be waited for inside gloo."""
+        self._connecting.wait()
+        self._in_thread(lambda: action(self._live_gloo())).wait()
+
+    def getBackendName(self) -> str:
+        return "elastic"
+
+    # DTensor finds a group by its name, which torch would keep in backends that this one does not register.
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def _begin(self, counted: bool = True, summing: bool = False) -> None:
+        self._collectives += counted
+        Group.position = id(self), self._collectives
+        if counted:
+            Group.summing = summing
+        self._connecting.wait()
+        self._check()
+
+    def _start(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work:
+        self._begin(counted=method not in ("send", "recv"))
+        if device := _gpu_of(args):
+            if method in ("send", "recv"):
+                return self._pass_through_host(method, *args)
+            return self._start_on_nccl(device, method, args, kwargs)
+        inner = getattr(self._live_gloo(), method)(*args, **kwargs)
+        result = args[0] if args else None
+        if method not in _WITH_FUTURES:
+            return self._in_thread(inner.wait, result)
+        work = self._expect(result)
+        inner.get_future().add_done_callback(lambda future: self._finish(work, future.value))
+        return work
+
+    def _start_on_nccl(
+        self, device: torch.device, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> dist.Work:
+        communicator = self._nccl or self._connect_nccl(device)
+        self._check()
+        synchronous = nccl.is_synchronous(args, kwargs)
+        # FSDP2 overlaps these with its computation, and nothing keeps their results before the next confirm().
+        overlapped = method in torch_private.SHARDED_COLLECTIVES and communicator.on_side_stream()
+        inner = communicator.launch(method, args, kwargs)
+
+        def wait() -> None:
+            communicator.follow(inner)
+            if not overlapped:
+                communicator.drain_stream()
+                if synchronous:  # Only then do all ranks wait at the same point.
+                    self.confirm_on_all_ranks()
+            self._check()
+
+        return DeviceWork(inner, wait)
+
+    def _connect_nccl(self, device: torch.device) -> nccl.Communicator:
+        """Only when it is needed: creating one communicator while another is busy can deadlock."""
+
+        def create() -> Any:
+            store = dist.PrefixStore("nccl", self._store)
+            return torch_private.nccl_backend(store, self.rank(), self.size(), _COLLECTIVE_TIMEOUT)
+
+        self.barrier().wait()  # A peer may compile for minutes yet, and the creation has a timeout.
+        self._nccl = nccl.Communicator(create, device, self._abandoned, self._fail)
+        self._in_thread(self._nccl.created.wait).wait()
+        return self._nccl
+
+    def _pass_through_host(self, method: str, tensors: list[torch.Tensor], *route: int) -> dist.Work:
+        """For a send or a receive, NCCL would connect inside the caller's thread, where nothing can end the wait."""
+        copies = [tensor.detach().cpu() for tensor in tensors]
+        inner = getattr(self._live_gloo(), method)(copies, *route)
+
+        def finish() -> None:
+            inner.wait()
+            if method == "recv":
+                tensors[0].detach().copy_(copies[0])
+
+        return self._in_thread(finish, tensors)
+
+    def _connect(self) -> None:
+        with _opening_listener:
+            before = gloo_sockets.listeners()
+            device = torch_private.gloo_device(self._address)
+            opened = gloo_sockets.listeners() - before
+            self._tally.listen(self._address or min(opened)[0])
+        self._store.set(f"listener/{self.rank()}", json.dumps(sorted(opened)))
+        endpoints = {
+            (host, port)
+            for rank in range(self.size())
+            for host, port in json.loads(self._store.get(f"listener/{rank}"))
+        }
+        store = dist.PrefixStore("gloo", self._store)
+        gloo = torch_private.gloo_backend(store, self.rank(), self.size(), device, _CONNECT_TIMEOUT)
+        torch_private.set_timeout(gloo, _COLLECTIVE_TIMEOUT)
+        self._tally.connect(_CONNECT_TIMEOUT.total_seconds())
+        connections = gloo_sockets.connections_with(endpoints)
+        with self._lock:
+            if not self.abandoned:
+                self._gloo, self._connections = gloo, connections
+
+    def _live_gloo(self) -> Any:
+        with self._lock:
+            self._check()
+            return self._gloo
+
+    def _check(self) -> None:
+        if self._failure is not None:
+            raise PeerLost(self._failure)
+
+    def _expect(self, result: Any) -> HostWork:
+        work = HostWork(result)
+        with self._lock:
+            self._check()
+            self._pending.add(work)
+        return work
+
+    def _in_thread(self, action: Callable[[], object], result: Any = None) -> HostWork:
+        work = self._expect(result)
+        threading.Thread(target=self._finish, args=(work, action), daemon=True).start()
+        return work
+
+    def _finish(self, work: HostWork, outcome: Callable[[], object]) -> None:
+        try:
+            outcome()
+        except Exception as error:
+            self._fail(str(error).partition("\n")[0])
+            return
+        with self._lock:
+            if work not in self._pending:
+                return
+            self._pending.remove(work)
+        work.settle(None)
+
+    def _fail(self, cause: str) -> None:
+        reason = f"A collective failed: {cause}"
+        if self.abandon(reason):
+            self._on_failure(reason)
+
+    def _close_once_abandoned(self) -> None:
+        self._abandoned.wait()
+        self._tally.close()
+        gloo_sockets.cut(self._connections)
+        self._gloo = None  # Its destructor waits for gloo's threads, which is why this has a thread of its own.
+        _open_groups.discard(self)
+
+
+def _gpu_of(value: Any) -> torch.device | None:
+    if isinstance(value, list | tuple):
+        return next(filter(None, map(_gpu_of, value)), None)
+    return value.device if isinstance(value, torch.Tensor) and value.is_cuda else None
+
+
+def _collective(method: str) -> Callable[..., dist.Work]:
+    def start(group: Group, *args: Any, **kwargs: Any) -> dist.Work:
+        return group._start(method, args, kwargs)
+
+    return start
+
+
+def _one_by_one(method: str) -> Callable[..., dist.Work]:
+    def start(group: Group, outputs: list[torch.Tensor], inputs: list[torch.Tensor], *options: Any) -> dist.Work:
+        return Works([group._start(method, (*pair, *options), {}) for pair in zip(outputs, inputs, strict=True)])
+
+    return start
+
+
+_WITH_FUTURES = ("allreduce", "allgather", "broadcast", "barrier", "reduce", "gather", "scatter")
+_WITHOUT_FUTURES = ("allreduce_coalesced", "alltoall", "alltoall_base", "reduce_scatter", "send", "recv")
+for _name in _WITH_FUTURES + _WITHOUT_FUTURES:
+    setattr(Group, _name, _collective(_name))
+for _name, _method in torch_private.BACKEND_METHODS.items():
+    setattr(Group, _name, _collective(_method))
+for _name, _method in torch_private.COALESCED_METHODS.items():
+    setattr(Group, _name, _one_by_one(_method))
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that comes back from gloo or NCCL while Python shuts down aborts the process."""
+    groups = list(_open_groups)
+    for group in groups:
+        group.abandon("The process is exiting.")
+    deadline = time.monotonic() + 2
+    for group in groups:
+        group._closer.join(max(0, deadline - time.monotonic()))
+    nccl.wait_for_aborts()
+
+
+def own_row(group: Group, values: Sequence[float], width: int) -> torch.Tensor:
+    """Summed over the ranks, it is a table with a row for each."""
+    table = torch.zeros(group.size(), width, dtype=torch.float64, device="cpu")
+    table[group.rank(), : len(values)] = torch.tensor(values, dtype=torch.float64, device="cpu")
+    return table.flatten()

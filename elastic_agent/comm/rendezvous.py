@@ -1,0 +1,98 @@
+"""The process groups of one generation, and the store through which they meet."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from elastic_agent.comm.process_group import Group
+from elastic_agent.protocol import store_codec
+from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.protocol.messages import Broken, Generation, Message, Post
+
+
+class ChannelStore(dist.Store):
+    """A rendezvous store over the control channel: no server to lose, and waits that can be ended."""
+
+    def __init__(self, publish: Callable[[str, str], None]) -> None:
+        super().__init__()
+        self._publish = publish
+        self._values: dict[str, str] = {}  # Packed.
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._publish(key, store_codec.pack(value.encode() if isinstance(value, str) else bytes(value)))
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return store_codec.unpack(self._values[key])
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        # The driver keeps the deadline.
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self.check(keys))
+            if self._closed:
+                raise PeerLost("The generation ended while its group was forming.")
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def clone(self) -> ChannelStore:
+        return self
+
+    def receive(self, values: dict[str, str]) -> None:
+        with self._changed:
+            self._values |= values
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+
+class Formation:
+    def __init__(self, order: Generation, address: str, send: Callable[[Message], None]) -> None:
+        self.number = order.number
+        self.store = ChannelStore(lambda key, value: send(Post(generation=order.number, key=key, value=value)))
+        self._address, self._send = address, send
+        self._lock = threading.RLock()
+        self._groups: list[Group] = []
+        self.ended: str | None = None
+        self.everyone = self._open(order.rank, order.world_size)
+
+    def part(self, ranks: list[int]) -> Group:
+        """A group of some of the members."""
+        name = hashlib.sha256(str(ranks).encode()).hexdigest()[
+            :16
+        ]  # It is in every key, so it must not grow with them.
+        return self._open(ranks.index(self.everyone.rank()), len(ranks), name)
+
+    def drop_parts(self) -> None:
+        with self._lock:
+            for group in self._groups[1:]:
+                group.abandon("The newcomers have been admitted.")
+
+    def end(self, reason: str) -> None:
+        with self._lock:
+            self.ended = self.ended or reason
+            for group in self._groups:
+                group.abandon(reason)
+        self.store.close()
+
+    def _open(self, rank: int, size: int, name: str = "everyone") -> Group:
+        with self._lock:
+            group = Group(dist.PrefixStore(name, self.store), rank, size, self._address, self._failed)
+            self._groups.append(group)
+            if self.ended:
+                group.abandon(self.ended)
+            return group
+
+    def _failed(self, reason: str) -> None:
+        self.end(reason)
+        self._send(Broken(generation=self.number, reason=reason))

@@ -1,0 +1,1 @@
+"""The driver's decisions in in-place mode, where the surviving workers keep their processes."""

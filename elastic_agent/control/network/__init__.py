@@ -1,0 +1,1 @@
+"""Finds network partitions, and chooses the nodes that go on training."""

@@ -1,0 +1,65 @@
+"""Warned nodes, and how long their workers can safely go on."""
+
+from __future__ import annotations
+
+from elastic_agent.control.context import Turn
+from elastic_agent.control.state import Phase, Preemption, State, Worker
+from elastic_agent.protocol import messages as m
+
+# Assumed until one has been measured.
+_UNKNOWN_STEP = 5.0
+_UNKNOWN_SAVE = 15.0
+# A node that outlives its notice by this much, as after a stray SIGTERM, is used again.
+_WARNING_EXPIRES = 60.0
+_REBALANCE_EXPIRES = 1800.0
+
+
+def note_watch(turn: Turn, worker: Worker, watch: m.Watch) -> None:
+    state, node = turn.state, worker.node
+    if watch.blind and not worker.blind:
+        turn.record("warning", f"Node {node.address} cannot see preemption notices: {watch.blind.rstrip('.')}.")
+    worker.blind = watch.blind
+    if watch.seconds_left is not None:
+        warn(turn, node.id, watch.seconds_left, watch.source or "its cloud")
+    elif watch.rebalance and node.id not in state.rebalances:
+        turn.record("notice", f"Node {node.address} is at risk. Saving a checkpoint and asking for a replacement.")
+        state.rebalances[node.id], state.saves.due = turn.now, turn.now
+
+
+def warn(turn: Turn, node: str, seconds: float, source: str) -> None:
+    state, seconds = turn.state, max(0.0, seconds)
+    if known := state.warnings.get(node):
+        known.deadline = min(known.deadline, turn.now + seconds)
+        return
+    # Clocks and clouds are not exact, so part of a long notice is never used.
+    state.warnings[node] = Preemption(turn.now + seconds, slack=min(10.0, max(1.0, seconds / 5)))
+    if here := [worker for worker in state.workers.values() if worker.node.id == node]:
+        turn.record("notice", f"Node {here[0].node.address} goes in {seconds:.0f} s, says {source}.")
+        state.saves.due = turn.now  # In case the rest go too. It also shows how long a save takes.
+
+
+def tidy(turn: Turn) -> None:
+    state = turn.state
+    state.warnings = {
+        node: each for node, each in state.warnings.items() if turn.now < each.deadline + _WARNING_EXPIRES
+    }
+    # Under any other script, all ranks stand or fall together.
+    idle = (Phase.REQUESTED, Phase.IDLE, *((Phase.SETTING_UP, Phase.READY, Phase.KILLING) if state.elastic else ()))
+    for worker in state.in_phase(*idle):
+        if worker.node.id in state.warnings:
+            turn.release(worker)
+
+
+def doomed(state: State, now: float) -> frozenset[str]:
+    at_risk = (node for node, since in state.rebalances.items() if now - since < _REBALANCE_EXPIRES)
+    avoided = (node for node, until in state.avoided_until.items() if now < until)
+    return frozenset([*state.warnings, *at_risk, *avoided, *state.network.left_out])
+
+
+def leave_at(state: State, worker: Worker, saving_first: bool) -> float:
+    """Time for the step in progress and one more, and for a save in progress and one more."""
+    warning = state.warnings[worker.node.id]
+    needed = 2 * (_UNKNOWN_STEP if state.step_time is None else state.step_time)
+    if saving_first:
+        needed += 2 * (state.saves.duration or _UNKNOWN_SAVE)
+    return warning.deadline - warning.slack - needed

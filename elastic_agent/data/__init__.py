@@ -1,0 +1,1 @@
+"""Decides which samples each step and each rank gets, and loads them."""

@@ -1,0 +1,132 @@
+"""Turns positions in the job into micro-batches on the device."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from elastic_agent.data import seeds
+from elastic_agent.data.feed import Collate, Feed, Unusable
+from elastic_agent.data.load_balance import Portion
+
+
+@dataclass(frozen=True)
+class _Ticket:
+    seed: int
+    keys: list[Any]
+
+
+class _Fetcher(Dataset[Any]):
+    """One item is a whole micro-batch, so it is seeded alike in whichever process loads it."""
+
+    def __init__(self, feed: Feed, collate: Collate) -> None:
+        self._feed, self._collate = feed, collate
+
+    def __getitem__(self, ticket: _Ticket) -> Any:
+        if not ticket.keys:
+            return None
+        seeds.seed_host(ticket.seed)
+        seeds.seed_gpus(ticket.seed)
+        return self._feed.fetch(ticket.keys, self._collate)
+
+
+class _Tickets(Sampler[_Ticket]):
+    """One rank's micro-batches from a given step on."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self.start: tuple[int, Portion] | None = None
+
+    def __iter__(self) -> Iterator[_Ticket]:
+        if self.start is None:
+            return
+        feed, (step, portion) = self._feed, self.start
+        while not feed.over(step):
+            micro_batches = feed.outline(step).micro_batches
+            numbers = portion.numbers(len(micro_batches))
+            for number in numbers:
+                yield _Ticket(
+                    seeds.derive(feed.plan.seed, step, "load", number), feed.keys(step, micro_batches[number])
+                )
+            if not numbers:  # Or a rank with no share would look ahead through all of the data.
+                yield _Ticket(0, [])
+            step += 1
+
+
+class Loader:
+    def __init__(
+        self, feed: Feed, device: torch.device, collate: Collate, num_workers: int, prefetch_factor: int
+    ) -> None:
+        self.feed, self._device, self.in_background = feed, device, num_workers > 0
+        self._fetcher = _Fetcher(feed, collate)
+        self._tickets = _Tickets(feed)
+        self._background: DataLoader[Any] | None = None
+        if num_workers:
+            self._background = DataLoader(
+                self._fetcher,
+                batch_size=None,
+                sampler=self._tickets,
+                collate_fn=_unchanged,
+                num_workers=num_workers,
+                prefetch_factor=prefetch_factor,
+                persistent_workers=True,
+                multiprocessing_context=feed.start_method,
+                pin_memory=device.type == "cuda",
+                generator=torch.Generator(),
+            )
+        # Opened now so that the loading processes are forked before there are sockets to inherit.
+        self._stream = self._open()
+        self._next: tuple[int, Portion] | None = None
+
+    def micro_batches(self, step: int, portion: Portion) -> Iterator[tuple[int, Any]]:
+        """This rank's micro-batches of the step, each with its number. It loads ahead for the same portion."""
+        self.feed.forget_before(step)
+        if self._next != (step, portion):
+            self._tickets.start = (step, portion)
+            self._stream = self._open()
+        self._next = None
+        numbers = portion.numbers(len(self.feed.outline(step).micro_batches))
+        if not numbers:
+            next(self._stream)
+        for number in numbers:
+            if isinstance(batch := next(self._stream), Unusable):
+                raise self.feed.explain(batch)
+            yield number, batch if self._device.type == "cpu" else _moved(batch, self._device)
+        self._next = (step + 1, portion)
+
+    def close(self) -> None:
+        """Ends the loading processes."""
+        self._stream, self._background = iter(()), None
+        self.feed.close()
+
+    def _open(self) -> Iterator[Any]:
+        if self._background is not None:
+            return iter(self._background)
+        return map(self._fetcher.__getitem__, self._tickets)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _moved(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, torch.Tensor):
+        if batch.is_cpu and batch.layout == torch.strided and not (batch.is_nested or batch.is_pinned()):
+            # Or the copy would wait for the GPU's queue. pin_memory() refuses expanded tensors.
+            batch = torch.empty_like(batch, pin_memory=True).copy_(batch)
+        return batch.to(device, non_blocking=True)
+    if hasattr(batch, "to"):
+        return batch.to(device)
+    if isinstance(batch, MutableMapping):
+        moved = copy.copy(batch)
+        moved.update({key: _moved(value, device) for key, value in batch.items()})
+        return moved
+    if isinstance(batch, list | tuple):
+        items = [_moved(item, device) for item in batch]
+        return getattr(batch, "_make", type(batch))(items)
+    return batch

@@ -1,0 +1,169 @@
+"""Cuts a stream into steps. Every rank does all of the cutting, and parses only its own rows."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from elastic_agent import waits
+from elastic_agent.data import seeds
+from elastic_agent.data.feed import Collate, Feed, Outline, Unusable, marks_match
+from elastic_agent.data.shuffle import Permutation
+from elastic_agent.data.streams.iterable import Iterated, summarize
+from elastic_agent.data.streams.opening import open_source
+from elastic_agent.data.streams.outages import Patience
+from elastic_agent.data.streams.reader import Reader
+from elastic_agent.data.streams.sampling import Sampler
+from elastic_agent.data.streams.source import Cursor, Stream, Window
+from elastic_agent.protocol.batches import BatchPlan, DataDigest
+from elastic_agent.protocol.errors import UsageError
+
+
+class _Position(NamedTuple):
+    cursor: Cursor
+    taken: int = 0
+
+
+class _Run(NamedTuple):
+    """Consecutive positions in one window's order."""
+
+    window: Window
+    order: Permutation | range
+    positions: range
+
+
+@dataclass(frozen=True)
+class _Batch:
+    runs: list[_Run]
+
+    def __len__(self) -> int:
+        return sum(len(run.positions) for run in self.runs)
+
+    def row(self, at: int) -> Any:
+        for window, order, positions in self.runs:
+            if at < len(positions):
+                return window[order[positions[at]]]
+            at -= len(positions)
+        raise IndexError(at)
+
+
+class StreamFeed(Feed):
+    start_method = "fork"  # It holds connections, so it cannot be pickled.
+
+    def __init__(
+        self,
+        stream: Stream,
+        plan: BatchPlan,
+        total: int | None,
+        epochs: int,
+        patience: Patience,
+        ahead: bool,
+    ) -> None:
+        source = open_source(stream, plan.seed, plan.shuffle, patience)
+        self._source, self._sampler, self._patience = source, Sampler(source, stream), patience
+        self.plan, self.total, self._epochs = plan.model_copy(update={"stream": source.description}), total, epochs
+        self._identity = source.identity()
+        self._identity_mark = float(zlib.crc32(self._identity.encode()))
+        self._reader = Reader(source, patience, ahead)
+        # From the current step to the furthest that loading has looked ahead to, by step.
+        self._starts = {0: _Position(Cursor(0))}
+        self._batches: dict[int, _Batch] = {}
+        self._marks: dict[int, float] = {}
+
+    def over(self, step: int) -> bool:
+        if self.total is not None:
+            return step >= self.total
+        return self._start(step).cursor.epoch >= self._epochs
+
+    def outline(self, step: int) -> Outline:
+        count, size = len(self._batch(step)), self.plan.micro_batch
+        return Outline(self._start(step).cursor.epoch, [range(count)[at : at + size] for at in range(0, count, size)])
+
+    def keys(self, step: int, positions: range) -> list[Any]:
+        return list(map(self._batch(step).row, positions))
+
+    def fetch(self, keys: list[Any], collate: Collate) -> Any:
+        return self._sampler.micro_batch(keys, collate)
+
+    @waits.declared("waiting")
+    def explain(self, unusable: Unusable) -> UsageError:
+        """Names the rows that are to blame, which may take reading most of a file."""
+        places = self._patience.persist(lambda: " and ".join(map(self._source.locate, unusable.keys)))
+        return UsageError(f"{places}: {unusable.cause}")
+
+    def digest(self) -> DataDigest:
+        return self._source.digest()
+
+    def mark(self, step: int) -> float:
+        if not isinstance(self._source, Iterated):
+            return self._identity_mark  # The ranks of a sharded model begin with no state from each other.
+        if self.over(step):
+            return 0.0
+        self._batch(step)
+        return self._marks[step]
+
+    def state(self, step: int) -> dict[str, Any]:
+        cursor, taken = self._start(step)
+        return {"identity": self._identity, "cursor": list(cursor), "taken": taken, "mark": self._marks.get(step)}
+
+    def load(self, state: dict[str, Any], step: int) -> None:
+        if difference := self._source.difference(state["identity"]):
+            raise UsageError(
+                f"This worker's data is not what the job has been reading: {difference}. "
+                "Give every node the data that the job began with, or start over under another --name."
+            )
+        start, known = _Position(Cursor(*state["cursor"]), state["taken"]), self._starts.get(step)
+        if known is None or (known.cursor[:2], known.taken) != (start.cursor[:2], start.taken):
+            self._starts, self._batches = {step: start}, {}
+            self._marks = {} if state["mark"] is None else {step: state["mark"]}
+
+    def forget_before(self, step: int) -> None:
+        for by_step in (self._starts, self._batches, self._marks):
+            for earlier in [each for each in by_step if each < step]:
+                del by_step[earlier]
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def _start(self, step: int) -> _Position:
+        if step not in self._starts:
+            self._batch(step - 1)
+        return self._starts[step]
+
+    def _batch(self, step: int) -> _Batch:
+        if step not in self._batches:
+            batch, end = self._cut(self._start(step))
+            if isinstance(self._source, Iterated):
+                self._note_mark(step, batch)
+            self._batches[step], self._starts[step + 1] = batch, end
+        return self._batches[step]
+
+    def _cut(self, start: _Position) -> tuple[_Batch, _Position]:
+        """The end is a position that has a row, or the start of the next epoch."""
+        (cursor, taken), wanted, runs = start, self.plan.global_batch, []
+        while cursor.epoch == start.cursor.epoch:
+            window = self._reader.window(cursor)
+            if positions := range(len(window))[taken : taken + wanted]:
+                seed = seeds.derive(self.plan.seed, "window", cursor.epoch, cursor.number)
+                order = Permutation(len(window), seed) if self.plan.shuffle else range(len(window))
+                runs.append(_Run(window, order, positions))
+            taken, wanted = taken + len(positions), wanted - len(positions)
+            if taken < len(window):
+                break
+            cursor, taken = window.following, 0
+        if not runs:
+            place = " where the job left off" if start.cursor.number or start.taken else ""
+            raise UsageError(f"The stream given to job.steps() has no rows in epoch {start.cursor.epoch}{place}.")
+        return _Batch(runs), _Position(cursor, taken)
+
+    def _note_mark(self, step: int, batch: _Batch) -> None:
+        digest = summarize([batch.row(at) for at in (0, len(batch) // 2, len(batch) - 1)])
+        # The sum goes in loosely, since processors round differently.
+        mark = int(digest.exact[:7], 16) + 1000 * len(batch) + math.log1p(digest.sums[0])
+        if not marks_match(self._marks.setdefault(step, mark), mark):
+            raise UsageError(
+                f"The stream gives other rows for step {step} than it gave the job before. Its data has changed, "
+                "or its order depends on something that its state_dict() does not hold."
+            )

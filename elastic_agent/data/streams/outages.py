@@ -1,0 +1,34 @@
+"""Waits out trouble with the storage that holds a stream."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from elastic_agent import waits
+from elastic_agent.protocol.errors import StorageError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Patience:
+    warn: Callable[[str], None]
+    seconds: float
+
+    def persist(self, action: Callable[[], T]) -> T:
+        pause, deadline = 0.25, None
+        while True:
+            try:
+                return action()
+            except StorageError as error:
+                if deadline is None:
+                    deadline = time.monotonic() + self.seconds
+                    self.warn(f"Reading the data failed, and will be retried: {error}.")
+                if time.monotonic() > deadline:
+                    raise StorageError(f"Reading the data has been failing for {self.seconds:g} s: {error}.") from error
+            with waits.declared("waiting"):
+                time.sleep(pause)
+            pause = min(2 * pause, 10)

@@ -1,0 +1,100 @@
+"""Reads a source's windows, if wanted in a process that keeps one window ahead."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import pickle
+import signal
+from multiprocessing.connection import Connection
+
+import torch
+
+from elastic_agent import waits
+from elastic_agent.data.streams.outages import Patience
+from elastic_agent.data.streams.source import Cursor, Source, Window
+
+
+class Reader:
+    def __init__(self, source: Source, patience: Patience, ahead: bool) -> None:
+        self._source, self._patience = source, patience
+        self._latest: tuple[Cursor, Window] | None = None
+        self._ahead = _Ahead(source) if ahead else None
+
+    def window(self, cursor: Cursor) -> Window:
+        if self._latest is None or self._latest[0][:2] != cursor[:2]:
+            self._latest = None
+            window = self._ahead.take(cursor) if self._ahead else None
+            if window is None:  # Whatever went wrong there is retried or raised here.
+                window = self._patience.persist(lambda: self._source.read(cursor))
+            if self._ahead:
+                self._ahead.order(window.following)
+            self._latest = cursor, window
+        return self._latest[1]
+
+    def close(self) -> None:
+        if self._ahead:
+            self._ahead.close()
+        self._ahead = self._latest = None
+
+
+class _Ahead:
+    """Not a thread: a dataset may draw from the global random generators, which belong to the step."""
+
+    def __init__(self, source: Source) -> None:
+        context = multiprocessing.get_context("fork")
+        self._pipe, far_end = context.Pipe()
+        self._process = context.Process(target=self._serve, args=(source, far_end), daemon=True)
+        self._process.start()
+        far_end.close()
+        self._ordered: Cursor | None = None
+        self._in_place = False  # After a failure it has to find its place again.
+
+    def order(self, cursor: Cursor) -> None:
+        self._ordered = cursor
+        with contextlib.suppress(OSError):
+            self._pipe.send_bytes(pickle.dumps(cursor))
+
+    def take(self, cursor: Cursor) -> Window | None:
+        window = self._receive() if self._in_place and self._is_ordered(cursor) else self._seek(cursor)
+        self._in_place = window is not None
+        return window
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+    @waits.declared("long work")
+    def _seek(self, cursor: Cursor) -> Window | None:
+        """This may replay most of an epoch."""
+        if not self._is_ordered(cursor):
+            if self._ordered is not None:
+                self._receive()
+            self.order(cursor)
+        return self._receive()
+
+    def _is_ordered(self, cursor: Cursor) -> bool:
+        return self._ordered is not None and self._ordered[:2] == cursor[:2]
+
+    def _receive(self) -> Window | None:
+        self._ordered = None
+        try:
+            window: Window | None = pickle.loads(self._pipe.recv_bytes())
+        except (EOFError, OSError):
+            return None
+        return window
+
+    def _serve(self, source: Source, pipe: Connection) -> None:
+        self._pipe.close()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        torch.set_num_threads(1)
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                cursor = pickle.loads(pipe.recv_bytes())
+                try:
+                    answer = pickle.dumps(source.read(cursor))
+                except Exception:
+                    answer = pickle.dumps(None)
+                pipe.send_bytes(answer)

@@ -1,0 +1,106 @@
+"""The file on the head from which a driver is restarted.
+
+It need not outlast the machine or the release, so it is pickled and never synced. It never goes to storage.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import shutil
+import sqlite3
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from elastic_agent.control.driver_state import Ledger
+from elastic_agent.control.state import State
+from elastic_agent.driver.server import Door
+from elastic_agent.protocol.spec import Run
+from elastic_agent.protocol.status import JobStatus
+from elastic_agent.telemetry.job_log import MOST_ENTRIES, Backlog, Bookmarks, Logbook
+
+_SCHEMA = """
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = OFF;
+CREATE TABLE IF NOT EXISTS items (kind TEXT, number INTEGER, value BLOB, PRIMARY KEY (kind, number));
+"""
+_RETRY = 30.0
+
+
+@dataclass
+class Memory:
+    """All that is written each time. The log and the metrics are too long for that, and are only added to."""
+
+    run: Run
+    door: Door
+    ledger: Ledger
+    bookmarks: Bookmarks = field(default_factory=Bookmarks)
+    began: float = field(default_factory=time.monotonic)
+    result: JobStatus | None = None
+
+    @classmethod
+    def first(cls, run: Run, host: str, before: JobStatus | None = None) -> Memory:
+        """`before` is the last status of the run before, which knows the checkpoint's age."""
+        state = State(run.spec, run.number)
+        if before and before.checkpoint_age is not None:
+            age = before.checkpoint_age + max(0.0, time.time() - before.updated)
+            state.saves.step, state.saves.committed_at = before.checkpoint_step, time.monotonic() - age
+        return cls(run, Door(host), Ledger(state))
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._database: sqlite3.Connection | None = None
+        self._failed_at: float | None = None
+
+    def read(self) -> tuple[Memory, dict[str, list[object]]] | None:
+        """With the items of each backlog. None if there is no whole journal."""
+        found: dict[str, list[object]] = {}
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(self._folder / "db")) as database:
+            for kind, value in database.execute("SELECT kind, value FROM items ORDER BY kind, number").fetchall():
+                found.setdefault(kind, []).append(pickle.loads(value))
+        memory = found.pop("memory", [None])[0]
+        return (memory, found) if isinstance(memory, Memory) else None
+
+    def write(self, memory: Memory, logbook: Logbook) -> None:
+        """If that fails the job goes on, and there is no journal rather than an old one."""
+        if self._failed_at is None or time.monotonic() - self._failed_at > _RETRY:
+            try:
+                self._write(memory, logbook.backlogs)
+                self._failed_at = None
+            except (sqlite3.Error, OSError) as error:
+                self.remove()
+                if self._failed_at is None:
+                    logbook.add(
+                        "warning",
+                        f"The driver cannot write in {self._folder} ({error}). Until it can, its death ends the job.",
+                    )
+                self._failed_at = time.monotonic()
+        logbook.publish()
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+            self._database = None
+
+    def remove(self) -> None:
+        self.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _write(self, memory: Memory, backlogs: dict[str, Backlog[object]]) -> None:
+        fresh = not self._database
+        if not self._database:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            self._database = sqlite3.connect(self._folder / "db")
+            self._database.executescript(_SCHEMA)
+        with self._database as database:
+            database.execute("REPLACE INTO items VALUES ('memory', 0, ?)", [pickle.dumps(memory)])
+            for kind, backlog in backlogs.items():
+                if items := backlog.between(0 if fresh else backlog.published, backlog.count):
+                    numbered = enumerate(items, backlog.count - len(items) + 1)
+                    rows = [(kind, number, pickle.dumps(item)) for number, item in numbered]
+                    database.executemany("REPLACE INTO items VALUES (?, ?, ?)", rows)
+                    oldest = backlog.count - MOST_ENTRIES
+                    database.execute("DELETE FROM items WHERE kind = ? AND number <= ?", [kind, oldest])

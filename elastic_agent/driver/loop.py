@@ -1,0 +1,310 @@
+"""Feeds events to the state machine and carries out its actions. It holds no policy, and needs no Ray."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import math
+import time
+import traceback
+from collections.abc import Collection, Coroutine, Iterable, Iterator, Mapping
+from typing import Any, Protocol
+
+from autoscaler.demand import Demand
+from elastic_agent.control import actions, events, placement
+from elastic_agent.control.state import RUNNING_SCRIPT, Worker
+from elastic_agent.driver.committer import Recorder
+from elastic_agent.driver.journal import Journal, Memory
+from elastic_agent.driver.server import Channel
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.spec import Invitation
+from elastic_agent.protocol.status import DriverStatus, JobStatus
+from elastic_agent.telemetry import status as view
+from elastic_agent.telemetry.collector import Chronicler
+from elastic_agent.telemetry.progress_log import Narrator
+
+_TICK = 0.05
+_STACKS_WITHIN = 5.0
+_NODE_POLL, _METER_EVERY = 0.5, 2.0
+_PUBLISH_EVERY, _CONFIRM_EVERY = 0.1, 1.0
+
+
+class Pool(Protocol):
+    """Where workers run. They outlive the driver."""
+
+    async def survey(self, demand: Demand) -> events.NodesSeen:
+        """Renews the job's demand for nodes, and says which exist."""
+
+    async def withdraw(self) -> None: ...
+
+    async def run_worker(self, order: actions.StartWorker, invitation: Invitation) -> str:
+        """Returns why the worker ended."""
+
+    async def stop_worker(self, worker: int) -> None: ...
+
+    async def adopt(self) -> Collection[int]:
+        """Finds the workers that earlier drivers of this run started."""
+
+
+class DriverLoop:
+    def __init__(
+        self,
+        memory: Memory,
+        journal: Journal,
+        pool: Pool,
+        identity: DriverStatus,
+        earlier: Mapping[str, Iterable[Any]] | None = None,
+    ) -> None:
+        """A restarted driver has `earlier`, which its journal gives with the memory."""
+        self._memory, self._journal, self._pool, self._identity = memory, journal, pool, identity
+        self._ledger, self._state, self._restarted = memory.ledger, memory.ledger.state, earlier is not None
+        self._channel = Channel(memory.door, memory.ledger.exchanges, self._keep, self._hear, self._note_closed)
+        self._recorder = Recorder(memory.run, self._handle, memory.bookmarks, earlier or {})
+        self.logbook = self._recorder.logbook
+        self._narrator = Narrator(self._state, self.logbook)
+        self._chronicler = Chronicler(memory.run, self._state, self.logbook)
+        self._held: list[actions.Action] = []  # Until the journal has them.
+        self._keeping: asyncio.Handle | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stopping: set[asyncio.Task[None]] = set()
+        self._decided = asyncio.Event()
+        self._over = False
+        self._stacks: dict[int, dict[int, str]] = {}  # By request and worker.
+        self._broken: set[str] = set()
+
+    async def run(self) -> JobStatus:
+        """To cancel it is to kill the driver."""
+        try:
+            if self._memory.result:
+                return self._memory.result
+            await self._begin()
+            keeping_record = self._spawn(self._recorder.keep_record(self.status, self._decided))
+            await self._decided.wait()
+            await asyncio.gather(*self._stopping, keeping_record, return_exceptions=True)
+            async with self._recorder.committing:  # Lets the last pruning finish.
+                self._stop_duties()
+            with self._telemetry():
+                self._chronicler.tick()
+                self._chronicler.survey()
+            self._read_meter()
+            await self._pool.withdraw()
+            with self._telemetry():
+                self._narrator.show_progress()
+            self._keep()
+            self._memory.result = await self._recorder.store_result(self._view())
+            self._keep()
+            return self._memory.result
+        finally:
+            self._over = True
+            self._stop_duties()
+            self._journal.close()
+
+    @property
+    def returned(self) -> str | None:
+        return self._state.returned
+
+    @property
+    def _workers(self) -> dict[int, Worker]:
+        return self._state.closing.workers if self._state.closing else self._state.workers
+
+    def cancel(self) -> None:
+        self._handle(events.CancelRequested())
+        self._keep()
+
+    def scale(self, fewest: int, most: int, sizes: tuple[int, ...] = ()) -> None:
+        self._handle(events.ScaleRequested(fewest, most, sizes))
+        self._keep()
+
+    async def stacks(self) -> str:
+        """Of each running script. Workers that stand at the same place share a paragraph."""
+        asked = {worker.id: str(worker) for worker in self._state.in_phase(*RUNNING_SCRIPT)}
+        answers = self._stacks[request := time.monotonic_ns()] = {}
+        self._handle(events.StacksRequested(request))
+        deadline = time.monotonic() + _STACKS_WITHIN
+        while asked.keys() - answers.keys() and time.monotonic() < deadline:
+            await asyncio.sleep(_TICK)
+        del self._stacks[request]
+        alike: dict[str, list[str]] = {}
+        for number, name in asked.items():
+            alike.setdefault(answers.get(number) or "It did not answer.", []).append(name)
+        paragraphs = [f"=== {', '.join(names)}\n{text}" for text, names in alike.items()]
+        return "\n\n".join(paragraphs) or "No script is running."
+
+    def status(self) -> JobStatus:
+        """Shows the job as ended only once its workers are gone and its record is stored."""
+        status = self._memory.result or self._view()
+        if status.ended and not self._memory.result:
+            reason = "Storing the job's last files." if self._state.closing else "Releasing the workers."
+            return status.model_copy(update={"state": "stopping", "reason": reason})
+        return status
+
+    async def _begin(self) -> None:
+        try:
+            if self._restarted:
+                self._hold(self._ledger.resume(time.monotonic()))
+                for stray in set(await self._pool.adopt()) - self._workers.keys():
+                    self._held.append(actions.ReleaseWorker(stray))
+            await self._channel.open()
+        except Exception as error:
+            self._crash(error)
+        for duty in (self._tick(), self._poll_nodes(), self._confirm(), self._narrate(), *self._recorder.duties()):
+            self._spawn(duty)
+        self._keep()
+
+    def _stop_duties(self) -> None:
+        self._channel.close()
+        for task in self._tasks:
+            task.cancel()
+
+    def _view(self) -> JobStatus:
+        known: dict[str, object] = {
+            "driver": self._identity,
+            "storage": self._memory.run.storage,
+            "updated": time.time(),
+        }
+        with self._telemetry():
+            known |= self._chronicler.figures()
+        return view.status(self._state, time.monotonic()).model_copy(update=known)
+
+    @contextlib.contextmanager
+    def _telemetry(self) -> Iterator[None]:
+        """What only watches the job must never stop it."""
+        try:
+            yield
+        except Exception as error:
+            if (place := traceback.format_tb(error.__traceback__)[-1]) not in self._broken:
+                self._broken.add(place)
+                trace = "".join(traceback.format_exception(error)).rstrip()
+                self.logbook.add("warning", f"The job's figures may be incomplete. Training goes on.\n{trace}")
+
+    def _read_meter(self) -> events.SpendSeen:
+        with self._telemetry():
+            return self._chronicler.read_meter()
+        return events.SpendSeen(None, problem="the cost meter has failed")
+
+    async def _narrate(self) -> None:
+        while True:
+            await asyncio.sleep(0.5)
+            with self._telemetry():
+                self._narrator.look()
+
+    def _hear(self, sender: int, number: int, message: m.Message) -> None:
+        if not self._ledger.is_new(sender, number, message):
+            return
+        if isinstance(message, m.Output):
+            script = self._workers[sender].script
+            for line in message.lines:
+                self.logbook.add("output", line, sender, script.rank, script.generation)
+        elif isinstance(message, m.Stacks) and message.request in self._stacks:
+            self._stacks[message.request][sender] = message.text
+        self._handle(events.Received(sender, message))
+        with self._telemetry():
+            self._chronicler.hear(sender, message)
+
+    def _note_closed(self, worker: int) -> None:
+        self._handle(events.WorkerGone(worker, "its connection closed"))
+
+    def _handle(self, event: events.Event) -> None:
+        try:
+            self._hold(self._ledger.handle(event, time.monotonic()))
+        except Exception as error:
+            self._crash(error)
+
+    def _hold(self, decided: list[actions.Action]) -> None:
+        for action in decided:
+            if isinstance(action, actions.Report):
+                self.logbook.add_rows(action.rows)
+            elif isinstance(action, actions.Record):
+                self.logbook.add(action.topic, action.text, generation=self._state.generations.number)
+            else:
+                self._held.append(action)
+        if self._held or (self._state.over and not self._decided.is_set()):
+            # Events that came together share one write.
+            self._keeping = self._keeping or asyncio.get_running_loop().call_soon(self._keep)
+
+    def _keep(self) -> None:
+        if self._keeping:
+            self._keeping.cancel()
+        held, self._held, self._keeping = self._held, [], None
+        if self._over:
+            return
+        try:
+            self._journal.write(self._memory, self.logbook)
+        except Exception as error:
+            self._journal.remove()
+            self.logbook.publish()
+            self._crash(error)
+            held, self._held = held + self._held, []
+        for action in held:
+            self._act(action)
+        if self._state.over:
+            self._decided.set()
+
+    def _act(self, action: actions.Action) -> None:
+        match action:
+            case actions.StartWorker() if action.worker in self._state.workers:
+                self._spawn(self._run_worker(action, self._channel.invite(action.worker, max(1, int(action.cpus)))))
+            case actions.ReleaseWorker():
+                self._channel.drop(action.worker)
+                stopping = self._spawn(self._pool.stop_worker(action.worker))
+                self._stopping.add(stopping)
+                stopping.add_done_callback(self._stopping.discard)
+            case actions.Send():
+                self._channel.send(action)
+            case actions.Commit() | actions.CommitVersion():
+                self._recorder.orders.put_nowait(action)
+
+    def _spawn(self, duty: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._crash(error)
+
+        task = asyncio.create_task(duty)
+        self._tasks.add(task)
+        task.add_done_callback(done)
+        return task
+
+    def _crash(self, error: BaseException) -> None:
+        """A driver that limped on could hold its workers for ever."""
+        trace = "The driver failed.\n" + "".join(traceback.format_exception(error))
+        self._hold(self._ledger.give_up(str(error) if isinstance(error, ElasticError) else trace))
+
+    async def _run_worker(self, order: actions.StartWorker, invitation: Invitation) -> None:
+        self._handle(events.WorkerGone(order.worker, await self._pool.run_worker(order, invitation)))
+
+    async def _tick(self) -> None:
+        while True:
+            self._handle(events.Tick())
+            with self._telemetry():
+                self._chronicler.tick()
+            await asyncio.sleep(_TICK)
+
+    async def _confirm(self) -> None:
+        confirmed_at = 0.0
+        while True:
+            began = time.monotonic()
+            if began - confirmed_at > _CONFIRM_EVERY:
+                self._keep()
+                self._channel.confirm(self._ledger.exchanges)
+                confirmed_at = began
+            elif self.logbook.has_news:
+                self._keep()
+            await asyncio.sleep(min(_CONFIRM_EVERY, _PUBLISH_EVERY + 20 * (time.monotonic() - began)))
+
+    async def _poll_nodes(self) -> None:
+        if not self._state.surveyed:
+            await self._recorder.read_versions()  # First, since no script may start without its files.
+            self._handle(self._read_meter())  # A job whose budget is used up must ask for no node.
+        read_at = -math.inf
+        while not self._state.outcome:
+            demand = dataclasses.replace(placement.demand(self._state, time.monotonic()), since=self._memory.began)
+            self._handle(await self._pool.survey(demand))
+            with self._telemetry():
+                self._chronicler.survey()
+            if time.monotonic() - read_at >= _METER_EVERY:
+                read_at = time.monotonic()
+                self._handle(self._read_meter())
+            await asyncio.sleep(_NODE_POLL)

@@ -1,0 +1,107 @@
+"""A job's nodes and worker actors on Ray."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Collection
+from typing import Any
+
+import ray
+
+from autoscaler import ray_private
+from autoscaler.billing import Instance
+from autoscaler.demand import Demand
+from autoscaler.fleet import FleetLink
+from elastic_agent.agent.actor import Worker, actor_names
+from elastic_agent.agent.payload import Payload
+from elastic_agent.control.actions import StartWorker
+from elastic_agent.control.events import Node, NodesSeen
+from elastic_agent.driver import machines
+from elastic_agent.protocol.spec import SIGTERM_GRACE, Invitation, Run
+from elastic_agent.storage.environment import NAMESPACE
+
+# Time for a worker to end its script and remove its files before it is killed.
+_STOP_GRACE = 3.0
+# The driver of a job that was submitted from Python is not detached, so its code would go with its last worker.
+_KEEP_CODE_FOR = 1800
+
+
+class RayPool:
+    def __init__(self, run: Run, env: dict[str, str], payload: asyncio.Future[Payload]) -> None:
+        self._run, self._env, self._payload = run, env, payload
+        self._fleet = FleetLink(NAMESPACE)
+        self._instances: dict[str | None, Instance] = {}  # By address.
+        self._workers: dict[int, Any] = {}
+        self._prefix = f"{run.spec.name} {run.id} worker "  # No job's name has a space.
+        self._code_kept_at = -math.inf
+
+    async def survey(self, demand: Demand) -> NodesSeen:
+        if time.monotonic() - self._code_kept_at > _KEEP_CODE_FOR / 6:
+            self._code_kept_at = time.monotonic()
+            await asyncio.to_thread(ray_private.keep_own_code, _KEEP_CODE_FOR)
+        nodes = await asyncio.to_thread(self._nodes)
+        grant = await self._fleet.report(demand)
+        if grant.billing and grant.billing.instances:
+            self._instances = {instance.address: instance for instance in grant.billing.instances}
+        # A node that the fleet has not seen yet might be an on-demand one.
+        return NodesSeen(tuple(node for node in nodes if node.id in grant.nodes or node.drains_in is not None), grant)
+
+    async def withdraw(self) -> None:
+        await self._fleet.withdraw(self._run.spec.name)
+
+    def _nodes(self) -> tuple[Node, ...]:
+        listed, free, now = ray.nodes(), ray_private.free_resources(), time.time()
+        draining = {node: at - now if at else SIGTERM_GRACE for node, at in ray_private.draining_nodes().items()}
+        return tuple(
+            Node(
+                id=node["NodeID"],
+                address=node["NodeManagerAddress"],
+                cpus=node["Resources"].get("CPU", 0),
+                gpus=node["Resources"].get("GPU", 0),
+                free_cpus=free[node["NodeID"]].get("CPU", 0),
+                free_gpus=free[node["NodeID"]].get("GPU", 0),
+                drains_in=draining.get(node["NodeID"]),
+                machine=machines.describe(self._instances.get(node["NodeManagerAddress"]), node.get("Labels", {})),
+            )
+            for node in listed
+            if node["Alive"] and node["NodeID"] in free
+        )
+
+    async def run_worker(self, order: StartWorker, invitation: Invitation) -> str:
+        actor: Any = (
+            ray.remote(Worker)
+            .options(
+                name=f"{self._prefix}{order.worker}",
+                namespace=NAMESPACE,
+                lifetime="detached",
+                num_cpus=order.cpus,
+                num_gpus=order.gpus,
+                scheduling_strategy=ray_private.on_node_or_fail(order.node),
+            )
+            .remote()
+        )
+        self._workers[order.worker] = actor
+        try:
+            await actor.run.remote(self._run, self._env, invitation, await asyncio.shield(self._payload))
+        except ray.exceptions.RayError as error:
+            return str(error).strip().rpartition("\n")[2].rstrip(".")
+        return "its actor ended"
+
+    async def stop_worker(self, worker: int) -> None:
+        if actor := self._workers.pop(worker, None):
+            with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
+                await asyncio.wait_for(actor.wait.remote(), _STOP_GRACE)
+            await asyncio.to_thread(ray.kill, actor)
+
+    async def adopt(self) -> Collection[int]:
+        await asyncio.to_thread(self._find_workers)
+        return list(self._workers)
+
+    def _find_workers(self) -> None:
+        for name in actor_names():
+            if name.startswith(self._prefix):
+                with contextlib.suppress(ValueError):  # It has just ended.
+                    self._workers[int(name.removeprefix(self._prefix))] = ray.get_actor(name, NAMESPACE)

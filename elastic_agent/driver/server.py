@@ -1,0 +1,140 @@
+"""The driver's end of the control channel."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import socket
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+
+from elastic_agent.control import actions
+from elastic_agent.driver.line_reader import LineReader
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.exchange import UNNUMBERED, Exchange, frame, unframe
+from elastic_agent.protocol.spec import Invitation
+
+# While no driver listened, an outgoing connection may have taken its port. TCP holds on to one for a minute.
+_PORT_PATIENCE = 90.0
+_DISMISS = frame(UNNUMBERED, m.Dismiss().encode())
+# Most lines are a beat like its worker's last, or a report that every rank sends alike.
+_SHORT = 1000
+_decode_short = lru_cache(maxsize=4096)(m.decode)
+
+
+@dataclass
+class Door:
+    """Where workers find the driver, and any that takes its place."""
+
+    host: str
+    port: int = 0
+    secret: str = field(default_factory=lambda: secrets.token_hex(16))
+
+
+class Channel:
+    def __init__(
+        self,
+        door: Door,
+        exchanges: Mapping[int, Exchange],
+        keep: Callable[[], None],
+        on_message: Callable[[int, int, m.Message], None],
+        on_close: Callable[[int], None],
+    ) -> None:
+        """`keep` writes the journal, which must hold whatever a worker is told."""
+        self._door, self._exchanges, self._keep = door, exchanges, keep
+        self._on_message, self._on_close = on_message, on_close
+        self._server: asyncio.Server | None = None
+        self._connections: dict[int, LineReader] = {}
+        self._arrivals: list[tuple[int, LineReader]] = []
+        self._closed = False
+
+    async def open(self) -> None:
+        door, deadline = self._door, time.monotonic() + _PORT_PATIENCE
+        scratch = memoryview(bytearray(2**18))
+        while not self._server:
+            try:
+                self._server = await asyncio.get_running_loop().create_server(
+                    partial(LineReader, scratch, self._check),
+                    door.host,
+                    door.port,
+                    backlog=socket.SOMAXCONN,  # Each worker's knock waits there while the driver is stalled.
+                    start_serving=False,
+                )
+            except OSError as error:
+                if not door.port or time.monotonic() > deadline:
+                    raise ElasticError(f"The driver cannot listen for its workers: {error.strerror}.") from error
+                await asyncio.sleep(0.2)
+        door.port = self._server.sockets[0].getsockname()[1]
+        await self._server.start_serving()
+
+    def close(self) -> None:
+        """Workers are told nothing."""
+        self._closed = True
+        if self._server:
+            self._server.close()
+        while self._connections:
+            self._connections.popitem()[1].transport.abort()
+
+    def invite(self, worker: int, threads: int) -> Invitation:
+        door = self._door
+        return Invitation(worker=worker, host=door.host, port=door.port, secret=door.secret, threads=threads)
+
+    def send(self, order: actions.Send) -> None:
+        line = order.message.encode()
+        for worker, number in zip(order.workers, order.numbers, strict=True):
+            self._write(worker, frame(number, line))
+
+    def confirm(self, workers: Iterable[int]) -> None:
+        for worker in workers:
+            self._write(worker, frame(UNNUMBERED, m.Confirm(received=self._exchanges[worker].received).encode()))
+
+    def drop(self, worker: int) -> None:
+        self._write(worker, _DISMISS)  # If this is lost, the worker connects again and is told then.
+        if connection := self._connections.pop(worker, None):
+            connection.transport.abort()
+
+    def _write(self, worker: int, data: bytes) -> None:
+        if connection := self._connections.get(worker):
+            connection.write(data)
+
+    def _check(self, connection: LineReader, introduction: bytes) -> None:
+        secret = self._door.secret.encode()
+        if not secrets.compare_digest(introduction[: len(secret)], secret):
+            return connection.transport.close()
+        self._arrivals.append((int(introduction[len(secret) :]), connection))
+        if len(self._arrivals) == 1:  # Those that come together share one write of the journal.
+            asyncio.get_running_loop().call_soon(self._admit)
+
+    def _admit(self) -> None:
+        arrivals, self._arrivals = self._arrivals, []
+        if not self._closed:
+            self._keep()
+        for worker, connection in arrivals:
+            if self._closed:
+                connection.transport.close()
+            elif worker in self._exchanges:
+                self._greet(worker, connection)
+            else:
+                connection.write(_DISMISS)
+                connection.transport.close()
+
+    def _greet(self, worker: int, connection: LineReader) -> None:
+        def hear(data: bytes) -> None:
+            if self._connections.get(worker) is connection:
+                number, line = unframe(data)
+                self._on_message(worker, number, _decode_short(line) if len(line) < _SHORT else m.decode(line))
+
+        def end() -> None:
+            if self._connections.get(worker) is connection:
+                self._on_close(worker)
+
+        if earlier := self._connections.get(worker):
+            earlier.transport.abort()
+        self._connections[worker] = connection
+        self.confirm([worker])
+        for number, message in self._exchanges[worker].unconfirmed:
+            connection.write(frame(number, message.encode()))
+        connection.listen(hear, end)

@@ -1,0 +1,58 @@
+"""Tells submissions apart without giving their secrets away.
+
+A plain digest of a PIN is undone by trying every PIN. Secrets are therefore digested with a key that is never sent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import hmac
+import json
+import os
+import secrets
+import tempfile
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+
+from elastic_agent.filesync.inventory import Inventory
+from elastic_agent.protocol.spec import Submission
+from elastic_agent.storage.environment import home
+
+
+class Fingerprints:
+    @cached_property
+    def _key(self) -> bytes:
+        file, new = home() / "fingerprint-key", secrets.token_bytes(32)
+        with contextlib.suppress(OSError):  # Without a home to keep it in, each submission has its own key.
+            if not file.exists():
+                file.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.NamedTemporaryFile(dir=file.parent, buffering=0) as draft:
+                    draft.write(new)
+                    os.link(draft.name, file)
+        return file.read_bytes() if os.access(file, os.R_OK) else new
+
+    @property
+    def key_id(self) -> str:
+        return self.of_parts("key", ())
+
+    def of_file(self, name: str, file: Path) -> str:
+        return self.of_parts(f"file {name}", [file.read_bytes()])
+
+    def of_env(self, env: Mapping[str, str]) -> dict[str, str]:
+        return {name: self.of_parts(f"env {name}", [os.fsencode(value)]) for name, value in env.items()}
+
+    def of_parts(self, label: str, parts: Iterable[bytes]) -> str:
+        digest = hmac.new(self._key, os.fsencode(label) + b"\0", "sha256")
+        for part in parts:
+            digest.update(part)
+        return digest.hexdigest()[:32]
+
+
+def revised(submission: Submission, inventory: Inventory, call: str = "") -> Submission:
+    """With the revision filled in. `call` is the fingerprint of a function and its arguments."""
+    spec = submission.spec
+    facts = spec.script, spec.args, submission.requirements, inventory.public, inventory.private, inventory.env, call
+    revision = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+    return submission.model_copy(update={"spec": spec.model_copy(update={"revision": revision})})

@@ -1,0 +1,111 @@
+"""What a state holds, and its last commit."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+
+from elastic_agent.checkpoint import tree
+from elastic_agent.checkpoint.tree import FlatState
+from elastic_agent.integrations.horovod import objects, sampler, world
+from elastic_agent.recovery.state import OWN_KEY, Tracked
+
+RETURNED = "elastic_agent.returned"
+
+
+class Commit(NamedTuple):
+    step: int
+    state: FlatState
+
+
+class _Attribute:
+    """Gives a plain value the methods of a module."""
+
+    def __init__(self, owner: object, name: str) -> None:
+        self._owner, self._name = owner, name
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": getattr(self._owner, self._name)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        setattr(self._owner, self._name, state["value"])
+
+
+class Ledger:
+    def __init__(self, owner: object, names: Collection[str]) -> None:
+        self._owner, self._names = owner, list(names)
+        # Calls of commit() and check_host_updates(). The driver's steps are the points where it can change the job.
+        self.step = 0
+        # The function's value in a tuple, once it has returned one.
+        self.returned: tuple[Any] | None = None
+        self.tracked = Tracked(self.parts(), None, _device())
+        self.last = self.copy()
+
+    def current(self) -> Tracked:
+        self.tracked.objects.update(self.parts())
+        self.tracked.step, self.tracked.finished = self.step, self.returned is not None
+        return self.tracked
+
+    def copy(self) -> Commit:
+        tracked = self.current()
+        return Commit(self.step, _cloned(tracked.capture()))
+
+    def merge(self) -> None:
+        """Collective."""
+        for part in self.parts().values():
+            if isinstance(part, sampler.ElasticSampler):
+                sampler.merge_records(part)
+
+    def commit(self) -> None:
+        """Collective. Whoever gets through has a commit that all can go on from, whether or not the others do."""
+        # The script may have caught the error of a collective, and gone on without it.
+        world.group().confirm_on_all_ranks()
+        self.merge()
+        self.last = self.copy()
+
+    def load(self, state: FlatState) -> None:
+        """Makes it both the live state and the last commit."""
+        tracked = self.current()
+        tracked.load(_cloned(state))  # Optimizers and plain values keep the tensors that they are given.
+        self.last = Commit(tracked.step, state)
+        for part in tracked.objects.values():
+            if isinstance(part, torch.nn.Module | torch.optim.Optimizer):
+                part.zero_grad()  # They belong to a step that is given up.
+
+    def as_on_rank_0(self, state: FlatState) -> FlatState:
+        """Collective. Each rank stores a part of a checkpoint, so all must start from the same state.
+
+        Parameters and optimizers are alike already. Buffers and everything else are taken from rank 0.
+        """
+        states = tree.join(*state)
+        own = {OWN_KEY: states[OWN_KEY]}
+        for name, part in self.current().objects.items():
+            if isinstance(part, torch.nn.Module):
+                parameters = dict(part.named_parameters(remove_duplicate=False))
+                own[name] = {key: value for key, value in states[name].items() if key not in parameters}
+            elif not isinstance(part, torch.optim.Optimizer):
+                own[name] = states[name]
+        for name, theirs in tree.join(*objects.share_state(tree.split(own), 0)).items():
+            if own[name] is states[name]:
+                states[name] = theirs
+            else:
+                states[name].update(theirs)
+        return tree.split(states)
+
+    def parts(self) -> dict[str, Any]:
+        """Looked up each time, since a script may replace its model or optimizer."""
+        values = {name: getattr(self._owner, name) for name in self._names}
+        return {
+            name: value if hasattr(value, "load_state_dict") else _Attribute(self._owner, name)
+            for name, value in values.items()
+        } | {RETURNED: _Attribute(self, "returned")}
+
+
+def _cloned(state: FlatState) -> FlatState:
+    return FlatState(state.layout, [tensor.clone() for tensor in state.tensors])
+
+
+def _device() -> torch.device:
+    return torch.device("cuda", world.local_rank()) if torch.cuda.is_available() else torch.device("cpu")

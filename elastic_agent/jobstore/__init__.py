@@ -1,0 +1,1 @@
+"""A job's records in storage: its lease, runs, code, logs and history."""

@@ -1,0 +1,174 @@
+"""The job's record in storage: its runs, with the status and log of each.
+
+A run writes only under its own number, so one that fails early leaves earlier ones as they were.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import re
+import time
+import uuid
+from collections.abc import Iterator
+
+from elastic_agent.checkpoint import catalog
+from elastic_agent.filesync import catalog as versions
+from elastic_agent.jobstore import gc, lease
+from elastic_agent.jobstore.lease import run_key
+from elastic_agent.protocol.errors import ElasticError, MissingKey, StorageError
+from elastic_agent.protocol.spec import JobSpec, Run
+from elastic_agent.protocol.status import JobStatus, LogEntry, Spending
+from elastic_agent.storage import Storage, output_index
+from elastic_agent.storage.fence import Takeover, write_fence
+
+# A live driver rewrites its status and renews its lease this often.
+STATUS_PERIOD = 4.0
+_PERIODS_TO_TAKE_OVER = 4
+_CUT_OFF = "cut-off"
+
+
+def already_running(name: str) -> ElasticError:
+    return ElasticError(
+        f"A job named {name} is already running. Follow it with `elastic-train logs {name} --follow`, "
+        f"end it with `elastic-train cancel {name}`, or choose another --name."
+    )
+
+
+def still_running(name: str) -> ElasticError:
+    return ElasticError(f"Job {name} is still running. End it first, with `elastic-train cancel {name}`.")
+
+
+def is_alive(storage: Storage, run: int) -> bool:
+    """For a run that has stored no result, it takes as long as a takeover would."""
+    return (
+        bool(run)
+        and not _has_ended(storage, run)
+        and lease.is_renewed(storage, run, _PERIODS_TO_TAKE_OVER * STATUS_PERIOD)
+    )
+
+
+def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
+    """Starts the job's next run, once the one before has ended or its driver has gone silent."""
+    lease.require_conditional_writes(storage)
+    last = max(lease.runs(storage), default=0)
+    ended = not last or _has_ended(storage, last)
+    term = _PERIODS_TO_TAKE_OVER * STATUS_PERIOD
+    if not ended and lease.is_renewed(storage, last, term):
+        ended = _has_ended(storage, last)  # Its last write may have been its result.
+        if not ended:
+            raise already_running(spec.name)
+    before, status = _read_run(storage, last), read_run_status(storage, last)
+    run = Run(
+        spec=spec,
+        storage=location,
+        number=last + 1,
+        id=uuid.uuid4().hex,
+        first_id=before.lasting_id if before else None,
+        steps_before=max(before.steps_before if before else 0, status.step if status else 0),
+        spent_before=_spent_through(storage, last),
+    )
+    leased = lease.LeasedStorage(storage, run.number)
+    try:
+        storage.put(run_key(run.number, "run.json"), run.to_json(), replace=False)
+    except StorageError:  # Not only KeyExists: the winner may have swept this write away.
+        if run.number not in lease.runs(storage):
+            raise
+        raise already_running(spec.name) from None
+    first = JobStatus(name=spec.name, state="starting", updated=time.time(), run_id=run.lasting_id, budget=spec.budget)
+    write_status(leased, run, first.model_copy(update=run.spent_before.figures() if run.spent_before else {}))
+    if not ended or run_key(last, _CUT_OFF) in storage.keys("runs"):
+        checkpoint, version = next(iter(catalog.committed(leased)), None), next(iter(versions.committed(leased)), None)
+        write_fence(leased, Takeover(run=run.number, checkpoint=checkpoint, version=version), output_index.read(leased))
+    if last:
+        with contextlib.suppress(StorageError):  # The sweep at the run's end reports it.
+            sweep(leased, run.number)
+    return run
+
+
+def sweep(storage: Storage, run: int, seen_before: gc.Debris | None = None) -> gc.Debris:
+    if seen_before is None:  # No worker is running.
+        versions.Catalog(storage, run).prune()
+    return gc.sweep(storage, output_index.read(storage).values(), seen_before)
+
+
+def announce_cut_off(storage: lease.LeasedStorage, run: int) -> None:
+    """Before workers commit. They may outlive their run's end, so the next run must write a fence even then."""
+    storage.put(run_key(run, _CUT_OFF), b"")
+    storage.confirm()  # That run either exists by now, or will find the key.
+
+
+def check_access(storage: Storage, run: Run) -> None:
+    """From a worker: everything that it will need to do, and that it sees what the driver wrote."""
+    probe = run_key(run.number, f"probe-{uuid.uuid4().hex}")
+    storage.put(probe, b"")
+    storage.delete([probe])
+    storage.keys("checkpoints")
+    try:
+        storage.get(run_key(run.number, "run.json"))
+    except MissingKey:
+        raise StorageError(f"does not see what the driver wrote to {storage.url}") from None
+
+
+def write_status(storage: Storage, run: Run, status: JobStatus) -> None:
+    storage.put(run_key(run.number, "status.json"), status.to_json())
+
+
+def read_status(storage: Storage) -> JobStatus | None:
+    for number in reversed(lease.runs(storage)):
+        try:
+            status = JobStatus.from_json(storage.get(run_key(number, "status.json")))
+        except MissingKey:
+            continue
+        cut_off = not status.ended and run_key(number, _CUT_OFF) in storage.keys("runs")
+        if cut_off and (saved := catalog.committed(storage)) and (step := saved[0].step) != status.checkpoint_step:
+            # The driver never heard of the last checkpoint.
+            return status.model_copy(update={"step": step, "checkpoint_step": step, "checkpoint_age": None})
+        return status
+    return None
+
+
+def read_run_status(storage: Storage, run: int) -> JobStatus | None:
+    try:
+        return JobStatus.from_json(storage.get(run_key(run, "status.json")))
+    except (MissingKey, ValueError):
+        return None
+
+
+def write_log(storage: Storage, entries: list[LogEntry]) -> int:
+    """Gives the object's size."""
+    key = _log_key(entries[0].run, entries[0].number)
+    storage.put(key, data := b"".join(entry.to_json() + b"\n" for entry in entries))
+    return len(data)
+
+
+def read_log(storage: Storage, run: int | None = None, after: tuple[int, int] = (0, 0)) -> Iterator[LogEntry]:
+    """`after` is an entry's run and number."""
+    last, wanted = after, re.compile(rf"logs/{'[0-9]+' if run is None else f'{run:06d}'}-\d+\.jsonl")
+    keys = list(filter(wanted.fullmatch, storage.keys("logs")))
+    for key in keys[max(0, bisect.bisect(keys, _log_key(*after)) - 1) :]:
+        for entry in map(LogEntry.from_json, storage.get(key).splitlines()):
+            if (entry.run, entry.number) > last:  # A restarted driver may store some again.
+                last = entry.run, entry.number
+                yield entry
+
+
+def _log_key(run: int, first: int) -> str:
+    return f"logs/{run:06d}-{first:012d}.jsonl"
+
+
+def _read_run(storage: Storage, run: int) -> Run | None:
+    try:
+        return Run.from_json(storage.get(run_key(run, "run.json")))
+    except (MissingKey, ValueError):
+        return None
+
+
+def _spent_through(storage: Storage, run: int) -> Spending | None:
+    """A run may have died before it stored a status."""
+    statuses = (read_run_status(storage, number) for number in range(run, 0, -1))
+    return next((status.spending for status in statuses if status), None)
+
+
+def _has_ended(storage: Storage, run: int) -> bool:
+    return bool((status := read_run_status(storage, run)) and status.ended)

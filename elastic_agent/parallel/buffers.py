@@ -1,0 +1,181 @@
+"""Combines what the workers' forward passes did to buffers, so that the world size does not matter.
+
+BatchNorm ends as if one process had run every micro-batch in order. For any other buffer, each
+micro-batch starts from the step's value; then integers add up their changes and the rest take the mean.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from elastic_agent import torch_private
+from elastic_agent.comm.process_group import Group
+from elastic_agent.parallel.buffer_trial import BufferTrial, unsaved_buffers
+from elastic_agent.protocol.errors import UsageError
+
+
+class _Norm:
+    """A rank's run of micro-batches turns the statistics r into a*r + b, and such maps compose."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def begin(self) -> None:
+        self._start = self._statistics()
+        self._start_count = self._module.num_batches_tracked.clone()
+
+    def activity(self) -> int:
+        return int(self._module.num_batches_tracked - self._start_count)
+
+    def ballot(self, calls: list[int], rank: int) -> torch.Tensor:
+        if self._module.momentum is None:
+            seen = self._start_count
+            return (seen + calls[rank]) * self._statistics() - seen * self._start  # type: ignore[no-any-return]
+        kept: float = 1 - self._module.momentum
+        return kept ** sum(calls[rank + 1 :]) * (self._statistics() - kept ** calls[rank] * self._start)
+
+    def apply(self, total: torch.Tensor, calls: list[int], samples: int) -> None:
+        seen, total = self._start_count, total.to(self._start).view_as(self._start)
+        if self._module.momentum is None:
+            self._set((seen * self._start + total) / (seen + sum(calls)), seen + sum(calls))
+        else:
+            self._set((1 - self._module.momentum) ** sum(calls) * self._start + total, seen + sum(calls))
+
+    def roll_back(self) -> None:
+        self._set(self._start, self._start_count)
+
+    def bookmark(self) -> Callable[[], None]:
+        """Gives a function that comes back to the present values."""
+        statistics, count = self._statistics(), self._module.num_batches_tracked.clone()
+        return lambda: self._set(statistics, count)
+
+    def _statistics(self) -> torch.Tensor:
+        return torch.stack([self._module.running_mean, self._module.running_var]).double()
+
+    def _set(self, statistics: torch.Tensor, count: torch.Tensor) -> None:
+        self._module.running_mean.copy_(statistics[0])
+        self._module.running_var.copy_(statistics[1])
+        self._module.num_batches_tracked.copy_(count)
+
+
+class _Other:
+    def __init__(self, module: torch.nn.Module, name: str) -> None:
+        self._module, self._name = module, name
+
+    def begin(self) -> None:
+        self._start = self._value.detach().clone()
+        self._adds = not (self._start.is_floating_point() or self._start.dtype == torch.bool)
+        self._sum: torch.Tensor | None = None
+        self._samples = 0
+
+    def changed(self) -> torch.Tensor:
+        if self._value.shape != self._start.shape:
+            raise UsageError(
+                f"The buffer {self._name} of {type(self._module).__name__} changed shape in the inner loop. "
+                "If it is a cache, register it with persistent=False."
+            )
+        return (self._value != self._start).any()
+
+    def collect(self, samples: int) -> None:
+        value = self._value.detach()
+        part = (value - self._start).double() if self._adds else samples * value.double()
+        self._sum = part if self._sum is None else self._sum + part
+        self._samples += samples
+        self.roll_back()
+
+    def activity(self) -> int:
+        return self._samples
+
+    def ballot(self, changed: list[int], rank: int) -> torch.Tensor:
+        return torch.zeros_like(self._start, dtype=torch.float64) if self._sum is None else self._sum
+
+    def apply(self, total: torch.Tensor, changed: list[int], samples: int) -> None:
+        total = total.to(self._start.device).view(self._start.shape)
+        if self._adds:
+            self._value.copy_(self._start + total.to(self._start.dtype))
+        elif unchanged := samples - sum(changed):
+            self._value.copy_((total + unchanged * self._start.double()) / samples)
+        else:
+            self._value.copy_(total / samples)
+
+    def roll_back(self) -> None:
+        if self._value.requires_grad:  # Assigned from a result that still has its graph.
+            setattr(self._module, self._name, self._value.detach())
+        self._value.copy_(self._start)
+
+    @property
+    def _value(self) -> torch.Tensor:
+        return self._module.get_buffer(self._name)  # Looked up each time, since a module may assign a new one.
+
+
+class Buffers:
+    def __init__(self, modules: list[torch.nn.Module]) -> None:
+        saved = {id(value) for module in modules for value in module.state_dict(keep_vars=True).values()}
+        self._unsaved = unsaved_buffers(modules)
+        self.trial = BufferTrial(dict(self._unsaved))
+        self._norms: list[_Norm] = []
+        self._others: list[_Other] = []
+        for part in dict.fromkeys(part for module in modules for part in module.modules()):
+            if isinstance(part, torch_private.BatchNorm) and part.track_running_stats:
+                self._norms.append(_Norm(part))
+                continue
+            for name, buffer in part.named_buffers(recurse=False):
+                if id(buffer) in saved:
+                    saved.remove(id(buffer))  # A shared buffer counts once.
+                    self._others.append(_Other(part, name))
+        self._all: list[_Norm | _Other] = [*self._norms, *self._others]
+        self._active: list[tuple[_Norm | _Other, list[int], int]] = []
+
+    def begin(self, trained: list[str]) -> None:
+        """`trained` names the buffers with `persistent=False` that are combined too."""
+        for path in trained:
+            if path in self._unsaved:
+                self._others.append(_Other(*self._unsaved.pop(path)))
+                self._all.append(self._others[-1])
+        for entry in self._all:
+            entry.begin()
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around a micro-batch that does not count."""
+        ways_back = [*(norm.bookmark() for norm in self._norms), *(other.roll_back for other in self._others)]
+        yield
+        with torch.no_grad():
+            for go_back in ways_back:
+                go_back()
+
+    @torch.no_grad()
+    def after_micro_batch(self, samples: int) -> None:
+        if self._others:
+            flags = [entry.changed() for entry in self._others]
+            changes = torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()
+            for entry, changed in zip(self._others, changes, strict=True):
+                if changed:
+                    entry.collect(samples)
+
+    @torch.no_grad()
+    def ballots(self, group: Group) -> list[torch.Tensor]:
+        """This rank's terms, for only those buffers that some rank changed."""
+        self._active, ballots = [], []
+        if self._all:
+            table = group.table([entry.activity() for entry in self._all])
+            for entry, column in zip(self._all, map(list, zip(*table, strict=True)), strict=True):
+                if any(column):
+                    ballots.append(entry.ballot(column, group.rank()).flatten().cpu())
+                    self._active.append((entry, column, len(ballots[-1])))
+        return ballots
+
+    @torch.no_grad()
+    def apply(self, totals: torch.Tensor, samples: int) -> None:
+        for entry, column, length in self._active:
+            entry.apply(totals[:length], column, samples)
+            totals = totals[length:]
+
+    @torch.no_grad()
+    def roll_back(self) -> None:
+        for entry in self._all:
+            entry.roll_back()

@@ -1,0 +1,152 @@
+"""How much each micro-batch counts in its step: by its samples, or by the weight that the script gives.
+
+The step's total weight is known only once it has ended. So backward passes divide by a guess, and the finished
+gradient is corrected. The guess keeps half precision in range. It is the step's samples times a power of two, the
+unit, so that in wider formats its value does not change one bit of the result.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from elastic_agent.comm.process_group import Group
+from elastic_agent.protocol.errors import UsageError
+
+Weight = float | torch.Tensor
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    correction: float  # What the summed gradient is to be multiplied by.
+    unit: float  # For the next step.
+    empty: bool = False
+
+
+class Weighing:
+    """One attempt at a step. With no `unit` yet, the ranks take it from the step's first weight."""
+
+    def __init__(self, sizes: list[int], group: Group, unit: float | None) -> None:
+        self._sizes, self._samples, self._group = sizes, sum(sizes), group
+        self._unit, self._first = unit, unit is None
+        self._offers: tuple[torch.Tensor, dist.Work] | None = None
+        self.losses: dict[int, torch.Tensor] = {}
+        self._weights: dict[int, Weight] = {}
+
+    def add(self, number: int, loss: torch.Tensor, weight: Weight | None) -> Weight:
+        """Gives the factor for the micro-batch's mean loss."""
+        self.losses[number] = loss.detach().reshape(())
+        self._offer(0.0 if weight is None else weight / self._sizes[number])
+        if weight is None:
+            return self._sizes[number] / self._samples
+        self._weights[number] = weight
+        return weight / (self._agreed_unit() * self._samples)
+
+    def prepare(self) -> None:
+        """Before the reduction, since a rank that had no backward pass must start collectives in the same order."""
+        self._offer(0.0)
+        self._agreed_unit()
+
+    def ballot(self) -> torch.Tensor:
+        # A slot for each micro-batch, so that their sum does not depend on who computed which.
+        calls = [len(self._weights), len(self.losses) - len(self._weights)]
+        slots = [_slots(values, len(self._sizes)) for values in (self.losses, self._weights)]
+        return torch.cat([torch.tensor(calls, dtype=torch.float64, device="cpu"), *slots])
+
+    def outcome(self, tally: torch.Tensor) -> Outcome:
+        (weighted, unweighted), (losses, weights) = tally[:2].tolist(), tally[2:].view(2, -1).tolist()
+        unit = self._agreed_unit()
+        if not weighted:
+            mean = sum(loss * (size / self._samples) for loss, size in zip(losses, self._sizes, strict=True))
+            return Outcome(mean, 1.0, unit)
+        if unweighted:
+            raise UsageError(
+                "step.backward() was called both with and without weight= in one step. Give every call a weight."
+            )
+        if not (total := sum(map(_in_range, weights))):
+            return Outcome(0.0, 1.0, unit, empty=True)
+        mean = sum(loss * (weight / total) for loss, weight in zip(losses, weights, strict=True) if weight)
+        # It never falls, so a GradScaler settles on the heaviest steps and does not chase each one.
+        next_unit = max(_power_of_two(total / self._samples), 0.0 if self._first else unit)
+        return Outcome(mean, unit * self._samples / total, next_unit)
+
+    def _offer(self, per_sample: Weight) -> None:
+        if self._unit is None and self._offers is None:
+            offers = torch.zeros(self._group.size(), dtype=torch.float64, device="cpu")
+            offers[self._group.rank()] = float(per_sample)
+            self._offers = offers, self._group.allreduce([offers])
+
+    def _agreed_unit(self) -> float:
+        if self._unit is None:
+            assert self._offers is not None
+            offers, work = self._offers
+            work.wait()
+            self._unit = next((_power_of_two(offer) for offer in offers.tolist() if 0 < offer < math.inf), 1.0)
+        return self._unit
+
+
+def as_weight(weight: object, loss: torch.Tensor) -> Weight:
+    """One on the loss's device is not read before the step ends, since that would wait for the device."""
+    if isinstance(weight, torch.Tensor) and weight.numel() == 1 and not weight.is_complex():
+        if weight.device == loss.device:
+            return weight.detach().reshape(()).to(torch.float64, copy=True)
+        weight = weight.item()
+    if not isinstance(weight, Real):
+        raise UsageError(
+            "The weight in step.backward() must be one number, such as the micro-batch's count of tokens, "
+            f"not {f'a tensor of shape {tuple(weight.shape)}' if isinstance(weight, torch.Tensor) else repr(weight)}."
+        )
+    return _in_range(float(weight))
+
+
+@contextlib.contextmanager
+def nothing_if_weightless(loss: torch.Tensor, weight: Weight | None) -> Iterator[None]:
+    """A mean over no tokens may have NaN gradients, which no factor removes. They are dropped at the graph's leaves."""
+    with contextlib.ExitStack() as hooks:
+        if isinstance(weight, torch.Tensor) or weight == 0:
+            counts = torch.as_tensor(weight > 0, device=loss.device)
+
+            def mask(gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
+                return tuple(each if each is None else each.where(counts.to(each.device), 0) for each in gradients)
+
+            for leaf in _leaves(loss):
+                hooks.enter_context(leaf.register_prehook(mask))
+        yield
+
+
+def _leaves(loss: torch.Tensor) -> list[Any]:
+    seen: set[Any] = set()
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return [node for node in seen if not node.next_functions]
+
+
+def _slots(values: Mapping[int, Weight], count: int) -> torch.Tensor:
+    slots = torch.zeros(count, dtype=torch.float64, device="cpu")
+    tensors = {number: value for number, value in values.items() if isinstance(value, torch.Tensor)}
+    if tensors:
+        slots[list(tensors)] = torch.stack(list(tensors.values())).to(slots)
+    for number in values.keys() - tensors.keys():
+        slots[number] = values[number]
+    return slots
+
+
+def _in_range(weight: float) -> float:
+    if not 0 <= weight < math.inf:
+        raise UsageError(f"The weight in step.backward() must be finite and not negative, but one was {weight:g}.")
+    return weight
+
+
+def _power_of_two(least: float) -> float:
+    return math.ldexp(1, math.frexp(least)[1])

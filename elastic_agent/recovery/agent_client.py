@@ -1,0 +1,215 @@
+"""The script's connection to the driver, through its worker."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+from elastic_agent import oom, waits
+from elastic_agent.comm import nccl
+from elastic_agent.comm.process_group import Group
+from elastic_agent.comm.rendezvous import Formation
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import ElasticError, PeerLost
+from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.spec import SETUP_VARIABLE, SIGTERM_GRACE, ScriptSetup
+from elastic_agent.recovery import files, metrics, restart_client, watchdog
+from elastic_agent.recovery.connection import Connection
+
+_PROGRESS_PERIOD = 0.2
+_HARDWARE_FAULT = re.compile(r"CUDA error: uncorrectable (ECC|NVLink) error.*")
+
+current: Link | None = None
+
+
+def join() -> Link | None:
+    """Tell the driver that this script regroups in its own process. None if there is no driver."""
+    global current
+    # Taken out of the environment so that the script's own subprocesses do not join the job.
+    if setup := os.environ.pop(SETUP_VARIABLE, None):
+        restart_client.make_current(None)
+        current = Link(ScriptSetup.from_json(setup))
+        nccl.survive_losses(current.restart)
+        current.send(m.Initialized())
+        current.treat_sigterm_as_notice()
+        metrics.send_through(current.send)
+        watchdog.watch(current.send)
+    return current
+
+
+class Link:
+    def __init__(self, setup: ScriptSetup) -> None:
+        self.setup = setup
+        self.save_order: m.Save | None = None
+        self.progress: m.Progress | None = None
+        # The generation whose group the user's own collectives would find abandoned.
+        self.broken_generation: Callable[[], int | None] = lambda: None
+        self._connection = Connection(setup.socket)
+        self._changed = self._connection.changed
+        self._formations: dict[int, Formation] = {}
+        self._current: Formation | None = None
+        self._planned: Formation | None = None
+        self._departure = 0
+        self._may_proceed = False
+        self._requests, self._answered = 0, set[int]()
+        self._place: tuple[int, int] | None = None  # The generation and rank that it last entered with.
+        self._call_unit: int | None = None
+        self._stored_for = 0  # The last departure before which it has stored its files.
+        self._connection.listen(self._obey)
+        threading.Thread(target=self._report_progress, daemon=True).start()
+
+    def send(self, message: m.Message) -> None:
+        if isinstance(message, m.ShardSaved | m.Ended | m.Entered):
+            metrics.flush()
+        self._connection.send(message)
+
+    def enter(self, entered: m.Entered, group: Group) -> None:
+        """The script holds the job's state, and is about to train with the group."""
+        files.begin_training()
+        self.send(entered)
+        before, self._place = self._place, (entered.generation, group.rank())
+        moved, undo = not before or before[1] != group.rank(), self._call_unit == entered.unit
+        self._call_unit, request = None, m.FetchFiles(generation=entered.generation, rank=group.rank())
+        if moved or undo:
+            with files.following():
+                self._ask(request.model_copy(update={"moved": moved, "undo": undo}))
+        else:
+            self.send(request)
+
+    def report_failure(self, error: BaseException) -> None:
+        if isinstance(error, ElasticError):
+            self.send(m.Refused(reason=str(error)))
+            return
+        if fault := _HARDWARE_FAULT.match(str(error)):
+            self.restart(f"Its GPU is faulty: {fault[0]}")
+        broken = self.broken_generation()
+        if broken is None and isinstance(error, PeerLost):  # It surfaced only after the regroup.
+            broken = 0
+        self.send(oom.failing(error, broken))
+
+    def restart(self, reason: str) -> None:
+        """End as a lost script, which is not the user's failure. An orderly exit would wait for the GPU."""
+        self.send(m.Remark(text=f"{reason.rstrip('.')}. Its script restarts."))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def treat_sigterm_as_notice(self) -> None:
+        """Kubernetes and Slurm signal first and kill later. A handler of the script's own is left in place."""
+
+        def warn(*_: object) -> None:
+            # From a thread, since the interrupted code may be sending.
+            threading.Thread(target=self.send, args=(m.Watch(seconds_left=SIGTERM_GRACE, source="SIGTERM"),)).start()
+
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, warn)
+            os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+    @waits.declared("waiting")
+    def formation(self) -> Formation:
+        """The generation to train in. Waits while there is none."""
+        with self._changed:
+            while self._current is None or self._current.ended:
+                self._changed.wait()
+            formation = self._current
+        nccl.wait_for_aborts()  # A worker whose GPU is broken must not arrive as a holder of the state.
+        return formation
+
+    def prepared(self) -> int:
+        """The number of the planned generation once its group is connected, or else 0."""
+        planned, departure = self._planned, self._departure
+        if departure > self._stored_for:  # So that the rank which takes its place finds all that it wrote.
+            self._stored_for = departure
+            files.flush()
+            self._ask(m.StoreFiles(until="noted"))
+        return planned.number if planned and planned.everyone.connected else departure
+
+    def adopt(self, number: int) -> None:
+        with self._changed:
+            if self._planned and self._planned.number == number:
+                self._current, self._planned = self._planned, None
+            elif number and number == self._departure:
+                self._current = None  # So the script waits here until its worker is released.
+
+    def retire_before(self, formation: Formation) -> None:
+        """Only once all ranks have met in the new one: a slow rank may still be reading from the old."""
+        with self._changed:
+            for number in [number for number in self._formations if number < formation.number]:
+                self._formations.pop(number).end("The job has moved to a newer generation.")
+
+    def wait_to_proceed(self, group: Group) -> bool:
+        """False if the group broke first. The code after the loop then finds every node's files."""
+        if not self._wait(lambda: self._may_proceed, group):
+            return False
+        assert self._place
+        with files.following():
+            self._ask(m.FetchFiles(generation=self._place[0], rank=self._place[1], everything=True))
+        return True
+
+    def before_call(self, generation: int, unit: int, group: Group) -> None:
+        self._call_unit = unit
+        files.flush()
+        self._ask(m.StoreFiles(until="copied", call=(generation, unit)))
+
+    def store_outputs(self, group: Group, insist: bool) -> None:
+        files.flush()
+        self._ask(m.StoreFiles(until="stored" if insist else "noted"), group)
+
+    def capture_files(self, checkpoint: CheckpointId) -> None:
+        """The files as they are now go with the checkpoint."""
+        files.flush()
+        self._ask(m.StoreFiles(until="copied", label=checkpoint.folder))
+
+    def _ask(self, request: m.StoreFiles | m.FetchFiles, group: Group | None = None) -> None:
+        """Waits for the answer, or until the group breaks."""
+        number = self._requests = self._requests + 1
+        self.send(request.model_copy(update={"number": number}))
+        self._wait(lambda: number in self._answered, group)
+        self._answered.clear()
+
+    @waits.declared("waiting")
+    def _wait(self, done: Callable[[], bool], group: Group | None) -> bool:
+        with self._changed:
+            while not done() and not (group and group.abandoned):
+                self._changed.wait(0.1)
+            return done()
+
+    def _obey(self, order: m.Message) -> None:
+        match order:
+            case m.Generation():
+                if not order.planned:
+                    self._end_all()
+                formation = self._formations[order.number] = Formation(order, self.setup.address, self.send)
+                if order.planned and self._current:
+                    self._planned = formation
+                else:
+                    self._current = formation
+            case m.Depart():
+                self._departure = order.generation
+            case m.Suspend():
+                self._end_all()
+            case m.Posts() if order.generation in self._formations:
+                self._formations[order.generation].store.receive(order.values)
+            case m.Save():
+                self.save_order = order
+            case m.FilesDone():
+                self._answered.add(order.number)
+            case m.Proceed():
+                self._may_proceed = True
+
+    def _end_all(self) -> None:
+        for formation in self._formations.values():
+            formation.end("A worker was lost.")
+        self._formations.clear()
+        # The driver repeats whatever it still wants.
+        self._planned, self._departure, self.save_order = None, 0, None
+
+    def _report_progress(self) -> None:
+        # On a timer, so that short steps cost no message each.
+        reported = None
+        while True:
+            time.sleep(_PROGRESS_PERIOD)
+            if (progress := self.progress) is not reported and progress:
+                self.send(reported := progress)

@@ -1,0 +1,112 @@
+"""The script's traffic with storage. Failures are retried until the driver gives up on the job."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+from elastic_agent import waits
+from elastic_agent.checkpoint import catalog, restore, shards, tree
+from elastic_agent.checkpoint.restore import Allocate
+from elastic_agent.checkpoint.shards import Snapshot, Superseded
+from elastic_agent.checkpoint.staging import Staging
+from elastic_agent.checkpoint.tree import FlatState
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import StorageError
+from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.recovery import files
+from elastic_agent.recovery.agent_client import Link
+from elastic_agent.storage import Storage, run_storage
+
+T = TypeVar("T")
+
+
+class Saver:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._storage = run_storage(link.setup.run)
+        self._upload: threading.Thread | None = None
+        self._superseded = threading.Event()
+        self._served = 0
+        self.loaded: CheckpointId | None = None  # The last one that this process has read.
+        self._staging, self._saving_aside = Staging(), threading.Lock()
+
+    @waits.declared("waiting")
+    def staging(self) -> Staging:
+        """For every snapshot, so that there is one copy at a time. Each ends the upload of the one before."""
+        with self._saving_aside:  # That one races a notice's deadline, and no step waits behind it.
+            return self._staging
+
+    def open_order(self) -> m.Save | None:
+        """The driver's request, unless an upload is under way: one snapshot at a time bounds the memory."""
+        order = self._link.save_order
+        busy = self._upload is not None and self._upload.is_alive()
+        if not order or order.request <= self._served or busy:
+            return None
+        files.flush()  # Before the ranks agree, since the first of a node's to go on captures the files of all.
+        return order
+
+    def save_in_background(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> None:
+        def upload() -> None:
+            if saved := self._persist(lambda: self._write(checkpoint, request, snapshot), self._superseded):
+                self._link.send(saved)
+
+        self._link.capture_files(checkpoint)
+        self._served = request
+        self._upload = threading.Thread(target=upload, daemon=True)
+        self._upload.start()
+
+    def save_aside(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot, too_late: threading.Event) -> None:
+        """Leaves the request open, so that the next step boundary serves it too if that comes first."""
+        with self._saving_aside:
+            if saved := self._persist(lambda: self._write(checkpoint, request, snapshot), too_late):
+                self._link.send(saved)
+
+    @waits.declared("waiting")
+    def save_final(self, checkpoint: CheckpointId, snapshot: Snapshot) -> m.ShardSaved | None:
+        self._superseded.set()
+        if self._upload:
+            self._upload.join()
+        self._link.capture_files(checkpoint)
+        return self._persist(lambda: self._write(checkpoint, 0, snapshot), threading.Event())
+
+    def read_newest(self, allocate: Allocate = tree.allocate) -> FlatState | None:
+        def warn(text: str) -> None:
+            self._link.send(m.Remark(text=text))
+
+        def read(storage: Storage, checkpoint: CheckpointId) -> FlatState:
+            state = restore.read_state(storage, checkpoint, allocate)
+            self.loaded = checkpoint
+            return state
+
+        return self._persist(lambda: catalog.read_newest(self._storage, read, warn), threading.Event())
+
+    def retrying(self, read: Callable[[Storage], T]) -> T:
+        return cast(T, self._persist(lambda: read(self._storage), threading.Event()))
+
+    def _write(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> m.ShardSaved:
+        return m.ShardSaved(
+            checkpoint=checkpoint,
+            request=request,
+            rank=snapshot.rank,
+            world_size=snapshot.world_size,
+            shard=shards.write_shard(self._storage, checkpoint, snapshot),
+            layout_digest=snapshot.layout.digest,
+            layout=snapshot.layout if snapshot.rank == 0 else None,
+            pause=snapshot.seconds,
+        )
+
+    @waits.declared("waiting")
+    def _persist(self, action: Callable[[], T], give_up: threading.Event) -> T | None:
+        pause = 0.5
+        while True:
+            try:
+                return action()
+            except Superseded:
+                return None
+            except StorageError as error:
+                self._link.send(m.StorageFailed(reason=str(error)))
+            if give_up.wait(pause):
+                return None
+            pause = min(2 * pause, 30)

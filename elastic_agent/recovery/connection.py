@@ -1,0 +1,44 @@
+"""A socket from the script to its worker."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable
+
+from elastic_agent.protocol import messages as m
+from elastic_agent.recovery import stacks
+
+
+class Connection:
+    """Orders arrive on a thread of their own, so that they can end a wait of the training thread."""
+
+    def __init__(self, path: str) -> None:
+        self.changed = threading.Condition()
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(None)  # Whatever default the script has set.
+        self._socket.connect(path)
+        self._sending = threading.Lock()
+
+    def send(self, message: m.Message) -> None:
+        with self._sending:
+            self._socket.sendall(message.encode())
+
+    def listen(self, obey: Callable[[m.Message], None]) -> None:
+        """`obey` runs with `changed` held."""
+        threading.Thread(target=self._listen, args=(obey,), daemon=True).start()
+
+    def _listen(self, obey: Callable[[m.Message], None]) -> None:
+        try:
+            for line in self._socket.makefile("rb"):
+                if isinstance(order := m.decode(line), m.ShowStacks):
+                    stacks.dump()
+                    continue
+                with self.changed:
+                    obey(order)
+                    self.changed.notify_all()
+        finally:
+            # Without its worker this process is no part of the job, and must not act as one.
+            os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,106 @@
+"""The script's part in storing its files: noting what it writes, and keeping open files in step with the disk."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import itertools
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from elastic_agent.filesync import writes
+from elastic_agent.protocol import messages as m
+
+_log: Path | None = None
+_send: Callable[[m.Message], None] | None = None
+_pid = 0
+_training = False
+before_training: list[Callable[[], None]] = []
+# The descriptors that were open for writing at the last look, and Python's file objects for them.
+_handles: tuple[set[tuple[int, str]], list[weakref.ref[Any]]] = set(), []
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
+
+def record_in(working_dir: str, send: Callable[[m.Message], None]) -> None:
+    global _log, _send, _pid
+    _log, _send, _pid = writes.log_of(working_dir), send, os.getpid()
+
+
+def tell(message: m.Message) -> None:
+    if _send:
+        _send(message)
+
+
+def record(what: writes.Record, path: str = "", value: int | None = None) -> None:
+    """Does nothing without `elastic-train submit`."""
+    if _log:
+        writes.append(_log, _pid, what, path, value)
+
+
+def begin_training() -> None:
+    """What the script has written until now came from its set-up, which every new process repeats."""
+    global _training
+    if _log and not _training:
+        _training = True
+        for action in before_training:
+            action()
+        time.sleep(0.011)  # File times are no finer than the kernel's tick.
+        with contextlib.suppress(OSError):
+            _log.touch()
+            record("trains", value=_log.stat().st_mtime_ns)
+
+
+def is_training() -> bool:
+    return _training
+
+
+def flush() -> None:
+    """Rows that wait in a buffer belong to the steps so far, and a capture sees only the disk."""
+    for handle in _open_handles():
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # It is closed, or the script will find out.
+            handle.flush()
+
+
+@contextlib.contextmanager
+def following() -> Iterator[None]:
+    """A restore or another rank may have added rows to a text file that the script has open. It goes on after them."""
+    flush()
+    yield
+    for handle in _open_handles():
+        with contextlib.suppress(OSError, ValueError):
+            if isinstance(handle, io.TextIOWrapper) and not handle.readable():
+                handle.seek(0, os.SEEK_END)
+
+
+def _open_handles() -> list[Any]:
+    global _handles
+    descriptors, (known, references) = set(_descriptors()), _handles
+    handles = [handle for reference in references if (handle := reference()) and not _is_closed(handle)]
+    if descriptors and (descriptors != known or len(handles) < len(references)):
+        # All of it runs in C. Another thread would fail to finish a tuple while a list of all objects is alive.
+        objects, same = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
+        found, handles = list(itertools.compress(objects, map(_BUFFERED.__contains__, map(type, same)))), []
+        for handle in found:
+            with contextlib.suppress(OSError, ValueError):
+                if handle.fileno() in dict(descriptors):
+                    handles.append(handle)
+        _handles = descriptors, list(map(weakref.ref, handles))
+    return handles
+
+
+def _is_closed(handle: Any) -> bool:
+    with contextlib.suppress(ValueError):  # It has been detached.
+        return bool(handle.closed)
+    return True
+
+
+def _descriptors() -> list[tuple[int, str]]:
+    """Of the script's files. Its output has a place of its own."""
+    found = writes.descriptors(os.getpid()) if _log else []
+    output = {path for number, path, _ in found if number <= 2}
+    return [(number, path) for number, path, _ in found if path not in output and not path.endswith("/stacks")]

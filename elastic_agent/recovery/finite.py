@@ -1,0 +1,98 @@
+"""Finds NaN and infinity in a model, so that it never replaces a good checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from elastic_agent import torch_private
+from elastic_agent.checkpoint import catalog, tree
+from elastic_agent.checkpoint.fingerprint import is_plain
+from elastic_agent.protocol.errors import ElasticError, StorageError
+from elastic_agent.protocol.spec import Run
+from elastic_agent.storage import run_storage
+
+
+class _Watched(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    may_be_infinite: bool = False
+
+
+class FiniteCheck:
+    """Watches the modules and optimizers among `objects`. Make it before any training and before a load.
+
+    What the set-up itself put into a tensor, such as -inf in a mask, is allowed there. Gradients and losses are not
+    read, so a step that a GradScaler skips is fine.
+    """
+
+    def __init__(self, objects: Mapping[str, object]) -> None:
+        self._objects = objects
+        # What is on the meta device gets its values later, and they may be those of a mask.
+        self._allowed = {
+            *self._faults(),
+            *(f"{each.name} holds infinity" for each in self._watched() if each.tensor.is_meta),
+        }
+
+    def problem(self) -> str | None:
+        """Such as "model.0.weight holds NaN". It reads each tensor once, and of a sharded one only this rank's rows."""
+        return next((fault for fault in self._faults() if fault not in self._allowed), None)
+
+    def _faults(self) -> Iterator[str]:
+        local = (each._replace(tensor=tree.held(each.tensor)) for each in self._watched())
+        watched = [each for each in local if _can_overflow(each.tensor)]
+        # A sum needs no copy, and is finite only if all its terms are. One that overflows costs a closer look.
+        sums = [each.tensor.detach().sum() for each in watched]
+        for each, total in zip(watched, sums, strict=True):
+            if (value := total.item()) - value != 0:
+                if each.tensor.isnan().any():
+                    yield f"{each.name} holds NaN"
+                if not each.may_be_infinite and each.tensor.isinf().any():
+                    yield f"{each.name} holds infinity"
+
+    def _watched(self) -> Iterator[_Watched]:
+        seen: set[torch.Tensor] = set()
+        for root, module in self._objects.items():
+            for path, part in module.named_modules(prefix=root) if isinstance(module, torch.nn.Module) else ():
+                for name, parameter in part.named_parameters(path, recurse=False):
+                    seen.add(parameter)
+                    yield _Watched(name, parameter)
+                for name, buffer in part.named_buffers(path, recurse=False):
+                    yield _Watched(name, buffer, may_be_infinite=not isinstance(part, torch_private.BatchNorm))
+        for root, optimizer in self._objects.items():
+            if isinstance(optimizer, torch.optim.Optimizer):
+                for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+                    if parameter not in seen:
+                        yield _Watched(f"parameter {number} of {root}", parameter)
+                    for name, value in getattr(optimizer, "state", {}).get(parameter, {}).items():
+                        if isinstance(value, torch.Tensor):
+                            yield _Watched(f"{root}.state.{number}.{name}", value, may_be_infinite=True)
+
+
+def not_finite(problem: str, step: int, last_good: int | str | None) -> ElasticError:
+    """`last_good` is the newest checkpoint's step or name, or None if there is none."""
+    if last_good is None:
+        return ElasticError(
+            f"The model is not finite after step {step}: {problem}. There is no good checkpoint yet. "
+            "Lower the learning rate, clip the gradients or check the data, and submit the job again."
+        )
+    where = f"at step {last_good}" if isinstance(last_good, int) else last_good
+    return ElasticError(
+        f"The model is not finite after step {step}: {problem}. The last good checkpoint is {where}. "
+        "Lower the learning rate, clip the gradients or check the data, and submit the job again to go on from there."
+    )
+
+
+def last_checkpoint(run: Run) -> int | str | None:
+    """For `not_finite`, in a job whose checkpoints are in the job's own format."""
+    with contextlib.suppress(StorageError):
+        return next((checkpoint.step for checkpoint in catalog.committed(run_storage(run))), None)
+    return "the newest in storage"
+
+
+def _can_overflow(tensor: torch.Tensor) -> bool:
+    # torch cannot sum 8-bit floats.
+    return is_plain(tensor) and (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1

@@ -1,0 +1,286 @@
+"""The job's state: the objects that the script tracks, and how far it has come."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from elastic_agent import torch_private
+from elastic_agent.checkpoint import tree
+from elastic_agent.checkpoint.fingerprint import fingerprint, sample
+from elastic_agent.checkpoint.tree import FlatState
+from elastic_agent.data.feed import Feed
+from elastic_agent.protocol.batches import BatchPlan
+from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError
+from elastic_agent.protocol.manifest import Layout
+
+T = TypeVar("T")
+
+OWN_KEY = "elastic_agent"
+# Copying every weight before each evaluation would cost too much; these are watched instead.
+_LARGEST_COPIED = 2**20
+_MANY = 1000
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The state from before a call: copies of small tensors, and the large ones themselves."""
+
+    state: FlatState
+    marks: dict[str, object]
+
+    def intact(self) -> bool:
+        return _marks(self.state) == self.marks
+
+
+class Attachment(Protocol):
+    """State of the job's own that goes wherever the script's goes."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Tracked:
+    def __init__(self, objects: dict[str, Any], feed: Feed | None, device: torch.device) -> None:
+        self.objects, self._feed, self._device = dict(objects), feed, device
+        self.found: dict[str, Any] = {}  # Those of the objects that the script did not name itself.
+        self.unloaded: list[str] = []  # Those of `found` that the last loaded state lacked.
+        self.safeguards: Attachment | None = None
+        self._set_up_groups = {name: len(each.param_groups) for name, each in self.named(torch.optim.Optimizer)}
+        self._plan = feed.plan if feed else None
+        self.step = 0
+        self.stopped = False
+        self.finished = False
+        self.next_call: int | None = None  # Set while a function of the user's runs between steps.
+        self.weight_unit = 1.0  # See weights.py.
+        self.trained_buffers: list[str] = []  # See buffer_trial.py.
+        self.cached_buffers: list[str] = []
+
+    def of_type(self, kind: type[T]) -> Iterator[T]:
+        return (value for value in self.objects.values() if isinstance(value, kind))
+
+    def named(self, kind: type[T]) -> Iterator[tuple[str, T]]:
+        return ((name, value) for name, value in self.objects.items() if isinstance(value, kind))
+
+    def add_found(self, name: str, value: Any) -> None:
+        name += "'" * (name in self.objects)
+        self.objects[name] = self.found[name] = value
+        if isinstance(value, torch.optim.Optimizer):
+            self._set_up_groups[name] = len(value.param_groups)
+
+    def capture(self) -> FlatState:
+        own: dict[str, Any] = {
+            "step": self.step,
+            "stopped": self.stopped,
+            "finished": self.finished,
+            "next_call": self.next_call,
+            "plan": self._plan.model_dump() if self._plan else None,
+            "data": self._feed.state(self.step) if self._feed else None,
+            "optimizers": self._optimizer_kinds(),
+            # state_dict() leaves these out, yet a script may change them as it goes.
+            "frozen": [name for name, parameter in self._parameters() if not parameter.requires_grad],
+            "evaluating": [name for name, module in self._modules() if not module.training],
+        }
+        if self.weight_unit != 1:
+            own["weight_unit"] = self.weight_unit
+        if self.trained_buffers:
+            own["trained_buffers"] = self.trained_buffers
+        if self.cached_buffers:
+            own["cached_buffers"] = self.cached_buffers
+        if added := self._added_groups():
+            own["added_groups"] = added
+        if self.safeguards:
+            own["found"], own["safeguards"] = list(self.found), self.safeguards.state_dict()
+        return tree.split({name: value.state_dict() for name, value in self.objects.items()} | {OWN_KEY: own})
+
+    def allocate(self, layout: Layout) -> list[torch.Tensor]:
+        """Room for a state that is to be loaded. What the GPU has room for already waits in host memory."""
+        present = tuple(
+            f"{name}."
+            for name, value in self.objects.items()
+            if isinstance(value, torch.nn.Module)
+            or (isinstance(value, torch.optim.Optimizer) and getattr(value, "state", None))
+        )
+        return [
+            torch.empty(
+                entry.shape,
+                dtype=tree.dtype_named(entry.dtype),
+                device=self._device if entry.on_gpu and not entry.name.startswith(present) else "cpu",
+            )
+            for entry in layout.tensors
+        ]
+
+    def load(self, flat: FlatState) -> None:
+        states = tree.join(flat.layout, self._placed(flat))
+        own = states.pop(OWN_KEY)
+        if (self._plan is None) != (own["plan"] is None):
+            raise _misfit("one of the two uses job.steps() and the other hvd.elastic.run")
+        if self._plan and (difference := self._plan.difference(BatchPlan.model_validate(own["plan"]))):
+            raise _misfit(f"{difference} as when it was saved")
+        if self._feed:
+            self._feed.load(own.get("data", {}), own["step"])
+        self._check_names(states, own)
+        self._match_groups(states, own.get("added_groups", {}))
+        for name, value in self.objects.items():
+            if name in self.unloaded:
+                continue
+            if getattr(type(value), "load_state_dict", None) is torch.optim.Optimizer.load_state_dict:
+                value.state.clear()  # Or the old state would stay on the GPU until all of the new one is there.
+            try:
+                if not _copy_into(value, states[name]):
+                    value.load_state_dict(states[name])
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, ValueError, KeyError) as error:
+                raise _misfit(f"loading {name!r} failed. {' '.join(str(error).split()).rstrip('.')}") from error
+        frozen, evaluating = set(own["frozen"]), set(own["evaluating"])
+        unloaded = tuple(f"{name}." for name in self.unloaded)
+        for name, parameter in self._parameters():
+            if not name.startswith(unloaded):
+                parameter.requires_grad_(name not in frozen)
+        for name, module in self._modules():
+            if not f"{name}.".startswith(unloaded):
+                module.training = name not in evaluating
+        self.step, self.stopped, self.finished = own["step"], own["stopped"], own["finished"]
+        self.next_call, self.weight_unit = own.get("next_call"), own.get("weight_unit", 1.0)
+        self.trained_buffers, self.cached_buffers = own.get("trained_buffers", []), own.get("cached_buffers", [])
+        if self.safeguards:
+            self.safeguards.load_state_dict(own.get("safeguards", {}))
+
+    def check_savable(self) -> None:
+        """Capturing refuses most things. These would fail only when their values are read."""
+        layout, tensors = self.capture()
+        for entry, tensor in zip(layout.tensors, tensors, strict=True):
+            if tensor.is_meta or tensor.is_quantized:
+                kind = "meta" if tensor.is_meta else "quantized"
+                raise UsageError(
+                    f"The tracked state {entry.name} is a {kind} tensor, which cannot be saved. "
+                    "Have state_dict() return an ordinary tensor for it, or leave it out."
+                )
+
+    def remember(self) -> Memory:
+        layout, tensors = self.capture()
+        kept = FlatState(layout, [each if each.nbytes > _LARGEST_COPIED else each.clone() for each in tensors])
+        return Memory(kept, _marks(kept))
+
+    def put_back(self, memory: Memory) -> None:
+        if not memory.marks.items() <= _marks(self.capture()).items():
+            raise PeerLost("A worker was lost during a call that had changed large tensors.")
+        self.load(memory.state)
+
+    def covers(self) -> Callable[[torch.Tensor], bool]:
+        """Tells whether a tensor is part of the state as it is now."""
+        saved = {_place(tensor) for tensor in self.capture().tensors}
+        return lambda tensor: _place(tensor) in saved
+
+    def check_covers(self, replicated: list[torch.nn.Parameter]) -> None:
+        """Either mistake would quietly change the model at the first resize."""
+        covered = self.covers()
+        if any(parameter.requires_grad and not covered(parameter) for parameter in replicated):
+            raise UsageError("A sharded or replicated model is not tracked. Add it to job.track(model=model, ...).")
+        reduced = set(replicated)
+        for optimizer in self.of_type(torch.optim.Optimizer):
+            for group in optimizer.param_groups:
+                if any(parameter.requires_grad and parameter not in reduced for parameter in group["params"]):
+                    raise UsageError(
+                        f"{type(optimizer).__name__} updates a parameter that is in no replicated module, so each "
+                        "worker would train a copy of its own. Pass its module to job.replicate() or job.shard()."
+                    )
+
+    def _check_names(self, states: dict[str, Any], own: dict[str, Any]) -> None:
+        self.unloaded = [name for name in self.found if name not in states]
+        # What was found in the script's variables is dropped once it is gone or ignored, unless it has only moved.
+        dropped = set() if self.unloaded else set(own.get("found", ())) - set(self.objects)
+        if set(states) - dropped != set(self.objects) - set(self.unloaded):
+            raise _misfit(f"it holds {sorted(states)}, but the script tracks {sorted(self.objects)}")
+        kinds = self._optimizer_kinds()
+        if any(own["optimizers"].get(name) != kinds.get(name) for name in states.keys() & self.objects):
+            raise _misfit(f"its optimizers are {own['optimizers']}, not {kinds}")
+
+    def _added_groups(self) -> dict[str, list[list[str | None]]]:
+        """The names of the parameters in each group that an optimizer was given after the set-up."""
+        added = {
+            name: groups
+            for name, optimizer in self.named(torch.optim.Optimizer)
+            if name in self._set_up_groups and (groups := optimizer.param_groups[self._set_up_groups[name] :])
+        }
+        names = {parameter: name for name, parameter in self._parameters()} if added else {}
+        return {name: [[names.get(each) for each in group["params"]] for group in added[name]] for name in added}
+
+    def _match_groups(self, states: dict[str, Any], added: dict[str, list[list[str]]]) -> None:
+        """An optimizer loads only a state with the groups that it has itself."""
+        parameters = dict(self._parameters()) if added else {}
+        for name, optimizer in self.named(torch.optim.Optimizer):
+            if name in states and name in self._set_up_groups and "param_groups" in states[name]:
+                saved, present = len(states[name]["param_groups"]), optimizer.param_groups
+                del present[max(saved, self._set_up_groups[name]) :]
+                groups = added.get(name, [])
+                for names in groups[len(groups) - min(len(groups), saved - len(present)) :]:
+                    if not set(names) <= parameters.keys():
+                        raise _misfit(f"{name!r} was given a parameter during training that no tracked module has")
+                    present.append({"params": [parameters[each] for each in names]})
+
+    def _placed(self, flat: FlatState) -> list[torch.Tensor]:
+        """Modules and optimizers move what they load. Other objects expect it where it was."""
+        movers = tuple(
+            f"{name}."
+            for name, value in self.objects.items()
+            if isinstance(value, torch.nn.Module | torch.optim.Optimizer)
+        )
+        return [
+            tensor.to(self._device) if entry.on_gpu and not entry.name.startswith(movers) else tensor
+            for entry, tensor in zip(flat.layout.tensors, flat.tensors, strict=True)
+        ]
+
+    def _optimizer_kinds(self) -> dict[str, str]:
+        return {name: type(optimizer).__name__ for name, optimizer in self.named(torch.optim.Optimizer)}
+
+    def _modules(self) -> Iterator[tuple[str, torch.nn.Module]]:
+        for name, value in self.objects.items():
+            if isinstance(value, torch.nn.Module):
+                yield from value.named_modules(prefix=name)
+
+    def _parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
+        for name, value in self.objects.items():
+            if isinstance(value, torch.nn.Module):
+                yield from value.named_parameters(prefix=name)
+
+
+def _copy_into(module: object, state: Any) -> bool:
+    """False if the module must load for itself. torch's way takes time in the square of a container's length."""
+    if not (isinstance(module, torch.nn.Module) and len(state) > _MANY and torch_private.loads_by_copying(module)):
+        return False
+    targets, own = module.state_dict(keep_vars=True), {*map(id, module.parameters()), *map(id, module.buffers())}
+    if targets.keys() != state.keys() or not all(
+        id(target) in own and target.shape == getattr(state[name], "shape", None) for name, target in targets.items()
+    ):
+        return False
+    with torch.no_grad():
+        for name, target in targets.items():
+            target.copy_(state[name])
+    return True
+
+
+def _place(tensor: torch.Tensor) -> object:
+    """Equal for a parameter and its entry in a state dict. On the meta device there are no addresses."""
+    return tensor.untyped_storage() if tensor.is_meta else tensor.data_ptr()
+
+
+def _marks(flat: FlatState) -> dict[str, object]:
+    """Tells whether a large tensor has changed. Writes through `.data` are not counted, so values are sampled too."""
+    marks: dict[str, object] = {}
+    for entry, tensor in zip(flat.layout.tensors, flat.tensors, strict=True):
+        if tensor.nbytes > _LARGEST_COPIED:
+            values = fingerprint([sample(tensor)], ())
+            marks[entry.name] = tree.held(tensor).data_ptr(), torch_private.write_count(tensor), values
+    return marks
+
+
+def _misfit(cause: str) -> ElasticError:
+    return ElasticError(
+        f"The job's checkpoint does not fit this script: {cause}. Undo the change, or start over under another --name."
+    )

@@ -1,0 +1,41 @@
+"""Which nodes a run holds and how many workers train, as a series of changes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from elastic_agent.control.state import State
+from elastic_agent.protocol.history import NodeSpan, WorldSize
+from elastic_agent.telemetry import status
+
+
+@dataclass
+class Holdings:
+    size: int = 0
+    spans: dict[str, NodeSpan] = field(default_factory=dict)  # The open ones, by node.
+
+    def resized(self, state: State, now: float, time: float) -> list[WorldSize]:
+        if status.is_formed(state, now):
+            size = len(state.gang.workers) if state.gang else state.generations.announced[1]
+        else:
+            size = min(self.size, len(state.holders))
+        before, self.size = self.size, size
+        return [WorldSize(time=time, step=state.step, size=size)] if size != before else []
+
+    def changed(self, state: State, time: float) -> list[NodeSpan]:
+        held = {w.node.id: w.node for w in status.present(state) if w.hello or w.node.id in state.nodes}
+        changes = [_close(state, self.spans.pop(node), time) for node in sorted(self.spans.keys() - held.keys())]
+        for node in held.values():
+            span, machine = self.spans.get(node.id), state.nodes.get(node.id, node).machine
+            # What a node is may become known only later.
+            if not span or (node.id in state.nodes and machine and machine.launched and not span.launched):
+                start = span.start if span else time
+                self.spans[node.id] = NodeSpan(node=node.id, address=node.address, start=start, **dict(machine or ()))
+                changes.append(self.spans[node.id])
+        return changes
+
+
+def _close(state: State, span: NodeSpan, time: float) -> NodeSpan:
+    gone = span.node in state.suspect_nodes or span.node not in state.nodes
+    ending = "preempted" if span.node in state.warnings else "lost" if gone else "released"
+    return span.model_copy(update={"end": time, "ending": ending})

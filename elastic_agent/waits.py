@@ -1,0 +1,52 @@
+"""Lets code declare why its thread makes no progress, so that the watchdog does not take it for a hang."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import struct
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Literal
+
+# "waiting" is a wait that the job itself bounds. "long work" may be slow, but only `--step-timeout auto` excuses it.
+Reason = Literal["waiting", "long work"]
+
+_reasons: defaultdict[int, list[Reason]] = defaultdict(list)
+# The progress of a replay is in shared memory, since a forked process may be doing the reading.
+_REPLAY = struct.Struct("qq")
+_replay = mmap.mmap(-1, _REPLAY.size)
+
+
+@contextlib.contextmanager
+def declared(reason: Reason) -> Iterator[None]:
+    """Declares the reason for the calling thread. It works as a `with` block and as a decorator."""
+    reasons = _reasons[threading.get_ident()]
+    reasons.append(reason)
+    try:
+        yield
+    finally:
+        reasons.pop()
+
+
+def reason_of(thread: int) -> Reason | None:
+    """Safe to call from another thread. A wait inside long work counts as a wait."""
+    reasons = list(_reasons.get(thread, ()))
+    return "waiting" if "waiting" in reasons else "long work" if reasons else None
+
+
+def note_replay(done: int, total: int) -> None:
+    """Records that `done` of `total` rows have been read again to reach the saved position, which is progress."""
+    _REPLAY.pack_into(_replay, 0, done, total)
+
+
+def replay() -> tuple[int, int]:
+    done, total = _REPLAY.unpack(_replay)
+    return done, total
+
+
+def reset_replay() -> None:
+    """Workers that were forked from one process must not share the counter."""
+    global _replay
+    _replay = mmap.mmap(-1, _REPLAY.size)
