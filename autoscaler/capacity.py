@@ -63,9 +63,9 @@ class Planner:
         demands = [dataclasses.replace(each, gpus=gpus) if each.gpus is None else each for each in demands]
         demands.sort(key=lambda each: each.since)
         impossible = {each.job: self._impossible(each, seen) for each in demands}
-        doomed = frozenset(node for each in demands for node in each.doomed)
+        draining = frozenset(node for each in demands for node in each.draining)
         on_demand = frozenset(node.id for node in seen.nodes if (kind := self._type_of(node)) and kind.on_demand)
-        spot = [node for node in seen.nodes if node.id not in doomed | on_demand]
+        spot = [node for node in seen.nodes if node.id not in draining | on_demand]
         # Replacements for nodes that then stayed can take the cluster past its limit.
         launched = sorted(filter(self._type_of, spot), key=lambda node: (-node.gpus, -node.cpus))
         extra = launched[self._node_types.working_nodes :]
@@ -76,7 +76,7 @@ class Planner:
         possible = [each for each in demands if not impossible[each.job]]
         # On-demand nodes come first, so that requests for spot nodes cannot use up the cluster's limit.
         soon = share_out(_rooms([*spot, *(kind for kind in booting if not kind.on_demand)]), demands)
-        fallback = _rooms([node for node in seen.nodes if node.id in on_demand - doomed])
+        fallback = _rooms([node for node in seen.nodes if node.id in on_demand - draining])
         for each in possible:
             if each.job in overdue:
                 seat(fallback, each, each.fewest - soon[each.job], lambda demand: order.add(demand, on_demand=True))
@@ -90,7 +90,7 @@ class Planner:
                 nodes=frozenset(node.id for node in seen.nodes),
                 on_demand_nodes=on_demand,
                 may_use_on_demand=each.job in overdue,
-                doomed=doomed,
+                draining=draining,
                 news=self._news(order.wanted, booting, now) if shares[each.job] < each.most else None,
                 impossible=impossible[each.job],
                 jobs=len(demands),

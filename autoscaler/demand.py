@@ -9,7 +9,7 @@ from autoscaler.billing import Billing
 
 @dataclass(frozen=True)
 class Demand:
-    """`gpus` and `cpus` are for each worker, and None leaves them to the nodes. `doomed` nodes are to be replaced."""
+    """`gpus` and `cpus` are for each worker, and None leaves them to the nodes. `draining` nodes are to be replaced."""
 
     job: str
     fewest: int
@@ -17,20 +17,20 @@ class Demand:
     gpus: int | None = None
     cpus: int | None = None
     on_demand_after: float | None = None
-    doomed: frozenset[str] = frozenset()
+    draining: frozenset[str] = frozenset()
     since: float = 0.0  # Older jobs come first, in whatever order their drivers are heard.
 
 
 @dataclass(frozen=True)
 class Grant:
-    """`share` caps the job's workers on nodes that are neither doomed nor on-demand. None if no job competes."""
+    """`share` caps the job's workers on nodes that are neither draining nor on-demand. None if no job competes."""
 
     share: int | None = None
     gpus: int | None = None
     nodes: frozenset[str] = frozenset()
     on_demand_nodes: frozenset[str] = frozenset()
     may_use_on_demand: bool = False
-    doomed: frozenset[str] = frozenset()
+    draining: frozenset[str] = frozenset()
     news: str | None = None
     impossible: str | None = None
     jobs: int = 1

@@ -85,7 +85,7 @@ class LocalNode:
         ]
         with self._log.open("wb") as log:
             # A session of its own, so that Ctrl-C reaches only the program that owns the cluster.
-            self._keeper = subprocess.Popen(
+            self._subreaper = subprocess.Popen(
                 subreaper.kept(command),
                 env={**env, "RAY_TMPDIR": str(folder)},
                 cwd=folder,
@@ -95,23 +95,23 @@ class LocalNode:
                 start_new_session=True,
                 pass_fds=[hold.fileno()] if hold else [],
             )
-        self.pid = self._keeper.pid
+        self.pid = self._subreaper.pid
 
     @property
     def alive(self) -> bool:
-        return self._keeper.poll() is None
+        return self._subreaper.poll() is None
 
     def wait_until_up(self) -> None:
         deadline = time.monotonic() + _START_DEADLINE
         while "Ray runtime started" not in (log := self._log.read_text(errors="replace")):
-            if self._keeper.poll() is not None or time.monotonic() > deadline:
+            if self._subreaper.poll() is not None or time.monotonic() > deadline:
                 raise RayStartFailed(f"Ray did not start:\n{log[-2000:]}")
             time.sleep(0.1)
 
     def kill(self) -> None:
-        if self._keeper.poll() is None:
+        if self._subreaper.poll() is None:
             subreaper.kill_tree(self.pid)
-            self._keeper.wait()
+            self._subreaper.wait()
 
 
 class LocalCluster:

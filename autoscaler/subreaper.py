@@ -1,6 +1,6 @@
 """`python -m autoscaler.subreaper OWNER_PID COMMAND...`: runs a command that leaves no process behind.
 
-When the command or the owner ends, every descendant is killed, daemons included. There are two keepers,
+When the command or the owner ends, every descendant is killed, daemons included. There are two subreapers,
 one inside the other, so that either cleans up if the other is killed. Linux only.
 """
 
@@ -26,7 +26,7 @@ _BLOCKED = {signal.SIGCHLD, signal.SIGHUP, signal.SIGTERM, signal.SIGINT}
 
 
 def kept(command: list[str]) -> list[str]:
-    """The command line that runs `command` under keepers owned by this process."""
+    """The command line that runs `command` under subreapers owned by this process."""
     return [sys.executable, "-m", "autoscaler.subreaper", str(os.getpid()), *command]
 
 
@@ -82,9 +82,9 @@ def _watch(owner: int, child: int) -> int:
     return -signal.SIGKILL
 
 
-def _keep(owner: int, command: list[str], keepers: int) -> None:
+def _keep(owner: int, command: list[str], subreapers: int) -> None:
     prctl = ctypes.CDLL(None).prctl
-    if not keepers:
+    if not subreapers:
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         os.execvp(command[0], command)
@@ -93,7 +93,7 @@ def _keep(owner: int, command: list[str], keepers: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
     me = os.getpid()
     if not (child := os.fork()):
-        _keep(me, command, keepers - 1)
+        _keep(me, command, subreapers - 1)
     code = _watch(owner, child)
     _kill_descendants(me)
     with contextlib.suppress(ChildProcessError):
@@ -109,4 +109,4 @@ def _keep(owner: int, command: list[str], keepers: int) -> None:
 
 
 if __name__ == "__main__":
-    _keep(int(sys.argv[1]), sys.argv[2:], keepers=2)
+    _keep(int(sys.argv[1]), sys.argv[2:], subreapers=2)

@@ -22,7 +22,7 @@ from benchmarks import light_workers
 from elastic_agent.control.actions import StartWorker
 from elastic_agent.control.events import Node, NodesSeen
 from elastic_agent.control.inplace import generations
-from elastic_agent.driver.journal import Journal, Memory
+from elastic_agent.driver.journal import Journal, JournalRecord
 from elastic_agent.driver.loop import DriverLoop
 from elastic_agent.jobstore import runs
 from elastic_agent.protocol.spec import Invitation, JobSpec
@@ -59,7 +59,7 @@ class Bench:
         # Beats are as frequent as by default. The long timeout keeps a busy machine from costing workers.
         spec = JobSpec(name="job", script="job.py", max_workers=workers, checkpoint_every=10, heartbeat_timeout=60)
         location = str(folder / "storage")
-        memory = Memory.first(runs.claim_run(job_storage(location, spec.name), spec, location), "127.0.0.1")
+        memory = JournalRecord.first(runs.claim_run(job_storage(location, spec.name), spec, location), "127.0.0.1")
         self._state = memory.ledger.state
         self._driver = DriverLoop(memory, Journal(folder / "journal"), self, DriverStatus(pid=0, node="head"))
 

@@ -92,7 +92,7 @@ class Rank:
             manifest, wanted = catalog.read_manifest(self.storage, CHECKPOINT), []
             for index, entry in enumerate(manifest.layout.tensors):
                 first, last = (entry.shape[0] * part // self.group.size() for part in (self.rank, self.rank + 1))
-                wanted.append(shards.Rows(index, first, last - first))
+                wanted.append(shards.RowRange(index, first, last - first))
             tensors = restore.read_rows(self.storage, manifest, wanted)
         for rows, tensor in zip(wanted, tensors, strict=True):
             check(rows.tensor, rows.first, tensor)

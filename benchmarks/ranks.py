@@ -9,7 +9,7 @@ from typing import TypeVar
 from benchmarks.systems.base import RunFailed
 
 T = TypeVar("T")
-_PATIENCE = 600.0
+_TIMEOUT = 600.0
 _barrier: Barrier
 
 
@@ -29,7 +29,7 @@ def run_together(functions: Sequence[Callable[[], T]]) -> list[T]:
 
 def meet() -> None:
     """Waits for all of the functions to call it."""
-    _barrier.wait(_PATIENCE)
+    _barrier.wait(_TIMEOUT)
 
 
 def _adopt(barrier: Barrier) -> None:

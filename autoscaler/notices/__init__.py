@@ -1,6 +1,6 @@
 """Learns from the cloud that this node is about to be taken away."""
 
-from autoscaler.notices.notice import Sighting
+from autoscaler.notices.notice import Notice
 from autoscaler.notices.watcher import NodeWatcher
 
-__all__ = ["NodeWatcher", "Sighting"]
+__all__ = ["NodeWatcher", "Notice"]

@@ -6,7 +6,7 @@ import time
 from email.utils import parsedate_to_datetime
 
 from autoscaler.notices.endpoint import Visit
-from autoscaler.notices.notice import Sighting
+from autoscaler.notices.notice import Notice
 
 _HEADERS = {"Metadata": "true"}
 
@@ -17,12 +17,12 @@ class Azure:
     def __init__(self, url: str) -> None:
         self.url = url
 
-    def look(self) -> Sighting:
+    def look(self) -> Notice:
         visit = Visit(self.url)
         events = json.loads(visit.ask("/metadata/scheduledevents?api-version=2020-07-01", _HEADERS))["Events"]
         endings = [event for event in events if event["EventType"] in ("Preempt", "Terminate")]
         if not endings:
-            return Sighting()
+            return Notice()
         # Neighbours' events are listed too. The name is not kept, so that one wrong answer costs one look.
         vm = visit.ask("/metadata/instance/compute/name?api-version=2021-02-01&format=text", _HEADERS)
         if not re.fullmatch(r"[\w.-]+", vm):
@@ -30,4 +30,4 @@ class Azure:
         starts = [event["NotBefore"] for event in endings if vm.lower() in map(str.lower, event["Resources"])]
         # An event that has started has no time.
         deadlines = [parsedate_to_datetime(start).timestamp() if start else time.time() for start in starts]
-        return Sighting(min(deadlines), self.name) if deadlines else Sighting()
+        return Notice(min(deadlines), self.name) if deadlines else Notice()

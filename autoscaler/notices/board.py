@@ -11,12 +11,12 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from autoscaler.notices.notice import Sighting
+from autoscaler.notices.notice import Notice
 
 
 @dataclass(frozen=True)
 class Look:
-    sighting: Sighting = field(default_factory=Sighting)
+    notice: Notice = field(default_factory=Notice)
     began: float = float("-inf")  # By time.monotonic(), which the processes of a machine share.
     failures: int = 0  # In a row, whoever looked.
 
@@ -28,7 +28,7 @@ class Board:
     def read(self) -> Look:
         try:
             fields = json.loads(self._path(".json").read_text())
-            return Look(Sighting(**fields["sighting"]), float(fields["began"]), int(fields["failures"]))
+            return Look(Notice(**fields["notice"]), float(fields["began"]), int(fields["failures"]))
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return Look()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from autoscaler.notices.azure import Azure
 from autoscaler.notices.ec2 import Ec2
 from autoscaler.notices.gcp import Gcp
-from autoscaler.notices.notice import Source
+from autoscaler.notices.notice import NoticeSource
 from autoscaler.notices.notice_file import NoticeFile
 
 _DMI = Path("/sys/class/dmi/id")
@@ -17,10 +17,10 @@ _VARIABLES = {
     "GCP": "GCE_METADATA_HOST",
     "Azure": "ELASTIC_TRAIN_AZURE_METADATA_ENDPOINT",
 }
-_SOURCES: dict[str, Callable[[str], Source]] = {"EC2": Ec2, "GCP": Gcp, "Azure": Azure}
+_SOURCES: dict[str, Callable[[str], NoticeSource]] = {"EC2": Ec2, "GCP": Gcp, "Azure": Azure}
 
 
-def find_source(env: Mapping[str, str]) -> Source | None:
+def find_source(env: Mapping[str, str]) -> NoticeSource | None:
     if path := env.get("ELASTIC_TRAIN_NOTICE_FILE"):
         return NoticeFile(Path(path))
     if found := find_endpoint(env, _DMI):

@@ -3,8 +3,8 @@
 import json
 from datetime import datetime
 
-from autoscaler.notices.endpoint import Refused, Visit
-from autoscaler.notices.notice import Sighting
+from autoscaler.notices.endpoint import MetadataRefused, Visit
+from autoscaler.notices.notice import Notice
 
 
 class Ec2:
@@ -14,17 +14,17 @@ class Ec2:
         self.url = url
         self._token: str | None = None
 
-    def look(self) -> Sighting:
+    def look(self) -> Notice:
         visit = Visit(self.url)
         if (answer := self._item(visit, "spot/instance-action")) is not None:
             notice = json.loads(answer)
             if notice["action"] not in ("terminate", "stop", "hibernate"):
                 raise ValueError("unknown instance action")
-            return Sighting(_seconds(notice["time"]), self.name)
+            return Notice(_seconds(notice["time"]), self.name)
         if (answer := self._item(visit, "events/recommendations/rebalance")) is not None:
             _seconds(json.loads(answer)["noticeTime"])  # Parsed only to tell it from junk.
-            return Sighting(source=self.name, rebalance=True)
-        return Sighting()
+            return Notice(source=self.name, rebalance=True)
+        return Notice()
 
     def _item(self, visit: Visit, name: str) -> str | None:
         # The token is kept only if it works, so that junk given as a token cannot blind us for good.
@@ -32,7 +32,7 @@ class Ec2:
         token = kept or visit.ask("/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}, "PUT")
         try:
             answer = visit.ask(f"/latest/meta-data/{name}", {"X-aws-ec2-metadata-token": token})
-        except Refused as refusal:
+        except MetadataRefused as refusal:
             if refusal.status == 401 and kept:
                 return self._item(visit, name)
             if refusal.status != 404:

@@ -8,11 +8,11 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
-_PATIENCE = 1.8
+_TIMEOUT = 1.8
 _LONGEST_ANSWER = 1 << 20
 
 
-class Refused(Exception):
+class MetadataRefused(Exception):
     def __init__(self, status: int, path: str) -> None:
         super().__init__(f"HTTP {status} for {path}")
         self.status = status
@@ -25,7 +25,7 @@ class Visit:
         self._url = urlsplit(url if "://" in url else f"http://{url}")
         if self._url.scheme != "http" or not self._url.hostname:
             raise ValueError(f"{url!r} is not an http:// address")
-        self._ends = time.monotonic() + _PATIENCE
+        self._ends = time.monotonic() + _TIMEOUT
 
     def ask(self, path: str, headers: Mapping[str, str], method: str = "GET") -> str:
         with closing(HTTPConnection(self._url.netloc, timeout=self._time_left())) as connection:
@@ -42,7 +42,7 @@ class Visit:
                 cutoff.cancel()
                 self._time_left()  # After a hang-up, blame the delay and not the half-read answer.
         if response.status != 200:
-            raise Refused(response.status, path)
+            raise MetadataRefused(response.status, path)
         return body.decode().strip()
 
     def _time_left(self) -> float:

@@ -3,7 +3,7 @@
 import time
 
 from autoscaler.notices.endpoint import Visit
-from autoscaler.notices.notice import Sighting
+from autoscaler.notices.notice import Notice
 
 _GRACE = 30.0  # The flag names no deadline. This is the most that a VM gets by default.
 
@@ -14,8 +14,8 @@ class Gcp:
     def __init__(self, url: str) -> None:
         self.url = url
 
-    def look(self) -> Sighting:
+    def look(self) -> Notice:
         answer = Visit(self.url).ask("/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
         if answer not in ("TRUE", "FALSE"):
             raise ValueError("the answer is neither TRUE nor FALSE")
-        return Sighting(time.time() + _GRACE, self.name) if answer == "TRUE" else Sighting()
+        return Notice(time.time() + _GRACE, self.name) if answer == "TRUE" else Notice()

@@ -4,7 +4,7 @@ import json
 import math
 from pathlib import Path
 
-from autoscaler.notices.notice import Sighting
+from autoscaler.notices.notice import Notice
 
 
 class NoticeFile:
@@ -13,11 +13,11 @@ class NoticeFile:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def look(self) -> Sighting:
+    def look(self) -> Notice:
         try:
             deadline = json.loads(self._path.read_text())["deadline"]
         except FileNotFoundError:
-            return Sighting()
+            return Notice()
         if type(deadline) not in (int, float) or not math.isfinite(deadline):
             raise ValueError(f"the deadline in {self._path} is not a time")
-        return Sighting(float(deadline), self.name)
+        return Notice(float(deadline), self.name)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from autoscaler.notices.board import Board, Look
 from autoscaler.notices.detect import find_source
-from autoscaler.notices.notice import Sighting, Source
+from autoscaler.notices.notice import Notice, NoticeSource
 from autoscaler.notices.notice_file import NoticeFile
 
 _INTERVAL = 1.0
@@ -24,21 +24,21 @@ class NodeWatcher:
         self._last = Look()
         self._made = time.monotonic()
 
-    def poll(self) -> Sighting:
+    def poll(self) -> Notice:
         """Blocks for two seconds at most and never raises. A notice or recommendation, once seen, stays."""
         source = self._source
-        if source is None or self._last.sighting.deadline is not None:
-            return self._last.sighting
+        if source is None or self._last.notice.deadline is not None:
+            return self._last.notice
         if isinstance(source, NoticeFile):  # As cheap to read as the board would be.
             self._look(source)
-            return self._last.sighting
+            return self._last.notice
         try:
             self._share(source)
         except OSError:
             # A full or unusable temporary folder must not cost a notice, so look alone.
             if self._due():
                 self._look(source)
-        seen = self._last.sighting
+        seen = self._last.notice
         if seen.deadline is None and time.monotonic() - max(self._last.began, self._made) > _STALE_AFTER:
             return replace(seen, blind=f"the worker that is asking {source.name} for notices is stuck")
         return seen
@@ -47,21 +47,21 @@ class NodeWatcher:
         """Stops looking. The board stays, so that the node's next worker knows of a notice at once."""
         self._source = None
 
-    def _share(self, source: Source) -> None:
+    def _share(self, source: NoticeSource) -> None:
         with self._board.turn() as ours:
             posted = self._board.read()
             newer = self._last.began < posted.began <= time.monotonic()  # The future is from before a reboot.
-            if newer or posted.sighting.deadline is not None:
+            if newer or posted.notice.deadline is not None:
                 self._last = posted
             if ours and self._due():
                 self._look(source)
                 self._board.write(self._last)
 
     def _due(self) -> bool:
-        return self._last.sighting.deadline is None and time.monotonic() - self._last.began >= _INTERVAL
+        return self._last.notice.deadline is None and time.monotonic() - self._last.began >= _INTERVAL
 
-    def _look(self, source: Source) -> None:
-        began, before = time.monotonic(), self._last.sighting
+    def _look(self, source: NoticeSource) -> None:
+        began, before = time.monotonic(), self._last.notice
         try:
             seen = source.look()
         except Exception as error:  # Junk can break a parser in any number of ways.
@@ -70,4 +70,4 @@ class NodeWatcher:
             self._last = Look(replace(before, blind=why if failures >= _BLIND_AFTER else None), began, failures)
         else:
             rebalance = seen.rebalance or before.rebalance
-            self._last = Look(Sighting(seen.deadline, seen.source or before.source, rebalance), began)
+            self._last = Look(Notice(seen.deadline, seen.source or before.source, rebalance), began)

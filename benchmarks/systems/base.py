@@ -24,7 +24,7 @@ from benchmarks.jobs.workload import CHECKPOINT, NODE, NOTES, WORKLOAD, Workload
 
 # A peer trains on through a notice until this many seconds are left, which is enough for a step and a save.
 PEER_LEAVES_AHEAD = 4.0
-_PATIENCE = 300.0
+_TIMEOUT = 300.0
 
 
 class RunFailed(Exception):
@@ -46,7 +46,7 @@ class System(ABC):
         self.setting = setting
         self.lives: list[Life] = []
         self.cleanup = contextlib.ExitStack()
-        self._keepers: list[psutil.Process] = []
+        self._subreapers: list[psutil.Process] = []
         self._notes = self.cleanup.enter_context((setting.logs / "steps.txt").open("w+"))
         self._unread = ""
         self.env = os.environ | {
@@ -66,7 +66,7 @@ class System(ABC):
     def add(self) -> int:
         node = len(self.lives)
         self.lives.append(Life(started=time.time()))
-        self._keepers.append(psutil.Process(self.launch(node, {NODE: str(node)})))
+        self._subreapers.append(psutil.Process(self.launch(node, {NODE: str(node)})))
         return node
 
     def warn(self, node: int, seconds: float) -> None:
@@ -74,7 +74,9 @@ class System(ABC):
 
         def terminate() -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
-                if self._keepers[node].is_running() and (command := subreaper.command_process(self._keepers[node].pid)):
+                if self._subreapers[node].is_running() and (
+                    command := subreaper.command_process(self._subreapers[node].pid)
+                ):
                     command.send_signal(signal.SIGTERM)
 
         timer = threading.Timer(seconds - PEER_LEAVES_AHEAD, terminate)
@@ -83,14 +85,14 @@ class System(ABC):
 
     def freeze(self, node: int) -> None:
         self._note_loss(node)
-        for process in self._keepers[node].children(recursive=True):
+        for process in self._subreapers[node].children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.suspend()
 
     def kill(self, node: int) -> None:
         self._note_loss(node)
-        if self._keepers[node].is_running():  # psutil checks that the id has not been reused.
-            subreaper.kill_tree(self._keepers[node].pid)
+        if self._subreapers[node].is_running():  # psutil checks that the id has not been reused.
+            subreaper.kill_tree(self._subreapers[node].pid)
 
     def close(self) -> None:
         lives = [dataclasses.asdict(life) for life in self.lives]
@@ -103,13 +105,13 @@ class System(ABC):
 
     def wait_for(self, condition: Callable[[], object], what: str) -> None:
         """Brings `lives` up to date meanwhile."""
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while True:
             self._read_notes()
             if condition():
                 return
             if time.monotonic() > deadline:
-                raise RunFailed(f"Gave up waiting for {what} after {_PATIENCE:g} s.")
+                raise RunFailed(f"Gave up waiting for {what} after {_TIMEOUT:g} s.")
             time.sleep(0.25)
 
     def spawn(self, name: str, command: list[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:

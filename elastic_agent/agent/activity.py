@@ -22,7 +22,7 @@ class _Used(NamedTuple):
     printed: int
 
 
-class Activity:
+class ActivityMeter:
     def __init__(self, logs: list[Path]) -> None:
         self._logs = logs
         self._last: _Used | None = None

@@ -15,16 +15,16 @@ import time
 import ray
 
 from autoscaler import ray_private
-from autoscaler.notices import NodeWatcher, Sighting
+from autoscaler.notices import NodeWatcher, Notice
 from elastic_agent.agent import payload
 from elastic_agent.agent.driver_client import CUT_OFF_AFTER
-from elastic_agent.agent.loop import Host, WorkerLoop
+from elastic_agent.agent.loop import AgentLoop, Host
 from elastic_agent.agent.node_folder import node_folder
 from elastic_agent.agent.script_process import ScriptProcess
 from elastic_agent.protocol.spec import SIGTERM_GRACE, Invitation, Run
 from elastic_agent.storage.environment import NAMESPACE, SUBMISSION_VARIABLE, adopt_aws_settings
 
-_ORDER_PATIENCE = 60.0
+_ORDER_TIMEOUT = 60.0
 # Time for the driver to learn why it ended.
 _LINGER = 2.0
 
@@ -33,7 +33,7 @@ def actor_names() -> list[str]:
     return [each["name"] for each in ray.util.list_named_actors(all_namespaces=True) if each["namespace"] == NAMESPACE]
 
 
-class Worker:
+class AgentActor:
     """Not an async actor: only the main thread can catch SIGTERM.
 
     It is detached, to outlive its driver, so it ends itself when it has nothing to do.
@@ -42,7 +42,7 @@ class Worker:
     def __init__(self) -> None:
         self._terminated_at: float | None = None
         self._actor = ray.get_runtime_context().current_actor
-        self._ending = self._end_in(_ORDER_PATIENCE)
+        self._ending = self._end_in(_ORDER_TIMEOUT)
         self._looking: threading.Thread | None = None
         self._seen = -math.inf, True
 
@@ -71,7 +71,7 @@ class Worker:
             host = dataclasses.replace(
                 host, watch=lambda: self._watch(watcher), driver_exists=lambda: self._driver_exists(run.spec.name)
             )
-            asyncio.run(WorkerLoop(run, env, invitation, host).run())
+            asyncio.run(AgentLoop(run, env, invitation, host).run())
 
     def _end_in(self, seconds: float) -> threading.Timer:
         timer = threading.Timer(seconds, ray.kill, [self._actor])
@@ -93,9 +93,9 @@ class Worker:
             self._looking.start()
         return self._seen[1] if time.monotonic() - self._seen[0] < CUT_OFF_AFTER else None
 
-    def _watch(self, watcher: NodeWatcher) -> Sighting:
+    def _watch(self, watcher: NodeWatcher) -> Notice:
         if self._terminated_at:
-            return Sighting(deadline=self._terminated_at + SIGTERM_GRACE, source="SIGTERM")
+            return Notice(deadline=self._terminated_at + SIGTERM_GRACE, source="SIGTERM")
         return watcher.poll()
 
     def _note_sigterm(self, *_: object) -> None:

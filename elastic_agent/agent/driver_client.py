@@ -24,7 +24,7 @@ _MOST_UNSENT_BYTES = 64 * 2**20
 _PERISHABLE = (m.Beat, m.Stalled)
 
 
-class Uplink:
+class DriverClient:
     def __init__(self, invitation: Invitation, driver_exists: Callable[[], bool | None]) -> None:
         """`driver_exists` is the cluster's word on it, if there is any. One that is being restarted exists."""
         self._invitation, self._driver_exists = invitation, driver_exists

@@ -27,7 +27,7 @@ _LOGS_EVERY = 30.0
 _RESTLESS = 120.0
 
 
-class SyncDuty:
+class FileSync:
     def __init__(
         self, node: NodeFiles, send: Callable[[m.Message], None], script_ended: Callable[[bool], Awaitable[None]]
     ) -> None:
@@ -140,7 +140,7 @@ class SyncDuty:
         elif now - self._rested_at > _RESTLESS:
             self._rested_at, path = now, (rest.unfinished or saved or ["."])[-1]
             trouble = f"No save was stored for {_RESTLESS:g} s: {path} is still being written."
-            self._send(m.Remark(text=f"{trouble} If it is no part of a save, name it *.log or give it to --exclude."))
+            self._send(m.Warn(text=f"{trouble} If it is no part of a save, name it *.log or give it to --exclude."))
         due = saved or (changes and now - self._stored_at > _LOGS_EVERY)
         activity = m.Activity(state="writing" if not at_rest else "settled" if due else "clean")
         if activity != self._activity and self._watching:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from elastic_agent.agent.file_sync import SyncDuty
+from elastic_agent.agent.file_sync import FileSync
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import DamagedCheckpoint
 
@@ -20,7 +20,7 @@ _POLL = 0.005
 
 
 class ScriptFiles:
-    def __init__(self, sync: SyncDuty, send: Callable[[m.Message], None], answer: Callable[[m.Message], None]) -> None:
+    def __init__(self, sync: FileSync, send: Callable[[m.Message], None], answer: Callable[[m.Message], None]) -> None:
         self._sync, self._send, self._answer = sync, send, answer
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None

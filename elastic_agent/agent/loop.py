@@ -17,9 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from autoscaler.notices import Sighting
-from elastic_agent.agent.driver_client import Uplink
-from elastic_agent.agent.file_sync import ORDERS, SyncDuty
+from autoscaler.notices import Notice
+from elastic_agent.agent.driver_client import DriverClient
+from elastic_agent.agent.file_sync import ORDERS, FileSync
 from elastic_agent.agent.last_checkpoint import LastCheckpoint
 from elastic_agent.agent.node_folder import node_folder
 from elastic_agent.agent.probes import Prober
@@ -45,13 +45,13 @@ class Host:
     torch: str = ""
     launcher: Launcher | None = None
     problem: str | None = None
-    watch: Callable[[], Sighting] = Sighting
+    watch: Callable[[], Notice] = Notice
     working_dir: Path = field(default_factory=Path.cwd)  # As submitted. The scripts run in a copy of it.
     driver_exists: Callable[[], bool | None] = lambda: None
     scratch: Path = field(default_factory=lambda: Path(tempfile.gettempdir()))
 
 
-class WorkerLoop:
+class AgentLoop:
     def __init__(self, run: Run, env: dict[str, str], invitation: Invitation, host: Host) -> None:
         self._run, self._invitation, self._host = run, invitation, host
         self._env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(invitation.threads))
@@ -59,13 +59,13 @@ class WorkerLoop:
         if "PYTHONPATH" in env:  # Ray's own value holds this package.
             self._env["PYTHONPATH"] = os.pathsep.join(filter(None, [env["PYTHONPATH"], os.environ.get("PYTHONPATH")]))
         self._secrets = Secrets(env, host.working_dir)
-        self._uplink = Uplink(invitation, host.driver_exists)
+        self._driver = DriverClient(invitation, host.driver_exists)
         self._last = LastCheckpoint(run.number)
         self._script: ScriptRun | None = None
         self._spare: ScriptRun | None = None
         self._children: set[asyncio.Task[None]] = set()
         self._watching = asyncio.Lock()
-        self._reported_on = 1  # Which connection last carried the sighting.
+        self._reported_on = 1  # Which connection last carried the notice.
 
     async def run(self) -> None:
         """Ends, and ends the script, when the worker is dismissed or cut off from its driver."""
@@ -74,7 +74,7 @@ class WorkerLoop:
 
     async def _serve(self) -> None:
         problem = self._host.problem or await asyncio.to_thread(self._open_storage)
-        self._sighting = await asyncio.to_thread(self._host.watch)
+        self._notice = await asyncio.to_thread(self._host.watch)
         self._send(
             m.Hello(
                 worker=self._invitation.worker,
@@ -84,15 +84,15 @@ class WorkerLoop:
                 free_port=self._free_port(),
                 probe_port=self._prober.port,
                 problem=problem,
-                watch=_message_of(self._sighting),
+                watch=_message_of(self._notice),
             )
         )
         if problem:
-            await self._uplink.run(self._obey)
+            await self._driver.run(self._obey)
             return
         with node_folder(self._run, self._host.node, self._host.scratch) as shared:
             node = NodeFiles(self._storage, self._run, self._host.working_dir, shared)
-            self._sync = sync = SyncDuty(node, self._send, self._script_ended)
+            self._sync = sync = FileSync(node, self._send, self._script_ended)
             if paths := self._env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):  # Ray puts its own copy there.
                 copied = (str(node.root) if path == str(node.submitted) else path for path in paths.split(os.pathsep))
                 self._env["PYTHONPATH"] = os.pathsep.join(copied)
@@ -106,11 +106,11 @@ class WorkerLoop:
                     self._prober.run(),
                 )
                 self._children.update(map(self._tasks.create_task, duties))
-                if not (dismissed := await self._uplink.run(self._obey)):
+                if not (dismissed := await self._driver.run(self._obey)):
                     await self._last_stand()
                 for child in self._children:
                     child.cancel()
-        if not (dismissed or self._uplink.connections):
+        if not (dismissed or self._driver.connections):
             raise ConnectionError(f"it cannot reach port {self._invitation.port} of the head. Open all TCP ports to it")
 
     async def _last_stand(self) -> None:
@@ -152,7 +152,7 @@ class WorkerLoop:
         if script is not self._script:
             self._spare = None
             return
-        await self._report_sighting()  # If the whole node got SIGTERM, then exit code 0 is no success.
+        await self._report_notice()  # If the whole node got SIGTERM, then exit code 0 is no success.
         self._script = None
         self._send(exited.model_copy(update={"free_port": self._free_port()}))
 
@@ -179,25 +179,25 @@ class WorkerLoop:
             # A stopped script holds up its peers exactly as a silent node does.
             if not (self._script and self._script.state() == psutil.STATUS_STOPPED):
                 pid, idle = (self._script.pid, self._script.idle) if self._script else (None, 0.0)
-                self._send(m.Beat(script_pid=pid, received=self._uplink.exchange.received, idle=idle))
+                self._send(m.Beat(script_pid=pid, received=self._driver.exchange.received, idle=idle))
             await asyncio.sleep(min(0.25, self._run.spec.heartbeat_timeout / 6))
 
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(0.25)
-            await self._report_sighting()
+            await self._report_notice()
 
-    async def _report_sighting(self) -> None:
+    async def _report_notice(self) -> None:
         async with self._watching:
-            sighting = await asyncio.to_thread(self._host.watch)
+            notice = await asyncio.to_thread(self._host.watch)
             # The time left that a restarted driver is sent again is out of date.
-            if sighting != self._sighting or (sighting.deadline and self._reported_on < self._uplink.connections):
-                self._sighting, self._reported_on = sighting, self._uplink.connections
-                self._send(_message_of(sighting))
+            if notice != self._notice or (notice.deadline and self._reported_on < self._driver.connections):
+                self._notice, self._reported_on = notice, self._driver.connections
+                self._send(_message_of(notice))
 
     def _send(self, message: m.Message) -> None:
         self._last.note(message)
-        self._uplink.send(self._secrets.hide(message))
+        self._driver.send(self._secrets.hide(message))
 
     def _open_storage(self) -> str | None:
         try:
@@ -222,7 +222,7 @@ def _gloo_interface(address: str) -> dict[str, str]:
     return {}
 
 
-def _message_of(sighting: Sighting) -> m.Watch:
+def _message_of(notice: Notice) -> m.NoticeReport:
     """With the time left and not the deadline, since the driver has another clock."""
-    left = None if sighting.deadline is None else sighting.deadline - time.time()
-    return m.Watch(seconds_left=left, source=sighting.source, rebalance=sighting.rebalance, blind=sighting.blind)
+    left = None if notice.deadline is None else notice.deadline - time.time()
+    return m.NoticeReport(seconds_left=left, source=notice.source, rebalance=notice.rebalance, blind=notice.blind)

@@ -14,7 +14,7 @@ _TEXTS = {
     m.Exited: "detail",
     m.Failing: "traceback",
     m.Refused: "reason",
-    m.Remark: "text",
+    m.Warn: "text",
     m.Stacks: "text",
     m.StorageFailed: "reason",
 }

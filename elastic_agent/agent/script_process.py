@@ -19,7 +19,7 @@ class ScriptProcess:
         self.logs = [folder / "stdout.log", folder / "stderr.log"]
         self._error_file = folder / "error.json"
         with self.logs[0].open("wb") as stdout, self.logs[1].open("wb") as stderr:
-            self._keeper = subprocess.Popen(
+            self._subreaper = subprocess.Popen(
                 subreaper.kept([sys.executable, "-u", "-m", "elastic_agent.runner", *command]),
                 env=os.environ | env | {"TORCHELASTIC_ERROR_FILE": str(self._error_file)},
                 cwd=folder,  # `python -m` would otherwise import from the submitted folder, and not from its copy.
@@ -29,11 +29,11 @@ class ScriptProcess:
             )
 
     def script_pid(self) -> int | None:
-        process = subreaper.command_process(self._keeper.pid)
+        process = subreaper.command_process(self._subreaper.pid)
         return process.pid if process else None
 
     def exit_code(self) -> int | None:
-        return self._keeper.poll()
+        return self._subreaper.poll()
 
     def traceback(self) -> str | None:
         try:
@@ -42,6 +42,6 @@ class ScriptProcess:
             return None
 
     def kill(self) -> None:
-        if self._keeper.poll() is None:
-            subreaper.kill_tree(self._keeper.pid)
-            self._keeper.poll()
+        if self._subreaper.poll() is None:
+            subreaper.kill_tree(self._subreaper.pid)
+            self._subreaper.poll()

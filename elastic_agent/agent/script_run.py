@@ -16,8 +16,8 @@ from typing import Protocol
 import psutil
 
 from elastic_agent.agent import stacks
-from elastic_agent.agent.activity import Activity
-from elastic_agent.agent.file_sync import SyncDuty
+from elastic_agent.agent.activity import ActivityMeter
+from elastic_agent.agent.file_sync import FileSync
 from elastic_agent.agent.inplace_files import ScriptFiles
 from elastic_agent.agent.log_tail import LogTail
 from elastic_agent.filesync import writes
@@ -48,7 +48,7 @@ Launcher = Callable[[list[str], dict[str, str], Path], Process]
 class ScriptRun:
     """The process starts as a spare, and runs the script once it is sent a Launch."""
 
-    def __init__(self, setup: ScriptSetup, sync: SyncDuty, send: Callable[[m.Message], None]) -> None:
+    def __init__(self, setup: ScriptSetup, sync: FileSync, send: Callable[[m.Message], None]) -> None:
         self._setup, self._sync, self._send = setup, sync, send
         self._files = ScriptFiles(sync, send, self._tell)
         self._held: list[m.Message] = []  # The launch and what follows it, until the files are in place.
@@ -61,7 +61,7 @@ class ScriptRun:
         self._failing = self._lost_peer = False
         self._kill_at: float | None = None
         self._finished = False  # It was killed after its main module had returned.
-        self._activity = Activity([])
+        self._activity = ActivityMeter([])
         self._stack_orders: asyncio.Queue[m.ShowStacks] = asyncio.Queue()
         self._stacks_due = 0
         self._terminate_by: float | None = None
@@ -78,7 +78,7 @@ class ScriptRun:
             server = await asyncio.start_unix_server(self._serve, setup.socket, limit=m.MAX_MESSAGE_BYTES)
             command = [*["-m"] * spec.module, spec.script, *spec.args]
             process = launcher(command, env | {SETUP_VARIABLE: setup.to_json().decode()}, Path(scratch))
-            self._tail, self._activity = LogTail(process.logs), Activity(process.logs)
+            self._tail, self._activity = LogTail(process.logs), ActivityMeter(process.logs)
             helpers = [asyncio.create_task(self._measure()), asyncio.create_task(self._show_stacks(setup.stacks_file))]
             try:
                 code = await self._watch(process)

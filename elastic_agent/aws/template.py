@@ -24,7 +24,7 @@ DEFAULT_TYPES = (GpuType("g6.xlarge", 4, 1), GpuType("g5.xlarge", 4, 1), GpuType
 
 
 @dataclass(frozen=True)
-class Settings:
+class ClusterSettings:
     region: str = "<REGION>"
     zones: str = "<ZONES>"
     bucket: str = "<BUCKET>"
@@ -36,7 +36,7 @@ class Settings:
     packages: str = "."  # The folder that holds elastic_agent and autoscaler.
 
 
-def render(settings: Settings) -> str:
+def render(settings: ClusterSettings) -> str:
     body = _body(settings)
     return f"{_STAMP}{_checksum(body)}\n{body}"
 
@@ -50,7 +50,7 @@ def _checksum(body: str) -> str:
     return hashlib.sha256(body.encode()).hexdigest()[:12]
 
 
-def _body(s: Settings) -> str:
+def _body(s: ClusterSettings) -> str:
     workers = "".join(_worker(s, gpu, market) for market in ("spot", "on-demand") for gpu in s.types)
     shared = f"export PATH=~/venv/bin:$PATH AWS_DEFAULT_REGION={s.region} RAY_USAGE_STATS_ENABLED=0;"
     return f"""\
@@ -115,7 +115,7 @@ worker_start_ray_commands:
 """
 
 
-def _worker(s: Settings, gpu: GpuType, market: str) -> str:
+def _worker(s: ClusterSettings, gpu: GpuType, market: str) -> str:
     name = f"{market}-{gpu.name.replace('.', '-')}"
     spot = "      InstanceMarketOptions: {MarketType: spot}\n" if market == "spot" else ""
     return f"""\
@@ -127,7 +127,7 @@ def _worker(s: Settings, gpu: GpuType, market: str) -> str:
 {_node_config(s, gpu.name, WORKER_ROLE, disk=150)}{spot}"""
 
 
-def _node_config(s: Settings, instance_type: str, role: str, disk: int) -> str:
+def _node_config(s: ClusterSettings, instance_type: str, role: str, disk: int) -> str:
     return f"""\
     node_config:
       InstanceType: {instance_type}
@@ -140,4 +140,4 @@ def _node_config(s: Settings, instance_type: str, role: str, disk: int) -> str:
 
 
 if __name__ == "__main__":
-    print(render(Settings()), end="")
+    print(render(ClusterSettings()), end="")

@@ -18,7 +18,7 @@ from autoscaler import subreaper
 from elastic_agent.aws import cluster_file, head
 from elastic_agent.protocol.errors import ElasticError
 
-_PATIENCE = 20.0
+_TIMEOUT = 20.0
 _RETRY_AFTER = 1.0
 
 
@@ -51,7 +51,7 @@ class _Ssh:
 
     def wait_for(self, port: int) -> bool:
         """ssh listens only once it has logged in."""
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
                 return True

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from elastic_agent.checkpoint import restore, tree
-from elastic_agent.checkpoint.shards import Rows
+from elastic_agent.checkpoint.shards import RowRange
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.manifest import Layout, Manifest
 from elastic_agent.storage import Storage
@@ -42,7 +42,7 @@ def read(storage: Storage, manifest: Manifest, paths: Sequence[str]) -> Any:
     """One object's state. Several modules come as in a `ModuleDict`, and other objects in a plain dictionary."""
     prefixes = tuple(f"{path}." for path in paths)
     wanted = [
-        Rows.whole(index, entry.shape)
+        RowRange.whole(index, entry.shape)
         for index, entry in enumerate(manifest.layout.tensors)
         if f"{entry.name}.".startswith(prefixes) or f"{_plain(entry.name)}.".startswith(prefixes)
     ]

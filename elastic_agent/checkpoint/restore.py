@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from elastic_agent.checkpoint import catalog, tree
-from elastic_agent.checkpoint.shards import Rows
+from elastic_agent.checkpoint.shards import RowRange
 from elastic_agent.protocol.errors import DamagedCheckpoint, MissingKey, StorageError
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Manifest, Piece, Shard
 from elastic_agent.storage import Storage
@@ -32,11 +32,13 @@ def read_state(storage: Storage, checkpoint: CheckpointId, allocate: Allocate = 
     with _noting_damage(storage, checkpoint):
         manifest = catalog.read_manifest(storage, checkpoint)
     tensors = allocate(manifest.layout)
-    _read_into(storage, manifest, [(Rows.whole(index, tensor.shape), tensor) for index, tensor in enumerate(tensors)])
+    _read_into(
+        storage, manifest, [(RowRange.whole(index, tensor.shape), tensor) for index, tensor in enumerate(tensors)]
+    )
     return tree.FlatState(manifest.layout, tensors)
 
 
-def read_rows(storage: Storage, manifest: Manifest, wanted: Sequence[Rows]) -> list[torch.Tensor]:
+def read_rows(storage: Storage, manifest: Manifest, wanted: Sequence[RowRange]) -> list[torch.Tensor]:
     """A new tensor on the CPU for each. Only the pieces that hold them are fetched, once each, and all are verified."""
     entries = [manifest.layout.tensors[rows.tensor] for rows in wanted]
     tensors = [
@@ -47,7 +49,7 @@ def read_rows(storage: Storage, manifest: Manifest, wanted: Sequence[Rows]) -> l
     return tensors
 
 
-def _read_into(storage: Storage, manifest: Manifest, targets: Sequence[tuple[Rows, torch.Tensor]]) -> None:
+def _read_into(storage: Storage, manifest: Manifest, targets: Sequence[tuple[RowRange, torch.Tensor]]) -> None:
     """Each tensor has the shape of its rows. After an error it may be half written, but nothing writes to it later."""
     reader = _Reader(storage, manifest, targets)
     with _noting_damage(storage, manifest.checkpoint):
@@ -62,9 +64,9 @@ def _read_into(storage: Storage, manifest: Manifest, targets: Sequence[tuple[Row
 
 
 class _Reader:
-    def __init__(self, storage: Storage, manifest: Manifest, targets: Sequence[tuple[Rows, torch.Tensor]]) -> None:
+    def __init__(self, storage: Storage, manifest: Manifest, targets: Sequence[tuple[RowRange, torch.Tensor]]) -> None:
         self._storage, self._manifest = storage, manifest
-        self._targets: dict[int, list[tuple[Rows, torch.Tensor]]] = defaultdict(list)
+        self._targets: dict[int, list[tuple[RowRange, torch.Tensor]]] = defaultdict(list)
         for rows, tensor in targets:
             if tensor.numel():
                 self._targets[rows.tensor].append((rows, torch.atleast_1d(tensor.detach())))

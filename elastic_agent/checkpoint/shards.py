@@ -25,7 +25,7 @@ _MOST_FRAMING = 2**13
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowRange:
     """Consecutive rows of one of the state's tensors. A scalar has one row."""
 
     tensor: int
@@ -33,11 +33,11 @@ class Rows:
     count: int
 
     @classmethod
-    def whole(cls, tensor: int, shape: Sequence[int]) -> Rows:
+    def whole(cls, tensor: int, shape: Sequence[int]) -> RowRange:
         return cls(tensor, 0, shape[0] if shape else 1)
 
     @classmethod
-    def of_rank(cls, tensor: int, shape: Sequence[int], rank: int, world_size: int) -> Rows:
+    def of_rank(cls, tensor: int, shape: Sequence[int], rank: int, world_size: int) -> RowRange:
         """Of a sharded tensor. `torch.chunk` cuts those, so the last ranks may have few rows or none."""
         most = -(-shape[0] // world_size)
         first = min(shape[0], most * rank)
@@ -48,7 +48,7 @@ class Rows:
         return whole.narrow(0, self.first, self.count) if whole.dim() else whole
 
 
-def portion(tensors: Sequence[torch.Tensor], part: int, parts: int) -> Iterator[Rows]:
+def portion(tensors: Sequence[torch.Tensor], part: int, parts: int) -> Iterator[RowRange]:
     """Lay the tensors end to end, cut them into equal parts at row boundaries, and yield one part."""
     total = sum(tensor.nbytes for tensor in tensors)
     low, high = total * part // parts, total * (part + 1) // parts
@@ -59,17 +59,17 @@ def portion(tensors: Sequence[torch.Tensor], part: int, parts: int) -> Iterator[
             # A row belongs to the part that holds its first byte.
             first, last = (min(rows, max(0, -((start - edge) * rows // tensor.nbytes))) for edge in (low, high))
             if first < last:
-                yield Rows(index, first, last - first)
+                yield RowRange(index, first, last - first)
         start += tensor.nbytes
 
 
-def _pieces_of(rows: Rows, values: torch.Tensor) -> Iterator[tuple[Rows, torch.Tensor]]:
+def _pieces_of(rows: RowRange, values: torch.Tensor) -> Iterator[tuple[RowRange, torch.Tensor]]:
     """Views of `values`, which holds those rows. A row is never cut, so a wide one makes a larger piece."""
     if values.nbytes:
         most = max(1, PIECE_BYTES * rows.count // values.nbytes)
         for first in range(0, rows.count, most):
             part = values[first : first + most] if values.dim() else values
-            yield Rows(rows.tensor, rows.first + first, min(most, rows.count - first)), part
+            yield RowRange(rows.tensor, rows.first + first, min(most, rows.count - first)), part
 
 
 class Superseded(Exception):
@@ -83,7 +83,7 @@ class Snapshot:
     rank: int
     world_size: int
     layout: Layout
-    copies: list[tuple[Rows, Copy]]
+    copies: list[tuple[RowRange, Copy]]
     overwritten: threading.Event
     seconds: float
 
@@ -94,13 +94,13 @@ def take_snapshot(state: FlatState, rank: int, world_size: int, staging: Staging
     share = [(rows, rows.of(replicated)) for rows in portion(replicated, rank, world_size)]
     for index, tensor in enumerate(state.tensors):
         if is_sharded(tensor):
-            share.append((Rows.of_rank(index, tensor.shape, rank, world_size), held(tensor)))
+            share.append((RowRange.of_rank(index, tensor.shape, rank, world_size), held(tensor)))
     return _snapshot_of(state.layout, share, rank, world_size, staging)
 
 
 def _snapshot_of(
     layout: Layout,
-    share: Sequence[tuple[Rows, torch.Tensor]],
+    share: Sequence[tuple[RowRange, torch.Tensor]],
     rank: int,
     world_size: int,
     staging: Staging | None = None,

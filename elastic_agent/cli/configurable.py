@@ -79,8 +79,8 @@ class ConfigurableCommand(TyperCommand):
             value = option.process_value(ctx, values if option.multiple else values[0])
             if key == "env":
                 options.environment(values)
-            elif option.name in options.Settings.__annotations__:
-                options.job_spec("", False, (), "", cast(options.Settings, {option.name: value}), False)
+            elif option.name in options.JobOptions.__annotations__:
+                options.job_spec("", False, (), "", cast(options.JobOptions, {option.name: value}), False)
         except (typer.TyperException, ElasticError) as error:
             raise entry.error(f"{entry.key}: {str(error).rstrip('.')}.") from None
         return [f"--{key}={value}" for value in values]

@@ -19,7 +19,7 @@ _EC2_NOTICE = 120.0
 _LONGEST_CHAOS_NOTICE = 30.0
 
 
-class Weather:
+class FaultInjector:
     """Runs in the background until its context ends."""
 
     def __init__(self, cloud: LocalCloud) -> None:

@@ -34,6 +34,7 @@ from elastic_agent.client.relay_terms import (
     STATUS_KEY,
     TASK_KEY,
 )
+from elastic_agent.jobstore import stored_code
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import CANCEL_DEADLINE, Submission
 from elastic_agent.protocol.status import JobStatus, LogEntry

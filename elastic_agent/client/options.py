@@ -24,7 +24,7 @@ _SECONDS = {
 }
 
 
-class Settings(TypedDict, total=False):
+class JobOptions(TypedDict, total=False):
     """The options of `submit` that the command line and Python share. A number for a time means seconds."""
 
     name: str | None
@@ -47,10 +47,10 @@ class Settings(TypedDict, total=False):
 
 
 def job_spec(
-    script: str, module: bool, args: Iterable[str], title: str, given: Settings, on_this_machine: bool
+    script: str, module: bool, args: Iterable[str], title: str, given: JobOptions, on_this_machine: bool
 ) -> JobSpec:
-    if unknown := given.keys() - Settings.__optional_keys__:
-        raise ElasticError(f"There is no option {min(unknown)!r}. There are {', '.join(Settings.__annotations__)}.")
+    if unknown := given.keys() - JobOptions.__optional_keys__:
+        raise ElasticError(f"There is no option {min(unknown)!r}. There are {', '.join(JobOptions.__annotations__)}.")
     fewest, most, sizes = workers(given.get("workers"))
     name, patience = given.get("name"), given.get("on_demand_after")
     gpus, cpus, failures = given.get("gpus_per_worker"), given.get("cpus_per_worker"), given.get("max_failures", 2)

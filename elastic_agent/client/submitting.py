@@ -62,7 +62,7 @@ def pack(
     requirements: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
     without: str | Sequence[str] = (),
-    **settings: Unpack[options.Settings],
+    **settings: Unpack[options.JobOptions],
 ) -> Packed:
     given = None if working_dir is None else Path(working_dir)
     if isinstance(args, str) or isinstance(requirements, str):

@@ -15,7 +15,7 @@ from elastic_agent.protocol.errors import PeerLost
 
 ABORT_DEADLINE = 15.0
 _ERROR_POLL = 0.1
-_LAUNCH_PATIENCE = 1.0
+_LAUNCH_TIMEOUT = 1.0
 
 _SETTINGS = {
     # The watchdog and its monitor must leave the process alive, and must not poll a store that is gone.
@@ -47,9 +47,9 @@ def survive_losses(restart: Callable[[str], None]) -> None:
 
 
 def wait_for_aborts() -> None:
-    """Return once abandoned communicators are off the GPU, and it still works."""
-    for communicator in [each for each in _in_use if each.abandoned.is_set()]:
-        communicator.life.join(ABORT_DEADLINE + _LAUNCH_PATIENCE)
+    """Return once aborted communicators are off the GPU, and it still works."""
+    for communicator in [each for each in _in_use if each.aborted.is_set()]:
+        communicator.life.join(ABORT_DEADLINE + _LAUNCH_TIMEOUT)
         with _restarting_on_errors():
             # Work that was queued behind a collective has now run on junk, which can trip an assertion.
             torch.cuda.synchronize(communicator.device)
@@ -64,10 +64,10 @@ class Communicator:
         self,
         create: Callable[[], Any],
         device: torch.device,
-        abandoned: threading.Event,
+        aborted: threading.Event,
         fail: Callable[[str], None],
     ) -> None:
-        self.device, self.abandoned, self._fail = device, abandoned, fail
+        self.device, self.aborted, self._fail = device, aborted, fail
         self.created = threading.Event()  # Or failed to be.
         self._backend: Any = None
         self._latest: Any = None
@@ -80,8 +80,8 @@ class Communicator:
         for options in _options(args, kwargs):
             options.asyncOp = True
         with self._failing_on_errors(), self._launching:
-            if self.abandoned.is_set():
-                raise PeerLost("The group was abandoned.")
+            if self.aborted.is_set():
+                raise PeerLost("The group was aborted.")
             work = self._latest = getattr(self._backend, method)(*args, **kwargs)
             return work
 
@@ -111,7 +111,7 @@ class Communicator:
         try:
             yield
         except dist.DistError as error:
-            if not self.abandoned.is_set():
+            if not self.aborted.is_set():
                 torch.cuda.current_stream(self.device).query()  # Raises the script's own CUDA error, if that was it.
             self._fail(_one_line(error))
             raise PeerLost(_one_line(error)) from error
@@ -126,7 +126,7 @@ class Communicator:
             self._latest = self._backend.allreduce([torch.zeros(1, device=self.device)])
         except Exception as error:
             self._fail(_one_line(error))
-        if self.abandoned.is_set():
+        if self.aborted.is_set():
             self.created.set()
             # Training never waited behind it and may be far ahead by now, so this abort has no deadline.
             with contextlib.suppress(RuntimeError):
@@ -136,21 +136,21 @@ class Communicator:
         threading.Thread(target=self._limit_abort, daemon=True).start()
         _in_use.append(self)
         self.created.set()
-        while not self.abandoned.wait(_ERROR_POLL):
+        while not self.aborted.wait(_ERROR_POLL):
             if (status := self._backend.get_error().name) != "SUCCESS":
                 self._fail(f"NCCL reports {status}.")
         with _restarting_on_errors():
             self._abort()
 
     def _limit_abort(self) -> None:
-        self.abandoned.wait()
+        self.aborted.wait()
         self.life.join(ABORT_DEADLINE)
         if self.life.is_alive():
             _restart(f"NCCL's abort took over {ABORT_DEADLINE:g} s.")
 
     def _abort(self) -> None:
         # It frees what a launch is using. But a launch may itself be stuck behind the kernel that this ends.
-        if self._launching.acquire(timeout=_LAUNCH_PATIENCE):
+        if self._launching.acquire(timeout=_LAUNCH_TIMEOUT):
             self._launching.release()
         backend, self._backend, self._latest = self._backend, None, None
         if backend is not None:

@@ -47,44 +47,44 @@ class Group(dist.ProcessGroup):
         self._pending: set[HostWork] = set()
         self._gloo: Any = None
         self._nccl: nccl.Communicator | None = None
-        self._tally = tree_allreduce.Tally(store, rank, size)
+        self._tally = tree_allreduce.TreeAllreduce(store, rank, size)
         self._connections: set[gloo_sockets.Connection] = set()
         self._failure: str | None = None
         self._collectives = 0
         self._name = ""
-        self._abandoned = threading.Event()
+        self._aborted = threading.Event()
         _open_groups.add(self)
         self._connecting = self._in_thread(self._connect)
-        self._closer = threading.Thread(target=self._close_once_abandoned, daemon=True)
+        self._closer = threading.Thread(target=self._close_once_aborted, daemon=True)
         self._closer.start()
 
     @property
     def connected(self) -> bool:
-        return self._connecting.is_completed() and not self.abandoned
+        return self._connecting.is_completed() and not self.aborted
 
     @property
-    def abandoned(self) -> bool:
+    def aborted(self) -> bool:
         return self._failure is not None
 
-    def abandon(self, reason: str) -> bool:
+    def abort_with(self, reason: str) -> bool:
         """End every wait on this group with PeerLost. False if that had happened already."""
         with self._lock:
-            if self.abandoned:
+            if self.aborted:
                 return False
             self._failure = reason
-            self._abandoned.set()
+            self._aborted.set()
             pending, self._pending = self._pending, set()
         for work in pending:
             work.settle(reason)
         return True
 
     @waits.declared("waiting")
-    def wait_until_abandoned(self) -> None:
-        self._abandoned.wait()
+    def wait_until_aborted(self) -> None:
+        self._aborted.wait()
 
     def confirm(self) -> None:
         """Return only if every collective so far has finished. Their results count once all ranks have confirmed."""
-        if self._nccl is not None and not self.abandoned:
+        if self._nccl is not None and not self.aborted:
             self._nccl.finish()
         self._check()
 
@@ -186,7 +186,7 @@ class Group(dist.ProcessGroup):
             return torch_private.nccl_backend(store, self.rank(), self.size(), _COLLECTIVE_TIMEOUT)
 
         self.barrier().wait()  # A peer may compile for minutes yet, and the creation has a timeout.
-        self._nccl = nccl.Communicator(create, device, self._abandoned, self._fail)
+        self._nccl = nccl.Communicator(create, device, self._aborted, self._fail)
         self._in_thread(self._nccl.created.wait).wait()
         return self._nccl
 
@@ -220,7 +220,7 @@ class Group(dist.ProcessGroup):
         self._tally.connect(_CONNECT_TIMEOUT.total_seconds())
         connections = gloo_sockets.connections_with(endpoints)
         with self._lock:
-            if not self.abandoned:
+            if not self.aborted:
                 self._gloo, self._connections = gloo, connections
 
     def _live_gloo(self) -> Any:
@@ -258,11 +258,11 @@ class Group(dist.ProcessGroup):
 
     def _fail(self, cause: str) -> None:
         reason = f"A collective failed: {cause}"
-        if self.abandon(reason):
+        if self.abort_with(reason):
             self._on_failure(reason)
 
-    def _close_once_abandoned(self) -> None:
-        self._abandoned.wait()
+    def _close_once_aborted(self) -> None:
+        self._aborted.wait()
         self._tally.close()
         gloo_sockets.cut(self._connections)
         self._gloo = None  # Its destructor waits for gloo's threads, which is why this has a thread of its own.
@@ -304,7 +304,7 @@ def _close_all() -> None:
     """A thread that comes back from gloo or NCCL while Python shuts down aborts the process."""
     groups = list(_open_groups)
     for group in groups:
-        group.abandon("The process is exiting.")
+        group.abort_with("The process is exiting.")
     deadline = time.monotonic() + 2
     for group in groups:
         group._closer.join(max(0, deadline - time.monotonic()))

@@ -56,7 +56,7 @@ class ChannelStore(dist.Store):
             self._changed.notify_all()
 
 
-class Formation:
+class Rendezvous:
     def __init__(self, order: Generation, address: str, send: Callable[[Message], None]) -> None:
         self.number = order.number
         self.store = ChannelStore(lambda key, value: send(Post(generation=order.number, key=key, value=value)))
@@ -76,13 +76,13 @@ class Formation:
     def drop_parts(self) -> None:
         with self._lock:
             for group in self._groups[1:]:
-                group.abandon("The newcomers have been admitted.")
+                group.abort_with("The newcomers have been admitted.")
 
     def end(self, reason: str) -> None:
         with self._lock:
             self.ended = self.ended or reason
             for group in self._groups:
-                group.abandon(reason)
+                group.abort_with(reason)
         self.store.close()
 
     def _open(self, rank: int, size: int, name: str = "everyone") -> Group:
@@ -90,7 +90,7 @@ class Formation:
             group = Group(dist.PrefixStore(name, self.store), rank, size, self._address, self._failed)
             self._groups.append(group)
             if self.ended:
-                group.abandon(self.ended)
+                group.abort_with(self.ended)
             return group
 
     def _failed(self, reason: str) -> None:

@@ -23,7 +23,7 @@ _GREETING = struct.Struct("!16sI")  # The parent's token, and the child's rank.
 _LENGTH = struct.Struct("!Q")
 
 
-class Tally:
+class TreeAllreduce:
     """Its waits end with an OSError when a peer's process ends, or when another thread calls `close`."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:

@@ -1,4 +1,4 @@
-"""Handles on collectives whose waits end when the group is abandoned."""
+"""Handles on collectives whose waits end when the group is aborted."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from elastic_agent.protocol.errors import PeerLost
 
 
 class HostWork(dist.Work):
-    """Settled once: by gloo, or by whoever abandons the group. Nobody waits inside gloo."""
+    """Settled once: by gloo, or by whoever aborts the group. Nobody waits inside gloo."""
 
     def __init__(self, result: Any) -> None:
         super().__init__()

@@ -5,48 +5,50 @@ from __future__ import annotations
 from elastic_agent.control import events, files
 from elastic_agent.control.actions import ReleaseWorker, Send
 from elastic_agent.control.budget import time_to_stop
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.state import Closing, State, Worker
 from elastic_agent.protocol import messages as m
 
 
-def handle(turn: Turn, closing: Closing, event: events.Event | None) -> None:
-    """`event` is None in the turn that has ended the job."""
-    state = turn.state
+def handle(context: Context, closing: Closing, event: events.Event | None) -> None:
+    """`event` is None in the context that has ended the job."""
+    state = context.state
     match event:
         case None:
-            _begin(turn, closing)
+            _begin(context, closing)
         case events.Received(message=m.LastStored() as stored):
             files.note_stored(state, stored.files)
-            _release(turn, closing, event.worker)
+            _release(context, closing, event.worker)
         case events.Received(message=m.StorageFailed(reason=reason)) | events.CommitFailed(reason=reason):
             closing.trouble = reason
         case events.Received() if event.worker in closing.workers:
-            closing.workers[event.worker].heard = turn.now
+            closing.workers[event.worker].heard = context.now
         case events.WorkerGone():
             closing.lost |= event.worker in closing.workers
-            _release(turn, closing, event.worker)
+            _release(context, closing, event.worker)
         case events.VersionCommitted():
             state.sync.committing -= 1
         case events.DriverRestarted():
             for worker in closing.workers.values():
-                worker.heard = turn.now
+                worker.heard = context.now
         case events.Tick():
-            silent = [w.id for w in closing.workers.values() if turn.now - w.heard > 2 * state.spec.heartbeat_timeout]
+            silent = [
+                w.id for w in closing.workers.values() if context.now - w.heard > 2 * state.spec.heartbeat_timeout
+            ]
             for number in silent:
                 closing.lost = True
-                _release(turn, closing, number)
-    _advance(turn, closing)
+                _release(context, closing, number)
+    _advance(context, closing)
 
 
-def _begin(turn: Turn, closing: Closing) -> None:
-    state, sync = turn.state, turn.state.sync
+def _begin(context: Context, closing: Closing) -> None:
+    state, sync = context.state, context.state.sync
     # A script that has trained to its end has stored its files before it said so.
     due = not _succeeded(state) or (state.elastic and state.reference is None)
     streams: dict[str, int] = {}
     for worker in sorted(closing.workers.values(), key=lambda worker: -worker.script.stream):
         if not (due and _may_store(state) and _has_files(state, worker)):
-            _release(turn, closing, worker.id)
+            _release(context, closing, worker.id)
             continue
         if worker.node.id not in streams:
             current = worker.script.stream >= max(1, sync.tree.first_stream)
@@ -56,7 +58,7 @@ def _begin(turn: Turn, closing: Closing) -> None:
             round=0 if state.elastic else sync.captures + 1,
             datasets_too=_succeeded(state) and not sync.trained,
         )
-        turn.actions.append(Send((worker.id,), order))
+        context.actions.append(Send((worker.id,), order))
 
 
 def _has_files(state: State, worker: Worker) -> bool:
@@ -75,18 +77,18 @@ def _may_store(state: State) -> bool:
     return not (gone_back or files.guards_result(state) or (sync.held and sync.held.has_save) or state.saves.failing)
 
 
-def _advance(turn: Turn, closing: Closing) -> None:
-    state, sync = turn.state, turn.state.sync
+def _advance(context: Context, closing: Closing) -> None:
+    state, sync = context.state, context.state.sync
     if not closing.workers and not closing.listed:
         closing.listed = True
         if _succeeded(state) and closing.lost:
             state.outcome = "failed", "A worker was lost before its last files were stored. Submit the job again."
         elif _succeeded(state) and not (sync.tree.empty and not sync.versions):
-            files.commit(turn, final=True, resumable=not (state.elastic or sync.adapted))
+            files.commit(context, final=True, resumable=not (state.elastic or sync.adapted))
         elif files.is_unlisted(state) and _may_store(state):
-            files.commit(turn, resumable=False)
+            files.commit(context, resumable=False)
     limit = state.spec.storage_timeout if _succeeded(state) else time_to_stop(state)
-    late = turn.now - closing.since > limit or (not _succeeded(state) and (closing.trouble or state.saves.failing))
+    late = context.now - closing.since > limit or (not _succeeded(state) and (closing.trouble or state.saves.failing))
     if closing.workers or sync.committing:
         if not late:
             return
@@ -94,9 +96,9 @@ def _advance(turn: Turn, closing: Closing) -> None:
         if _succeeded(state):
             state.outcome = "failed", f"Its last files could not be stored in {limit:g} s (--storage-timeout){why}."
         else:
-            turn.record("warning", f"The job's last files could not be stored{why}.")
+            context.record("warning", f"The job's last files could not be stored{why}.")
     for number in list(closing.workers):
-        _release(turn, closing, number)
+        _release(context, closing, number)
     state.closing = None
 
 
@@ -104,6 +106,6 @@ def _succeeded(state: State) -> bool:
     return bool(state.outcome and state.outcome[0] == "succeeded")
 
 
-def _release(turn: Turn, closing: Closing, worker: int) -> None:
+def _release(context: Context, closing: Closing, worker: int) -> None:
     if closing.workers.pop(worker, None):
-        turn.actions.append(ReleaseWorker(worker))
+        context.actions.append(ReleaseWorker(worker))

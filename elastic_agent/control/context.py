@@ -12,7 +12,7 @@ from elastic_agent.protocol.status import Outcome, Topic
 
 
 @dataclass
-class Turn:
+class Context:
     state: State
     now: float
     actions: list[Action] = field(default_factory=list)

@@ -15,7 +15,7 @@ from elastic_agent.protocol.exchange import Exchange
 
 
 @dataclass
-class Ledger:
+class DriverState:
     state: State
     exchanges: dict[int, Exchange] = field(default_factory=dict)  # By worker, until it is released.
     commits: list[actions.Commit | actions.CommitVersion] = field(default_factory=list)  # They finish in this order.

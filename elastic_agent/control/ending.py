@@ -6,7 +6,7 @@ import signal
 
 from elastic_agent.control import checkpointing, faults
 from elastic_agent.control.budget import stop_allowance
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.inplace import generations
 from elastic_agent.control.state import RUNNING_SCRIPT, Phase, Worker
 from elastic_agent.protocol import messages as m
@@ -16,10 +16,10 @@ from elastic_agent.protocol.manifest import CheckpointId
 _DIVERGENCE_GRACE = 10.0
 
 
-def note_ended(turn: Turn, worker: Worker, ended: m.Ended) -> None:
-    state = turn.state
+def note_ended(context: Context, worker: Worker, ended: m.Ended) -> None:
+    state = context.state
     worker.script.ended = ended
-    if ended.generation < state.generations.floor or _diverged(turn):
+    if ended.generation < state.generations.floor or _diverged(context):
         return
     voters = state.members + state.in_phase(Phase.LEAVING)  # The loop may end before a planned change.
     through = {w.id: e for w in voters if (e := w.script.ended) and e.generation == ended.generation}
@@ -27,83 +27,85 @@ def note_ended(turn: Turn, worker: Worker, ended: m.Ended) -> None:
         return
     state.loop_over, state.step = True, ended.step
     state.saves.open = state.generations.broken = None
-    turn.kill_scripts([other for other in state.in_phase(*RUNNING_SCRIPT) if other.id not in through])
-    generations.recall_leavers(turn)
+    context.kill_scripts([other for other in state.in_phase(*RUNNING_SCRIPT) if other.id not in through])
+    generations.recall_leavers(context)
     if ended.saved:
         state.final = ended.saved.checkpoint
-        checkpointing.commit(turn, [each.saved for each in through.values() if each.saved])
+        checkpointing.commit(context, [each.saved for each in through.values() if each.saved])
     else:
-        turn.send(state.members, m.Proceed())
+        context.send(state.members, m.Proceed())
 
 
-def note_committed(turn: Turn, checkpoint: CheckpointId) -> None:
-    if checkpoint == turn.state.final:
-        turn.state.final = None
-        turn.send(turn.state.members, m.Proceed())
+def note_committed(context: Context, checkpoint: CheckpointId) -> None:
+    if checkpoint == context.state.final:
+        context.state.final = None
+        context.send(context.state.members, m.Proceed())
 
 
-def note_exit(turn: Turn, worker: Worker, exited: m.Exited) -> None:
-    state = turn.state
+def note_exit(context: Context, worker: Worker, exited: m.Exited) -> None:
+    state = context.state
     if worker.phase is Phase.KILLING:
-        turn.move(worker, Phase.IDLE)
-    elif _diverged(turn) and (exited.code in (0, -signal.SIGABRT) or (worker.script.failing and not _thrown_out(turn))):
+        context.move(worker, Phase.IDLE)
+    elif _diverged(context) and (
+        exited.code in (0, -signal.SIGABRT) or (worker.script.failing and not _thrown_out(context))
+    ):
         # Ranks in different parts of the script meet in collectives that do not match, and gloo aborts.
-        _refuse_divergence(turn)
+        _refuse_divergence(context)
     elif worker.script.failing and not worker.script.raised and worker.phase is Phase.MEMBER:
         # The loss that broke its group may be heard of only after this.
-        worker.script.exited, worker.since = exited, turn.now
+        worker.script.exited, worker.since = exited, context.now
     elif exited.code != 0:
-        faults.note_crash(turn, worker, exited)
+        faults.note_crash(context, worker, exited)
     elif state.loop_over or state.reference is None:
-        turn.move(worker, Phase.DONE)
+        context.move(worker, Phase.DONE)
         if not state.in_phase(*RUNNING_SCRIPT):
-            turn.finish("succeeded")
+            context.finish("succeeded")
     else:
         phase = worker.phase
-        turn.move(worker, Phase.IDLE)
-        faults.fail(turn, worker, "exited while its peers had steps to take", exited.detail, phase)
+        context.move(worker, Phase.IDLE)
+        faults.fail(context, worker, "exited while its peers had steps to take", exited.detail, phase)
 
 
-def check(turn: Turn) -> None:
-    state = turn.state
+def check(context: Context) -> None:
+    state = context.state
     if state.reference and not state.loop_over and (done := state.in_phase(Phase.DONE)):
-        faults.fail(turn, done[0], "exited while its peers had steps to take", "", Phase.MEMBER)
-    if _diverged(turn):
-        state.diverged_at = turn.now if state.diverged_at is None else state.diverged_at
-        broken = not _thrown_out(turn) and state.generations.broken
+        faults.fail(context, done[0], "exited while its peers had steps to take", "", Phase.MEMBER)
+    if _diverged(context):
+        state.diverged_at = context.now if state.diverged_at is None else state.diverged_at
+        broken = not _thrown_out(context) and state.generations.broken
         if (
-            turn.now - state.diverged_at > _DIVERGENCE_GRACE
+            context.now - state.diverged_at > _DIVERGENCE_GRACE
             or any(worker.script.left and worker.script.ended for worker in state.members)
-            or (broken and turn.now - max(broken[0], state.diverged_at) > state.spec.heartbeat_timeout / 2)
+            or (broken and context.now - max(broken[0], state.diverged_at) > state.spec.heartbeat_timeout / 2)
         ):
-            _refuse_divergence(turn)
+            _refuse_divergence(context)
     else:
         state.diverged_at = None
     if state.cancelled_at is not None:
         allowed = stop_allowance(state)
         gang_busy = (state.gang and state.gang.started_at is not None) or state.sync.capture or state.sync.committing
         if not (state.holders or gang_busy) or (state.loop_over and state.final is None):
-            turn.finish("cancelled")
-        elif turn.now - state.cancelled_at > allowed:
-            turn.finish("cancelled", f"No last checkpoint was saved within {allowed:.0f} s.")
+            context.finish("cancelled")
+        elif context.now - state.cancelled_at > allowed:
+            context.finish("cancelled", f"No last checkpoint was saved within {allowed:.0f} s.")
 
 
-def _diverged(turn: Turn) -> bool:
+def _diverged(context: Context) -> bool:
     """Some rank has left the loop at a point that another has gone past."""
-    scripts = [worker.script for worker in turn.state.members]
+    scripts = [worker.script for worker in context.state.members]
     left = [script.position for script in scripts if script.left]
     return bool(left) and min(left) < max(script.position for script in scripts)
 
 
-def _thrown_out(turn: Turn) -> bool:
+def _thrown_out(context: Context) -> bool:
     """A failed collective ends the loop too, on some ranks a step sooner, and its cause may be heard of only later."""
-    failings = [worker.script.failing for worker in turn.state.members if worker.script.left]
+    failings = [worker.script.failing for worker in context.state.members if worker.script.left]
     return all(failing and failing.broken is not None for failing in failings)
 
 
-def _refuse_divergence(turn: Turn) -> None:
-    leaver = min((w for w in turn.state.members if w.script.left), key=lambda worker: worker.script.position)
-    turn.finish(
+def _refuse_divergence(context: Context) -> None:
+    leaver = min((w for w in context.state.members if w.script.left), key=lambda worker: worker.script.position)
+    context.finish(
         "failed",
         f"{leaver} left the steps loop at step {leaver.script.position[0]} while its peers went on. "
         "Call job.stop() instead of `break`: all workers agree on that.",

@@ -6,7 +6,7 @@ This module has what all scripts share, and the answers to those that recover in
 from __future__ import annotations
 
 from elastic_agent.control.actions import CommitVersion
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.state import RUNNING_SCRIPT, Phase, State, Worker
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
@@ -65,9 +65,9 @@ def restore_order(state: State, number: int, **fields: object) -> m.Restore:
     return order.model_copy(update=fields | {"wrote": dict(sync.wrote) if rewinds else {}})
 
 
-def commit(turn: Turn, news: str | None = None, **fields: object) -> VersionInfo:
+def commit(context: Context, news: str | None = None, **fields: object) -> VersionInfo:
     """Has the tree as it is now stored as the next version."""
-    state, sync = turn.state, turn.state.sync
+    state, sync = context.state, context.state.sync
     sync.commits, sync.committing = sync.commits + 1, sync.committing + 1
     info = VersionInfo(
         run=state.run,
@@ -78,8 +78,8 @@ def commit(turn: Turn, news: str | None = None, **fields: object) -> VersionInfo
         trained=sync.trained,
         first_weights=state.starts.weights,
     ).model_copy(update=fields)
-    sync.versions, sync.listed = worth_keeping([info, *sync.versions]), (sync.tree.serial, turn.now)
-    turn.actions.append(CommitVersion(info, sync.tree, news))
+    sync.versions, sync.listed = worth_keeping([info, *sync.versions]), (sync.tree.serial, context.now)
+    context.actions.append(CommitVersion(info, sync.tree, news))
     return info
 
 
@@ -89,9 +89,9 @@ def guards_result(state: State) -> bool:
     return bool(sync.versions and sync.versions[0].final) and not (sync.checkpoint and sync.checkpoint.run == state.run)
 
 
-def prepare_launch(turn: Turn, worker: Worker) -> bool:
+def prepare_launch(context: Context, worker: Worker) -> bool:
     """For a script that recovers in place. False while the last scripts on its node may still be writing."""
-    state = turn.state
+    state = context.state
     neighbours = [other for other in state.workers.values() if other.node.id == worker.node.id]
     running = [other for other in neighbours if other.phase in RUNNING_SCRIPT]
     if not running and any(other.phase is Phase.KILLING for other in neighbours):
@@ -102,7 +102,7 @@ def prepare_launch(turn: Turn, worker: Worker) -> bool:
             return False  # The newest checkpoint is about to appear.
         state.sync.restores += 1
     worker.restore = running[0].restore if running else state.sync.restores
-    turn.send([worker], restore_order(state, worker.restore))
+    context.send([worker], restore_order(state, worker.restore))
     return True
 
 
@@ -129,9 +129,9 @@ def at_checkpoint(state: State, shards: list[m.ShardSaved]) -> Tree:
     return sync.tree.model_copy(update={"spans": spans})
 
 
-def note_checkpoint(turn: Turn, checkpoint: CheckpointId, stored: Tree, has_files: bool) -> None:
+def note_checkpoint(context: Context, checkpoint: CheckpointId, stored: Tree, has_files: bool) -> None:
     """Later trees start from the checkpoint's own list."""
-    state, tree = turn.state, turn.state.sync.tree
+    state, tree = context.state, context.state.sync.tree
     state.sync.checkpoint = checkpoint
     if stored.first_stream != tree.first_stream or (tree.empty and not tree.regroups):
         return
@@ -145,12 +145,12 @@ def note_checkpoint(turn: Turn, checkpoint: CheckpointId, stored: Tree, has_file
     )
     state.sync.unlisted |= tree.changed and not listed
     if not tree.empty:  # Workers that are cut off list their last checkpoint's files from this.
-        turn.send(state.members, m.FilesNoted(tree=state.sync.tree))
+        context.send(state.members, m.FilesNoted(tree=state.sync.tree))
 
 
-def serve(turn: Turn) -> None:
+def serve(context: Context) -> None:
     """Answers the scripts that wait for the tree, and keeps what `download` gives up to date."""
-    state, sync = turn.state, turn.state.sync
+    state, sync = context.state, context.state.sync
     if not state.elastic:
         return
     asking = [worker for worker in state.workers.values() if worker.script.tree_wanted]
@@ -163,13 +163,13 @@ def serve(turn: Turn) -> None:
         sync.in_memory = True
     for worker in asking:
         request, worker.script.tree_wanted = worker.script.tree_wanted, 0
-        turn.send([worker], m.TreeGiven(request=request, tree=sync.tree, stream=stream_of(state, worker)))
-    due = turn.now - sync.listed[1] >= _LISTED_EVERY and not sync.committing
+        context.send([worker], m.TreeGiven(request=request, tree=sync.tree, stream=stream_of(state, worker)))
+    due = context.now - sync.listed[1] >= _LISTED_EVERY and not sync.committing
     if due and sync.in_memory and is_unlisted(state) and not guards_result(state):
         sync.unlisted = False
-        commit(turn, resumable=False)
+        commit(context, resumable=False)
         heirs = [worker for worker in state.members if worker.node.id != state.members[0].node.id]
-        turn.send(heirs[:1], m.FilesNoted(tree=sync.tree, prefetch=True))
+        context.send(heirs[:1], m.FilesNoted(tree=sync.tree, prefetch=True))
 
 
 def is_unlisted(state: State) -> bool:

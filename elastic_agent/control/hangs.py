@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from elastic_agent.control import decay, faults
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.restart.state import Gang
 from elastic_agent.control.state import Phase, State, Worker
 from elastic_agent.protocol import messages as m
@@ -27,26 +27,26 @@ def timeout(state: State) -> float:
     return state.spec.step_timeout or adaptive * float(2 ** min(len(state.recent_hangs), 5))
 
 
-def watch(turn: Turn) -> None:
-    state = turn.state
+def watch(context: Context) -> None:
+    state = context.state
     if state.gang:
-        hung = _hung_in_gang(turn, state.gang)
-    elif odd := _mismatched(state, turn.now):
+        hung = _hung_in_gang(context, state.gang)
+    elif odd := _mismatched(state, context.now):
         advice = "Every rank must make the same collective calls, so none may stand under `if job.rank == 0`."
-        return turn.finish("failed", f"{odd} waits in a collective that its peers have not called. {advice}")
+        return context.finish("failed", f"{odd} waits in a collective that its peers have not called. {advice}")
     else:
         # A cancel and a notice have deadlines. A halt to move the state out of a partition has none.
         ending = state.loop_over or (state.halting and (state.cancelled_at is not None or state.warnings))
-        hung = _hung(state, turn.now) if state.generations.live and not ending else []
+        hung = _hung(state, context.now) if state.generations.live and not ending else []
     if not hung:
         return
     waited = timeout(state)
-    state.recent_hangs.append(decay.incident(state, turn.now))
+    state.recent_hangs.append(decay.incident(state, context.now))
     for worker in hung:
         cause = f"it made no progress for {waited:g} s (--step-timeout)"
         who = f"all scripts, because of {worker}" if state.gang else worker
-        turn.record("loss", f"Restarting {who}{faults.at_step(state)}: {cause}. Its stack follows.")
-    faults.restart_hung(turn, hung)
+        context.record("loss", f"Restarting {who}{faults.at_step(state)}: {cause}. Its stack follows.")
+    faults.restart_hung(context, hung)
 
 
 def _mismatched(state: State, now: float) -> Worker | None:
@@ -88,15 +88,15 @@ def _hung(state: State, now: float) -> list[Worker]:
     return ranks if all(_idle(stall, _ALL_ALIKE * limit) for stall in stalls.values()) else []
 
 
-def _hung_in_gang(turn: Turn, gang: Gang) -> list[Worker]:
+def _hung_in_gang(context: Context, gang: Gang) -> list[Worker]:
     """Nothing is known of the script's loop, so a rank is hung only while no rank makes progress."""
-    state, ranks = turn.state, turn.state.gang_members
+    state, ranks = context.state, context.state.gang_members
     if gang.launched_at is None or gang.trouble_at is not None or (gang.stop and gang.stop.deadline is not None):
         return []
     stalls = {w: w.script.stall[1] for w in ranks if w.script.stall and w.phase is Phase.SETTING_UP}
     if len(stalls) < len(ranks) or any(s.excused for s in stalls.values()):
         return []
-    limit, silences = timeout(state), {worker: turn.now - worker.script.heard for worker in ranks}
+    limit, silences = timeout(state), {worker: context.now - worker.script.heard for worker in ranks}
     mute = [worker for worker in ranks if silences[worker] > _REPORT_LASTS]  # They hold the GIL.
     still = [stall.seconds + (silences[worker] if worker in mute else 0) for worker, stall in stalls.items()]
     if not any(stall.training for stall in stalls.values()) or min(still) < limit:
@@ -108,7 +108,7 @@ def _hung_in_gang(turn: Turn, gang: Gang) -> list[Worker]:
         return []
     if all(stalls[worker].in_step for worker in awaited):
         return awaited
-    turn.warn_once(
+    context.warn_once(
         f"{awaited[0]} keeps the others waiting and shows no sign of work. It is outside a training step, where it "
         "may be waiting on purpose, so it is left until --idle-timeout. Give --step-timeout a time to restart it."
     )

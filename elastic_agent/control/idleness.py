@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from elastic_agent.control import faults, placement
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.state import Phase, State, Worker
 from elastic_agent.protocol import messages as m
 
@@ -25,34 +25,34 @@ def stuck_for(state: State, now: float) -> float | None:
     return seconds if seconds > max(_NOTICED_AFTER, 3 * (state.step_time or 0) * _in_loop(state)) else None
 
 
-def watch(turn: Turn) -> None:
-    state, limit = turn.state, turn.state.spec.idle_timeout
+def watch(context: Context) -> None:
+    state, limit = context.state, context.state.spec.idle_timeout
     if limit is None:
         return
-    if state.given_up and turn.now - state.given_up[0] > _STACKS_WITHIN:
-        return turn.finish("failed", state.given_up[1])
+    if state.given_up and context.now - state.given_up[0] > _STACKS_WITHIN:
+        return context.finish("failed", state.given_up[1])
     if state.elastic and state.holders:
         for worker in state.in_phase(Phase.SETTING_UP):
-            if seconds_idle(worker, turn.now) >= limit and len(state.holders) >= state.fewest_workers:
-                _drop_newcomer(turn, worker, limit)
+            if seconds_idle(worker, context.now) >= limit and len(state.holders) >= state.fewest_workers:
+                _drop_newcomer(context, worker, limit)
     awaited, limit = _awaited(state), max(limit, _SHORTEST_IN_LOOP * _in_loop(state))
-    if state.given_up or not awaited or any(seconds_idle(worker, turn.now) < limit for worker in awaited):
+    if state.given_up or not awaited or any(seconds_idle(worker, context.now) < limit for worker in awaited):
         return
     cause = f"has shown no sign of work for {limit:g} s (--idle-timeout)"
     for worker in awaited:
-        worker.script.progressed_at = turn.now
+        worker.script.progressed_at = context.now
     if _in_loop(state):
         if not state.spec.step_timeout:
-            turn.record("loss", f"Restarting all scripts{faults.at_step(state)}: each {cause}. Their stacks follow.")
-            faults.restart_hung(turn, awaited)
+            context.record("loss", f"Restarting all scripts{faults.at_step(state)}: each {cause}. Their stacks follow.")
+            faults.restart_hung(context, awaited)
     elif all(worker.script.returned for worker in awaited):
-        turn.record("warning", f"The script has run to its end, but a thread or exit handler {cause}. It is ended.")
-        turn.send(awaited, m.Kill(show_stack=True, as_finished=True))
+        context.record("warning", f"The script has run to its end, but a thread or exit handler {cause}. It is ended.")
+        context.send(awaited, m.Kill(show_stack=True, as_finished=True))
     else:
         place = "after its loop" if state.loop_over else "before its loop" if state.elastic else "on any worker"
         advice = "Its stacks are in the log. If it is meant to wait that long, raise --idle-timeout."
-        state.given_up = turn.now, f"The script {cause} {place}. {advice}"
-        turn.send(awaited, m.ShowStacks())
+        state.given_up = context.now, f"The script {cause} {place}. {advice}"
+        context.send(awaited, m.ShowStacks())
 
 
 def _in_loop(state: State) -> bool:
@@ -67,12 +67,12 @@ def _awaited(state: State) -> list[Worker]:
     return state.members
 
 
-def _drop_newcomer(turn: Turn, worker: Worker, limit: float) -> None:
+def _drop_newcomer(context: Context, worker: Worker, limit: float) -> None:
     """Its peers got through the same set-up, so its node is the likely cause."""
     if worker.script.given_up_at is None:
-        worker.script.given_up_at = turn.now
-        turn.send([worker], m.ShowStacks())
-    elif turn.now - worker.script.given_up_at > _STACKS_WITHIN:
+        worker.script.given_up_at = context.now
+        context.send([worker], m.ShowStacks())
+    elif context.now - worker.script.given_up_at > _STACKS_WITHIN:
         reason = f"{worker} has shown no sign of work in its set-up for {limit:g} s (--idle-timeout), and is given up."
-        turn.state.avoided_until[worker.node.id] = turn.now + faults.AVOIDED_FOR
-        placement.bar(turn, worker, reason, faults.AVOIDED_FOR)
+        context.state.avoided_until[worker.node.id] = context.now + faults.AVOIDED_FOR
+        placement.bar(context, worker, reason, faults.AVOIDED_FOR)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from elastic_agent.control import files
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.inplace import selection
 from elastic_agent.control.restart import restoring
 from elastic_agent.control.restart.state import Gang
@@ -15,24 +15,24 @@ from elastic_agent.protocol import messages as m
 GATHER = 5.0
 
 
-def launch_scripts(turn: Turn) -> None:
-    state = turn.state
+def launch_scripts(context: Context) -> None:
+    state = context.state
     if state.loop_over or state.in_phase(Phase.DONE) or state.cancelled_at is not None:
         return
     if state.elastic:
         for worker in state.in_phase(Phase.IDLE):
-            if files.prepare_launch(turn, worker):
-                _launch(turn, [worker])
+            if files.prepare_launch(context, worker):
+                _launch(context, [worker])
         return
     # Until the script calls init() it may be any torchrun script, whose ranks must start together.
     if state.gang and state.gang.launched_at is None and not _still_fits(state, state.gang):
         state.gang = None
-    if not (gang := state.gang or _gather(turn)) or gang.launched_at is not None:
+    if not (gang := state.gang or _gather(context)) or gang.launched_at is not None:
         return
     if not (gang.streams or state.sync.capture or state.sync.committing):
-        restoring.restore_before_launch(turn, gang)
+        restoring.restore_before_launch(context, gang)
     if gang.streams and not gang.restoring:
-        _launch_gang(turn, gang)
+        _launch_gang(context, gang)
 
 
 def _still_fits(state: State, gang: Gang) -> bool:
@@ -41,16 +41,16 @@ def _still_fits(state: State, gang: Gang) -> bool:
     return state.fewest_workers <= size <= state.most_workers and len(gang.workers) == size == state.allowed(size)
 
 
-def _gather(turn: Turn) -> Gang | None:
-    state = turn.state
-    idle = selection.choose(state, state.in_phase(Phase.IDLE), turn.now)
+def _gather(context: Context) -> Gang | None:
+    state = context.state
+    idle = selection.choose(state, state.in_phase(Phase.IDLE), context.now)
     if state.in_phase(*RUNNING_SCRIPT, Phase.KILLING) or state.sync.capture or len(idle) < state.fewest_workers:
         return None
     coming = selection.any_expected(state, state.in_phase(Phase.REQUESTED))
-    if coming and len(idle) < state.most_workers and turn.now - min(worker.since for worker in idle) < GATHER:
+    if coming and len(idle) < state.most_workers and context.now - min(worker.since for worker in idle) < GATHER:
         return None
     if state.sync.held and state.sync.held.has_save:
-        turn.record("warning", "The newest save lacks files that earlier ones had, so the one before is used.")
+        context.record("warning", "The newest save lacks files that earlier ones had, so the one before is used.")
     nodes = _by_node(idle[: state.allowed(len(idle))])
     state.sync.held, state.sync.pattern = None, state.sync.pattern.for_next_gang(len(nodes))
     state.gang = Gang(
@@ -59,19 +59,19 @@ def _gather(turn: Turn) -> Gang | None:
     return state.gang
 
 
-def _launch_gang(turn: Turn, gang: Gang) -> None:
-    state, members = turn.state, turn.state.gang_members
+def _launch_gang(context: Context, gang: Gang) -> None:
+    state, members = context.state, context.state.gang_members
     version = next((each for each in state.sync.versions if (each.run, each.number) == state.sync.tree.version), None)
     if version and version.step is not None:
-        turn.record("resume", f"Resumed from the checkpoint at step {version.step}.")
+        context.record("resume", f"Resumed from the checkpoint at step {version.step}.")
     elif version and gang.latest_save:
-        turn.record("resume", f"Starting with the job's stored files. The newest save is {gang.latest_save}.")
+        context.record("resume", f"Starting with the job's stored files. The newest save is {gang.latest_save}.")
     state.launches += 1
     if not state.sync.tree.checkpoint:
         state.saves.resume_from(version.step if version else None)
     state.saves.due, state.metrics = None, {}
-    state.step, gang.launched_at = (version and version.step) or 0, turn.now
-    _launch(turn, members)
+    state.step, gang.launched_at = (version and version.step) or 0, context.now
+    _launch(context, members)
     for rank, worker in enumerate(members):
         worker.script.rank, worker.script.generation = rank, state.launches
         worker.script.stream = gang.streams[worker.node.id]
@@ -84,11 +84,11 @@ def _by_node(workers: list[Worker]) -> list[list[Worker]]:
     return list(nodes.values())
 
 
-def _launch(turn: Turn, workers: list[Worker]) -> None:
+def _launch(context: Context, workers: list[Worker]) -> None:
     nodes, rank = _by_node(workers), 0
     for node_rank, neighbours in enumerate(nodes):
         for local_rank, worker in enumerate(neighbours):
-            env = _shared_environment(turn.state, workers[0], len(workers), len(nodes)) | {
+            env = _shared_environment(context.state, workers[0], len(workers), len(nodes)) | {
                 "RANK": rank,
                 "ROLE_RANK": rank,
                 "GROUP_RANK": node_rank,
@@ -98,9 +98,13 @@ def _launch(turn: Turn, workers: list[Worker]) -> None:
                 # In local rank order, so that LOCAL_RANK names the worker's own GPU.
                 "CUDA_VISIBLE_DEVICES": ",".join(w.hello.device for w in neighbours if w.hello and w.hello.device),
             }
-            worker.script, worker.warm, worker.activity = Script(launched=True, progressed_at=turn.now), False, "clean"
-            turn.move(worker, Phase.SETTING_UP)
-            turn.send([worker], m.Launch(env={name: str(value) for name, value in env.items()}))
+            worker.script, worker.warm, worker.activity = (
+                Script(launched=True, progressed_at=context.now),
+                False,
+                "clean",
+            )
+            context.move(worker, Phase.SETTING_UP)
+            context.send([worker], m.Launch(env={name: str(value) for name, value in env.items()}))
             rank += 1
 
 

@@ -19,7 +19,7 @@ from elastic_agent.control import (
     progress,
 )
 from elastic_agent.control.actions import Action
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.inplace import drain, generations
 from elastic_agent.control.network import partitions, probing
 from elastic_agent.control.restart import file_checkpoints, from_zero, restoring, worker_group
@@ -50,24 +50,24 @@ _ROUTINE = {m.Beat, m.Post, m.Progress, m.Arrived, m.Output, m.Logged, m.Stalled
 
 def decide(state: State, event: events.Event, now: float) -> list[Action]:
     """Advances `state`. The job is over once `state.over` says so."""
-    turn = Turn(state, now)
+    context = Context(state, now)
     if state.outcome:
         if state.closing:
-            closing.handle(turn, state.closing, event)
-        return turn.actions
-    faults.excuse_stall(turn)
-    _learn(turn, event)
+            closing.handle(context, state.closing, event)
+        return context.actions
+    faults.excuse_stall(context)
+    _learn(context, event)
     if not _can_wait(state, event):
         for policy in _POLICIES:
             if state.outcome is None:
-                policy(turn)
+                policy(context)
     if state.closing:
-        closing.handle(turn, state.closing, None)
-    return turn.actions
+        closing.handle(context, state.closing, None)
+    return context.actions
 
 
 def _can_wait(state: State, event: events.Event) -> bool:
-    """The policies look at every worker, so in a large job they must not run for each of them in turn.
+    """The policies look at every worker, so in a large job they must not run for each of them in context.
 
     Workers that are lost together then cost one generation, too.
     """
@@ -79,121 +79,121 @@ def _can_wait(state: State, event: events.Event) -> bool:
     return isinstance(event, events.WorkerGone) and state.large and state.elastic
 
 
-def _learn(turn: Turn, event: events.Event) -> None:
-    state = turn.state
+def _learn(context: Context, event: events.Event) -> None:
+    state = context.state
     match event:
         # Whatever a dropped worker says or does is ignored.
         case events.Received() if event.worker in state.workers:
-            _hear_worker(turn, state.workers[event.worker], event.message)
+            _hear_worker(context, state.workers[event.worker], event.message)
         case events.WorkerGone() if event.worker in state.workers:
-            faults.lose_worker(turn, state.workers[event.worker], event.cause)
+            faults.lose_worker(context, state.workers[event.worker], event.cause)
         case events.Tick():
-            faults.watch(turn)
-            from_zero.note_tick(turn)
-            partitions.watch(turn)
+            faults.watch(context)
+            from_zero.note_tick(context)
+            partitions.watch(context)
             if not probing.in_doubt(state):
-                hangs.watch(turn)
-            idleness.watch(turn)
+                hangs.watch(context)
+            idleness.watch(context)
             decay.forget(state)
         case events.StacksRequested():
-            turn.send(state.in_phase(*RUNNING_SCRIPT), m.ShowStacks(request=event.request))
+            context.send(state.in_phase(*RUNNING_SCRIPT), m.ShowStacks(request=event.request))
         case events.DriverRestarted():
-            faults.take_over(turn)
+            faults.take_over(context)
         case events.NodesSeen():
             state.nodes = {node.id: node for node in event.nodes}
             state.suspect_nodes &= state.nodes.keys()
             state.grant, state.surveyed = event.grant, True
             for node in event.nodes:
                 if node.drains_in is not None:
-                    preemption.warn(turn, node.id, node.drains_in, "Ray")
+                    preemption.warn(context, node.id, node.drains_in, "Ray")
         case events.ScaleRequested():
             sizes = {"min_workers": event.fewest, "max_workers": event.most, "world_sizes": event.sizes}
             state.spec = state.spec.model_copy(update=sizes)
-            turn.record("info", f"The job is now to have {worker_range(event.fewest, event.most, event.sizes)}.")
+            context.record("info", f"The job is now to have {worker_range(event.fewest, event.most, event.sizes)}.")
             if len(state.members) < state.fewest_workers and state.generations.live and not state.loop_over:
-                generations.suspend(turn)
+                generations.suspend(context)
         case events.Committed():
-            files.note_checkpoint(turn, event.checkpoint, event.tree, event.has_files)
-            checkpointing.note_committed(turn, event.checkpoint)
-            ending.note_committed(turn, event.checkpoint)
+            files.note_checkpoint(context, event.checkpoint, event.tree, event.has_files)
+            checkpointing.note_committed(context, event.checkpoint)
+            ending.note_committed(context, event.checkpoint)
         case events.VersionCommitted():
-            file_checkpoints.note_committed(turn, event.commit)
+            file_checkpoints.note_committed(context, event.commit)
         case events.VersionsRead():
-            restoring.note_versions(turn, event.versions, event.damage, event.checkpoint)
+            restoring.note_versions(context, event.versions, event.damage, event.checkpoint)
         case events.CommitFailed():
-            checkpointing.note_storage_failure(turn, event.reason)
+            checkpointing.note_storage_failure(context, event.reason)
         case events.SpendSeen():
-            budget.note_spend(turn, event)
+            budget.note_spend(context, event)
         case events.CancelRequested() if state.cancelled_at is None:
-            state.cancelled_at = turn.now
+            state.cancelled_at = context.now
 
 
-def _hear_worker(turn: Turn, worker: Worker, message: m.Message) -> None:
+def _hear_worker(context: Context, worker: Worker, message: m.Message) -> None:
     """The most frequent messages come first."""
     match message:
         case m.Beat():
-            worker.heard, worker.script.pid, worker.script.idle = turn.now, message.script_pid, message.idle
+            worker.heard, worker.script.pid, worker.script.idle = context.now, message.script_pid, message.idle
         case m.Logged():
-            worker.script.progressed_at = turn.now
-            progress.note_logged(turn, worker, message)
+            worker.script.progressed_at = context.now
+            progress.note_logged(context, worker, message)
         case m.Progress() | m.Stalled() if worker.phase in RUNNING_SCRIPT:
-            _hear_script(turn, worker, message)
+            _hear_script(context, worker, message)
         case m.Hello() if worker.phase is Phase.REQUESTED:
-            worker.heard = turn.now
-            placement.greet(turn, worker, message)
+            worker.heard = context.now
+            placement.greet(context, worker, message)
         case m.Exited() if worker.phase in (*RUNNING_SCRIPT, Phase.KILLING):
             assert worker.hello
             worker.hello = worker.hello.model_copy(update={"free_port": message.free_port})
-            if turn.state.gang and worker.phase is not Phase.KILLING:
-                worker_group.note_exit(turn, turn.state.gang, worker, message)
+            if context.state.gang and worker.phase is not Phase.KILLING:
+                worker_group.note_exit(context, context.state.gang, worker, message)
             else:
-                ending.note_exit(turn, worker, message)
+                ending.note_exit(context, worker, message)
         case m.Warm():
             worker.warm = True
         case m.Probed():
-            probing.note_probed(turn.state, worker, message)
+            probing.note_probed(context.state, worker, message)
         case m.Activity():
             worker.activity = message.state
         case m.Restored():
-            restoring.note_restored(turn, worker, message)
+            restoring.note_restored(context, worker, message)
         case m.Captured():
-            file_checkpoints.note_captured(turn, worker, message)
+            file_checkpoints.note_captured(context, worker, message)
         case m.Uploaded():
-            file_checkpoints.note_uploaded(turn, worker, message)
+            file_checkpoints.note_uploaded(context, worker, message)
         case m.FilesStored():
-            files.note_stored(turn.state, (message.stream, message.number))
-            turn.send([worker], m.FilesNoted(tree=turn.state.sync.tree))
+            files.note_stored(context.state, (message.stream, message.number))
+            context.send([worker], m.FilesNoted(tree=context.state.sync.tree))
         case m.TreeWanted():
             worker.script.tree_wanted = message.request
         case m.Writing():
-            files.note_writing(turn.state, message)
+            files.note_writing(context.state, message)
         case m.Aside():
-            turn.warn_once(message.text)
-        case m.Remark():
-            turn.record("warning", f"{worker}: {message.text}")
-        case m.Watch():
-            preemption.note_watch(turn, worker, message)
+            context.warn_once(message.text)
+        case m.Warn():
+            context.record("warning", f"{worker}: {message.text}")
+        case m.NoticeReport():
+            preemption.note_watch(context, worker, message)
         case m.StorageFailed():
-            checkpointing.note_storage_failure(turn, f"{worker} {message.reason}", message.own_disk)
+            checkpointing.note_storage_failure(context, f"{worker} {message.reason}", message.own_disk)
         case m.ShardSaved():
-            checkpointing.collect_shard(turn, message)
+            checkpointing.collect_shard(context, message)
         case _ if worker.phase in RUNNING_SCRIPT:
-            _hear_script(turn, worker, message)
+            _hear_script(context, worker, message)
 
 
-def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
-    state, script = turn.state, worker.script
-    script.heard = turn.now
+def _hear_script(context: Context, worker: Worker, message: m.Message) -> None:
+    state, script = context.state, worker.script
+    script.heard = context.now
     if not isinstance(message, m.Stalled | m.Stacks):
-        script.progressed_at = turn.now
+        script.progressed_at = context.now
     match message:
         case m.Progress():
-            progress.note_progress(state, worker, message, turn.now)
+            progress.note_progress(state, worker, message, context.now)
         case m.Stalled():
-            progress.note_stalled(state, worker, message, turn.now)
+            progress.note_stalled(state, worker, message, context.now)
         case m.Initialized():
             if state.gang:
-                worker_group.dissolve(turn, state.gang)
+                worker_group.dissolve(context, state.gang)
             if not state.elastic:
                 state.elastic, state.sync.held = True, None
                 files.rewind_to_newest(state)
@@ -206,23 +206,23 @@ def _hear_script(turn: Turn, worker: Worker, message: m.Message) -> None:
         case m.HasGpu():
             script.gpu_memory = message.memory
         case m.Ready():
-            generations.accept_ready(turn, worker, message)
+            generations.accept_ready(context, worker, message)
         case m.Post():
-            generations.note_post(turn, message)
+            generations.note_post(context, message)
         case m.Arrived():
             script.arrived, script.stall = message.generation, None
         case m.Entered():
             files.note_entry(state, worker, message)
-            generations.note_entry(turn, worker, message)
+            generations.note_entry(context, worker, message)
         case m.Broken():
-            faults.note_broken(turn, message)
+            faults.note_broken(context, message)
         case m.Left():
             script.left, script.position = True, (message.step, message.started)
         case m.Ended():
-            ending.note_ended(turn, worker, message)
+            ending.note_ended(context, worker, message)
         case m.Refused():
-            turn.finish("failed", message.reason)
+            context.finish("failed", message.reason)
         case _ if state.gang:
-            worker_group.hear(turn, state.gang, worker, message)
+            worker_group.hear(context, state.gang, worker, message)
         case m.Failing():
-            faults.note_failing(turn, worker, message)
+            faults.note_failing(context, worker, message)

@@ -10,7 +10,7 @@ from functools import lru_cache
 from autoscaler.demand import Demand, cpus_per_worker
 from elastic_agent.control import preemption
 from elastic_agent.control.actions import StartWorker
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.events import Node
 from elastic_agent.control.state import Phase, State, Worker
 from elastic_agent.protocol import messages as m
@@ -20,26 +20,26 @@ PAUSE_AFTER_FAILED_START = 3.0
 PAUSE_AFTER_PROBLEM = 60.0
 
 
-def place_workers(turn: Turn) -> None:
-    state, grant = turn.state, turn.state.grant
+def place_workers(context: Context) -> None:
+    state, grant = context.state, context.state.grant
     if grant.impossible and not state.has_trained:
-        turn.finish("failed", grant.impossible)
+        context.finish("failed", grant.impossible)
     if state.outcome or state.loop_over or state.cancelled_at is not None:
         return
-    doomed = preemption.doomed(state, turn.now) | grant.doomed
-    # Workers on doomed nodes are not counted, so that their replacements warm up beside them.
-    lasting = [worker for worker in state.workers.values() if worker.node.id not in doomed]
+    draining = preemption.draining(state, context.now) | grant.draining
+    # Workers on draining nodes are not counted, so that their replacements warm up beside them.
+    lasting = [worker for worker in state.workers.values() if worker.node.id not in draining]
     nodes = [
         node
         for node in state.nodes.values()
-        if node.id not in doomed and turn.now >= state.barred_until.get(node.id, -math.inf)
+        if node.id not in draining and context.now >= state.barred_until.get(node.id, -math.inf)
     ]
     spot = [worker for worker in lasting if worker.node.id not in grant.on_demand_nodes]
     limit = state.most_workers if grant.share is None else min(state.most_workers, grant.share)
-    _keep(turn, spot, limit, [node for node in nodes if node.id not in grant.on_demand_nodes])
+    _keep(context, spot, limit, [node for node in nodes if node.id not in grant.on_demand_nodes])
     gap = state.fewest_workers - sum(worker.hello is not None and worker.id in state.workers for worker in spot)
     on_demand = [node for node in nodes if node.id in grant.on_demand_nodes and grant.may_use_on_demand]
-    _keep(turn, [w for w in lasting if w.node.id in grant.on_demand_nodes], max(0, gap), on_demand)
+    _keep(context, [w for w in lasting if w.node.id in grant.on_demand_nodes], max(0, gap), on_demand)
 
 
 def demand(state: State, now: float) -> Demand:
@@ -52,7 +52,7 @@ def demand(state: State, now: float) -> Demand:
         gpus=state.spec.gpus_per_worker if state.gpus_per_worker is None else state.gpus_per_worker,
         cpus=state.spec.cpus_per_worker,
         on_demand_after=state.spec.on_demand_after,
-        doomed=preemption.doomed(state, now),
+        draining=preemption.draining(state, now),
     )
 
 
@@ -64,16 +64,16 @@ def worker_shape(state: State) -> tuple[float, int]:
     return cpus_per_worker(state.spec.cpus_per_worker, gpus, 0, 0), gpus
 
 
-def _keep(turn: Turn, workers: list[Worker], limit: int, nodes: list[Node]) -> None:
+def _keep(context: Context, workers: list[Worker], limit: int, nodes: list[Node]) -> None:
     """Start or release workers until there are `limit` of them."""
-    state = turn.state
+    state = context.state
     if sum(worker.phase is not Phase.REQUESTED for worker in workers) >= limit:
         # Those that train, or run a script whose ranks stand or fall together, leave by other roads.
         spare = [Phase.READY, Phase.SETTING_UP, Phase.KILLING] * state.elastic + [Phase.IDLE, Phase.REQUESTED]
         ranked = sorted(workers, key=lambda worker: spare.index(worker.phase) if worker.phase in spare else -1)
         for worker in ranked[limit:]:
             if worker.phase in spare:
-                turn.release(worker)
+                context.release(worker)
         return
     # Ray may list a silent node as alive for a minute. A start there must not hold up one elsewhere.
     counted = sum(w.phase is not Phase.REQUESTED or w.node.id not in state.suspect_nodes for w in workers)
@@ -91,37 +91,37 @@ def _keep(turn: Turn, workers: list[Worker], limit: int, nodes: list[Node]) -> N
         for _ in range(min(slots, limit - counted)):
             state.gpus_per_worker = gpus
             state.last_worker += 1
-            state.workers[state.last_worker] = Worker(state.last_worker, node, cpus, turn.now)
-            turn.actions.append(StartWorker(state.last_worker, node.id, cpus, gpus))
+            state.workers[state.last_worker] = Worker(state.last_worker, node, cpus, context.now)
+            context.actions.append(StartWorker(state.last_worker, node.id, cpus, gpus))
             counted += 1
 
 
-def greet(turn: Turn, worker: Worker, hello: m.Hello) -> None:
-    state = turn.state
+def greet(context: Context, worker: Worker, hello: m.Hello) -> None:
+    state = context.state
     if problem := hello.problem or _torch_problem(hello.torch):
         if state.has_trained:
-            bar(turn, worker, f"{worker} {problem}", PAUSE_AFTER_PROBLEM)
+            bar(context, worker, f"{worker} {problem}", PAUSE_AFTER_PROBLEM)
         else:
-            turn.finish("failed", f"{worker} {problem}")
+            context.finish("failed", f"{worker} {problem}")
         return
     others = {w.hello.torch for w in state.workers.values() if w.hello} | {state.spec.client_torch or hello.torch}
     for other in sorted(others):
         if _release_of(other) != _release_of(hello.torch):
-            turn.warn_once(
+            context.warn_once(
                 f"Node {worker.node.address} has torch {hello.torch}, but torch {other} is in use too "
                 "(on another node, or where the job was submitted). Results may differ between them."
             )
     worker.hello, state.failed_starts = hello, 0
     state.suspect_nodes.discard(worker.node.id)
-    turn.move(worker, Phase.IDLE)
+    context.move(worker, Phase.IDLE)
     if hello.watch:
-        preemption.note_watch(turn, worker, hello.watch)
+        preemption.note_watch(context, worker, hello.watch)
 
 
-def bar(turn: Turn, worker: Worker, reason: str, seconds: float) -> None:
-    turn.record("warning", reason)
-    turn.state.barred_until[worker.node.id] = turn.now + seconds
-    turn.release(worker)
+def bar(context: Context, worker: Worker, reason: str, seconds: float) -> None:
+    context.record("warning", reason)
+    context.state.barred_until[worker.node.id] = context.now + seconds
+    context.release(worker)
 
 
 def _release_of(version: str) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.state import Phase, Preemption, State, Worker
 from elastic_agent.protocol import messages as m
 
@@ -14,43 +14,43 @@ _WARNING_EXPIRES = 60.0
 _REBALANCE_EXPIRES = 1800.0
 
 
-def note_watch(turn: Turn, worker: Worker, watch: m.Watch) -> None:
-    state, node = turn.state, worker.node
+def note_watch(context: Context, worker: Worker, watch: m.NoticeReport) -> None:
+    state, node = context.state, worker.node
     if watch.blind and not worker.blind:
-        turn.record("warning", f"Node {node.address} cannot see preemption notices: {watch.blind.rstrip('.')}.")
+        context.record("warning", f"Node {node.address} cannot see preemption notices: {watch.blind.rstrip('.')}.")
     worker.blind = watch.blind
     if watch.seconds_left is not None:
-        warn(turn, node.id, watch.seconds_left, watch.source or "its cloud")
+        warn(context, node.id, watch.seconds_left, watch.source or "its cloud")
     elif watch.rebalance and node.id not in state.rebalances:
-        turn.record("notice", f"Node {node.address} is at risk. Saving a checkpoint and asking for a replacement.")
-        state.rebalances[node.id], state.saves.due = turn.now, turn.now
+        context.record("notice", f"Node {node.address} is at risk. Saving a checkpoint and asking for a replacement.")
+        state.rebalances[node.id], state.saves.due = context.now, context.now
 
 
-def warn(turn: Turn, node: str, seconds: float, source: str) -> None:
-    state, seconds = turn.state, max(0.0, seconds)
+def warn(context: Context, node: str, seconds: float, source: str) -> None:
+    state, seconds = context.state, max(0.0, seconds)
     if known := state.warnings.get(node):
-        known.deadline = min(known.deadline, turn.now + seconds)
+        known.deadline = min(known.deadline, context.now + seconds)
         return
     # Clocks and clouds are not exact, so part of a long notice is never used.
-    state.warnings[node] = Preemption(turn.now + seconds, slack=min(10.0, max(1.0, seconds / 5)))
+    state.warnings[node] = Preemption(context.now + seconds, slack=min(10.0, max(1.0, seconds / 5)))
     if here := [worker for worker in state.workers.values() if worker.node.id == node]:
-        turn.record("notice", f"Node {here[0].node.address} goes in {seconds:.0f} s, says {source}.")
-        state.saves.due = turn.now  # In case the rest go too. It also shows how long a save takes.
+        context.record("notice", f"Node {here[0].node.address} goes in {seconds:.0f} s, says {source}.")
+        state.saves.due = context.now  # In case the rest go too. It also shows how long a save takes.
 
 
-def tidy(turn: Turn) -> None:
-    state = turn.state
+def tidy(context: Context) -> None:
+    state = context.state
     state.warnings = {
-        node: each for node, each in state.warnings.items() if turn.now < each.deadline + _WARNING_EXPIRES
+        node: each for node, each in state.warnings.items() if context.now < each.deadline + _WARNING_EXPIRES
     }
     # Under any other script, all ranks stand or fall together.
     idle = (Phase.REQUESTED, Phase.IDLE, *((Phase.SETTING_UP, Phase.READY, Phase.KILLING) if state.elastic else ()))
     for worker in state.in_phase(*idle):
         if worker.node.id in state.warnings:
-            turn.release(worker)
+            context.release(worker)
 
 
-def doomed(state: State, now: float) -> frozenset[str]:
+def draining(state: State, now: float) -> frozenset[str]:
     at_risk = (node for node, since in state.rebalances.items() if now - since < _REBALANCE_EXPIRES)
     avoided = (node for node, until in state.avoided_until.items() if now < until)
     return frozenset([*state.warnings, *at_risk, *avoided, *state.network.left_out])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from elastic_agent.control.actions import Report
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.state import State, Worker
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.history import has_room
@@ -30,24 +30,24 @@ def note_stalled(state: State, worker: Worker, stalled: m.Stalled, now: float) -
             script.replaying = None
 
 
-def note_logged(turn: Turn, worker: Worker, logged: m.Logged) -> None:
+def note_logged(context: Context, worker: Worker, logged: m.Logged) -> None:
     if worker.script.early_logs is None:
-        _report(turn, logged)
+        _report(context, logged)
     else:
         worker.script.early_logs.append(logged)
 
 
-def report_early_logs(turn: Turn) -> None:
+def report_early_logs(context: Context) -> None:
     """All members have entered the generation, and each sent what it had logged before that."""
-    for worker in turn.state.members:
+    for worker in context.state.members:
         early, worker.script.early_logs = worker.script.early_logs, None
         for logged in early or ():
-            _report(turn, logged)
+            _report(context, logged)
 
 
-def _report(turn: Turn, logged: m.Logged) -> None:
+def _report(context: Context, logged: m.Logged) -> None:
     """Each metric is reported once for a step, however many ranks log it and however often the step is redone."""
-    state, fresh = turn.state, []
+    state, fresh = context.state, []
     for row in logged.rows:
         values = {}
         for name, value in row.values.items():
@@ -60,9 +60,9 @@ def _report(turn: Turn, logged: m.Logged) -> None:
             fresh.append(m.Row(step=row.step, values=values))
         if state.gang:
             state.total_steps = row.total or state.total_steps
-            _advance(state, row.step, turn.now)
+            _advance(state, row.step, context.now)
     if fresh:
-        turn.actions.append(Report(tuple(fresh)))
+        context.actions.append(Report(tuple(fresh)))
 
 
 def _advance(state: State, step: int, now: float) -> None:

@@ -15,7 +15,7 @@ import ray
 from autoscaler import ray_private
 from autoscaler.node_types import read_node_types
 from elastic_agent.agent.payload import PART_BYTES, Payload, returned_name
-from elastic_agent.driver.journal import Journal, Memory
+from elastic_agent.driver.journal import Journal, JournalRecord
 from elastic_agent.driver.loop import DriverLoop
 from elastic_agent.driver.ray_pool import RayPool
 from elastic_agent.filesync import transfer
@@ -31,7 +31,7 @@ from elastic_agent.telemetry import prometheus
 
 # Time for a reader to collect the result.
 _LINGER = 60.0
-_START_PATIENCE = 60.0
+_START_TIMEOUT = 60.0
 
 
 class Driver:
@@ -50,7 +50,7 @@ class Driver:
         if found := self._journal.read():
             self._drive(*found)
         else:  # Its starter may have died, or its journal be lost.
-            self._ending = self._end_in(_START_PATIENCE / (4 if context.was_current_actor_reconstructed else 1))
+            self._ending = self._end_in(_START_TIMEOUT / (4 if context.was_current_actor_reconstructed else 1))
 
     async def start(self, payload: Payload) -> str | None:
         """Returns why the job cannot start, if it cannot. A restarted driver only takes the payload."""
@@ -63,7 +63,7 @@ class Driver:
             return await self._start(payload)
         finally:
             if not self._loop:
-                self._ending = self._end_in(_START_PATIENCE / 4)
+                self._ending = self._end_in(_START_TIMEOUT / 4)
 
     async def forget(self) -> None:
         """The job has ended and its reader is done."""
@@ -88,18 +88,18 @@ class Driver:
             return f"The driver {error}. Check that it exists and that the head may use it, or give another --storage."
         except ElasticError as error:
             return str(error)
-        loop = self._drive(Memory.first(run, ray.util.get_node_ip_address(), before))
+        loop = self._drive(JournalRecord.first(run, ray.util.get_node_ip_address(), before))
         for sentence in changes:
-            loop.logbook.add("resume", sentence)
+            loop.job_log.add("resume", sentence)
         return None
 
     async def poll(self, after: int) -> tuple[JobStatus, list[LogEntry]] | None:
         """None until the job has started."""
-        return (self._loop.status(), self._loop.logbook.after(after)) if self._loop else None
+        return (self._loop.status(), self._loop.job_log.after(after)) if self._loop else None
 
     async def rows(self, after: int) -> tuple[list[Row], int]:
         assert self._loop
-        return self._loop.logbook.rows_after(after)
+        return self._loop.job_log.rows_after(after)
 
     async def returned_checksum(self) -> str | None:
         """Of the file that holds what the job's function returned."""
@@ -131,7 +131,7 @@ class Driver:
     def _end_in(self, seconds: float) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(seconds, ray.kill, self._actor)
 
-    def _drive(self, memory: Memory, earlier: Mapping[str, Iterable[Any]] | None = None) -> DriverLoop:
+    def _drive(self, memory: JournalRecord, earlier: Mapping[str, Iterable[Any]] | None = None) -> DriverLoop:
         self._storage = run_storage(memory.run)
         pool = RayPool(memory.run, self._submission.env, self._payload)
         self._loop = DriverLoop(memory, self._journal, pool, self._identity, earlier)

@@ -17,21 +17,21 @@ from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError, Stora
 from elastic_agent.protocol.spec import Run
 from elastic_agent.protocol.status import JobStatus
 from elastic_agent.storage import run_storage
-from elastic_agent.telemetry.job_log import Bookmarks, Logbook
+from elastic_agent.telemetry.job_log import Bookmarks, JobLog
 
 _RETRY = 1.0
 # With the job's storage timeout, longer than any live write stays unfinished or unlisted.
 _SWEEP_EVERY = 24 * 3600.0
 
 
-class Recorder:
+class Committer:
     def __init__(
         self, run: Run, handle: Callable[[events.Event], None], marks: Bookmarks, earlier: Mapping[str, Iterable[Any]]
     ) -> None:
         self._run, self._handle = run, handle
         self.storage = LeasedStorage(run_storage(run), run.number, run.id)
         self._files = Catalog(self.storage, run.number)
-        self.logbook = Logbook(self.storage, run, marks, earlier)
+        self.job_log = JobLog(self.storage, run, marks, earlier)
         self.orders: asyncio.Queue[actions.Commit | actions.CommitVersion] = asyncio.Queue()
         self.committing = asyncio.Lock()
 
@@ -51,7 +51,7 @@ class Recorder:
         while not until.is_set():
             # Checkpoints report storage trouble, and the next round makes up for this one.
             with contextlib.suppress(StorageError):
-                await self.logbook.store(status())
+                await self.job_log.store(status())
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(until.wait(), runs.STATUS_PERIOD)
 
@@ -63,8 +63,8 @@ class Recorder:
                 # Before the result, since the next run may begin as soon as that is stored.
                 await asyncio.to_thread(self.storage.confirm)
                 await self._sweep(None)
-                self.logbook.publish()
-                await self.logbook.store(result)
+                self.job_log.publish()
+                await self.job_log.store(result)
                 return result
             except LeaseLost as error:
                 result = result.model_copy(update={"state": "failed", "reason": str(error)})
@@ -88,16 +88,16 @@ class Recorder:
             await asyncio.sleep(runs.STATUS_PERIOD)
 
     async def _sweep_now_and_then(self) -> None:
-        left: gc.Debris = set()
+        left: gc.Orphans = set()
         while True:
             await asyncio.sleep(_SWEEP_EVERY + self._run.spec.storage_timeout)
             left = await self._sweep(left)
 
-    async def _sweep(self, seen_before: gc.Debris | None) -> gc.Debris:
+    async def _sweep(self, seen_before: gc.Orphans | None) -> gc.Orphans:
         try:
             return await asyncio.to_thread(runs.sweep, self.storage, self._run.number, seen_before)
         except StorageError as error:
-            self.logbook.add("warning", f"What lost workers left in storage may stay there: the driver {error}.")
+            self.job_log.add("warning", f"What lost workers left in storage may stay there: the driver {error}.")
             return seen_before or set()
 
     async def _commit(self) -> None:
@@ -109,7 +109,7 @@ class Recorder:
     async def _try_commit(self, order: actions.Commit | actions.CommitVersion) -> bool:
         async with self.committing:
             try:
-                await self.logbook.store_metrics()  # A resume from this checkpoint will not log those steps again.
+                await self.job_log.store_metrics()  # A resume from this checkpoint will not log those steps again.
                 done = await asyncio.to_thread(self._store, order)
             except StorageError as error:
                 self._handle(events.CommitFailed(f"the driver {error}"))
@@ -121,7 +121,7 @@ class Recorder:
                 if isinstance(order, actions.CommitVersion) or not order.tree.empty:
                     await asyncio.to_thread(self._files.prune, order.tree)
             except StorageError as error:
-                self.logbook.add("warning", f"Old checkpoints stay until the next save: the driver {error}.")
+                self.job_log.add("warning", f"Old checkpoints stay until the next save: the driver {error}.")
             return True
 
     def _store(self, order: actions.Commit | actions.CommitVersion) -> events.Event:

@@ -13,12 +13,12 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from elastic_agent.control.driver_state import Ledger
+from elastic_agent.control.driver_state import DriverState
 from elastic_agent.control.state import State
 from elastic_agent.driver.server import Door
 from elastic_agent.protocol.spec import Run
 from elastic_agent.protocol.status import JobStatus
-from elastic_agent.telemetry.job_log import MOST_ENTRIES, Backlog, Bookmarks, Logbook
+from elastic_agent.telemetry.job_log import MOST_ENTRIES, Bookmarks, JobLog, RingBuffer
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -29,24 +29,24 @@ _RETRY = 30.0
 
 
 @dataclass
-class Memory:
+class JournalRecord:
     """All that is written each time. The log and the metrics are too long for that, and are only added to."""
 
     run: Run
     door: Door
-    ledger: Ledger
+    ledger: DriverState
     bookmarks: Bookmarks = field(default_factory=Bookmarks)
     began: float = field(default_factory=time.monotonic)
     result: JobStatus | None = None
 
     @classmethod
-    def first(cls, run: Run, host: str, before: JobStatus | None = None) -> Memory:
+    def first(cls, run: Run, host: str, before: JobStatus | None = None) -> JournalRecord:
         """`before` is the last status of the run before, which knows the checkpoint's age."""
         state = State(run.spec, run.number)
         if before and before.checkpoint_age is not None:
             age = before.checkpoint_age + max(0.0, time.time() - before.updated)
             state.saves.step, state.saves.committed_at = before.checkpoint_step, time.monotonic() - age
-        return cls(run, Door(host), Ledger(state))
+        return cls(run, Door(host), DriverState(state))
 
 
 class Journal:
@@ -55,30 +55,30 @@ class Journal:
         self._database: sqlite3.Connection | None = None
         self._failed_at: float | None = None
 
-    def read(self) -> tuple[Memory, dict[str, list[object]]] | None:
+    def read(self) -> tuple[JournalRecord, dict[str, list[object]]] | None:
         """With the items of each backlog. None if there is no whole journal."""
         found: dict[str, list[object]] = {}
         with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(self._folder / "db")) as database:
             for kind, value in database.execute("SELECT kind, value FROM items ORDER BY kind, number").fetchall():
                 found.setdefault(kind, []).append(pickle.loads(value))
         memory = found.pop("memory", [None])[0]
-        return (memory, found) if isinstance(memory, Memory) else None
+        return (memory, found) if isinstance(memory, JournalRecord) else None
 
-    def write(self, memory: Memory, logbook: Logbook) -> None:
+    def write(self, memory: JournalRecord, job_log: JobLog) -> None:
         """If that fails the job goes on, and there is no journal rather than an old one."""
         if self._failed_at is None or time.monotonic() - self._failed_at > _RETRY:
             try:
-                self._write(memory, logbook.backlogs)
+                self._write(memory, job_log.backlogs)
                 self._failed_at = None
             except (sqlite3.Error, OSError) as error:
                 self.remove()
                 if self._failed_at is None:
-                    logbook.add(
+                    job_log.add(
                         "warning",
                         f"The driver cannot write in {self._folder} ({error}). Until it can, its death ends the job.",
                     )
                 self._failed_at = time.monotonic()
-        logbook.publish()
+        job_log.publish()
 
     def close(self) -> None:
         if self._database:
@@ -89,7 +89,7 @@ class Journal:
         self.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _write(self, memory: Memory, backlogs: dict[str, Backlog[object]]) -> None:
+    def _write(self, memory: JournalRecord, backlogs: dict[str, RingBuffer[object]]) -> None:
         fresh = not self._database
         if not self._database:
             self._folder.mkdir(mode=0o700, exist_ok=True)

@@ -14,16 +14,16 @@ from typing import Any, Protocol
 from autoscaler.demand import Demand
 from elastic_agent.control import actions, events, placement
 from elastic_agent.control.state import RUNNING_SCRIPT, Worker
-from elastic_agent.driver.committer import Recorder
-from elastic_agent.driver.journal import Journal, Memory
+from elastic_agent.driver.committer import Committer
+from elastic_agent.driver.journal import Journal, JournalRecord
 from elastic_agent.driver.server import Channel
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import Invitation
 from elastic_agent.protocol.status import DriverStatus, JobStatus
 from elastic_agent.telemetry import status as view
-from elastic_agent.telemetry.collector import Chronicler
-from elastic_agent.telemetry.progress_log import Narrator
+from elastic_agent.telemetry.collector import MetricsCollector
+from elastic_agent.telemetry.progress_log import ProgressLog
 
 _TICK = 0.05
 _STACKS_WITHIN = 5.0
@@ -51,7 +51,7 @@ class Pool(Protocol):
 class DriverLoop:
     def __init__(
         self,
-        memory: Memory,
+        memory: JournalRecord,
         journal: Journal,
         pool: Pool,
         identity: DriverStatus,
@@ -61,10 +61,10 @@ class DriverLoop:
         self._memory, self._journal, self._pool, self._identity = memory, journal, pool, identity
         self._ledger, self._state, self._restarted = memory.ledger, memory.ledger.state, earlier is not None
         self._channel = Channel(memory.door, memory.ledger.exchanges, self._keep, self._hear, self._note_closed)
-        self._recorder = Recorder(memory.run, self._handle, memory.bookmarks, earlier or {})
-        self.logbook = self._recorder.logbook
-        self._narrator = Narrator(self._state, self.logbook)
-        self._chronicler = Chronicler(memory.run, self._state, self.logbook)
+        self._recorder = Committer(memory.run, self._handle, memory.bookmarks, earlier or {})
+        self.job_log = self._recorder.job_log
+        self._progress_log = ProgressLog(self._state, self.job_log)
+        self._collector = MetricsCollector(memory.run, self._state, self.job_log)
         self._held: list[actions.Action] = []  # Until the journal has them.
         self._keeping: asyncio.Handle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -86,12 +86,12 @@ class DriverLoop:
             async with self._recorder.committing:  # Lets the last pruning finish.
                 self._stop_duties()
             with self._telemetry():
-                self._chronicler.tick()
-                self._chronicler.survey()
+                self._collector.tick()
+                self._collector.survey()
             self._read_meter()
             await self._pool.withdraw()
             with self._telemetry():
-                self._narrator.show_progress()
+                self._progress_log.show_progress()
             self._keep()
             self._memory.result = await self._recorder.store_result(self._view())
             self._keep()
@@ -165,7 +165,7 @@ class DriverLoop:
             "updated": time.time(),
         }
         with self._telemetry():
-            known |= self._chronicler.figures()
+            known |= self._collector.figures()
         return view.status(self._state, time.monotonic()).model_copy(update=known)
 
     @contextlib.contextmanager
@@ -177,18 +177,18 @@ class DriverLoop:
             if (place := traceback.format_tb(error.__traceback__)[-1]) not in self._broken:
                 self._broken.add(place)
                 trace = "".join(traceback.format_exception(error)).rstrip()
-                self.logbook.add("warning", f"The job's figures may be incomplete. Training goes on.\n{trace}")
+                self.job_log.add("warning", f"The job's figures may be incomplete. Training goes on.\n{trace}")
 
     def _read_meter(self) -> events.SpendSeen:
         with self._telemetry():
-            return self._chronicler.read_meter()
+            return self._collector.read_meter()
         return events.SpendSeen(None, problem="the cost meter has failed")
 
     async def _narrate(self) -> None:
         while True:
             await asyncio.sleep(0.5)
             with self._telemetry():
-                self._narrator.look()
+                self._progress_log.look()
 
     def _hear(self, sender: int, number: int, message: m.Message) -> None:
         if not self._ledger.is_new(sender, number, message):
@@ -196,12 +196,12 @@ class DriverLoop:
         if isinstance(message, m.Output):
             script = self._workers[sender].script
             for line in message.lines:
-                self.logbook.add("output", line, sender, script.rank, script.generation)
+                self.job_log.add("output", line, sender, script.rank, script.generation)
         elif isinstance(message, m.Stacks) and message.request in self._stacks:
             self._stacks[message.request][sender] = message.text
         self._handle(events.Received(sender, message))
         with self._telemetry():
-            self._chronicler.hear(sender, message)
+            self._collector.hear(sender, message)
 
     def _note_closed(self, worker: int) -> None:
         self._handle(events.WorkerGone(worker, "its connection closed"))
@@ -215,9 +215,9 @@ class DriverLoop:
     def _hold(self, decided: list[actions.Action]) -> None:
         for action in decided:
             if isinstance(action, actions.Report):
-                self.logbook.add_rows(action.rows)
+                self.job_log.add_rows(action.rows)
             elif isinstance(action, actions.Record):
-                self.logbook.add(action.topic, action.text, generation=self._state.generations.number)
+                self.job_log.add(action.topic, action.text, generation=self._state.generations.number)
             else:
                 self._held.append(action)
         if self._held or (self._state.over and not self._decided.is_set()):
@@ -231,10 +231,10 @@ class DriverLoop:
         if self._over:
             return
         try:
-            self._journal.write(self._memory, self.logbook)
+            self._journal.write(self._memory, self.job_log)
         except Exception as error:
             self._journal.remove()
-            self.logbook.publish()
+            self.job_log.publish()
             self._crash(error)
             held, self._held = held + self._held, []
         for action in held:
@@ -279,7 +279,7 @@ class DriverLoop:
         while True:
             self._handle(events.Tick())
             with self._telemetry():
-                self._chronicler.tick()
+                self._collector.tick()
             await asyncio.sleep(_TICK)
 
     async def _confirm(self) -> None:
@@ -290,7 +290,7 @@ class DriverLoop:
                 self._keep()
                 self._channel.confirm(self._ledger.exchanges)
                 confirmed_at = began
-            elif self.logbook.has_news:
+            elif self.job_log.has_news:
                 self._keep()
             await asyncio.sleep(min(_CONFIRM_EVERY, _PUBLISH_EVERY + 20 * (time.monotonic() - began)))
 
@@ -303,7 +303,7 @@ class DriverLoop:
             demand = dataclasses.replace(placement.demand(self._state, time.monotonic()), since=self._memory.began)
             self._handle(await self._pool.survey(demand))
             with self._telemetry():
-                self._chronicler.survey()
+                self._collector.survey()
             if time.monotonic() - read_at >= _METER_EVERY:
                 read_at = time.monotonic()
                 self._handle(self._read_meter())

@@ -15,7 +15,7 @@ from autoscaler import ray_private
 from autoscaler.billing import Instance
 from autoscaler.demand import Demand
 from autoscaler.fleet import FleetLink
-from elastic_agent.agent.actor import Worker, actor_names
+from elastic_agent.agent.actor import AgentActor, actor_names
 from elastic_agent.agent.payload import Payload
 from elastic_agent.control.actions import StartWorker
 from elastic_agent.control.events import Node, NodesSeen
@@ -72,7 +72,7 @@ class RayPool:
 
     async def run_worker(self, order: StartWorker, invitation: Invitation) -> str:
         actor: Any = (
-            ray.remote(Worker)
+            ray.remote(AgentActor)
             .options(
                 name=f"{self._prefix}{order.worker}",
                 namespace=NAMESPACE,

@@ -18,7 +18,7 @@ from elastic_agent.protocol.exchange import UNNUMBERED, Exchange, frame, unframe
 from elastic_agent.protocol.spec import Invitation
 
 # While no driver listened, an outgoing connection may have taken its port. TCP holds on to one for a minute.
-_PORT_PATIENCE = 90.0
+_PORT_TIMEOUT = 90.0
 _DISMISS = frame(UNNUMBERED, m.Dismiss().encode())
 # Most lines are a beat like its worker's last, or a report that every rank sends alike.
 _SHORT = 1000
@@ -52,7 +52,7 @@ class Channel:
         self._closed = False
 
     async def open(self) -> None:
-        door, deadline = self._door, time.monotonic() + _PORT_PATIENCE
+        door, deadline = self._door, time.monotonic() + _PORT_TIMEOUT
         scratch = memoryview(bytearray(2**18))
         while not self._server:
             try:

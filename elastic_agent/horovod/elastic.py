@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from elastic_agent.integrations.horovod import sampler, world
-from elastic_agent.integrations.horovod.generations import Generations, HostsUpdatedInterrupt
+from elastic_agent.integrations.horovod.generations import ElasticRun, HostsUpdatedInterrupt
 from elastic_agent.integrations.horovod.refusals import refuse_name
 from elastic_agent.integrations.horovod.sampler import ElasticSampler
 from elastic_agent.integrations.horovod.states import ObjectState, TorchState
@@ -42,9 +42,9 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def _through_generations(function: Callable[[], T], state: ObjectState, driver: agent_client.Link) -> T:
+def _through_generations(function: Callable[[], T], state: ObjectState, driver: agent_client.AgentClient) -> T:
     samplers = sampler.samplers_for_this_rank()
-    generations = Generations(state._ledger, driver)
+    generations = ElasticRun(state._ledger, driver)
     while True:
         try:
             reset = generations.enter()
@@ -68,7 +68,7 @@ def _through_generations(function: Callable[[], T], state: ObjectState, driver: 
                 raise
 
 
-def _to_the_end(function: Callable[[], T], state: ObjectState, generations: Generations) -> T:
+def _to_the_end(function: Callable[[], T], state: ObjectState, generations: ElasticRun) -> T:
     generations.before_function()
     alone, state._vote = state._vote, generations.vote
     try:

@@ -13,10 +13,10 @@ _PROBE = re.compile(r"runs/\d+/probe-[0-9a-f]{32}")
 _OUTPUT = re.compile(r"outputs/[0-9a-f]{32}")
 _FOLDERS = ("checkpoints/", "logs/", "metrics/", "outputs/", "runs/", "synced/", "timeline/")
 
-Debris = set[str | Unfinished]
+Orphans = set[str | Unfinished]
 
 
-def sweep(storage: Storage, outputs: Collection[str], seen_before: Debris | None = None) -> Debris:
+def sweep(storage: Storage, outputs: Collection[str], seen_before: Orphans | None = None) -> Orphans:
     """`outputs` are the keys in use. Gives what it left.
 
     While workers run, their writes look like debris. Then only `seen_before`, left by a sweep long ago, is removed.

@@ -86,7 +86,7 @@ def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
     return run
 
 
-def sweep(storage: Storage, run: int, seen_before: gc.Debris | None = None) -> gc.Debris:
+def sweep(storage: Storage, run: int, seen_before: gc.Orphans | None = None) -> gc.Orphans:
     if seen_before is None:  # No worker is running.
         versions.Catalog(storage, run).prune()
     return gc.sweep(storage, output_index.read(storage).values(), seen_before)

@@ -186,4 +186,4 @@ def warm_up() -> None:
         replicas.begin(group)
         replicas.prepare_ahead()
         replicas.finish()
-    group.abandon("Warmed up.")
+    group.abort_with("Warmed up.")

@@ -24,7 +24,7 @@ from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery.state import Tracked
 
 
-class Shards(Replicas):
+class ShardedGradients(Replicas):
     sharded = True
 
     def __init__(self, shardings: list[Sharding], tracked: Tracked, device: torch.device) -> None:

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from elastic_agent.checkpoint import catalog, restore, tree
-from elastic_agent.checkpoint.shards import Rows
+from elastic_agent.checkpoint.shards import RowRange
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.comm.process_group import Group
 from elastic_agent.parallel.fsdp import current
@@ -27,7 +27,9 @@ def read_own(storage: Storage, checkpoint: CheckpointId, tracked: Tracked, mesh:
     manifest = catalog.read_manifest(storage, checkpoint)
     entries, sharded = manifest.layout.tensors, _to_be_sharded(manifest.layout, tracked)
     wanted = [
-        Rows.of_rank(index, entry.shape, mesh.get_rank(), mesh.size()) if cut else Rows.whole(index, entry.shape)
+        RowRange.of_rank(index, entry.shape, mesh.get_rank(), mesh.size())
+        if cut
+        else RowRange.whole(index, entry.shape)
         for index, (entry, cut) in enumerate(zip(entries, sharded, strict=True))
     ]
     found = zip(restore.read_rows(storage, manifest, wanted), entries, sharded, strict=True)
@@ -84,7 +86,7 @@ def adapt_optimizer(optimizer: torch.optim.Optimizer, mesh: DeviceMesh) -> None:
                         f"{type(optimizer).__name__} made its state on the meta device, where it has no values. "
                         "Build the model on the CPU, or choose another optimizer."
                     )
-                rows = Rows.of_rank(0, value.shape, mesh.get_rank(), mesh.size())
+                rows = RowRange.of_rank(0, value.shape, mesh.get_rank(), mesh.size())
                 state[key] = _spread(rows.of([value]).clone(), value.shape, mesh)
 
 

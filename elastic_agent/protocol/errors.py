@@ -36,7 +36,7 @@ class DamagedCheckpoint(ElasticError):
 
 
 class PeerLost(RuntimeError):
-    """A collective cannot finish because its process group has been abandoned."""
+    """A collective cannot finish because its process group has been aborted."""
 
 
 _EXTRAS = {

@@ -33,7 +33,7 @@ class Message(Frozen):
 # From a worker to the driver.
 
 
-class Watch(Message):
+class NoticeReport(Message):
     """What the node's notice watcher sees, or the script's word of a SIGTERM."""
 
     seconds_left: float | None = None
@@ -50,7 +50,7 @@ class Hello(Message):
     free_port: int = 0
     probe_port: int = 0
     problem: str | None = None
-    watch: Watch | None = None
+    watch: NoticeReport | None = None
 
 
 class Beat(Message):
@@ -285,7 +285,7 @@ class Refused(Message):
     reason: str
 
 
-class Remark(Message):
+class Warn(Message):
     text: str
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from elastic_agent import oom, waits
 from elastic_agent.comm import nccl
 from elastic_agent.comm.process_group import Group
-from elastic_agent.comm.rendezvous import Formation
+from elastic_agent.comm.rendezvous import Rendezvous
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, PeerLost
 from elastic_agent.protocol.manifest import CheckpointId
@@ -23,16 +23,16 @@ from elastic_agent.recovery.connection import Connection
 _PROGRESS_PERIOD = 0.2
 _HARDWARE_FAULT = re.compile(r"CUDA error: uncorrectable (ECC|NVLink) error.*")
 
-current: Link | None = None
+current: AgentClient | None = None
 
 
-def join() -> Link | None:
+def join() -> AgentClient | None:
     """Tell the driver that this script regroups in its own process. None if there is no driver."""
     global current
     # Taken out of the environment so that the script's own subprocesses do not join the job.
     if setup := os.environ.pop(SETUP_VARIABLE, None):
         restart_client.make_current(None)
-        current = Link(ScriptSetup.from_json(setup))
+        current = AgentClient(ScriptSetup.from_json(setup))
         nccl.survive_losses(current.restart)
         current.send(m.Initialized())
         current.treat_sigterm_as_notice()
@@ -41,18 +41,18 @@ def join() -> Link | None:
     return current
 
 
-class Link:
+class AgentClient:
     def __init__(self, setup: ScriptSetup) -> None:
         self.setup = setup
         self.save_order: m.Save | None = None
         self.progress: m.Progress | None = None
-        # The generation whose group the user's own collectives would find abandoned.
+        # The generation whose group the user's own collectives would find aborted.
         self.broken_generation: Callable[[], int | None] = lambda: None
         self._connection = Connection(setup.socket)
         self._changed = self._connection.changed
-        self._formations: dict[int, Formation] = {}
-        self._current: Formation | None = None
-        self._planned: Formation | None = None
+        self._rendezvous_by_number: dict[int, Rendezvous] = {}
+        self._current: Rendezvous | None = None
+        self._planned: Rendezvous | None = None
         self._departure = 0
         self._may_proceed = False
         self._requests, self._answered = 0, set[int]()
@@ -93,7 +93,7 @@ class Link:
 
     def restart(self, reason: str) -> None:
         """End as a lost script, which is not the user's failure. An orderly exit would wait for the GPU."""
-        self.send(m.Remark(text=f"{reason.rstrip('.')}. Its script restarts."))
+        self.send(m.Warn(text=f"{reason.rstrip('.')}. Its script restarts."))
         os.kill(os.getpid(), signal.SIGKILL)
 
     def treat_sigterm_as_notice(self) -> None:
@@ -101,21 +101,23 @@ class Link:
 
         def warn(*_: object) -> None:
             # From a thread, since the interrupted code may be sending.
-            threading.Thread(target=self.send, args=(m.Watch(seconds_left=SIGTERM_GRACE, source="SIGTERM"),)).start()
+            threading.Thread(
+                target=self.send, args=(m.NoticeReport(seconds_left=SIGTERM_GRACE, source="SIGTERM"),)
+            ).start()
 
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, warn)
             os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
     @waits.declared("waiting")
-    def formation(self) -> Formation:
+    def rendezvous(self) -> Rendezvous:
         """The generation to train in. Waits while there is none."""
         with self._changed:
             while self._current is None or self._current.ended:
                 self._changed.wait()
-            formation = self._current
+            rendezvous = self._current
         nccl.wait_for_aborts()  # A worker whose GPU is broken must not arrive as a holder of the state.
-        return formation
+        return rendezvous
 
     def prepared(self) -> int:
         """The number of the planned generation once its group is connected, or else 0."""
@@ -133,11 +135,11 @@ class Link:
             elif number and number == self._departure:
                 self._current = None  # So the script waits here until its worker is released.
 
-    def retire_before(self, formation: Formation) -> None:
+    def retire_before(self, rendezvous: Rendezvous) -> None:
         """Only once all ranks have met in the new one: a slow rank may still be reading from the old."""
         with self._changed:
-            for number in [number for number in self._formations if number < formation.number]:
-                self._formations.pop(number).end("The job has moved to a newer generation.")
+            for number in [number for number in self._rendezvous_by_number if number < rendezvous.number]:
+                self._rendezvous_by_number.pop(number).end("The job has moved to a newer generation.")
 
     def wait_to_proceed(self, group: Group) -> bool:
         """False if the group broke first. The code after the loop then finds every node's files."""
@@ -172,7 +174,7 @@ class Link:
     @waits.declared("waiting")
     def _wait(self, done: Callable[[], bool], group: Group | None) -> bool:
         with self._changed:
-            while not done() and not (group and group.abandoned):
+            while not done() and not (group and group.aborted):
                 self._changed.wait(0.1)
             return done()
 
@@ -181,17 +183,17 @@ class Link:
             case m.Generation():
                 if not order.planned:
                     self._end_all()
-                formation = self._formations[order.number] = Formation(order, self.setup.address, self.send)
+                rendezvous = self._rendezvous_by_number[order.number] = Rendezvous(order, self.setup.address, self.send)
                 if order.planned and self._current:
-                    self._planned = formation
+                    self._planned = rendezvous
                 else:
-                    self._current = formation
+                    self._current = rendezvous
             case m.Depart():
                 self._departure = order.generation
             case m.Suspend():
                 self._end_all()
-            case m.Posts() if order.generation in self._formations:
-                self._formations[order.generation].store.receive(order.values)
+            case m.Posts() if order.generation in self._rendezvous_by_number:
+                self._rendezvous_by_number[order.generation].store.receive(order.values)
             case m.Save():
                 self.save_order = order
             case m.FilesDone():
@@ -200,9 +202,9 @@ class Link:
                 self._may_proceed = True
 
     def _end_all(self) -> None:
-        for formation in self._formations.values():
-            formation.end("A worker was lost.")
-        self._formations.clear()
+        for rendezvous in self._rendezvous_by_number.values():
+            rendezvous.end("A worker was lost.")
+        self._rendezvous_by_number.clear()
         # The driver repeats whatever it still wants.
         self._planned, self._departure, self.save_order = None, 0, None
 

@@ -16,14 +16,14 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import StorageError
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.recovery import files
-from elastic_agent.recovery.agent_client import Link
+from elastic_agent.recovery.agent_client import AgentClient
 from elastic_agent.storage import Storage, run_storage
 
 T = TypeVar("T")
 
 
-class Saver:
-    def __init__(self, link: Link) -> None:
+class Checkpointer:
+    def __init__(self, link: AgentClient) -> None:
         self._link = link
         self._storage = run_storage(link.setup.run)
         self._upload: threading.Thread | None = None
@@ -73,7 +73,7 @@ class Saver:
 
     def read_newest(self, allocate: Allocate = tree.allocate) -> FlatState | None:
         def warn(text: str) -> None:
-            self._link.send(m.Remark(text=text))
+            self._link.send(m.Warn(text=text))
 
         def read(storage: Storage, checkpoint: CheckpointId) -> FlatState:
             state = restore.read_state(storage, checkpoint, allocate)

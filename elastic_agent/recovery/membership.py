@@ -20,13 +20,13 @@ import torch.distributed as dist
 from elastic_agent import waits
 from elastic_agent.comm import default_group
 from elastic_agent.comm.process_group import Group
-from elastic_agent.comm.rendezvous import Formation
+from elastic_agent.comm.rendezvous import Rendezvous
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.recovery import state_transfer
-from elastic_agent.recovery.agent_client import Link
-from elastic_agent.recovery.checkpointer import Saver
+from elastic_agent.recovery.agent_client import AgentClient
+from elastic_agent.recovery.checkpointer import Checkpointer
 from elastic_agent.recovery.state import Tracked
 
 CommitPoint = Literal["step", "call", "boundary"]
@@ -110,13 +110,13 @@ class FixedMembership(Membership):
 
 
 class ElasticMembership(Membership):
-    def __init__(self, tracked: Tracked, link: Link, saver: Saver) -> None:
-        self._tracked, self._link, self._saver = tracked, link, saver
+    def __init__(self, tracked: Tracked, link: AgentClient, checkpointer: Checkpointer) -> None:
+        self._tracked, self._link, self._checkpointer = tracked, link, checkpointer
         self._closed = _NO_STATE  # How many units have ended since the state was loaded.
         self._forgotten = _NO_STATE  # What that was, while this rank's state is being repaired.
         self._tally = torch.zeros(0, dtype=torch.float64, device="cpu")
         self._source: Literal["kept", "peer", "checkpoint", "set-up"] = "peer"
-        self._formation: Formation | None = None
+        self._rendezvous: Rendezvous | None = None
         self._published: tuple[int, Group] | None = None
         # Called in the process that begins the job's state, with the checkpoint that it has read, if any.
         self.on_restore: Callable[[CheckpointId | None], None] = lambda checkpoint: None
@@ -124,7 +124,7 @@ class ElasticMembership(Membership):
 
     @property
     def generation(self) -> int:
-        return self._formation.number if self._formation else 0
+        return self._rendezvous.number if self._rendezvous else 0
 
     @property
     def unit(self) -> int:
@@ -142,7 +142,7 @@ class ElasticMembership(Membership):
         self._forgotten, self._closed = self._closed, _NO_STATE
 
     def prepared(self) -> int:
-        newcomers_wait = self._formation and self.group is not self._formation.everyone
+        newcomers_wait = self._rendezvous and self.group is not self._rendezvous.everyone
         return self.generation if newcomers_wait else self._link.prepared()
 
     def publish(self) -> None:
@@ -150,7 +150,7 @@ class ElasticMembership(Membership):
         self._published = self.generation, self.group
 
     def _broken_generation(self) -> int | None:
-        return self._published[0] if self._published and self._published[1].abandoned else None
+        return self._published[0] if self._published and self._published[1].aborted else None
 
     def _show(self, world_size: int) -> None:
         super()._show(world_size)
@@ -164,27 +164,27 @@ class ElasticMembership(Membership):
     @waits.declared("waiting")
     def _regroup(self, admitting: bool) -> torch.Tensor | None:
         while True:
-            formation = self._link.formation()
-            self._link.send(m.Arrived(generation=formation.number))
+            rendezvous = self._link.rendezvous()
+            self._link.send(m.Arrived(generation=rendezvous.number))
             try:
-                places = formation.everyone.table([self._closed, admitting])
-                self._link.retire_before(formation)
+                places = rendezvous.everyone.table([self._closed, admitting])
+                self._link.retire_before(rendezvous)
                 holders = [rank for rank, (closed, _) in enumerate(places) if closed != _NO_STATE]
                 if not holders:
                     # A state that was only suspect is better than going back to a checkpoint.
-                    suspects = formation.everyone.table([self._forgotten])
+                    suspects = rendezvous.everyone.table([self._forgotten])
                     first = max(range(len(suspects)), key=suspects.__getitem__)
-                    if formation.everyone.rank() == first and self._forgotten != _NO_STATE:
+                    if rendezvous.everyone.rank() == first and self._forgotten != _NO_STATE:
                         self._closed = self._forgotten
-                    elif formation.everyone.rank() == first:
+                    elif rendezvous.everyone.rank() == first:
                         self._restore()
                     continue
                 ahead = max(holders, key=lambda rank: places[rank][0])
                 newest = places[ahead][0]
                 if all(places[rank] == [newest, True] for rank in holders):
-                    self._hand_over(formation, holders, newest)
+                    self._hand_over(rendezvous, holders, newest)
                     return None
-                tally = formation.everyone.spread(self._tally, ahead)
+                tally = rendezvous.everyone.spread(self._tally, ahead)
             except PeerLost:
                 continue
             if self._closed == _NO_STATE or (admitting and self._closed == newest):
@@ -192,19 +192,19 @@ class ElasticMembership(Membership):
             if self._closed < newest - 1:
                 raise PeerLost("This worker had left the job, and its state is out of date.")
             missed = self._close(tally) if self._closed < newest else None
-            self._enter(formation, holders)
+            self._enter(rendezvous, holders)
             return missed
 
     def _restore(self) -> None:
-        state = self._saver.read_newest(self._tracked.allocate)
+        state = self._checkpointer.read_newest(self._tracked.allocate)
         if state:
             self._tracked.load(state)
-        self.on_restore(self._saver.loaded if state else None)
+        self.on_restore(self._checkpointer.loaded if state else None)
         self._source, self._closed = "checkpoint" if state else "set-up", 0
 
-    def _hand_over(self, formation: Formation, holders: list[int], newest: int) -> None:
-        group = formation.everyone
-        formation.drop_parts()
+    def _hand_over(self, rendezvous: Rendezvous, holders: list[int], newest: int) -> None:
+        group = rendezvous.everyone
+        rendezvous.drop_parts()
         if self._closed == _NO_STATE:
             self._tracked.load(state_transfer.receive_state(group, holders, self._tracked.allocate))
         elif len(holders) < group.size():
@@ -212,18 +212,18 @@ class ElasticMembership(Membership):
             with contextlib.suppress(PeerLost):
                 state_transfer.send_state(group, holders, self._tracked.capture())
         self._closed = newest + 1
-        self._enter(formation, list(range(group.size())))
+        self._enter(rendezvous, list(range(group.size())))
 
-    def _enter(self, formation: Formation, holders: list[int]) -> None:
-        self._formation, self._forgotten = formation, _NO_STATE
-        if len(holders) == formation.everyone.size():
-            self.group = formation.everyone
+    def _enter(self, rendezvous: Rendezvous, holders: list[int]) -> None:
+        self._rendezvous, self._forgotten = rendezvous, _NO_STATE
+        if len(holders) == rendezvous.everyone.size():
+            self.group = rendezvous.everyone
             self.publish()
         else:
             # The code before the inner loop may have changed the state already, so a newcomer could not
             # take it up exactly. It gets no share of this step, and the state at the next boundary.
-            self.group = formation.part(holders)
-            self._show(formation.everyone.size())
+            self.group = rendezvous.part(holders)
+            self._show(rendezvous.everyone.size())
         self._report_entry()
 
     def _report_entry(self) -> None:
@@ -231,7 +231,7 @@ class ElasticMembership(Membership):
             generation=self.generation,
             step=self._tracked.step,
             source=self._source,
-            checkpoint=self._saver.loaded,
+            checkpoint=self._checkpointer.loaded,
             unit=self._closed,
         )
         self._source = "kept"

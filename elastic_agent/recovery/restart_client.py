@@ -64,7 +64,7 @@ class Resumable:
 
     def remark(self, text: str) -> None:
         """A warning in the job's log."""
-        self._connection.send(m.Remark(text=text))
+        self._connection.send(m.Warn(text=text))
 
     def replaying(self, done: int, total: int) -> None:
         """Reports that data is being read again to reach the saved place, so that it does not count as a hang."""

@@ -26,7 +26,7 @@ _MANY = 1000
 
 
 @dataclass(frozen=True)
-class Memory:
+class RollbackPoint:
     """The state from before a call: copies of small tensors, and the large ones themselves."""
 
     state: FlatState
@@ -162,12 +162,12 @@ class Tracked:
                     "Have state_dict() return an ordinary tensor for it, or leave it out."
                 )
 
-    def remember(self) -> Memory:
+    def remember(self) -> RollbackPoint:
         layout, tensors = self.capture()
         kept = FlatState(layout, [each if each.nbytes > _LARGEST_COPIED else each.clone() for each in tensors])
-        return Memory(kept, _marks(kept))
+        return RollbackPoint(kept, _marks(kept))
 
-    def put_back(self, memory: Memory) -> None:
+    def put_back(self, memory: RollbackPoint) -> None:
         if not memory.marks.items() <= _marks(self.capture()).items():
             raise PeerLost("A worker was lost during a call that had changed large tensors.")
         self.load(memory.state)

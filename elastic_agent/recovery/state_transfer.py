@@ -1,6 +1,6 @@
 """Sends the job's state to newcomers. Every holder sends an equal part, a chunk at a time.
 
-Gloo is given only a buffer of one chunk. An abandoned transfer may go on reading or writing that, but nothing else.
+Gloo is given only a buffer of one chunk. An aborted transfer may go on reading or writing that, but nothing else.
 """
 
 from __future__ import annotations

@@ -49,7 +49,7 @@ def _check_together(connection: Connection) -> None:
         raise UsageError(SEPARATE_COPIES)
     # A plain torchrun script may mean it, as an ensemble does.
     if os.environ.get("RANK") == "0":
-        connection.send(m.Remark(text=SEPARATE_COPIES))
+        connection.send(m.Warn(text=SEPARATE_COPIES))
 
 
 def _uses_horovod() -> bool:

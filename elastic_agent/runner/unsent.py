@@ -38,7 +38,7 @@ _BYSTANDER_FUNCTIONS = {"resolve", "realpath", "_joinrealpath", "_scandir", "mak
 _ANY = "\0"  # Stands for the name of whatever is in a folder that was too large to list.
 
 
-class Watch:
+class UnsentFileGuard:
     def __init__(self, root: str, inventory: Inventory, send: Callable[[m.Message], None]) -> None:
         self._roots = {os.path.join(each, "") for each in (os.path.abspath(root), os.path.realpath(root))}
         self._root, self._inventory, self._send = os.path.realpath(root), inventory, send
@@ -169,14 +169,14 @@ class Watch:
         return os.path.join(self._root, name)
 
 
-_watch: Watch | None = None
+_watch: UnsentFileGuard | None = None
 
 
 def watch(working_dir: str, send: Callable[[m.Message], None]) -> None:
     """A folder that was sent whole is not watched."""
     global _watch
     if (inventory := Inventory.read(Path(working_dir))) and inventory.left_out:
-        _watch = Watch(working_dir, inventory, send)
+        _watch = UnsentFileGuard(working_dir, inventory, send)
         _watch.install()
 
 

@@ -20,7 +20,7 @@ _PAST_THE_EDGE = 1e-6
 
 
 @dataclass(eq=False)
-class Instance:
+class SimulatedInstance:
     id: str
     kind: NodeType
     launched_at: float
@@ -35,15 +35,15 @@ class Cloud:
         self,
         scenario: Scenario,
         clock: Clock,
-        on_notice: Callable[[Instance], None],
-        on_loss: Callable[[Instance], None],
+        on_notice: Callable[[SimulatedInstance], None],
+        on_loss: Callable[[SimulatedInstance], None],
     ) -> None:
         self._scenario, self._clock, self._on_notice, self._on_loss = scenario, clock, on_notice, on_loss
         room = 2 * scenario.most  # For replacements, as in cluster.yaml.
         spot = NodeType("spot", 1, 1, room, label="spot")
         on_demand = NodeType("on-demand", 1, 1, room, on_demand=True, label="on-demand")
         self.node_types = NodeTypes((spot, on_demand) if scenario.spot else (on_demand,), room, scenario.most)
-        self.instances: dict[str, Instance] = {}
+        self.instances: dict[str, SimulatedInstance] = {}
         self.changed = True  # Since it was last observed.
         self.usable, self.preemptions = 0.0, 0
         self.paid = {False: 0.0, True: 0.0}  # By whether it is on demand.
@@ -74,11 +74,11 @@ class Cloud:
             for _ in range(granted):
                 self._launch(kind)
 
-    def note_ready(self, instance: Instance) -> None:
+    def note_ready(self, instance: SimulatedInstance) -> None:
         if instance.usable_since is None:
             instance.usable_since = self._clock.now
 
-    def note_idle(self, instance: Instance) -> None:
+    def note_idle(self, instance: SimulatedInstance) -> None:
         def time_out() -> None:
             if instance.idle_since == since:
                 self._terminate(instance)
@@ -106,7 +106,7 @@ class Cloud:
                 self._on_notice(instance)
         self._clock.at(min(trace.next_change(at), trace.next_change(at + notice) - notice), self._follow_trace)
 
-    def _unwarned(self) -> list[Instance]:
+    def _unwarned(self) -> list[SimulatedInstance]:
         return [each for each in self.instances.values() if not each.kind.on_demand and each.deadline is None]
 
     def _launch(self, kind: NodeType) -> None:
@@ -115,22 +115,22 @@ class Cloud:
             self.note_idle(instance)
 
         self._launches += 1
-        instance = Instance(str(self._launches), kind, self._clock.now)
+        instance = SimulatedInstance(str(self._launches), kind, self._clock.now)
         self.instances[instance.id], self.changed = instance, True
         self._clock.after(self._scenario.delays.boot, boot)
 
-    def _preempt(self, instance: Instance) -> None:
+    def _preempt(self, instance: SimulatedInstance) -> None:
         self.preemptions += instance.id in self.instances
         self._terminate(instance)
         self._on_loss(instance)
 
-    def _terminate(self, instance: Instance) -> None:
+    def _terminate(self, instance: SimulatedInstance) -> None:
         if self.instances.pop(instance.id, None):
             self._end_use(instance)
             self.paid[instance.kind.on_demand] += self._clock.now - instance.launched_at
             self.changed = True
 
-    def _end_use(self, instance: Instance) -> None:
+    def _end_use(self, instance: SimulatedInstance) -> None:
         if instance.usable_since is not None:
             self.usable += self._clock.now - instance.usable_since
             instance.usable_since = None

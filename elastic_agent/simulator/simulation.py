@@ -17,9 +17,9 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.simulator.clock import Clock
-from elastic_agent.simulator.cloud import Cloud, Instance
+from elastic_agent.simulator.cloud import Cloud, SimulatedInstance
 from elastic_agent.simulator.scenario import Result, Scenario
-from elastic_agent.simulator.training import Training
+from elastic_agent.simulator.training import SimulatedTraining
 
 _JUST_AFTER = 1e-3
 _GATHERS = (launching.GATHER, generations.GATHER_AT_START, generations.GATHER_WHILE_TRAINING)
@@ -41,8 +41,8 @@ class Simulation:
         self._scenario, self._state, self.clock = scenario, State(spec), Clock()
         self._cloud = Cloud(scenario, self.clock, self._warn, self._lose)
         self._planner = Planner(self._cloud.node_types)
-        self._training = Training(scenario, self.clock, self._say)
-        self._workers: dict[int, Instance] = {}
+        self._training = SimulatedTraining(scenario, self.clock, self._say)
+        self._workers: dict[int, SimulatedInstance] = {}
         self._scripts: dict[int, m.Launch] = {}
         self._demand: Demand | None = None
         self._tick_due = False
@@ -181,18 +181,18 @@ class Simulation:
         self._scripts.pop(worker, None)
         self._training.lose(worker)
 
-    def _watch(self, instance: Instance) -> m.Watch:
-        return m.Watch(seconds_left=None if instance.deadline is None else instance.deadline - self.clock.now)
+    def _watch(self, instance: SimulatedInstance) -> m.NoticeReport:
+        return m.NoticeReport(seconds_left=None if instance.deadline is None else instance.deadline - self.clock.now)
 
-    def _warn(self, instance: Instance) -> None:
+    def _warn(self, instance: SimulatedInstance) -> None:
         for worker in self._on(instance):
             self._say(worker, self._watch(instance))
 
-    def _lose(self, instance: Instance) -> None:
+    def _lose(self, instance: SimulatedInstance) -> None:
         for worker in self._on(instance):
             del self._workers[worker]
             self._end_script(worker)
             self.clock.after(0, partial(self._handle, events.WorkerGone(worker, "its connection closed")))
 
-    def _on(self, instance: Instance) -> list[int]:
+    def _on(self, instance: SimulatedInstance) -> list[int]:
         return [worker for worker, host in self._workers.items() if host is instance]

@@ -17,7 +17,7 @@ _SETTLING_STEPS = 32
 _ROUNDING = 1e-6  # Of a step.
 
 
-class Training:
+class SimulatedTraining:
     def __init__(self, scenario: Scenario, clock: Clock, say: Callable[[int, m.Message], None]) -> None:
         self._scenario, self._delays, self._clock, self._say = scenario, scenario.delays, clock, say
         self.saved_step: int | None = None

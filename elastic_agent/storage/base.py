@@ -8,7 +8,7 @@ from elastic_agent.protocol.errors import ElasticError, UsageError
 
 
 class Unfinished(NamedTuple):
-    """A write that is under way or was abandoned: a multipart upload, or a partial file."""
+    """A write that is under way or was aborted: a multipart upload, or a partial file."""
 
     key: str
     upload: str = ""

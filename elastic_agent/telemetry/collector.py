@@ -1,4 +1,4 @@
-"""Watches the driver's state and messages, and enters the run's history in its logbook."""
+"""Watches the driver's state and messages, and enters the run's history in its job_log."""
 
 from __future__ import annotations
 
@@ -10,44 +10,44 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.history import LONGEST_NAME, MOST_METRICS
 from elastic_agent.protocol.spec import Run
 from elastic_agent.telemetry import status
-from elastic_agent.telemetry.job_log import Logbook
+from elastic_agent.telemetry.job_log import JobLog
 
 
-class Chronicler:
-    def __init__(self, run: Run, state: State, logbook: Logbook) -> None:
-        self._run, self._state, self._logbook = run, state, logbook
-        self._lineage, self._timesheet = logbook.marks.lineage, logbook.marks.timesheet
-        self._holdings, self._meter = logbook.marks.holdings, logbook.marks.meter
+class MetricsCollector:
+    def __init__(self, run: Run, state: State, job_log: JobLog) -> None:
+        self._run, self._state, self._job_log = run, state, job_log
+        self._metric_history, self._goodput = job_log.marks.lineage, job_log.marks.goodput
+        self._node_spans, self._meter = job_log.marks.holdings, job_log.marks.meter
         self._meter.before = run.spent_before
-        self._lineage.resumed = run.steps_before > 0
-        self._timesheet.furthest = max(self._timesheet.furthest, run.steps_before)
+        self._metric_history.resumed = run.steps_before > 0
+        self._goodput.furthest = max(self._goodput.furthest, run.steps_before)
 
     def hear(self, sender: int, message: m.Message) -> None:
-        state, lineage = self._state, self._lineage
+        state, lineage = self._state, self._metric_history
         if isinstance(message, m.Entered) and (rewind := lineage.note_entry(state, message, time.time())):
-            self._logbook.add_points(rewind)
+            self._job_log.add_points(rewind)
             self.tick()
         elif isinstance(message, m.Logged) and (worker := state.workers.get(sender)):
             warned = lineage.overflowed
-            self._logbook.add_points(lineage.note_logged(state, worker, message, time.time()))
+            self._job_log.add_points(lineage.note_logged(state, worker, message, time.time()))
             if lineage.overflowed and not warned:
                 limits = f"{MOST_METRICS:,} metrics, with names of up to {LONGEST_NAME} characters"
-                self._logbook.add("warning", f"A run keeps {limits}. The script logs others, which are left out.")
+                self._job_log.add("warning", f"A run keeps {limits}. The script logs others, which are left out.")
 
     def tick(self) -> None:
-        self._timesheet.observe(self._state, now := time.monotonic())
-        self._logbook.add_moments(self._holdings.resized(self._state, now, time.time()))
+        self._goodput.observe(self._state, now := time.monotonic())
+        self._job_log.add_moments(self._node_spans.resized(self._state, now, time.time()))
 
     def survey(self) -> None:
-        self._logbook.add_moments(self._holdings.changed(self._state, time.time()))
+        self._job_log.add_moments(self._node_spans.changed(self._state, time.time()))
 
     def read_meter(self) -> SpendSeen:
         return self._meter.read(self._state, time.time())
 
     def figures(self) -> dict[str, object]:
         """Fields of the job's status."""
-        state, spent = self._state, self._timesheet.spent
-        pace = self._timesheet.step_time if status.is_formed(state, time.monotonic()) else None
+        state, spent = self._state, self._goodput.spent
+        pace = self._goodput.step_time if status.is_formed(state, time.monotonic()) else None
         plan, total = state.reference and state.reference.plan, state.total_steps
         # An epoch's last step may be short.
         batch = plan and (plan.samples / plan.steps_per_epoch if plan.samples else plan.global_batch)

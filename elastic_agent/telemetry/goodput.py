@@ -14,7 +14,7 @@ _RECENT_SECONDS, _RECENT_STEPS = 30.0, 10
 
 
 @dataclass
-class Timesheet:
+class GoodputTracker:
     furthest: int = 0  # Steps up to this one have been taken before, perhaps by an earlier run.
     training: float = 0.0
     redone: float = 0.0

@@ -13,7 +13,7 @@ from elastic_agent.protocol.errors import StorageError
 from elastic_agent.protocol.history import Moment, NodeSpan, Page, Point, Rewind, WorldSize
 from elastic_agent.protocol.status import LogEntry
 from elastic_agent.storage import Storage
-from elastic_agent.telemetry.ring_buffer import Backlog
+from elastic_agent.telemetry.ring_buffer import RingBuffer
 
 T = TypeVar("T")
 
@@ -25,7 +25,12 @@ class Shelf(Generic[T]):
     """Objects end at the same items whenever they are written, so a restarted driver repeats nothing."""
 
     def __init__(
-        self, backlog: Backlog[T], write: Callable[[int, list[T]], None], room: int, sealed: dict[str, int], name: str
+        self,
+        backlog: RingBuffer[T],
+        write: Callable[[int, list[T]], None],
+        room: int,
+        sealed: dict[str, int],
+        name: str,
     ) -> None:
         self._backlog, self._write, self._room, self._sealed, self._name = backlog, write, room, sealed, name
         self._stored = sealed.setdefault(name, 0)
@@ -55,8 +60,8 @@ class Writer:
         self,
         storage: Storage,
         run: int,
-        points: Backlog[Point | Rewind],
-        moments: Backlog[Moment],
+        points: RingBuffer[Point | Rewind],
+        moments: RingBuffer[Moment],
         sealed: dict[str, int],
     ) -> None:
         self._storage, self._run, self._points, self._moments = storage, run, points, moments

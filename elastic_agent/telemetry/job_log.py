@@ -15,11 +15,11 @@ from elastic_agent.protocol.spec import Run
 from elastic_agent.protocol.status import JobStatus, LogEntry, Topic
 from elastic_agent.storage import Storage
 from elastic_agent.telemetry.cost import Meter
-from elastic_agent.telemetry.goodput import Timesheet
+from elastic_agent.telemetry.goodput import GoodputTracker
 from elastic_agent.telemetry.history_writer import Writer
-from elastic_agent.telemetry.metric_history import Lineage
-from elastic_agent.telemetry.node_spans import Holdings
-from elastic_agent.telemetry.ring_buffer import Backlog
+from elastic_agent.telemetry.metric_history import MetricHistory
+from elastic_agent.telemetry.node_spans import NodeSpans
+from elastic_agent.telemetry.ring_buffer import RingBuffer
 
 # If a reader or storage falls this far behind, the oldest lines are dropped and the driver's memory is safe.
 MOST_ENTRIES = 100_000
@@ -30,7 +30,7 @@ _LOG_OBJECT_BYTES = 128 * 2**10
 
 @dataclass
 class Bookmarks:
-    """The small part of a logbook."""
+    """The small part of a job_log."""
 
     entries: int = 0
     rows: int = 0
@@ -38,26 +38,26 @@ class Bookmarks:
     points: int = 0
     moments: int = 0
     sealed: dict[str, int] = field(default_factory=dict)  # Like `sealed_entries`, for each part of the history.
-    lineage: Lineage = field(default_factory=Lineage)
-    timesheet: Timesheet = field(default_factory=Timesheet)
-    holdings: Holdings = field(default_factory=Holdings)
+    lineage: MetricHistory = field(default_factory=MetricHistory)
+    goodput: GoodputTracker = field(default_factory=GoodputTracker)
+    holdings: NodeSpans = field(default_factory=NodeSpans)
     meter: Meter = field(default_factory=Meter)
 
 
-class Logbook:
+class JobLog:
     """Readers see only what is published, so that a restarted driver never gives a number to something else."""
 
     def __init__(self, storage: Storage, run: Run, marks: Bookmarks, earlier: Mapping[str, Iterable[Any]]) -> None:
         self._storage, self._run, self.marks = storage, run, marks
-        self.backlogs: dict[str, Backlog[Any]] = {}
+        self.backlogs: dict[str, RingBuffer[Any]] = {}
 
-        def backlog(name: str, count: int, *bound: Any) -> Backlog[Any]:
-            return self.backlogs.setdefault(name, Backlog(earlier.get(name, ()), count, MOST_ENTRIES, *bound))
+        def backlog(name: str, count: int, *bound: Any) -> RingBuffer[Any]:
+            return self.backlogs.setdefault(name, RingBuffer(earlier.get(name, ()), count, MOST_ENTRIES, *bound))
 
-        self._entries: Backlog[LogEntry] = backlog("entries", marks.entries, _characters, _MOST_CHARACTERS)
-        self._rows: Backlog[Row] = backlog("rows", marks.rows, _values, MOST_VALUES)
-        self._points: Backlog[Point | Rewind] = backlog("points", marks.points, _values, MOST_VALUES)
-        self._moments: Backlog[Moment] = backlog("moments", marks.moments)
+        self._entries: RingBuffer[LogEntry] = backlog("entries", marks.entries, _characters, _MOST_CHARACTERS)
+        self._rows: RingBuffer[Row] = backlog("rows", marks.rows, _values, MOST_VALUES)
+        self._points: RingBuffer[Point | Rewind] = backlog("points", marks.points, _values, MOST_VALUES)
+        self._moments: RingBuffer[Moment] = backlog("moments", marks.moments)
         self._history = Writer(storage, run.number, self._points, self._moments, marks.sealed)
         self._stored_entries = 0
 

@@ -12,7 +12,7 @@ _LAST_STEP = 2**63 - 2
 
 
 @dataclass
-class Lineage:
+class MetricHistory:
     """Of the ranks that log a metric for a step, the first counts. After a rollback, the step counts anew."""
 
     resumed: bool = False  # An earlier run took steps.

@@ -10,7 +10,7 @@ from elastic_agent.telemetry import status
 
 
 @dataclass
-class Holdings:
+class NodeSpans:
     size: int = 0
     spans: dict[str, NodeSpan] = field(default_factory=dict)  # The open ones, by node.
 

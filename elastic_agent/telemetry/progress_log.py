@@ -7,12 +7,12 @@ import time
 from elastic_agent.control.state import State
 from elastic_agent.protocol import messages as m
 from elastic_agent.telemetry import status as view
-from elastic_agent.telemetry.job_log import Logbook
+from elastic_agent.telemetry.job_log import JobLog
 
 
-class Narrator:
-    def __init__(self, state: State, logbook: Logbook) -> None:
-        self._state, self._logbook = state, logbook
+class ProgressLog:
+    def __init__(self, state: State, job_log: JobLog) -> None:
+        self._state, self._job_log = state, job_log
         self._shown_step, self._shown_replay = state.step, ""
         self._began, self._shown_at = time.monotonic(), 0.0
         self._shown_reason: str | None = None
@@ -22,7 +22,7 @@ class Narrator:
         status = view.status(self._state, now)
         reason = status.reason if status.state in ("starting", "waiting") else self._state.grant.news
         if reason and reason not in (self._shown_reason, view.replay(self._state)):
-            self._logbook.add("info", reason)
+            self._job_log.add("info", reason)
         self._shown_reason = reason
         if now - self._shown_at >= min(30, max(1, (now - self._began) / 10)):  # Often at first, rarely overnight.
             self._shown_at = now
@@ -32,8 +32,8 @@ class Narrator:
         state = self._state
         if (replay := view.replay(state)) and replay != self._shown_replay:
             self._shown_replay = replay
-            self._logbook.add("progress", replay)
+            self._job_log.add("progress", replay)
         if state.step != self._shown_step and (state.reference or state.step):
             self._shown_step = state.step
             progress = m.Progress(step=state.step, metrics=state.metrics)
-            self._logbook.add("progress", progress.describe(state.total_steps))
+            self._job_log.add("progress", progress.describe(state.total_steps))

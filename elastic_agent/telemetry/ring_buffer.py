@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Backlog(Generic[T]):
+class RingBuffer(Generic[T]):
     """The newest items of a series that is numbered from 1: up to `most` of them, and a total weight of `room`."""
 
     def __init__(

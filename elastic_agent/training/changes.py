@@ -22,6 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from elastic_agent.checkpoint.fingerprint import fingerprint, is_plain
+from elastic_agent.checkpoint.stateful import generator_state
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.training import variables
 
@@ -104,13 +105,13 @@ def unpacked(current: Any, saved: Mapping[str, Any], device: torch.device, stora
     return put(current, saved["value"])
 
 
-class _Reach(variables.Script):
+class _Reach(variables.ScriptVariables):
     """Starts from given objects and from the variables that the script had when it was made."""
 
     most_values = 2_000_000  # A large model has many parts, and none may be missed.
 
     def __init__(self, given: Mapping[str, object]) -> None:
-        vars(self).update(vars(variables.Script.running()))
+        vars(self).update(vars(variables.ScriptVariables.running()))
         self._given = given
         self.getters = {name: get for name, (_, get) in super()._roots().items()}
 
@@ -132,7 +133,7 @@ class _Reach(variables.Script):
         return ((below, _bare(part)) for below, part in super()._below(place, value))
 
 
-class Changes:
+class ChangedState:
     """Make it when the set-up is complete, and before a save is loaded.
 
     `given` names objects to look into, the first of which is the model. `known` is saved by someone else.
@@ -150,7 +151,7 @@ class Changes:
         self._first |= {name: torch.Tensor for name in found.keys() - self._first.keys() if name in states}
         self._names = {id(value): name for name, value in self._first.items() if has_identity(value)}
         self._digests = {name: _digest(state["value"]) for name, state in states.items()}
-        self.generators = {name: each for name, each in found.items() if variables.generator_state(each) is not None}
+        self.generators = {name: each for name, each in found.items() if generator_state(each) is not None}
 
     def read(self) -> tuple[dict[str, Any], dict[str, tuple[Any, Any]]]:
         """What to save, and the first and the present value of what has changed and could not be put back."""
@@ -181,10 +182,10 @@ class Changes:
     def follows(self, name: str) -> bool:
         return name in self._first
 
-    def of_newer_variables(self, ignore: Iterable[str]) -> Changes:
+    def of_newer_variables(self, ignore: Iterable[str]) -> ChangedState:
         """Follows, from now on, what the script has come to hold since this one was made."""
         known = [*self._known.values(), *filter(has_identity, self._first.values())]
-        return Changes({}, known, [*ignore, *(self._reach.getters.keys() & self._first.keys())])
+        return ChangedState({}, known, [*ignore, *(self._reach.getters.keys() & self._first.keys())])
 
     def counts(self, saved: Mapping[str, Any]) -> list[int]:
         """How far each of the integers among what `read` gave has gone up."""

@@ -24,14 +24,14 @@ from elastic_agent.data.indexed import DATASET, IndexedFeed
 from elastic_agent.data.loader import Loader
 from elastic_agent.data.streams.feed import StreamFeed
 from elastic_agent.data.streams.iterable import refuse_node_splitter
-from elastic_agent.data.streams.outages import Patience
+from elastic_agent.data.streams.outages import OutagePolicy
 from elastic_agent.data.streams.source import Stream
 from elastic_agent.parallel.ddp import Replicas, check_replicable
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.protocol.spec import RUN_ID_VARIABLE
-from elastic_agent.recovery.agent_client import Link, join
+from elastic_agent.recovery.agent_client import AgentClient, join
 from elastic_agent.recovery.metrics import as_numbers
 from elastic_agent.recovery.state import OWN_KEY, Tracked
 from elastic_agent.training.loop import Call, Loop
@@ -54,7 +54,7 @@ class Job:
 
     _guards_state = True
 
-    def __init__(self, seed: int, link: Link | None) -> None:
+    def __init__(self, seed: int, link: AgentClient | None) -> None:
         self._seed, self._link = seed, link
         self.device = _claim_device(link)
         self._modules: list[torch.nn.Module] = []
@@ -213,7 +213,7 @@ class Job:
         from elastic_agent.parallel import fsdp_gradients
         from elastic_agent.training import fsdp_session
 
-        shards = fsdp_gradients.Shards(self._shardings, tracked, self.device)
+        shards = fsdp_gradients.ShardedGradients(self._shardings, tracked, self.device)
         return shards, fsdp_session.duties_for(tracked, shards, self._link)
 
     def _running(self, what: str) -> Loop:
@@ -228,10 +228,10 @@ class Job:
         if self._loop is not None:
             raise UsageError(f"Call {what} before job.steps(): a worker that joins later must know of it.")
 
-    def _outage_policy(self) -> Patience:
+    def _outage_policy(self) -> OutagePolicy:
         if (link := self._link) is None:
-            return Patience(lambda text: print(text, file=sys.stderr), seconds=60.0)
-        return Patience(lambda text: link.send(m.Remark(text=text)), link.setup.run.spec.storage_timeout)
+            return OutagePolicy(lambda text: print(text, file=sys.stderr), seconds=60.0)
+        return OutagePolicy(lambda text: link.send(m.Warn(text=text)), link.setup.run.spec.storage_timeout)
 
 
 def start(seed: int) -> Job:
@@ -255,12 +255,12 @@ def script_succeeded() -> None:
         _job._loop.duties.script_succeeded()
 
 
-def _claim_device(link: Link | None) -> torch.device:
+def _claim_device(link: AgentClient | None) -> torch.device:
     if link and not link.setup.gpu:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         if link:
-            link.send(m.Remark(text="It has a GPU that its torch cannot use, so it trains on the CPU."))
+            link.send(m.Warn(text="It has a GPU that its torch cannot use, so it trains on the CPU."))
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)

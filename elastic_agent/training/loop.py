@@ -215,7 +215,7 @@ class Loop:
                 try:
                     call.function()
                 except Exception as error:
-                    if not membership.group.abandoned:
+                    if not membership.group.aborted:
                         raise
                     tally = membership.recover(error)
                 else:
@@ -272,7 +272,7 @@ class Loop:
                 if membership.group is group:  # Or else a loss has voided the request, and the driver asks again.
                     self.duties.save(request)
                 if all(row.halt for row in rows):
-                    group.wait_until_abandoned()
+                    group.wait_until_aborted()
                     continue
             if generation := _unanimous([row.generation for row in rows]):
                 membership.admit(generation)

@@ -15,12 +15,12 @@ from elastic_agent.parallel import ddp
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost
 from elastic_agent.protocol.manifest import CheckpointId
-from elastic_agent.recovery.agent_client import Link
-from elastic_agent.recovery.checkpointer import Saver
+from elastic_agent.recovery.agent_client import AgentClient
+from elastic_agent.recovery.checkpointer import Checkpointer
 from elastic_agent.recovery.membership import ElasticMembership, FixedMembership, Membership
-from elastic_agent.recovery.state import Memory, Tracked
+from elastic_agent.recovery.state import RollbackPoint, Tracked
 from elastic_agent.training.guards import Safeguards
-from elastic_agent.training.variables import Script
+from elastic_agent.training.variables import ScriptVariables
 
 _PRINT_PERIOD = 5.0
 _CALL_POLL = 0.5
@@ -63,7 +63,7 @@ class Duties:
         """Wait until the files that the script has written would outlive this node."""
 
     @contextlib.contextmanager
-    def during_call(self, number: int, before: Memory) -> Iterator[None]:
+    def during_call(self, number: int, before: RollbackPoint) -> Iterator[None]:
         """If the job must halt meanwhile, save the state from before the call: a notice cannot wait for it."""
         yield
 
@@ -80,20 +80,20 @@ class Duties:
 class DriverDuties(Duties):
     compares_replicas = may_join_peers = True
 
-    def __init__(self, tracked: Tracked, link: Link) -> None:
+    def __init__(self, tracked: Tracked, link: AgentClient) -> None:
         self._tracked, self._link = tracked, link
-        self._saver = Saver(link)
-        self.membership: ElasticMembership = ElasticMembership(tracked, link, self._saver)
+        self._checkpointer = Checkpointer(link)
+        self.membership: ElasticMembership = ElasticMembership(tracked, link, self._checkpointer)
         self._left_with: Snapshot | None = None
         self._safeguards: Safeguards | None = None
         self._left_problem: str | None = None
 
     def guard(self, feed: Feed) -> Safeguards:
         # A set-up can learn the world size only from the environment.
-        world_size = int(os.environ.get("WORLD_SIZE", 1)) if Script.running().mentions("WORLD_SIZE") else None
+        world_size = int(os.environ.get("WORLD_SIZE", 1)) if ScriptVariables.running().mentions("WORLD_SIZE") else None
         tracked = self._tracked
         guards = self._safeguards = Safeguards(
-            tracked, self._link, self._saver, world_size, {"the number of steps": feed.total}, feed.dataset
+            tracked, self._link, self._checkpointer, world_size, {"the number of steps": feed.total}, feed.dataset
         )
         guards.untracked.latecomers.batch_sizes |= {feed.plan.micro_batch, feed.plan.global_batch}
 
@@ -116,15 +116,15 @@ class DriverDuties(Duties):
         self._link.progress = progress
 
     def open_order(self) -> m.Save | None:
-        return self._saver.open_order()
+        return self._checkpointer.open_order()
 
     def save(self, request: int) -> None:
-        self._saver.save_in_background(checkpoint := self._checkpoint(final=False), request, self._snapshot())
+        self._checkpointer.save_in_background(checkpoint := self._checkpoint(final=False), request, self._snapshot())
         if self._safeguards:
             self._safeguards.steps.record_next(checkpoint)
 
     def remark(self, text: str) -> None:
-        self._link.send(m.Remark(text=text))
+        self._link.send(m.Warn(text=text))
 
     def before_call(self) -> None:
         self._link.before_call(self.membership.generation, self.membership.unit, self.membership.group)
@@ -133,7 +133,7 @@ class DriverDuties(Duties):
         self._link.store_outputs(self.membership.group, insist)
 
     @contextlib.contextmanager
-    def during_call(self, number: int, before: Memory) -> Iterator[None]:
+    def during_call(self, number: int, before: RollbackPoint) -> Iterator[None]:
         group, over, copying = self.membership.group, threading.Event(), threading.Lock()
         checkpoint = self._checkpoint(final=False).model_copy(update={"call": number})
         complete = self._safeguards is None or self._safeguards.is_complete()
@@ -144,10 +144,10 @@ class DriverDuties(Duties):
                     with copying:
                         if over.is_set():  # The loop may have put a newer snapshot in the same memory.
                             return
-                        snapshot = take_snapshot(before.state, group.rank(), group.size(), self._saver.staging())
-                        usable = complete and not self._problem() and before.intact() and not group.abandoned
+                        snapshot = take_snapshot(before.state, group.rank(), group.size(), self._checkpointer.staging())
+                        usable = complete and not self._problem() and before.intact() and not group.aborted
                     if usable:
-                        self._saver.save_aside(checkpoint, order.request, snapshot, over)
+                        self._checkpointer.save_aside(checkpoint, order.request, snapshot, over)
                     return
 
         threading.Thread(target=watch, daemon=True).start()
@@ -181,7 +181,7 @@ class DriverDuties(Duties):
                 generation=self.membership.generation,
                 world_size=group.size(),
                 step=self._tracked.step,
-                saved=self._saver.save_final(self._checkpoint(final=True), snapshot) if snapshot else None,
+                saved=self._checkpointer.save_final(self._checkpoint(final=True), snapshot) if snapshot else None,
             )
         )
         return self._link.wait_to_proceed(group)
@@ -191,7 +191,7 @@ class DriverDuties(Duties):
 
     def _snapshot(self) -> Snapshot:
         group = self.membership.group
-        return take_snapshot(self._tracked.capture(), group.rank(), group.size(), self._saver.staging())
+        return take_snapshot(self._tracked.capture(), group.rank(), group.size(), self._checkpointer.staging())
 
     def _checkpoint(self, final: bool) -> CheckpointId:
         return CheckpointId(

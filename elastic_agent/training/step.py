@@ -108,7 +108,7 @@ class Step:
             with nothing_if_weightless(weighted, weight):
                 self._parts.replicas.backward(weighted, last=number == self._mine.stop - 1)
         except RuntimeError:
-            if not group.abandoned:
+            if not group.aborted:
                 raise
 
     def __iter__(self) -> Iterator[Any]:
@@ -132,7 +132,7 @@ class Step:
             if parts.replicas.sharded:
                 portion = Padded(portion.rank, portion.costs)
             for number, batch in parts.loader.micro_batches(self.index, portion):
-                if group.abandoned:
+                if group.aborted:
                     break
                 parts.seed(self.index, "micro-batch", number)
                 self._number, self._backward_due = number, True
@@ -164,7 +164,7 @@ class Step:
         parts, group = self._parts, self._parts.membership.group
         parts.pace.stopwatch.stop()
         try:
-            if not group.abandoned:
+            if not group.aborted:
                 self._weighing.prepare()
                 parts.replicas.finish()
             group.confirm()
@@ -173,7 +173,7 @@ class Step:
             ballots += [parts.buffers.trial.changes(), torch.tensor(powers, dtype=torch.float64, device="cpu")]
             buffers = parts.buffers.ballots(group)
         except RuntimeError as error:
-            if not group.abandoned:
+            if not group.aborted:
                 raise
             return parts.membership.recover(error)
         self._lengths = [*map(len, ballots), sum(map(len, buffers))]

@@ -50,7 +50,7 @@ class Place:
         return self.name.partition(" in ")[0] if self.name == self.root else re.findall(r"\w+", self.name)[-1]
 
 
-class Script:
+class ScriptVariables:
     """The script's own code is that which was loaded from one of `folders`."""
 
     most_values = 200_000
@@ -60,7 +60,7 @@ class Script:
         self._folders = tuple(f"{os.fspath(folder).rstrip('/')}/" for folder in folders)
 
     @classmethod
-    def running(cls) -> Script:
+    def running(cls) -> ScriptVariables:
         main = getattr(sys.modules["__main__"], "__file__", None)
         return cls(os.getcwd(), *([os.path.dirname(os.path.abspath(main))] if main else []))
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from autoscaler.demand import Demand, Grant
-from autoscaler.notices import Sighting
-from elastic_agent.agent.loop import Host, WorkerLoop
+from autoscaler.notices import Notice
+from elastic_agent.agent.loop import AgentLoop, Host
 from elastic_agent.agent.script_run import Launcher, Process
 from elastic_agent.control.actions import StartWorker
 from elastic_agent.control.events import Node, NodesSeen
@@ -26,7 +26,7 @@ class LocalNodes(ABC):
         self.folder, self.gpu = folder, gpu
         self.slots: dict[str, int] = {}
         self.processes: defaultdict[str, list[Process]] = defaultdict(list)
-        self.sightings: defaultdict[str, Sighting] = defaultdict(Sighting)
+        self.notices: defaultdict[str, Notice] = defaultdict(Notice)
         self.grant = Grant()
         self.demand: Demand | None = None
 
@@ -76,7 +76,7 @@ class LocalNodes(ABC):
             return "no such node"
         (folder := self._working_dir(order.node)).mkdir(parents=True, exist_ok=True)
         host = self._host(order.node, launch, folder)
-        worker = WorkerLoop(self._run, self._environment(order.node), invitation, host)
+        worker = AgentLoop(self._run, self._environment(order.node), invitation, host)
         task = self._workers[order.worker] = asyncio.create_task(worker.run())
         self._tasks[order.node].append(task)
         await asyncio.wait([task])

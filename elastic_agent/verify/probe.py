@@ -12,7 +12,7 @@ from elastic_agent.filesync.scope import in_a_cache
 from elastic_agent.integrations import import_hook as hooks
 from elastic_agent.integrations.patching import Call, Framework
 from elastic_agent.protocol.file_kinds import named_like_a_save
-from elastic_agent.recovery.agent_client import Link
+from elastic_agent.recovery.agent_client import AgentClient
 from elastic_agent.training import job
 from elastic_agent.verify import records
 from elastic_agent.verify.recorder import Recorder
@@ -63,7 +63,7 @@ def _main() -> None:
             "Trainers and Accelerate. Rehearse it with `elastic-train submit --chaos 20s`."
         )
 
-    def watched_job(seed: int, link: Link | None) -> job.Job:
+    def watched_job(seed: int, link: AgentClient | None) -> job.Job:
         watcher.close()
         return WatchedJob(seed, link, recorder)
 

@@ -54,7 +54,7 @@ _FRAMEWORK_REMEDIES: dict[Phase, str] = {
 
 
 @dataclass(frozen=True)
-class Report:
+class VerifyReport:
     """`failure` is how the disturbed run ended early, and `gap` how far its gradients were from the calm run's.
 
     `files` is None if they were not compared.

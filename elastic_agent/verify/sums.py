@@ -14,7 +14,7 @@ import torch
 import torch.utils.deterministic
 
 from elastic_agent.checkpoint import tree
-from elastic_agent.checkpoint.shards import Rows
+from elastic_agent.checkpoint.shards import RowRange
 from elastic_agent.verify.readings import whole
 from elastic_agent.verify.records import Gap, noise
 
@@ -42,7 +42,7 @@ def adopt(modules: Mapping[str, torch.nn.Module], file: Path, rank: int, world_s
 
     def take(own: torch.Tensor, calm: torch.Tensor) -> tuple[float, float]:
         distances = _distances(whole(own).cpu(), calm)
-        rows = Rows.of_rank(0, calm.shape, rank, world_size).of([calm]) if tree.is_sharded(own) else calm
+        rows = RowRange.of_rank(0, calm.shape, rank, world_size).of([calm]) if tree.is_sharded(own) else calm
         tree.held(own).copy_(rows)
         return distances
 

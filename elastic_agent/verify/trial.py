@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
-from autoscaler.notices import Sighting
+from autoscaler.notices import Notice
 from elastic_agent.agent.loop import Host
 from elastic_agent.agent.script_run import Launcher, Process
-from elastic_agent.driver.journal import Journal, Memory
+from elastic_agent.driver.journal import Journal, JournalRecord
 from elastic_agent.driver.loop import DriverLoop
 from elastic_agent.jobstore import download, runs
 from elastic_agent.protocol.errors import ElasticError
@@ -33,7 +33,7 @@ _OWN_FRAME = re.compile(r'^  File "(<frozen runpy>|.*/elastic_agent/verify/\w+\.
 
 
 @dataclass(frozen=True)
-class Script:
+class TrialScript:
     """`target` is a path in `folder`, or a module's name. `files` are those that `submit` would send."""
 
     target: str
@@ -46,7 +46,7 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialOutcome:
     """`failure` says why the script did not get as far as it was to, unless it was simply over."""
 
     moments: list[Moment]
@@ -60,12 +60,12 @@ class _Over(Exception):
 
 
 class Trial(LocalNodes):
-    def __init__(self, script: Script, orders: Orders, launcher: Launcher, gpu: str | None) -> None:
+    def __init__(self, script: TrialScript, orders: Orders, launcher: Launcher, gpu: str | None) -> None:
         super().__init__(Path(orders.folder), gpu)
         self._script, self._orders, self._launcher = script, orders, launcher
         self._newest = FIRST
 
-    def run(self, timeout: float) -> Outcome:
+    def run(self, timeout: float) -> TrialOutcome:
         spec = JobSpec(
             name="verify",
             script="elastic_agent.verify.probe",
@@ -86,12 +86,12 @@ class Trial(LocalNodes):
         (files := self.folder / "files").mkdir()
         with contextlib.suppress(ElasticError):  # The script has written none.
             download.fetch(storage, files, checkpoint=False, warn=lambda text: None)
-        return Outcome(records.read_moments(self.folder), failure, self._newest, None if failure else files)
+        return TrialOutcome(records.read_moments(self.folder), failure, self._newest, None if failure else files)
 
     async def _drive(self, timeout: float) -> str | None:
         journal, identity = Journal(self.folder / "journal"), DriverStatus(pid=0, node=LOOPBACK)
         self._add(FIRST)
-        self._driver = DriverLoop(Memory.first(self._run, LOOPBACK), journal, self, identity)
+        self._driver = DriverLoop(JournalRecord.first(self._run, LOOPBACK), journal, self, identity)
         self._driving = asyncio.create_task(self._driver.run())
         try:
             with contextlib.suppress(_Over):
@@ -116,7 +116,7 @@ class Trial(LocalNodes):
             await self._disturb_a_framework()
         elif orders.lose_at is not None:
             await self._reach(orders.lose_at - 1, "end", FIRST)
-            self.sightings[FIRST] = Sighting(rebalance=True)  # Brings a checkpoint, and no more.
+            self.notices[FIRST] = Notice(rebalance=True)  # Brings a checkpoint, and no more.
             await self._reach(orders.lose_at, "start", FIRST)
             await self._until(lambda: self._driver.status().checkpoint_step == orders.lose_at)
             self._kill([FIRST])
@@ -175,7 +175,7 @@ class Trial(LocalNodes):
 
     def _host(self, node: str, launcher: Launcher, folder: Path) -> Host:
         torch = version("torch")
-        return Host(node, LOOPBACK, self.gpu, torch, launcher, None, lambda: self.sightings[node], folder, lambda: True)
+        return Host(node, LOOPBACK, self.gpu, torch, launcher, None, lambda: self.notices[node], folder, lambda: True)
 
     def _environment(self, node: str) -> dict[str, str]:
         # NCCL refuses two ranks on one GPU unless it takes them for different hosts.

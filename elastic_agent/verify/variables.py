@@ -13,7 +13,7 @@ import numpy
 import torch
 
 from elastic_agent.checkpoint.stateful import generator_state
-from elastic_agent.training.variables import SEQUENCES, Script, held_by
+from elastic_agent.training.variables import SEQUENCES, ScriptVariables, held_by
 from elastic_agent.verify import readings
 from elastic_agent.verify.records import Kind, Reading, Variable
 
@@ -23,7 +23,7 @@ _STATEFUL = torch.optim.lr_scheduler.LRScheduler | torch.optim.swa_utils.Average
 _CACHE = re.compile(r"\._(computed|forward_cache)\b")
 
 
-class Variables(Script):
+class Variables(ScriptVariables):
     """The script's own code is that which was loaded from `folder`.
 
     `given` are what a framework holds for the script. Those of the script's own classes are read too, even if no

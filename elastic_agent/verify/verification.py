@@ -16,8 +16,8 @@ from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.verify import comparison, files
 from elastic_agent.verify.forks import Forks
 from elastic_agent.verify.records import FIRST, HEIR, PAIR, Orders
-from elastic_agent.verify.report import Report
-from elastic_agent.verify.trial import Outcome, Script, Trial
+from elastic_agent.verify.report import VerifyReport
+from elastic_agent.verify.trial import Trial, TrialOutcome, TrialScript
 
 # One before the total loss, one after it, and one after the resize.
 _FEWEST_STEPS = 3
@@ -26,7 +26,7 @@ _AFTER = {FIRST: "before any fault", HEIR: "after the total loss"} | dict.fromke
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    script: Script
+    script: TrialScript
     steps: int
     timeout: float
     ignore: Collection[str] = ()
@@ -35,7 +35,7 @@ class Request:
         return any(name == each or name.startswith((f"{each}.", f"{each}[", f"{each} in ")) for each in self.ignore)
 
 
-def verify(request: Request, say: Callable[[str], None]) -> Report:
+def verify(request: Request, say: Callable[[str], None]) -> VerifyReport:
     with contextlib.ExitStack() as cleanup:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="et-verify-"))).resolve()
         threads = str(max(1, len(os.sched_getaffinity(0)) // 2))
@@ -51,7 +51,7 @@ def verify(request: Request, say: Callable[[str], None]) -> Report:
 
 def compare_runs(
     request: Request, scratch: Path, first: Launcher, second: Launcher, gpu: str | None, say: Callable[[str], None]
-) -> Report:
+) -> VerifyReport:
     (sums := scratch / "sums").mkdir()
     (began := scratch / "began").touch()
     folders = {"folder": scratch / "calm", "calm_folder": scratch / "calm", "sums": sums, "began": began}
@@ -78,7 +78,7 @@ def compare_runs(
     if calm.failure:
         say(f"The script does not end well after so few steps, so its files are not compared.\n{calm.failure}")
     resized = any(moment.world_size > 1 for moment in disturbed.moments)
-    return Report(
+    return VerifyReport(
         orders if resized else orders.model_copy(update={"grow_at": None}),
         comparison.first_parting(*both, request.ignores),
         comparison.lost_variables(*both, request.ignores),
@@ -91,7 +91,7 @@ def compare_runs(
     )
 
 
-def _steps_taken(calm: Outcome, asked: int) -> int:
+def _steps_taken(calm: TrialOutcome, asked: int) -> int:
     steps = sum(moment.edge == "end" for moment in calm.moments)
     if calm.failure and steps < asked:
         where = f"in step {calm.moments[-1].step}" if calm.moments else "before its first step"
@@ -105,7 +105,7 @@ def _steps_taken(calm: Outcome, asked: int) -> int:
     return steps
 
 
-def _shortfall(disturbed: Outcome, orders: Orders, ends_well: bool) -> str | None:
+def _shortfall(disturbed: TrialOutcome, orders: Orders, ends_well: bool) -> str | None:
     if disturbed.failure and " ran out of " in disturbed.failure.partition("\n")[0]:
         raise ElasticError(
             "This machine lacks the memory for two workers, so nothing is verified. Use a smaller model or "

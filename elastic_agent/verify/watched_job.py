@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from torch.utils.data import IterableDataset, Subset
 
-from elastic_agent.recovery.agent_client import Link
+from elastic_agent.recovery.agent_client import AgentClient
 from elastic_agent.training import job
 from elastic_agent.training.step import Step
 from elastic_agent.verify import readings, records, sums
@@ -34,7 +34,7 @@ class _WatchedStep:
 class WatchedJob(job.Job):
     _guards_state = False  # verify reports what is not tracked, so nothing is tracked for the script.
 
-    def __init__(self, seed: int, link: Link | None, recorder: Recorder) -> None:
+    def __init__(self, seed: int, link: AgentClient | None, recorder: Recorder) -> None:
         super().__init__(seed, link)
         self._recorder, self._orders = recorder, recorder.orders
         self._gaps: tuple[Gap, ...] = ()

@@ -16,7 +16,7 @@ from tests.rig.scripts import run_alone
 from tests.rig.story import wait_for
 
 _ADDRESSES = {node: f"172.31.9.{number}" for number, node in enumerate("abc", 1)}
-_FIRST, _HOST, _MAIN = stage.Memory.first, stage.Host, processes._main
+_FIRST, _HOST, _MAIN = stage.JournalRecord.first, stage.Host, processes._main
 
 
 class WiredStage(stage.Stage):
@@ -39,7 +39,7 @@ class WiredStage(stage.Stage):
             self.node_env[node] = {"NETWORK_OF": str(pid)}
             self._nft(node, "add table ip wall; add chain ip wall in { type filter hook input priority 0; }")
         for patch in (
-            mock.patch.object(stage.Memory, "first", lambda run, _: _FIRST(run, network.GATEWAY)),
+            mock.patch.object(stage.JournalRecord, "first", lambda run, _: _FIRST(run, network.GATEWAY)),
             mock.patch.object(stage, "Host", lambda node, _, *rest: _HOST(node, _ADDRESSES[node], *rest)),
             mock.patch.object(processes, "_main", _main_on_its_node),
         ):

@@ -14,7 +14,7 @@ from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
 from elastic_agent.data import seeds
-from elastic_agent.integrations.accelerate.feed import Feed, Terms
+from elastic_agent.integrations.accelerate.feed import BatchFeed, BatchTerms
 from elastic_agent.recovery import restart_client
 from tests.jobs import accelerate_recipe as recipe
 from tests.rig.processes import ForkedScript
@@ -431,10 +431,10 @@ def test_a_stream_that_shuffles_is_dealt_once_whatever_each_rank_draws(readers):
 
     def take(rank, world_size, epoch=0, done=0):
         loader = DataLoader(Shuffled(), 2, num_workers=readers, worker_init_fn=functools.partial(seed, rank))
-        terms = Terms(workers=2, accumulation=1, batch_size=2, seed=0, samples=None, global_batch=None)
+        terms = BatchTerms(workers=2, accumulation=1, batch_size=2, seed=0, samples=None, global_batch=None)
         seed(rank + 10 * done)
         own, taken = random.Random(rank + 10 * done), []
-        for batch, _ in Feed(loader, terms, rank, world_size).epoch(epoch, done):
+        for batch, _ in BatchFeed(loader, terms, rank, world_size).epoch(epoch, done):
             assert random.random() == own.random()
             taken += batch.tolist()
         return taken
@@ -452,8 +452,8 @@ class Stream(IterableDataset):
 
 def test_the_replay_of_a_stream_is_reported(monkeypatch):
     monkeypatch.setattr(restart_client, "_current", job := mock.Mock())
-    terms = Terms(workers=1, accumulation=1, batch_size=2, seed=0, samples=None, global_batch=None)
-    batch, _ = next(Feed(DataLoader(Stream(), 2), terms, 0, 1).epoch(0, done=5))
+    terms = BatchTerms(workers=1, accumulation=1, batch_size=2, seed=0, samples=None, global_batch=None)
+    batch, _ = next(BatchFeed(DataLoader(Stream(), 2), terms, 0, 1).epoch(0, done=5))
     assert batch.tolist() == [10, 11]
     job.replaying.assert_called_with(5, 5)
 
@@ -467,8 +467,8 @@ def test_the_batches_of_a_sampler_of_the_scripts_own_stay_whole():
             return (index // 2 for index in range(16))
 
     loader = DataLoader(range(8), 4, sampler=Pairs(), collate_fn=list)
-    terms = Terms(workers=4, accumulation=1, batch_size=4, seed=0, samples=8, global_batch=None)
-    dealt = [each for rank in range(3) for each in Feed(loader, terms, rank, 3).epoch(0, 0)]
+    terms = BatchTerms(workers=4, accumulation=1, batch_size=4, seed=0, samples=8, global_batch=None)
+    dealt = [each for rank in range(3) for each in BatchFeed(loader, terms, rank, 3).epoch(0, 0)]
     assert sorted(batch for batch, part in dealt if part.weight) == list(loader)
     assert sum(part.weight for _, part in dealt) == 1
 
@@ -477,13 +477,13 @@ def test_the_batches_of_a_sampler_of_the_scripts_own_stay_whole():
 @pytest.mark.parametrize("dataset", [range(29), Stream()], ids=["map", "stream"])
 def test_any_world_size_takes_the_steps_that_accelerate_gave_the_first(dataset, drop_last):
     loader = DataLoader(dataset, 2, drop_last=drop_last, collate_fn=list)
-    terms = Terms(workers=3, accumulation=2, batch_size=2, seed=0, samples=None, global_batch=None)
+    terms = BatchTerms(workers=3, accumulation=2, batch_size=2, seed=0, samples=None, global_batch=None)
     native = [list(BatchSamplerShard(BatchSampler(range(29), 2, drop_last), 3, rank)) for rank in range(3)]
     starts = range(0, len(native[0]), 2)
     steps = [{sample for rank in native for batch in rank[at : at + 2] for sample in batch} for at in starts]
-    assert [[batch for batch, _ in Feed(loader, terms, rank, 3).epoch(0, 0)] for rank in range(3)] == native
+    assert [[batch for batch, _ in BatchFeed(loader, terms, rank, 3).epoch(0, 0)] for rank in range(3)] == native
     for world_size in (1, 2, 5, 16):
-        feeds = [Feed(loader, terms, rank, world_size) for rank in range(world_size)]
+        feeds = [BatchFeed(loader, terms, rank, world_size) for rank in range(world_size)]
         slots = list(zip(*(feed.epoch(0, done=2) for feed in feeds), strict=True))
         assert all(len({len(batch) for batch, _ in slot}) == 1 and len(slot[0][0]) <= 2 for slot in slots)
         if not isinstance(dataset, Stream):

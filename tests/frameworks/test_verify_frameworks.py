@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from elastic_agent.verify.trial import Script
+from elastic_agent.verify.trial import TrialScript
 from elastic_agent.verify.verification import Request, compare_runs
 from tests.rig.processes import ForkedScript
 from tests.rig.story import JOBS
@@ -16,7 +16,7 @@ HUGGING_FACE = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2"
 
 def verify(folder, framework, *args):
     launch = functools.partial(ForkedScript, preload=LIGHTNING if framework == "lightning" else HUGGING_FACE)
-    script = Script("verified.py", JOBS, [JOBS / "verified.py"], args=(framework, *args))
+    script = TrialScript("verified.py", JOBS, [JOBS / "verified.py"], args=(framework, *args))
     report = compare_runs(Request(script, 8, 200), folder, launch, launch, None, print)
     print(report.text())
     return report

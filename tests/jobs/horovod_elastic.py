@@ -9,7 +9,7 @@ from points import point, trace, where
 from torch.utils.data import DataLoader, DistributedSampler
 
 import elastic_agent.horovod as hvd
-from elastic_agent.integrations.horovod.commits import Ledger
+from elastic_agent.integrations.horovod.commits import CommittedState
 from elastic_agent.integrations.horovod.world import group
 from elastic_agent.recovery import agent_client
 
@@ -30,16 +30,16 @@ def visit(name):
         time.sleep(0.01)
 
 
-def commit_or_miss(ledger, commit=Ledger.commit):
+def commit_or_miss(ledger, commit=CommittedState.commit):
     """On "miss", this rank's records reach its peers, but a loss keeps it from committing."""
     if point("committing") == "miss":
         ledger.merge()
-        group().wait_until_abandoned()
+        group().wait_until_aborted()
     commit(ledger)
     point("committed")
 
 
-Ledger.commit = commit_or_miss
+CommittedState.commit = commit_or_miss
 
 hvd.init()
 model, optimizer, schedule = build(seed=hvd.rank())

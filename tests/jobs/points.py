@@ -24,7 +24,7 @@ def point(name):
     if [name, where["step"]] not in WATCHED and [name, None] not in WATCHED:
         return None
     duties = job._job._loop.duties if job._job and job._job._loop else None
-    served = duties._saver._served if hasattr(duties, "_saver") else 0
+    served = duties._checkpointer._served if hasattr(duties, "_checkpointer") else 0
     visit = {"point": name, "node": NODE, "pid": os.getpid(), "served": served, **where}
     with socket.create_connection(("127.0.0.1", int(os.environ["STORY_PORT"]))) as test:
         test.sendall(json.dumps(visit).encode() + b"\n")
@@ -77,7 +77,7 @@ def add_points_inside_the_library():
             def miss(values):
                 Group.sum(group, values)
                 point("missed")
-                group.wait_until_abandoned()
+                group.wait_until_aborted()
                 raise PeerLost("missed")
 
             group.sum = miss

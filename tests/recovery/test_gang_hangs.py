@@ -81,12 +81,12 @@ def test_the_default_takes_only_a_rank_that_is_stuck_in_a_step(stage, tmp_path, 
     """
     warned = tmp_path / "warned"
 
-    def warn_once(turn, text, original=hangs.Turn.warn_once):
+    def warn_once(turn, text, original=hangs.Context.warn_once):
         if "outside a training step" in text:
             warned.touch()
         original(turn, text)
 
-    monkeypatch.setattr(hangs.Turn, "warn_once", warn_once)
+    monkeypatch.setattr(hangs.Context, "warn_once", warn_once)
     path = script(tmp_path, text.replace("WARNED", repr(str(warned))))
     assert stage.run(path, nodes="ab", min_workers=2, max_failures=0).state == "succeeded"
     assert named(stage) == ["rank 0"]

@@ -118,7 +118,7 @@ def test_a_storage_folder_that_is_away_for_a_while_is_waited_for(stage, tmp_path
 
 def test_an_exception_in_the_cost_meter_or_the_progress_log_stops_nothing(stage, monkeypatch):
     monkeypatch.setattr(cost.Meter, "read", lambda *_: 1 / 0)
-    monkeypatch.setattr("elastic_agent.telemetry.progress_log.Narrator.show_progress", lambda *_: [][0])
+    monkeypatch.setattr("elastic_agent.telemetry.progress_log.ProgressLog.show_progress", lambda *_: [][0])
     stage.train(Recipe(epochs=1), nodes="a")
     stage.assert_matches_plain_pytorch()
     assert [stage.said("warning").count(name) for name in ("ZeroDivisionError", "IndexError")] == [1, 1]

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from elastic_agent.protocol.errors import ElasticError
-from elastic_agent.verify.trial import Script
+from elastic_agent.verify.trial import TrialScript
 from elastic_agent.verify.verification import Request, compare_runs
 from tests.rig.processes import ForkedScript
 from tests.rig.scripts import write_script
@@ -22,7 +22,7 @@ def verify(tmp_path):
         script = write_script(tmp_path, body)
         if whole:
             script.write_text(body)
-        request = Request(Script(script.name, tmp_path, [script]), steps, 400, ignore)
+        request = Request(TrialScript(script.name, tmp_path, [script]), steps, 400, ignore)
         report = compare_runs(request, tmp_path, ForkedScript, ForkedScript, None, run.said.append)
         print(report.text())
         return report

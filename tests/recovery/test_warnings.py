@@ -8,7 +8,7 @@ import time
 import pytest
 
 from autoscaler.demand import Grant
-from autoscaler.notices import Sighting
+from autoscaler.notices import Notice
 from tests.jobs.recipe import Recipe
 from tests.rig.story import Cue, wait_for
 
@@ -50,7 +50,7 @@ def replace_once_waiting(stage, *nodes):
 def test_a_warned_worker_trains_until_its_replacement_takes_over_in_one_regroup(stage):
     def warn(stage, visit):
         stage.warn("b", seconds=120)
-        wait_for(lambda: stage.demand.doomed == {"b"}, "a replacement to be requested")
+        wait_for(lambda: stage.demand.draining == {"b"}, "a replacement to be requested")
 
     cues = Cue(warn, step=3, node="a"), Cue(lambda stage, visit: stage.add("c"), step=6, node="a")
     train_until(stage, trained_on("c"), *cues, nodes="ab", min_workers=2, max_workers=2)
@@ -104,7 +104,7 @@ def test_a_lone_warned_worker_hands_over_to_its_replacement(stage, most):
 def test_a_second_node_is_warned_during_a_slow_save(proxy, s3_stage):
     def slow(method, path):
         if ".distcp" in path and "final" not in path:
-            if not s3_stage.sightings["a"].deadline:
+            if not s3_stage.notices["a"].deadline:
                 s3_stage.warn("a", seconds=14)
             time.sleep(4)
 
@@ -156,12 +156,12 @@ def test_a_notice_does_not_wait_for_an_evaluation(stage, warned, fewest):
 
 def test_a_rebalance_brings_a_checkpoint_and_a_standby_but_no_exit(stage):
     def recommend(stage, visit):
-        stage.sightings["b"] = Sighting(rebalance=True, blind="HTTP 500")
+        stage.notices["b"] = Notice(rebalance=True, blind="HTTP 500")
         stage.add("c")
         wait_for(lambda: "ready" in [worker.state for worker in stage.status().workers], "the standby")
         at_risk = [(worker.node, worker.watcher_blind) for worker in stage.status().workers if worker.at_risk]
         assert at_risk == [("b", "HTTP 500")]
-        wait_for(lambda: stage.demand.doomed == {"b"}, "a replacement to be requested")
+        wait_for(lambda: stage.demand.draining == {"b"}, "a replacement to be requested")
 
     stage.train(Recipe(), Cue(recommend, step=3, node="a"), nodes="ab", max_workers=2)
     stage.trace.assert_undisturbed("b", Recipe().steps)

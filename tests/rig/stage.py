@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from autoscaler.notices import Sighting
+from autoscaler.notices import Notice
 from elastic_agent.agent.loop import Host
-from elastic_agent.driver.journal import Journal, Memory
+from elastic_agent.driver.journal import Journal, JournalRecord
 from elastic_agent.driver.loop import DriverLoop
 from elastic_agent.jobstore import download, runs
 from elastic_agent.protocol.spec import JobSpec
@@ -63,10 +63,10 @@ class Stage(LocalNodes):
         return self.result
 
     def log(self, *topics):
-        return [entry for entry in self._driver.logbook.after(0) if not topics or entry.topic in topics]
+        return [entry for entry in self._driver.job_log.after(0) if not topics or entry.topic in topics]
 
     def rows(self):
-        return [{"step": row.step, **row.values} for row in self._driver.logbook.rows_after(0)[0]]
+        return [{"step": row.step, **row.values} for row in self._driver.job_log.rows_after(0)[0]]
 
     def said(self, *topics):
         return "\n".join(entry.text for entry in self.log(*topics))
@@ -125,7 +125,7 @@ class Stage(LocalNodes):
     def warn(self, *nodes, seconds):
         """The nodes are killed at the deadline."""
         for node in nodes:
-            self.sightings[node] = Sighting(deadline=time.time() + seconds, source="the test")
+            self.notices[node] = Notice(deadline=time.time() + seconds, source="the test")
         self._call(lambda: self._loop.call_later(seconds, self._kill, nodes))
 
     def kill_all(self):
@@ -160,7 +160,11 @@ class Stage(LocalNodes):
 
     async def _keep_driving(self):
         """As Ray would."""
-        folder, memory, earlier = self.folder / f"journal-{self._run.id}", Memory.first(self._run, "127.0.0.1"), None
+        folder, memory, earlier = (
+            self.folder / f"journal-{self._run.id}",
+            JournalRecord.first(self._run, "127.0.0.1"),
+            None,
+        )
         for life in itertools.count():
             self._driver = DriverLoop(memory, Journal(folder), self, DriverStatus(pid=life, node="head"), earlier)
             self._driving = asyncio.create_task(self._driver.run())
@@ -181,5 +185,5 @@ class Stage(LocalNodes):
         return self._director.env | {"STORY_NODE": node} | self.node_env.get(node, {})
 
     def _host(self, node, launcher, folder):
-        watch, driver_exists = lambda: self.sightings[node], lambda: not self._driver_is_dead
+        watch, driver_exists = lambda: self.notices[node], lambda: not self._driver_is_dead
         return Host(node, "127.0.0.1", self.gpu, torch.__version__, launcher, None, watch, folder, driver_exists)

@@ -4,7 +4,7 @@ import pickle
 from functools import partial
 
 from elastic_agent.control import actions, events, placement
-from elastic_agent.control.driver_state import Ledger
+from elastic_agent.control.driver_state import DriverState
 from elastic_agent.control.state import State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.exchange import UNNUMBERED
@@ -18,7 +18,7 @@ _NOISE = (m.Beat, m.Post, m.Posts, m.Progress, m.Stalled)
 
 class Driver:
     def __init__(self, world, spec):
-        self._world, self._clock, self._random, self.ledger = world, world.clock, world.random, Ledger(State(spec))
+        self._world, self._clock, self._random, self.ledger = world, world.clock, world.random, DriverState(State(spec))
         self.up, self.life = True, 1  # Connections, commits and Ray's reports belong to one life.
         self.doom = None  # The cue that it dies on, and what to call then.
         self.busy_at = 0.0  # When something other than routine last happened.

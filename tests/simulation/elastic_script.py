@@ -1,4 +1,4 @@
-"""A script that calls `init()`, after training/loop.py, duties.py, saver.py and stalls.py."""
+"""A script that calls `init()`, after training/loop.py, duties.py, checkpointer.py and stalls.py."""
 
 import signal
 from typing import NamedTuple
@@ -46,13 +46,13 @@ class ElasticScript(Script):
 
     def sigterm(self):
         if self.initialized:
-            self.send(m.Watch(seconds_left=SIGTERM_GRACE, source="SIGTERM"))
+            self.send(m.NoticeReport(seconds_left=SIGTERM_GRACE, source="SIGTERM"))
         else:
             self.exit(-signal.SIGTERM)
 
     def blame(self, error):
         published = self.membership.published
-        return published[0] if published and published[1].abandoned else 0 if isinstance(error, PeerLost) else None
+        return published[0] if published and published[1].aborted else 0 if isinstance(error, PeerLost) else None
 
     def report_stall(self):
         """Only under --step-timeout, since the default is longer than a schedule."""
@@ -114,7 +114,7 @@ class ElasticScript(Script):
             if self.habits.own_collectives:
                 yield from self.membership.published[1].gather("user's")
         except (Bug, PeerLost):
-            if self.sharded and self.membership.group.abandoned:
+            if self.sharded and self.membership.group.aborted:
                 yield from self.membership.regroup()
             self._leave(index)
             raise
@@ -152,7 +152,7 @@ class ElasticScript(Script):
             return
 
     def _stand_still(self, group):
-        yield from until(lambda: group.abandoned)
+        yield from until(lambda: group.aborted)
 
     def _run_call(self):
         self.tracked, tally = self.tracked._replace(in_call=True), None
@@ -168,7 +168,7 @@ class ElasticScript(Script):
         while self._call is call:
             if (order := self._open_order()) and order.halt:
                 saved = call.model_copy(update={"request": order.request})
-                if not group.abandoned and (yield from self._write(saved, tracked, lambda: self._call is not call)):
+                if not group.aborted and (yield from self._write(saved, tracked, lambda: self._call is not call)):
                     self._send_after_outputs(saved)
                 return
             yield 0.5
@@ -195,7 +195,7 @@ class ElasticScript(Script):
         self._send_after_outputs(
             m.Ended(generation=generation, world_size=group.size, step=self.tracked.step, saved=saved)
         )
-        yield from until(lambda: self._may_proceed or group.abandoned)
+        yield from until(lambda: self._may_proceed or group.aborted)
         return self._may_proceed
 
     def _shard(self, request, **which):

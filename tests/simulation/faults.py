@@ -8,7 +8,7 @@ from tests.simulation.clock import Process, until
 from tests.simulation.driver import ANY_ACTION
 
 MOST_WORKERS = 256
-_CUE_PATIENCE = 8.0
+_CUE_TIMEOUT = 8.0
 # Workers wait for a dead driver a little longer than this.
 _LONGEST_DOWN = 15
 
@@ -70,11 +70,11 @@ class Faults(Process):
         for node in world.nodes:
             if world.state.avoided_until.get(node.name, 0) > self.clock.now + partitions.AVOIDED_FOR:
                 node.go_down(connections_close=True)
-        while sum(node.cpus for node in world.nodes if not node.doomed) < world.state.spec.min_workers:
+        while sum(node.cpus for node in world.nodes if not node.draining) < world.state.spec.min_workers:
             world.add_node()
 
     def _wait(self, condition):
-        give_up = self.clock.now + _CUE_PATIENCE
+        give_up = self.clock.now + _CUE_TIMEOUT
         self.clock.at(give_up, self.poke)
         yield from until(lambda: condition() or self.clock.now >= give_up)
 
@@ -138,7 +138,7 @@ class Faults(Process):
     def rebalance(self, node, seconds):
         node.at_risk = True
         for worker in node.workers:
-            worker.later(0.1, worker.report_sighting)
+            worker.later(0.1, worker.report_notice)
 
     def join(self, node, seconds):
         for _ in range(self.random.randint(1, 2)):

@@ -1,4 +1,4 @@
-"""How a script that calls `init()` regroups, after recovery/agent_client.py, formation.py and membership.py."""
+"""How a script that calls `init()` regroups, after recovery/agent_client.py, rendezvous.py and membership.py."""
 
 import contextlib
 
@@ -12,7 +12,7 @@ NO_STATE = -1
 _MOST_POSTS = 4
 
 
-class Formation:
+class Rendezvous:
     def __init__(self, script, order):
         self._script, self.number = script, order.number
         self.posts, self.groups, self.ended = set(), [], False
@@ -25,13 +25,13 @@ class Formation:
         group = Group(self._script, (self.number, name), rank, size, lambda: keys <= self.posts, self._failed)
         self.groups.append(group)
         if self.ended:
-            group.abandon()
+            group.abort()
         return group
 
     def end(self):
         self.ended = True
         for group in self.groups:
-            group.abandon()
+            group.abort()
 
     def _failed(self):
         self.end()
@@ -40,7 +40,7 @@ class Formation:
 
 class Membership:
     def __init__(self, script):
-        self._script, self._formations = script, {}
+        self._script, self._rendezvous_by_number = script, {}
         self._current = self._planned = self._entered = self._tally = self._rank = None
         self._departure, self._source = 0, "peer"
         self.closed, self.group, self.published, self.save_order = NO_STATE, None, None, None
@@ -51,20 +51,20 @@ class Membership:
 
     def hear(self, order):
         if isinstance(order, m.Suspend) or (isinstance(order, m.Generation) and not order.planned):
-            for formation in self._formations.values():
-                formation.end()
-            self._formations, self._planned, self._departure, self.save_order = {}, None, 0, None
+            for rendezvous in self._rendezvous_by_number.values():
+                rendezvous.end()
+            self._rendezvous_by_number, self._planned, self._departure, self.save_order = {}, None, 0, None
         match order:
             case m.Generation():
-                formation = self._formations[order.number] = Formation(self._script, order)
+                rendezvous = self._rendezvous_by_number[order.number] = Rendezvous(self._script, order)
                 if order.planned and self._current:
-                    self._planned = formation
+                    self._planned = rendezvous
                 else:
-                    self._current = formation
+                    self._current = rendezvous
             case m.Depart():
                 self._departure = order.generation
-            case m.Posts() if order.generation in self._formations:
-                self._formations[order.generation].posts.update(order.values)
+            case m.Posts() if order.generation in self._rendezvous_by_number:
+                self._rendezvous_by_number[order.generation].posts.update(order.values)
             case m.Save():
                 self.save_order = order
 
@@ -92,23 +92,23 @@ class Membership:
     def regroup(self, admitting=False):
         while True:
             yield from until(lambda: self._current and not self._current.ended)
-            formation = self._current
-            self._script.send(m.Arrived(generation=formation.number))
+            rendezvous = self._current
+            self._script.send(m.Arrived(generation=rendezvous.number))
             try:
-                places = yield from formation.everyone.gather("table", (self.closed, admitting))
-                for number in [number for number in self._formations if number < formation.number]:
-                    self._formations.pop(number).end()
+                places = yield from rendezvous.everyone.gather("table", (self.closed, admitting))
+                for number in [number for number in self._rendezvous_by_number if number < rendezvous.number]:
+                    self._rendezvous_by_number.pop(number).end()
                 holders = [rank for rank, (closed, _) in enumerate(places) if closed != NO_STATE]
                 if not holders:
-                    if formation.everyone.rank == 0:
+                    if rendezvous.everyone.rank == 0:
                         self._source, self.closed = (yield from self._script.restore()), 0
                     continue
                 ahead = max(holders, key=lambda rank: places[rank][0])
                 newest = places[ahead][0]
                 if all(places[rank] == (newest, True) for rank in holders):
-                    yield from self._hand_over(formation, holders, newest)
+                    yield from self._hand_over(rendezvous, holders, newest)
                     return None
-                tally = (yield from formation.everyone.gather("spread", self._tally))[ahead]
+                tally = (yield from rendezvous.everyone.gather("spread", self._tally))[ahead]
             except PeerLost:
                 continue
             if self.closed == NO_STATE or (admitting and self.closed == newest):
@@ -116,17 +116,17 @@ class Membership:
             if self.closed < newest - 1:
                 raise PeerLost("This worker's state is out of date.")
             missed = self._close(tally) if self.closed < newest else None
-            yield from self._enter(formation, holders)
+            yield from self._enter(rendezvous, holders)
             return missed
 
     def _close(self, tally):
         self.closed, self._tally = self.closed + 1, tally
         return tally
 
-    def _hand_over(self, formation, holders, newest):
-        script, group = self._script, formation.everyone
-        for part in formation.groups[1:]:
-            part.abandon()
+    def _hand_over(self, rendezvous, holders, newest):
+        script, group = self._script, rendezvous.everyone
+        for part in rendezvous.groups[1:]:
+            part.abort()
         if len(holders) < group.size:
             yield script.about(script.habits.write)
             if self.closed == NO_STATE:
@@ -135,15 +135,15 @@ class Membership:
                 with contextlib.suppress(PeerLost):
                     yield from group.gather("transfer", script.tracked)
         self.closed = newest + 1
-        yield from self._enter(formation, range(group.size))
+        yield from self._enter(rendezvous, range(group.size))
 
-    def _enter(self, formation, holders):
-        self._entered, everyone = formation, formation.everyone
+    def _enter(self, rendezvous, holders):
+        self._entered, everyone = rendezvous, rendezvous.everyone
         if len(holders) == everyone.size:
             self.group = everyone
             self.publish()
         else:
-            self.group = formation.open(f"part{holders}", holders.index(everyone.rank), len(holders))
+            self.group = rendezvous.open(f"part{holders}", holders.index(everyone.rank), len(holders))
         source, self._source = self._source, "kept"
         yield from self.report_entry(source)
 

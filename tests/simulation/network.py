@@ -51,22 +51,22 @@ class Group:
         self._mesh = script.world.meshes.setdefault(key, Mesh())
         self._mesh.scripts.append(script)
         self._mesh.nodes.add(script.node.name)
-        self._rounds, self.abandoned = 0, False
+        self._rounds, self.aborted = 0, False
         script.groups.append(self)
         if len(self._mesh.scripts) == size:
             self._mesh.poke()
 
     @property
     def connected(self):
-        return len(self._mesh.scripts) == self.size and self._introduced() and not (self.abandoned or self._parted)
+        return len(self._mesh.scripts) == self.size and self._introduced() and not (self.aborted or self._parted)
 
     @property
     def _parted(self):
         partitions = self._script.world.partitions
         return bool(partitions) and any(pair <= self._mesh.nodes for pair in partitions)
 
-    def abandon(self, reset=False):
-        self.abandoned = True
+    def abort(self, reset=False):
+        self.aborted = True
         self._script.poke()
         self._mesh.reset |= reset
         if not self._mesh.cut:
@@ -78,10 +78,10 @@ class Group:
         mesh = self._mesh
         self._script.collectives, self._script.moved_at = self._rounds + 1, self._script.clock.now
         world = self._script.world
-        yield from until(lambda: self.abandoned or self.connected or (world.resetting and self._parted))
-        if not self.abandoned and self._parted:
+        yield from until(lambda: self.aborted or self.connected or (world.resetting and self._parted))
+        if not self.aborted and self._parted:
             world.resets += 1
-            self.abandon()
+            self.abort()
             self._on_failure()
         self._check()
         if self._rounds == len(mesh.rounds):
@@ -94,12 +94,12 @@ class Group:
         yield from until(lambda: mesh.cut or not (this.missing or self._parted))
         held_up = this.missing or self._parted
         yield self._script.world.latency()
-        if not self.abandoned and (held_up or (mesh.reset and self._script.random.random() < 0.5)):
-            self.abandon()
+        if not self.aborted and (held_up or (mesh.reset and self._script.random.random() < 0.5)):
+            self.abort()
             self._on_failure()
         self._check()
         return this.values
 
     def _check(self):
-        if self.abandoned:
+        if self.aborted:
             raise PeerLost("A peer is gone.")

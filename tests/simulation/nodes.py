@@ -19,7 +19,7 @@ class Node:
         self.open_files, self.written_at = set(), -math.inf
 
     @property
-    def doomed(self):
+    def draining(self):
         return self.at_risk or self.deadline is not None or self.listed_until < math.inf
 
     @property
@@ -29,14 +29,14 @@ class Node:
     def listing(self):
         return events.Node(self.name, self.name, self.cpus, 0, max(0, self.cpus - len(self.workers)), 0)
 
-    def sighting(self):
+    def notice(self):
         left = None if self.deadline is None else self.deadline - self._clock.now
-        return m.Watch(seconds_left=left, rebalance=self.at_risk)
+        return m.NoticeReport(seconds_left=left, rebalance=self.at_risk)
 
     def warn(self, seconds):
         self.deadline = min(self.deadline or math.inf, self._clock.now + seconds)
         for worker in self.workers:
-            worker.later(self._world.random.uniform(0, 0.25), worker.report_sighting)
+            worker.later(self._world.random.uniform(0, 0.25), worker.report_notice)
 
     def wake(self):
         if self.listed_until == math.inf:

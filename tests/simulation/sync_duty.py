@@ -20,7 +20,7 @@ def folders_of(contents):
     return inside
 
 
-class SyncDuty:
+class FileSync:
     def __init__(self, worker):
         self._worker, self._node, self._store = worker, worker.node, worker.world.store
         self.orders = deque()

@@ -9,7 +9,7 @@ from elastic_agent.protocol.errors import PeerLost
 from elastic_agent.protocol.exchange import UNNUMBERED, Exchange
 from tests.simulation.clock import Process
 from tests.simulation.network import Pipe
-from tests.simulation.sync_duty import SyncDuty
+from tests.simulation.sync_duty import FileSync
 
 _IMPORTS = 3.0
 
@@ -21,7 +21,7 @@ class Worker(Process):
         self.said, self._exchange = [], Exchange()
         self.started_by, self._connected_to = world.driver.life, None
         self.to_driver, self.from_driver = Pipe(world), Pipe(world, node)
-        self.sync = SyncDuty(self)
+        self.sync = FileSync(self)
         self._spare_ready_at = self._sighted = None
         node.workers.append(self)
         self.later(self.about(self.random.choice(world.start_times)), self._greet)
@@ -99,14 +99,14 @@ class Worker(Process):
             ready_at = self._spare_ready_at = self.clock.now + self.about(_IMPORTS)
             self.later(ready_at - self.clock.now, lambda: self._spare_ready_at == ready_at and self.send(m.Warm()))
 
-    def report_sighting(self):
+    def report_notice(self):
         if self.greeted and self._sighted != (sighted := (self.node.deadline, self.node.at_risk)):
             self._sighted = sighted
-            self.send(self.node.sighting())
+            self.send(self.node.notice())
 
     def report_exit(self, script):
         if script is self.script:
-            self.report_sighting()
+            self.report_notice()
             self.script = None
             self.send(m.Exited(code=script.code, tidy=script.tidy, free_port=next(self.world.numbers)))
             self.later(0.25, lambda: self.script or self.keep_spare())
@@ -114,7 +114,7 @@ class Worker(Process):
 
     def _greet(self):
         self.greeted, self._sighted = True, (self.node.deadline, self.node.at_risk)
-        port, watch = next(self.world.numbers), self.node.sighting()
+        port, watch = next(self.world.numbers), self.node.notice()
         self.send(m.Hello(worker=self.id, pid=1, torch="2.13.0", free_port=port, probe_port=1, watch=watch))
         self.connect()
         self.keep_spare()
@@ -178,7 +178,7 @@ class Script(Process):
         if self.alive:
             self.alive, self.code = False, code
             for group in self.groups:
-                group.abandon(reset=code < 0)
+                group.abort(reset=code < 0)
             if self.writing:
                 self.node.open_files.discard(self.writing)
                 self.node.note_write()

@@ -113,7 +113,7 @@ class World:
         self.story.append((self.clock.now, what))
 
     def add_node(self):
-        if sum(node.cpus for node in self.nodes if not node.doomed) < MOST_WORKERS:
+        if sum(node.cpus for node in self.nodes if not node.draining) < MOST_WORKERS:
             self.nodes.append(Node(self, f"node-{len(self.nodes)}", self.schedule.per_node))
 
     def _keep_time(self):

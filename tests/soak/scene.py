@@ -19,7 +19,7 @@ _OPTIONS = [
     *("--name", NAME, "--storage", STORAGE, "--workers", f"1:{NODES + 1}", "--checkpoint-every", "3s"),
     *("--heartbeat-timeout", f"{HEARTBEAT_TIMEOUT}s", "--step-timeout", "12s"),
 ]
-_PATIENCE = 240
+_TIMEOUT = 240
 _UNUSED_FOR = 100  # Longer than the job bars a node after a problem.
 _INSPECT_EVERY = 3
 
@@ -118,7 +118,7 @@ class Scene:
         self.until(lambda: time.monotonic() >= end, "time to pass")
 
     def until(self, condition, what):
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while True:
             self._pulse()
             if value := condition():

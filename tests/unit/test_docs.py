@@ -245,7 +245,7 @@ def test_a_sample_that_cannot_run_here_uses_names_and_arguments_that_exist(page,
             return getattr(owner, node.attr)
         return real.get(node.id) if isinstance(node, ast.Name) else None
 
-    job_options = {*options.Settings.__annotations__, *inspect.signature(pack).parameters}
+    job_options = {*options.JobOptions.__annotations__, *inspect.signature(pack).parameters}
     for node in ast.walk(tree):
         resolve(node)
         if isinstance(node, ast.Call) and (function := resolve(node.func)):
@@ -271,7 +271,7 @@ def check_command(words):
         return
     given = CLI.commands[words[0]].make_context(words[0], words[1:]).params
     if words[0] == "submit":
-        settings = {name: given[name] for name in options.Settings.__annotations__}
+        settings = {name: given[name] for name in options.JobOptions.__annotations__}
         options.job_spec(str(given["script"]), given["module"], given["args"] or (), "job", settings, False)
     assert all((manual.ROOT / word).exists() for word in words if word.startswith("examples/"))
 

@@ -26,7 +26,7 @@ def test_torch():
     ddp = torch.nn.parallel.DistributedDataParallel(layer, process_group=alone, init_sync=False)
     loss = ddp(torch.ones(1))
     torch_private.unhook(ddp)
-    alone.abandon("A reduction would now fail.")
+    alone.abort_with("A reduction would now fail.")
     loss.backward()
     assert layer.weight.grad == 1
 
@@ -49,8 +49,8 @@ def test_a_collective_may_take_longer_than_connecting_may(monkeypatch):
     (late := threading.Thread(target=lambda: (time.sleep(2), second.sum(torch.ones(1))))).start()
     assert first.sum(torch.ones(1)) == 2
     late.join()
-    first.abandon("Done.")
-    second.abandon("Done.")
+    first.abort_with("Done.")
+    second.abort_with("Done.")
 
 
 def test_ray():

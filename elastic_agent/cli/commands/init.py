@@ -42,7 +42,7 @@ def init(
         aws = api.Aws(region)
         account = changes.whose(aws)
         types, zones = offers.gpu_types(aws, names)
-        settings = template.Settings(
+        settings = template.ClusterSettings(
             region=aws.region,
             zones=",".join(zones),
             bucket=bucket.removeprefix("s3://").rstrip("/") if bucket else f"elastic-train-{account.id}-{aws.region}",
@@ -51,7 +51,7 @@ def init(
             torch=version("torch").partition("+")[0],  # The nodes need the CUDA build, whichever is here.
             types=types,
             max_nodes=max_nodes,
-            packages=str(Path(__file__).resolve().parents[2]),
+            packages=str(Path(__file__).resolve().parents[3]),
         )
         plan = changes.needed(aws, account, settings.bucket)
         if not edited and (text := template.render(settings)) != old:

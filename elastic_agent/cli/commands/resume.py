@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from elastic_agent.cli.commands.submit import Parcel
+from elastic_agent.cli.commands.submit import JobPackage
 from elastic_agent.cli.render.display import complain
 from elastic_agent.client import options
 from elastic_agent.filesync import revision
@@ -21,7 +21,7 @@ from elastic_agent.protocol.spec import Submission
 from elastic_agent.storage import job_storage
 
 
-def stored_parcel(
+def stored_package(
     name: str,
     storage: str,
     workers: str | None,
@@ -29,7 +29,7 @@ def stored_parcel(
     scratch: Path,
     working_dir: Path = Path(),
     without: Sequence[str] = (),
-) -> Parcel:
+) -> JobPackage:
     """The stored code is unpacked into `scratch`. Files that were never stored come from `working_dir`."""
     code, before = stored_code.fetch(job_storage(storage, name), scratch, complain)
     changes: dict[str, object] = {"name": name, "storage": storage}  # It may have been copied to another region.
@@ -65,7 +65,7 @@ def stored_parcel(
     if (known.private, known.env) != (now.private, now.env):
         submission = revision.revised(submission, now)
     files = {file: scratch / file for file in before.public} | {file: working_dir / file for file in private}
-    return Parcel(submission, Selection(scratch, files, now))
+    return JobPackage(submission, Selection(scratch, files, now))
 
 
 def _lacking(private: list[str], folder: Path, inventory: Inventory) -> str:

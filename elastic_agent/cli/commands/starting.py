@@ -68,7 +68,7 @@ def submit(
     _check_detach(detach, where)
     target, file, folder = paths.target(script, module, working_dir)
     title = file.stem if file else target
-    settings = options.Settings(
+    settings = options.JobOptions(
         name=name,
         workers=workers,
         gpus_per_worker=gpus_per_worker,
@@ -108,12 +108,12 @@ def submit(
 
     from elastic_agent.cli.commands import submit as submitting
 
-    parcel = submitting.Parcel(revision.revised(submission, chosen.inventory), chosen)
+    package = submitting.JobPackage(revision.revised(submission, chosen.inventory), chosen)
     _qualify_budget(submission, detach, where)
     with destination.reach(where) as remote:
         if remote:
-            raise typer.Exit(submitting.submit_remote(parcel, remote, detach))
-        raise typer.Exit(submitting.submit_embedded(parcel, submitting.Faults(period, trace, speed)))
+            raise typer.Exit(submitting.submit_remote(package, remote, detach))
+        raise typer.Exit(submitting.submit_embedded(package, submitting.Faults(period, trace, speed)))
 
 
 def resume(
@@ -145,18 +145,18 @@ def resume(
     dollars = options.budget(budget)
 
     from elastic_agent.cli.commands import submit as submitting
-    from elastic_agent.cli.commands.resume import stored_parcel
+    from elastic_agent.cli.commands.resume import stored_package
 
     with tempfile.TemporaryDirectory() as folder:
-        parcel = stored_parcel(name, location or default_storage(), workers, variables, Path(folder), source, dropped)
+        package = stored_package(name, location or default_storage(), workers, variables, Path(folder), source, dropped)
         if budget is not None:
-            spec = parcel.submission.spec.model_copy(update={"budget": dollars})
-            parcel = parcel.with_spec(spec)
-        _qualify_budget(parcel.submission, detach, where)
+            spec = package.submission.spec.model_copy(update={"budget": dollars})
+            package = package.with_spec(spec)
+        _qualify_budget(package.submission, detach, where)
         with destination.reach(where) as remote:
             if remote:
-                raise typer.Exit(submitting.submit_remote(parcel, remote, detach))
-            raise typer.Exit(submitting.submit_embedded(parcel, submitting.Faults(None, None, 1)))
+                raise typer.Exit(submitting.submit_remote(package, remote, detach))
+            raise typer.Exit(submitting.submit_embedded(package, submitting.Faults(None, None, 1)))
 
 
 def _qualify_budget(submission: Submission, detach: bool, where: str | Path | None) -> None:

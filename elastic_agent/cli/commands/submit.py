@@ -17,7 +17,7 @@ from elastic_agent.cli.destination import Remote
 from elastic_agent.cli.render import watch
 from elastic_agent.cli.render.display import LogPrinter, OutputLost, complain, say
 from elastic_agent.client import bundle, local_cluster, paths
-from elastic_agent.client.chaos import Weather
+from elastic_agent.client.chaos import FaultInjector
 from elastic_agent.client.jobs_api import Client
 from elastic_agent.filesync.selection import Selection
 from elastic_agent.protocol.spec import JobSpec, Submission
@@ -27,11 +27,11 @@ _INTERRUPTED = 130
 
 
 @dataclass(frozen=True)
-class Parcel:
+class JobPackage:
     submission: Submission
     selection: Selection
 
-    def with_spec(self, spec: JobSpec) -> Parcel:
+    def with_spec(self, spec: JobSpec) -> JobPackage:
         return dataclasses.replace(self, submission=self.submission.model_copy(update={"spec": spec}))
 
     def send(self, client: Client, env: dict[str, str]) -> str:
@@ -48,12 +48,12 @@ class Faults:
     speed: float
 
 
-def submit_remote(parcel: Parcel, remote: Remote, detach: bool) -> int:
-    name = parcel.submission.spec.name
+def submit_remote(package: JobPackage, remote: Remote, detach: bool) -> int:
+    name = package.submission.spec.name
     client = Client(remote.url, remote.token)
     say(f"Job {name} runs on {remote.description}.")
     come_back = f"Follow it with: elastic-train logs {name} --follow {remote.option}"
-    relay = parcel.send(client, {})
+    relay = package.send(client, {})
     try:
         client.wait_until_accepted(relay, say)
         if detach:
@@ -68,12 +68,12 @@ def submit_remote(parcel: Parcel, remote: Remote, detach: bool) -> int:
         raise
 
 
-def submit_embedded(parcel: Parcel, faults: Faults) -> int:
-    spec = local_cluster.fit_to_machine(parcel.submission.spec)
+def submit_embedded(package: JobPackage, faults: Faults) -> int:
+    spec = local_cluster.fit_to_machine(package.submission.spec)
     if not (storage := spec.storage or default_storage()).startswith("s3://"):
         paths.writable_folder("--storage", Path(os.path.expanduser(storage)))
     spec = spec.model_copy(update={"storage": storage})
-    parcel = parcel.with_spec(spec)
+    package = package.with_spec(spec)
     nodes = f"{spec.max_workers} {'GPU' if spec.gpus_per_worker else 'CPU'} node{'s' * (spec.max_workers != 1)}"
     say(f"Job {spec.name} runs on this machine, in an embedded cluster of {nodes}. It is stored in {spec.storage}.")
     for stop in (signal.SIGTERM, signal.SIGHUP):
@@ -85,15 +85,15 @@ def submit_embedded(parcel: Parcel, faults: Faults) -> int:
         if faults.trace:
             cluster.cloud.set_capacity(0)  # Until the replay begins.
         # The head has a home of its own, but the driver needs the user's for ~/.aws.
-        relay = parcel.send(client, {"HOME": os.path.expanduser("~")})
+        relay = package.send(client, {"HOME": os.path.expanduser("~")})
         client.wait_until_accepted(relay, say)
-        weather, plans = Weather(cluster.cloud), list[Callable[[], None]]()
+        injector, plans = FaultInjector(cluster.cloud), list[Callable[[], None]]()
         if faults.chaos:
-            plans.append(functools.partial(weather.chaos, faults.chaos, lambda: client.status(relay)))
+            plans.append(functools.partial(injector.chaos, faults.chaos, lambda: client.status(relay)))
         if faults.trace:
-            plans.append(functools.partial(weather.replay, faults.trace, faults.speed))
+            plans.append(functools.partial(injector.replay, faults.trace, faults.speed))
         try:
-            with weather.running(plans):
+            with injector.running(plans):
                 return watch.submitted(client, spec.name, relay, printer)
         except (KeyboardInterrupt, OutputLost):
             client.cancel(relay)

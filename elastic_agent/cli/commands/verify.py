@@ -37,7 +37,9 @@ def verify(
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
     files = list(selection.select(folder, file).files.values())
-    code = trial.Script(target, folder, files, module, tuple(args or ()), variables, options.resume_args(resume_args))
+    code = trial.TrialScript(
+        target, folder, files, module, tuple(args or ()), variables, options.resume_args(resume_args)
+    )
     names = [name.strip() for name in ignore or ()]
     report = verification.verify(verification.Request(code, steps, seconds, names), say)
     say(report.text())

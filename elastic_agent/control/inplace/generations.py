@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from elastic_agent.control import placement, progress
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.inplace import selection
 from elastic_agent.control.state import Phase, State, Worker, without
 from elastic_agent.protocol import messages as m
@@ -17,71 +17,71 @@ GATHER_WHILE_TRAINING = 10.0
 _GATHER_FOR_RETRY = 120.0
 
 
-def accept_ready(turn: Turn, worker: Worker, ready: m.Ready) -> None:
-    state = turn.state
+def accept_ready(context: Context, worker: Worker, ready: m.Ready) -> None:
+    state = context.state
     if state.reference is None:
         state.reference, state.total_steps = ready, ready.total_steps
         if state.spec.min_workers > state.most_workers:
-            turn.warn_once(
+            context.warn_once(
                 f"A step has {state.most_workers} micro-batches, so the job uses that many workers "
                 f"and not {state.spec.min_workers}. A smaller micro_batch would make room for more."
             )
     if ready.plan and ready.data is None:
-        turn.warn_once(
+        context.warn_once(
             "The dataset gives other values each time a sample is read, so a preemption will change the model. "
             "Draw its random numbers from torch's, NumPy's or Python's global generator."
         )
     if difference := _difference(ready, state.reference):
         reason = f"{worker} is refused, since its data differs from its peers': {difference}."
         if state.has_trained:
-            placement.bar(turn, worker, reason, math.inf)
+            placement.bar(context, worker, reason, math.inf)
         else:
-            turn.finish("failed", f"{reason} Give every node the same data.")
+            context.finish("failed", f"{reason} Give every node the same data.")
         return
-    state.longest_set_up = max(state.longest_set_up, turn.now - worker.since)
-    turn.move(worker, Phase.READY)
+    state.longest_set_up = max(state.longest_set_up, context.now - worker.since)
+    context.move(worker, Phase.READY)
 
 
-def note_entry(turn: Turn, worker: Worker, entered: m.Entered) -> None:
-    state, generations = turn.state, turn.state.generations
+def note_entry(context: Context, worker: Worker, entered: m.Entered) -> None:
+    state, generations = context.state, context.state.generations
     if entered.source == "peer" and not worker.script.entered:
         worker.script.early_logs = []
     worker.script.entered = entered.generation
     if entered.source in ("checkpoint", "set-up"):
         if entered.source == "checkpoint":
-            turn.record("resume", f"Resumed from the checkpoint at step {entered.step}.")
+            context.record("resume", f"Resumed from the checkpoint at step {entered.step}.")
             state.saves.resume_from(entered.step)
             state.saves.failing = None
         elif state.step:
-            turn.record("resume", "Started again from step 0: there was no checkpoint yet.")
+            context.record("resume", "Started again from step 0: there was no checkpoint yet.")
         state.step, state.metrics = entered.step, {}
         state.furthest_step = max(state.furthest_step, entered.step)
     if generations.live and settled(state):
-        progress.report_early_logs(turn)
+        progress.report_early_logs(context)
         if generations.announced[0] != generations.number:
-            announce(turn, generations.number, len(generations.roster), f" at step {entered.step}")
+            announce(context, generations.number, len(generations.roster), f" at step {entered.step}")
 
 
-def note_post(turn: Turn, post: m.Post) -> None:
-    turn.state.generations.posts.setdefault(post.generation, {})[post.key] = post.value
-    if not turn.state.large:
-        relay_posts(turn)
+def note_post(context: Context, post: m.Post) -> None:
+    context.state.generations.posts.setdefault(post.generation, {})[post.key] = post.value
+    if not context.state.large:
+        relay_posts(context)
 
 
-def relay_posts(turn: Turn) -> None:
+def relay_posts(context: Context) -> None:
     """Every rank needs every other's, so in a large job those of a tick share one message."""
-    state, generations = turn.state, turn.state.generations
+    state, generations = context.state, context.state.generations
     for number, values in generations.posts.items():
         if number >= generations.floor:
             # A worker that is to leave still trains in the generation before, which may be opening a group.
-            turn.send(state.members + state.in_phase(Phase.LEAVING), m.Posts(generation=number, values=values))
+            context.send(state.members + state.in_phase(Phase.LEAVING), m.Posts(generation=number, values=values))
     generations.posts = {}
 
 
-def announce(turn: Turn, generation: int, size: int, when: str = "") -> None:
-    before = turn.state.generations.announced[1]
-    turn.record("resize", f"World size {f'{before} -> {size}' if before not in (0, size) else size}{when}.")
-    turn.state.generations.announced = generation, size
+def announce(context: Context, generation: int, size: int, when: str = "") -> None:
+    before = context.state.generations.announced[1]
+    context.record("resize", f"World size {f'{before} -> {size}' if before not in (0, size) else size}{when}.")
+    context.state.generations.announced = generation, size
 
 
 def settled(state: State) -> bool:
@@ -94,103 +94,103 @@ def depends_on(state: State, phase: Phase) -> bool:
     return phase is Phase.MEMBER or (phase is Phase.LEAVING and not met)
 
 
-def recall_leavers(turn: Turn) -> None:
-    for leaver in turn.state.in_phase(Phase.LEAVING):
-        turn.move(leaver, Phase.MEMBER)
-        turn.state.generations.roster.insert(0, leaver.id)
+def recall_leavers(context: Context) -> None:
+    for leaver in context.state.in_phase(Phase.LEAVING):
+        context.move(leaver, Phase.MEMBER)
+        context.state.generations.roster.insert(0, leaver.id)
 
 
-def end_generation(turn: Turn) -> None:
-    state = turn.state
+def end_generation(context: Context) -> None:
+    state = context.state
     if state.sharded:
-        turn.kill_scripts(state.members)
+        context.kill_scripts(state.members)
     state.generations.outgrown = False
     state.generations.floor = state.generations.number + 1
     state.generations.broken = state.timed_from = None
     for worker in state.in_phase(Phase.LEAVING):
-        turn.release(worker)
+        context.release(worker)
     if state.saves.open:  # Its shards may never all arrive.
-        state.saves.open, state.saves.due = None, turn.now
+        state.saves.open, state.saves.due = None, context.now
 
 
-def suspend(turn: Turn) -> None:
+def suspend(context: Context) -> None:
     """Too few members are left to train on. They keep the state, or save it if it is sharded."""
-    if turn.state.sharded and turn.state.holders:
-        turn.state.generations.outgrown = True
+    if context.state.sharded and context.state.holders:
+        context.state.generations.outgrown = True
     else:
-        end_generation(turn)
+        end_generation(context)
 
 
-def form_generation(turn: Turn) -> None:
-    state, generations = turn.state, turn.state.generations
+def form_generation(context: Context) -> None:
+    state, generations = context.state, context.state.generations
     members = state.members
     if state.loop_over or any(worker.script.left for worker in members):
         return
     if state.saves.committing and not state.holders:
         return  # The newest checkpoint is about to appear.
-    wanted = selection.wanted(state, turn.now)
+    wanted = selection.wanted(state, context.now)
     newcomers = without(wanted, members)
     if generations.live:
         leaving = without(members, wanted)
-        patient = not leaving and (not newcomers or _gathering(turn, newcomers, GATHER_WHILE_TRAINING))
+        patient = not leaving and (not newcomers or _gathering(context, newcomers, GATHER_WHILE_TRAINING))
         if not settled(state) or state.halting or patient or not selection.can_carry_on(state, wanted):
             return
         if state.sharded:
             generations.outgrown = True
         else:
             for worker in leaving:
-                turn.move(worker, Phase.LEAVING)
-            turn.send(leaving, m.Depart(generation=generations.number + 1))
-            _order(turn, wanted, planned=True)
-    elif state.sharded and _restarting(turn):
+                context.move(worker, Phase.LEAVING)
+            context.send(leaving, m.Depart(generation=generations.number + 1))
+            _order(context, wanted, planned=True)
+    elif state.sharded and _restarting(context):
         return
     elif len(members) >= state.fewest_workers or (state.holders and state.halting):
         # Newcomers would make the survivors wait for a state transfer, so they come in the next one.
         if state.halting or state.allowed(len(members)) == len(members):
-            _order(turn, members, planned=False)
+            _order(context, members, planned=False)
         else:
-            _order_allowed(turn, members + newcomers)
+            _order_allowed(context, members + newcomers)
     elif len(members + newcomers) >= state.fewest_workers:
-        if members or not _gathering(turn, newcomers, _GATHER_FOR_RETRY if state.retrying else GATHER_AT_START):
-            _order_allowed(turn, members + newcomers)
+        if members or not _gathering(context, newcomers, _GATHER_FOR_RETRY if state.retrying else GATHER_AT_START):
+            _order_allowed(context, members + newcomers)
     elif members and not generations.suspended:
         generations.suspended = True
-        turn.send(members, m.Suspend())
+        context.send(members, m.Suspend())
 
 
-def _gathering(turn: Turn, ready: list[Worker], patience: float) -> bool:
-    state = turn.state
+def _gathering(context: Context, ready: list[Worker], patience: float) -> bool:
+    state = context.state
     coming = state.in_phase(Phase.REQUESTED, Phase.IDLE, Phase.SETTING_UP, Phase.KILLING)
-    return selection.any_expected(state, coming) and turn.now - min(worker.since for worker in ready) < patience
+    return selection.any_expected(state, coming) and context.now - min(worker.since for worker in ready) < patience
 
 
-def _restarting(turn: Turn) -> bool:
+def _restarting(context: Context) -> bool:
     """Without the last members, the shards might not fit, and their return would cost another restart."""
-    state = turn.state
+    state = context.state
     patience = max(_GATHER_FOR_RETRY, 2 * state.longest_set_up)
     coming = state.in_phase(Phase.KILLING, Phase.IDLE, Phase.SETTING_UP)
-    return any(worker.was_member and turn.now - worker.since < patience for worker in coming)
+    return any(worker.was_member and context.now - worker.since < patience for worker in coming)
 
 
-def _order_allowed(turn: Turn, workers: list[Worker]) -> None:
+def _order_allowed(context: Context, workers: list[Worker]) -> None:
     """Members for whom no allowed world size has room start over, and then stand by."""
-    size = turn.state.allowed(min(len(workers), turn.state.most_workers))
+    size = context.state.allowed(min(len(workers), context.state.most_workers))
     surplus = sorted(workers, key=lambda worker: not worker.script.entered)[size:]
-    turn.kill_scripts([worker for worker in surplus if worker.phase is Phase.MEMBER])
-    _order(turn, without(workers, surplus), planned=False)
+    context.kill_scripts([worker for worker in surplus if worker.phase is Phase.MEMBER])
+    _order(context, without(workers, surplus), planned=False)
 
 
-def _order(turn: Turn, workers: list[Worker], planned: bool) -> None:
-    generations = turn.state.generations
+def _order(context: Context, workers: list[Worker], planned: bool) -> None:
+    generations = context.state.generations
     generations.number += 1
     generations.roster = [worker.id for worker in workers]
-    generations.ordered_at, generations.suspended = turn.now, False
-    turn.state.retrying = False
+    generations.ordered_at, generations.suspended = context.now, False
+    context.state.retrying = False
     for rank, worker in enumerate(workers):
-        turn.move(worker, Phase.MEMBER)
+        context.move(worker, Phase.MEMBER)
         worker.was_member = True
         worker.script.rank, worker.script.generation = rank, generations.number
-        turn.send(
+        context.send(
             [worker],
             m.Generation(number=generations.number, rank=rank, world_size=len(workers), planned=planned),
         )

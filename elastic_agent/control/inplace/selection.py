@@ -11,12 +11,12 @@ _TOGETHER = 5.0
 
 def choose(state: State, candidates: list[Worker], now: float) -> list[Worker]:
     """The unwarned ones that the job has room for. Earlier candidates come first."""
-    doomed = preemption.doomed(state, now)
+    draining = preemption.draining(state, now)
     candidates = [worker for worker in candidates if worker.node.id not in state.network.left_out]
     unwarned = [worker for worker in candidates if worker.node.id not in state.warnings]
     spot = [worker for worker in unwarned if worker.node.id not in state.grant.on_demand_nodes]
     # A node that is only at risk keeps its place, and is no part of the fleet's sums.
-    lasting = [worker.id for worker in spot if worker.node.id not in doomed]
+    lasting = [worker.id for worker in spot if worker.node.id not in draining]
     beyond_share = set() if state.grant.share is None else set(lasting[state.grant.share :])
     chosen = [worker for worker in spot if worker.id not in beyond_share][: state.most_workers]
     on_demand = [worker for worker in unwarned if worker.node.id in state.grant.on_demand_nodes]

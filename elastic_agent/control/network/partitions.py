@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from elastic_agent.control import faults
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.inplace import generations
 from elastic_agent.control.network import probing
 from elastic_agent.control.network.state import Pair
@@ -18,37 +18,37 @@ STAND_BY_FOR = 300.0
 AVOIDED_FOR = 600.0
 
 
-def watch(turn: Turn) -> None:
-    if not (failed := probing.watch(turn)):
+def watch(context: Context) -> None:
+    if not (failed := probing.watch(context)):
         return
-    keep_connected(turn)  # Before the ranks that wait are taken for hung.
+    keep_connected(context)  # Before the ranks that wait are taken for hung.
     # One round excuses a failed collective, which could be held against the script before a second had ended.
-    if probing.in_trouble(turn.state) and _spans(probing.talkers(turn.state), failed):
-        turn.record("warning", "A collective failed because of the network.")
-        _break_up(turn, [])
+    if probing.in_trouble(context.state) and _spans(probing.talkers(context.state), failed):
+        context.record("warning", "A collective failed because of the network.")
+        _break_up(context, [])
 
 
-def keep_connected(turn: Turn) -> None:
-    state, network = turn.state, turn.state.network
+def keep_connected(context: Context) -> None:
+    state, network = context.state, context.state.network
     if not (network.cut or network.left_out):
         return
     network.cut = {(a, b) for a, b in network.cut if a in state.nodes and b in state.nodes}
     workers = [worker for worker in state.workers.values() if worker.hello]
     kept, better = _sides(state, workers)
-    _note_changes(turn, workers, kept)
+    _note_changes(context, workers, kept)
     outside = [worker for worker in workers if worker.node.id not in kept]
     if state.gang:  # One that is whole moves to a larger side as in any resize.
         running = [worker for worker in probing.talkers(state) if worker.phase is Phase.SETTING_UP]
-        if _spans(running, network.cut) and not all(_is_moving(turn, worker) for worker in running):
-            _break_up(turn, [])
+        if _spans(running, network.cut) and not all(_is_moving(context, worker) for worker in running):
+            _break_up(context, [])
     elif stranded := [worker for worker in outside if worker.phase in (Phase.MEMBER, Phase.LEAVING)]:
-        _break_up(turn, stranded)
+        _break_up(context, stranded)
     if better and not (state.halting or state.loop_over):
-        turn.record("warning", "More workers are out of reach of the state than have it. It moves by a checkpoint.")
+        context.record("warning", "More workers are out of reach of the state than have it. It moves by a checkpoint.")
         state.evacuees |= {worker.id for worker in state.holders}
     for worker in outside:
-        if turn.now - network.left_out[worker.node.id] > STAND_BY_FOR and worker not in state.gang_members:
-            _give_up(turn, worker)
+        if context.now - network.left_out[worker.node.id] > STAND_BY_FOR and worker not in state.gang_members:
+            _give_up(context, worker)
 
 
 def news(state: State) -> str | None:
@@ -89,20 +89,20 @@ def _sides(state: State, workers: list[Worker]) -> tuple[set[str], bool]:
     return (staying, True) if holding and holding.isdisjoint(largest) else (largest, False)
 
 
-def _note_changes(turn: Turn, workers: list[Worker], kept: set[str]) -> None:
-    network, addresses = turn.state.network, {worker.node.id: worker.node.address for worker in workers}
+def _note_changes(context: Context, workers: list[Worker], kept: set[str]) -> None:
+    network, addresses = context.state.network, {worker.node.id: worker.node.address for worker in workers}
     for node, address in addresses.items():
         if node in kept and node in network.left_out:
-            turn.record("info", f"Node {address} is taken back: it reaches the others that train.")
+            context.record("info", f"Node {address} is taken back: it reaches the others that train.")
         elif node not in kept and node not in network.left_out:
-            turn.record("loss", f"Leaving out node {address} until the network heals. {news(turn.state)}")
-    network.left_out = {node: network.left_out.get(node, turn.now) for node in addresses if node not in kept}
+            context.record("loss", f"Leaving out node {address} until the network heals. {news(context.state)}")
+    network.left_out = {node: network.left_out.get(node, context.now) for node in addresses if node not in kept}
 
 
-def _is_moving(turn: Turn, worker: Worker) -> bool:
+def _is_moving(context: Context, worker: Worker) -> bool:
     """Open connections may work where new ones do not, and a restart would cost the steps since the last save."""
     heard_at, report = worker.script.stall or (0.0, None)
-    return report is not None and turn.now - heard_at + report.seconds < turn.state.spec.heartbeat_timeout
+    return report is not None and context.now - heard_at + report.seconds < context.state.spec.heartbeat_timeout
 
 
 def _spans(workers: list[Worker], pairs: set[Pair]) -> bool:
@@ -110,20 +110,22 @@ def _spans(workers: list[Worker], pairs: set[Pair]) -> bool:
     return any(a in nodes and b in nodes for a, b in pairs)
 
 
-def _break_up(turn: Turn, stranded: list[Worker]) -> None:
-    state = turn.state
+def _break_up(context: Context, stranded: list[Worker]) -> None:
+    state = context.state
     if not state.gang:
         needed = not stranded or any(generations.depends_on(state, worker.phase) for worker in stranded)
-        turn.kill_scripts(stranded)
+        context.kill_scripts(stranded)
         if needed:
-            faults.interrupt(turn)
+            faults.interrupt(context)
     elif not (state.gang.signalled or state.gang.halted):  # Or else it is ending anyway, perhaps with a save.
-        faults.restart_all(turn)
+        faults.restart_all(context)
 
 
-def _give_up(turn: Turn, worker: Worker) -> None:
-    state, node = turn.state, worker.node
-    if state.avoided_until.get(node.id, turn.now) <= turn.now:
-        turn.record("warning", f"Node {node.address} is still cut off. It is avoided for {AVOIDED_FOR / 60:g} minutes.")
-        state.avoided_until[node.id] = turn.now + AVOIDED_FOR
-    turn.release(worker)
+def _give_up(context: Context, worker: Worker) -> None:
+    state, node = context.state, worker.node
+    if state.avoided_until.get(node.id, context.now) <= context.now:
+        context.record(
+            "warning", f"Node {node.address} is still cut off. It is avoided for {AVOIDED_FOR / 60:g} minutes."
+        )
+        state.avoided_until[node.id] = context.now + AVOIDED_FOR
+    context.release(worker)

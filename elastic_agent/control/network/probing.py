@@ -6,31 +6,31 @@ All pairs are tried only once something has failed.
 
 from __future__ import annotations
 
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.network.state import Pair, ProbeRound
 from elastic_agent.control.state import Phase, State, Worker
 from elastic_agent.protocol import messages as m
 
 FEW_PEERS = 16
 # Shares of the heartbeat timeout. A failed collective is blamed on the script after a whole one.
-_PATIENCE = 1 / 2
+_TIMEOUT = 1 / 2
 _PAUSE = 1 / 6
 
 
-def watch(turn: Turn) -> set[Pair]:
+def watch(context: Context) -> set[Pair]:
     """Gives the pairs in which one did not reach the other, if a round has just ended."""
-    state, network = turn.state, turn.state.network
+    state, network = context.state, context.state.network
     if network.step != state.step or not talkers(state):
-        network.step, network.moved_at = state.step, turn.now
-    since = state.generations.broken[0] if state.generations.broken else turn.now
+        network.step, network.moved_at = state.step, context.now
+    since = state.generations.broken[0] if state.generations.broken else context.now
     network.trouble_at = (network.trouble_at or since) if in_trouble(state) else None
     # An ordinary loss explains a failed collective within the pause. A round from before it is too old to wait for.
-    paused = turn.now - _PAUSE * state.spec.heartbeat_timeout
+    paused = context.now - _PAUSE * state.spec.heartbeat_timeout
     urgent = network.trouble_at is not None and network.began_at < network.trouble_at < paused
     if urgent or not (current := network.round):
-        _begin_if_due(turn, urgent)
-    elif _overdue(turn) or current.asked.keys() & state.workers.keys() <= current.answers.keys():
-        return _conclude(turn, current)
+        _begin_if_due(context, urgent)
+    elif _overdue(context) or current.asked.keys() & state.workers.keys() <= current.answers.keys():
+        return _conclude(context, current)
     return set()
 
 
@@ -57,45 +57,45 @@ def in_trouble(state: State) -> bool:
     return bool(state.generations.broken) or any(failing and failing.broken is not None for failing in failings)
 
 
-def _begin_if_due(turn: Turn, urgent: bool) -> None:
-    state, network, timeout = turn.state, turn.state.network, turn.state.spec.heartbeat_timeout
+def _begin_if_due(context: Context, urgent: bool) -> None:
+    state, network, timeout = context.state, context.state.network, context.state.spec.heartbeat_timeout
     period = min(timeout, (state.spec.step_timeout or 2 * timeout) / 2)
-    if not urgent and turn.now - network.ended_at < (_PAUSE * timeout if in_doubt(state) else period):
+    if not urgent and context.now - network.ended_at < (_PAUSE * timeout if in_doubt(state) else period):
         return
     probers = {w.node.id: w for w in reversed(state.workers.values()) if w.hello and w.hello.probe_port}
     thorough = urgent or bool(network.failed) or any(a in probers and b in probers for a, b in network.cut)
     forming = any(worker.script.entered != state.generations.number for worker in state.members)
     since = min(network.moved_at, state.generations.ordered_at) if forming else network.moved_at
     # After a stall of the driver, the scripts know better how long they have stood still.
-    still = max([turn.now - since, *(w.script.stall[1].seconds for w in talkers(state) if w.script.stall)])
+    still = max([context.now - since, *(w.script.stall[1].seconds for w in talkers(state) if w.script.stall)])
     waiting = still > period and len({worker.node.id for worker in talkers(state)}) > 1
     if len(probers) > 1 and (thorough or waiting):
-        _begin(turn, sorted(probers.values(), key=lambda worker: worker.id), thorough)
+        _begin(context, sorted(probers.values(), key=lambda worker: worker.id), thorough)
     else:
         network.round, network.failed = None, set()
 
 
-def _begin(turn: Turn, probers: list[Worker], thorough: bool) -> None:
-    network, timeout, others = turn.state.network, turn.state.spec.heartbeat_timeout, len(probers) - 1
+def _begin(context: Context, probers: list[Worker], thorough: bool) -> None:
+    network, timeout, others = context.state.network, context.state.spec.heartbeat_timeout, len(probers) - 1
     count = others if thorough else min(others, FEW_PEERS)
     distances = [1 + (network.rounds * count + each) % others for each in range(count)]
-    network.rounds, network.began_at = network.rounds + 1, turn.now
+    network.rounds, network.began_at = network.rounds + 1, context.now
     nodes = {worker.id: worker.node.id for worker in probers}
     network.round = ProbeRound(network.rounds, nodes, count == others)
     for place, worker in enumerate(probers):
         peers = (probers[(place + distance) % len(probers)] for distance in distances)
         addresses = {peer.id: (peer.node.address, peer.hello.probe_port) for peer in peers if peer.hello}
-        turn.send([worker], m.Probe(number=network.rounds, peers=addresses, patience=_PATIENCE * timeout))
+        context.send([worker], m.Probe(number=network.rounds, peers=addresses, patience=_TIMEOUT * timeout))
 
 
-def _overdue(turn: Turn) -> bool:
-    late = (turn.now - turn.state.network.began_at) / turn.state.spec.heartbeat_timeout - _PATIENCE
-    return late > 1 or (late > _PAUSE and in_trouble(turn.state))
+def _overdue(context: Context) -> bool:
+    late = (context.now - context.state.network.began_at) / context.state.spec.heartbeat_timeout - _TIMEOUT
+    return late > 1 or (late > _PAUSE and in_trouble(context.state))
 
 
-def _conclude(turn: Turn, ended: ProbeRound) -> set[Pair]:
+def _conclude(context: Context, ended: ProbeRound) -> set[Pair]:
     """Two rounds in a row must agree, and both ends must answer in each: a node that has died is not cut off."""
-    state, network = turn.state, turn.state.network
+    state, network = context.state, context.state.network
     nodes = {worker: node for worker, node in ended.asked.items() if worker in state.workers}
     heard = {node for worker, node in nodes.items() if worker in ended.answers}
     unreached = {
@@ -108,5 +108,5 @@ def _conclude(turn: Turn, ended: ProbeRound) -> set[Pair]:
     if ended.complete and network.was_complete:
         healed = set(filter(heard.issuperset, network.cut - failed - network.failed))
         network.cut = network.cut - healed | failed & network.failed
-    network.round, network.ended_at, network.failed, network.was_complete = None, turn.now, failed, ended.complete
+    network.round, network.ended_at, network.failed, network.was_complete = None, context.now, failed, ended.complete
     return unreached

@@ -8,26 +8,26 @@ from __future__ import annotations
 
 from elastic_agent.control import faults, files
 from elastic_agent.control.actions import CommitVersion
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.restart.save_pattern import by_save
-from elastic_agent.control.restart.state import Capture, Gang, Held
+from elastic_agent.control.restart.state import FileRound, Gang, Held
 from elastic_agent.control.state import Phase, Worker
 from elastic_agent.protocol import messages as m
 
 
-def capture_last(turn: Turn, gang: Gang) -> None:
-    if not turn.state.sync.capture:
-        _begin(turn, gang, "last")
+def capture_last(context: Context, gang: Gang) -> None:
+    if not context.state.sync.capture:
+        _begin(context, gang, "last")
 
 
-def advance(turn: Turn) -> None:
-    state, sync, gang = turn.state, turn.state.sync, turn.state.gang
+def advance(context: Context) -> None:
+    state, sync, gang = context.state, context.state.sync, context.state.gang
     if capture := sync.capture:
         orphaned = not capture.accepted and capture.gang is not gang
         if orphaned or state.elastic or not capture.awaited <= state.workers.keys():
             sync.capture = None
             if capture.gang is gang:  # The other nodes may count their changes as stored.
-                faults.restart_all(turn)
+                faults.restart_all(context)
         return
     if not gang or gang.launched_at is None or (gang.trouble_at is not None and not gang.signalled):
         return
@@ -36,18 +36,18 @@ def advance(turn: Turn) -> None:
     activities = {worker.activity for worker in members}
     in_set_up = sync.tree.checkpoint and gang.started_at is None  # The script is expected to call init().
     if len(saved) == len(gang.workers):
-        _begin(turn, gang, "save", saved[0])
-    elif "writing" in activities or in_set_up or not _tidy(turn) or all(w.phase is Phase.DONE for w in members):
+        _begin(context, gang, "save", saved[0])
+    elif "writing" in activities or in_set_up or not _tidy(context) or all(w.phase is Phase.DONE for w in members):
         return
     elif "settled" in activities:
-        _begin(turn, gang, "at rest")
-    elif sync.held and gang.pattern.overdue(turn.now):
+        _begin(context, gang, "at rest")
+    elif sync.held and gang.pattern.overdue(context.now):
         gang.pattern.end_save()
-        _commit_held(turn)
+        _commit_held(context)
 
 
-def note_captured(turn: Turn, worker: Worker, captured: m.Captured) -> None:
-    state, capture = turn.state, turn.state.sync.capture
+def note_captured(context: Context, worker: Worker, captured: m.Captured) -> None:
+    state, capture = context.state, context.state.sync.capture
     if not capture or captured.number != capture.number or capture.gang is not state.gang:
         return
     capture.answers[worker.id] = captured
@@ -55,8 +55,8 @@ def note_captured(turn: Turn, worker: Worker, captured: m.Captured) -> None:
         return
     gang, members = capture.gang, state.gang_members
     whole = all(answer.whole for answer in capture.answers.values())
-    capture.accepted = whole and _tidy(turn)
-    turn.send(members, m.Verdict(number=capture.number, accepted=capture.accepted))
+    capture.accepted = whole and _tidy(context)
+    context.send(members, m.Verdict(number=capture.number, accepted=capture.accepted))
     gang.captured_last = capture.purpose == "last" and whole
     if not capture.accepted:
         state.sync.capture = None
@@ -64,79 +64,81 @@ def note_captured(turn: Turn, worker: Worker, captured: m.Captured) -> None:
     if capture.saved:
         gang.halted = bool(gang.stop and 0 < gang.stop.request <= capture.saved.request)
         gang.request = 0 if capture.saved.request >= gang.request else gang.request
-        state.saves.pause = capture.saved.seconds + turn.now - capture.began_at
+        state.saves.pause = capture.saved.seconds + context.now - capture.began_at
         for member in members:
             member.script.saved = None
         if not gang.halted:
-            turn.send(members, m.Proceed())
+            context.send(members, m.Proceed())
     capture.awaited = {worker for worker, answer in capture.answers.items() if answer.changed}
-    _merge_if_complete(turn, capture)
+    _merge_if_complete(context, capture)
 
 
-def note_uploaded(turn: Turn, worker: Worker, uploaded: m.Uploaded) -> None:
-    if (capture := turn.state.sync.capture) and uploaded.number == capture.number:
+def note_uploaded(context: Context, worker: Worker, uploaded: m.Uploaded) -> None:
+    if (capture := context.state.sync.capture) and uploaded.number == capture.number:
         capture.uploads.append(uploaded.files)
         capture.awaited.discard(worker.id)
-        _merge_if_complete(turn, capture)
+        _merge_if_complete(context, capture)
 
 
-def note_committed(turn: Turn, commit: CommitVersion) -> None:
-    state, saves = turn.state, turn.state.saves
+def note_committed(context: Context, commit: CommitVersion) -> None:
+    state, saves = context.state, context.state.saves
     state.sync.committing -= 1
     saves.failing = None
     if commit.news:
-        saves.step, saves.committed_at, state.setbacks = commit.version.step, turn.now, 0
-        turn.record("checkpoint", f"Saved {commit.news}.")
+        saves.step, saves.committed_at, state.setbacks = commit.version.step, context.now, 0
+        context.record("checkpoint", f"Saved {commit.news}.")
 
 
-def _begin(turn: Turn, gang: Gang, purpose: m.Purpose, saved: m.Saved | None = None) -> None:
-    sync, members = turn.state.sync, turn.state.gang_members
+def _begin(context: Context, gang: Gang, purpose: m.Purpose, saved: m.Saved | None = None) -> None:
+    sync, members = context.state.sync, context.state.gang_members
     sync.captures += 1
-    capture = sync.capture = Capture(sync.captures, gang, purpose, turn.now, {worker.id for worker in members}, saved)
+    capture = sync.capture = FileRound(
+        sync.captures, gang, purpose, context.now, {worker.id for worker in members}, saved
+    )
     # A script that ends well without having trained was not fetching a dataset to train on.
     well = not gang.signalled and all(worker.script.exited and not worker.script.exited.code for worker in members)
     for worker in members:
         worker.activity = "clean"  # It reports anew.
         rank = gang.in_charge.index(worker.id) if worker.id in gang.in_charge else None
         order = m.Capture(number=capture.number, purpose=purpose, rank=rank, datasets_too=well and not sync.trained)
-        turn.send([worker], order)
+        context.send([worker], order)
 
 
-def _tidy(turn: Turn) -> bool:
+def _tidy(context: Context) -> bool:
     """No rank has ended in a way that could leave half a file."""
-    scripts = [worker.script for worker in turn.state.gang_members]
+    scripts = [worker.script for worker in context.state.gang_members]
     return all(s.exited.tidy if s.exited else not s.raised for s in scripts)
 
 
-def _merge_if_complete(turn: Turn, capture: Capture) -> None:
+def _merge_if_complete(context: Context, capture: FileRound) -> None:
     if capture.awaited:
         return
-    state, sync, gang = turn.state, turn.state.sync, capture.gang
+    state, sync, gang = context.state, context.state.sync, capture.gang
     sync.capture = None
     if capture.uploads and not capture.saved:
-        _hold(turn, capture)
+        _hold(context, capture)
         if not state.gang_attached:
-            state.saves.duration = turn.now - capture.began_at
+            state.saves.duration = context.now - capture.began_at
     for position in capture.uploads:
         files.note_stored(state, position)
     if capture.saved:
-        state.saves.duration, sync.held = state.saves.pause + turn.now - capture.began_at, None
-        _commit(turn, f"a checkpoint at step {capture.saved.step}", has_save=True, step=capture.saved.step)
-    elif sync.adapted or gang.pattern.complete or (capture.purpose == "last" and _finished_its_save(turn, gang)):
-        _commit_held(turn)
+        state.saves.duration, sync.held = state.saves.pause + context.now - capture.began_at, None
+        _commit(context, f"a checkpoint at step {capture.saved.step}", has_save=True, step=capture.saved.step)
+    elif sync.adapted or gang.pattern.complete or (capture.purpose == "last" and _finished_its_save(context, gang)):
+        _commit_held(context)
 
 
-def _finished_its_save(turn: Turn, gang: Gang) -> bool:
+def _finished_its_save(context: Context, gang: Gang) -> bool:
     """A script that ends by its own choice has, whatever its earlier saves were like."""
-    scripts = [worker.script for worker in turn.state.gang_members if gang is turn.state.gang]
+    scripts = [worker.script for worker in context.state.gang_members if gang is context.state.gang]
     chose = any(script.exited and script.exited.code >= 0 and not script.failing for script in scripts)
     # SIGTERM may reach one rank before a save and another after it.
     cut_short = any(script.failing or (script.exited and script.exited.code < 0) for script in scripts)
     return gang.halted or (chose and not gang.signalled_mid_save and not (cut_short and gang.pattern.sharded))
 
 
-def _hold(turn: Turn, capture: Capture) -> None:
-    sync, pattern = turn.state.sync, capture.gang.pattern
+def _hold(context: Context, capture: FileRound) -> None:
+    sync, pattern = context.state.sync, capture.gang.pattern
     answers = [capture.answers.get(worker) for worker in capture.gang.in_charge]
     has_save = any(answer and answer.has_save for answer in answers)
     # Pictures and the like are no part of a save, unless they come with one or while one is incomplete.
@@ -144,25 +146,25 @@ def _hold(turn: Turn, capture: Capture) -> None:
     saves = by_save(named) if has_save or not pattern.complete else []
     # With parts of several saves, some may be those that the held one still lacks.
     if len(saves) == 1 and has_save and pattern.begins_another(saves[0], capture.began_at):
-        _commit_held(turn)
+        _commit_held(context)
     for parts in saves:
-        pattern.add(parts, capture.began_at, turn.now)
+        pattern.add(parts, capture.began_at, context.now)
     sync.held = Held(has_save or bool(sync.held and sync.held.has_save))
 
 
-def _commit_held(turn: Turn) -> None:
-    state, sync = turn.state, turn.state.sync
+def _commit_held(context: Context) -> None:
+    state, sync = context.state, context.state.sync
     held, sync.held = sync.held, None
     if held and sync.adapted:
         if not files.guards_result(state):
-            _commit(turn, resumable=False)
+            _commit(context, resumable=False)
     elif held:
-        sync.saved_at = turn.now if held.has_save else sync.saved_at
-        _commit(turn, "a new version of the script's files" if held.has_save else None, has_save=held.has_save)
+        sync.saved_at = context.now if held.has_save else sync.saved_at
+        _commit(context, "a new version of the script's files" if held.has_save else None, has_save=held.has_save)
 
 
-def _commit(turn: Turn, news: str | None = None, **fields: object) -> None:
+def _commit(context: Context, news: str | None = None, **fields: object) -> None:
     """The next version starts from this one."""
-    version, spans = files.commit(turn, news, **fields), turn.state.sync.tree.spans
+    version, spans = files.commit(context, news, **fields), context.state.sync.tree.spans
     spans = {stream: (last, last) for stream, (_, last) in spans.items()}
-    files.change(turn.state, version=(version.run, version.number), checkpoint=None, spans=spans)
+    files.change(context.state, version=(version.run, version.number), checkpoint=None, spans=spans)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.restart.state import Gang
 from elastic_agent.control.state import State
 from elastic_agent.protocol import messages as m
@@ -13,9 +13,9 @@ _MOST_RESTARTS = 3
 _MUCH = 600.0
 
 
-def note_first_step(turn: Turn, gang: Gang, first: m.FirstStep) -> None:
+def note_first_step(context: Context, gang: Gang, first: m.FirstStep) -> None:
     """Rank 0's. A script that an adapter saves for is not asked."""
-    state, starts = turn.state, turn.state.starts
+    state, starts = context.state, context.state.starts
     same_weights = first.weights is not None and first.weights == starts.weights
     if starts.weights is None and not gang.latest_save:
         starts.weights = first.weights
@@ -26,19 +26,19 @@ def note_first_step(turn: Turn, gang: Gang, first: m.FirstStep) -> None:
     elif starts.count > 1:
         starts.from_zero, starts.wasted = starts.from_zero + 1, starts.wasted + starts.last_trained
         starts.ignores_saves |= bool(gang.latest_save)
-        _judge(turn, gang)
+        _judge(context, gang)
     elif gang.latest_save and named_like_a_model(gang.latest_save) and not finished:
         cause = "The script began at step 0, and would overwrite what an earlier run saved."
-        turn.finish("failed", f"{cause} {_remedy(state, gang)}")
-    starts.last_trained, starts.since = 0.0, turn.now
+        context.finish("failed", f"{cause} {_remedy(state, gang)}")
+    starts.last_trained, starts.since = 0.0, context.now
 
 
-def note_tick(turn: Turn) -> None:
-    starts, gang = turn.state.starts, turn.state.gang
+def note_tick(context: Context) -> None:
+    starts, gang = context.state.starts, context.state.gang
     if not (gang and gang.launched_at is not None):
         starts.since = None
     elif starts.since is not None:
-        starts.last_trained = turn.now - starts.since
+        starts.last_trained = context.now - starts.since
 
 
 def forbids_growth(state: State) -> bool:
@@ -46,15 +46,15 @@ def forbids_growth(state: State) -> bool:
     return state.starts.ignores_saves or (state.starts.from_zero > 0 and not state.sync.has_save)
 
 
-def _judge(turn: Turn, gang: Gang) -> None:
-    state, starts = turn.state, turn.state.starts
+def _judge(context: Context, gang: Gang) -> None:
+    state, starts = context.state, context.state.starts
     much = starts.wasted >= _MUCH and (gang.latest_save or starts.from_zero > 1)
     times = "once" if starts.from_zero == 1 else f"{starts.from_zero} times"
     cause = f"The script has restarted from step 0 {times}, which has cost {starts.wasted:.0f} s of training."
     if much or starts.from_zero >= _MOST_RESTARTS:
-        turn.finish("failed", f"{cause} {_remedy(state, gang)}")
+        context.finish("failed", f"{cause} {_remedy(state, gang)}")
     else:
-        turn.record("warning", f"{cause} The job does not grow until it resumes. {_remedy(state, gang)}")
+        context.record("warning", f"{cause} The job does not grow until it resumes. {_remedy(state, gang)}")
 
 
 def _remedy(state: State, gang: Gang) -> str:

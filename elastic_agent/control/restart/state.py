@@ -45,7 +45,7 @@ class Gang:
 
 
 @dataclass
-class Capture:
+class FileRound:
     number: int
     gang: Gang
     purpose: m.Purpose
@@ -83,7 +83,7 @@ class Sync:
     unlisted: bool = False  # A checkpoint has changes that no version has.
     # Of scripts that restart together.
     gang_started: bool = False  # Since the last restore.
-    capture: Capture | None = None
+    capture: FileRound | None = None
     held: Held | None = None
     pattern: SavePattern = field(default_factory=SavePattern)  # The newest gang's.
     saved_at: float = -math.inf

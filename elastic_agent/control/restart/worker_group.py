@@ -7,7 +7,7 @@ import signal
 
 from elastic_agent.control import checkpointing, faults
 from elastic_agent.control.budget import stop_allowance
-from elastic_agent.control.context import Turn
+from elastic_agent.control.context import Context
 from elastic_agent.control.inplace import generations, selection
 from elastic_agent.control.restart import file_checkpoints, from_zero, restoring
 from elastic_agent.control.restart.state import Gang, Stop
@@ -19,23 +19,23 @@ from elastic_agent.protocol.spec import CANCEL_DEADLINE
 NEXT_SAVE = 60.0
 GATHER = 10.0
 # The share of the time left that SIGTERM may wait for a save in progress.
-_PATIENCE = 0.4
+_TIMEOUT = 0.4
 _NOTICE_LAG = 0.5
 _UNSAVED_WARNING = 600.0
 
 
-def hear(turn: Turn, gang: Gang, worker: Worker, message: m.Message) -> None:
-    state = turn.state
+def hear(context: Context, gang: Gang, worker: Worker, message: m.Message) -> None:
+    state = context.state
     match message:
         case m.Started():
-            _note_start(turn, gang)
+            _note_start(context, gang)
             state.distributed |= message.distributed
         case m.FirstStep():
             state.sync.trained = True
             if not worker.script.attached:
-                from_zero.note_first_step(turn, gang, message)
+                from_zero.note_first_step(context, gang, message)
         case m.Attached():
-            _note_start(turn, gang)
+            _note_start(context, gang)
             worker.script.attached, worker.script.replaying = message.attached, None
             state.sync.adapted = state.sync.trained = state.distributed = True
         case m.Saved():
@@ -43,110 +43,110 @@ def hear(turn: Turn, gang: Gang, worker: Worker, message: m.Message) -> None:
         case m.Note():
             state.notes[message.name] = message.text
         case m.StartOver():
-            restoring.start_over(turn)
+            restoring.start_over(context)
         case m.WorldSizes():
-            _note_sizes(turn, gang, message)
+            _note_sizes(context, gang, message)
         case m.Failing():
             worker.script.failing = message
-            _note_trouble(turn, gang)
+            _note_trouble(context, gang)
 
 
-def dissolve(turn: Turn, gang: Gang) -> None:
+def dissolve(context: Context, gang: Gang) -> None:
     """A script has called `init()`."""
-    state = turn.state
+    state = context.state
     for worker in state.gang_members:
         worker.script.rank = worker.script.generation = None
     if gang.signalled:
-        faults.restart_all(turn)
+        faults.restart_all(context)
     elif gang.trouble_at is not None:
-        _blame(turn)
+        _blame(context)
     state.gang = None
 
 
-def _note_sizes(turn: Turn, gang: Gang, suited: m.WorldSizes) -> None:
+def _note_sizes(context: Context, gang: Gang, suited: m.WorldSizes) -> None:
     """Limits add up, and last for the run: a script that has got past one meets it again after a restart."""
-    state, listed, most = turn.state, turn.state.spec.world_sizes, turn.state.spec.max_workers or math.inf
+    state, listed, most = context.state, context.state.spec.world_sizes, context.state.spec.max_workers or math.inf
     state.suited_sizes = tuple(size for size in suited.sizes if size in (state.suited_sizes or suited.sizes))
     sizes = f"The script suits only a world size of {' or '.join(map(str, suited.sizes))}: {suited.reason.rstrip('.')}."
     if not any(size <= most and (size in listed or not listed) for size in state.suited_sizes):
-        return turn.finish("failed", f"{sizes} Give --workers one of those.")
+        return context.finish("failed", f"{sizes} Give --workers one of those.")
     if sizes not in state.said:
         state.said.add(sizes)
-        turn.record("info", sizes)
+        context.record("info", sizes)
     if len(gang.workers) not in state.suited_sizes:
-        faults.restart_all(turn)
+        faults.restart_all(context)
 
 
-def _note_start(turn: Turn, gang: Gang) -> None:
+def _note_start(context: Context, gang: Gang) -> None:
     if gang.started_at is None:
-        state, gang.started_at = turn.state, turn.now
-        generations.announce(turn, state.launches, len(gang.workers))
+        state, gang.started_at = context.state, context.now
+        generations.announce(context, state.launches, len(gang.workers))
         state.retrying, state.sync.gang_started = False, True
 
 
-def note_exit(turn: Turn, gang: Gang, worker: Worker, exited: m.Exited) -> None:
+def note_exit(context: Context, gang: Gang, worker: Worker, exited: m.Exited) -> None:
     script = worker.script
-    if worker.node.id in turn.state.warnings and not gang.signalled:  # It may have had SIGTERM from its node.
-        _plan_stop(turn, gang)
-        _signal(turn, gang)
+    if worker.node.id in context.state.warnings and not gang.signalled:  # It may have had SIGTERM from its node.
+        _plan_stop(context, gang)
+        _signal(context, gang)
     if -exited.code in (signal.SIGKILL, signal.SIGTERM) and not (gang.signalled or script.failing):
-        return faults.note_crash(turn, worker, exited)
+        return faults.note_crash(context, worker, exited)
     script.exited = exited
-    turn.move(worker, Phase.DONE)
+    context.move(worker, Phase.DONE)
     if exited.code:
-        _note_trouble(turn, gang)
+        _note_trouble(context, gang)
 
 
-def _note_trouble(turn: Turn, gang: Gang) -> None:
-    gang.trouble_at = turn.now if gang.trouble_at is None else gang.trouble_at
+def _note_trouble(context: Context, gang: Gang) -> None:
+    gang.trouble_at = context.now if gang.trouble_at is None else gang.trouble_at
 
 
-def _judge(turn: Turn, waited: float) -> None:
+def _judge(context: Context, waited: float) -> None:
     """A loss or a notice that explains the trouble may be heard of only after it."""
-    state, members = turn.state, turn.state.gang_members
+    state, members = context.state, context.state.gang_members
     storing = state.sync.capture or state.sync.committing  # The job may end here, and its last save must not.
     own_fault = len(members) == 1 or any(worker.script.raised for worker in members)
     lost = state.gang and len(members) < len(state.gang.workers)
     if lost or any(worker.node.id in state.warnings for worker in members):
-        faults.restart_all(turn)
+        faults.restart_all(context)
     elif waited > (_NOTICE_LAG if own_fault else state.spec.heartbeat_timeout + 1) and not storing:
-        _blame(turn)
+        _blame(context)
 
 
-def _blame(turn: Turn) -> None:
-    members = turn.state.gang_members
+def _blame(context: Context) -> None:
+    members = context.state.gang_members
     crashed = [w for w in members if w.script.exited and w.script.exited.code and not w.script.failing]
     raised = [worker for worker in members if worker.script.raised]
     suspects = [*raised, *crashed, *(worker for worker in members if worker.script.failing)]
     if not suspects:
-        faults.restart_all(turn)
+        faults.restart_all(context)
     elif failing := suspects[0].script.failing:
-        faults.fail(turn, suspects[0], "raised an exception", failing.traceback)
+        faults.fail(context, suspects[0], "raised an exception", failing.traceback)
     elif exited := suspects[0].script.exited:
-        faults.note_crash(turn, suspects[0], exited)
+        faults.note_crash(context, suspects[0], exited)
 
 
-def steer(turn: Turn) -> None:
-    state, gang = turn.state, turn.state.gang
+def steer(context: Context) -> None:
+    state, gang = context.state, context.state.gang
     if not gang or gang.launched_at is None:
         return
     members = state.gang_members
     if len(members) < len(gang.workers) and not gang.captured_last:
-        return faults.restart_all(turn)  # A rank that had exited took files with it.
+        return faults.restart_all(context)  # A rank that had exited took files with it.
     if gang.trouble_at is not None and not gang.signalled:  # Being interrupted is no bug of the script's.
-        return _judge(turn, turn.now - gang.trouble_at)
+        return _judge(context, context.now - gang.trouble_at)
     if all(worker.phase is Phase.DONE for worker in members):
-        return _end(turn, gang)
-    _plan_stop(turn, gang)
+        return _end(context, gang)
+    _plan_stop(context, gang)
     if gang.stop:
-        _carry_out(turn, gang, gang.stop)
+        _carry_out(context, gang, gang.stop)
     elif state.gang_attached:
         if state.saves.due is None:
-            state.saves.due = turn.now + checkpointing.interval(state)
-        if turn.now >= state.saves.due and not gang.request and not state.sync.capture:
-            _ask_to_save(turn, gang)
-    elif gang.started_at is not None and turn.now - gang.started_at > _UNSAVED_WARNING:
-        _warn_unsaved(turn)
+            state.saves.due = context.now + checkpointing.interval(state)
+        if context.now >= state.saves.due and not gang.request and not state.sync.capture:
+            _ask_to_save(context, gang)
+    elif gang.started_at is not None and context.now - gang.started_at > _UNSAVED_WARNING:
+        _warn_unsaved(context)
 
 
 def wanted(state: State, now: float) -> list[Worker]:
@@ -156,91 +156,91 @@ def wanted(state: State, now: float) -> list[Worker]:
     return chosen[: state.allowed(len(chosen))]
 
 
-def _plan_stop(turn: Turn, gang: Gang) -> None:
-    state, members = turn.state, turn.state.gang_members
+def _plan_stop(context: Context, gang: Gang) -> None:
+    state, members = context.state, context.state.gang_members
     running = [worker for worker in members if worker.phase is not Phase.DONE]
     if warned := [worker for worker in running if worker.node.id in state.warnings]:
         if not (gang.stop and gang.stop.warned):
-            turn.record("loss", f"Stopping all scripts, ahead of the preemption of {warned[0]}.")
-        _set_stop(turn, gang, min(state.warnings[worker.node.id].deadline for worker in warned), warned=True)
+            context.record("loss", f"Stopping all scripts, ahead of the preemption of {warned[0]}.")
+        _set_stop(context, gang, min(state.warnings[worker.node.id].deadline for worker in warned), warned=True)
     if state.cancelled_at is not None:
-        _set_stop(turn, gang, state.cancelled_at + stop_allowance(state))
+        _set_stop(context, gang, state.cancelled_at + stop_allowance(state))
     if gang.stop or len(running) < len(gang.workers):
         return
-    chosen = wanted(state, turn.now)
+    chosen = wanted(state, context.now)
     if from_zero.forbids_growth(state) and len(chosen) > len(members) >= state.fewest_workers:
         chosen = members
     if {worker.id for worker in chosen} == set(gang.workers) and len(chosen) >= state.fewest_workers:
         gang.resize_since = None
         return
-    gang.resize_since = turn.now if gang.resize_since is None else gang.resize_since
-    waited, growing = turn.now - gang.resize_since, len(chosen) > len(members)
+    gang.resize_since = context.now if gang.resize_since is None else gang.resize_since
+    waited, growing = context.now - gang.resize_since, len(chosen) > len(members)
     cold = [worker for worker in state.in_phase(Phase.REQUESTED, Phase.IDLE) if not worker.warm]
     if growing and len(chosen) < state.most_workers and waited < GATHER and selection.any_expected(state, cold):
         return
     if state.gang_attached or state.sync.saved_at > gang.resize_since or waited >= NEXT_SAVE:
-        turn.record("info", f"Stopping all scripts, to go from {len(members)} to {len(chosen)} workers.")
-        _set_stop(turn, gang, None)
+        context.record("info", f"Stopping all scripts, to go from {len(members)} to {len(chosen)} workers.")
+        _set_stop(context, gang, None)
 
 
-def _set_stop(turn: Turn, gang: Gang, deadline: float | None, warned: bool = False) -> None:
-    stop = gang.stop = gang.stop or Stop(turn.now)
+def _set_stop(context: Context, gang: Gang, deadline: float | None, warned: bool = False) -> None:
+    stop = gang.stop = gang.stop or Stop(context.now)
     stop.deadline = min((time for time in (stop.deadline, deadline) if time is not None), default=None)
     stop.warned |= warned
 
 
-def _carry_out(turn: Turn, gang: Gang, stop: Stop) -> None:
-    state, sync = turn.state, turn.state.sync
+def _carry_out(context: Context, gang: Gang, stop: Stop) -> None:
+    state, sync = context.state, context.state.sync
     if gang.halted:
         if not sync.capture:
-            faults.restart_all(turn)
-    elif stop.deadline is not None and turn.now >= stop.deadline:
-        turn.record("warning", "The scripts did not stop in time, and are killed.")
-        faults.restart_all(turn)
+            faults.restart_all(context)
+    elif stop.deadline is not None and context.now >= stop.deadline:
+        context.record("warning", "The scripts did not stop in time, and are killed.")
+        faults.restart_all(context)
     elif gang.signalled or any(worker.script.saved for worker in state.gang_members):
         return
     elif state.gang_attached:
         if not stop.request:
-            stop.request = _ask_to_save(turn, gang)
+            stop.request = _ask_to_save(context, gang)
     else:
         if stop.deadline is None:
-            stop.deadline = turn.now + CANCEL_DEADLINE
+            stop.deadline = context.now + CANCEL_DEADLINE
         writing = any(worker.activity == "writing" for worker in state.gang_members)
-        if not (writing or sync.held) or turn.now - stop.since >= _PATIENCE * (stop.deadline - stop.since):
-            _signal(turn, gang)
+        if not (writing or sync.held) or context.now - stop.since >= _TIMEOUT * (stop.deadline - stop.since):
+            _signal(context, gang)
 
 
-def _signal(turn: Turn, gang: Gang) -> None:
+def _signal(context: Context, gang: Gang) -> None:
     assert gang.stop and gang.stop.deadline is not None
-    sync, stirring = turn.state.sync, any(worker.activity != "clean" for worker in turn.state.gang_members)
+    sync, stirring = context.state.sync, any(worker.activity != "clean" for worker in context.state.gang_members)
     gang.signalled, gang.signalled_mid_save = True, bool(stirring or sync.capture or sync.held)
-    patience = _PATIENCE * (gang.stop.deadline - turn.now)
-    turn.send(turn.state.in_phase(Phase.SETTING_UP), m.Terminate(patience=patience))
+    patience = _TIMEOUT * (gang.stop.deadline - context.now)
+    context.send(context.state.in_phase(Phase.SETTING_UP), m.Terminate(patience=patience))
 
 
-def _ask_to_save(turn: Turn, gang: Gang) -> int:
-    saves = turn.state.saves
+def _ask_to_save(context: Context, gang: Gang) -> int:
+    saves = context.state.saves
     saves.requests += 1
-    gang.request, saves.asked_at, saves.due = saves.requests, turn.now, None
-    turn.send(turn.state.gang_members, m.Save(request=gang.request, halt=False))
+    gang.request, saves.asked_at, saves.due = saves.requests, context.now, None
+    context.send(context.state.gang_members, m.Save(request=gang.request, halt=False))
     return gang.request
 
 
-def _end(turn: Turn, gang: Gang) -> None:
+def _end(context: Context, gang: Gang) -> None:
     """Every rank has exited: by itself, or after SIGTERM."""
-    sync = turn.state.sync
+    sync = context.state.sync
     if not gang.captured_last:
-        file_checkpoints.capture_last(turn, gang)
+        file_checkpoints.capture_last(context, gang)
     elif gang.signalled:
         if not sync.capture:
-            faults.restart_all(turn)
+            faults.restart_all(context)
     elif not (sync.capture or sync.committing):
-        turn.finish("succeeded")
+        context.finish("succeeded")
 
 
-def _warn_unsaved(turn: Turn) -> None:
-    if not turn.state.sync.has_save:
-        turn.warn_once(
+def _warn_unsaved(context: Context) -> None:
+    if not context.state.sync.has_save:
+        context.warn_once(
             f"The script has made no save in {_UNSAVED_WARNING / 60:g} minutes. Unless it saves to storage of its own, "
             "a preemption would cost all of its steps."
         )

@@ -13,7 +13,7 @@ from elastic_agent.data.feed import Collate, Feed, Outline, Unusable, marks_matc
 from elastic_agent.data.shuffle import Permutation
 from elastic_agent.data.streams.iterable import Iterated, summarize
 from elastic_agent.data.streams.opening import open_source
-from elastic_agent.data.streams.outages import Patience
+from elastic_agent.data.streams.outages import OutagePolicy
 from elastic_agent.data.streams.reader import Reader
 from elastic_agent.data.streams.sampling import Sampler
 from elastic_agent.data.streams.source import Cursor, Stream, Window
@@ -58,7 +58,7 @@ class StreamFeed(Feed):
         plan: BatchPlan,
         total: int | None,
         epochs: int,
-        patience: Patience,
+        patience: OutagePolicy,
         ahead: bool,
     ) -> None:
         source = open_source(stream, plan.seed, plan.shuffle, patience)

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from elastic_agent.data.streams.iterable import Iterated
 from elastic_agent.data.streams.jsonl import JsonLines
-from elastic_agent.data.streams.outages import Patience
+from elastic_agent.data.streams.outages import OutagePolicy
 from elastic_agent.data.streams.source import Source, Stream
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.storage.files import files_at
@@ -23,7 +23,7 @@ _COMPRESSED = r"\.(gz|zst|zstd|bz2|xz|lz4|zip)"
 _SHARD = re.compile(rf"\.(parquet|jsonl|ndjson|(jsonl?|ndjson){_COMPRESSED})$", re.IGNORECASE)
 
 
-def open_source(stream: Stream, seed: int, shuffle: bool, patience: Patience) -> Source:
+def open_source(stream: Stream, seed: int, shuffle: bool, patience: OutagePolicy) -> Source:
     if isinstance(stream.source, str | os.PathLike):
         _refuse("buffer_rows", stream.buffer_rows, "an IterableDataset")
         return patience.persist(lambda: _open_shards(stream, seed if shuffle else None))

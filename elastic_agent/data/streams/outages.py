@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Patience:
+class OutagePolicy:
     warn: Callable[[str], None]
     seconds: float
 

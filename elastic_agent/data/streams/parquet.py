@@ -21,7 +21,7 @@ class _Group(NamedTuple):
     size: int
 
 
-class _Row(NamedTuple):
+class _ParquetRow(NamedTuple):
     shard: int
     number: int
     values: dict[str, Any] | Exception
@@ -34,13 +34,13 @@ class _Table:
     def __len__(self) -> int:
         return len(self._table)
 
-    def __getitem__(self, index: int) -> _Row:
+    def __getitem__(self, index: int) -> _ParquetRow:
         # Converted here, since a slice would take its whole table along to a loading process.
         try:
             values = self._table.slice(index, 1).to_pylist()[0]
         except (ValueError, OverflowError) as error:
             values = error
-        return _Row(self._shard, self._first_row + index, values)
+        return _ParquetRow(self._shard, self._first_row + index, values)
 
 
 class _Ranged(io.RawIOBase):
@@ -71,12 +71,12 @@ class Parquet(Shards):
     def description(self) -> str:
         return f"Parquet with buffer_bytes={self._buffer_bytes}"
 
-    def parse(self, row: _Row) -> Any:
+    def parse(self, row: _ParquetRow) -> Any:
         if isinstance(row.values, Exception):
             raise ValueError(f"a value cannot be read ({row.values})")
         return row.values
 
-    def locate(self, row: _Row) -> str:
+    def locate(self, row: _ParquetRow) -> str:
         return f"{self._shards[row.shard].url}, row {row.number + 1}"
 
     def _count_blocks(self) -> list[int]:
@@ -100,7 +100,7 @@ class Parquet(Shards):
 
     def _read_block(self, shard: int, block: int) -> _Table:
         first_row = self._groups[shard][block].first_row
-        place = f"The row group that begins at {self.locate(_Row(shard, first_row, {}))},"
+        place = f"The row group that begins at {self.locate(_ParquetRow(shard, first_row, {}))},"
         with self._open(self._shards[shard], place) as file:
             return _Table(shard, first_row, file.read_row_group(block, self._columns, use_threads=False))
 

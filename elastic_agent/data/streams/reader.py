@@ -11,12 +11,12 @@ from multiprocessing.connection import Connection
 import torch
 
 from elastic_agent import waits
-from elastic_agent.data.streams.outages import Patience
+from elastic_agent.data.streams.outages import OutagePolicy
 from elastic_agent.data.streams.source import Cursor, Source, Window
 
 
 class Reader:
-    def __init__(self, source: Source, patience: Patience, ahead: bool) -> None:
+    def __init__(self, source: Source, patience: OutagePolicy, ahead: bool) -> None:
         self._source, self._patience = source, patience
         self._latest: tuple[Cursor, Window] | None = None
         self._ahead = _Ahead(source) if ahead else None

@@ -14,13 +14,13 @@ from elastic_agent.integrations.accelerate.feed import Part
 from elastic_agent.protocol.errors import UsageError
 
 if TYPE_CHECKING:
-    from elastic_agent.integrations.accelerate.loop import Loop
+    from elastic_agent.integrations.accelerate.loop import AccelerateLoop
 
 
 class Accumulation:
     """In a driven loop the loader says when a step ends. In any other the script does, and this only weighs."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: AccelerateLoop) -> None:
         self._loop, self._accelerator = loop, loop.accelerator
         # Whether every batch so far went through accumulate(), backward() and step(), so that it could be driven.
         self.regular: bool = loop.accelerator.gradient_state.sync_with_dataloader

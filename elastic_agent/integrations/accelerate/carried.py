@@ -42,7 +42,7 @@ class Line:
     @classmethod
     def running(cls) -> list[Line]:
         """Innermost first."""
-        return [_line(*place) for place in variables.Script.running().stack()]
+        return [_line(*place) for place in variables.ScriptVariables.running().stack()]
 
     def read_after(self) -> set[str]:
         """What the loop assigns and the code after it reads."""
@@ -90,7 +90,7 @@ class Line:
 
 def that_matter(names: Collection[str]) -> list[str]:
     """All but the variables that the script only prints or logs, such as a running loss."""
-    files: list[ast.AST] = [_parsed(file) for file in variables.Script.running().files()] if names else []
+    files: list[ast.AST] = [_parsed(file) for file in variables.ScriptVariables.running().files()] if names else []
     shared = {name for tree in files for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
     functions = [line.scope for line in Line.running() if isinstance(line.scope, _FUNCTIONS)] if names else []
 
@@ -110,7 +110,7 @@ def that_matter(names: Collection[str]) -> list[str]:
 
 def step_counts(accumulates: bool) -> set[str]:
     """The attributes that only ever get `+= 1`, once for each step of a loop inside or around `epochs`."""
-    nodes = [node for file in variables.Script.running().files() for node in ast.walk(_parsed(file))]
+    nodes = [node for file in variables.ScriptVariables.running().files() for node in ast.walk(_parsed(file))]
     loops = [node for node in nodes if isinstance(node, ast.For | ast.While)]
     lines = [
         line

@@ -15,7 +15,7 @@ from elastic_agent.recovery import files, restart_client
 from elastic_agent.training import changes
 
 if TYPE_CHECKING:
-    from elastic_agent.integrations.accelerate.loop import Loop
+    from elastic_agent.integrations.accelerate.loop import AccelerateLoop
 
 begun = 0  # Calls of `epochs`. Each has saves of its own.
 _ROOT = re.compile(r"[.[]")
@@ -36,7 +36,7 @@ def _newest(number: int) -> Path | None:
 class Epochs:
     """Saves between two epochs, and between two steps if the rest of the epoch can be run on its own."""
 
-    def __init__(self, job: restart_client.Resumable, loop: Loop, count: int) -> None:
+    def __init__(self, job: restart_client.Resumable, loop: AccelerateLoop, count: int) -> None:
         global begun
         self._saved, self._number, begun = next_save(), begun, begun + 1
         self._job, self._loop, self._count, self._folder = job, loop, count, _newest(self._number)
@@ -45,7 +45,9 @@ class Epochs:
         self._parts, self._lines = self._present(), carried.Line.running()
         models, optimizers, schedulers, _ = self._parts
         unsaved = tuple(name for line in self._lines[:1] for name in line.temporaries())
-        self._state = snapshot.Snapshot(job, loop.accelerator, loop.feed, models, optimizers, schedulers, {}, unsaved)
+        self._state = snapshot.AdapterSave(
+            job, loop.accelerator, loop.feed, models, optimizers, schedulers, {}, unsaved
+        )
         self._epoch, self._checked, self._first_step = 0, loop.step, loop.step
         self._entered_at = self._opened_at = loop.step
         self._opening: dict[str, Any] = {}  # The script's numbers and random state at the start of this epoch.
@@ -53,7 +55,7 @@ class Epochs:
         self._passes = 0  # That began in this epoch and were trained in, but for the present one.
         self._in_pass = self._resuming = self._resumed = self._uneven = self._refused = False
         self._spans: bool | None = None  # Whether a pass goes on into the next epoch. None until that is seen.
-        self._top: changes.Changes | None = None  # Follows the variables that the top of this epoch has made.
+        self._top: changes.ChangedState | None = None  # Follows the variables that the top of this epoch has made.
         self._obstacle: str | None = None  # To a save in the middle of this epoch.
         self._counts: list[str] = []
         self._cause: str | None = None

@@ -35,7 +35,7 @@ _LOADER_OPTIONS = (
 _UNGROUPED = {"SequentialSampler", "RandomSampler", "WeightedRandomSampler", "SubsetRandomSampler"}
 
 
-class Terms(Frozen):
+class BatchTerms(Frozen):
     """What the first generation trained with, which later ones hold on to.
 
     A position in an epoch counts rounds. A round is one batch on each of these `workers`, or a step at the exact level.
@@ -80,10 +80,10 @@ def obstacle(loader: Any) -> str | None:
     return None
 
 
-def settle(loader: Any, accelerator: Any, accumulation: int, saved: dict[str, Any]) -> Terms:
+def settle(loader: Any, accelerator: Any, accumulation: int, saved: dict[str, Any]) -> BatchTerms:
     """The terms from a save, else this generation's."""
     exact, sized = batches.wanted, hasattr(loader.dataset, "__len__")
-    terms = Terms(
+    terms = BatchTerms(
         workers=1 if exact else accelerator.num_processes,
         accumulation=1 if exact else accumulation,
         batch_size=loader.batch_size,
@@ -93,7 +93,7 @@ def settle(loader: Any, accelerator: Any, accumulation: int, saved: dict[str, An
     )
     if not saved:
         return terms
-    held, typed = Terms(**saved["terms"]), snapshot.new_arguments(saved)
+    held, typed = BatchTerms(**saved["terms"]), snapshot.new_arguments(saved)
     names = ["samples", "global_batch"]
     # People choose small seeds. A large one comes from the clock or from us.
     if exact or (typed is not None and not in_order(loader) and max(held.seed, terms.seed) < 2**20):
@@ -160,10 +160,10 @@ def replayed(source: Iterable[Any], done: int) -> Iterator[Any]:
     yield from items
 
 
-class Feed:
+class BatchFeed:
     """With `whole`, each step is one round, and a rank gets its share as one batch however large that is."""
 
-    def __init__(self, loader: Any, terms: Terms, rank: int, world_size: int, whole: bool = False) -> None:
+    def __init__(self, loader: Any, terms: BatchTerms, rank: int, world_size: int, whole: bool = False) -> None:
         self.dataset, self.loader, self.terms = loader.dataset, loader, terms
         self._rank, self._world_size, self._whole = rank, world_size, whole
         self.stride = 1 if whole else terms.accumulation

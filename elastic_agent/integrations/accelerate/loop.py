@@ -19,10 +19,10 @@ from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery import metrics
 
 
-class Loop:
+class AccelerateLoop:
     """One for each Accelerator. `Epochs` saves it, and `Restarts` looks after a script that does not call `epochs`."""
 
-    feed: feed.Feed  # Once there is a training loader.
+    feed: feed.BatchFeed  # Once there is a training loader.
     accumulation: Accumulation  # Once it has begun.
 
     def __init__(self, accelerator: Any, sources: Mapping[Any, Any], schedulers: list[weakref.ref[Any]]) -> None:
@@ -69,7 +69,7 @@ class Loop:
         terms = terms if saved else self.restarts.held_terms(terms)
         self.driven = bool(batches.wanted or (saved.get("regular") and terms.accumulation > 1))
         rank, world_size = accelerator.process_index, accelerator.num_processes
-        self.prepared, self.feed = prepared, feed.Feed(source, terms, rank, world_size, whole=not self.driven)
+        self.prepared, self.feed = prepared, feed.BatchFeed(source, terms, rank, world_size, whole=not self.driven)
 
     def models(self) -> list[Any]:
         """As the script calls them."""

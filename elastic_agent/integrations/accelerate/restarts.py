@@ -17,13 +17,13 @@ import torch
 from elastic_agent.checkpoint.fingerprint import fingerprint
 from elastic_agent.data import seeds
 from elastic_agent.integrations.accelerate import epochs, schedules, snapshot, topology
-from elastic_agent.integrations.accelerate.feed import Terms
+from elastic_agent.integrations.accelerate.feed import BatchTerms
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery import restart_client
 from elastic_agent.recovery.finite import FiniteCheck, not_finite
 
 if TYPE_CHECKING:
-    from elastic_agent.integrations.accelerate.loop import Loop
+    from elastic_agent.integrations.accelerate.loop import AccelerateLoop
 
 _FILE = "elastic_train.bin"  # In each folder of `save_state`.
 _TWO_LINES = (
@@ -34,7 +34,7 @@ planned = 0  # Loops that have taken a step.
 
 
 class Restarts:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: AccelerateLoop) -> None:
         self._loop, self.job = loop, restart_client.current()
         self._plan: dict[str, Any] = {}
         self._finite: FiniteCheck | None = None
@@ -42,7 +42,7 @@ class Restarts:
         self._loaded = self._pinned = self._saved_on_last_batch = False
         self._checked = 0
 
-    def held_terms(self, terms: Terms) -> Terms:
+    def held_terms(self, terms: BatchTerms) -> BatchTerms:
         """A script asks for its loader's length before it loads its save, so that is looked for in its arguments."""
         files = [Path(argument.rpartition("=")[2], _FILE) for argument in sys.argv[1:] if len(argument) < 255]
         noted = self.job and self.job.noted(f"plan-{planned}")
@@ -50,7 +50,7 @@ class Restarts:
             plan = snapshot.load(data) if data and self.job else {}
             if plan.get("terms") and plan["job"] == self._name() and plan["terms"]["samples"] == terms.samples:
                 self._plan = plan
-                return Terms(**plan["terms"])
+                return BatchTerms(**plan["terms"])
         return terms
 
     def before_step(self, mixed: bool) -> None:
@@ -167,7 +167,7 @@ class Restarts:
         self._loaded = True
         if not self.job or plan.get("job") != self._name() or not loop.trains_on(loop.likely_loader()):
             return
-        terms, now = Terms(**plan["terms"]), loop.feed.terms
+        terms, now = BatchTerms(**plan["terms"]), loop.feed.terms
         if terms.workers != now.workers:
             self.job.only_at(
                 [terms.workers], "the script's own save counts its position in batches of that many workers"

@@ -12,20 +12,20 @@ import torch
 
 from elastic_agent.integrations.accelerate import feed, topology
 from elastic_agent.integrations.accelerate.epochs import Epochs
-from elastic_agent.integrations.accelerate.loop import Loop
+from elastic_agent.integrations.accelerate.loop import AccelerateLoop
 from elastic_agent.integrations.patching import Call, changed
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery import metrics, restart_client
 
 # An Accelerator keeps its loop alive through its hooks. A Trainer's has none.
-_loops: weakref.WeakValueDictionary[int, Loop] = weakref.WeakValueDictionary()
+_loops: weakref.WeakValueDictionary[int, AccelerateLoop] = weakref.WeakValueDictionary()
 # What each prepared loader was made from.
 sources: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _schedulers: list[weakref.ref[Any]] = []
 
 
 def adopt(accelerator: Any) -> None:
-    loop = _loops[id(accelerator)] = Loop(accelerator, sources, _schedulers)
+    loop = _loops[id(accelerator)] = AccelerateLoop(accelerator, sources, _schedulers)
     accelerator.register_save_state_pre_hook(loop.restarts.before_save_state)
     accelerator.register_load_state_pre_hook(loop.restarts.before_load_state)
     folders = {accelerator.project_dir, accelerator.logging_dir} - {None}
@@ -89,7 +89,7 @@ def prepare_model(original: Call, accelerator: Any, model: Any, *args: Any, **kw
     return prepared
 
 
-def _feeding(loader: Any) -> tuple[Loop, int] | None:
+def _feeding(loader: Any) -> tuple[AccelerateLoop, int] | None:
     """The loop whose training loader this is, or was made from by `skip_first_batches`, and how many it skips."""
     for loop in list(_loops.values()):
         if loader in sources:
@@ -136,7 +136,7 @@ def step_scheduler(original: Call, scheduler: Any, *args: Any, **kwargs: Any) ->
                 original(scheduler, *args, **kwargs)
 
 
-def _in_batch(accelerator: Any) -> Loop | None:
+def _in_batch(accelerator: Any) -> AccelerateLoop | None:
     loop = _loops.get(id(accelerator))
     return loop if loop and loop.begun and loop.accumulation.part else None
 

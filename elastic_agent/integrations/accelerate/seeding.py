@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from elastic_agent.checkpoint.stateful import generator_state, set_generator_state
 from elastic_agent.data import generators, seeds
 from elastic_agent.integrations import batches, import_hook
 from elastic_agent.integrations.patching import Call, Framework
 from elastic_agent.recovery import restart_client
-from elastic_agent.training import variables
 
 _T = TypeVar("_T")
 # With these, equal seeds on all ranks are the rule: the Trainer sets one, and so does the Lightning adapter.
@@ -59,14 +59,14 @@ def draw_as_a_loader_does() -> None:
 
 def random_state(own: Mapping[str, Any]) -> dict[str, Any]:
     """This rank's global generators, and the script's `own`."""
-    states = {name: variables.generator_state(each) for name, each in own.items()}
+    states = {name: generator_state(each) for name, each in own.items()}
     return {"global": generators.get_state(), "own": states}
 
 
 def set_random_state(state: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     generators.set_state(state["global"])
     for name in own.keys() & state["own"].keys():
-        variables.set_generator_state(own[name], state["own"][name])
+        set_generator_state(own[name], state["own"][name])
 
 
 def seed_set_up() -> None:

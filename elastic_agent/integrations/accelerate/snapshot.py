@@ -19,7 +19,7 @@ from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery import restart_client
 from elastic_agent.training import changes
 from elastic_agent.training.guards.terms import changed_terms
-from elastic_agent.training.settings import Settings
+from elastic_agent.training.settings import TrainingSettings
 
 _FILE = "state.pt"
 # Learning rates and best scores are often NumPy's numbers.
@@ -68,7 +68,7 @@ def new_arguments(saved: Mapping[str, Any]) -> set[str] | None:
     return {word.rpartition("=")[2] for word in set(job.spec.args) - set(earlier)}
 
 
-class Snapshot:
+class AdapterSave:
     """Make it when the set-up is complete. `holders` are the framework's objects that may hold more state."""
 
     def __init__(
@@ -93,13 +93,13 @@ class Snapshot:
         bare = [getattr(each, "optimizer", each) for each in optimizers]
         named = named_objects(model=self._models, optimizer=bare, scheduler=schedulers)
         job.watch(named)
-        self.settings = Settings(named, job.spec, accelerator.num_processes, settings)
+        self.settings = TrainingSettings(named, job.spec, accelerator.num_processes, settings)
         weights = [each for model in self._weights(keep_vars=True) for each in model.values()]
         known = [*weights, *self._loose(), *self._steppers, *bare, *schedulers, *self._objects, *values.declared]
         known += [accelerator, feed.dataset, *accelerator._schedulers]
         known += [each for state in values.declared for each in vars(state).values() if changes.has_identity(each)]
         given = named_objects(model=self._models) | dict(holders)
-        self.changes = changes.Changes(given, known, (*job.spec.ignore, *ignore))
+        self.changes = changes.ChangedState(given, known, (*job.spec.ignore, *ignore))
         sampled = accelerator.is_main_process and not isinstance(feed.dataset, torch.utils.data.IterableDataset)
         self._data = batches.data_digest(feed.loader) if sampled else None
         self._schedules = [schedules.describe(each, feed.terms.workers, self._size) for each in schedulers]

@@ -95,7 +95,7 @@ def check_replicas(accelerator: Any, models: list[nn.Module], optimizers: list[A
 
 def averages_now_and_then() -> bool:
     """Whether the script has a LocalSGD, between whose rounds the replicas are meant to differ."""
-    return any(type(value).__name__ == "LocalSGD" for _, value in variables.Script.running().walk())
+    return any(type(value).__name__ == "LocalSGD" for _, value in variables.ScriptVariables.running().walk())
 
 
 def refuse_batch_norm(models: list[nn.Module]) -> None:

@@ -10,18 +10,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from elastic_agent.integrations.horovod import world
-from elastic_agent.integrations.horovod.reduction import Handle, Op, Reduction, check_dense, choose_op
+from elastic_agent.integrations.horovod.reduction import AsyncHandle, Op, Reduction, check_dense, choose_op
 from elastic_agent.protocol.errors import UsageError
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 
-def synchronize(handle: Handle[T]) -> T:
+def synchronize(handle: AsyncHandle[T]) -> T:
     return handle.wait()
 
 
-def poll(handle: Handle[T]) -> bool:
+def poll(handle: AsyncHandle[T]) -> bool:
     return all(work.is_completed() for work in handle.works)
 
 
@@ -36,7 +36,7 @@ def allreduce_async(
     op: Op | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-) -> Handle[Tensor]:
+) -> AsyncHandle[Tensor]:
     handle = grouped_allreduce_async([tensor], average, name, op, prescale_factor, postscale_factor)
     return _then(handle, lambda results: results[0])
 
@@ -48,7 +48,7 @@ def allreduce_async_(
     op: Op | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-) -> Handle[Tensor]:
+) -> AsyncHandle[Tensor]:
     return _then(allreduce_async(tensor, average, name, op, prescale_factor, postscale_factor), tensor.copy_)
 
 
@@ -70,7 +70,7 @@ def grouped_allreduce_async(
     op: Op | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-) -> Handle[list[Tensor]]:
+) -> AsyncHandle[list[Tensor]]:
     return Reduction(choose_op(op, average), name, prescale_factor, postscale_factor).start(tensors)
 
 
@@ -81,7 +81,7 @@ def grouped_allreduce_async_(
     op: Op | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-) -> Handle[list[Tensor]]:
+) -> AsyncHandle[list[Tensor]]:
     handle = grouped_allreduce_async(tensors, average, name, op, prescale_factor, postscale_factor)
     return _then(handle, lambda results: [old.copy_(new) for old, new in zip(tensors, results, strict=True)])
 
@@ -97,11 +97,11 @@ def grouped_allreduce_(
     return grouped_allreduce_async_(tensors, average, name, op, prescale_factor, postscale_factor).wait()
 
 
-def allgather_async(tensor: Tensor, name: str | None = None) -> Handle[Tensor]:
+def allgather_async(tensor: Tensor, name: str | None = None) -> AsyncHandle[Tensor]:
     return _then(gather_parts(tensor, name), torch.cat)
 
 
-def gather_parts(tensor: Tensor, name: str | None) -> Handle[list[Tensor]]:
+def gather_parts(tensor: Tensor, name: str | None) -> AsyncHandle[list[Tensor]]:
     """Every rank's tensor. Their first dimensions may differ."""
     check_dense(tensor, "hvd.allgather()")
     tensor = torch.atleast_1d(tensor.detach())
@@ -111,16 +111,16 @@ def gather_parts(tensor: Tensor, name: str | None) -> Handle[list[Tensor]]:
     padded[: len(tensor)] = tensor
     parts = [torch.empty_like(padded) for _ in lengths]
     works = [world.group().allgather([list(map(_as_bytes, parts))], [_as_bytes(padded)])] if padded.numel() else []
-    return Handle(works, lambda: [part[:length] for part, length in zip(parts, lengths, strict=True)])
+    return AsyncHandle(works, lambda: [part[:length] for part, length in zip(parts, lengths, strict=True)])
 
 
-def broadcast_async(tensor: Tensor, root_rank: int, name: str | None = None) -> Handle[Tensor]:
+def broadcast_async(tensor: Tensor, root_rank: int, name: str | None = None) -> AsyncHandle[Tensor]:
     check_dense(tensor, "hvd.broadcast()")
     meet_at_root("hvd.broadcast", root_rank, name, details=(tensor.shape, tensor.dtype, tensor.device.type))
     return overwrite(tensor.detach().clone(memory_format=torch.contiguous_format), root_rank)
 
 
-def broadcast_async_(tensor: Tensor, root_rank: int, name: str | None = None) -> Handle[Tensor]:
+def broadcast_async_(tensor: Tensor, root_rank: int, name: str | None = None) -> AsyncHandle[Tensor]:
     return _then(broadcast_async(tensor, root_rank, name), tensor.copy_)
 
 
@@ -134,11 +134,13 @@ def meet_at_root(call: str, root_rank: int, name: str | None, details: object = 
     world.meet(f"{call}(root_rank={root_rank}, name={name!r})", details=details)
 
 
-def overwrite(buffer: Tensor, root: int) -> Handle[Tensor]:
+def overwrite(buffer: Tensor, root: int) -> AsyncHandle[Tensor]:
     """Fills a contiguous tensor that nothing else uses with the root's."""
     options = dist.BroadcastOptions()
     options.rootRank = root
-    return Handle([world.group().broadcast([_as_bytes(buffer)], options)] if buffer.numel() else [], lambda: buffer)
+    return AsyncHandle(
+        [world.group().broadcast([_as_bytes(buffer)], options)] if buffer.numel() else [], lambda: buffer
+    )
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
@@ -146,5 +148,5 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def _then(handle: Handle[T], action: Callable[[T], U]) -> Handle[U]:
-    return Handle(handle.works, lambda: action(handle.finish()))
+def _then(handle: AsyncHandle[T], action: Callable[[T], U]) -> AsyncHandle[U]:
+    return AsyncHandle(handle.works, lambda: action(handle.finish()))

@@ -15,7 +15,7 @@ from elastic_agent.recovery.state import OWN_KEY, Tracked
 RETURNED = "elastic_agent.returned"
 
 
-class Commit(NamedTuple):
+class StateCommit(NamedTuple):
     step: int
     state: FlatState
 
@@ -33,7 +33,7 @@ class _Attribute:
         setattr(self._owner, self._name, state["value"])
 
 
-class Ledger:
+class CommittedState:
     def __init__(self, owner: object, names: Collection[str]) -> None:
         self._owner, self._names = owner, list(names)
         # Calls of commit() and check_host_updates(). The driver's steps are the points where it can change the job.
@@ -48,9 +48,9 @@ class Ledger:
         self.tracked.step, self.tracked.finished = self.step, self.returned is not None
         return self.tracked
 
-    def copy(self) -> Commit:
+    def copy(self) -> StateCommit:
         tracked = self.current()
-        return Commit(self.step, _cloned(tracked.capture()))
+        return StateCommit(self.step, _cloned(tracked.capture()))
 
     def merge(self) -> None:
         """Collective."""
@@ -69,7 +69,7 @@ class Ledger:
         """Makes it both the live state and the last commit."""
         tracked = self.current()
         tracked.load(_cloned(state))  # Optimizers and plain values keep the tensors that they are given.
-        self.last = Commit(tracked.step, state)
+        self.last = StateCommit(tracked.step, state)
         for part in tracked.objects.values():
             if isinstance(part, torch.nn.Module | torch.optim.Optimizer):
                 part.zero_grad()  # They belong to a step that is given up.

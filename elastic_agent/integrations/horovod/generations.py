@@ -16,12 +16,12 @@ from elastic_agent.checkpoint.fingerprint import COMPARE_EVERY, repair_report
 from elastic_agent.checkpoint.shards import Snapshot, take_snapshot
 from elastic_agent.comm.process_group import Group, own_row
 from elastic_agent.integrations.horovod import objects, replicas, world
-from elastic_agent.integrations.horovod.commits import Commit, Ledger
+from elastic_agent.integrations.horovod.commits import CommittedState, StateCommit
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost, UsageError
 from elastic_agent.protocol.manifest import CheckpointId
-from elastic_agent.recovery.agent_client import Link
-from elastic_agent.recovery.checkpointer import Saver
+from elastic_agent.recovery.agent_client import AgentClient
+from elastic_agent.recovery.checkpointer import Checkpointer
 from elastic_agent.training.guards import Safeguards
 
 _NO_STATE = -1
@@ -33,23 +33,23 @@ class HostsUpdatedInterrupt(Exception):
     """The workers change as planned, and the state has been committed."""
 
 
-class Generations:
-    def __init__(self, ledger: Ledger, link: Link) -> None:
-        self._ledger, self._link, self._saver = ledger, link, Saver(link)
+class ElasticRun:
+    def __init__(self, ledger: CommittedState, link: AgentClient) -> None:
+        self._ledger, self._link, self._checkpointer = ledger, link, Checkpointer(link)
         self._number = self._agreed = self._entered_at = 0
         self._holding = False
         self._source: Literal["kept", "peer", "checkpoint", "set-up"] = "peer"
         self._set_up_for: tuple[int, int] | None = world.rank(), world.size()
         self._group: Group | None = None
         length = {"the length": _LENGTH.findall(" ".join(link.setup.run.spec.args))}
-        self._guards = Safeguards(ledger.current(), link, self._saver, world.size(), length, horovod=True)
+        self._guards = Safeguards(ledger.current(), link, self._checkpointer, world.size(), length, horovod=True)
         self._begun, self._voted_at = False, 0
         link.broken_generation = lambda: self._number if self.broken else None
         link.send(m.Ready())
 
     @property
     def broken(self) -> bool:
-        return self._group is not None and self._group.abandoned
+        return self._group is not None and self._group.aborted
 
     @waits.declared("waiting")
     def enter(self) -> bool:
@@ -57,15 +57,15 @@ class Generations:
         ledger, link = self._ledger, self._link
         link.adopt(self._agreed)
         self._agreed = 0
-        formation = link.formation()
-        link.send(m.Arrived(generation=formation.number))
-        self._number, self._group = formation.number, formation.everyone
-        group = formation.everyone
+        rendezvous = link.rendezvous()
+        link.send(m.Arrived(generation=rendezvous.number))
+        self._number, self._group = rendezvous.number, rendezvous.everyone
+        group = rendezvous.everyone
         while True:
             moved = self._set_up_for != (group.rank(), group.size())
             rows = group.table([ledger.last.step if self._holding else _NO_STATE, world.local_rank(), moved])
             steps, local_ranks, moves = map(list, zip(*rows, strict=True))
-            link.retire_before(formation)
+            link.retire_before(rendezvous)
             if max(steps) != _NO_STATE:
                 break
             if group.rank() == 0:
@@ -73,7 +73,7 @@ class Generations:
         world.move_to(group, local_ranks)
         ledger.load(objects.share_state(ledger.last.state, steps.index(max(steps))))
         ledger.step, self._holding, self._set_up_for = ledger.last.step, True, None
-        loaded = self._saver.loaded
+        loaded = self._checkpointer.loaded
         link.enter(m.Entered(generation=self._number, step=ledger.step, source=self._source, checkpoint=loaded), group)
         self._source, self._entered_at, self._voted_at = "kept", ledger.step, ledger.step
         self._guards.steps.world_size = group.size()
@@ -90,7 +90,7 @@ class Generations:
 
     def vote(self, committed: bool) -> None:
         """Agree on a checkpoint or a new generation. Raises HostsUpdatedInterrupt if the function must start again."""
-        ledger, order = self._ledger, self._saver.open_order()
+        ledger, order = self._ledger, self._checkpointer.open_order()
         self._link.progress = m.Progress(step=ledger.step)
         ballot = self._link.prepared(), order.request if order else 0, bool(order and order.halt)
         ballots = world.meet("state.commit()" if committed else "state.check_host_updates()", *ballot)
@@ -115,11 +115,11 @@ class Generations:
             if not committed:  # A periodic checkpoint must not move the point that restore() goes back to.
                 ledger.merge()
             snapshot = self._snapshot(ledger.last if committed else ledger.copy())
-            self._saver.save_in_background(checkpoint := self._checkpoint(final=False), request, snapshot)
+            self._checkpointer.save_in_background(checkpoint := self._checkpoint(final=False), request, snapshot)
             if at_commit:  # Only there has the script promised to go on with the next step.
                 self._guards.steps.record_next(checkpoint)
         if halting:
-            world.group().wait_until_abandoned()
+            world.group().wait_until_aborted()
             raise HostsUpdatedInterrupt
         if generation:
             self._agreed = generation
@@ -141,8 +141,8 @@ class Generations:
                 text = (
                     "The elastic function gave no value that can be stored, so the final checkpoint is its last commit."
                 )
-                self._link.send(m.Remark(text=text))
-        self.end(self._saver.save_final(self._checkpoint(final=True), self._snapshot(final)))
+                self._link.send(m.Warn(text=text))
+        self.end(self._checkpointer.save_final(self._checkpoint(final=True), self._snapshot(final)))
 
     def end(self, saved: m.ShardSaved | None) -> None:
         group, step = world.group(), self._ledger.step
@@ -169,19 +169,21 @@ class Generations:
         guards.steps.compare([rates for _, rates in rows], self._ledger.step)
         odd = replicas.equalize(parts, at_end, finite=not problem) if world.size() > 1 else []
         if world.rank() in odd:
-            self._link.send(m.Remark(text=repair_report(self._ledger.step, len(odd), world.size())))
+            self._link.send(m.Warn(text=repair_report(self._ledger.step, len(odd), world.size())))
         return world.rank() in odd
 
     def _begin_job(self) -> None:
-        if state := self._saver.read_newest():
+        if state := self._checkpointer.read_newest():
             self._ledger.load(state)
             self._ledger.step, self._set_up_for = self._ledger.last.step, None
             self._guards.restored(finished=self._ledger.returned is not None)
         self._ledger.last = self._ledger.copy()
         self._holding, self._source = True, "checkpoint" if state else "set-up"
 
-    def _snapshot(self, commit: Commit) -> Snapshot:
-        return take_snapshot(self._ledger.as_on_rank_0(commit.state), world.rank(), world.size(), self._saver.staging())
+    def _snapshot(self, commit: StateCommit) -> Snapshot:
+        return take_snapshot(
+            self._ledger.as_on_rank_0(commit.state), world.rank(), world.size(), self._checkpointer.staging()
+        )
 
     def _checkpoint(self, final: bool) -> CheckpointId:
         return CheckpointId(

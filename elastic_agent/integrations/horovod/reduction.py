@@ -37,8 +37,8 @@ _REDUCIBLE = (*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.fl
 
 
 @dataclass(frozen=True)
-class Handle(Generic[T]):
-    """A collective under way. It works on copies: an abandoned one may go on writing, and must not reach the model."""
+class AsyncHandle(Generic[T]):
+    """A collective under way. It works on copies: an aborted one may go on writing, and must not reach the model."""
 
     works: list[dist.Work]
     finish: Callable[[], T]
@@ -73,7 +73,7 @@ class Reduction:
     prescale: float = 1.0
     postscale: float = 1.0
 
-    def start(self, tensors: Sequence[torch.Tensor]) -> Handle[list[torch.Tensor]]:
+    def start(self, tensors: Sequence[torch.Tensor]) -> AsyncHandle[list[torch.Tensor]]:
         kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
         for index, tensor in enumerate(tensors):
             check_dense(tensor, "hvd.allreduce()")
@@ -99,7 +99,7 @@ class Reduction:
             return [results[index] for index in range(len(shapes))]
 
         # Cached, since a second wait must not scale again.
-        return Handle(works, functools.cache(finish))
+        return AsyncHandle(works, functools.cache(finish))
 
 
 def _scale(flat: torch.Tensor, factor: float) -> torch.Tensor:

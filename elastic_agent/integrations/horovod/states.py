@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from elastic_agent.integrations.horovod import objects, world
-from elastic_agent.integrations.horovod.commits import Ledger
+from elastic_agent.integrations.horovod.commits import CommittedState
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery.state import OWN_KEY
 
@@ -21,7 +21,7 @@ class ObjectState:
             if name == OWN_KEY or hasattr(ObjectState, name):
                 raise UsageError(f"{type(self).__name__} cannot have a value named {name!r}. Choose another name.")
         vars(self).update(kwargs)
-        self._ledger = Ledger(self, kwargs)
+        self._ledger = CommittedState(self, kwargs)
         self._reset_callbacks: list[Callable[[], object]] = []
         # Set while a driver is listening. It is told whether the state has just been committed.
         self._vote: Callable[[bool], None] = lambda committed: None

@@ -115,7 +115,7 @@ def move_to(peers: Group, local_ranks: list[int]) -> None:
     global _group, _place
     alike = [number for number, local in enumerate(local_ranks) if local == _place.local_rank]
     if _group and _group is not peers:
-        _group.abandon("The job has moved to a newer generation.")  # Only the set-up's is still open.
+        _group.abort_with("The job has moved to a newer generation.")  # Only the set-up's is still open.
     _group = peers
     _place = replace(
         _place, rank=peers.rank(), size=peers.size(), cross_rank=alike.index(peers.rank()), cross_size=len(alike)

@@ -31,12 +31,12 @@ def _train(original: Call, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if not topology.active():
         return original(trainer, *args, **kwargs)
     # Imported here, since this module is loaded while Transformers is still importing its own.
-    from elastic_agent.integrations.huggingface.training import Training
+    from elastic_agent.integrations.huggingface.training import TrainerRun
 
     given = inspect.signature(original).bind(trainer, *args, **kwargs).arguments
     if given.get("trial") is not None:
         raise topology.unresumable("hyperparameter_search()", "Run each trial as a job of its own.")
-    training = Training(trainer)
+    training = TrainerRun(trainer)
     with (
         TRANSFORMERS.patched(training.patches(), trainer=trainer),
         training.running(given.get("resume_from_checkpoint")) as checkpoint,

@@ -13,7 +13,7 @@ from elastic_agent.integrations.accelerate import feed, seeding
 class OwnShares:
     """Stands in for a `Feed`. It resumes by reading the epoch's earlier batches again."""
 
-    def __init__(self, loader: Any, terms: feed.Terms, rank: int, world_size: int) -> None:
+    def __init__(self, loader: Any, terms: feed.BatchTerms, rank: int, world_size: int) -> None:
         self.loader, self.dataset, self.terms, self._rank = loader, loader.dataset, terms, rank
         self.stride = self.per_step = terms.accumulation
 

@@ -30,7 +30,7 @@ _UNSAVED = (*_TALLIES, *trl.CACHES, "_tr_loss", "current_gradient_accumulation_s
 _SETTINGS = ("max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha", "beta", "loss_type")
 
 
-class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
+class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._losses, self._job = trainer, Losses(trainer), restart_client.current()
         self._number = next(_numbers)
@@ -75,7 +75,7 @@ class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
         with self._undo:
             trainer.add_callback(self)
             self._undo.callback(trainer.remove_callback, self)
-            self._generations = trl.Generations.of(trainer, self._saved)
+            self._generations = trl.CompletionGroups.of(trainer, self._saved)
             if self._generations:
                 enter(self._generations.held())
             if self._job and self._folder:
@@ -100,7 +100,7 @@ class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
             self._job.only_at([workers], "the training loader shares out its samples by itself")
         saved = self._generations.with_own_terms(self._saved, loader) if self._generations else self._saved
         terms = feed.settle(loader, self._trainer.accelerator, accumulation, saved)
-        self._feed = (OwnShares if problem else feed.Feed)(loader, terms, args.process_index, args.world_size)
+        self._feed = (OwnShares if problem else feed.BatchFeed)(loader, terms, args.process_index, args.world_size)
         self._feed.agree_on_order()
         self._length = self._held_length(args)
         self._undo.enter_context(changed(args, gradient_accumulation_steps=self._feed.per_step, **self._length))
@@ -149,7 +149,7 @@ class Training(trainer_callback.TrainerCallback):  # type: ignore[misc]
         for each in trainer.callback_handler.callbacks:
             if each is not self and not type(each).__module__.startswith("transformers."):
                 holders.setdefault(type(each).__name__, []).append(each)
-        self._state = snapshot.Snapshot(
+        self._state = snapshot.AdapterSave(
             self._job,
             trainer.accelerator,
             self._feed,

@@ -18,7 +18,7 @@ _kept = contextlib.ExitStack()
 CACHES = ("_buffered_inputs", "_step", "_last_loaded_step", "_logs")
 
 
-class Generations:
+class CompletionGroups:
     """GRPO and RLOO score each prompt's completions against each other, in a batch that spans all ranks.
 
     That batch and a step's stay the first generation's. Only a world size that divides both can deal them.
@@ -34,7 +34,7 @@ class Generations:
         }
 
     @classmethod
-    def of(cls, trainer: Any, saved: dict[str, Any]) -> Generations | None:
+    def of(cls, trainer: Any, saved: dict[str, Any]) -> CompletionGroups | None:
         if not (hasattr(trainer, "_buffered_inputs") and getattr(trainer.args, "steps_per_generation", None)):
             return None
         job, terms = restart_client.current(), saved.get("terms")

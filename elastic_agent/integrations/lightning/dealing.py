@@ -38,7 +38,7 @@ class Terms:
     schedules: dict[str, int] = field(default_factory=dict)
 
 
-class Piece(NamedTuple):
+class BatchPart(NamedTuple):
     """`weight` is what its loss counts for before DDP averages over the ranks. Padding has none."""
 
     batch: Any
@@ -78,8 +78,8 @@ class Dealer:
             indices.seed = seeds.derive(getattr(self.sampler, "seed", 0), "samples", self.epoch, positions.start)
             yield indices
 
-    def piece(self, batch: Any, number: int, slot: int) -> Piece:
-        return Piece(batch, len(self._positions(number, slot)) * self._world_size / len(self._batch(number)))
+    def piece(self, batch: Any, number: int, slot: int) -> BatchPart:
+        return BatchPart(batch, len(self._positions(number, slot)) * self._world_size / len(self._batch(number)))
 
     def _positions(self, number: int, slot: int) -> range:
         piece = slot * self._world_size + self._rank
@@ -137,7 +137,7 @@ class Rounds:
     def __init__(self, trainer: Any, loaders: Any, dealers: list[Dealer]) -> None:
         self._trainer, self._loaders, self.dealers = trainer, loaders, dealers
         # By a round's number: its pieces, and the loaders' own states after it. The fetcher may read one ahead.
-        self.read: dict[int, tuple[list[Piece], list[Any]]] = {}
+        self.read: dict[int, tuple[list[BatchPart], list[Any]]] = {}
         self.mark = ""  # Sums up the first batch.
         self._resumed: tuple[int, list[Any], Any, Any] = (0, [], None, None)
 
@@ -183,7 +183,7 @@ class Rounds:
             if not (self.mark or longest):
                 self.mark = repr(apply_to_collection(batches[0], torch.Tensor, lambda each: each.double().sum().item()))
             pieces = [
-                Piece(batch, 1) if longest is None else longest.piece(batch, number, slot)
+                BatchPart(batch, 1) if longest is None else longest.piece(batch, number, slot)
                 for slot, batch in enumerate(batches)
             ]
             self.read = {at: each for at, each in self.read.items() if at == number - 1}

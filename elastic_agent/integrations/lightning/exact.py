@@ -18,7 +18,7 @@ from torch.utils.data import (
 from elastic_agent.data import seeds
 from elastic_agent.data.shuffle import epoch_order
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.lightning.dealing import Dealer, Piece
+from elastic_agent.integrations.lightning.dealing import BatchPart, Dealer
 from elastic_agent.integrations.patching import Framework
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
@@ -34,7 +34,7 @@ class ExactDealer(Dealer):
         pieces, slots = plan.most_micro_batches, math.ceil(plan.most_micro_batches / trainer.world_size)
         super().__init__(trainer, loaders[0].batch_sampler, plan.samples, plan.global_batch, pieces, slots)
 
-    def piece(self, batch: Any, number: int, slot: int) -> Piece:
+    def piece(self, batch: Any, number: int, slot: int) -> BatchPart:
         seed = seeds.derive(self.plan.seed, "micro-batch", self.epoch, self._positions(number, slot).start)
         return super().piece(batch, number, slot)._replace(seed=seed)
 

@@ -9,7 +9,7 @@ import torch
 from torchmetrics import Metric
 
 from elastic_agent.recovery.restart_client import Resumable
-from elastic_agent.training.changes import Changes, holds_array, unpacked
+from elastic_agent.training.changes import ChangedState, holds_array, unpacked
 
 
 class Attributes:
@@ -31,7 +31,7 @@ class Attributes:
         known += [*module.state_dict(keep_vars=True).values(), *(c.scheduler for c in trainer.lr_scheduler_configs)]
         known += [each for each in module.modules() if isinstance(each, Metric)]
         ignored = (*job.spec.ignore, *(f"the model.{name}" for name in vars(bare_module)))
-        self._changes = Changes(given, filter(lambda each: each is not None, known), ignored)
+        self._changes = ChangedState(given, filter(lambda each: each is not None, known), ignored)
 
     def collect(self) -> dict[str, Any]:
         """Collective. A few numbers that differ between the ranks are each rank's own, and are left out."""

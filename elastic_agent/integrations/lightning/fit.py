@@ -20,7 +20,7 @@ from elastic_agent.checkpoint.fingerprint import fingerprint
 from elastic_agent.data import generators, seeds
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.lightning import data, exact, folders, losses, metric_states, saves, topology
-from elastic_agent.integrations.lightning.dealing import Piece, Terms
+from elastic_agent.integrations.lightning.dealing import BatchPart, Terms
 from elastic_agent.integrations.lightning.extras import Attributes, Extras
 from elastic_agent.integrations.lightning.settings import FitSettings
 from elastic_agent.integrations.patching import Call, Framework, changed
@@ -173,7 +173,7 @@ class Fit:
         mine = ranks[trainer.global_rank :: trainer.world_size]
         self.extras.add_sums([each for rank in mine for each in rank.get("sums", ())])
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[BatchPart]:
         return self._rounds.read[self.trainer.fit_loop.batch_idx][0]
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 from elastic_agent.integrations import batches
 from elastic_agent.recovery.restart_client import Resumable
-from elastic_agent.training.settings import Settings
+from elastic_agent.training.settings import TrainingSettings
 from elastic_agent.training.settings.schedule import parts_of
 from elastic_agent.training.settings.values import plain
 
@@ -32,7 +32,7 @@ class FitSettings:
         asked["hparams"] = {name: value for name, value in model.hparams.items() if type(value) is float}
         asked["dropout"] = [vars(each).get("p") for each in model.modules() if "Dropout" in type(each).__name__]
         # The Trainer's are settled now, since the script sizes its schedules by them.
-        self._own = Settings({}, job.spec, trainer.world_size, asked)
+        self._own = TrainingSettings({}, job.spec, trainer.world_size, asked)
         if "lengths" in saved:
             self._own.resume(saved["trainer_settings"])
             for name, owner in self._lengths.items():
@@ -43,7 +43,7 @@ class FitSettings:
     def set_up(self, optimizers: dict[str, Any]) -> None:
         configs = enumerate(self._trainer.lr_scheduler_configs)
         schedulers = {f"scheduler {at}".removesuffix(" 0"): config.scheduler for at, config in configs}
-        self._optimizers = Settings(optimizers | schedulers, self._job.spec, self._trainer.world_size)
+        self._optimizers = TrainingSettings(optimizers | schedulers, self._job.spec, self._trainer.world_size)
         parts = [part for each in schedulers.values() for part in parts_of(each)]
         made = [[group.get("lr") for group in each.param_groups] for each in optimizers.values()]
         made += [[each.state_dict() for each in parts], [getattr(at, name) for name, at in self._lengths.items()]]

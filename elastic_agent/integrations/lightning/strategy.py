@@ -19,7 +19,7 @@ from elastic_agent.integrations.patching import changed
 from elastic_agent.recovery import restart_client
 
 if TYPE_CHECKING:
-    from elastic_agent.integrations.lightning.dealing import Piece
+    from elastic_agent.integrations.lightning.dealing import BatchPart
     from elastic_agent.integrations.lightning.fit import Fit
 
 
@@ -151,7 +151,7 @@ def _for_a_trainer(base: Any) -> Any:
             gather = super().all_gather
             return self.fitting.note_gathering(gather, *args, **options) if self.fitting else gather(*args, **options)
 
-        def _forward(self, batch: Any, piece: Piece) -> Any:
+        def _forward(self, batch: Any, piece: BatchPart) -> Any:
             assert self.fitting
             if piece.seed is not None:
                 seeds.seed_all(piece.seed, self.root_device)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training.guards.source import Source
+from elastic_agent.training.guards.source import SourceCode
 from elastic_agent.training.variables import Place, is_ignored
 
 _REMEDY = (
@@ -26,7 +26,7 @@ _REMEDY = (
 class Counters:
     """`found` is what the script held when its set-up ended."""
 
-    def __init__(self, source: Source, found: list[tuple[Place, Any]], ignore: Collection[str]) -> None:
+    def __init__(self, source: SourceCode, found: list[tuple[Place, Any]], ignore: Collection[str]) -> None:
         variables = {place.name: (place, value) for place, value in found if place.name == place.root}
         self._steering: dict[str, tuple[Place, str, str]] = {}
         for name, (place, value) in variables.items():

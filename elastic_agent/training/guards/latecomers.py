@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from elastic_agent.checkpoint.stateful import has_state_dict
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery.state import Tracked
-from elastic_agent.training.variables import Place, Script, held_by, is_data, is_ignored
+from elastic_agent.training.variables import Place, ScriptVariables, held_by, is_data, is_ignored
 
 _STATEFUL = torch.optim.Optimizer | LRScheduler | torch.amp.GradScaler | AveragedModel
 
@@ -25,7 +25,12 @@ class Latecomers:
     """`found` is what the script held when its set-up ended. `advice` tells how to track a variable called {name}."""
 
     def __init__(
-        self, script: Script, found: list[tuple[Place, Any]], tracked: Tracked, ignore: Collection[str], advice: str
+        self,
+        script: ScriptVariables,
+        found: list[tuple[Place, Any]],
+        tracked: Tracked,
+        ignore: Collection[str],
+        advice: str,
     ) -> None:
         self._script, self._tracked, self._ignore, self._advice = script, tracked, ignore, advice
         self._roots = {place.root for place, _ in found}

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from elastic_agent.training.guards.source import Source
+from elastic_agent.training.guards.source import SourceCode
 from elastic_agent.training.guards.watched import Watched
 from elastic_agent.training.variables import Place
 
@@ -24,7 +24,9 @@ _GONE = LookupError, AttributeError, TypeError, ValueError
 class WatchedNumber(Watched):
     """Such as `self.updates` or `state["best"]`. A flag is left alone: it often says what this process has done."""
 
-    def __init__(self, place: Place, value: float | None, holder_outline: dict[Any, object], source: Source) -> None:
+    def __init__(
+        self, place: Place, value: float | None, holder_outline: dict[Any, object], source: SourceCode
+    ) -> None:
         super().__init__(place)
         self._first, self._outline, self._source = value, holder_outline, source
 

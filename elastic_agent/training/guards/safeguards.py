@@ -11,19 +11,19 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, MissingKey
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import JobSpec, Run
-from elastic_agent.recovery.agent_client import Link
-from elastic_agent.recovery.checkpointer import Saver
+from elastic_agent.recovery.agent_client import AgentClient
+from elastic_agent.recovery.checkpointer import Checkpointer
 from elastic_agent.recovery.finite import FiniteCheck, last_checkpoint, not_finite
 from elastic_agent.recovery.state import Tracked
 from elastic_agent.storage import Storage
 from elastic_agent.training.guards.counters import Counters
 from elastic_agent.training.guards.draws import Draws
-from elastic_agent.training.guards.source import Source
+from elastic_agent.training.guards.source import SourceCode
 from elastic_agent.training.guards.steps import StepChecks, StepRecord
 from elastic_agent.training.guards.terms import changed_terms, terms_of
 from elastic_agent.training.guards.untracked import Untracked, find
-from elastic_agent.training.settings import Settings
-from elastic_agent.training.variables import Script
+from elastic_agent.training.settings import TrainingSettings
+from elastic_agent.training.variables import ScriptVariables
 
 _TRACK = "add `job.track({name}={value})`"
 _TRACK_IN_HOROVOD = "add `{name}={value}` to the TorchState"
@@ -39,17 +39,17 @@ class Safeguards:
     def __init__(
         self,
         tracked: Tracked,
-        link: Link,
-        saver: Saver,
+        link: AgentClient,
+        checkpointer: Checkpointer,
         world_size: int | None,
         length: Mapping[str, Any],
         dataset: object = None,
         horovod: bool = False,
     ) -> None:
         spec = link.setup.run.spec
-        self._tracked, self._link, self._saver = tracked, link, saver
-        script = Script.running()
-        found, source = find(script, tracked, dataset), Source(script.files(), [] if horovod else script.stack())
+        self._tracked, self._link, self._checkpointer = tracked, link, checkpointer
+        script = ScriptVariables.running()
+        found, source = find(script, tracked, dataset), SourceCode(script.files(), [] if horovod else script.stack())
         self._counters = Counters(source, [] if horovod else found, spec.ignore)
         self._terms, self._loaded_terms = terms_of(spec.args, source, found), dict[str, Any]()
         self.untracked = Untracked(
@@ -60,8 +60,8 @@ class Safeguards:
         # An elastic function makes its own variables again each time that it is entered.
         self.untracked.latecomers.new_variables_count = not horovod
         self.finite = FiniteCheck(tracked.objects)
-        self._settings = Settings(self.objects(), spec, world_size or 1, length)
-        self.steps = StepChecks(saver, self._settings.revision, spec.ignore, self._counters.harmless, self._warn)
+        self._settings = TrainingSettings(self.objects(), spec, world_size or 1, length)
+        self.steps = StepChecks(checkpointer, self._settings.revision, spec.ignore, self._counters.harmless, self._warn)
         self.draws = Draws([])
         self._has_record = self._looking = False
         self._follows_workers, self._horovod = world_size is not None, horovod
@@ -97,10 +97,10 @@ class Safeguards:
 
     def restored(self, finished: bool) -> None:
         """This process has just loaded a checkpoint. `finished` if the job is over, with no step left."""
-        checkpoint, settings = self._saver.loaded, self._settings
+        checkpoint, settings = self._checkpointer.loaded, self._settings
         assert checkpoint
         if not self._has_record:
-            earlier, workers = self._saver.retrying(lambda storage: _origin(storage, checkpoint))
+            earlier, workers = self._checkpointer.retrying(lambda storage: _origin(storage, checkpoint))
             settings.resume(None, earlier, workers if self._follows_workers else None)
             self._loaded_terms = {"args": earlier.args} if earlier else {}
         self.steps.expect_after(checkpoint)
@@ -158,7 +158,7 @@ class Safeguards:
         return not_finite(problem, step, last_checkpoint(self._link.setup.run))
 
     def _warn(self, text: str) -> None:
-        self._link.send(m.Remark(text=text))
+        self._link.send(m.Warn(text=text))
 
 
 def _origin(storage: Storage, checkpoint: CheckpointId) -> tuple[JobSpec | None, int]:

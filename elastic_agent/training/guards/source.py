@@ -24,7 +24,7 @@ _CLOCK = re.compile(r"time$|^time|perf_counter|monotonic|elapsed|seconds|duratio
 _DEEPEST = 4
 
 
-class Source:
+class SourceCode:
     """`stack` has the file and line of each of the script's running frames, innermost first."""
 
     def __init__(self, files: Iterable[str], stack: list[tuple[str, int]]) -> None:
@@ -122,7 +122,7 @@ class _Scope:
 
 
 class _Trace:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SourceCode) -> None:
         self._source, self._calls = source, list[Function]()
         self.effects: list[tuple[str, bool]] = []  # In words, and whether doing it twice is the same as doing it once.
 

@@ -21,7 +21,7 @@ from elastic_agent.data.indexed import DATASET
 from elastic_agent.protocol.base import Stored
 from elastic_agent.protocol.errors import ElasticError, MissingKey, StorageError
 from elastic_agent.protocol.manifest import CheckpointId
-from elastic_agent.recovery.checkpointer import Saver
+from elastic_agent.recovery.checkpointer import Checkpointer
 from elastic_agent.storage import Storage
 
 _FILE = "next-step.json"
@@ -42,7 +42,7 @@ class StepRecord(Stored):
 class StepChecks:
     def __init__(
         self,
-        saver: Saver,
+        checkpointer: Checkpointer,
         revision: str,
         ignore: Collection[str],
         harmless: Collection[str],
@@ -50,7 +50,7 @@ class StepChecks:
     ) -> None:
         """`harmless` are those ignored variables that do not reach training."""
         self._excuses = sorted(set(ignore) - {RATES, LOSS, DATASET, *harmless})
-        self._saver, self._revision, self._ignore, self._warn = saver, revision, ignore, warn
+        self._checkpointer, self._revision, self._ignore, self._warn = checkpointer, revision, ignore, warn
         self._warned = False
         self.expected: StepRecord | None = None  # Part of the state, so that every rank judges alike.
         self.world_size = 0  # Set only where the rates may follow it.
@@ -88,7 +88,7 @@ class StepChecks:
                 return StepRecord.from_json(storage.get(catalog.key_of(checkpoint, _FILE)))
             return None
 
-        record = self._saver.retrying(read)
+        record = self._checkpointer.retrying(read)
         self.expected = record if record and record.revision == self._revision else None
 
     def begin(self) -> None:
@@ -129,7 +129,7 @@ class StepChecks:
                 loss=loss if loss is not None and math.isfinite(loss) and self._devices_alike else None,
             )
             write = functools.partial(_store, catalog.key_of(checkpoint, _FILE), record)
-            threading.Thread(target=self._saver.retrying, args=(write,), daemon=True).start()
+            threading.Thread(target=self._checkpointer.retrying, args=(write,), daemon=True).start()
 
     def rates(self) -> float:
         """The sum of this step's learning rates, or NaN if no optimizer has stepped."""

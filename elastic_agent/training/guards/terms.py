@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from elastic_agent.training.guards.plain import is_clock
-from elastic_agent.training.guards.source import Source
+from elastic_agent.training.guards.source import SourceCode
 from elastic_agent.training.variables import Place
 
 _MOST = 500
@@ -16,7 +16,7 @@ _MOST = 500
 _OF_THE_PROCESS = re.compile(r"rank|world|pid|port|time|start|gpu|cpu|worker", re.IGNORECASE)
 
 
-def terms_of(args: Sequence[str], source: Source, found: list[tuple[Place, Any]]) -> dict[str, Any]:
+def terms_of(args: Sequence[str], source: SourceCode, found: list[tuple[Place, Any]]) -> dict[str, Any]:
     """The arguments, the code of a step, the numbers that this code reads, and the model's, such as a dropout rate."""
     read, numbers = source.constants(), dict[str, str]()
     for place, value in found:

@@ -24,7 +24,7 @@ from elastic_agent.checkpoint.stateful import InPlace, generator_state, has_stat
 from elastic_agent.recovery.state import Tracked
 from elastic_agent.training.guards.latecomers import Latecomers, refusal
 from elastic_agent.training.guards.plain import WatchedHistory, WatchedNumber, outline
-from elastic_agent.training.guards.source import Source
+from elastic_agent.training.guards.source import SourceCode
 from elastic_agent.training.guards.watched import (
     Watched,
     WatchedGenerator,
@@ -33,7 +33,7 @@ from elastic_agent.training.guards.watched import (
     is_tensor,
 )
 from elastic_agent.training.settings.schedule import parts_of
-from elastic_agent.training.variables import Place, Script, held_by, is_data, is_ignored
+from elastic_agent.training.variables import Place, ScriptVariables, held_by, is_data, is_ignored
 
 
 class Untracked:
@@ -45,7 +45,7 @@ class Untracked:
     def __init__(
         self,
         tracked: Tracked,
-        script: Script,
+        script: ScriptVariables,
         found: list[tuple[Place, Any]],
         ignore: Collection[str],
         advice: str,
@@ -61,7 +61,7 @@ class Untracked:
         self._track_trainers(found)
         self._watch(found)
 
-    def watch_plain_values(self, found: list[tuple[Place, Any]], source: Source) -> None:
+    def watch_plain_values(self, found: list[tuple[Place, Any]], source: SourceCode) -> None:
         """Under Horovod these are each rank's own, and are not watched."""
         held, variables = self._held(), {place.root.partition(" in ")[0] for place, _ in found}
         outlines: dict[int, dict[Any, object]] = {}
@@ -211,7 +211,7 @@ class Untracked:
         return int.from_bytes(hashlib.blake2b(repr((watched.place.name, state)).encode(), digest_size=6).digest())
 
 
-def find(script: Script, tracked: Tracked, dataset: object) -> list[tuple[Place, Any]]:
+def find(script: ScriptVariables, tracked: Tracked, dataset: object) -> list[tuple[Place, Any]]:
     """Call it in the script's own call stack. From now on the script's containers may be as long as a model's state."""
     sizes = [len([*each.parameters(), *each.buffers()]) for each in tracked.of_type(torch.nn.Module)]
     script.most_items += sum(sizes)

@@ -21,7 +21,7 @@ from elastic_agent.training.settings.values import Path, differences, plain, wit
 _NUMBER = re.compile(r"(?<![\w.])\d*\.?\d+(?:[eE][-+]?\d+)?(?![\w.])")
 
 
-class Settings:
+class TrainingSettings:
     """Make it when the script's set-up is complete, and before a checkpoint is loaded.
 
     `objects` may hold anything: the optimizers and their schedulers are picked out. `world_size` is the one that the

@@ -12,7 +12,7 @@ def data():
     return torch.utils.data.TensorDataset(x, (x.cumsum(1).sin() + noise)[:, :4], torch.arange(SAMPLES))
 
 
-class Tally:
+class TreeAllreduce:
     def __init__(self):
         self.steps, self.weights = 0, 0.0
 
@@ -31,7 +31,7 @@ def build():
     model = nn.Linear(8, 4).double()
     for parameter in model.parameters():
         nn.init.zeros_(parameter)
-    return model, torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.8, weight_decay=0.01), Tally()
+    return model, torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.8, weight_decay=0.01), TreeAllreduce()
 
 
 def plain_pytorch(steps):
