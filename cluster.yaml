@@ -1,5 +1,5 @@
-# `elastic-train init` replaces this file only while it is unedited. Checksum: f443fb43e15c
-# For `ray up cluster.yaml`. `elastic-train init` fills in any values in angle brackets; see docs/aws.md.
+# `elastic-train init` replaces this file only while it is unedited. Checksum: 49778455d1e4
+# For `ray up cluster.yaml`. `elastic-train init` fills in any values in angle brackets; see docs/guides/aws.md.
 cluster_name: elastic-train  # The head's role manages only clusters whose names start like this.
 # Twice ELASTIC_TRAIN_MAX_NODES, below, so that replacements can boot while warned nodes still train.
 max_workers: 8

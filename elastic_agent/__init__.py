@@ -1,4 +1,4 @@
-"""Training that survives losing nodes. Start with `init()`; see docs/api.md."""
+"""Training that survives losing nodes. Start with `init()`; see docs/reference/api.md."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def stream(
     buffer_bytes: int | None = None,
     buffer_rows: int | None = None,
 ) -> Stream:
-    """Data for `job.steps()`: JSON Lines or Parquet shards, or an IterableDataset. See docs/data.md.
+    """Data for `job.steps()`: JSON Lines or Parquet shards, or an IterableDataset. See docs/reference/data.md.
 
     `sample` turns a row into a sample, on the one worker that trains on it.
     """
@@ -91,7 +91,7 @@ def log(step: int, **values: SupportsFloat) -> None:
 
 
 def submit(target: Target, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, **options: Any) -> Handle:
-    """Start a script or a function as a job. The options are the command line's; see docs/python.md."""
+    """Start a script or a function as a job. The options are the command line's; see docs/reference/python.md."""
     from elastic_agent.client.submitting import pack
 
     return pack(target, args, kwargs, **options).start()

@@ -1,4 +1,4 @@
-# A Ray cluster for elastic-train on Kubernetes. NOT RUN on any cluster: see docs/clusters.md.
+# A Ray cluster for elastic-train on Kubernetes. NOT RUN on any cluster: see docs/reference/clusters.md.
 #
 # <IMAGE>            Python 3.11 or newer, ray[default] 2.61, torch 2.11 or newer, wget for KubeRay's probes,
 #                    and bash 5.1 or newer: an older one stays between Kubernetes and Ray, and keeps SIGTERM from it

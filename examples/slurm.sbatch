@@ -1,5 +1,5 @@
 #!/bin/bash
-# Starts Ray inside a Slurm allocation and submits one job to it. See docs/clusters.md.
+# Starts Ray inside a Slurm allocation and submits one job to it. See docs/reference/clusters.md.
 #
 #   sbatch --nodes=4 --gpus-per-node=8 --time=4:00:00 examples/slurm.sbatch job.py [OPTIONS] [-- SCRIPT_ARGS]
 #

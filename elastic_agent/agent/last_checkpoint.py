@@ -1,4 +1,6 @@
-"""The checkpoint that workers commit among themselves once they are cut off from the head. See docs/checkpoints.md.
+"""The checkpoint that workers commit among themselves once they are cut off from the head.
+
+See docs/reference/checkpoints.md.
 
 Each leaves its report beside its shard, and whoever then finds every rank's commits. Only scripts that call `init()`
 take part: a restarted script's save is told from half of one by the driver alone.

@@ -54,7 +54,7 @@ def _body(s: ClusterSettings) -> str:
     workers = "".join(_worker(s, gpu, market) for market in ("spot", "on-demand") for gpu in s.types)
     shared = f"export PATH=~/venv/bin:$PATH AWS_DEFAULT_REGION={s.region} RAY_USAGE_STATS_ENABLED=0;"
     return f"""\
-# For `ray up cluster.yaml`. `elastic-train init` fills in any values in angle brackets; see docs/aws.md.
+# For `ray up cluster.yaml`. `elastic-train init` fills in any values in angle brackets; see docs/guides/aws.md.
 cluster_name: {CLUSTER_NAME}  # The head's role manages only clusters whose names start like this.
 # Twice ELASTIC_TRAIN_MAX_NODES, below, so that replacements can boot while warned nodes still train.
 max_workers: {2 * s.max_nodes}

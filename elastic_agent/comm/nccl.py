@@ -1,4 +1,4 @@
-"""A group's NCCL communicator, from its creation to its abort. docs/gpus.md gives the reasons."""
+"""A group's NCCL communicator, from its creation to its abort. docs/reference/nccl.md gives the reasons."""
 
 from __future__ import annotations
 

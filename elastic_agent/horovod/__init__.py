@@ -1,4 +1,4 @@
-"""`import elastic_agent.horovod as hvd` stands in for `horovod.torch`. docs/horovod.md is its manual."""
+"""`import elastic_agent.horovod as hvd` stands in for `horovod.torch`. docs/reference/horovod.md is its manual."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ray Tune trials that are elastic jobs. See docs/python.md."""
+"""Ray Tune trials that are elastic jobs. See docs/reference/python.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One writer a job: the run with the highest number holds it. See docs/checkpoints.md.
+"""One writer a job: the run with the highest number holds it. See docs/reference/checkpoints.md.
 
 A number is taken by a write that fails if the key exists, and only `delete` removes such keys. No other condition
 is needed, so folders do as well as S3. Time decides only when a takeover is tried, and safety does not rest on it.

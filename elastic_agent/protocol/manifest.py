@@ -1,4 +1,4 @@
-"""The description of a checkpoint. See docs/checkpoints.md."""
+"""The description of a checkpoint. See docs/reference/formats.md."""
 
 from __future__ import annotations
 

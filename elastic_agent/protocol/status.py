@@ -32,7 +32,7 @@ class DriverStatus(Frozen):
 
 
 class TimeSpent(Frozen):
-    """In seconds. See docs/monitoring.md."""
+    """In seconds. See docs/reference/monitoring.md."""
 
     training: float = 0.0
     redone: float = 0.0

@@ -1,4 +1,4 @@
-"""The description of a job's files. See docs/checkpoints.md.
+"""The description of a job's files. See docs/reference/formats.md.
 
 Each node stores what its scripts change as a numbered stream of change sets. The driver knows only how far each stream
 has come. A version is the whole list of files at one moment, made from the version before and the change sets since.

@@ -1,4 +1,7 @@
-"""What a run spends: its share of each of the cluster's instances, at the prices of the time. See docs/spot.md."""
+"""What a run spends: its share of each of the cluster's instances, at the prices of the time.
+
+See docs/reference/spot.md.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The training API. docs/api.md is its manual."""
+"""The training API. docs/reference/api.md is its manual."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ class Job:
         """Have FSDP2 divide the module among the workers once the loop begins. Returns the module itself.
 
         `wrap` names the submodules that are gathered one at a time, and `init` gives values to what is on the meta
-        device. See docs/fsdp.md.
+        device. See docs/reference/fsdp.md.
         """
         from elastic_agent.parallel.fsdp import Sharding
 

@@ -1,1 +1,1 @@
-"""`elastic-train verify`: a script's first steps, calm and disturbed. docs/verify.md is its manual."""
+"""`elastic-train verify`: a script's first steps, calm and disturbed. docs/reference/verify.md is its manual."""

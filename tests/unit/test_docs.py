@@ -75,7 +75,7 @@ SCRIPTS = {
         assert_trained()
     """,
     "loop": """
-        <<docs/api.md: job.steps(>>
+        <<docs/reference/api.md: job.steps(>>
         assert_trained()
         Net().load_state_dict(torch.load("outputs/model.pt"))
     """,
@@ -83,13 +83,13 @@ SCRIPTS = {
         job, model, optimizer = set_up(nn.Embedding(3, 3))
         dataset = TensorDataset(torch.randint(3, (20, 2)), torch.stack([labels, torch.full((20,), -100)], 1))
         for step in steps():
-            <<docs/api.md: weight=>>
+            <<docs/reference/api.md: weight=>>
             optimizer.step()
         assert_trained()
     """,
     "evaluation": """
         job, model, optimizer = set_up(Net())
-        <<docs/api.md: def evaluate>>
+        <<docs/reference/api.md: def evaluate>>
         job.at_end(evaluate)  # Step 500 never comes.
         logged, log = {}, job.log
         job.log = lambda **values: (log(**values), logged.update(values))
@@ -109,13 +109,13 @@ SCRIPTS = {
         pathlib.Path("corpus/train").mkdir(parents=True)
         pathlib.Path("corpus/train/0.jsonl").write_text('{"text": "abc"}\\n' * 1030)
         job, model, optimizer = set_up(nn.Embedding(128, 2))
-        <<docs/data.md: def sample>>
+        <<docs/reference/data.md: def sample>>
         assert_trained()
     """,
     "sharded": """
-        <<docs/fsdp.md: job.shard(>>
+        <<docs/reference/fsdp.md: job.shard(>>
         assert_trained()
-        <<docs/fsdp.md: get_model_state_dict>>
+        <<docs/reference/fsdp.md: get_model_state_dict>>
         Net().load_state_dict(torch.load("outputs/model.pt"))
     """,
     "meta-device": """
@@ -130,7 +130,7 @@ SCRIPTS = {
         def frequencies():
             return torch.tensor([1.0, 2.0, 3.0])
 
-        <<docs/fsdp.md: def init>>
+        <<docs/reference/fsdp.md: def init>>
         job = elastic_agent.init()
         with torch.device("meta"):
             model = Net().append(Rotary())
@@ -142,7 +142,7 @@ SCRIPTS = {
         assert model[-1].frequencies.equal(frequencies()) and model[0].weight.full_tensor().abs().max() < 0.2
     """,
     "horovod": """
-        <<docs/horovod.md: import>>
+        <<docs/reference/horovod.md: import>>
         hvd.init()
         assert hvd.allreduce(images).equal(images)
     """,
@@ -154,32 +154,32 @@ SCRIPTS = {
         job, model, optimizer = set_up(Net())
         for step in steps():
             train(step)
-            <<docs/monitoring.md: wandb>>
-            <<docs/monitoring.md: mlflow>>
+            <<docs/reference/monitoring.md: wandb>>
+            <<docs/reference/monitoring.md: mlflow>>
         wandb.init.assert_called_with(id=job.run_id, resume="allow")
         wandb.init().log.assert_called_with({"loss": step.loss}, step=2)
         mlflow.start_run.assert_called_with(run_name=job.run_id)
     """,
 }
-QUICK_START = "<<docs/quickstart.md: job.steps(>>"
+QUICK_START = "<<docs/guides/convert-ddp.md: job.steps(>>"
 READING_WEIGHTS = """
     import safetensors.torch
     import torch
     from torch import nn
 
     exported, model = (nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 2)) for _ in range(2))
-    <<docs/cli.md: load_file>>
+    <<docs/reference/cli.md: load_file>>
     exported, model = model, exported
-    <<docs/checkpoints.md: dcp.load>>
+    <<docs/reference/checkpoints.md: dcp.load>>
     torch.testing.assert_close(model.state_dict(), exported.state_dict(), rtol=0, atol=0)
 """
 
 # These are not run. Each has its reason, and the names that it takes for granted.
 ONLY_RESOLVED = {
-    ("docs/python.md", "elastic_agent.submit("): ("needs a Ray cluster", {"train", "model"}),
-    ("docs/python.md", "tune.Tuner("): ("needs a Ray cluster", {"train"}),
-    ("docs/huggingface.md", "elastic_agent.epochs("): ("Accelerate takes seconds to import", {"accelerator"}),
-    ("docs/data.md", "load_dataset("): ("`datasets` takes seconds to import", {"datasets", "sample"}),
+    ("docs/reference/python.md", "elastic_agent.submit("): ("needs a Ray cluster", {"train", "model"}),
+    ("docs/reference/python.md", "tune.Tuner("): ("needs a Ray cluster", {"train"}),
+    ("docs/reference/huggingface.md", "elastic_agent.epochs("): ("Accelerate takes seconds to import", {"accelerator"}),
+    ("docs/reference/data.md", "load_dataset("): ("`datasets` takes seconds to import", {"datasets", "sample"}),
 }
 
 
@@ -218,7 +218,7 @@ def test_the_quick_start_trains_and_its_results_can_be_read(stage, tmp_path, mon
         shutil.copytree(Path(stage.location, "job"), tmp_path / "jobs" / name)
     monkeypatch.setenv("ELASTIC_TRAIN_STORAGE", str(tmp_path / "jobs"))
     monkeypatch.chdir(tmp_path)
-    typed = [words for words in manual.commands("docs/quickstart.md") if words[0] not in ("submit", "verify")]
+    typed = [words for words in manual.commands("docs/guides/convert-ddp.md") if words[0] not in ("submit", "verify")]
     for words in [*typed, ["export", "NAME"], ["download", "NAME", "--checkpoint", "-o", "checkpoint"]]:
         assert not app(words, standalone_mode=False), words
     assert Path("first.html").exists() and Path("first.safetensors").exists()
@@ -318,7 +318,18 @@ def test_the_manual_has_every_command_and_option_and_its_tables_no_others():
         assert set(rows) <= {name for each in parameters for name in each.opts}, page
 
 
-@pytest.mark.parametrize("page", manual.PAGES)
+def test_every_page_that_the_source_names_exists():
+    folders = ("elastic_agent", "autoscaler", "benchmarks", "examples")
+    files = [path for folder in folders for path in (manual.ROOT / folder).rglob("*") if path.is_file()]
+    files += [manual.ROOT / "cluster.yaml", manual.ROOT / "Makefile"]
+    named = {
+        page for path in files if path.suffix != ".pyc" for page in re.findall(r"docs/[\w/-]+\.md", path.read_text())
+    }
+    assert "docs/reference/api.md" in named
+    assert named - set(manual.PAGES) == set()
+
+
+@pytest.mark.parametrize("page", [*manual.PAGES, *(page.name for page in manual.ROOT.glob("C*.md"))])
 def test_links_and_anchors_resolve(page):
     for link in manual.links(page):
         if not (parts := urlsplit(unquote(link))).scheme:

@@ -1,1 +1,1 @@
-"""Data that is too large to index. docs/data.md is the manual."""
+"""Data that is too large to index. docs/reference/data.md is the manual."""

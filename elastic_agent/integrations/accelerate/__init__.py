@@ -1,4 +1,4 @@
-"""Hugging Face Accelerate; see docs/huggingface.md. The Trainer's adapter builds on this one."""
+"""Hugging Face Accelerate; see docs/reference/huggingface.md. The Trainer's adapter builds on this one."""
 
 from __future__ import annotations
 

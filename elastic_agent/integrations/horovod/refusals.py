@@ -30,5 +30,5 @@ class Unsupported(UsageError, AttributeError):
 
 
 def refuse_name(module: str, name: str) -> NoReturn:
-    advice = _ADVICE.get(name, "See docs/horovod.md for what is.")
+    advice = _ADVICE.get(name, "See docs/reference/horovod.md for what is.")
     raise Unsupported(f"{module}.{name} is not supported by elastic_agent.horovod. {advice}")

@@ -1,4 +1,4 @@
-"""The Trainer of Hugging Face Transformers; see docs/huggingface.md."""
+"""The Trainer of Hugging Face Transformers; see docs/reference/huggingface.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""PyTorch Lightning, under either of its names. See docs/lightning.md.
+"""PyTorch Lightning, under either of its names. See docs/reference/lightning.md.
 
 A strategy and a cluster environment do what they can. This file lists everything that is patched besides.
 """

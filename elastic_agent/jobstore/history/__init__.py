@@ -1,1 +1,1 @@
-"""Reads and encodes a job's stored metrics and timeline. docs/monitoring.md gives the format."""
+"""Reads and encodes a job's stored metrics and timeline. docs/reference/formats.md gives the format."""

@@ -29,7 +29,7 @@ def stored(stage, name, folder="format1"):
 
 
 def rewrite(storage, key, **changes):
-    """With a checksum that holds, computed as docs/checkpoints.md says."""
+    """With a checksum that holds, computed as docs/reference/formats.md says."""
     fields = json.loads(storage.get(key)) | changes | {"sha256": ""}
     checksum = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
     storage.put(key, json.dumps(fields | {"sha256": checksum}).encode())
