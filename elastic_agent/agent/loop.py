@@ -6,6 +6,7 @@ Heartbeats come from here and not from the script, so a script that holds the GI
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import socket
 import sys
@@ -18,6 +19,7 @@ from pathlib import Path
 import psutil
 
 from autoscaler.notices import Notice
+from elastic_agent import debug
 from elastic_agent.agent.driver_client import DriverClient
 from elastic_agent.agent.file_sync import ORDERS, FileSync
 from elastic_agent.agent.last_checkpoint import LastCheckpoint
@@ -32,6 +34,8 @@ from elastic_agent.protocol.errors import StorageError
 from elastic_agent.protocol.spec import RUN_ID_VARIABLE, Invitation, Run, ScriptSetup
 from elastic_agent.protocol.versions import OUTPUTS, SAVES
 from elastic_agent.storage import Storage, run_storage
+
+_log = logging.getLogger(__name__)
 
 # The next spare's imports must not slow the script's start. It waits for signs of training, or else this long.
 _SPARE_AFTER_START, _SPARE_AFTER_LAUNCH = 2.0, 30.0
@@ -69,6 +73,8 @@ class AgentLoop:
 
     async def run(self) -> None:
         """Ends, and ends the script, when the worker is dismissed or cut off from its driver."""
+        debug.configure(self._env)
+        debug.send_to("agent", lambda line: self._send(m.Output(lines=(line,))))
         with Prober(self._host.address, self._send) as self._prober:
             await self._serve()
 
@@ -119,6 +125,11 @@ class AgentLoop:
         print(f"Worker {self._invitation.worker} is cut off from its driver, and stops. {outcome}", file=sys.stderr)
 
     def _obey(self, order: m.Message) -> None:
+        if isinstance(order, m.Launch):
+            debug.set_context_from(order)
+        elif isinstance(order, m.Generation):
+            debug.set_context(generation=order.number, rank=order.rank)
+        debug.log_message(_log, "order", order)
         self._last.note(order)
         if isinstance(order, ORDERS):
             self._sync.obey(order)
@@ -196,6 +207,7 @@ class AgentLoop:
                 self._send(_message_of(notice))
 
     def _send(self, message: m.Message) -> None:
+        debug.log_message(_log, "report", message)
         self._last.note(message)
         self._driver.send(self._secrets.hide(message))
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypedDict
 from urllib.parse import urlsplit
 
+from elastic_agent import debug
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import JobSpec, check_name
 
@@ -218,7 +219,7 @@ def address(text: str) -> str:
 
 
 def environment(settings: list[str]) -> dict[str, str]:
-    env = {}
+    env = {debug.VARIABLE: value} if (value := os.environ.get(debug.VARIABLE)) else {}
     for setting in settings:
         name, separator, value = setting.partition("=")
         # What was typed may be a secret, so no message repeats it, unless it is spelled as variables are.

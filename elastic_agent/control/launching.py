@@ -123,6 +123,7 @@ def _shared_environment(state: State, first: Worker, world_size: int, nodes: int
         "TORCHELASTIC_USE_AGENT_STORE": "False",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+        m.GENERATION_VARIABLE: state.generations.number if state.elastic else state.launches,
         m.NOTES_VARIABLE: json.dumps(state.notes),
         m.AS_SUBMITTED_VARIABLE: int(bool(state.gang and state.gang.as_submitted)),
     }

@@ -14,6 +14,7 @@ import ray
 
 from autoscaler import ray_private
 from autoscaler.node_types import read_node_types
+from elastic_agent import debug
 from elastic_agent.agent.payload import PART_BYTES, Payload, returned_name
 from elastic_agent.driver.journal import Journal, JournalRecord
 from elastic_agent.driver.loop import DriverLoop
@@ -38,6 +39,7 @@ class Driver:
     def __init__(self, submission: Submission, has_payload: bool) -> None:
         """Ray keeps these arguments for a restart, so the journal holds no secret of the user's."""
         adopt_aws_settings(submission.env)
+        debug.configure(submission.env)
         context = ray.get_runtime_context()
         self._submission, self._actor = submission, context.current_actor
         self._identity = DriverStatus(pid=os.getpid(), node=context.get_node_id())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import logging
 import math
 import time
 import traceback
@@ -12,6 +13,7 @@ from collections.abc import Collection, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from autoscaler.demand import Demand
+from elastic_agent import debug
 from elastic_agent.control import actions, events, placement
 from elastic_agent.control.state import RUNNING_SCRIPT, Worker
 from elastic_agent.driver.committer import Committer
@@ -24,6 +26,8 @@ from elastic_agent.protocol.status import DriverStatus, JobStatus
 from elastic_agent.telemetry import status as view
 from elastic_agent.telemetry.collector import MetricsCollector
 from elastic_agent.telemetry.progress_log import ProgressLog
+
+_log = logging.getLogger(__name__)
 
 _TICK = 0.05
 _STACKS_WITHIN = 5.0
@@ -76,6 +80,7 @@ class DriverLoop:
 
     async def run(self) -> JobStatus:
         """To cancel it is to kill the driver."""
+        debug.send_to("driver", lambda line: self.job_log.add("output", line))
         try:
             if self._memory.result:
                 return self._memory.result
@@ -243,6 +248,10 @@ class DriverLoop:
             self._decided.set()
 
     def _act(self, action: actions.Action) -> None:
+        generation = self._state.generations.number if self._state.elastic else self._state.launches
+        debug.set_context(generation=generation, rank=None)
+        if not isinstance(action, actions.Send):
+            _log.debug("action %s", type(action).__name__)
         match action:
             case actions.StartWorker() if action.worker in self._state.workers:
                 self._spawn(self._run_worker(action, self._channel.invite(action.worker, max(1, int(action.cpus)))))
@@ -252,6 +261,7 @@ class DriverLoop:
                 self._stopping.add(stopping)
                 stopping.add_done_callback(self._stopping.discard)
             case actions.Send():
+                debug.log_message(_log, f"to agents {action.workers}", action.message)
                 self._channel.send(action)
             case actions.Commit() | actions.CommitVersion():
                 self._recorder.orders.put_nowait(action)

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 
+from elastic_agent import debug
 from elastic_agent.filesync.inventory import Inventory
 from elastic_agent.protocol.spec import Submission
 from elastic_agent.storage.environment import home
@@ -41,7 +42,8 @@ class Fingerprints:
         return self.of_parts(f"file {name}", [file.read_bytes()])
 
     def of_env(self, env: Mapping[str, str]) -> dict[str, str]:
-        return {name: self.of_parts(f"env {name}", [os.fsencode(value)]) for name, value in env.items()}
+        names = (name for name in env if name != debug.VARIABLE)  # Debug logging does not make it another job.
+        return {name: self.of_parts(f"env {name}", [os.fsencode(env[name])]) for name in names}
 
     def of_parts(self, label: str, parts: Iterable[bytes]) -> str:
         digest = hmac.new(self._key, os.fsencode(label) + b"\0", "sha256")

@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
+from elastic_agent import debug
 from elastic_agent.checkpoint import catalog
 from elastic_agent.filesync import catalog as versions
 from elastic_agent.filesync import selection
@@ -45,7 +46,7 @@ def store(storage: Storage, run: Run, submission: Submission, folder: Path) -> l
     code = StoredCode(
         spec=run.spec,
         code_sha256=checksum,
-        env_names=tuple(submission.env),
+        env_names=tuple(name for name in submission.env if name != debug.VARIABLE),
         requirements=submission.requirements,
         inventory=inventory,
     )

@@ -17,6 +17,8 @@ MAX_MESSAGE_BYTES = 256 * 2**20
 
 # In a launch: the arguments to add to the script's own, as JSON.
 RESUME_ARGS_VARIABLE = "ELASTIC_TRAIN_RESUME_ARGS"
+# In a launch: the job's generation, for the debug log.
+GENERATION_VARIABLE = "ELASTIC_TRAIN_GENERATION"
 # The text of each `Note`, as JSON, and "1" if no stored file has been restored.
 NOTES_VARIABLE, AS_SUBMITTED_VARIABLE = "ELASTIC_TRAIN_NOTES", "ELASTIC_TRAIN_AS_SUBMITTED"
 

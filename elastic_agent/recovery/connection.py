@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import socket
 import threading
 from collections.abc import Callable
 
+from elastic_agent import debug
 from elastic_agent.protocol import messages as m
 from elastic_agent.recovery import stacks
+
+_log = logging.getLogger(__name__)
 
 
 class Connection:
@@ -36,6 +40,9 @@ class Connection:
                 if isinstance(order := m.decode(line), m.ShowStacks):
                     stacks.dump()
                     continue
+                if isinstance(order, m.Generation) and not order.planned:
+                    debug.set_context(generation=order.number, rank=order.rank)
+                debug.log_message(_log, "order", order)
                 with self.changed:
                     obey(order)
                     self.changed.notify_all()

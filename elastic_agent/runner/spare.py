@@ -6,6 +6,7 @@ import importlib
 import os
 import queue
 
+from elastic_agent import debug
 from elastic_agent.integrations import import_hook
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import ScriptSetup
@@ -27,7 +28,9 @@ def wait_for_launch(setup: ScriptSetup) -> Connection:
     connection.listen(lambda order: launches.put(order) if isinstance(order, m.Launch) else saves.obey(order))
     _warm_up()
     connection.send(m.Warm())
-    _adopt(launches.get().env, setup)
+    _adopt((launch := launches.get()).env, setup)
+    debug.configure(os.environ)
+    debug.set_context_from(launch)
     restart_client.make_current(saves)
     metrics.send_through(connection.send)
     import_hook.install()

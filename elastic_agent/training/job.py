@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from elastic_agent import oom
+from elastic_agent import debug, oom
 from elastic_agent.checkpoint.stateful import InPlace, has_state_dict
 from elastic_agent.comm import default_group
 from elastic_agent.data import seeds
@@ -243,6 +243,7 @@ def start(seed: int) -> Job:
             raise UsageError(f"elastic_agent.init() was already called with seed={_job._seed}.")
         return _job
     default_group.check_unclaimed()
+    debug.configure(os.environ)  # Under plain python there is no runner to have done it.
     _job = Job(seed, join())
     return _job
 

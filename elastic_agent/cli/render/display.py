@@ -111,7 +111,7 @@ def describe(status: JobStatus) -> str:
 
 def _line(entry: LogEntry) -> str:
     clock = time.strftime("%H:%M:%S", time.localtime(entry.time))
-    if entry.topic != "output":
+    if entry.topic != "output" or entry.worker is None:
         return f"{clock} {entry.text}"
     source = f"worker {entry.worker}" if entry.rank is None else f"rank {entry.rank}, generation {entry.generation}"
     return f"{clock} [{source}] {entry.text}"
