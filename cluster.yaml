@@ -1,4 +1,4 @@
-# `elastic-train init` replaces this file only while it is unedited. Checksum: 49778455d1e4
+# `elastic-train init` replaces this file only while it is unedited. Checksum: 92ad3a728bfc
 # For `ray up cluster.yaml`. `elastic-train init` fills in any values in angle brackets; see docs/guides/aws.md.
 cluster_name: elastic-train  # The head's role manages only clusters whose names start like this.
 # Twice ELASTIC_TRAIN_MAX_NODES, below, so that replacements can boot while warned nodes still train.
@@ -115,7 +115,7 @@ setup_commands:
     test -x ~/venv/bin/pip || python3 -m venv ~/venv || (sudo apt-get update &&
     sudo apt-get -o DPkg::Lock::Timeout=300 install -y python3-venv && python3 -m venv ~/venv)
   - ~/venv/bin/pip install uv
-  - ~/venv/bin/uv pip install -p ~/venv 'ray[default]==<RAY_VERSION>' 'boto3>=1.36' 'psutil>=6' 'pydantic>=2.5,<3'
+  - ~/venv/bin/uv pip install -p ~/venv 'ray[default]==<RAY_VERSION>' 'boto3>=1.36' 'psutil>=6' 'pydantic>=2.5,<3' tenacity
   - echo ~/elastic-train > "$(~/venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/elastic-train.pth"
   - grep -q '~/venv/bin' ~/.bashrc || echo 'export PATH=~/venv/bin:$PATH' >> ~/.bashrc
 head_setup_commands: []

@@ -13,6 +13,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from elastic_agent import retries
 from elastic_agent.filesync.node import Draft, NodeFiles
 from elastic_agent.filesync.restore import Restorer
 from elastic_agent.protocol import messages as m
@@ -111,21 +112,18 @@ class FileSync:
 
     async def persist(self, action: Callable[[], T], through_disk_trouble: bool = True) -> T:
         """The driver ends the job if the trouble lasts."""
-        pause = 0.25
-        while True:
-            try:
-                result = await asyncio.to_thread(action)
-            except StorageError as error:
+
+        def failed(error: StorageError | OSError) -> None:
+            if isinstance(error, StorageError):
                 self._send(m.StorageFailed(reason=str(error)))
-            except OSError as error:
-                if not through_disk_trouble:
-                    raise
-                self._send(m.StorageFailed(reason=_unusable(error), own_disk=True))
             else:
-                self._remark_on_choices()
-                return result
+                self._send(m.StorageFailed(reason=_unusable(error), own_disk=True))
             self.failures += 1
-            await asyncio.sleep(pause := min(2 * pause, 30))
+
+        errors = (StorageError, OSError) if through_disk_trouble else StorageError
+        result = await retries.retry_async(lambda: asyncio.to_thread(action), errors, failed)
+        self._remark_on_choices()
+        return result
 
     async def _poll(self) -> None:
         now, rest = time.monotonic(), self.node.rest

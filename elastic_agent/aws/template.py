@@ -88,7 +88,7 @@ setup_commands:
     test -x ~/venv/bin/pip || python3 -m venv ~/venv || (sudo apt-get update &&
     sudo apt-get -o DPkg::Lock::Timeout=300 install -y python3-venv && python3 -m venv ~/venv)
   - ~/venv/bin/pip install uv
-  - ~/venv/bin/uv pip install -p ~/venv 'ray[default]=={s.ray}' 'boto3>=1.36' 'psutil>=6' 'pydantic>=2.5,<3'
+  - ~/venv/bin/uv pip install -p ~/venv 'ray[default]=={s.ray}' 'boto3>=1.36' 'psutil>=6' 'pydantic>=2.5,<3' tenacity
   - echo ~/elastic-train > "$(~/venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/elastic-train.pth"
   - grep -q '~/venv/bin' ~/.bashrc || echo 'export PATH=~/venv/bin:$PATH' >> ~/.bashrc
 head_setup_commands: []

@@ -8,9 +8,9 @@ import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from elastic_agent.carried import CARRIED_PACKAGES
 from elastic_agent.filesync.inventory import INVENTORY_FILE
 from elastic_agent.filesync.selection import Selection
-from elastic_agent.storage import CARRIED_PACKAGES
 
 _BOTO3 = ("boto3", "botocore", "s3transfer", "jmespath", "dateutil", "six")
 _BOTO3_SERVICES = {"s3", "sts", "sso", "sso-oidc", "signin"}
@@ -36,11 +36,10 @@ def make_unique(archive: zipfile.ZipFile) -> None:
 
 def packages(scratch: Path, storage: str | None) -> list[Path]:
     folders = [_copy_package(name, scratch) for name in ("elastic_agent", "autoscaler")]
-    if storage is None or storage.startswith("s3://"):
-        folders.append(carried := scratch / CARRIED_PACKAGES)
-        for name in _BOTO3:
-            _copy_package(name, carried)
-    return folders
+    needs_boto3 = storage is None or storage.startswith("s3://")
+    for name in ("tenacity", *(_BOTO3 if needs_boto3 else ())):
+        _copy_package(name, scratch / CARRIED_PACKAGES)
+    return [*folders, scratch / CARRIED_PACKAGES]
 
 
 def _copy_package(name: str, into: Path) -> Path:

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import hashlib
-import sys
-from importlib.util import find_spec
 from pathlib import Path
 
+from elastic_agent import carried
 from elastic_agent.protocol.spec import Run, check_name
 from elastic_agent.storage.base import Storage
 from elastic_agent.storage.folder import FolderStorage
 
-__all__ = ["CARRIED_PACKAGES", "Storage", "file_checksum", "job_storage", "run_storage"]
-
-# The folder in which `submit` brings boto3 along, for clusters that have only Ray and torch.
-CARRIED_PACKAGES = "elastic_agent_carried"
+__all__ = ["Storage", "file_checksum", "job_storage", "run_storage"]
 
 
 def job_storage(location: str, name: str, timeout: float = 30.0, in_use: bool = False) -> Storage:
     """One job's part of `location`, which is an s3:// URL or a folder."""
     check_name(name)
     if location.startswith("s3://"):
-        _find_boto3()
+        carried.make_importable("boto3")
         # Imported here since jobs that store in a folder run on nodes without boto3.
         from elastic_agent.storage.s3 import S3Storage
 
@@ -37,8 +33,3 @@ def run_storage(run: Run) -> Storage:
 def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _find_boto3() -> None:
-    if find_spec("boto3") is None and (carried := find_spec(CARRIED_PACKAGES)):
-        sys.path.extend(carried.submodule_search_locations or ())

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from elastic_agent import carried
 from elastic_agent.protocol.errors import StorageError, UsageError
-from elastic_agent.storage import _find_boto3
 
 _SAMPLED = 4096
 
@@ -32,7 +32,7 @@ class Files(Protocol):
 
 def files_at(place: str) -> Files:
     if place.startswith("s3://"):
-        _find_boto3()
+        carried.make_importable("boto3")
         from elastic_agent.storage.s3_files import S3Files
 
         return S3Files(place)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import re
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +24,7 @@ from botocore.exceptions import (
 )
 from urllib3.exceptions import SSLError  # botocore lets it through from a body.
 
+from elastic_agent import retries
 from elastic_agent.protocol.errors import KeyExists, MissingKey, StorageError
 from elastic_agent.storage.base import Unfinished, check_key, lacks_conditional_writes
 
@@ -38,7 +38,7 @@ _TRANSFER = TransferConfig(preferred_transfer_client="classic")
 _CREDENTIAL_TROUBLE = re.compile(r"Token|[Cc]redential|InvalidAccessKeyId|\(40[03]\)")
 # Signing a body takes one more SHA-256 of it at each end.
 _UNSIGNED_BODIES = Config(s3={"payload_signing_enabled": False})
-_CONFLICT_PAUSES = (0.1, 0.4, 1.5)
+_CONFLICT_ATTEMPTS = 4
 _MOST_PARTS = 10_000
 _BODY_ATTEMPTS = 3
 
@@ -82,12 +82,8 @@ class S3Storage:
         if replace:
             with self._errors("write to", key):
                 self._client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data)
-            return
-        for pause in _CONFLICT_PAUSES:
-            with contextlib.suppress(_Conflict):
-                return self._create(key, data)
-            time.sleep(pause)
-        self._create(key, data)
+        else:
+            retries.retry(lambda: self._create(key, data), _Conflict, attempts=_CONFLICT_ATTEMPTS)
 
     def put_chunks(self, key: str, chunks: Iterable[bytes | memoryview], most: int) -> None:
         # boto3 cannot choose the part size for a stream. It holds about ten parts, and aborts the upload on an error.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from elastic_agent import waits
+from elastic_agent import retries, waits
 from elastic_agent.protocol.errors import StorageError
 
 T = TypeVar("T")
@@ -19,16 +19,14 @@ class OutagePolicy:
     seconds: float
 
     def persist(self, action: Callable[[], T]) -> T:
-        pause, deadline = 0.25, None
-        while True:
-            try:
-                return action()
-            except StorageError as error:
-                if deadline is None:
-                    deadline = time.monotonic() + self.seconds
-                    self.warn(f"Reading the data failed, and will be retried: {error}.")
-                if time.monotonic() > deadline:
-                    raise StorageError(f"Reading the data has been failing for {self.seconds:g} s: {error}.") from error
-            with waits.declared("waiting"):
-                time.sleep(pause)
-            pause = min(2 * pause, 10)
+        deadline = None
+
+        def failed(error: StorageError) -> None:
+            nonlocal deadline
+            if deadline is None:
+                deadline = time.monotonic() + self.seconds
+                self.warn(f"Reading the data failed, and will be retried: {error}.")
+            if time.monotonic() > deadline:
+                raise StorageError(f"Reading the data has been failing for {self.seconds:g} s: {error}.") from error
+
+        return retries.retry(action, StorageError, failed, sleep=waits.declared("waiting")(time.sleep))
