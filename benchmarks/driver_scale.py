@@ -19,7 +19,7 @@ from pathlib import Path
 
 from autoscaler.demand import Demand, Grant
 from benchmarks import light_workers
-from elastic_agent.control.actions import StartWorker
+from elastic_agent.control.actions import StartAgent
 from elastic_agent.control.events import Node, NodesSeen
 from elastic_agent.control.inplace import generations
 from elastic_agent.driver.journal import Journal, JournalRecord
@@ -60,7 +60,7 @@ class Bench:
         spec = JobSpec(name="job", script="job.py", max_workers=workers, checkpoint_every=10, heartbeat_timeout=60)
         location = str(folder / "storage")
         memory = JournalRecord.first(runs.claim_run(job_storage(location, spec.name), spec, location), "127.0.0.1")
-        self._state = memory.ledger.state
+        self._state = memory.driver_state.state
         self._driver = DriverLoop(memory, Journal(folder / "journal"), self, DriverStatus(pid=0, node="head"))
 
     async def run(self, seconds: float, losses: int) -> dict[str, list[float]]:
@@ -110,7 +110,7 @@ class Bench:
         nodes = tuple(Node(node, "127.0.0.1", 4, 1, 4, 1) for node in self._nodes)
         return NodesSeen(nodes, Grant(nodes=frozenset(self._nodes)))
 
-    async def run_worker(self, order: StartWorker, invitation: Invitation) -> str:
+    async def run_agent(self, order: StartAgent, invitation: Invitation) -> str:
         if order.node not in self._nodes:  # The driver tries a lost node until a survey no longer lists it.
             return "its node is gone"
         self._crowd.send(invitation)
@@ -119,7 +119,7 @@ class Bench:
     async def withdraw(self) -> None:
         pass
 
-    async def stop_worker(self, worker: int) -> None:
+    async def stop_agent(self, worker: int) -> None:
         pass
 
     async def adopt(self) -> Collection[int]:

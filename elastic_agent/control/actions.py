@@ -11,23 +11,23 @@ from elastic_agent.protocol.versions import Tree, VersionInfo
 
 
 @dataclass(frozen=True)
-class StartWorker:
-    worker: int
+class StartAgent:
+    agent: int
     node: str
     cpus: float
     gpus: int
 
 
 @dataclass(frozen=True)
-class ReleaseWorker:
+class ReleaseAgent:
     """Close its connection and end its actor. Nothing that it says afterwards is heard."""
 
-    worker: int
+    agent: int
 
 
 @dataclass(frozen=True)
 class Send:
-    workers: tuple[int, ...]
+    agents: tuple[int, ...]
     message: Message
     numbers: tuple[int, ...] = ()  # The message's, for each worker. The ledger fills them in.
 
@@ -60,4 +60,4 @@ class Record:
     text: str
 
 
-Action = StartWorker | ReleaseWorker | Send | Commit | CommitVersion | Report | Record
+Action = StartAgent | ReleaseAgent | Send | Commit | CommitVersion | Report | Record

@@ -36,7 +36,7 @@ def request_saves(context: Context) -> None:
         saves.failing = None
     if not (state.generations.live and state.holders) or state.loop_over:
         return
-    if saves.open and not saves.asked <= {worker.id for worker in state.in_phase(Phase.MEMBER, Phase.LEAVING)}:
+    if saves.open and not saves.asked <= {agent.id for agent in state.in_phase(Phase.MEMBER, Phase.LEAVING)}:
         # A worker has gone after its last step, but before its shard was stored.
         if saves.open.halt:
             return generations.end_generation(context)
@@ -50,11 +50,11 @@ def request_saves(context: Context) -> None:
         saves.open, saves.asked_at, saves.due = m.Save(request=saves.requests, halt=halt), context.now, math.inf
     if saves.open:
         voters = state.members + ([] if generations.settled(state) else state.in_phase(Phase.LEAVING))
-        unasked = [worker for worker in voters if worker.script.save_request != saves.open.request]
+        unasked = [agent for agent in voters if agent.worker.save_request != saves.open.request]
         context.send(unasked, saves.open)
-        for worker in unasked:
-            worker.script.save_request = saves.open.request
-            saves.asked.add(worker.id)
+        for agent in unasked:
+            agent.worker.save_request = saves.open.request
+            saves.asked.add(agent.id)
 
 
 def collect_shard(context: Context, saved: m.ShardSaved) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from elastic_agent.control import events, files
-from elastic_agent.control.actions import ReleaseWorker, Send
+from elastic_agent.control.actions import ReleaseAgent, Send
 from elastic_agent.control.budget import time_to_stop
 from elastic_agent.control.context import Context
-from elastic_agent.control.state import Closing, State, Worker
+from elastic_agent.control.state import Agent, Closing, State
 from elastic_agent.protocol import messages as m
 
 
@@ -18,23 +18,21 @@ def handle(context: Context, closing: Closing, event: events.Event | None) -> No
             _begin(context, closing)
         case events.Received(message=m.LastStored() as stored):
             files.note_stored(state, stored.files)
-            _release(context, closing, event.worker)
+            _release(context, closing, event.agent)
         case events.Received(message=m.StorageFailed(reason=reason)) | events.CommitFailed(reason=reason):
             closing.trouble = reason
-        case events.Received() if event.worker in closing.workers:
-            closing.workers[event.worker].heard = context.now
-        case events.WorkerGone():
-            closing.lost |= event.worker in closing.workers
-            _release(context, closing, event.worker)
+        case events.Received() if event.agent in closing.agents:
+            closing.agents[event.agent].heard = context.now
+        case events.AgentGone():
+            closing.lost |= event.agent in closing.agents
+            _release(context, closing, event.agent)
         case events.VersionCommitted():
             state.sync.committing -= 1
         case events.DriverRestarted():
-            for worker in closing.workers.values():
-                worker.heard = context.now
+            for agent in closing.agents.values():
+                agent.heard = context.now
         case events.Tick():
-            silent = [
-                w.id for w in closing.workers.values() if context.now - w.heard > 2 * state.spec.heartbeat_timeout
-            ]
+            silent = [a.id for a in closing.agents.values() if context.now - a.heard > 2 * state.spec.heartbeat_timeout]
             for number in silent:
                 closing.lost = True
                 _release(context, closing, number)
@@ -46,25 +44,25 @@ def _begin(context: Context, closing: Closing) -> None:
     # A script that has trained to its end has stored its files before it said so.
     due = not _succeeded(state) or (state.elastic and state.reference is None)
     streams: dict[str, int] = {}
-    for worker in sorted(closing.workers.values(), key=lambda worker: -worker.script.stream):
-        if not (due and _may_store(state) and _has_files(state, worker)):
-            _release(context, closing, worker.id)
+    for agent in sorted(closing.agents.values(), key=lambda agent: -agent.worker.stream):
+        if not (due and _may_store(state) and _has_files(state, agent)):
+            _release(context, closing, agent.id)
             continue
-        if worker.node.id not in streams:
-            current = worker.script.stream >= max(1, sync.tree.first_stream)
-            streams[worker.node.id] = worker.script.stream if current else files.new_stream(state)
+        if agent.node.id not in streams:
+            current = agent.worker.stream >= max(1, sync.tree.first_stream)
+            streams[agent.node.id] = agent.worker.stream if current else files.new_stream(state)
         order = m.StoreLast(
-            stream=streams[worker.node.id],
+            stream=streams[agent.node.id],
             round=0 if state.elastic else sync.captures + 1,
             datasets_too=_succeeded(state) and not sync.trained,
         )
-        context.actions.append(Send((worker.id,), order))
+        context.actions.append(Send((agent.id,), order))
 
 
-def _has_files(state: State, worker: Worker) -> bool:
+def _has_files(state: State, agent: Agent) -> bool:
     """Its script is one of those that the tree goes on with, or else the job has had no others."""
-    return worker.script.launched and (
-        worker.script.stream >= max(1, state.sync.tree.first_stream) or not state.sync.trained
+    return agent.worker.launched and (
+        agent.worker.stream >= max(1, state.sync.tree.first_stream) or not state.sync.trained
     )
 
 
@@ -79,7 +77,7 @@ def _may_store(state: State) -> bool:
 
 def _advance(context: Context, closing: Closing) -> None:
     state, sync = context.state, context.state.sync
-    if not closing.workers and not closing.listed:
+    if not closing.agents and not closing.listed:
         closing.listed = True
         if _succeeded(state) and closing.lost:
             state.outcome = "failed", "A worker was lost before its last files were stored. Submit the job again."
@@ -89,7 +87,7 @@ def _advance(context: Context, closing: Closing) -> None:
             files.commit(context, resumable=False)
     limit = state.spec.storage_timeout if _succeeded(state) else time_to_stop(state)
     late = context.now - closing.since > limit or (not _succeeded(state) and (closing.trouble or state.saves.failing))
-    if closing.workers or sync.committing:
+    if closing.agents or sync.committing:
         if not late:
             return
         why = f": {closing.trouble}" if closing.trouble else ""
@@ -97,7 +95,7 @@ def _advance(context: Context, closing: Closing) -> None:
             state.outcome = "failed", f"Its last files could not be stored in {limit:g} s (--storage-timeout){why}."
         else:
             context.record("warning", f"The job's last files could not be stored{why}.")
-    for number in list(closing.workers):
+    for number in list(closing.agents):
         _release(context, closing, number)
     state.closing = None
 
@@ -106,6 +104,6 @@ def _succeeded(state: State) -> bool:
     return bool(state.outcome and state.outcome[0] == "succeeded")
 
 
-def _release(context: Context, closing: Closing, worker: int) -> None:
-    if closing.workers.pop(worker, None):
-        context.actions.append(ReleaseWorker(worker))
+def _release(context: Context, closing: Closing, agent: int) -> None:
+    if closing.agents.pop(agent, None):
+        context.actions.append(ReleaseAgent(agent))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from elastic_agent.control.actions import Action, Record, ReleaseWorker, Send
-from elastic_agent.control.state import Closing, Phase, State, Worker
+from elastic_agent.control.actions import Action, Record, ReleaseAgent, Send
+from elastic_agent.control.state import Agent, Closing, Phase, State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.status import Outcome, Topic
 
@@ -17,8 +17,8 @@ class Context:
     now: float
     actions: list[Action] = field(default_factory=list)
 
-    def send(self, workers: Iterable[Worker], message: m.Message) -> None:
-        if ids := tuple(worker.id for worker in workers):
+    def send(self, agents: Iterable[Agent], message: m.Message) -> None:
+        if ids := tuple(agent.id for agent in agents):
             self.actions.append(Send(ids, message))
 
     def record(self, topic: Topic, text: str) -> None:
@@ -29,20 +29,20 @@ class Context:
             self.state.said.add(text)
             self.record("warning", text)
 
-    def move(self, worker: Worker, phase: Phase) -> None:
-        worker.phase, worker.since = phase, self.now
-        if phase is not Phase.MEMBER and worker.id in self.state.generations.roster:
-            self.state.generations.roster.remove(worker.id)
+    def move(self, agent: Agent, phase: Phase) -> None:
+        agent.phase, agent.since = phase, self.now
+        if phase is not Phase.MEMBER and agent.id in self.state.generations.roster:
+            self.state.generations.roster.remove(agent.id)
 
-    def kill_scripts(self, workers: list[Worker], show_stack: bool = False) -> None:
-        self.send([worker for worker in workers if not worker.script.exited], m.Kill(show_stack=show_stack))
-        for worker in workers:
-            self.move(worker, Phase.IDLE if worker.script.exited else Phase.KILLING)
+    def kill_workers(self, agents: list[Agent], show_stack: bool = False) -> None:
+        self.send([agent for agent in agents if not agent.worker.exited], m.Kill(show_stack=show_stack))
+        for agent in agents:
+            self.move(agent, Phase.IDLE if agent.worker.exited else Phase.KILLING)
 
-    def release(self, worker: Worker) -> None:
-        if self.state.workers.pop(worker.id, None):
-            self.move(worker, Phase.DONE)
-            self.actions.append(ReleaseWorker(worker.id))
+    def release(self, agent: Agent) -> None:
+        if self.state.agents.pop(agent.id, None):
+            self.move(agent, Phase.DONE)
+            self.actions.append(ReleaseAgent(agent.id))
 
     def finish(self, outcome: Outcome, reason: str | None = None) -> None:
         """Every way out of a job comes through here. Its workers are then closing.py's to release."""
@@ -50,8 +50,8 @@ class Context:
             if outcome == "cancelled":
                 reason = " ".join(filter(None, [self.state.cancelled_for, reason])) or None
             self.state.outcome = outcome, reason and _sentence(reason)
-            self.state.closing = Closing(self.now, dict(self.state.workers))
-            self.state.workers.clear()
+            self.state.closing = Closing(self.now, dict(self.state.agents))
+            self.state.agents.clear()
             self.state.generations.roster.clear()
 
 

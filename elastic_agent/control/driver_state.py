@@ -20,9 +20,9 @@ class DriverState:
     exchanges: dict[int, Exchange] = field(default_factory=dict)  # By worker, until it is released.
     commits: list[actions.Commit | actions.CommitVersion] = field(default_factory=list)  # They finish in this order.
 
-    def is_new(self, worker: int, number: int, message: m.Message) -> bool:
+    def is_new(self, agent: int, number: int, message: m.Message) -> bool:
         """Whether a message from a worker is to be handled."""
-        if not (exchange := self.exchanges.get(worker)):
+        if not (exchange := self.exchanges.get(agent)):
             return False
         if isinstance(message, m.Beat):
             exchange.confirm(message.received)
@@ -40,24 +40,24 @@ class DriverState:
 
     def give_up(self, reason: str) -> list[actions.Action]:
         """Ends the job without asking the state machine, which may be what failed."""
-        state, workers = self.state, self.exchanges.keys() | self.state.workers.keys()
+        state, agents = self.state, self.exchanges.keys() | self.state.agents.keys()
         if not state.outcome or (state.closing and state.outcome[0] == "succeeded"):
             state.outcome = "failed", reason
         state.closing = None
-        for known in (state.workers, state.generations.roster, self.exchanges):
+        for known in (state.agents, state.generations.roster, self.exchanges):
             known.clear()
-        return [actions.ReleaseWorker(worker) for worker in sorted(workers)]
+        return [actions.ReleaseAgent(agent) for agent in sorted(agents)]
 
     def _note(self, action: actions.Action) -> actions.Action:
         match action:
-            case actions.StartWorker():
-                self.exchanges[action.worker] = Exchange()
-            case actions.ReleaseWorker():
-                del self.exchanges[action.worker]
+            case actions.StartAgent():
+                self.exchanges[action.agent] = Exchange()
+            case actions.ReleaseAgent():
+                del self.exchanges[action.agent]
             case actions.Commit() | actions.CommitVersion():
                 self.commits.append(action)
             case actions.Send():
-                workers = tuple(worker for worker in action.workers if worker in self.exchanges)
-                numbers = tuple(self.exchanges[worker].number(action.message) for worker in workers)
-                return actions.Send(workers, action.message, numbers)
+                agents = tuple(agent for agent in action.agents if agent in self.exchanges)
+                numbers = tuple(self.exchanges[agent].number(action.message) for agent in agents)
+                return actions.Send(agents, action.message, numbers)
         return action

@@ -8,7 +8,7 @@ from elastic_agent.control import checkpointing, faults
 from elastic_agent.control.budget import stop_allowance
 from elastic_agent.control.context import Context
 from elastic_agent.control.inplace import generations
-from elastic_agent.control.state import RUNNING_SCRIPT, Phase, Worker
+from elastic_agent.control.state import RUNNING, Agent, Phase
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
 
@@ -16,18 +16,18 @@ from elastic_agent.protocol.manifest import CheckpointId
 _DIVERGENCE_GRACE = 10.0
 
 
-def note_ended(context: Context, worker: Worker, ended: m.Ended) -> None:
+def note_ended(context: Context, agent: Agent, ended: m.Ended) -> None:
     state = context.state
-    worker.script.ended = ended
+    agent.worker.ended = ended
     if ended.generation < state.generations.floor or _diverged(context):
         return
     voters = state.members + state.in_phase(Phase.LEAVING)  # The loop may end before a planned change.
-    through = {w.id: e for w in voters if (e := w.script.ended) and e.generation == ended.generation}
+    through = {a.id: e for a in voters if (e := a.worker.ended) and e.generation == ended.generation}
     if len(through) < ended.world_size:
         return
     state.loop_over, state.step = True, ended.step
     state.saves.open = state.generations.broken = None
-    context.kill_scripts([other for other in state.in_phase(*RUNNING_SCRIPT) if other.id not in through])
+    context.kill_workers([other for other in state.in_phase(*RUNNING) if other.id not in through])
     generations.recall_leavers(context)
     if ended.saved:
         state.final = ended.saved.checkpoint
@@ -42,28 +42,28 @@ def note_committed(context: Context, checkpoint: CheckpointId) -> None:
         context.send(context.state.members, m.Proceed())
 
 
-def note_exit(context: Context, worker: Worker, exited: m.Exited) -> None:
+def note_exit(context: Context, agent: Agent, exited: m.Exited) -> None:
     state = context.state
-    if worker.phase is Phase.KILLING:
-        context.move(worker, Phase.IDLE)
+    if agent.phase is Phase.KILLING:
+        context.move(agent, Phase.IDLE)
     elif _diverged(context) and (
-        exited.code in (0, -signal.SIGABRT) or (worker.script.failing and not _thrown_out(context))
+        exited.code in (0, -signal.SIGABRT) or (agent.worker.failing and not _thrown_out(context))
     ):
         # Ranks in different parts of the script meet in collectives that do not match, and gloo aborts.
         _refuse_divergence(context)
-    elif worker.script.failing and not worker.script.raised and worker.phase is Phase.MEMBER:
+    elif agent.worker.failing and not agent.worker.raised and agent.phase is Phase.MEMBER:
         # The loss that broke its group may be heard of only after this.
-        worker.script.exited, worker.since = exited, context.now
+        agent.worker.exited, agent.since = exited, context.now
     elif exited.code != 0:
-        faults.note_crash(context, worker, exited)
+        faults.note_crash(context, agent, exited)
     elif state.loop_over or state.reference is None:
-        context.move(worker, Phase.DONE)
-        if not state.in_phase(*RUNNING_SCRIPT):
+        context.move(agent, Phase.DONE)
+        if not state.in_phase(*RUNNING):
             context.finish("succeeded")
     else:
-        phase = worker.phase
-        context.move(worker, Phase.IDLE)
-        faults.fail(context, worker, "exited while its peers had steps to take", exited.detail, phase)
+        phase = agent.phase
+        context.move(agent, Phase.IDLE)
+        faults.fail(context, agent, "exited while its peers had steps to take", exited.detail, phase)
 
 
 def check(context: Context) -> None:
@@ -75,7 +75,7 @@ def check(context: Context) -> None:
         broken = not _thrown_out(context) and state.generations.broken
         if (
             context.now - state.diverged_at > _DIVERGENCE_GRACE
-            or any(worker.script.left and worker.script.ended for worker in state.members)
+            or any(agent.worker.left and agent.worker.ended for agent in state.members)
             or (broken and context.now - max(broken[0], state.diverged_at) > state.spec.heartbeat_timeout / 2)
         ):
             _refuse_divergence(context)
@@ -92,21 +92,21 @@ def check(context: Context) -> None:
 
 def _diverged(context: Context) -> bool:
     """Some rank has left the loop at a point that another has gone past."""
-    scripts = [worker.script for worker in context.state.members]
-    left = [script.position for script in scripts if script.left]
-    return bool(left) and min(left) < max(script.position for script in scripts)
+    workers = [agent.worker for agent in context.state.members]
+    left = [worker.position for worker in workers if worker.left]
+    return bool(left) and min(left) < max(worker.position for worker in workers)
 
 
 def _thrown_out(context: Context) -> bool:
     """A failed collective ends the loop too, on some ranks a step sooner, and its cause may be heard of only later."""
-    failings = [worker.script.failing for worker in context.state.members if worker.script.left]
+    failings = [agent.worker.failing for agent in context.state.members if agent.worker.left]
     return all(failing and failing.broken is not None for failing in failings)
 
 
 def _refuse_divergence(context: Context) -> None:
-    leaver = min((w for w in context.state.members if w.script.left), key=lambda worker: worker.script.position)
+    leaver = min((a for a in context.state.members if a.worker.left), key=lambda agent: agent.worker.position)
     context.finish(
         "failed",
-        f"{leaver} left the steps loop at step {leaver.script.position[0]} while its peers went on. "
+        f"{leaver} left the steps loop at step {leaver.worker.position[0]} while its peers went on. "
         "Call job.stop() instead of `break`: all workers agree on that.",
     )

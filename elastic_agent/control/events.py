@@ -43,13 +43,13 @@ class NodesSeen:
 
 @dataclass(frozen=True)
 class Received:
-    worker: int
+    agent: int
     message: Message
 
 
 @dataclass(frozen=True)
-class WorkerGone:
-    worker: int
+class AgentGone:
+    agent: int
     cause: str
 
 
@@ -109,7 +109,7 @@ Event = (
     | DriverRestarted
     | NodesSeen
     | Received
-    | WorkerGone
+    | AgentGone
     | Committed
     | VersionCommitted
     | VersionsRead

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from elastic_agent.control.actions import CommitVersion
 from elastic_agent.control.context import Context
-from elastic_agent.control.state import RUNNING_SCRIPT, Phase, State, Worker
+from elastic_agent.control.state import RUNNING, Agent, Phase, State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.versions import Tree, VersionInfo, resumable, worth_keeping
@@ -89,11 +89,11 @@ def guards_result(state: State) -> bool:
     return bool(sync.versions and sync.versions[0].final) and not (sync.checkpoint and sync.checkpoint.run == state.run)
 
 
-def prepare_launch(context: Context, worker: Worker) -> bool:
+def prepare_launch(context: Context, agent: Agent) -> bool:
     """For a script that recovers in place. False while the last scripts on its node may still be writing."""
     state = context.state
-    neighbours = [other for other in state.workers.values() if other.node.id == worker.node.id]
-    running = [other for other in neighbours if other.phase in RUNNING_SCRIPT]
+    neighbours = [other for other in state.agents.values() if other.node.id == agent.node.id]
+    running = [other for other in neighbours if other.phase in RUNNING]
     if not running and any(other.phase is Phase.KILLING for other in neighbours):
         return False
     if not running:
@@ -101,18 +101,18 @@ def prepare_launch(context: Context, worker: Worker) -> bool:
         if state.saves.committing and not state.sync.in_memory:
             return False  # The newest checkpoint is about to appear.
         state.sync.restores += 1
-    worker.restore = running[0].restore if running else state.sync.restores
-    context.send([worker], restore_order(state, worker.restore))
+    agent.restore = running[0].restore if running else state.sync.restores
+    context.send([agent], restore_order(state, agent.restore))
     return True
 
 
-def note_entry(state: State, worker: Worker, entered: m.Entered) -> None:
+def note_entry(state: State, agent: Agent, entered: m.Entered) -> None:
     """Before the worker counts as a holder of the state."""
     sync = state.sync
     _note_if_lost(state)
     sync.trained = True
-    if not worker.script.entered:
-        worker.script.entered_at = entered.step
+    if not agent.worker.entered:
+        agent.worker.entered_at = entered.step
     if entered.source in ("checkpoint", "set-up"):
         rewind(state, checkpoint=entered.checkpoint)
         sync.checkpoint, sync.in_memory = entered.checkpoint, True
@@ -153,22 +153,22 @@ def serve(context: Context) -> None:
     state, sync = context.state, context.state.sync
     if not state.elastic:
         return
-    asking = [worker for worker in state.workers.values() if worker.script.tree_wanted]
+    asking = [agent for agent in state.agents.values() if agent.worker.tree_wanted]
     if asking and not sync.in_memory:
-        if state.generations.live and not all(member.script.entered for member in state.members):
+        if state.generations.live and not all(member.worker.entered for member in state.members):
             return  # The rank that has loaded the state is yet to say which.
         # The state has come from a rank that was lost before it was heard.
-        if all(worker.script.entered_at == (sync.checkpoint.step if sync.checkpoint else 0) for worker in asking):
+        if all(agent.worker.entered_at == (sync.checkpoint.step if sync.checkpoint else 0) for agent in asking):
             rewind(state, checkpoint=sync.checkpoint)
         sync.in_memory = True
-    for worker in asking:
-        request, worker.script.tree_wanted = worker.script.tree_wanted, 0
-        context.send([worker], m.TreeGiven(request=request, tree=sync.tree, stream=stream_of(state, worker)))
+    for agent in asking:
+        request, agent.worker.tree_wanted = agent.worker.tree_wanted, 0
+        context.send([agent], m.TreeGiven(request=request, tree=sync.tree, stream=stream_of(state, agent)))
     due = context.now - sync.listed[1] >= _LISTED_EVERY and not sync.committing
     if due and sync.in_memory and is_unlisted(state) and not guards_result(state):
         sync.unlisted = False
         commit(context, resumable=False)
-        heirs = [worker for worker in state.members if worker.node.id != state.members[0].node.id]
+        heirs = [agent for agent in state.members if agent.node.id != state.members[0].node.id]
         context.send(heirs[:1], m.FilesNoted(tree=sync.tree, prefetch=True))
 
 
@@ -177,16 +177,16 @@ def is_unlisted(state: State) -> bool:
     return sync.unlisted or (sync.tree.changed and sync.listed[0] != sync.tree.serial)
 
 
-def stream_of(state: State, worker: Worker) -> int:
+def stream_of(state: State, agent: Agent) -> int:
     """The scripts that run on a node together share one."""
     sync = state.sync
-    if worker.script.stream < max(1, sync.tree.first_stream):
-        running = [other for other in state.in_phase(*RUNNING_SCRIPT) if other.node.id == worker.node.id]
-        shared = max((other.script.stream for other in running), default=0)
+    if agent.worker.stream < max(1, sync.tree.first_stream):
+        running = [other for other in state.in_phase(*RUNNING) if other.node.id == agent.node.id]
+        shared = max((other.worker.stream for other in running), default=0)
         if shared < max(1, sync.tree.first_stream):
-            sync.first_steps[shared := new_stream(state)] = worker.script.entered_at
-        worker.script.stream = shared
-    return worker.script.stream
+            sync.first_steps[shared := new_stream(state)] = agent.worker.entered_at
+        agent.worker.stream = shared
+    return agent.worker.stream
 
 
 def _note_if_lost(state: State) -> None:

@@ -9,20 +9,20 @@ from elastic_agent.control.context import Context
 from elastic_agent.control.inplace import selection
 from elastic_agent.control.restart import restoring
 from elastic_agent.control.restart.state import Gang
-from elastic_agent.control.state import RUNNING_SCRIPT, Phase, Script, State, Worker
+from elastic_agent.control.state import RUNNING, Agent, Phase, State, Worker
 from elastic_agent.protocol import messages as m
 
 GATHER = 5.0
 
 
-def launch_scripts(context: Context) -> None:
+def launch_workers(context: Context) -> None:
     state = context.state
     if state.loop_over or state.in_phase(Phase.DONE) or state.cancelled_at is not None:
         return
     if state.elastic:
-        for worker in state.in_phase(Phase.IDLE):
-            if files.prepare_launch(context, worker):
-                _launch(context, [worker])
+        for agent in state.in_phase(Phase.IDLE):
+            if files.prepare_launch(context, agent):
+                _launch(context, [agent])
         return
     # Until the script calls init() it may be any torchrun script, whose ranks must start together.
     if state.gang and state.gang.launched_at is None and not _still_fits(state, state.gang):
@@ -38,23 +38,23 @@ def launch_scripts(context: Context) -> None:
 def _still_fits(state: State, gang: Gang) -> bool:
     """A loss or a `scale` may come while the gang's files are restored."""
     size = len(state.gang_members)
-    return state.fewest_workers <= size <= state.most_workers and len(gang.workers) == size == state.allowed(size)
+    return state.fewest_workers <= size <= state.most_workers and len(gang.agents) == size == state.allowed(size)
 
 
 def _gather(context: Context) -> Gang | None:
     state = context.state
     idle = selection.choose(state, state.in_phase(Phase.IDLE), context.now)
-    if state.in_phase(*RUNNING_SCRIPT, Phase.KILLING) or state.sync.capture or len(idle) < state.fewest_workers:
+    if state.in_phase(*RUNNING, Phase.KILLING) or state.sync.capture or len(idle) < state.fewest_workers:
         return None
     coming = selection.any_expected(state, state.in_phase(Phase.REQUESTED))
-    if coming and len(idle) < state.most_workers and context.now - min(worker.since for worker in idle) < GATHER:
+    if coming and len(idle) < state.most_workers and context.now - min(agent.since for agent in idle) < GATHER:
         return None
     if state.sync.held and state.sync.held.has_save:
         context.record("warning", "The newest save lacks files that earlier ones had, so the one before is used.")
     nodes = _by_node(idle[: state.allowed(len(idle))])
     state.sync.held, state.sync.pattern = None, state.sync.pattern.for_next_gang(len(nodes))
     state.gang = Gang(
-        [worker.id for node in nodes for worker in node], [node[0].id for node in nodes], state.sync.pattern
+        [agent.id for node in nodes for agent in node], [node[0].id for node in nodes], state.sync.pattern
     )
     return state.gang
 
@@ -72,23 +72,23 @@ def _launch_gang(context: Context, gang: Gang) -> None:
     state.saves.due, state.metrics = None, {}
     state.step, gang.launched_at = (version and version.step) or 0, context.now
     _launch(context, members)
-    for rank, worker in enumerate(members):
-        worker.script.rank, worker.script.generation = rank, state.launches
-        worker.script.stream = gang.streams[worker.node.id]
+    for rank, agent in enumerate(members):
+        agent.worker.rank, agent.worker.generation = rank, state.launches
+        agent.worker.stream = gang.streams[agent.node.id]
 
 
-def _by_node(workers: list[Worker]) -> list[list[Worker]]:
-    nodes: dict[str, list[Worker]] = {}
-    for worker in workers:
-        nodes.setdefault(worker.node.id, []).append(worker)
+def _by_node(agents: list[Agent]) -> list[list[Agent]]:
+    nodes: dict[str, list[Agent]] = {}
+    for agent in agents:
+        nodes.setdefault(agent.node.id, []).append(agent)
     return list(nodes.values())
 
 
-def _launch(context: Context, workers: list[Worker]) -> None:
-    nodes, rank = _by_node(workers), 0
+def _launch(context: Context, agents: list[Agent]) -> None:
+    nodes, rank = _by_node(agents), 0
     for node_rank, neighbours in enumerate(nodes):
-        for local_rank, worker in enumerate(neighbours):
-            env = _shared_environment(context.state, workers[0], len(workers), len(nodes)) | {
+        for local_rank, agent in enumerate(neighbours):
+            env = _shared_environment(context.state, agents[0], len(agents), len(nodes)) | {
                 "RANK": rank,
                 "ROLE_RANK": rank,
                 "GROUP_RANK": node_rank,
@@ -96,19 +96,19 @@ def _launch(context: Context, workers: list[Worker]) -> None:
                 "LOCAL_RANK": local_rank,
                 "LOCAL_WORLD_SIZE": len(neighbours),
                 # In local rank order, so that LOCAL_RANK names the worker's own GPU.
-                "CUDA_VISIBLE_DEVICES": ",".join(w.hello.device for w in neighbours if w.hello and w.hello.device),
+                "CUDA_VISIBLE_DEVICES": ",".join(a.hello.device for a in neighbours if a.hello and a.hello.device),
             }
-            worker.script, worker.warm, worker.activity = (
-                Script(launched=True, progressed_at=context.now),
+            agent.worker, agent.warm, agent.activity = (
+                Worker(launched=True, progressed_at=context.now),
                 False,
                 "clean",
             )
-            context.move(worker, Phase.SETTING_UP)
-            context.send([worker], m.Launch(env={name: str(value) for name, value in env.items()}))
+            context.move(agent, Phase.SETTING_UP)
+            context.send([agent], m.Launch(env={name: str(value) for name, value in env.items()}))
             rank += 1
 
 
-def _shared_environment(state: State, first: Worker, world_size: int, nodes: int) -> dict[str, int | str]:
+def _shared_environment(state: State, first: Agent, world_size: int, nodes: int) -> dict[str, int | str]:
     assert first.hello
     return {
         "WORLD_SIZE": world_size,

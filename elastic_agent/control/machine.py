@@ -23,7 +23,7 @@ from elastic_agent.control.context import Context
 from elastic_agent.control.inplace import drain, generations
 from elastic_agent.control.network import partitions, probing
 from elastic_agent.control.restart import file_checkpoints, from_zero, restoring, worker_group
-from elastic_agent.control.state import RUNNING_SCRIPT, Phase, State, Worker
+from elastic_agent.control.state import RUNNING, Agent, Phase, State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import worker_range
 
@@ -38,8 +38,8 @@ _POLICIES = (
     preemption.tidy,
     drain.plan_evacuation,
     drain.see_off,
-    placement.place_workers,
-    launching.launch_scripts,
+    placement.place_agents,
+    launching.launch_workers,
     generations.form_generation,
     generations.relay_posts,
     checkpointing.request_saves,
@@ -76,17 +76,17 @@ def _can_wait(state: State, event: events.Event) -> bool:
         return type(message) in _ROUTINE or (state.large and (state.elastic or isinstance(message, m.Hello | m.Warm)))
     if isinstance(event, events.SpendSeen):
         return state.cancelled_at is None
-    return isinstance(event, events.WorkerGone) and state.large and state.elastic
+    return isinstance(event, events.AgentGone) and state.large and state.elastic
 
 
 def _learn(context: Context, event: events.Event) -> None:
     state = context.state
     match event:
         # Whatever a dropped worker says or does is ignored.
-        case events.Received() if event.worker in state.workers:
-            _hear_worker(context, state.workers[event.worker], event.message)
-        case events.WorkerGone() if event.worker in state.workers:
-            faults.lose_worker(context, state.workers[event.worker], event.cause)
+        case events.Received() if event.agent in state.agents:
+            _hear_agent(context, state.agents[event.agent], event.message)
+        case events.AgentGone() if event.agent in state.agents:
+            faults.lose_agent(context, state.agents[event.agent], event.cause)
         case events.Tick():
             faults.watch(context)
             from_zero.note_tick(context)
@@ -96,12 +96,12 @@ def _learn(context: Context, event: events.Event) -> None:
             idleness.watch(context)
             decay.forget(state)
         case events.StacksRequested():
-            context.send(state.in_phase(*RUNNING_SCRIPT), m.ShowStacks(request=event.request))
+            context.send(state.in_phase(*RUNNING), m.ShowStacks(request=event.request))
         case events.DriverRestarted():
             faults.take_over(context)
         case events.NodesSeen():
             state.nodes = {node.id: node for node in event.nodes}
-            state.suspect_nodes &= state.nodes.keys()
+            state.unconfirmed_nodes &= state.nodes.keys()
             state.grant, state.surveyed = event.grant, True
             for node in event.nodes:
                 if node.drains_in is not None:
@@ -128,69 +128,69 @@ def _learn(context: Context, event: events.Event) -> None:
             state.cancelled_at = context.now
 
 
-def _hear_worker(context: Context, worker: Worker, message: m.Message) -> None:
+def _hear_agent(context: Context, agent: Agent, message: m.Message) -> None:
     """The most frequent messages come first."""
     match message:
         case m.Beat():
-            worker.heard, worker.script.pid, worker.script.idle = context.now, message.script_pid, message.idle
+            agent.heard, agent.worker.pid, agent.worker.idle = context.now, message.script_pid, message.idle
         case m.Logged():
-            worker.script.progressed_at = context.now
-            progress.note_logged(context, worker, message)
-        case m.Progress() | m.Stalled() if worker.phase in RUNNING_SCRIPT:
-            _hear_script(context, worker, message)
-        case m.Hello() if worker.phase is Phase.REQUESTED:
-            worker.heard = context.now
-            placement.greet(context, worker, message)
-        case m.Exited() if worker.phase in (*RUNNING_SCRIPT, Phase.KILLING):
-            assert worker.hello
-            worker.hello = worker.hello.model_copy(update={"free_port": message.free_port})
-            if context.state.gang and worker.phase is not Phase.KILLING:
-                worker_group.note_exit(context, context.state.gang, worker, message)
+            agent.worker.progressed_at = context.now
+            progress.note_logged(context, agent, message)
+        case m.Progress() | m.Stalled() if agent.phase in RUNNING:
+            _hear_worker(context, agent, message)
+        case m.Hello() if agent.phase is Phase.REQUESTED:
+            agent.heard = context.now
+            placement.greet(context, agent, message)
+        case m.Exited() if agent.phase in (*RUNNING, Phase.KILLING):
+            assert agent.hello
+            agent.hello = agent.hello.model_copy(update={"free_port": message.free_port})
+            if context.state.gang and agent.phase is not Phase.KILLING:
+                worker_group.note_exit(context, context.state.gang, agent, message)
             else:
-                ending.note_exit(context, worker, message)
+                ending.note_exit(context, agent, message)
         case m.Warm():
-            worker.warm = True
+            agent.warm = True
         case m.Probed():
-            probing.note_probed(context.state, worker, message)
+            probing.note_probed(context.state, agent, message)
         case m.Activity():
-            worker.activity = message.state
+            agent.activity = message.state
         case m.Restored():
-            restoring.note_restored(context, worker, message)
+            restoring.note_restored(context, agent, message)
         case m.Captured():
-            file_checkpoints.note_captured(context, worker, message)
+            file_checkpoints.note_captured(context, agent, message)
         case m.Uploaded():
-            file_checkpoints.note_uploaded(context, worker, message)
+            file_checkpoints.note_uploaded(context, agent, message)
         case m.FilesStored():
             files.note_stored(context.state, (message.stream, message.number))
-            context.send([worker], m.FilesNoted(tree=context.state.sync.tree))
+            context.send([agent], m.FilesNoted(tree=context.state.sync.tree))
         case m.TreeWanted():
-            worker.script.tree_wanted = message.request
+            agent.worker.tree_wanted = message.request
         case m.Writing():
             files.note_writing(context.state, message)
         case m.Aside():
             context.warn_once(message.text)
         case m.Warn():
-            context.record("warning", f"{worker}: {message.text}")
+            context.record("warning", f"{agent}: {message.text}")
         case m.NoticeReport():
-            preemption.note_watch(context, worker, message)
+            preemption.note_watch(context, agent, message)
         case m.StorageFailed():
-            checkpointing.note_storage_failure(context, f"{worker} {message.reason}", message.own_disk)
+            checkpointing.note_storage_failure(context, f"{agent} {message.reason}", message.own_disk)
         case m.ShardSaved():
             checkpointing.collect_shard(context, message)
-        case _ if worker.phase in RUNNING_SCRIPT:
-            _hear_script(context, worker, message)
+        case _ if agent.phase in RUNNING:
+            _hear_worker(context, agent, message)
 
 
-def _hear_script(context: Context, worker: Worker, message: m.Message) -> None:
-    state, script = context.state, worker.script
-    script.heard = context.now
+def _hear_worker(context: Context, agent: Agent, message: m.Message) -> None:
+    state, worker = context.state, agent.worker
+    worker.heard = context.now
     if not isinstance(message, m.Stalled | m.Stacks):
-        script.progressed_at = context.now
+        worker.progressed_at = context.now
     match message:
         case m.Progress():
-            progress.note_progress(state, worker, message, context.now)
+            progress.note_progress(state, agent, message, context.now)
         case m.Stalled():
-            progress.note_stalled(state, worker, message, context.now)
+            progress.note_stalled(state, agent, message, context.now)
         case m.Initialized():
             if state.gang:
                 worker_group.dissolve(context, state.gang)
@@ -200,29 +200,29 @@ def _hear_script(context: Context, worker: Worker, message: m.Message) -> None:
         case m.Returned():
             state.returned = message.checksum
         case m.Replaying():
-            script.replaying = None if message.done == message.total else message
+            worker.replaying = None if message.done == message.total else message
         case m.MainEnded():
-            script.returned = True
+            worker.returned = True
         case m.HasGpu():
-            script.gpu_memory = message.memory
+            worker.gpu_memory = message.memory
         case m.Ready():
-            generations.accept_ready(context, worker, message)
+            generations.accept_ready(context, agent, message)
         case m.Post():
             generations.note_post(context, message)
         case m.Arrived():
-            script.arrived, script.stall = message.generation, None
+            worker.arrived, worker.stall = message.generation, None
         case m.Entered():
-            files.note_entry(state, worker, message)
-            generations.note_entry(context, worker, message)
+            files.note_entry(state, agent, message)
+            generations.note_entry(context, agent, message)
         case m.Broken():
             faults.note_broken(context, message)
         case m.Left():
-            script.left, script.position = True, (message.step, message.started)
+            worker.left, worker.position = True, (message.step, message.started)
         case m.Ended():
-            ending.note_ended(context, worker, message)
+            ending.note_ended(context, agent, message)
         case m.Refused():
             context.finish("failed", message.reason)
         case _ if state.gang:
-            worker_group.hear(context, state.gang, worker, message)
+            worker_group.hear(context, state.gang, agent, message)
         case m.Failing():
-            faults.note_failing(context, worker, message)
+            faults.note_failing(context, agent, message)

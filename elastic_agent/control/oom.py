@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from elastic_agent.control.state import State, Worker
+from elastic_agent.control.state import Agent, State
 
 # Cards of one kind differ a little, with their driver and error correction.
 _LARGER = 1.1
 
 
-def is_too_small(state: State, worker: Worker) -> bool:
+def is_too_small(state: State, agent: Agent) -> bool:
     """Whether enough workers with larger GPUs have the state to train on without this one's node."""
-    size = worker.script.gpu_memory
-    larger = [w for w in state.holders if w.script.gpu_memory > _LARGER * size and w.node.id != worker.node.id]
+    size = agent.worker.gpu_memory
+    larger = [a for a in state.holders if a.worker.gpu_memory > _LARGER * size and a.node.id != agent.node.id]
     return size > 0 and len(larger) >= state.fewest_workers
 
 

@@ -9,10 +9,10 @@ from functools import lru_cache
 
 from autoscaler.demand import Demand, cpus_per_worker
 from elastic_agent.control import preemption
-from elastic_agent.control.actions import StartWorker
+from elastic_agent.control.actions import StartAgent
 from elastic_agent.control.context import Context
 from elastic_agent.control.events import Node
-from elastic_agent.control.state import Phase, State, Worker
+from elastic_agent.control.state import Agent, Phase, State
 from elastic_agent.protocol import messages as m
 
 OLDEST_TORCH = (2, 11)
@@ -20,7 +20,7 @@ PAUSE_AFTER_FAILED_START = 3.0
 PAUSE_AFTER_PROBLEM = 60.0
 
 
-def place_workers(context: Context) -> None:
+def place_agents(context: Context) -> None:
     state, grant = context.state, context.state.grant
     if grant.impossible and not state.has_trained:
         context.finish("failed", grant.impossible)
@@ -28,18 +28,18 @@ def place_workers(context: Context) -> None:
         return
     draining = preemption.draining(state, context.now) | grant.draining
     # Workers on draining nodes are not counted, so that their replacements warm up beside them.
-    lasting = [worker for worker in state.workers.values() if worker.node.id not in draining]
+    lasting = [agent for agent in state.agents.values() if agent.node.id not in draining]
     nodes = [
         node
         for node in state.nodes.values()
-        if node.id not in draining and context.now >= state.barred_until.get(node.id, -math.inf)
+        if node.id not in draining and context.now >= state.retry_at.get(node.id, -math.inf)
     ]
-    spot = [worker for worker in lasting if worker.node.id not in grant.on_demand_nodes]
+    spot = [agent for agent in lasting if agent.node.id not in grant.on_demand_nodes]
     limit = state.most_workers if grant.share is None else min(state.most_workers, grant.share)
     _keep(context, spot, limit, [node for node in nodes if node.id not in grant.on_demand_nodes])
-    gap = state.fewest_workers - sum(worker.hello is not None and worker.id in state.workers for worker in spot)
+    gap = state.fewest_workers - sum(agent.hello is not None and agent.id in state.agents for agent in spot)
     on_demand = [node for node in nodes if node.id in grant.on_demand_nodes and grant.may_use_on_demand]
-    _keep(context, [w for w in lasting if w.node.id in grant.on_demand_nodes], max(0, gap), on_demand)
+    _keep(context, [a for a in lasting if a.node.id in grant.on_demand_nodes], max(0, gap), on_demand)
 
 
 def demand(state: State, now: float) -> Demand:
@@ -48,7 +48,7 @@ def demand(state: State, now: float) -> Demand:
     return Demand(
         job=state.spec.name,
         fewest=state.fewest_workers,
-        most=state.most_workers if growing else max(state.fewest_workers, len(state.workers)),
+        most=state.most_workers if growing else max(state.fewest_workers, len(state.agents)),
         gpus=state.spec.gpus_per_worker if state.gpus_per_worker is None else state.gpus_per_worker,
         cpus=state.spec.cpus_per_worker,
         on_demand_after=state.spec.on_demand_after,
@@ -64,64 +64,64 @@ def worker_shape(state: State) -> tuple[float, int]:
     return cpus_per_worker(state.spec.cpus_per_worker, gpus, 0, 0), gpus
 
 
-def _keep(context: Context, workers: list[Worker], limit: int, nodes: list[Node]) -> None:
+def _keep(context: Context, agents: list[Agent], limit: int, nodes: list[Node]) -> None:
     """Start or release workers until there are `limit` of them."""
     state = context.state
-    if sum(worker.phase is not Phase.REQUESTED for worker in workers) >= limit:
+    if sum(agent.phase is not Phase.REQUESTED for agent in agents) >= limit:
         # Those that train, or run a script whose ranks stand or fall together, leave by other roads.
         spare = [Phase.READY, Phase.SETTING_UP, Phase.KILLING] * state.elastic + [Phase.IDLE, Phase.REQUESTED]
-        ranked = sorted(workers, key=lambda worker: spare.index(worker.phase) if worker.phase in spare else -1)
-        for worker in ranked[limit:]:
-            if worker.phase in spare:
-                context.release(worker)
+        ranked = sorted(agents, key=lambda agent: spare.index(agent.phase) if agent.phase in spare else -1)
+        for agent in ranked[limit:]:
+            if agent.phase in spare:
+                context.release(agent)
         return
     # Ray may list a silent node as alive for a minute. A start there must not hold up one elsewhere.
-    counted = sum(w.phase is not Phase.REQUESTED or w.node.id not in state.suspect_nodes for w in workers)
-    placed = Counter(worker.node.id for worker in state.workers.values())
-    requested = Counter(worker.node.id for worker in state.in_phase(Phase.REQUESTED))
+    counted = sum(a.phase is not Phase.REQUESTED or a.node.id not in state.unconfirmed_nodes for a in agents)
+    placed = Counter(agent.node.id for agent in state.agents.values())
+    requested = Counter(agent.node.id for agent in state.in_phase(Phase.REQUESTED))
     _, gpus = worker_shape(state)
-    for node in sorted(nodes, key=lambda node: node.id in state.suspect_nodes):
+    for node in sorted(nodes, key=lambda node: node.id in state.unconfirmed_nodes):
         cpus = cpus_per_worker(state.spec.cpus_per_worker, gpus, node.cpus, node.gpus)
         # Ray's count of free resources lags, so this job's own workers are counted as well.
         if (slots := _fit(node.cpus, node.gpus, cpus, gpus) - placed[node.id]) <= 0:
             continue
         slots = min(slots, _fit(node.free_cpus, node.free_gpus, cpus, gpus) - requested[node.id])
-        if node.id in state.suspect_nodes:
+        if node.id in state.unconfirmed_nodes:
             slots = min(slots, not requested[node.id])
         for _ in range(min(slots, limit - counted)):
             state.gpus_per_worker = gpus
-            state.last_worker += 1
-            state.workers[state.last_worker] = Worker(state.last_worker, node, cpus, context.now)
-            context.actions.append(StartWorker(state.last_worker, node.id, cpus, gpus))
+            state.last_agent += 1
+            state.agents[state.last_agent] = Agent(state.last_agent, node, cpus, context.now)
+            context.actions.append(StartAgent(state.last_agent, node.id, cpus, gpus))
             counted += 1
 
 
-def greet(context: Context, worker: Worker, hello: m.Hello) -> None:
+def greet(context: Context, agent: Agent, hello: m.Hello) -> None:
     state = context.state
     if problem := hello.problem or _torch_problem(hello.torch):
         if state.has_trained:
-            bar(context, worker, f"{worker} {problem}", PAUSE_AFTER_PROBLEM)
+            bar(context, agent, f"{agent} {problem}", PAUSE_AFTER_PROBLEM)
         else:
-            context.finish("failed", f"{worker} {problem}")
+            context.finish("failed", f"{agent} {problem}")
         return
-    others = {w.hello.torch for w in state.workers.values() if w.hello} | {state.spec.client_torch or hello.torch}
+    others = {a.hello.torch for a in state.agents.values() if a.hello} | {state.spec.client_torch or hello.torch}
     for other in sorted(others):
         if _release_of(other) != _release_of(hello.torch):
             context.warn_once(
-                f"Node {worker.node.address} has torch {hello.torch}, but torch {other} is in use too "
+                f"Node {agent.node.address} has torch {hello.torch}, but torch {other} is in use too "
                 "(on another node, or where the job was submitted). Results may differ between them."
             )
-    worker.hello, state.failed_starts = hello, 0
-    state.suspect_nodes.discard(worker.node.id)
-    context.move(worker, Phase.IDLE)
+    agent.hello, state.failed_starts = hello, 0
+    state.unconfirmed_nodes.discard(agent.node.id)
+    context.move(agent, Phase.IDLE)
     if hello.watch:
-        preemption.note_watch(context, worker, hello.watch)
+        preemption.note_watch(context, agent, hello.watch)
 
 
-def bar(context: Context, worker: Worker, reason: str, seconds: float) -> None:
+def bar(context: Context, agent: Agent, reason: str, seconds: float) -> None:
     context.record("warning", reason)
-    context.state.barred_until[worker.node.id] = context.now + seconds
-    context.release(worker)
+    context.state.retry_at[agent.node.id] = context.now + seconds
+    context.release(agent)
 
 
 def _release_of(version: str) -> tuple[int, ...]:

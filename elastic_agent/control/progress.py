@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from elastic_agent.control.actions import Report
 from elastic_agent.control.context import Context
-from elastic_agent.control.state import State, Worker
+from elastic_agent.control.state import Agent, State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.history import has_room
 
 
-def note_progress(state: State, worker: Worker, progress: m.Progress, now: float) -> None:
-    if not worker.script.left:
-        worker.script.position = progress.step, progress.started
+def note_progress(state: State, agent: Agent, progress: m.Progress, now: float) -> None:
+    if not agent.worker.left:
+        agent.worker.position = progress.step, progress.started
     if state.timed_from is None or progress.step > state.timed_from[0]:
         if state.timed_from:
             # One slow step raises the estimate at once, and it comes down gradually.
@@ -21,26 +21,26 @@ def note_progress(state: State, worker: Worker, progress: m.Progress, now: float
     _advance(state, progress.step, now)
 
 
-def note_stalled(state: State, worker: Worker, stalled: m.Stalled, now: float) -> None:
-    script = worker.script
-    script.stall, script.progressed_at = (now, stalled), max(script.progressed_at, now - stalled.seconds)
+def note_stalled(state: State, agent: Agent, stalled: m.Stalled, now: float) -> None:
+    worker = agent.worker
+    worker.stall, worker.progressed_at = (now, stalled), max(worker.progressed_at, now - stalled.seconds)
     if stalled.since_step is not None:
         state.stepped_at = max(state.stepped_at or 0.0, now - stalled.since_step)
         if stalled.since_step < 1:
-            script.replaying = None
+            worker.replaying = None
 
 
-def note_logged(context: Context, worker: Worker, logged: m.Logged) -> None:
-    if worker.script.early_logs is None:
+def note_logged(context: Context, agent: Agent, logged: m.Logged) -> None:
+    if agent.worker.early_logs is None:
         _report(context, logged)
     else:
-        worker.script.early_logs.append(logged)
+        agent.worker.early_logs.append(logged)
 
 
 def report_early_logs(context: Context) -> None:
     """All members have entered the generation, and each sent what it had logged before that."""
-    for worker in context.state.members:
-        early, worker.script.early_logs = worker.script.early_logs, None
+    for agent in context.state.members:
+        early, agent.worker.early_logs = agent.worker.early_logs, None
         for logged in early or ():
             _report(context, logged)
 

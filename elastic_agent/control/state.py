@@ -26,7 +26,7 @@ class Phase(Enum):
     DONE = "done"
 
 
-RUNNING_SCRIPT = (Phase.SETTING_UP, Phase.READY, Phase.MEMBER, Phase.LEAVING)
+RUNNING = (Phase.SETTING_UP, Phase.READY, Phase.MEMBER, Phase.LEAVING)
 # Stands in for "as many as the cluster allows".
 _UNLIMITED = 100_000
 # Above this many workers, what they report is acted on together, at the next tick.
@@ -34,7 +34,7 @@ LARGE_JOB = 8
 
 
 @dataclass
-class Script:
+class Worker:
     """One process of the script. A restart makes a new one."""
 
     launched: bool = False
@@ -71,7 +71,7 @@ class Script:
 
 
 @dataclass(eq=False)  # Lists of workers are searched after every event.
-class Worker:
+class Agent:
     id: int
     node: Node
     cpus: float
@@ -84,16 +84,16 @@ class Worker:
     was_member: bool = False
     activity: str = "clean"
     restore: int = 0  # The last that it was ordered to do.
-    script: Script = field(default_factory=Script)
+    worker: Worker = field(default_factory=Worker)
 
     def __str__(self) -> str:
-        rank = "" if self.script.rank is None else f"rank {self.script.rank}, "
+        rank = "" if self.worker.rank is None else f"rank {self.worker.rank}, "
         return f"worker {self.id} ({rank}node {self.node.address})"
 
 
-def without(workers: list[Worker], others: list[Worker]) -> list[Worker]:
+def without(agents: list[Agent], others: list[Agent]) -> list[Agent]:
     excluded = set(others)
-    return [worker for worker in workers if worker not in excluded]
+    return [agent for agent in agents if agent not in excluded]
 
 
 @dataclass
@@ -161,7 +161,7 @@ class Closing:
     """The job has its outcome, and these workers are kept until their last files are stored."""
 
     since: float
-    workers: dict[int, Worker]
+    agents: dict[int, Agent]
     lost: bool = False
     listed: bool = False
     trouble: str | None = None
@@ -179,17 +179,17 @@ class State:
     launches: int = 0  # Of gangs.
     distributed: bool = False  # A gang has shown that it can use several workers.
     nodes: dict[str, Node] = field(default_factory=dict)
-    workers: dict[int, Worker] = field(default_factory=dict)
+    agents: dict[int, Agent] = field(default_factory=dict)
     generations: Generations = field(default_factory=Generations)
     saves: Saves = field(default_factory=Saves)
     network: Network = field(default_factory=Network)
     surveyed: bool = False
-    last_worker: int = 0
+    last_agent: int = 0
     gpus_per_worker: int | None = None
-    suspect_nodes: set[str] = field(default_factory=set)
-    barred_until: dict[str, float] = field(default_factory=dict)
+    unconfirmed_nodes: set[str] = field(default_factory=set)
+    retry_at: dict[str, float] = field(default_factory=dict)
     strikes: list[tuple[str, float]] = field(default_factory=list)  # Where and when scripts hung or were killed.
-    avoided_until: dict[str, float] = field(default_factory=dict)
+    excluded_until: dict[str, float] = field(default_factory=dict)
     recent_hangs: list[Incident] = field(default_factory=list)
     last_tick: float | None = None
     elastic: bool = False  # The script calls init().
@@ -216,8 +216,8 @@ class State:
     unpriced_since: float | None = None
     said: set[str] = field(default_factory=set)
     grant: Grant = field(default_factory=Grant)
-    warnings: dict[str, Preemption] = field(default_factory=dict)  # By node.
-    rebalances: dict[str, float] = field(default_factory=dict)
+    notices: dict[str, Preemption] = field(default_factory=dict)  # By node.
+    at_risk: dict[str, float] = field(default_factory=dict)
     evacuees: set[int] = field(default_factory=set)  # They leave once a checkpoint is committed.
     step_time: float | None = None
     timed_from: tuple[int, float] | None = None  # A step, and when it was reported.
@@ -231,26 +231,26 @@ class State:
     def over(self) -> bool:
         return bool(self.outcome) and not self.closing
 
-    def in_phase(self, *phases: Phase) -> list[Worker]:
-        return [worker for worker in self.workers.values() if worker.phase in phases]
+    def in_phase(self, *phases: Phase) -> list[Agent]:
+        return [agent for agent in self.agents.values() if agent.phase in phases]
 
     @property
-    def members(self) -> list[Worker]:
+    def members(self) -> list[Agent]:
         """In rank order."""
-        return [self.workers[worker] for worker in self.generations.roster]
+        return [self.agents[agent] for agent in self.generations.roster]
 
     @property
-    def gang_members(self) -> list[Worker]:
+    def gang_members(self) -> list[Agent]:
         """In rank order."""
-        return [self.workers[worker] for worker in self.gang.workers if worker in self.workers] if self.gang else []
+        return [self.agents[agent] for agent in self.gang.agents if agent in self.agents] if self.gang else []
 
     @property
     def gang_attached(self) -> bool:
-        return all(worker.script.attached and worker.phase is Phase.SETTING_UP for worker in self.gang_members)
+        return all(agent.worker.attached and agent.phase is Phase.SETTING_UP for agent in self.gang_members)
 
     @property
-    def holders(self) -> list[Worker]:
-        return [worker for worker in self.members if worker.script.entered]
+    def holders(self) -> list[Agent]:
+        return [agent for agent in self.members if agent.worker.entered]
 
     @property
     def sharded(self) -> bool:
@@ -265,7 +265,7 @@ class State:
 
     @property
     def large(self) -> bool:
-        return len(self.workers) > LARGE_JOB
+        return len(self.agents) > LARGE_JOB
 
     @property
     def has_trained(self) -> bool:
@@ -287,10 +287,10 @@ class State:
         listed = self.spec.world_sizes
         return tuple(size for size in self.suited_sizes if size in listed or not listed) or self.suited_sizes or listed
 
-    def expects(self, worker: Worker) -> bool:
+    def expects(self, agent: Agent) -> bool:
         """On a node that has just lost a worker, which Ray may go on listing, it must have been heard from."""
-        return bool(worker.hello) or worker.node.id not in self.suspect_nodes
+        return bool(agent.hello) or agent.node.id not in self.unconfirmed_nodes
 
-    def allowed(self, workers: int) -> int:
+    def allowed(self, agents: int) -> int:
         """The largest world size that so many workers may form."""
-        return max((size for size in self.world_sizes if size <= workers), default=workers)
+        return max((size for size in self.world_sizes if size <= agents), default=agents)

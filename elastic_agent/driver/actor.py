@@ -133,10 +133,10 @@ class Driver:
     def _end_in(self, seconds: float) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(seconds, ray.kill, self._actor)
 
-    def _drive(self, memory: JournalRecord, earlier: Mapping[str, Iterable[Any]] | None = None) -> DriverLoop:
-        self._storage = run_storage(memory.run)
-        pool = RayPool(memory.run, self._submission.env, self._payload)
-        self._loop = DriverLoop(memory, self._journal, pool, self._identity, earlier)
+    def _drive(self, record: JournalRecord, earlier: Mapping[str, Iterable[Any]] | None = None) -> DriverLoop:
+        self._storage = run_storage(record.run)
+        pool = RayPool(record.run, self._submission.env, self._payload)
+        self._loop = DriverLoop(record, self._journal, pool, self._identity, earlier)
         self._running = asyncio.create_task(self._run(self._loop))
         return self._loop
 

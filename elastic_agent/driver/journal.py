@@ -34,7 +34,7 @@ class JournalRecord:
 
     run: Run
     door: Door
-    ledger: DriverState
+    driver_state: DriverState
     bookmarks: Bookmarks = field(default_factory=Bookmarks)
     began: float = field(default_factory=time.monotonic)
     result: JobStatus | None = None
@@ -61,14 +61,14 @@ class Journal:
         with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(self._folder / "db")) as database:
             for kind, value in database.execute("SELECT kind, value FROM items ORDER BY kind, number").fetchall():
                 found.setdefault(kind, []).append(pickle.loads(value))
-        memory = found.pop("memory", [None])[0]
-        return (memory, found) if isinstance(memory, JournalRecord) else None
+        record = found.pop("memory", [None])[0]
+        return (record, found) if isinstance(record, JournalRecord) else None
 
-    def write(self, memory: JournalRecord, job_log: JobLog) -> None:
+    def write(self, record: JournalRecord, job_log: JobLog) -> None:
         """If that fails the job goes on, and there is no journal rather than an old one."""
         if self._failed_at is None or time.monotonic() - self._failed_at > _RETRY:
             try:
-                self._write(memory, job_log.backlogs)
+                self._write(record, job_log.backlogs)
                 self._failed_at = None
             except (sqlite3.Error, OSError) as error:
                 self.remove()
@@ -89,14 +89,14 @@ class Journal:
         self.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _write(self, memory: JournalRecord, backlogs: dict[str, RingBuffer[object]]) -> None:
+    def _write(self, record: JournalRecord, backlogs: dict[str, RingBuffer[object]]) -> None:
         fresh = not self._database
         if not self._database:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             self._database = sqlite3.connect(self._folder / "db")
             self._database.executescript(_SCHEMA)
         with self._database as database:
-            database.execute("REPLACE INTO items VALUES ('memory', 0, ?)", [pickle.dumps(memory)])
+            database.execute("REPLACE INTO items VALUES ('memory', 0, ?)", [pickle.dumps(record)])
             for kind, backlog in backlogs.items():
                 if items := backlog.between(0 if fresh else backlog.published, backlog.count):
                     numbered = enumerate(items, backlog.count - len(items) + 1)

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from autoscaler.demand import Demand
 from elastic_agent import debug
 from elastic_agent.control import actions, events, placement
-from elastic_agent.control.state import RUNNING_SCRIPT, Worker
+from elastic_agent.control.state import RUNNING, Agent
 from elastic_agent.driver.committer import Committer
 from elastic_agent.driver.journal import Journal, JournalRecord
 from elastic_agent.driver.server import Channel
@@ -43,10 +43,10 @@ class Pool(Protocol):
 
     async def withdraw(self) -> None: ...
 
-    async def run_worker(self, order: actions.StartWorker, invitation: Invitation) -> str:
+    async def run_agent(self, order: actions.StartAgent, invitation: Invitation) -> str:
         """Returns why the worker ended."""
 
-    async def stop_worker(self, worker: int) -> None: ...
+    async def stop_agent(self, agent: int) -> None: ...
 
     async def adopt(self) -> Collection[int]:
         """Finds the workers that earlier drivers of this run started."""
@@ -55,20 +55,24 @@ class Pool(Protocol):
 class DriverLoop:
     def __init__(
         self,
-        memory: JournalRecord,
+        record: JournalRecord,
         journal: Journal,
         pool: Pool,
         identity: DriverStatus,
         earlier: Mapping[str, Iterable[Any]] | None = None,
     ) -> None:
         """A restarted driver has `earlier`, which its journal gives with the memory."""
-        self._memory, self._journal, self._pool, self._identity = memory, journal, pool, identity
-        self._ledger, self._state, self._restarted = memory.ledger, memory.ledger.state, earlier is not None
-        self._channel = Channel(memory.door, memory.ledger.exchanges, self._keep, self._hear, self._note_closed)
-        self._recorder = Committer(memory.run, self._handle, memory.bookmarks, earlier or {})
-        self.job_log = self._recorder.job_log
+        self._record, self._journal, self._pool, self._identity = record, journal, pool, identity
+        self._driver_state, self._state, self._restarted = (
+            record.driver_state,
+            record.driver_state.state,
+            earlier is not None,
+        )
+        self._channel = Channel(record.door, record.driver_state.exchanges, self._keep, self._hear, self._note_closed)
+        self._committer = Committer(record.run, self._handle, record.bookmarks, earlier or {})
+        self.job_log = self._committer.job_log
         self._progress_log = ProgressLog(self._state, self.job_log)
-        self._collector = MetricsCollector(memory.run, self._state, self.job_log)
+        self._collector = MetricsCollector(record.run, self._state, self.job_log)
         self._held: list[actions.Action] = []  # Until the journal has them.
         self._keeping: asyncio.Handle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -82,13 +86,13 @@ class DriverLoop:
         """To cancel it is to kill the driver."""
         debug.send_to("driver", lambda line: self.job_log.add("output", line))
         try:
-            if self._memory.result:
-                return self._memory.result
+            if self._record.result:
+                return self._record.result
             await self._begin()
-            keeping_record = self._spawn(self._recorder.keep_record(self.status, self._decided))
+            keeping_record = self._spawn(self._committer.keep_record(self.status, self._decided))
             await self._decided.wait()
             await asyncio.gather(*self._stopping, keeping_record, return_exceptions=True)
-            async with self._recorder.committing:  # Lets the last pruning finish.
+            async with self._committer.committing:  # Lets the last pruning finish.
                 self._stop_duties()
             with self._telemetry():
                 self._collector.tick()
@@ -98,9 +102,9 @@ class DriverLoop:
             with self._telemetry():
                 self._progress_log.show_progress()
             self._keep()
-            self._memory.result = await self._recorder.store_result(self._view())
+            self._record.result = await self._committer.store_result(self._view())
             self._keep()
-            return self._memory.result
+            return self._record.result
         finally:
             self._over = True
             self._stop_duties()
@@ -111,8 +115,8 @@ class DriverLoop:
         return self._state.returned
 
     @property
-    def _workers(self) -> dict[int, Worker]:
-        return self._state.closing.workers if self._state.closing else self._state.workers
+    def _agents(self) -> dict[int, Agent]:
+        return self._state.closing.agents if self._state.closing else self._state.agents
 
     def cancel(self) -> None:
         self._handle(events.CancelRequested())
@@ -124,7 +128,7 @@ class DriverLoop:
 
     async def stacks(self) -> str:
         """Of each running script. Workers that stand at the same place share a paragraph."""
-        asked = {worker.id: str(worker) for worker in self._state.in_phase(*RUNNING_SCRIPT)}
+        asked = {agent.id: str(agent) for agent in self._state.in_phase(*RUNNING)}
         answers = self._stacks[request := time.monotonic_ns()] = {}
         self._handle(events.StacksRequested(request))
         deadline = time.monotonic() + _STACKS_WITHIN
@@ -139,8 +143,8 @@ class DriverLoop:
 
     def status(self) -> JobStatus:
         """Shows the job as ended only once its workers are gone and its record is stored."""
-        status = self._memory.result or self._view()
-        if status.ended and not self._memory.result:
+        status = self._record.result or self._view()
+        if status.ended and not self._record.result:
             reason = "Storing the job's last files." if self._state.closing else "Releasing the workers."
             return status.model_copy(update={"state": "stopping", "reason": reason})
         return status
@@ -148,13 +152,13 @@ class DriverLoop:
     async def _begin(self) -> None:
         try:
             if self._restarted:
-                self._hold(self._ledger.resume(time.monotonic()))
-                for stray in set(await self._pool.adopt()) - self._workers.keys():
-                    self._held.append(actions.ReleaseWorker(stray))
+                self._hold(self._driver_state.resume(time.monotonic()))
+                for stray in set(await self._pool.adopt()) - self._agents.keys():
+                    self._held.append(actions.ReleaseAgent(stray))
             await self._channel.open()
         except Exception as error:
             self._crash(error)
-        for duty in (self._tick(), self._poll_nodes(), self._confirm(), self._narrate(), *self._recorder.duties()):
+        for duty in (self._tick(), self._poll_nodes(), self._confirm(), self._narrate(), *self._committer.duties()):
             self._spawn(duty)
         self._keep()
 
@@ -166,7 +170,7 @@ class DriverLoop:
     def _view(self) -> JobStatus:
         known: dict[str, object] = {
             "driver": self._identity,
-            "storage": self._memory.run.storage,
+            "storage": self._record.run.storage,
             "updated": time.time(),
         }
         with self._telemetry():
@@ -196,24 +200,24 @@ class DriverLoop:
                 self._progress_log.look()
 
     def _hear(self, sender: int, number: int, message: m.Message) -> None:
-        if not self._ledger.is_new(sender, number, message):
+        if not self._driver_state.is_new(sender, number, message):
             return
         if isinstance(message, m.Output):
-            script = self._workers[sender].script
+            worker = self._agents[sender].worker
             for line in message.lines:
-                self.job_log.add("output", line, sender, script.rank, script.generation)
+                self.job_log.add("output", line, sender, worker.rank, worker.generation)
         elif isinstance(message, m.Stacks) and message.request in self._stacks:
             self._stacks[message.request][sender] = message.text
         self._handle(events.Received(sender, message))
         with self._telemetry():
             self._collector.hear(sender, message)
 
-    def _note_closed(self, worker: int) -> None:
-        self._handle(events.WorkerGone(worker, "its connection closed"))
+    def _note_closed(self, agent: int) -> None:
+        self._handle(events.AgentGone(agent, "its connection closed"))
 
     def _handle(self, event: events.Event) -> None:
         try:
-            self._hold(self._ledger.handle(event, time.monotonic()))
+            self._hold(self._driver_state.handle(event, time.monotonic()))
         except Exception as error:
             self._crash(error)
 
@@ -236,7 +240,7 @@ class DriverLoop:
         if self._over:
             return
         try:
-            self._journal.write(self._memory, self.job_log)
+            self._journal.write(self._record, self.job_log)
         except Exception as error:
             self._journal.remove()
             self.job_log.publish()
@@ -253,18 +257,18 @@ class DriverLoop:
         if not isinstance(action, actions.Send):
             _log.debug("action %s", type(action).__name__)
         match action:
-            case actions.StartWorker() if action.worker in self._state.workers:
-                self._spawn(self._run_worker(action, self._channel.invite(action.worker, max(1, int(action.cpus)))))
-            case actions.ReleaseWorker():
-                self._channel.drop(action.worker)
-                stopping = self._spawn(self._pool.stop_worker(action.worker))
+            case actions.StartAgent() if action.agent in self._state.agents:
+                self._spawn(self._run_agent(action, self._channel.invite(action.agent, max(1, int(action.cpus)))))
+            case actions.ReleaseAgent():
+                self._channel.drop(action.agent)
+                stopping = self._spawn(self._pool.stop_agent(action.agent))
                 self._stopping.add(stopping)
                 stopping.add_done_callback(self._stopping.discard)
             case actions.Send():
-                debug.log_message(_log, f"to agents {action.workers}", action.message)
+                debug.log_message(_log, f"to agents {action.agents}", action.message)
                 self._channel.send(action)
             case actions.Commit() | actions.CommitVersion():
-                self._recorder.orders.put_nowait(action)
+                self._committer.orders.put_nowait(action)
 
     def _spawn(self, duty: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def done(task: asyncio.Task[None]) -> None:
@@ -280,10 +284,10 @@ class DriverLoop:
     def _crash(self, error: BaseException) -> None:
         """A driver that limped on could hold its workers for ever."""
         trace = "The driver failed.\n" + "".join(traceback.format_exception(error))
-        self._hold(self._ledger.give_up(str(error) if isinstance(error, ElasticError) else trace))
+        self._hold(self._driver_state.give_up(str(error) if isinstance(error, ElasticError) else trace))
 
-    async def _run_worker(self, order: actions.StartWorker, invitation: Invitation) -> None:
-        self._handle(events.WorkerGone(order.worker, await self._pool.run_worker(order, invitation)))
+    async def _run_agent(self, order: actions.StartAgent, invitation: Invitation) -> None:
+        self._handle(events.AgentGone(order.agent, await self._pool.run_agent(order, invitation)))
 
     async def _tick(self) -> None:
         while True:
@@ -298,7 +302,7 @@ class DriverLoop:
             began = time.monotonic()
             if began - confirmed_at > _CONFIRM_EVERY:
                 self._keep()
-                self._channel.confirm(self._ledger.exchanges)
+                self._channel.confirm(self._driver_state.exchanges)
                 confirmed_at = began
             elif self.job_log.has_news:
                 self._keep()
@@ -306,11 +310,11 @@ class DriverLoop:
 
     async def _poll_nodes(self) -> None:
         if not self._state.surveyed:
-            await self._recorder.read_versions()  # First, since no script may start without its files.
+            await self._committer.read_versions()  # First, since no script may start without its files.
             self._handle(self._read_meter())  # A job whose budget is used up must ask for no node.
         read_at = -math.inf
         while not self._state.outcome:
-            demand = dataclasses.replace(placement.demand(self._state, time.monotonic()), since=self._memory.began)
+            demand = dataclasses.replace(placement.demand(self._state, time.monotonic()), since=self._record.began)
             self._handle(await self._pool.survey(demand))
             with self._telemetry():
                 self._collector.survey()

@@ -17,7 +17,7 @@ from autoscaler.demand import Demand
 from autoscaler.fleet import FleetLink
 from elastic_agent.agent.actor import AgentActor, actor_names
 from elastic_agent.agent.payload import Payload
-from elastic_agent.control.actions import StartWorker
+from elastic_agent.control.actions import StartAgent
 from elastic_agent.control.events import Node, NodesSeen
 from elastic_agent.driver import machines
 from elastic_agent.protocol.spec import SIGTERM_GRACE, Invitation, Run
@@ -34,7 +34,7 @@ class RayPool:
         self._run, self._env, self._payload = run, env, payload
         self._fleet = FleetLink(NAMESPACE)
         self._instances: dict[str | None, Instance] = {}  # By address.
-        self._workers: dict[int, Any] = {}
+        self._agents: dict[int, Any] = {}
         self._prefix = f"{run.spec.name} {run.id} worker "  # No job's name has a space.
         self._code_kept_at = -math.inf
 
@@ -70,11 +70,11 @@ class RayPool:
             if node["Alive"] and node["NodeID"] in free
         )
 
-    async def run_worker(self, order: StartWorker, invitation: Invitation) -> str:
+    async def run_agent(self, order: StartAgent, invitation: Invitation) -> str:
         actor: Any = (
             ray.remote(AgentActor)
             .options(
-                name=f"{self._prefix}{order.worker}",
+                name=f"{self._prefix}{order.agent}",
                 namespace=NAMESPACE,
                 lifetime="detached",
                 num_cpus=order.cpus,
@@ -83,25 +83,25 @@ class RayPool:
             )
             .remote()
         )
-        self._workers[order.worker] = actor
+        self._agents[order.agent] = actor
         try:
             await actor.run.remote(self._run, self._env, invitation, await asyncio.shield(self._payload))
         except ray.exceptions.RayError as error:
             return str(error).strip().rpartition("\n")[2].rstrip(".")
         return "its actor ended"
 
-    async def stop_worker(self, worker: int) -> None:
-        if actor := self._workers.pop(worker, None):
+    async def stop_agent(self, agent: int) -> None:
+        if actor := self._agents.pop(agent, None):
             with contextlib.suppress(ray.exceptions.RayError, TimeoutError):
                 await asyncio.wait_for(actor.wait.remote(), _STOP_GRACE)
             await asyncio.to_thread(ray.kill, actor)
 
     async def adopt(self) -> Collection[int]:
-        await asyncio.to_thread(self._find_workers)
-        return list(self._workers)
+        await asyncio.to_thread(self._find_agents)
+        return list(self._agents)
 
-    def _find_workers(self) -> None:
+    def _find_agents(self) -> None:
         for name in actor_names():
             if name.startswith(self._prefix):
                 with contextlib.suppress(ValueError):  # It has just ended.
-                    self._workers[int(name.removeprefix(self._prefix))] = ray.get_actor(name, NAMESPACE)
+                    self._agents[int(name.removeprefix(self._prefix))] = ray.get_actor(name, NAMESPACE)

@@ -78,26 +78,26 @@ class Channel:
         while self._connections:
             self._connections.popitem()[1].transport.abort()
 
-    def invite(self, worker: int, threads: int) -> Invitation:
+    def invite(self, agent: int, threads: int) -> Invitation:
         door = self._door
-        return Invitation(worker=worker, host=door.host, port=door.port, secret=door.secret, threads=threads)
+        return Invitation(worker=agent, host=door.host, port=door.port, secret=door.secret, threads=threads)
 
     def send(self, order: actions.Send) -> None:
         line = order.message.encode()
-        for worker, number in zip(order.workers, order.numbers, strict=True):
-            self._write(worker, frame(number, line))
+        for agent, number in zip(order.agents, order.numbers, strict=True):
+            self._write(agent, frame(number, line))
 
-    def confirm(self, workers: Iterable[int]) -> None:
-        for worker in workers:
-            self._write(worker, frame(UNNUMBERED, m.Confirm(received=self._exchanges[worker].received).encode()))
+    def confirm(self, agents: Iterable[int]) -> None:
+        for agent in agents:
+            self._write(agent, frame(UNNUMBERED, m.Confirm(received=self._exchanges[agent].received).encode()))
 
-    def drop(self, worker: int) -> None:
-        self._write(worker, _DISMISS)  # If this is lost, the worker connects again and is told then.
-        if connection := self._connections.pop(worker, None):
+    def drop(self, agent: int) -> None:
+        self._write(agent, _DISMISS)  # If this is lost, the worker connects again and is told then.
+        if connection := self._connections.pop(agent, None):
             connection.transport.abort()
 
-    def _write(self, worker: int, data: bytes) -> None:
-        if connection := self._connections.get(worker):
+    def _write(self, agent: int, data: bytes) -> None:
+        if connection := self._connections.get(agent):
             connection.write(data)
 
     def _check(self, connection: LineReader, introduction: bytes) -> None:
@@ -112,29 +112,29 @@ class Channel:
         arrivals, self._arrivals = self._arrivals, []
         if not self._closed:
             self._keep()
-        for worker, connection in arrivals:
+        for agent, connection in arrivals:
             if self._closed:
                 connection.transport.close()
-            elif worker in self._exchanges:
-                self._greet(worker, connection)
+            elif agent in self._exchanges:
+                self._greet(agent, connection)
             else:
                 connection.write(_DISMISS)
                 connection.transport.close()
 
-    def _greet(self, worker: int, connection: LineReader) -> None:
+    def _greet(self, agent: int, connection: LineReader) -> None:
         def hear(data: bytes) -> None:
-            if self._connections.get(worker) is connection:
+            if self._connections.get(agent) is connection:
                 number, line = unframe(data)
-                self._on_message(worker, number, _decode_short(line) if len(line) < _SHORT else m.decode(line))
+                self._on_message(agent, number, _decode_short(line) if len(line) < _SHORT else m.decode(line))
 
         def end() -> None:
-            if self._connections.get(worker) is connection:
-                self._on_close(worker)
+            if self._connections.get(agent) is connection:
+                self._on_close(agent)
 
-        if earlier := self._connections.get(worker):
+        if earlier := self._connections.get(agent):
             earlier.transport.abort()
-        self._connections[worker] = connection
-        self.confirm([worker])
-        for number, message in self._exchanges[worker].unconfirmed:
+        self._connections[agent] = connection
+        self.confirm([agent])
+        for number, message in self._exchanges[agent].unconfirmed:
             connection.write(frame(number, message.encode()))
         connection.listen(hear, end)

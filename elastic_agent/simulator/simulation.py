@@ -94,10 +94,10 @@ class Simulation:
         """When a policy may act though nothing has happened. The real driver asks 20 times a second instead."""
         state = self._state
         yield state.saves.due or math.inf
-        for worker in state.workers.values():
+        for worker in state.agents.values():
             if worker.phase in (Phase.IDLE, Phase.READY):
                 yield from (worker.since + gather for gather in _GATHERS)
-            elif warning := state.warnings.get(worker.node.id):
+            elif warning := state.notices.get(worker.node.id):
                 yield warning.deadline - drain.LAST_MOMENT
                 yield from (preemption.leave_at(state, worker, saving_first) for saving_first in (False, True))
 
@@ -131,26 +131,26 @@ class Simulation:
 
     def _handle(self, event: events.Event) -> None:
         decided = machine.decide(self._state, event, self.clock.now)
-        self._tick_due = isinstance(event, events.Received | events.WorkerGone)  # A large job acts on these only then.
+        self._tick_due = isinstance(event, events.Received | events.AgentGone)  # A large job acts on these only then.
         if self._state.outcome:
             raise ElasticError(f"The simulated job {self._state.outcome[0]}: {self._state.outcome[1]}")
         ranks: list[int] = []
         for action in decided:
             match action:
-                case actions.StartWorker():
-                    self._start(action.worker, action.node)
-                case actions.ReleaseWorker() if action.worker in self._workers:
-                    self._cloud.note_idle(self._workers.pop(action.worker))
-                    self._end_script(action.worker)
+                case actions.StartAgent():
+                    self._start(action.agent, action.node)
+                case actions.ReleaseAgent() if action.agent in self._workers:
+                    self._cloud.note_idle(self._workers.pop(action.agent))
+                    self._end_script(action.agent)
                 case actions.Commit(manifest=manifest):
                     self._training.saved_step = manifest.checkpoint.step
                     self.clock.after(0, partial(self._handle, events.Committed(manifest.checkpoint)))
                 case actions.Send(message=m.Generation() as order):
-                    ranks = [*ranks[: order.rank], *action.workers]
+                    ranks = [*ranks[: order.rank], *action.agents]
                     if len(ranks) == order.world_size and self._workers.keys() >= set(ranks):
                         self._training.regroup(order.number, ranks, order.planned)
                 case actions.Send():
-                    self._obey(action.workers, action.message)
+                    self._obey(action.agents, action.message)
 
     def _obey(self, workers: tuple[int, ...], order: m.Message) -> None:
         if isinstance(order, m.Save):
@@ -168,7 +168,7 @@ class Simulation:
 
     def _start(self, worker: int, node: str) -> None:
         if not (instance := self._cloud.instances.get(node)):
-            return self.clock.after(0, partial(self._handle, events.WorkerGone(worker, "its node is gone")))
+            return self.clock.after(0, partial(self._handle, events.AgentGone(worker, "its node is gone")))
         self._workers[worker], instance.idle_since = instance, None
         self._say(worker, m.Hello(worker=worker, pid=0, torch=_TORCH, watch=self._watch(instance)))
 
@@ -192,7 +192,7 @@ class Simulation:
         for worker in self._on(instance):
             del self._workers[worker]
             self._end_script(worker)
-            self.clock.after(0, partial(self._handle, events.WorkerGone(worker, "its connection closed")))
+            self.clock.after(0, partial(self._handle, events.AgentGone(worker, "its connection closed")))
 
     def _on(self, instance: SimulatedInstance) -> list[int]:
         return [worker for worker, host in self._workers.items() if host is instance]

@@ -27,9 +27,9 @@ class MetricsCollector:
         if isinstance(message, m.Entered) and (rewind := lineage.note_entry(state, message, time.time())):
             self._job_log.add_points(rewind)
             self.tick()
-        elif isinstance(message, m.Logged) and (worker := state.workers.get(sender)):
+        elif isinstance(message, m.Logged) and (agent := state.agents.get(sender)):
             warned = lineage.overflowed
-            self._job_log.add_points(lineage.note_logged(state, worker, message, time.time()))
+            self._job_log.add_points(lineage.note_logged(state, agent, message, time.time()))
             if lineage.overflowed and not warned:
                 limits = f"{MOST_METRICS:,} metrics, with names of up to {LONGEST_NAME} characters"
                 self._job_log.add("warning", f"A run keeps {limits}. The script logs others, which are left out.")

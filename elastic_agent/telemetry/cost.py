@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from autoscaler.billing import Billing, Instance, Product, Quote
 from elastic_agent.control.budget import time_to_stop
 from elastic_agent.control.events import Node, SpendSeen
-from elastic_agent.control.state import State, Worker
+from elastic_agent.control.state import Agent, State
 from elastic_agent.protocol.status import Spending
 
 # Beyond these ages, a list of instances or a spot price would be a guess.
@@ -119,14 +119,14 @@ class Meter:
     def _charge(self, state: State, billing: Billing, time: float) -> None:
         assert self.began is not None
         nodes = {node.address: node for node in state.nodes.values()}
-        workers: dict[str, list[Worker]] = defaultdict(list)
-        for worker in state.workers.values():
-            workers[worker.node.address].append(worker)
+        agents: dict[str, list[Agent]] = defaultdict(list)
+        for agent in state.agents.values():
+            agents[agent.node.address].append(agent)
         uses: dict[tuple[float, float, Product], float] = defaultdict(float)
         shares = {}
         for each in billing.instances:
             address = each.address or ""
-            shares[each.id] = self._share(state, each, nodes.get(address), workers[address], time)
+            shares[each.id] = self._share(state, each, nodes.get(address), agents[address], time)
             start = self._read_at if each.id in self._shares else max(each.launched, self.began)
             # Nobody is left to see the job's nodes idle until Ray ends them.
             end = time + billing.idle_timeout if state.outcome and not each.head else time
@@ -145,14 +145,14 @@ class Meter:
         if not state.outcome:
             self._note_reserve(state, billing)
 
-    def _share(self, state: State, instance: Instance, node: Node | None, ours: list[Worker], time: float) -> float:
+    def _share(self, state: State, instance: Instance, node: Node | None, ours: list[Agent], time: float) -> float:
         """A node in use is paid for by use, an idle one by who used it last, and the rest by all jobs alike."""
         evenly = 1 / state.grant.jobs
         if instance.head:
             return evenly
         share, ours_at = self._last_use.get(instance.id, (evenly, -math.inf))
         if node and ours:
-            gpus, cpus = len(ours) * (state.gpus_per_worker or 0), sum(worker.cpus for worker in ours)
+            gpus, cpus = len(ours) * (state.gpus_per_worker or 0), sum(agent.cpus for agent in ours)
             if all_gpus := max(gpus, node.gpus - node.free_gpus):
                 self._last_use[instance.id] = gpus / all_gpus, time
             else:
@@ -169,7 +169,7 @@ class Meter:
         prices = {each: billing.quotes[each.product].price for each in ours}
         if not (nodes := [price for each, price in prices.items() if not each.head]):
             return
-        coming = min(state.most_workers - max(len(state.workers), len(nodes)), billing.most_nodes - len(nodes))
+        coming = min(state.most_workers - max(len(state.agents), len(nodes)), billing.most_nodes - len(nodes))
         hourly = sum(price * self._shares[each.id] for each, price in prices.items()) + max(0, coming) * max(nodes)
         self._reserve = hourly * (time_to_stop(state) + billing.idle_timeout + _REACTION) / 3600
 

@@ -54,7 +54,7 @@ class GoodputTracker:
         self._group = group
         if formed:
             self._open += passed
-            self._last_veteran = state.last_worker
+            self._last_veteran = state.last_agent
             # Also the time that it took to notice.
             stuck, before = idleness.stuck_for(state, now) or 0.0, self._stuck
             lost, self._stuck = min(self._open, passed if stuck and before else stuck), bool(stuck)
@@ -68,10 +68,10 @@ class GoodputTracker:
         self._step = state.step
 
     def _note_standstill(self, state: State, seconds: float) -> None:
-        workers = status.present(state)
-        if state.surveyed and len(workers) < state.fewest_workers:
+        agents = status.present(state)
+        if state.surveyed and len(agents) < state.fewest_workers:
             self.waiting += seconds
-        elif any(worker.id <= self._last_veteran for worker in workers):
+        elif any(agent.id <= self._last_veteran for agent in agents):
             self.stalled += seconds
         else:
             self.starting += seconds

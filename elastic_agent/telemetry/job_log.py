@@ -73,7 +73,7 @@ class JobLog:
         self,
         topic: Topic,
         text: str,
-        worker: int | None = None,
+        agent: int | None = None,
         rank: int | None = None,
         generation: int | None = None,
     ) -> None:
@@ -84,7 +84,7 @@ class JobLog:
                 time=time.time(),
                 topic=topic,
                 text=text,
-                worker=worker,
+                worker=agent,
                 rank=rank,
                 generation=generation,
             )

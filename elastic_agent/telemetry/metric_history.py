@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from elastic_agent.control.state import Phase, State, Worker
+from elastic_agent.control.state import Agent, Phase, State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.history import Point, Rewind, has_room
 
@@ -30,10 +30,10 @@ class MetricHistory:
         # Horovod's steps are commits, which need not be what the script counts.
         return self._rewind(entered.step if state.reference and state.reference.plan else None, time)
 
-    def note_logged(self, state: State, worker: Worker, logged: m.Logged, time: float) -> list[Point | Rewind]:
-        if worker.phase is Phase.KILLING and worker.script.entered < self.generation:
+    def note_logged(self, state: State, agent: Agent, logged: m.Logged, time: float) -> list[Point | Rewind]:
+        if agent.phase is Phase.KILLING and agent.worker.entered < self.generation:
             return []
-        if worker.script.early_logs is not None:
+        if agent.worker.early_logs is not None:
             self.early += logged.rows
             return []
         kept: list[Point | Rewind] = []
@@ -41,7 +41,7 @@ class MetricHistory:
             self.launches = state.launches
             kept += self._rewind(state.saves.step, time)
         rows = logged.rows
-        if self.early and all(member.script.early_logs is None for member in state.members):
+        if self.early and all(member.worker.early_logs is None for member in state.members):
             rows, self.early = (*self.early, *rows), []
         for row in rows:
             if values := {name: value for name, value in row.values.items() if self._is_news(name, row.step)}:

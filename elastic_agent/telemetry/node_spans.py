@@ -16,14 +16,14 @@ class NodeSpans:
 
     def resized(self, state: State, now: float, time: float) -> list[WorldSize]:
         if status.is_formed(state, now):
-            size = len(state.gang.workers) if state.gang else state.generations.announced[1]
+            size = len(state.gang.agents) if state.gang else state.generations.announced[1]
         else:
             size = min(self.size, len(state.holders))
         before, self.size = self.size, size
         return [WorldSize(time=time, step=state.step, size=size)] if size != before else []
 
     def changed(self, state: State, time: float) -> list[NodeSpan]:
-        held = {w.node.id: w.node for w in status.present(state) if w.hello or w.node.id in state.nodes}
+        held = {a.node.id: a.node for a in status.present(state) if a.hello or a.node.id in state.nodes}
         changes = [_close(state, self.spans.pop(node), time) for node in sorted(self.spans.keys() - held.keys())]
         for node in held.values():
             span, machine = self.spans.get(node.id), state.nodes.get(node.id, node).machine
@@ -36,6 +36,6 @@ class NodeSpans:
 
 
 def _close(state: State, span: NodeSpan, time: float) -> NodeSpan:
-    gone = span.node in state.suspect_nodes or span.node not in state.nodes
-    ending = "preempted" if span.node in state.warnings else "lost" if gone else "released"
+    gone = span.node in state.unconfirmed_nodes or span.node not in state.nodes
+    ending = "preempted" if span.node in state.notices else "lost" if gone else "released"
     return span.model_copy(update={"end": time, "ending": ending})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from elastic_agent.control import faults, idleness, placement
 from elastic_agent.control.network import partitions
 from elastic_agent.control.restart.worker_group import NEXT_SAVE
-from elastic_agent.control.state import RUNNING_SCRIPT, Phase, State, Worker
+from elastic_agent.control.state import RUNNING, Agent, Phase, State
 from elastic_agent.protocol.messages import Replaying
 from elastic_agent.protocol.status import JobState, JobStatus, WorkerStatus
 
@@ -19,23 +19,23 @@ def status(state: State, now: float) -> JobStatus:
         reason = replay(state) or _stuck(state, now) or reason
     saved_at = state.saves.committed_at
     gang = state.gang_members if _gang_runs(state, now) else []
-    ranked = {worker.id: worker for worker in state.members + gang}
-    workers = tuple(
+    ranked = {agent.id: agent for agent in state.members + gang}
+    agents = tuple(
         WorkerStatus(
-            id=worker.id,
-            state=_worker_state(state, worker, worker.id in ranked),
-            rank=worker.script.rank if worker.id in ranked else None,
-            node=worker.node.id,
-            address=worker.node.address,
-            pid=worker.script.pid,
-            actor_pid=worker.hello.pid if worker.hello else None,
-            seconds_left=round(w.deadline - now, 1) if (w := state.warnings.get(worker.node.id)) else None,
-            at_risk=worker.node.id in state.rebalances,
-            watcher_blind=worker.blind,
-            instance_type=it.instance_type if (it := state.nodes.get(worker.node.id, worker.node).machine) else None,
+            id=agent.id,
+            state=_worker_state(state, agent, agent.id in ranked),
+            rank=agent.worker.rank if agent.id in ranked else None,
+            node=agent.node.id,
+            address=agent.node.address,
+            pid=agent.worker.pid,
+            actor_pid=agent.hello.pid if agent.hello else None,
+            seconds_left=round(a.deadline - now, 1) if (a := state.notices.get(agent.node.id)) else None,
+            at_risk=agent.node.id in state.at_risk,
+            watcher_blind=agent.blind,
+            instance_type=it.instance_type if (it := state.nodes.get(agent.node.id, agent.node).machine) else None,
             spot=it.spot if it else None,
         )
-        for worker in (ranked | state.workers).values()
+        for agent in (ranked | state.agents).values()
     )
     return JobStatus(
         name=state.spec.name,
@@ -48,7 +48,7 @@ def status(state: State, now: float) -> JobStatus:
         max_workers=state.spec.max_workers,
         generation=state.generations.number if state.elastic else state.launches,
         failures=state.failures,
-        workers=workers,
+        workers=agents,
         checkpoint_step=state.saves.step,
         checkpoint_age=None if saved_at is None else round(now - saved_at, 1),
         metrics=state.metrics,
@@ -64,14 +64,14 @@ def is_formed(state: State, now: float) -> bool:
     return state.elastic and state.generations.announced[0] >= state.generations.floor
 
 
-def present(state: State) -> list[Worker]:
+def present(state: State) -> list[Agent]:
     """Less those that are only being tried on a lost node, which Ray goes on listing."""
-    return [worker for worker in state.workers.values() if state.expects(worker)]
+    return [agent for agent in state.agents.values() if state.expects(agent)]
 
 
 def replay(state: State) -> str | None:
-    running = state.in_phase(*RUNNING_SCRIPT)
-    if not (slowest := min((w.script.replaying for w in running if w.script.replaying), key=_done, default=None)):
+    running = state.in_phase(*RUNNING)
+    if not (slowest := min((a.worker.replaying for a in running if a.worker.replaying), key=_done, default=None)):
         return None
     total = f" of {slowest.total:,}" if slowest.total else ""
     return f"Replaying the data up to where it was saved: {slowest.done:,}{total}."
@@ -87,12 +87,12 @@ def _stuck(state: State, now: float) -> str | None:
     return f"The script shows no sign of work. To see where it waits: elastic-train stacks {state.spec.name}"
 
 
-def _worker_state(state: State, worker: Worker, ranked: bool) -> str:
-    if worker.node.id in state.network.left_out and not ranked:
+def _worker_state(state: State, agent: Agent, ranked: bool) -> str:
+    if agent.node.id in state.network.excluded and not ranked:
         return "left out"
-    if worker.phase is Phase.MEMBER and not worker.script.entered:
+    if agent.phase is Phase.MEMBER and not agent.worker.entered:
         return "joining"
-    return "training" if ranked and worker.phase is Phase.SETTING_UP else worker.phase.value
+    return "training" if ranked and agent.phase is Phase.SETTING_UP else agent.phase.value
 
 
 def _gang_runs(state: State, now: float) -> bool:
@@ -123,7 +123,7 @@ def _condition(state: State, now: float) -> tuple[JobState, str | None]:
         return "running", storage_trouble or _resharding(state) or _slow_regroup(state, now) or _left_out(state)
     if not state.surveyed:
         return "starting", "Looking at the cluster."
-    placed = [worker for worker in present(state) if worker.node.id not in state.network.left_out]
+    placed = [agent for agent in present(state) if agent.node.id not in state.network.excluded]
     if state.holders:
         kept = f" Step {state.step} is kept in memory."
     else:
@@ -153,7 +153,7 @@ def _condition(state: State, now: float) -> tuple[JobState, str | None]:
 
 
 def _left_out(state: State) -> str | None:
-    return partitions.news(state) if state.network.left_out else None
+    return partitions.news(state) if state.network.excluded else None
 
 
 def _resharding(state: State) -> str | None:

@@ -12,7 +12,7 @@ from autoscaler.demand import Demand, Grant
 from autoscaler.notices import Notice
 from elastic_agent.agent.loop import AgentLoop, Host
 from elastic_agent.agent.script_run import Launcher, Process
-from elastic_agent.control.actions import StartWorker
+from elastic_agent.control.actions import StartAgent
 from elastic_agent.control.events import Node, NodesSeen
 from elastic_agent.protocol.spec import Invitation, Run
 
@@ -67,7 +67,7 @@ class LocalNodes(ABC):
         cpus = {node: self.slots.get(node, 1) for node in sorted(self._nodes)}
         return NodesSeen(tuple(Node(node, LOOPBACK, n, gpus, n, gpus) for node, n in cpus.items()), self.grant)
 
-    async def run_worker(self, order: StartWorker, invitation: Invitation) -> str:
+    async def run_agent(self, order: StartAgent, invitation: Invitation) -> str:
         def launch(command: list[str], env: dict[str, str], folder: Path) -> Process:
             self.processes[order.node].append(script := self._launch(command, env, folder))
             return script
@@ -77,12 +77,12 @@ class LocalNodes(ABC):
         (folder := self._working_dir(order.node)).mkdir(parents=True, exist_ok=True)
         host = self._host(order.node, launch, folder)
         worker = AgentLoop(self._run, self._environment(order.node), invitation, host)
-        task = self._workers[order.worker] = asyncio.create_task(worker.run())
+        task = self._workers[order.agent] = asyncio.create_task(worker.run())
         self._tasks[order.node].append(task)
         await asyncio.wait([task])
         return "killed" if task.cancelled() else task.result() or "ended"
 
-    async def stop_worker(self, worker: int) -> None:
+    async def stop_agent(self, worker: int) -> None:
         if task := self._workers.get(worker):
             await asyncio.wait([task], timeout=3)
             task.cancel()

@@ -63,15 +63,15 @@ class WiredStage(stage.Stage):
         nodes = tuple(dataclasses.replace(node, address=_ADDRESSES[node.id]) for node in seen.nodes)
         return dataclasses.replace(seen, nodes=nodes)
 
-    async def run_worker(self, order, invitation):
+    async def run_agent(self, order, invitation):
         def work(running):
             with network.network_of(self._pids[order.node]):
                 self._serve_cues(order.node)
                 return asyncio.run(running)
 
-        return await asyncio.to_thread(work, super().run_worker(order, invitation))
+        return await asyncio.to_thread(work, super().run_agent(order, invitation))
 
-    async def stop_worker(self, worker):
+    async def stop_agent(self, worker):
         while worker in self._workers and not self._workers[worker].done():
             await asyncio.sleep(0.02)
 

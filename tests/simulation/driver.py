@@ -1,4 +1,4 @@
-"""The driver's process, after driver/loop.py: the real ledger, its copy in the journal, kills and stalls."""
+"""The driver's process, after driver/loop.py: the real driver_state, its copy in the journal, kills and stalls."""
 
 import pickle
 from functools import partial
@@ -18,7 +18,12 @@ _NOISE = (m.Beat, m.Post, m.Posts, m.Progress, m.Stalled)
 
 class Driver:
     def __init__(self, world, spec):
-        self._world, self._clock, self._random, self.ledger = world, world.clock, world.random, DriverState(State(spec))
+        self._world, self._clock, self._random, self.driver_state = (
+            world,
+            world.clock,
+            world.random,
+            DriverState(State(spec)),
+        )
         self.up, self.life = True, 1  # Connections, commits and Ray's reports belong to one life.
         self.doom = None  # The cue that it dies on, and what to call then.
         self.busy_at = 0.0  # When something other than routine last happened.
@@ -32,7 +37,7 @@ class Driver:
         return self.up and self._pile is None
 
     def start(self):
-        if not self.ledger.state.surveyed:
+        if not self.driver_state.state.surveyed:
             self.tell(events.VersionsRead([], []))
 
     def command(self, event):
@@ -65,14 +70,14 @@ class Driver:
         if self.listening and nodes != self._listed:
             self._listed = nodes
             self._handle(events.NodesSeen(nodes))
-            placement.demand(self.ledger.state, self._clock.now)
-            status.status(self.ledger.state, self._clock.now)
+            placement.demand(self.driver_state.state, self._clock.now)
+            status.status(self.driver_state.state, self._clock.now)
 
     def confirm(self):
         """The periodic copy."""
         if self.listening:
             self._save()
-            for worker, exchange in self.ledger.exchanges.items():
+            for worker, exchange in self.driver_state.exchanges.items():
                 if self._confirmed.get(worker) != exchange.received:
                     self._confirmed[worker] = exchange.received
                     self._send(worker, UNNUMBERED, m.Confirm(received=exchange.received))
@@ -87,16 +92,16 @@ class Driver:
         self.up, self.life, self.doom, self._kills_near = False, self.life + 1, None, self._kills_near - 1
         self._connected, self._confirmed, self._listed, self._pile = set(), {}, None, None
         self._world.store.interrupt()
-        self.ledger = pickle.loads(self._copy[0])
+        self.driver_state = pickle.loads(self._copy[0])
         self._world.invariants.go_back(self._copy[1])
 
     def restart(self):
         world, life, self.up, self._late = self._world, self.life, True, False
-        self._finish_turn(events.DriverRestarted(), self.ledger.resume(self._clock.now))
+        self._finish_turn(events.DriverRestarted(), self.driver_state.resume(self._clock.now))
         if self.life != life:
             return
         for number, worker in world.workers.items():
-            if number not in self.ledger.exchanges:
+            if number not in self.driver_state.exchanges:
                 self._release(number)
             else:
                 worker.later(self._random.uniform(0, 0.5), worker.connect)
@@ -129,13 +134,13 @@ class Driver:
                 self._pile.setdefault(source, []).append((handler, *arguments))
 
     def _accept(self, worker):
-        if exchange := self.ledger.exchanges.get(worker):
+        if exchange := self.driver_state.exchanges.get(worker):
             self._connected.add(worker)
             for number, message in exchange.unconfirmed:
                 self._send(worker, number, message)
 
     def _receive(self, worker, number, message):
-        if self.ledger.is_new(worker, number, message):
+        if self.driver_state.is_new(worker, number, message):
             if number != UNNUMBERED:
                 self._world.invariants.check_heard(worker, message)
             if isinstance(message, (m.Beat, m.Hello)):
@@ -145,10 +150,10 @@ class Driver:
     def _keep_up(self):
         """Or the ticks that the simulation leaves out would look like a stall."""
         if not self._late:
-            self.ledger.state.last_tick = self._clock.now - _TICK_PERIOD
+            self.driver_state.state.last_tick = self._clock.now - _TICK_PERIOD
 
     def _handle(self, event):
-        if self.ledger.state.over:
+        if self.driver_state.state.over:
             return
         message = getattr(event, "message", None)
         if message:
@@ -159,7 +164,7 @@ class Driver:
                 self._world.note(event)
         self._keep_up()
         self._late = False
-        self._finish_turn(event, self.ledger.handle(event, self._clock.now))
+        self._finish_turn(event, self.driver_state.handle(event, self._clock.now))
 
     def _finish_turn(self, event, decided):
         dying = self.doom and _is_cue(self.doom[0], event, decided) and self.doom[1]
@@ -176,7 +181,7 @@ class Driver:
 
     def _save(self):
         if self._kills_near and self.up:
-            self._copy = pickle.dumps(self.ledger), self._world.invariants.mark()
+            self._copy = pickle.dumps(self.driver_state), self._world.invariants.mark()
 
     def _act(self, action):
         world = self._world
@@ -184,16 +189,16 @@ class Driver:
             self.busy_at = self._clock.now
             world.note(action)
         match action:
-            case actions.StartWorker():
+            case actions.StartAgent():
                 node = next(node for node in world.nodes if node.name == action.node)
-                worker = world.workers[action.worker] = Worker(world, action.worker, node)
+                worker = world.workers[action.agent] = Worker(world, action.agent, node)
                 if node.listed_until < float("inf"):
                     node.report_death(worker)
-            case actions.ReleaseWorker():
-                self._release(action.worker)
+            case actions.ReleaseAgent():
+                self._release(action.agent)
             case actions.Send():
                 world.faults.overhear(action.message)
-                for worker, number in zip(action.workers, action.numbers, strict=True):
+                for worker, number in zip(action.agents, action.numbers, strict=True):
                     self._send(worker, number, action.message)
             case actions.Commit() | actions.CommitVersion():
                 world.store.order(action)
@@ -219,5 +224,5 @@ def _is_cue(cue, event, decided):
 def _one_by_one(action):
     if not isinstance(action, actions.Send):
         return [action]
-    pairs = zip(action.workers, action.numbers, strict=True)
+    pairs = zip(action.agents, action.numbers, strict=True)
     return [actions.Send((worker,), action.message, (number,)) for worker, number in pairs]

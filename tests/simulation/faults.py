@@ -68,7 +68,7 @@ class Faults(Process):
         """A node that keeps failing is replaced, as by the fleet. One that was cut off has to be taken back."""
         world = self.world
         for node in world.nodes:
-            if world.state.avoided_until.get(node.name, 0) > self.clock.now + partitions.AVOIDED_FOR:
+            if world.state.excluded_until.get(node.name, 0) > self.clock.now + partitions.EXCLUDED_FOR:
                 node.go_down(connections_close=True)
         while sum(node.cpus for node in world.nodes if not node.draining) < world.state.spec.min_workers:
             world.add_node()

@@ -44,8 +44,8 @@ class Invariants:
             self._check_actions(event, decided)
 
     def _check_actions(self, event, decided):
-        sent = [(worker, a.message) for a in decided if isinstance(a, actions.Send) for worker in a.workers]
-        released = {action.worker for action in decided if isinstance(action, actions.ReleaseWorker)}
+        sent = [(worker, a.message) for a in decided if isinstance(a, actions.Send) for worker in a.agents]
+        released = {action.agent for action in decided if isinstance(action, actions.ReleaseAgent)}
         dismissed = released | {worker for worker, message in sent if isinstance(message, m.Kill | m.StoreLast)}
         self._running -= released
         for worker, message in sent:
@@ -123,7 +123,7 @@ class Invariants:
         """Only the driver has been killed or stalled. A job may still grow, and give up workers that it cannot use."""
         state, sharded = self._world.state, self._world.schedule.sharded
         if any(self._heard[worker] for worker in released):
-            assert sum(bool(self._heard[worker]) for worker in state.workers) >= state.most_workers, (
+            assert sum(bool(self._heard[worker]) for worker in state.agents) >= state.most_workers, (
                 "The driver's own trouble cost a worker."
             )
         for worker, message in sent:
@@ -135,7 +135,7 @@ class Invariants:
                 assert message.planned or message.number == 1, "The driver's own trouble cost a step."
             elif isinstance(message, m.Launch):
                 if state.elastic:
-                    growing = 0 < self._sharded_size < len(state.workers)
+                    growing = 0 < self._sharded_size < len(state.agents)
                     assert growing or worker not in self._launched, "The driver's own trouble restarted a script."
                 elif message.env["RANK"] == "0":
                     before, self._gang_size = self._gang_size, int(message.env["WORLD_SIZE"])
@@ -144,11 +144,11 @@ class Invariants:
 
     def _learn(self, event):
         match event:
-            case events.Received(message=m.Entered()) if event.worker in self._members:
-                self._holders.add(event.worker)
-            case events.Received(message=m.Exited()) | events.WorkerGone():
+            case events.Received(message=m.Entered()) if event.agent in self._members:
+                self._holders.add(event.agent)
+            case events.Received(message=m.Exited()) | events.AgentGone():
                 for workers in (self._running, self._holders, self._members):
-                    workers.discard(event.worker)
+                    workers.discard(event.agent)
             case events.CancelRequested():
                 self._cancelled = True
 

@@ -60,7 +60,7 @@ class Node:
 
     def report_death(self, worker):
         """Only to the driver that started the worker."""
-        gone = events.WorkerGone(worker.id, "its node died")
+        gone = events.AgentGone(worker.id, "its node died")
         self._clock.at(self.listed_until, lambda: self._world.driver.tell(gone, worker.started_by))
 
     def note_write(self):

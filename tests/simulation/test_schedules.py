@@ -97,7 +97,7 @@ def test_a_job_whose_last_node_is_avoided_ends_on_its_replacement():
     ]
     schedule = Schedule("elastic", seed=829, nodes=4, per_node=1, steps=2, faults=tuple(faults), sharded=True)
     state = World(schedule).run().state
-    assert (list(state.avoided_until), state.outcome[0]) == (["node-0"], "succeeded")
+    assert (list(state.excluded_until), state.outcome[0]) == (["node-0"], "succeeded")
 
 
 @pytest.mark.parametrize(("nodes", "share"), [(3, 0.002), (8, 0.0005), (32, 0.0003)] if _SOAK else [(3, 0)])

@@ -91,7 +91,7 @@ class Worker(Process):
             if self.script:
                 self.script.exit(-signal.SIGKILL)
             if life := self._connected_to:
-                gone = events.WorkerGone(self.id, "its connection closed")
+                gone = events.AgentGone(self.id, "its connection closed")
                 self.to_driver.put(partial(self.world.driver.tell, gone, life, self.id))
 
     def keep_spare(self):

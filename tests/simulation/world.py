@@ -91,13 +91,13 @@ class World:
 
     @property
     def state(self):
-        return self.driver.ledger.state
+        return self.driver.driver_state.state
 
     def run(self):
         try:
             driver = self.driver
             driver.start()
-            while not (driver.ledger.state.over and driver.up):
+            while not (driver.driver_state.state.over and driver.up):
                 self.clock.advance()
             self.invariants.check_end()
         except Exception as error:
@@ -135,9 +135,9 @@ class World:
                 yield 1 / ticks
 
     def _deadline_is_near(self, now):
-        warnings = self.state.warnings
+        warnings = self.state.notices
         return bool(self.resetting) or any(
             now - self.beaten.get(worker.id, now) > 1.5
             or (worker.node.id in warnings and -1 < warnings[worker.node.id].deadline - now < 3)
-            for worker in self.state.workers.values()
+            for worker in self.state.agents.values()
         )

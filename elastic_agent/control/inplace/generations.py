@@ -7,7 +7,7 @@ import math
 from elastic_agent.control import placement, progress
 from elastic_agent.control.context import Context
 from elastic_agent.control.inplace import selection
-from elastic_agent.control.state import Phase, State, Worker, without
+from elastic_agent.control.state import Agent, Phase, State, without
 from elastic_agent.protocol import messages as m
 
 # How long a ready worker waits for others that are still starting, so that they cause one resize.
@@ -17,7 +17,7 @@ GATHER_WHILE_TRAINING = 10.0
 _GATHER_FOR_RETRY = 120.0
 
 
-def accept_ready(context: Context, worker: Worker, ready: m.Ready) -> None:
+def accept_ready(context: Context, agent: Agent, ready: m.Ready) -> None:
     state = context.state
     if state.reference is None:
         state.reference, state.total_steps = ready, ready.total_steps
@@ -32,21 +32,21 @@ def accept_ready(context: Context, worker: Worker, ready: m.Ready) -> None:
             "Draw its random numbers from torch's, NumPy's or Python's global generator."
         )
     if difference := _difference(ready, state.reference):
-        reason = f"{worker} is refused, since its data differs from its peers': {difference}."
+        reason = f"{agent} is refused, since its data differs from its peers': {difference}."
         if state.has_trained:
-            placement.bar(context, worker, reason, math.inf)
+            placement.bar(context, agent, reason, math.inf)
         else:
             context.finish("failed", f"{reason} Give every node the same data.")
         return
-    state.longest_set_up = max(state.longest_set_up, context.now - worker.since)
-    context.move(worker, Phase.READY)
+    state.longest_set_up = max(state.longest_set_up, context.now - agent.since)
+    context.move(agent, Phase.READY)
 
 
-def note_entry(context: Context, worker: Worker, entered: m.Entered) -> None:
+def note_entry(context: Context, agent: Agent, entered: m.Entered) -> None:
     state, generations = context.state, context.state.generations
-    if entered.source == "peer" and not worker.script.entered:
-        worker.script.early_logs = []
-    worker.script.entered = entered.generation
+    if entered.source == "peer" and not agent.worker.entered:
+        agent.worker.early_logs = []
+    agent.worker.entered = entered.generation
     if entered.source in ("checkpoint", "set-up"):
         if entered.source == "checkpoint":
             context.record("resume", f"Resumed from the checkpoint at step {entered.step}.")
@@ -85,12 +85,12 @@ def announce(context: Context, generation: int, size: int, when: str = "") -> No
 
 
 def settled(state: State) -> bool:
-    return all(worker.script.entered == state.generations.number for worker in state.members)
+    return all(agent.worker.entered == state.generations.number for agent in state.members)
 
 
 def depends_on(state: State, phase: Phase) -> bool:
     """Whether the members' collectives may be waiting for a worker in this phase."""
-    met = all(worker.script.arrived == state.generations.number for worker in state.members)
+    met = all(agent.worker.arrived == state.generations.number for agent in state.members)
     return phase is Phase.MEMBER or (phase is Phase.LEAVING and not met)
 
 
@@ -103,12 +103,12 @@ def recall_leavers(context: Context) -> None:
 def end_generation(context: Context) -> None:
     state = context.state
     if state.sharded:
-        context.kill_scripts(state.members)
+        context.kill_workers(state.members)
     state.generations.outgrown = False
     state.generations.floor = state.generations.number + 1
     state.generations.broken = state.timed_from = None
-    for worker in state.in_phase(Phase.LEAVING):
-        context.release(worker)
+    for agent in state.in_phase(Phase.LEAVING):
+        context.release(agent)
     if state.saves.open:  # Its shards may never all arrive.
         state.saves.open, state.saves.due = None, context.now
 
@@ -124,7 +124,7 @@ def suspend(context: Context) -> None:
 def form_generation(context: Context) -> None:
     state, generations = context.state, context.state.generations
     members = state.members
-    if state.loop_over or any(worker.script.left for worker in members):
+    if state.loop_over or any(agent.worker.left for agent in members):
         return
     if state.saves.committing and not state.holders:
         return  # The newest checkpoint is about to appear.
@@ -138,8 +138,8 @@ def form_generation(context: Context) -> None:
         if state.sharded:
             generations.outgrown = True
         else:
-            for worker in leaving:
-                context.move(worker, Phase.LEAVING)
+            for agent in leaving:
+                context.move(agent, Phase.LEAVING)
             context.send(leaving, m.Depart(generation=generations.number + 1))
             _order(context, wanted, planned=True)
     elif state.sharded and _restarting(context):
@@ -158,10 +158,10 @@ def form_generation(context: Context) -> None:
         context.send(members, m.Suspend())
 
 
-def _gathering(context: Context, ready: list[Worker], patience: float) -> bool:
+def _gathering(context: Context, ready: list[Agent], patience: float) -> bool:
     state = context.state
     coming = state.in_phase(Phase.REQUESTED, Phase.IDLE, Phase.SETTING_UP, Phase.KILLING)
-    return selection.any_expected(state, coming) and context.now - min(worker.since for worker in ready) < patience
+    return selection.any_expected(state, coming) and context.now - min(agent.since for agent in ready) < patience
 
 
 def _restarting(context: Context) -> bool:
@@ -169,30 +169,30 @@ def _restarting(context: Context) -> bool:
     state = context.state
     patience = max(_GATHER_FOR_RETRY, 2 * state.longest_set_up)
     coming = state.in_phase(Phase.KILLING, Phase.IDLE, Phase.SETTING_UP)
-    return any(worker.was_member and context.now - worker.since < patience for worker in coming)
+    return any(agent.was_member and context.now - agent.since < patience for agent in coming)
 
 
-def _order_allowed(context: Context, workers: list[Worker]) -> None:
+def _order_allowed(context: Context, agents: list[Agent]) -> None:
     """Members for whom no allowed world size has room start over, and then stand by."""
-    size = context.state.allowed(min(len(workers), context.state.most_workers))
-    surplus = sorted(workers, key=lambda worker: not worker.script.entered)[size:]
-    context.kill_scripts([worker for worker in surplus if worker.phase is Phase.MEMBER])
-    _order(context, without(workers, surplus), planned=False)
+    size = context.state.allowed(min(len(agents), context.state.most_workers))
+    surplus = sorted(agents, key=lambda agent: not agent.worker.entered)[size:]
+    context.kill_workers([agent for agent in surplus if agent.phase is Phase.MEMBER])
+    _order(context, without(agents, surplus), planned=False)
 
 
-def _order(context: Context, workers: list[Worker], planned: bool) -> None:
+def _order(context: Context, agents: list[Agent], planned: bool) -> None:
     generations = context.state.generations
     generations.number += 1
-    generations.roster = [worker.id for worker in workers]
+    generations.roster = [agent.id for agent in agents]
     generations.ordered_at, generations.suspended = context.now, False
     context.state.retrying = False
-    for rank, worker in enumerate(workers):
-        context.move(worker, Phase.MEMBER)
-        worker.was_member = True
-        worker.script.rank, worker.script.generation = rank, generations.number
+    for rank, agent in enumerate(agents):
+        context.move(agent, Phase.MEMBER)
+        agent.was_member = True
+        agent.worker.rank, agent.worker.generation = rank, generations.number
         context.send(
-            [worker],
-            m.Generation(number=generations.number, rank=rank, world_size=len(workers), planned=planned),
+            [agent],
+            m.Generation(number=generations.number, rank=rank, world_size=len(agents), planned=planned),
         )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from elastic_agent.control.context import Context
 from elastic_agent.control.network.state import Pair, ProbeRound
-from elastic_agent.control.state import Phase, State, Worker
+from elastic_agent.control.state import Agent, Phase, State
 from elastic_agent.protocol import messages as m
 
 FEW_PEERS = 16
@@ -29,14 +29,14 @@ def watch(context: Context) -> set[Pair]:
     urgent = network.trouble_at is not None and network.began_at < network.trouble_at < paused
     if urgent or not (current := network.round):
         _begin_if_due(context, urgent)
-    elif _overdue(context) or current.asked.keys() & state.workers.keys() <= current.answers.keys():
+    elif _overdue(context) or current.asked.keys() & state.agents.keys() <= current.answers.keys():
         return _conclude(context, current)
     return set()
 
 
-def note_probed(state: State, worker: Worker, probed: m.Probed) -> None:
+def note_probed(state: State, agent: Agent, probed: m.Probed) -> None:
     if (current := state.network.round) and current.number == probed.number:
-        current.answers[worker.id] = probed.unreached
+        current.answers[agent.id] = probed.unreached
 
 
 def in_doubt(state: State) -> bool:
@@ -44,7 +44,7 @@ def in_doubt(state: State) -> bool:
     return bool(state.network.round or state.network.failed - state.network.cut)
 
 
-def talkers(state: State) -> list[Worker]:
+def talkers(state: State) -> list[Agent]:
     """Those that may be waiting for each other."""
     if state.gang:
         return state.gang_members if state.gang.launched_at is not None else []
@@ -53,7 +53,7 @@ def talkers(state: State) -> list[Worker]:
 
 def in_trouble(state: State) -> bool:
     """A collective has failed, and nothing has explained that yet."""
-    failings = (worker.script.failing for worker in talkers(state))
+    failings = (agent.worker.failing for agent in talkers(state))
     return bool(state.generations.broken) or any(failing and failing.broken is not None for failing in failings)
 
 
@@ -62,30 +62,30 @@ def _begin_if_due(context: Context, urgent: bool) -> None:
     period = min(timeout, (state.spec.step_timeout or 2 * timeout) / 2)
     if not urgent and context.now - network.ended_at < (_PAUSE * timeout if in_doubt(state) else period):
         return
-    probers = {w.node.id: w for w in reversed(state.workers.values()) if w.hello and w.hello.probe_port}
+    probers = {a.node.id: a for a in reversed(state.agents.values()) if a.hello and a.hello.probe_port}
     thorough = urgent or bool(network.failed) or any(a in probers and b in probers for a, b in network.cut)
-    forming = any(worker.script.entered != state.generations.number for worker in state.members)
+    forming = any(agent.worker.entered != state.generations.number for agent in state.members)
     since = min(network.moved_at, state.generations.ordered_at) if forming else network.moved_at
     # After a stall of the driver, the scripts know better how long they have stood still.
-    still = max([context.now - since, *(w.script.stall[1].seconds for w in talkers(state) if w.script.stall)])
-    waiting = still > period and len({worker.node.id for worker in talkers(state)}) > 1
+    still = max([context.now - since, *(a.worker.stall[1].seconds for a in talkers(state) if a.worker.stall)])
+    waiting = still > period and len({agent.node.id for agent in talkers(state)}) > 1
     if len(probers) > 1 and (thorough or waiting):
-        _begin(context, sorted(probers.values(), key=lambda worker: worker.id), thorough)
+        _begin(context, sorted(probers.values(), key=lambda agent: agent.id), thorough)
     else:
         network.round, network.failed = None, set()
 
 
-def _begin(context: Context, probers: list[Worker], thorough: bool) -> None:
+def _begin(context: Context, probers: list[Agent], thorough: bool) -> None:
     network, timeout, others = context.state.network, context.state.spec.heartbeat_timeout, len(probers) - 1
     count = others if thorough else min(others, FEW_PEERS)
     distances = [1 + (network.rounds * count + each) % others for each in range(count)]
     network.rounds, network.began_at = network.rounds + 1, context.now
-    nodes = {worker.id: worker.node.id for worker in probers}
+    nodes = {agent.id: agent.node.id for agent in probers}
     network.round = ProbeRound(network.rounds, nodes, count == others)
-    for place, worker in enumerate(probers):
+    for place, agent in enumerate(probers):
         peers = (probers[(place + distance) % len(probers)] for distance in distances)
         addresses = {peer.id: (peer.node.address, peer.hello.probe_port) for peer in peers if peer.hello}
-        context.send([worker], m.Probe(number=network.rounds, peers=addresses, patience=_TIMEOUT * timeout))
+        context.send([agent], m.Probe(number=network.rounds, peers=addresses, patience=_TIMEOUT * timeout))
 
 
 def _overdue(context: Context) -> bool:
@@ -96,12 +96,12 @@ def _overdue(context: Context) -> bool:
 def _conclude(context: Context, ended: ProbeRound) -> set[Pair]:
     """Two rounds in a row must agree, and both ends must answer in each: a node that has died is not cut off."""
     state, network = context.state, context.state.network
-    nodes = {worker: node for worker, node in ended.asked.items() if worker in state.workers}
-    heard = {node for worker, node in nodes.items() if worker in ended.answers}
+    nodes = {agent: node for agent, node in ended.asked.items() if agent in state.agents}
+    heard = {node for agent, node in nodes.items() if agent in ended.answers}
     unreached = {
         (min(node, nodes[peer]), max(node, nodes[peer]))
-        for worker, node in nodes.items()
-        for peer in ended.answers.get(worker, ())
+        for agent, node in nodes.items()
+        for peer in ended.answers.get(agent, ())
         if peer in nodes
     }
     failed = set(filter(heard.issuperset, unreached))

@@ -19,7 +19,7 @@ class ProbeRound:
 @dataclass
 class Network:
     cut: set[Pair] = field(default_factory=set)
-    left_out: dict[str, float] = field(default_factory=dict)  # Nodes, and since when.
+    excluded: dict[str, float] = field(default_factory=dict)  # Nodes, and since when.
     round: ProbeRound | None = None
     rounds: int = 0
     began_at: float = -math.inf

@@ -11,7 +11,7 @@ from elastic_agent.control.actions import CommitVersion
 from elastic_agent.control.context import Context
 from elastic_agent.control.restart.save_pattern import by_save
 from elastic_agent.control.restart.state import FileRound, Gang, Held
-from elastic_agent.control.state import Phase, Worker
+from elastic_agent.control.state import Agent, Phase
 from elastic_agent.protocol import messages as m
 
 
@@ -24,7 +24,7 @@ def advance(context: Context) -> None:
     state, sync, gang = context.state, context.state.sync, context.state.gang
     if capture := sync.capture:
         orphaned = not capture.accepted and capture.gang is not gang
-        if orphaned or state.elastic or not capture.awaited <= state.workers.keys():
+        if orphaned or state.elastic or not capture.awaited <= state.agents.keys():
             sync.capture = None
             if capture.gang is gang:  # The other nodes may count their changes as stored.
                 faults.restart_all(context)
@@ -32,12 +32,12 @@ def advance(context: Context) -> None:
     if not gang or gang.launched_at is None or (gang.trouble_at is not None and not gang.signalled):
         return
     members = state.gang_members
-    saved = [question for worker in members if (question := worker.script.saved)]
-    activities = {worker.activity for worker in members}
+    saved = [question for agent in members if (question := agent.worker.saved)]
+    activities = {agent.activity for agent in members}
     in_set_up = sync.tree.checkpoint and gang.started_at is None  # The script is expected to call init().
-    if len(saved) == len(gang.workers):
+    if len(saved) == len(gang.agents):
         _begin(context, gang, "save", saved[0])
-    elif "writing" in activities or in_set_up or not _tidy(context) or all(w.phase is Phase.DONE for w in members):
+    elif "writing" in activities or in_set_up or not _tidy(context) or all(a.phase is Phase.DONE for a in members):
         return
     elif "settled" in activities:
         _begin(context, gang, "at rest")
@@ -46,11 +46,11 @@ def advance(context: Context) -> None:
         _commit_held(context)
 
 
-def note_captured(context: Context, worker: Worker, captured: m.Captured) -> None:
+def note_captured(context: Context, agent: Agent, captured: m.Captured) -> None:
     state, capture = context.state, context.state.sync.capture
     if not capture or captured.number != capture.number or capture.gang is not state.gang:
         return
-    capture.answers[worker.id] = captured
+    capture.answers[agent.id] = captured
     if not capture.awaited <= capture.answers.keys():
         return
     gang, members = capture.gang, state.gang_members
@@ -66,17 +66,17 @@ def note_captured(context: Context, worker: Worker, captured: m.Captured) -> Non
         gang.request = 0 if capture.saved.request >= gang.request else gang.request
         state.saves.pause = capture.saved.seconds + context.now - capture.began_at
         for member in members:
-            member.script.saved = None
+            member.worker.saved = None
         if not gang.halted:
             context.send(members, m.Proceed())
-    capture.awaited = {worker for worker, answer in capture.answers.items() if answer.changed}
+    capture.awaited = {agent for agent, answer in capture.answers.items() if answer.changed}
     _merge_if_complete(context, capture)
 
 
-def note_uploaded(context: Context, worker: Worker, uploaded: m.Uploaded) -> None:
+def note_uploaded(context: Context, agent: Agent, uploaded: m.Uploaded) -> None:
     if (capture := context.state.sync.capture) and uploaded.number == capture.number:
         capture.uploads.append(uploaded.files)
-        capture.awaited.discard(worker.id)
+        capture.awaited.discard(agent.id)
         _merge_if_complete(context, capture)
 
 
@@ -93,21 +93,21 @@ def _begin(context: Context, gang: Gang, purpose: m.Purpose, saved: m.Saved | No
     sync, members = context.state.sync, context.state.gang_members
     sync.captures += 1
     capture = sync.capture = FileRound(
-        sync.captures, gang, purpose, context.now, {worker.id for worker in members}, saved
+        sync.captures, gang, purpose, context.now, {agent.id for agent in members}, saved
     )
     # A script that ends well without having trained was not fetching a dataset to train on.
-    well = not gang.signalled and all(worker.script.exited and not worker.script.exited.code for worker in members)
-    for worker in members:
-        worker.activity = "clean"  # It reports anew.
-        rank = gang.in_charge.index(worker.id) if worker.id in gang.in_charge else None
+    well = not gang.signalled and all(agent.worker.exited and not agent.worker.exited.code for agent in members)
+    for agent in members:
+        agent.activity = "clean"  # It reports anew.
+        rank = gang.in_charge.index(agent.id) if agent.id in gang.in_charge else None
         order = m.Capture(number=capture.number, purpose=purpose, rank=rank, datasets_too=well and not sync.trained)
-        context.send([worker], order)
+        context.send([agent], order)
 
 
 def _tidy(context: Context) -> bool:
     """No rank has ended in a way that could leave half a file."""
-    scripts = [worker.script for worker in context.state.gang_members]
-    return all(s.exited.tidy if s.exited else not s.raised for s in scripts)
+    workers = [agent.worker for agent in context.state.gang_members]
+    return all(s.exited.tidy if s.exited else not s.raised for s in workers)
 
 
 def _merge_if_complete(context: Context, capture: FileRound) -> None:
@@ -130,16 +130,16 @@ def _merge_if_complete(context: Context, capture: FileRound) -> None:
 
 def _finished_its_save(context: Context, gang: Gang) -> bool:
     """A script that ends by its own choice has, whatever its earlier saves were like."""
-    scripts = [worker.script for worker in context.state.gang_members if gang is context.state.gang]
-    chose = any(script.exited and script.exited.code >= 0 and not script.failing for script in scripts)
+    workers = [agent.worker for agent in context.state.gang_members if gang is context.state.gang]
+    chose = any(worker.exited and worker.exited.code >= 0 and not worker.failing for worker in workers)
     # SIGTERM may reach one rank before a save and another after it.
-    cut_short = any(script.failing or (script.exited and script.exited.code < 0) for script in scripts)
+    cut_short = any(worker.failing or (worker.exited and worker.exited.code < 0) for worker in workers)
     return gang.halted or (chose and not gang.signalled_mid_save and not (cut_short and gang.pattern.sharded))
 
 
 def _hold(context: Context, capture: FileRound) -> None:
     sync, pattern = context.state.sync, capture.gang.pattern
-    answers = [capture.answers.get(worker) for worker in capture.gang.in_charge]
+    answers = [capture.answers.get(agent) for agent in capture.gang.in_charge]
     has_save = any(answer and answer.has_save for answer in answers)
     # Pictures and the like are no part of a save, unless they come with one or while one is incomplete.
     named = [(node, path) for node, answer in enumerate(answers) if answer for path in answer.saved]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from elastic_agent.control import faults, files, placement
 from elastic_agent.control.context import Context
 from elastic_agent.control.restart.state import Gang
-from elastic_agent.control.state import Worker
+from elastic_agent.control.state import Agent
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.versions import VersionInfo, resumable
@@ -33,28 +33,28 @@ def restore_before_launch(context: Context, gang: Gang) -> None:
     files.rewind_to_newest(state)
     sync.restores += 1
     gang.as_submitted = sync.tree.empty or any(version.is_empty for version in resumable(sync.versions)[:1])
-    gang.restoring = set() if sync.tree.empty else set(gang.workers)
-    gang.streams = {state.workers[worker].node.id: files.new_stream(state) for worker in gang.in_charge}
-    for worker in state.gang_members:
-        worker.restore = sync.restores
-        fields = {"stream": gang.streams[worker.node.id], "watch": worker.id in gang.in_charge}
-        context.send([worker], files.restore_order(state, sync.restores, cuts_logs=not sync.adapted, **fields))
+    gang.restoring = set() if sync.tree.empty else set(gang.agents)
+    gang.streams = {state.agents[agent].node.id: files.new_stream(state) for agent in gang.in_charge}
+    for agent in state.gang_members:
+        agent.restore = sync.restores
+        fields = {"stream": gang.streams[agent.node.id], "watch": agent.id in gang.in_charge}
+        context.send([agent], files.restore_order(state, sync.restores, cuts_logs=not sync.adapted, **fields))
 
 
-def note_restored(context: Context, worker: Worker, restored: m.Restored) -> None:
+def note_restored(context: Context, agent: Agent, restored: m.Restored) -> None:
     state, gang = context.state, context.state.gang
-    if restored.number != worker.restore:
+    if restored.number != agent.restore:
         return
     if restored.problem and not state.has_trained:
-        context.finish("failed", f"{worker} {restored.problem}.")
+        context.finish("failed", f"{agent} {restored.problem}.")
     elif restored.problem:
-        placement.bar(context, worker, f"{worker} {restored.problem}.", placement.PAUSE_AFTER_PROBLEM)
-        if gang and worker.id in gang.workers:
+        placement.bar(context, agent, f"{agent} {restored.problem}.", placement.PAUSE_AFTER_PROBLEM)
+        if gang and agent.id in gang.agents:
             faults.restart_all(context)
-    elif gang and worker.id in gang.restoring:
+    elif gang and agent.id in gang.restoring:
         if restored.damage:
             return _step_back(context, restored.damage)
-        gang.restoring.remove(worker.id)
+        gang.restoring.remove(agent.id)
         gang.latest_save = restored.latest_save
 
 

@@ -25,7 +25,7 @@ class Stop:
 class Gang:
     """Workers whose scripts start and stop together, since they have not called `init()`."""
 
-    workers: list[int]  # In rank order.
+    agents: list[int]  # In rank order.
     in_charge: list[int]  # One on each node, for its files.
     pattern: SavePattern
     restoring: set[int] = field(default_factory=set)

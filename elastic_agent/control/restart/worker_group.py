@@ -11,7 +11,7 @@ from elastic_agent.control.context import Context
 from elastic_agent.control.inplace import generations, selection
 from elastic_agent.control.restart import file_checkpoints, from_zero, restoring
 from elastic_agent.control.restart.state import Gang, Stop
-from elastic_agent.control.state import Phase, State, Worker
+from elastic_agent.control.state import Agent, Phase, State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import CANCEL_DEADLINE
 
@@ -24,7 +24,7 @@ _NOTICE_LAG = 0.5
 _UNSAVED_WARNING = 600.0
 
 
-def hear(context: Context, gang: Gang, worker: Worker, message: m.Message) -> None:
+def hear(context: Context, gang: Gang, agent: Agent, message: m.Message) -> None:
     state = context.state
     match message:
         case m.Started():
@@ -32,14 +32,14 @@ def hear(context: Context, gang: Gang, worker: Worker, message: m.Message) -> No
             state.distributed |= message.distributed
         case m.FirstStep():
             state.sync.trained = True
-            if not worker.script.attached:
+            if not agent.worker.attached:
                 from_zero.note_first_step(context, gang, message)
         case m.Attached():
             _note_start(context, gang)
-            worker.script.attached, worker.script.replaying = message.attached, None
+            agent.worker.attached, agent.worker.replaying = message.attached, None
             state.sync.adapted = state.sync.trained = state.distributed = True
         case m.Saved():
-            worker.script.saved = message
+            agent.worker.saved = message
         case m.Note():
             state.notes[message.name] = message.text
         case m.StartOver():
@@ -47,15 +47,15 @@ def hear(context: Context, gang: Gang, worker: Worker, message: m.Message) -> No
         case m.WorldSizes():
             _note_sizes(context, gang, message)
         case m.Failing():
-            worker.script.failing = message
+            agent.worker.failing = message
             _note_trouble(context, gang)
 
 
 def dissolve(context: Context, gang: Gang) -> None:
     """A script has called `init()`."""
     state = context.state
-    for worker in state.gang_members:
-        worker.script.rank = worker.script.generation = None
+    for agent in state.gang_members:
+        agent.worker.rank = agent.worker.generation = None
     if gang.signalled:
         faults.restart_all(context)
     elif gang.trouble_at is not None:
@@ -73,26 +73,26 @@ def _note_sizes(context: Context, gang: Gang, suited: m.WorldSizes) -> None:
     if sizes not in state.said:
         state.said.add(sizes)
         context.record("info", sizes)
-    if len(gang.workers) not in state.suited_sizes:
+    if len(gang.agents) not in state.suited_sizes:
         faults.restart_all(context)
 
 
 def _note_start(context: Context, gang: Gang) -> None:
     if gang.started_at is None:
         state, gang.started_at = context.state, context.now
-        generations.announce(context, state.launches, len(gang.workers))
+        generations.announce(context, state.launches, len(gang.agents))
         state.retrying, state.sync.gang_started = False, True
 
 
-def note_exit(context: Context, gang: Gang, worker: Worker, exited: m.Exited) -> None:
-    script = worker.script
-    if worker.node.id in context.state.warnings and not gang.signalled:  # It may have had SIGTERM from its node.
+def note_exit(context: Context, gang: Gang, agent: Agent, exited: m.Exited) -> None:
+    worker = agent.worker
+    if agent.node.id in context.state.notices and not gang.signalled:  # It may have had SIGTERM from its node.
         _plan_stop(context, gang)
         _signal(context, gang)
-    if -exited.code in (signal.SIGKILL, signal.SIGTERM) and not (gang.signalled or script.failing):
-        return faults.note_crash(context, worker, exited)
-    script.exited = exited
-    context.move(worker, Phase.DONE)
+    if -exited.code in (signal.SIGKILL, signal.SIGTERM) and not (gang.signalled or worker.failing):
+        return faults.note_crash(context, agent, exited)
+    worker.exited = exited
+    context.move(agent, Phase.DONE)
     if exited.code:
         _note_trouble(context, gang)
 
@@ -105,9 +105,9 @@ def _judge(context: Context, waited: float) -> None:
     """A loss or a notice that explains the trouble may be heard of only after it."""
     state, members = context.state, context.state.gang_members
     storing = state.sync.capture or state.sync.committing  # The job may end here, and its last save must not.
-    own_fault = len(members) == 1 or any(worker.script.raised for worker in members)
-    lost = state.gang and len(members) < len(state.gang.workers)
-    if lost or any(worker.node.id in state.warnings for worker in members):
+    own_fault = len(members) == 1 or any(agent.worker.raised for agent in members)
+    lost = state.gang and len(members) < len(state.gang.agents)
+    if lost or any(agent.node.id in state.notices for agent in members):
         faults.restart_all(context)
     elif waited > (_NOTICE_LAG if own_fault else state.spec.heartbeat_timeout + 1) and not storing:
         _blame(context)
@@ -115,14 +115,14 @@ def _judge(context: Context, waited: float) -> None:
 
 def _blame(context: Context) -> None:
     members = context.state.gang_members
-    crashed = [w for w in members if w.script.exited and w.script.exited.code and not w.script.failing]
-    raised = [worker for worker in members if worker.script.raised]
-    suspects = [*raised, *crashed, *(worker for worker in members if worker.script.failing)]
+    crashed = [a for a in members if a.worker.exited and a.worker.exited.code and not a.worker.failing]
+    raised = [agent for agent in members if agent.worker.raised]
+    suspects = [*raised, *crashed, *(agent for agent in members if agent.worker.failing)]
     if not suspects:
         faults.restart_all(context)
-    elif failing := suspects[0].script.failing:
+    elif failing := suspects[0].worker.failing:
         faults.fail(context, suspects[0], "raised an exception", failing.traceback)
-    elif exited := suspects[0].script.exited:
+    elif exited := suspects[0].worker.exited:
         faults.note_crash(context, suspects[0], exited)
 
 
@@ -131,11 +131,11 @@ def steer(context: Context) -> None:
     if not gang or gang.launched_at is None:
         return
     members = state.gang_members
-    if len(members) < len(gang.workers) and not gang.captured_last:
+    if len(members) < len(gang.agents) and not gang.captured_last:
         return faults.restart_all(context)  # A rank that had exited took files with it.
     if gang.trouble_at is not None and not gang.signalled:  # Being interrupted is no bug of the script's.
         return _judge(context, context.now - gang.trouble_at)
-    if all(worker.phase is Phase.DONE for worker in members):
+    if all(agent.phase is Phase.DONE for agent in members):
         return _end(context, gang)
     _plan_stop(context, gang)
     if gang.stop:
@@ -149,33 +149,33 @@ def steer(context: Context) -> None:
         _warn_unsaved(context)
 
 
-def wanted(state: State, now: float) -> list[Worker]:
+def wanted(state: State, now: float) -> list[Agent]:
     """Those that run the script come first, and only warm ones may join them."""
-    warm = [worker for worker in state.in_phase(Phase.IDLE) if worker.warm]
+    warm = [agent for agent in state.in_phase(Phase.IDLE) if agent.warm]
     chosen = selection.choose(state, state.gang_members + warm, now)
     return chosen[: state.allowed(len(chosen))]
 
 
 def _plan_stop(context: Context, gang: Gang) -> None:
     state, members = context.state, context.state.gang_members
-    running = [worker for worker in members if worker.phase is not Phase.DONE]
-    if warned := [worker for worker in running if worker.node.id in state.warnings]:
+    running = [agent for agent in members if agent.phase is not Phase.DONE]
+    if warned := [agent for agent in running if agent.node.id in state.notices]:
         if not (gang.stop and gang.stop.warned):
             context.record("loss", f"Stopping all scripts, ahead of the preemption of {warned[0]}.")
-        _set_stop(context, gang, min(state.warnings[worker.node.id].deadline for worker in warned), warned=True)
+        _set_stop(context, gang, min(state.notices[agent.node.id].deadline for agent in warned), warned=True)
     if state.cancelled_at is not None:
         _set_stop(context, gang, state.cancelled_at + stop_allowance(state))
-    if gang.stop or len(running) < len(gang.workers):
+    if gang.stop or len(running) < len(gang.agents):
         return
     chosen = wanted(state, context.now)
     if from_zero.forbids_growth(state) and len(chosen) > len(members) >= state.fewest_workers:
         chosen = members
-    if {worker.id for worker in chosen} == set(gang.workers) and len(chosen) >= state.fewest_workers:
+    if {agent.id for agent in chosen} == set(gang.agents) and len(chosen) >= state.fewest_workers:
         gang.resize_since = None
         return
     gang.resize_since = context.now if gang.resize_since is None else gang.resize_since
     waited, growing = context.now - gang.resize_since, len(chosen) > len(members)
-    cold = [worker for worker in state.in_phase(Phase.REQUESTED, Phase.IDLE) if not worker.warm]
+    cold = [agent for agent in state.in_phase(Phase.REQUESTED, Phase.IDLE) if not agent.warm]
     if growing and len(chosen) < state.most_workers and waited < GATHER and selection.any_expected(state, cold):
         return
     if state.gang_attached or state.sync.saved_at > gang.resize_since or waited >= NEXT_SAVE:
@@ -197,7 +197,7 @@ def _carry_out(context: Context, gang: Gang, stop: Stop) -> None:
     elif stop.deadline is not None and context.now >= stop.deadline:
         context.record("warning", "The scripts did not stop in time, and are killed.")
         faults.restart_all(context)
-    elif gang.signalled or any(worker.script.saved for worker in state.gang_members):
+    elif gang.signalled or any(agent.worker.saved for agent in state.gang_members):
         return
     elif state.gang_attached:
         if not stop.request:
@@ -205,14 +205,14 @@ def _carry_out(context: Context, gang: Gang, stop: Stop) -> None:
     else:
         if stop.deadline is None:
             stop.deadline = context.now + CANCEL_DEADLINE
-        writing = any(worker.activity == "writing" for worker in state.gang_members)
+        writing = any(agent.activity == "writing" for agent in state.gang_members)
         if not (writing or sync.held) or context.now - stop.since >= _TIMEOUT * (stop.deadline - stop.since):
             _signal(context, gang)
 
 
 def _signal(context: Context, gang: Gang) -> None:
     assert gang.stop and gang.stop.deadline is not None
-    sync, stirring = context.state.sync, any(worker.activity != "clean" for worker in context.state.gang_members)
+    sync, stirring = context.state.sync, any(agent.activity != "clean" for agent in context.state.gang_members)
     gang.signalled, gang.signalled_mid_save = True, bool(stirring or sync.capture or sync.held)
     patience = _TIMEOUT * (gang.stop.deadline - context.now)
     context.send(context.state.in_phase(Phase.SETTING_UP), m.Terminate(patience=patience))

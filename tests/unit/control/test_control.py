@@ -31,7 +31,7 @@ class Driver:
         self.actions += decided
         for action in decided:  # The workers have no last files to store.
             if isinstance(action, actions.Send) and isinstance(action.message, m.StoreLast):
-                decided = decided + self.hear(m.LastStored(files=(0, 0)), *action.workers)
+                decided = decided + self.hear(m.LastStored(files=(0, 0)), *action.agents)
         return decided
 
     def see(self, *nodes):
@@ -59,14 +59,14 @@ class Driver:
     def wait(self, seconds, silent=()):
         for _ in range(round(seconds * 10)):
             self.now += 0.1
-            self.hear(m.Beat(), *set(self.state.workers) - set(silent))
+            self.hear(m.Beat(), *set(self.state.agents) - set(silent))
             self(events.Tick())
 
     def did(self, kind):
         return [action for action in self.actions if isinstance(action, kind)]
 
     def sent(self, kind):
-        return [(send.workers, send.message) for send in self.did(actions.Send) if isinstance(send.message, kind)]
+        return [(send.agents, send.message) for send in self.did(actions.Send) if isinstance(send.message, kind)]
 
     @property
     def status(self):
@@ -87,7 +87,7 @@ class Driver:
 def test_placement(nodes, spec, expected):
     driver = Driver(*nodes, **spec)
     driver.see(*nodes)
-    assert [(start.node, start.cpus, start.gpus) for start in driver.did(actions.StartWorker)] == expected
+    assert [(start.node, start.cpus, start.gpus) for start in driver.did(actions.StartAgent)] == expected
 
 
 def test_with_no_room_it_waits_and_says_for_what():
@@ -122,7 +122,7 @@ def test_a_silent_worker_is_dropped_at_the_timeout_and_then_ignored():
     driver.wait(2.9, silent=[1])
     assert driver.status.world_size == 2
     driver.wait(0.2, silent=[1])
-    assert driver.did(actions.ReleaseWorker) == [actions.ReleaseWorker(1)]
+    assert driver.did(actions.ReleaseAgent) == [actions.ReleaseAgent(1)]
     assert driver.sent(m.Generation)[-1] == ((2,), m.Generation(number=2, rank=0, world_size=1, planned=False))
     for message in (m.Refused(reason="no"), m.Post(generation=2, key="k", value=""), m.Exited(code=1)):
         assert driver.hear(message, 1) == []
@@ -143,7 +143,7 @@ def test_a_leaver_stays_if_all_others_are_lost_together(nodes):
     driver(events.ScaleRequested(1, 2))
     assert [workers for workers, _ in driver.sent(m.Depart)] == [(3,)]
     if len(nodes) == 2:
-        driver(events.WorkerGone(1, "killed"))
+        driver(events.AgentGone(1, "killed"))
     driver.wait(3.2, silent=[1, 2])
     assert driver.state.generations.roster == [3]
 
@@ -174,14 +174,14 @@ def test_a_start_on_a_silent_node_does_not_hold_up_its_replacement():
     driver = Driver(node("a"), node("b"), max_workers=2).train(1, 2)
     driver.wait(3.1, silent=[2])
     driver.see(node("a"), node("b"), node("c"))
-    assert [start.node for start in driver.did(actions.StartWorker)] == ["a", "b", "b", "c"]
+    assert [start.node for start in driver.did(actions.StartAgent)] == ["a", "b", "b", "c"]
     driver.greet(4)
-    assert list(driver.state.workers) == [1, 4]
+    assert list(driver.state.agents) == [1, 4]
 
 
 def test_a_survivor_that_misses_the_regroup_deadline_is_restarted_unless_it_alone_has_the_state():
     driver = Driver(node("a"), node("b"), node("c")).train(1, 2, 3)
-    driver(events.WorkerGone(3, "killed"))
+    driver(events.AgentGone(3, "killed"))
     driver.wait(125)
     assert driver.sent(m.Kill) == []
     assert "Waiting for worker 1 (rank 0, node a) to regroup" in driver.status.reason
@@ -198,7 +198,7 @@ def test_a_group_that_keeps_failing_with_no_loss_ends_the_job():
         driver.wait(3.2)
     assert driver.status.state == "failed"
     assert "Connection refused. Check that the nodes can reach each other" in driver.status.reason
-    assert driver.state.workers == {}
+    assert driver.state.agents == {}
 
 
 @pytest.mark.parametrize("lost", [True, False])
@@ -208,7 +208,7 @@ def test_a_script_that_a_collective_fails_under_is_blamed_only_if_no_loss_turns_
     driver.hear(m.Failing(traceback="PeerLost", broken=1), 1)
     driver.hear(m.Exited(code=1), 1)
     driver.wait(3.2, silent=[2] * lost)
-    assert (driver.state.failures, driver.state.workers[1].phase) == (not lost, Phase.SETTING_UP)
+    assert (driver.state.failures, driver.state.agents[1].phase) == (not lost, Phase.SETTING_UP)
 
 
 def test_a_newcomers_exception_counts_but_leaves_training_alone():
@@ -217,7 +217,7 @@ def test_a_newcomers_exception_counts_but_leaves_training_alone():
     driver.greet(2)
     driver.hear(m.Failing(traceback="OSError", broken=None), 2)
     assert (driver.status.failures, driver.status.generation) == (1, 1)
-    assert [worker.phase for worker in driver.state.workers.values()] == [Phase.MEMBER, Phase.KILLING]
+    assert [worker.phase for worker in driver.state.agents.values()] == [Phase.MEMBER, Phase.KILLING]
 
 
 def test_a_script_that_never_calls_init_succeeds_when_every_rank_exits_0():
@@ -226,8 +226,8 @@ def test_a_script_that_never_calls_init_succeeds_when_every_rank_exits_0():
     driver.hear(m.Exited(code=0), 1)
     assert driver.status.state == "running"
     driver.hear(m.Exited(code=0), 2)
-    driver.hear(m.Captured(number=driver.state.sync.captures, whole=True), *driver.state.workers)
-    assert (driver.status.state, driver.state.workers) == ("succeeded", {})
+    driver.hear(m.Captured(number=driver.state.sync.captures, whole=True), *driver.state.agents)
+    assert (driver.status.state, driver.state.agents) == ("succeeded", {})
 
 
 def test_version_mismatches_are_named():
@@ -246,7 +246,7 @@ def test_cancel_has_a_deadline():
     driver(events.CancelRequested())
     assert driver.sent(m.Save) == [((1,), m.Save(request=1, halt=True))]
     driver.wait(121)
-    assert (driver.status.state, driver.state.workers) == ("cancelled", {})
+    assert (driver.status.state, driver.state.agents) == ("cancelled", {})
     assert "No last checkpoint" in driver.status.reason
 
 
@@ -257,7 +257,7 @@ def test_a_newcomer_that_peers_cannot_reach_is_put_aside():
     driver.hear(READY, 2)
     driver.hear(m.Broken(generation=2, reason="Connection timed out."), 1)
     driver.wait(3.2)
-    assert (driver.state.generations.roster, list(driver.state.workers)) == ([1], [1])
+    assert (driver.state.generations.roster, list(driver.state.agents)) == ([1], [1])
 
 
 def test_one_storage_error_does_not_end_the_job_an_hour_later():
@@ -299,7 +299,7 @@ def swap_in_progress():
 
 def test_a_leaver_is_recalled_if_it_is_the_last_to_have_the_state():
     driver = swap_in_progress()
-    driver(events.WorkerGone(1, "killed"))
+    driver(events.AgentGone(1, "killed"))
     assert [worker.id for worker in driver.state.holders] == [2]
 
 
@@ -313,7 +313,7 @@ def test_a_save_is_asked_for_again_if_a_leaver_goes_without_storing_its_shard():
     driver = swap_in_progress()
     driver.hear(m.Arrived(generation=2), 1, 3)
     driver.enter()
-    driver(events.WorkerGone(2, "killed"))
+    driver(events.AgentGone(2, "killed"))
     assert driver.sent(m.Save)[-1] == ((1, 3), m.Save(request=2, halt=False))
     assert driver.status.generation == 2
 

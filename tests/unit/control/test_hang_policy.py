@@ -51,7 +51,7 @@ def test_a_node_that_keeps_hanging_is_replaced():
         driver.hear(m.Exited(code=-9), 2)
         driver.hear(READY, 2)
         driver.enter()
-    assert list(driver.state.workers) == [1]
+    assert list(driver.state.agents) == [1]
     assert placement.demand(driver.state, driver.now).draining == {"b"}
 
 
@@ -64,7 +64,7 @@ def test_strikes_expire():
         driver.hear(READY, 2)
         driver.enter()
         driver.now += faults.STRIKE_LASTS / 2
-    assert list(driver.state.workers) == [1, 2]
+    assert list(driver.state.agents) == [1, 2]
 
 
 def stand(driver, seconds, groups, **report):
@@ -113,7 +113,7 @@ def test_a_rank_that_waits_in_a_subgroup_is_not_named():
 def test_a_rank_of_a_gang_that_holds_the_gil(step_timeout, named):
     driver = running(step_timeout=step_timeout)
     stand(driver, 0, {1: 7, 2: 7})
-    driver.state.workers[2].script.heard -= 1000
+    driver.state.agents[2].worker.heard -= 1000
     assert stand(driver, 1000, {1: 8}) == named
 
 

@@ -22,7 +22,7 @@ def large_job():
 def test_workers_that_are_lost_together_cost_one_generation():
     driver = large_job()
     for worker in WORKERS[:8]:
-        driver(events.WorkerGone(worker, "its connection closed"))
+        driver(events.AgentGone(worker, "its connection closed"))
     driver.wait(0.1)
     assert {(order.number, order.world_size) for _, order in driver.sent(m.Generation)} == {(1, 20), (2, 12)}
 
@@ -33,7 +33,7 @@ def test_the_posts_of_one_tick_share_a_message_unless_a_loss_has_ended_their_gen
         driver.hear(m.Post(generation=1, key=str(worker), value="00"), worker)
     driver.wait(0.1)
     driver.hear(m.Post(generation=1, key="late", value="00"), 2)
-    driver(events.WorkerGone(1, "its connection closed"))
+    driver(events.AgentGone(1, "its connection closed"))
     driver.wait(0.1)
     values = {str(worker): "00" for worker in WORKERS}
     assert driver.sent(m.Posts) == [(tuple(WORKERS), m.Posts(generation=1, values=values))]
@@ -44,7 +44,7 @@ def test_a_worker_that_is_to_leave_still_gets_the_posts_of_the_generation_that_i
     driver(events.ScaleRequested(1, 1))
     assert driver.sent(m.Depart) == [((2,), m.Depart(generation=2))]
     [relayed] = driver.hear(m.Post(generation=1, key="everyone/nccl/0", value="00"), 1)
-    assert relayed.workers == (1, 2)
+    assert relayed.agents == (1, 2)
 
 
 def test_the_benchmarks_workers_train_and_regroup_under_the_real_driver():
@@ -55,7 +55,7 @@ def test_the_benchmarks_workers_train_and_regroup_under_the_real_driver():
 
 def test_a_loss_that_ends_a_script_before_the_next_tick_is_not_its_failure():
     driver = large_job()
-    driver(events.WorkerGone(1, "its connection closed"))
+    driver(events.AgentGone(1, "its connection closed"))
     driver.hear(m.Failing(traceback="PeerLost", broken=0), 2)
     driver.hear(m.Exited(code=1), 2)
     driver.wait(0.1)

@@ -49,7 +49,7 @@ def test_a_small_gpu_is_left_out_if_larger_ones_can_go_on(sizes, fewest, left_ou
     driver.hear(OUT_OF_MEMORY, 1)
     driver.see(*nodes)
     driver.wait(5)
-    assert len(driver.did(actions.StartWorker)) == 3
+    assert len(driver.did(actions.StartAgent)) == 3
     assert (driver.status.failures, [worker.id for worker in driver.state.holders]) == (
         (0, [2, 3]) if left_out else (1, [])
     )

@@ -22,11 +22,11 @@ class Network(Driver):
         decided = super().__call__(event)
         for send in decided:
             if isinstance(send, actions.Send) and isinstance(probe := send.message, m.Probe):
-                here = self.state.workers[send.workers[0]].node.id
+                here = self.state.agents[send.agents[0]].node.id
                 unreached = tuple(peer for peer, (there, _) in probe.peers.items() if here + there in self.blocked)
                 due = self.now + probe.patience * bool(unreached and not self.rejects)
                 if here not in self.mute:
-                    self._answers.append((due, *send.workers, m.Probed(number=probe.number, unreached=unreached)))
+                    self._answers.append((due, *send.agents, m.Probed(number=probe.number, unreached=unreached)))
         return decided
 
     def greet(self, *workers):
@@ -37,9 +37,9 @@ class Network(Driver):
         super().enter()
 
     def arrive(self, *nodes):
-        known = set(self.state.workers)
+        known = set(self.state.agents)
         self.see(*self.state.nodes.values(), *map(node, nodes))
-        self.greet(*(new := sorted(self.state.workers.keys() - known)))
+        self.greet(*(new := sorted(self.state.agents.keys() - known)))
         self.hear(READY, *new)
 
     def wait(self, seconds, silent=()):
@@ -99,7 +99,7 @@ def test_neither_steps_nor_an_ordinary_loss_cause_a_probe():
     driver.wait(10)
     driver.hear(m.Broken(generation=1, reason="Connection reset."), 1)
     driver.wait(0.2)
-    driver(events.WorkerGone(3, "killed"))
+    driver(events.AgentGone(3, "killed"))
     assert driver.training == "ab"
     driver.enter()
     driver.wait(10)
@@ -194,7 +194,7 @@ def test_below_the_minimum_it_waits_and_says_why_and_the_node_is_not_kept_for_ev
     assert driver.status.state == "waiting"
     assert "2 of 3 workers. Step 0 is kept in memory. Nodes b and c cannot reach each other." in driver.status.reason
     driver.wait(10)
-    assert (list(driver.state.workers), placement.demand(driver.state, driver.now).draining) == ([1, 2], {"c"})
+    assert (list(driver.state.agents), placement.demand(driver.state, driver.now).draining) == ([1, 2], {"c"})
     driver.arrive("d")
     assert driver.training == "abd"
 
@@ -212,7 +212,7 @@ def test_state_that_a_larger_side_cannot_reach_moves_by_a_checkpoint():
     driver.restart(3)
     driver.state.saves.committing[checkpoint] = 1
     driver(events.Committed(checkpoint))
-    assert (driver.training, list(driver.state.workers)) == ("bc", [2, 3])
+    assert (driver.training, list(driver.state.agents)) == ("bc", [2, 3])
 
 
 @pytest.mark.parametrize("rejects", [True, False])

@@ -11,7 +11,7 @@ from tests.unit.control.test_control import READY, Driver, node
 
 def running(nodes="ab", **spec):
     driver = Driver(*map(node, nodes), **spec)
-    driver.greet(*driver.state.workers)
+    driver.greet(*driver.state.agents)
     answer_sync(driver)
     driver.hear(m.Started(distributed=True, may_attach=False), 1)
     return driver
@@ -22,13 +22,13 @@ def answer_sync(driver):
     while (gang := driver.state.gang) and (gang.restoring or driver.state.sync.capture):
         sync = driver.state.sync
         answer = m.Restored(number=sync.restores) if gang.restoring else m.Captured(number=sync.captures, whole=True)
-        driver.hear(answer, *gang.workers)
+        driver.hear(answer, *gang.agents)
 
 
 def add(driver, names):
-    before = set(driver.state.workers)
+    before = set(driver.state.agents)
     driver.see(*driver.state.nodes.values(), *map(node, names))
-    driver.greet(*(new := set(driver.state.workers) - before))
+    driver.greet(*(new := set(driver.state.agents) - before))
     return sorted(new)
 
 
@@ -241,7 +241,7 @@ def test_a_script_that_makes_no_save_is_warned_of():
 def restart(driver, seconds=1, save_found=None, **first_step):
     """The script trains, is killed, and begins again."""
     driver.wait(seconds)
-    driver.hear(m.Exited(code=-9), *driver.state.gang.workers)
+    driver.hear(m.Exited(code=-9), *driver.state.gang.agents)
     driver.state.gang.latest_save = save_found
     driver.hear(m.FirstStep(**{"weights": 1, "loaded_a_save": False} | first_step), 1)
 

@@ -38,7 +38,7 @@ def halt(driver):
     parts = {"checkpoint": checkpoint, "shard": shard, "layout": Layout(tree="", tensors=()), "layout_digest": 0}
     for rank, worker in enumerate(workers):
         driver.hear(m.ShardSaved(request=order.request, rank=rank, world_size=len(workers), **parts), worker)
-    assert not killed(driver) and not driver.did(actions.ReleaseWorker)
+    assert not killed(driver) and not driver.did(actions.ReleaseAgent)
     driver.state = pickle.loads(pickle.dumps(driver.state))
     driver(events.Committed(checkpoint))
 
@@ -68,7 +68,7 @@ def test_a_warned_worker_trains_on_but_leaves_time_for_the_save(driver):
     driver.wait(15)
     halt(driver)
     restart(driver, 1, 3)
-    assert (world_sizes(driver), driver.did(actions.ReleaseWorker)) == ([3, 2], [actions.ReleaseWorker(2)])
+    assert (world_sizes(driver), driver.did(actions.ReleaseAgent)) == ([3, 2], [actions.ReleaseAgent(2)])
 
 
 def test_a_minimum_that_is_out_of_reach_saves_first(driver):
@@ -82,7 +82,7 @@ def test_an_unwarned_loss_restarts_the_rest_is_no_failure_and_brings_checkpoints
     driver.state.spec = driver.state.spec.model_copy(update={"checkpoint_every": None})
     driver.state.saves.pause = 5
     before = checkpointing.interval(driver.state)
-    driver(events.WorkerGone(2, "killed"))
+    driver(events.AgentGone(2, "killed"))
     assert killed(driver) == [1, 3]
     restart(driver, 1, 3)
     assert (world_sizes(driver), driver.state.failures) == ([3, 2], 0)

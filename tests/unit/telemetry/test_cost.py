@@ -85,8 +85,8 @@ def test_jobs_that_share_nodes_pay_the_bill_once():
     assert [job.spend(HOUR).known for job in jobs] == pytest.approx([0.05 + 0.25, 0.05 + 0.75 + 1])
     for job in jobs:  # The second job has let a node go, and pays while it idles.
         job.nodes = [job.nodes[0], own]
-        job.state.barred_until["own"] = math.inf
-    del jobs[1].state.workers[1]
+        job.state.retry_at["own"] = math.inf
+    del jobs[1].state.agents[1]
     assert [job.spend(HOUR).known for job in jobs] == pytest.approx([0.6, 3.6])
 
 

@@ -42,7 +42,7 @@ class Chronicled(Driver):
         self.see(*map(node, nodes))
 
     def _open(self, earlier):
-        self.state = self.memory.ledger.state
+        self.state = self.memory.driver_state.state
         self.book = job_log.JobLog(self.storage, self.run, self.memory.bookmarks, earlier)
         self.collector = collector.MetricsCollector(self.run, self.state, self.book)
 
@@ -51,7 +51,7 @@ class Chronicled(Driver):
             if isinstance(action, actions.Record):
                 self.book.add(action.topic, action.text)
         if isinstance(event, events.Received):
-            self.collector.hear(event.worker, event.message)
+            self.collector.hear(event.agent, event.message)
         elif isinstance(event, events.NodesSeen):
             self.collector.survey()
         else:
@@ -115,8 +115,8 @@ def test_steps_that_are_rolled_back_are_replaced_in_this_run_and_the_next(run):
     first.steps(range(1, 7), 1, 2, loss=1)
     first.log(5, 2, accuracy=1)
     first.store()
-    first(events.WorkerGone(1, "killed"))
-    first(events.WorkerGone(2, "killed"))
+    first(events.AgentGone(1, "killed"))
+    first(events.AgentGone(2, "killed"))
     first.see(node("c"))
     first.start(3, step=2).steps([3, 4, 5], 3, loss=2)
     first.store("cancelled")
@@ -153,15 +153,15 @@ def test_the_time_is_accounted_for_and_each_node_has_its_span(run):
     job.enter()
     job.steps([5, 6], 1, loss=0)
     job.hear(m.NoticeReport(seconds_left=100), 1)
-    job(events.WorkerGone(1, "killed"))
-    job(events.WorkerGone(2, "killed"))
+    job(events.AgentGone(1, "killed"))
+    job(events.AgentGone(2, "killed"))
     job.see()
-    for tried in list(job.state.workers):
-        job(events.WorkerGone(tried, "no such node"))
+    for tried in list(job.state.agents):
+        job(events.AgentGone(tried, "no such node"))
     job.wait(7)
     job.see(node("d"))
     job.wait(2)
-    job.start(*job.state.workers, step=4).steps([5, 6, 7], *job.state.workers, loss=0)
+    job.start(*job.state.agents, step=4).steps([5, 6, 7], *job.state.agents, loss=0)
     status = job.store()
 
     timeline = reader.read_timeline(job.storage, pytest.fail)
