@@ -13,12 +13,13 @@ import torch
 
 from elastic_agent.protocol import messages as m
 
-# These come as plain RuntimeErrors.
+# torch raises these as plain RuntimeErrors, so only the text identifies them.
 _HOST = re.compile(r"DefaultCPUAllocator: can't allocate memory|std::bad_alloc")
 _GPU = re.compile(r"CUDA error: out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED")
 
 
 def exhausted(error: BaseException | None) -> Literal["GPU", "host"] | None:
+    """Returns which memory ran out, if `error` or one of its causes is an out-of-memory error."""
     if error is None:
         return None
     if isinstance(error, MemoryError) or _HOST.search(str(error)):
@@ -34,7 +35,7 @@ def failing(error: BaseException, broken: int | None) -> m.Failing:
 
 @functools.cache
 def advise_at_exit() -> None:
-    """For a script with no driver to do so."""
+    """Adds advice to an uncaught out-of-memory error, for a script that runs without a driver to give that advice."""
     show = sys.excepthook
 
     def advise(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:

@@ -34,7 +34,7 @@ def set_timeout(backend: Any, timeout: timedelta) -> None:
     backend._set_default_timeout(timeout)
 
 
-# Newer names of a ProcessGroup's collectives, and the backend method that serves each.
+# The newer names of a ProcessGroup's collectives, and the backend method that serves each.
 BACKEND_METHODS = {
     "_allgather_base": "_allgather_base",
     "all_gather_single": "_allgather_base",
@@ -42,7 +42,7 @@ BACKEND_METHODS = {
     "reduce_scatter_single": "_reduce_scatter_base",
     "all_to_all_single": "alltoall_base",
 }
-# What functional collectives call, by its names in torch 2.11 and 2.13, and the backend method for each tensor.
+# The methods that functional collectives call in torch 2.11 and 2.13, and the backend method to call for each tensor.
 COALESCED_METHODS = {
     "allgather_into_tensor_coalesced": "_allgather_base",
     "all_gather_single_coalesced": "_allgather_base",
@@ -53,10 +53,10 @@ SHARDED_COLLECTIVES = ("_allgather_base", "_reduce_scatter_base")
 
 
 def collectives_started() -> dict[str, int]:
-    """In each of torch's process groups, by a name that only its members share. Any thread may ask."""
+    """Counts the collectives started in each of torch's groups, keyed by a name that its ranks share. Thread-safe."""
     world, counts = dist.distributed_c10d._world, {}
     for group, name in world.pg_names.copy().items():
-        # It may be half made or just destroyed, or have a backend that does not count.
+        # A group may be half created or just destroyed, or have a backend that keeps no count.
         with contextlib.suppress(RuntimeError, KeyError):
             member: Any = group
             backends = [member._get_backend(device) for device in member._device_types]
@@ -66,18 +66,18 @@ def collectives_started() -> dict[str, int]:
 
 
 def unhook(ddp: DistributedDataParallel) -> None:
-    """Detach a DDP wrapper from its parameters, so that a new one can take over."""
+    """Detaches a DDP wrapper from its parameters, so that a new wrapper can take over."""
     ddp._remove_autograd_hooks()
 
 
 def reset_parameters(module: torch.nn.Module) -> None:
-    """As its constructor would. torch's attention and transformer modules keep the method private."""
+    """Initializes a module as its constructor would. torch's attention and transformer modules hide the method."""
     if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
         reset()
 
 
 def loads_by_copying(module: torch.nn.Module) -> bool:
-    """Whether no part of it has a hook or a method of its own for loading a state."""
+    """Whether `load_state_dict` only copies tensors, because no submodule has a load hook or overrides loading."""
     plain = (torch.nn.Module._load_from_state_dict, BatchNorm._load_from_state_dict)
     return type(module).load_state_dict is torch.nn.Module.load_state_dict and all(
         type(part)._load_from_state_dict in plain
@@ -91,13 +91,13 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 
 
 def choose_gradient_dtypes(sharded: Any) -> None:
-    """FSDP does this only in its first forward pass, and only for the parameters that are trained by then."""
+    """Makes FSDP choose its gradient dtypes again. It does so only once, for the parameters that are trained then."""
     if group := sharded._get_fsdp_state()._fsdp_param_group:
         group._init_mp_dtypes()
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """In any containers and dataclasses, as FSDP finds them in a module's output."""
+    """Finds the tensors in nested containers and dataclasses, in the way that FSDP finds them in a module's output."""
     found: list[torch.Tensor] = []
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -109,22 +109,22 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def write_count(tensor: torch.Tensor) -> int:
-    """Rises with each change in place."""
+    """Returns the tensor's version counter, which rises with each in-place change."""
     return tensor._version
 
 
-# Entries of a scheduler's state: the rates that it last set, and all that it keeps only for itself as it steps.
+# Keys of a scheduler's state dict: the rates that it last set, and the private entries that change as it steps.
 LAST_RATES = "_last_lr"
 SCHEDULER_PROGRESS = (LAST_RATES, "_step_count", "_is_initial", "_get_lr_called_within_step")
 
 
 def inner_schedulers(scheduler: Any) -> list[Any]:
-    """Those of a SequentialLR or a ChainedScheduler."""
+    """Returns the schedulers inside a SequentialLR or a ChainedScheduler."""
     return list(getattr(scheduler, "_schedulers", ()))
 
 
 def scheduler_position(state: dict[str, Any]) -> int:
-    """How often a scheduler has stepped, from its state dict. A ChainedScheduler leaves that to its parts."""
+    """Reads a scheduler's step count from its state dict. A ChainedScheduler leaves the counting to its parts."""
     if "last_epoch" not in state and state.get("_schedulers"):
         return scheduler_position(state["_schedulers"][0])
     return int(state.get("last_epoch", 0))
@@ -133,7 +133,7 @@ def scheduler_position(state: dict[str, Any]) -> int:
 def takes_an_even_mean(node: Any) -> bool:
     """Whether an autograd node is that of `mean`, or of a loss function that gives its elements equal weights."""
     if hasattr(node, "_saved_total_weight") and node._saved_total_weight != node._saved_target.numel():
-        return False  # It has class weights, or ignores some targets.
+        return False  # The loss has class weights, or ignores some targets.
     return node.name().startswith("MeanBackward") or getattr(node, "_saved_reduction", None) == 1
 
 
@@ -147,5 +147,5 @@ def nccl_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) ->
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = timeout
-    options.config.blocking = 0  # Or a creation that loses a peer would never end.
+    options.config.blocking = 0  # A blocking creation would never end if it lost a peer.
     return nccl(store, rank, size, options)

@@ -1,1 +1,1 @@
-"""Sharded checkpoints, written without a collective. Only `catalog` loads without torch."""
+"""Writes and reads sharded checkpoints without any collective. `catalog` is the one module that needs no torch."""

@@ -1,4 +1,4 @@
-"""Which checkpoints exist: committing, choosing, verifying and pruning."""
+"""Commits, lists, verifies and prunes the checkpoints in a job's storage."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def key_of(checkpoint: CheckpointId, file: str) -> str:
 
 
 def commit(storage: Storage, manifest: Manifest) -> None:
-    """Make the checkpoint visible. Its shards must be stored already."""
+    """Makes the checkpoint visible by writing its manifest. All of its shards must be stored already."""
     storage.put(key_of(manifest.checkpoint, MANIFEST), manifest.seal(), replace=False)
 
 
@@ -43,7 +43,7 @@ def read_manifest(storage: Storage, checkpoint: CheckpointId) -> Manifest:
 
 
 def committed(storage: Storage) -> list[CheckpointId]:
-    """Newest first."""
+    """Lists the checkpoints that have a manifest and are not fenced off, newest first."""
     return _committed(storage, _attempts(storage))
 
 
@@ -53,7 +53,7 @@ def read_newest(
     warn: Callable[[str], None],
     among: list[CheckpointId] | None = None,
 ) -> T | None:
-    """What `read` makes of the newest undamaged checkpoint, or None if the job has never committed one."""
+    """Calls `read` on the newest undamaged checkpoint. Returns None if the job has never committed one."""
     damage = []
     for checkpoint in among or committed(storage):
         try:
@@ -70,6 +70,7 @@ def read_newest(
 
 
 def fetch_shard(storage: Storage, checkpoint: CheckpointId, shard: Shard, path: Path) -> None:
+    """Downloads a shard to `path`, and raises DamagedCheckpoint unless its size and checksums are right."""
     try:
         storage.download(key_of(checkpoint, shard.file), path)
     except MissingKey as error:
@@ -88,13 +89,13 @@ def check_piece(shard: Shard, piece: Piece, data: bytes) -> None:
 
 
 def note_damage(storage: Storage, checkpoint: CheckpointId) -> None:
-    """Tells pruning what only a reader can know. Later readers still try it, in case it has been repaired."""
+    """Marks a checkpoint as damaged, so that pruning does not rely on it. Readers still try it, in case of repair."""
     with contextlib.suppress(StorageError):
         storage.put(key_of(checkpoint, _DAMAGED), b"")
 
 
 def prune(storage: Storage) -> None:
-    """Keep the newest few checkpoints that show no damage, and whatever is newer than all of them."""
+    """Deletes all but the newest few undamaged checkpoints. Newer folders stay, since they may still be uploading."""
     attempts = _attempts(storage)
     sound = (each for each in _committed(storage, attempts) if _looks_sound(storage, each, attempts[each]))
     kept = list(itertools.islice(sound, KEPT))
@@ -105,6 +106,7 @@ def prune(storage: Storage) -> None:
 
 
 def _attempts(storage: Storage) -> dict[CheckpointId, list[str]]:
+    """Maps each checkpoint that has a folder, committed or not, to the keys in that folder."""
     attempts = defaultdict(list)
     for key in storage.keys("checkpoints"):
         if checkpoint := CheckpointId.from_folder(key.split("/")[1]):

@@ -1,4 +1,4 @@
-"""Takes chosen tracked objects out of a checkpoint, under the names that they have with no wrapper."""
+"""Extracts chosen tracked objects from a checkpoint for `export`, with wrappers' prefixes removed from the keys."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.manifest import Layout, Manifest
 from elastic_agent.storage import Storage
 
-# What torch.compile, activation checkpointing and FSDP call the module inside them.
+# The attributes in which torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def outline(layout: Layout) -> dict[str, Any]:
-    """Each tracked object's state, with a scalar in place of each tensor."""
+    """Returns each tracked object's state with a placeholder for each tensor, so that no shard has to be read."""
     return _states(layout, {})
 
 
@@ -28,7 +28,7 @@ def is_module(state: Any) -> bool:
 
 
 def select(states: dict[str, Any], path: str) -> Any:
-    """The state of a tracked object, or of a submodule: `ema.module`."""
+    """Returns the state of a tracked object, or of a submodule given by a dotted path such as `ema.module`."""
     if path in states:
         return states[path]
     name, _, inner = path.partition(".")
@@ -39,7 +39,7 @@ def select(states: dict[str, Any], path: str) -> Any:
 
 
 def read(storage: Storage, manifest: Manifest, paths: Sequence[str]) -> Any:
-    """One object's state. Several modules come as in a `ModuleDict`, and other objects in a plain dictionary."""
+    """Reads the state at one path. Several modules are combined as in a `ModuleDict`, and other objects in a dict."""
     prefixes = tuple(f"{path}." for path in paths)
     wanted = [
         RowRange.whole(index, entry.shape)
@@ -62,13 +62,13 @@ def read(storage: Storage, manifest: Manifest, paths: Sequence[str]) -> Any:
 def _states(layout: Layout, tensors: dict[int, torch.Tensor]) -> dict[str, Any]:
     unread = torch.zeros((), device="cpu")
     states = tree.join(layout, [tensors.get(index, unread) for index in range(len(layout.tensors))])
-    # The job's own position, and what a Horovod script's function returned.
+    # Leave out the library's own entries: the job's position, and the return value of a Horovod script's function.
     theirs = {name: state for name, state in states.items() if name.partition(".")[0] != "elastic_agent"}
     return {name: _unwrapped(state) if is_module(state) else state for name, state in theirs.items()}
 
 
 def _unwrapped(state: Any) -> Any:
-    # A wrapper's version number comes before its module's, which then replaces it.
+    # A wrapper and the module in it end up with the same key. The module's version comes later, so it wins.
     versions = {_plain(key): value for key, value in state._metadata.items()}
     return _module_state({_plain(key): value for key, value in state.items()}, versions)
 

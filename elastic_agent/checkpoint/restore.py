@@ -1,4 +1,4 @@
-"""Reading a checkpoint, or chosen rows of it, whatever world size wrote it."""
+"""Reads a checkpoint, or chosen rows of its tensors, whatever world size wrote it."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from elastic_agent.storage import Storage
 
 Allocate = Callable[[Layout], list[torch.Tensor]]
 
-# Neighbouring pieces share a request up to this size.
+# Adjacent pieces of a shard are fetched with one request, up to this size.
 _REQUEST_BYTES = 2**23 + 2**16
 _READERS = 10
-# Fewer readers work at once where a single row is so large that they would hold more than this.
+# When rows are so large that all readers together would hold more than this, fewer readers are used.
 _BYTES_IN_FLIGHT = 2**29
 
 
@@ -39,7 +39,7 @@ def read_state(storage: Storage, checkpoint: CheckpointId, allocate: Allocate = 
 
 
 def read_rows(storage: Storage, manifest: Manifest, wanted: Sequence[RowRange]) -> list[torch.Tensor]:
-    """A new tensor on the CPU for each. Only the pieces that hold them are fetched, once each, and all are verified."""
+    """Returns a new CPU tensor for each row range. Only the pieces that hold those rows are fetched and verified."""
     entries = [manifest.layout.tensors[rows.tensor] for rows in wanted]
     tensors = [
         torch.empty(entry.shape and (rows.count, *entry.shape[1:]), dtype=tree.dtype_named(entry.dtype), device="cpu")
@@ -50,7 +50,7 @@ def read_rows(storage: Storage, manifest: Manifest, wanted: Sequence[RowRange]) 
 
 
 def _read_into(storage: Storage, manifest: Manifest, targets: Sequence[tuple[RowRange, torch.Tensor]]) -> None:
-    """Each tensor has the shape of its rows. After an error it may be half written, but nothing writes to it later."""
+    """Fills each target tensor with its rows. After an error, no thread is left writing to the half-filled tensors."""
     reader = _Reader(storage, manifest, targets)
     with _noting_damage(storage, manifest.checkpoint):
         for shard in manifest.shards:
@@ -64,6 +64,8 @@ def _read_into(storage: Storage, manifest: Manifest, targets: Sequence[tuple[Row
 
 
 class _Reader:
+    """Copies the stored pieces of a checkpoint into the target tensors whose rows they overlap."""
+
     def __init__(self, storage: Storage, manifest: Manifest, targets: Sequence[tuple[RowRange, torch.Tensor]]) -> None:
         self._storage, self._manifest = storage, manifest
         self._targets: dict[int, list[tuple[RowRange, torch.Tensor]]] = defaultdict(list)
@@ -75,7 +77,7 @@ class _Reader:
         return [piece for piece in shard.pieces if any(self._overlaps(piece))]
 
     def check_coverage(self) -> None:
-        """A row that no piece holds would be left as whatever was in memory."""
+        """Raises if no piece holds a wanted row, which would otherwise be left as uninitialized memory."""
         stored = defaultdict(list)
         for shard in self._manifest.shards:
             for piece in shard.pieces:
@@ -100,7 +102,7 @@ class _Reader:
             self._deliver(piece, _load(shard.file, part))
 
     def read_whole(self, shard: Shard) -> None:
-        """Its only checksum is that of the whole file."""
+        """Downloads all of a shard that has no checksums for its pieces, and so cannot be read in ranges."""
         if not (pieces := self.needed(shard)):
             return
         try:
@@ -118,7 +120,7 @@ class _Reader:
             target.copy_(torch.atleast_1d(values)[first:last])
 
     def _overlaps(self, piece: Piece) -> Iterator[tuple[torch.Tensor, int, int]]:
-        """Where the piece's rows go, and which of its own they are."""
+        """Yields each slice of a target that the piece fills, with the start and end of the piece's rows for it."""
         for rows, tensor in self._targets.get(piece.tensor, ()):
             first, last = max(rows.first, piece.first_row), min(rows.first + rows.count, piece.first_row + piece.rows)
             if first < last:
@@ -129,6 +131,7 @@ class _Reader:
 
 
 def _runs(pieces: list[Piece]) -> list[list[Piece]]:
+    """Groups adjacent pieces into runs that each take one request."""
     runs: list[list[Piece]] = []
     for piece in pieces:
         if runs and runs[-1][-1].end == piece.offset and piece.end - runs[-1][0].offset <= _REQUEST_BYTES:

@@ -1,4 +1,4 @@
-"""One rank's part of a checkpoint: choosing it, copying it and storing it."""
+"""Chooses one rank's part of a checkpoint, copies it to host memory, and writes it to storage as a shard."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from elastic_agent.checkpoint.tree import FlatState, held, is_sharded
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Piece, Shard
 from elastic_agent.storage import Storage
 
-# A reader fetches whole pieces, so this bounds what it reads beyond the rows that it wants.
+# A reader fetches whole pieces, so a piece's size limits how much it reads beyond the rows that it wants.
 PIECE_BYTES = 2**22
-# More than `torch.save` adds to a tensor's values, which is about 1.5 KB.
+# An upper bound on the bytes that `torch.save` adds around a tensor's values, which are about 1.5 KB.
 _MOST_FRAMING = 2**13
 
 
@@ -38,7 +38,7 @@ class RowRange:
 
     @classmethod
     def of_rank(cls, tensor: int, shape: Sequence[int], rank: int, world_size: int) -> RowRange:
-        """Of a sharded tensor. `torch.chunk` cuts those, so the last ranks may have few rows or none."""
+        """Returns a rank's rows of a sharded tensor. As with `torch.chunk`, the last ranks may get few or none."""
         most = -(-shape[0] // world_size)
         first = min(shape[0], most * rank)
         return cls(tensor, first, min(most, shape[0] - first))
@@ -49,7 +49,7 @@ class RowRange:
 
 
 def portion(tensors: Sequence[torch.Tensor], part: int, parts: int) -> Iterator[RowRange]:
-    """Lay the tensors end to end, cut them into equal parts at row boundaries, and yield one part."""
+    """Lays the tensors end to end, cuts them into `parts` equal parts at row boundaries, and yields one part."""
     total = sum(tensor.nbytes for tensor in tensors)
     low, high = total * part // parts, total * (part + 1) // parts
     start = 0
@@ -64,7 +64,7 @@ def portion(tensors: Sequence[torch.Tensor], part: int, parts: int) -> Iterator[
 
 
 def _pieces_of(rows: RowRange, values: torch.Tensor) -> Iterator[tuple[RowRange, torch.Tensor]]:
-    """Views of `values`, which holds those rows. A row is never cut, so a wide one makes a larger piece."""
+    """Cuts `values`, which holds `rows`, into views of about PIECE_BYTES. A piece has at least one whole row."""
     if values.nbytes:
         most = max(1, PIECE_BYTES * rows.count // values.nbytes)
         for first in range(0, rows.count, most):
@@ -73,7 +73,7 @@ def _pieces_of(rows: RowRange, values: torch.Tensor) -> Iterator[tuple[RowRange,
 
 
 class Superseded(Exception):
-    """A newer snapshot has taken this one's memory."""
+    """Raised when a newer snapshot has overwritten the memory of the snapshot that is being written."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Snapshot:
 
 
 def take_snapshot(state: FlatState, rank: int, world_size: int, staging: Staging | None = None) -> Snapshot:
-    """An equal part of what all ranks have, and this rank's rows of what is sharded."""
+    """Copies this rank's share: an equal part of the replicated tensors, and its own rows of the sharded ones."""
     replicated = [torch.empty(0) if is_sharded(tensor) else tensor for tensor in state.tensors]
     share = [(rows, rows.of(replicated)) for rows in portion(replicated, rank, world_size)]
     for index, tensor in enumerate(state.tensors):
@@ -105,7 +105,7 @@ def _snapshot_of(
     world_size: int,
     staging: Staging | None = None,
 ) -> Snapshot:
-    """Each tensor of `share` holds just its rows. The shares of all ranks together hold each row once."""
+    """Copies `share`, in which each tensor holds only the rows named beside it, into the staging memory."""
     began = time.monotonic()
     pieces = [piece for each in share for piece in _pieces_of(*each)]
     copies, overwritten = (staging or Staging()).fill([values for _, values in pieces])
@@ -114,14 +114,14 @@ def _snapshot_of(
 
 
 def write_shard(storage: Storage, checkpoint: CheckpointId, snapshot: Snapshot) -> Shard:
-    """Store the snapshot as torch.distributed.checkpoint does: `torch.save` outputs, one after another."""
+    """Stores the snapshot as torch.distributed.checkpoint does: `torch.save` outputs, one after another."""
     name = f"__{snapshot.rank}_0.distcp"
     pieces: list[Piece] = []
 
     def chunks(outputs: Iterable[_Saved]) -> Iterator[bytes | memoryview]:
         for (rows, _), saved in zip(snapshot.copies, outputs, strict=True):
             yield from saved.chunks
-            # Only now, when storage has taken the bytes, can it be known that they were still this snapshot's.
+            # Storage reads the staging memory directly, so check afterwards that no newer snapshot overwrote it.
             if snapshot.overwritten.is_set():
                 raise Superseded
             pieces.append(
@@ -146,7 +146,7 @@ def write_shard(storage: Storage, checkpoint: CheckpointId, snapshot: Snapshot) 
 
 
 class _Saved:
-    """What `torch.save` writes for a copy, with the values left where they are."""
+    """Collects the output of `torch.save` as chunks. A large chunk of values is a view of the staging memory."""
 
     def __init__(self, copy: Copy) -> None:
         self._data = copy.data
@@ -159,4 +159,4 @@ class _Saved:
         self.chunks.append(self._data if len(data) == len(self._data) > _MOST_FRAMING else bytes(data))
 
     def flush(self) -> None:
-        """`torch.save` calls it."""
+        """Does nothing, but `torch.save` requires the method."""

@@ -1,4 +1,4 @@
-"""The host memory that a rank's share is copied to while it is saved."""
+"""Provides the host memory that holds a rank's snapshot while it is written to storage."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from typing import NamedTuple, cast
 import torch
 
 _ALIGNMENT = 16
-# So that a state which grows a little between saves keeps its memory.
+# The size is rounded up to this, so that a state that grows a little between checkpoints can reuse the memory.
 _ROUNDING = 2**20
 _CUDA_HOST_REGISTER_PORTABLE = 1
 
 
 class Copy(NamedTuple):
-    """The same memory, twice. The tensor's storage spans no more, since `torch.save` would write all of it."""
+    """One staged tensor, and the same memory as bytes. The storage is no larger, as `torch.save` writes all of it."""
 
     values: torch.Tensor
     data: memoryview
 
 
 class Staging:
-    """Holds one set of copies. It is reused because touching fresh pages, and pinning them, is slower than the copy."""
+    """Memory for one snapshot. It is reused, since touching and pinning new pages costs more than copying."""
 
     def __init__(self) -> None:
         self._memory = memoryview(b"")
@@ -33,14 +33,14 @@ class Staging:
         self._overwritten = threading.Event()
 
     def fill(self, sources: Sequence[torch.Tensor]) -> tuple[list[Copy], threading.Event]:
-        """Copies of tensors that are not empty, and an event that is set before the next call changes them."""
+        """Copies non-empty tensors. Also returns an event that is set before the next call overwrites the copies."""
         self._overwritten.set()
         self._overwritten = threading.Event()
         offsets = [0, *itertools.accumulate(_round_up(source.nbytes, _ALIGNMENT) for source in sources)]
         gpus = {source.device for source in sources if source.is_cuda}
         self._resize(_round_up(offsets[-1] + 1, _ROUNDING))
         if gpus and not self._unpin:
-            with torch.cuda.device(next(iter(gpus))):  # Another thread's current GPU would be the first.
+            with torch.cuda.device(next(iter(gpus))):  # A new thread's current device would be GPU 0.
                 self._pin()
         copies = []
         for source, offset in zip(sources, offsets, strict=False):
@@ -58,9 +58,10 @@ class Staging:
             self._memory, self._unpin = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)), None
 
     def _pin(self) -> None:
-        # A DataLoader's fork would copy pinned pages, or on older kernels leave the GPU writing to the child's.
+        # A DataLoader's fork would copy the pinned pages, or on older kernels leave the GPU writing to the child's
+        # pages.
         cast(mmap.mmap, self._memory.obj).madvise(mmap.MADV_DONTFORK)
-        # Not `pin_memory=True`, whose allocator rounds up to a power of two and keeps what is freed.
+        # `pin_memory=True` is avoided, since its allocator rounds up to a power of two and keeps freed memory.
         cudart, address = torch.cuda.cudart(), torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
         torch.cuda.check_error(int(cudart.cudaHostRegister(address, len(self._memory), _CUDA_HOST_REGISTER_PORTABLE)))
         self._unpin = weakref.finalize(self, cudart.cudaHostUnregister, address)

@@ -21,7 +21,7 @@ def is_array(value: object) -> bool:
 
 
 class InPlace:
-    """Loading changes the object itself, so every variable that names it sees the loaded state."""
+    """Gives a plain value a state dict. Loading mutates the value, so all variables that refer to it see the change."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -41,7 +41,7 @@ class InPlace:
 
 
 def _filled(present: Any, loaded: Any) -> Any:
-    """`present` with the values of `loaded` if they fit, or else `loaded`."""
+    """Copies `loaded` into `present` and returns `present`. If their types or shapes differ, returns `loaded`."""
     if isinstance(present, dict) and isinstance(loaded, dict):
         entries = {key: _filled(present.get(key), value) for key, value in loaded.items()}
         present.clear()
@@ -62,7 +62,7 @@ def _alike(one: Any, other: Any) -> bool:
 
 
 def generator_state(value: Any) -> Any:
-    """As plain values, or None if it is no random generator with a state of its own."""
+    """Returns a random generator's state as plain values, or None if `value` is not a generator that has a state."""
     if isinstance(value, random.Random):
         return None if isinstance(value, random.SystemRandom) else value.getstate()
     if isinstance(value, torch.Generator):

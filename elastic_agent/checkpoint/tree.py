@@ -1,7 +1,7 @@
 """Splits a state into its tensors and a JSON tree, and joins them again.
 
-JSON and not a pickle, so that loading runs no code. Each container is a list that starts with a tag,
-which keeps integer keys, tuples and the like as they were.
+The tree is JSON rather than a pickle, so that loading it runs no code. Each container is encoded as a list that starts
+with a type tag, which preserves integer keys, tuples and the like.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class FlatState(NamedTuple):
 
 
 def split(state: Any) -> FlatState:
-    """The tensors are the state's own, not copies."""
+    """Separates a state's structure from its tensors. The returned tensors share their memory with the state."""
     splitter = _Splitter()
     tree = json.dumps(splitter.encode(state, ()), separators=(",", ":"))
     entries = tuple(
@@ -54,13 +54,13 @@ def allocate(layout: Layout) -> list[torch.Tensor]:
 
 
 def is_sharded(value: object) -> bool:
-    """Whether it is a DTensor of which each rank has a run of rows, as FSDP's are."""
-    module = sys.modules.get("torch.distributed.tensor")  # Takes a second to import.
+    """Whether `value` is a DTensor that is sharded by rows, as FSDP's parameters are."""
+    module = sys.modules.get("torch.distributed.tensor")  # Importing it here would take a second.
     return bool(module and isinstance(value, module.DTensor) and tuple(value.placements) == (module.Shard(0),))
 
 
 def held(tensor: Any) -> torch.Tensor:
-    """What this rank has of the tensor."""
+    """Returns this rank's rows of a sharded tensor, or any other tensor as it is."""
     local: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
     return local
 

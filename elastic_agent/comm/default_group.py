@@ -1,4 +1,4 @@
-"""Makes a group the one that `torch.distributed`'s functions use."""
+"""Installs one of our groups as the default group of `torch.distributed`, so that a script's collectives use it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def install(group: Group) -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
     _next.append(group)
-    hook = sys.excepthook  # Each init would wrap it once more.
+    hook = sys.excepthook  # Each init_process_group() would wrap the hook once more.
     dist.init_process_group(_BACKEND, store=dist.HashStore(), rank=group.rank(), world_size=group.size())
     sys.excepthook = hook
 

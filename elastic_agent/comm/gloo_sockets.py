@@ -1,4 +1,4 @@
-"""Finds gloo's sockets, which it does not expose. Cutting them frees threads stuck on a silent peer."""
+"""Finds gloo's sockets, which gloo does not expose. Shutting them down frees threads that wait for a silent peer."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterator
 
 Address = tuple[str, int]
 Connection = tuple[Address, Address]
-# After `socket.setdefaulttimeout`, Python makes any socket that it wraps non-blocking, unless told that it is already.
+# After `socket.setdefaulttimeout`, Python makes a socket that it wraps non-blocking, unless this flag says that it
+# already is.
 _AS_IT_IS = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
 
 
@@ -32,6 +33,7 @@ def cut(connections: Collection[Connection]) -> None:
 
 
 def _tcp_sockets() -> Iterator[tuple[socket.socket, Address, Address | None]]:
+    """Yields a duplicate of each TCP socket of this process, its address, and its peer's (None if listening)."""
     for descriptor in map(int, os.listdir("/dev/fd")):
         # Other threads may close a descriptor at any moment.
         with contextlib.suppress(OSError):

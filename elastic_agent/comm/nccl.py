@@ -18,7 +18,7 @@ _ERROR_POLL = 0.1
 _LAUNCH_TIMEOUT = 1.0
 
 _SETTINGS = {
-    # The watchdog and its monitor must leave the process alive, and must not poll a store that is gone.
+    # torch's watchdog and its monitor must not kill the process, nor poll a store that is gone.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_DESYNC_DEBUG": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
@@ -27,9 +27,9 @@ _SETTINGS = {
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
     # After an error the watchdog sleeps four times this long, holding a lock that every collective needs.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
-    # Or there would be no watchdog to notice NCCL's own errors.
+    # With blocking waits, torch starts no watchdog to notice NCCL's own errors.
     "TORCH_NCCL_BLOCKING_WAIT": "0",
-    # All connections are made at the start, on a thread that can be left behind.
+    # Make all connections at creation, which runs on a thread that training need not wait for after an abort.
     "NCCL_RUNTIME_CONNECT": "0",
 }
 
@@ -38,27 +38,30 @@ _restart: Callable[[str], None] = lambda reason: None  # noqa: E731
 
 
 def survive_losses(restart: Callable[[str], None]) -> None:
-    """`restart` ends the process, and is called from any thread once the GPU is of no more use to it."""
+    """Configures NCCL to survive a lost peer. `restart` is called, on any thread, if the GPU becomes unusable."""
     global _restart
     _restart = restart
     os.environ.update(_SETTINGS)
-    # torch lets go of a half-made communicator only after this long.
+    # torch releases a half-created communicator only after this many seconds.
     os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", "120")
 
 
 def wait_for_aborts() -> None:
-    """Return once aborted communicators are off the GPU, and it still works."""
+    """Waits until aborted communicators have left the GPU, and restarts the process if the GPU no longer works."""
     for communicator in [each for each in _in_use if each.aborted.is_set()]:
         communicator.life.join(ABORT_DEADLINE + _LAUNCH_TIMEOUT)
         with _restarting_on_errors():
-            # Work that was queued behind a collective has now run on junk, which can trip an assertion.
+            # Kernels that were queued behind an aborted collective have run on garbage, which can trip an assertion.
             torch.cuda.synchronize(communicator.device)
         with contextlib.suppress(ValueError):  # Another thread may have waited too.
             _in_use.remove(communicator)
 
 
 class Communicator:
-    """One thread makes, watches and aborts it. An abort ends collectives with junk in their outputs and no error."""
+    """An NCCL communicator, with one thread that creates it, polls it for errors and aborts it.
+
+    An abort ends the running collectives without an error, and leaves garbage in their outputs.
+    """
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class Communicator:
         fail: Callable[[str], None],
     ) -> None:
         self.device, self.aborted, self._fail = device, aborted, fail
-        self.created = threading.Event()  # Or failed to be.
+        self.created = threading.Event()  # Also set when the creation has failed.
         self._backend: Any = None
         self._latest: Any = None
         self._launching = threading.Lock()
@@ -76,7 +79,7 @@ class Communicator:
         self.life.start()
 
     def launch(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Always on NCCL's own stream, so that the end of the latest collective is the end of all."""
+        """Starts a collective on NCCL's own stream, so that when the latest one has finished, all of them have."""
         for options in _options(args, kwargs):
             options.asyncOp = True
         with self._failing_on_errors(), self._launching:
@@ -86,19 +89,19 @@ class Communicator:
             return work
 
     def follow(self, work: Any) -> None:
-        """Make the current stream wait for the collective."""
+        """Makes the current stream wait for the collective."""
         with self._failing_on_errors():
             work.wait()
 
     def finish(self) -> None:
-        """Wait on the host for every collective so far."""
+        """Blocks the host until every collective that was launched so far has finished."""
         latest, self._latest = self._latest, None
         if latest is not None:
             self.follow(latest)
             self.drain_stream()
 
     def drain_stream(self) -> None:
-        # A plain synchronize() spins, and a rank that spins looks busy to the check for hangs.
+        # A plain synchronize() spins, and a rank that spins looks busy to the hang detector.
         event = torch.cuda.Event(blocking=True)
         event.record(torch.cuda.current_stream(self.device))
         event.synchronize()
@@ -112,27 +115,27 @@ class Communicator:
             yield
         except dist.DistError as error:
             if not self.aborted.is_set():
-                torch.cuda.current_stream(self.device).query()  # Raises the script's own CUDA error, if that was it.
+                torch.cuda.current_stream(self.device).query()  # Raises the script's own CUDA error, if there is one.
             self._fail(_one_line(error))
             raise PeerLost(_one_line(error)) from error
 
     def _live(self, create: Callable[[], Any]) -> None:
         try:
             torch.cuda.set_device(self.device)
-            wait_for_aborts()  # An abort waits for the whole device, so also for a newer communicator's kernels.
+            wait_for_aborts()  # An abort waits for the whole device, which would include this communicator's kernels.
             torch.cuda.empty_cache()  # NCCL cannot take its buffers from torch's cache.
             self._backend = create()
-            # The first collective waits for the creation while it holds a lock that abort() needs.
+            # The first collective waits for the creation while it holds a lock that abort() needs, so run it here.
             self._latest = self._backend.allreduce([torch.zeros(1, device=self.device)])
         except Exception as error:
             self._fail(_one_line(error))
         if self.aborted.is_set():
             self.created.set()
-            # Training never waited behind it and may be far ahead by now, so this abort has no deadline.
+            # Training never waited for this communicator and may be far ahead by now, so the abort needs no deadline.
             with contextlib.suppress(RuntimeError):
                 self._abort()
             return
-        # Now, since Python 3.12 starts no thread once the process is exiting.
+        # Start this thread now, since Python 3.12 starts none once the process is exiting.
         threading.Thread(target=self._limit_abort, daemon=True).start()
         _in_use.append(self)
         self.created.set()
@@ -149,13 +152,14 @@ class Communicator:
             _restart(f"NCCL's abort took over {ABORT_DEADLINE:g} s.")
 
     def _abort(self) -> None:
-        # It frees what a launch is using. But a launch may itself be stuck behind the kernel that this ends.
+        # An abort frees what a launch is using, so wait for the launch. Wait only briefly, since the launch may be
+        # stuck behind the kernel that the abort will end.
         if self._launching.acquire(timeout=_LAUNCH_TIMEOUT):
             self._launching.release()
         backend, self._backend, self._latest = self._backend, None, None
         if backend is not None:
             backend.abort()
-        with self._launching:  # If that launch stays stuck, so does training.
+        with self._launching:  # A launch that stays stuck blocks training, so the abort's deadline must cover it.
             pass
 
 
@@ -178,5 +182,5 @@ def _restarting_on_errors() -> Iterator[None]:
 
 
 def _one_line(error: Exception) -> str:
-    """NCCL names the cause in its last line."""
+    """Keeps all lines of the message, since NCCL names the cause in the last one."""
     return " ".join(str(error).split())

@@ -1,4 +1,4 @@
-"""A process group that can be left at once, even while a peer is silent."""
+"""A process group that can be aborted at once, even while a peer is silent."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from elastic_agent.comm.work import DeviceWork, HostWork, Works
 from elastic_agent.protocol.errors import PeerLost
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
-# Losses are found by heartbeats. A collective may rightly wait hours for a peer that evaluates.
+# Heartbeats detect lost peers, not this timeout. A collective may rightly wait hours for a peer that is evaluating.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 _opening_listener = threading.Lock()
@@ -27,11 +27,14 @@ _open_groups: set[Group] = set()
 
 
 class Group(dist.ProcessGroup):
-    """Gloo for CPU tensors and NCCL for CUDA ones. It connects in the background."""
+    """Uses gloo for CPU tensors and NCCL for CUDA tensors, and connects in the background.
 
-    # The group that this process used last, and how many collectives it has started there.
+    Gloo cannot be interrupted, so callers wait on our own work handles, all of which an abort fails at once.
+    """
+
+    # For the hang detector: the id of the group used last, and how many collectives this process has started in it.
     position: ClassVar[tuple[int, int] | None] = None
-    summing: ClassVar[bool] = False  # The last of those was a small sum, which gloo does not carry.
+    summing: ClassVar[bool] = False  # Whether the last of them was a small all-reduce, which bypasses gloo.
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class Group(dist.ProcessGroup):
         return self._failure is not None
 
     def abort_with(self, reason: str) -> bool:
-        """End every wait on this group with PeerLost. False if that had happened already."""
+        """Ends every wait on this group with PeerLost. Returns False if the group was aborted already."""
         with self._lock:
             if self.aborted:
                 return False
@@ -83,18 +86,19 @@ class Group(dist.ProcessGroup):
         self._aborted.wait()
 
     def confirm(self) -> None:
-        """Return only if every collective so far has finished. Their results count once all ranks have confirmed."""
+        """Waits for this rank's NCCL collectives, and raises PeerLost if an abort may have spoiled their results."""
         if self._nccl is not None and not self.aborted:
             self._nccl.finish()
         self._check()
 
     def confirm_on_all_ranks(self) -> None:
-        """Collective. A peer's abort can end NCCL's kernel here too, before this rank has heard of the loss."""
+        """Confirms, then waits for all ranks to: a peer's abort can end our NCCL kernel before we hear of the loss."""
         self.confirm()
         if self._nccl is not None:
             self.barrier().wait()
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """Returns the sum over all ranks. Small CPU tensors take the tree all-reduce, which is faster than gloo."""
         if not (values.is_cpu and 0 < values.nbytes <= tree_allreduce.MOST_BYTES):
             self.allreduce([total := values.clone()]).wait()
             return total
@@ -106,13 +110,13 @@ class Group(dist.ProcessGroup):
             raise PeerLost(self._failure) from None
 
     def table(self, row: list[int]) -> list[list[int]]:
-        """Every rank's row."""
+        """Gathers one row of integers from every rank, in rank order."""
         rows = torch.zeros(self.size(), len(row), dtype=torch.int64, device="cpu")
         rows[self.rank()] = torch.tensor(row, dtype=torch.int64, device="cpu")
         return self.sum(rows).tolist()
 
     def spread(self, values: torch.Tensor, root: int) -> torch.Tensor:
-        """The root's vector. The others pass any vector of its dtype."""
+        """Broadcasts the root's vector. The other ranks need not know its length, and pass any vector of its dtype."""
         length = self.table([len(values)])[root][0]
         copy = values.clone() if self.rank() == root else values.new_empty(length)
         if length:
@@ -122,14 +126,14 @@ class Group(dist.ProcessGroup):
         return copy
 
     def run_on_gloo(self, action: Callable[[Any], object]) -> None:
-        """For sends and receives in bulk, which can only be waited for inside gloo."""
+        """Calls `action` with the gloo backend on another thread, so that an abort can end a wait for its transfers."""
         self._connecting.wait()
         self._in_thread(lambda: action(self._live_gloo())).wait()
 
     def getBackendName(self) -> str:
         return "elastic"
 
-    # DTensor finds a group by its name, which torch would keep in backends that this one does not register.
+    # DTensor finds a group by name. torch keeps the name in a group's backends, and this group registers none.
     def setGroupName(self, name: str) -> None:
         self._name = name
 
@@ -164,7 +168,7 @@ class Group(dist.ProcessGroup):
         communicator = self._nccl or self._connect_nccl(device)
         self._check()
         synchronous = nccl.is_synchronous(args, kwargs)
-        # FSDP2 overlaps these with its computation, and nothing keeps their results before the next confirm().
+        # FSDP2 overlaps these with computation, so do not block. No result is kept before the next confirm().
         overlapped = method in torch_private.SHARDED_COLLECTIVES and communicator.on_side_stream()
         inner = communicator.launch(method, args, kwargs)
 
@@ -179,19 +183,19 @@ class Group(dist.ProcessGroup):
         return DeviceWork(inner, wait)
 
     def _connect_nccl(self, device: torch.device) -> nccl.Communicator:
-        """Only when it is needed: creating one communicator while another is busy can deadlock."""
+        """Creates the communicator on first use, since creating one while another is busy can deadlock."""
 
         def create() -> Any:
             store = dist.PrefixStore("nccl", self._store)
             return torch_private.nccl_backend(store, self.rank(), self.size(), _COLLECTIVE_TIMEOUT)
 
-        self.barrier().wait()  # A peer may compile for minutes yet, and the creation has a timeout.
+        self.barrier().wait()  # The creation has a timeout, and a peer may still be compiling for minutes.
         self._nccl = nccl.Communicator(create, device, self._aborted, self._fail)
         self._in_thread(self._nccl.created.wait).wait()
         return self._nccl
 
     def _pass_through_host(self, method: str, tensors: list[torch.Tensor], *route: int) -> dist.Work:
-        """For a send or a receive, NCCL would connect inside the caller's thread, where nothing can end the wait."""
+        """Sends or receives a CUDA tensor over gloo. NCCL would connect in this thread, which cannot be aborted."""
         copies = [tensor.detach().cpu() for tensor in tensors]
         inner = getattr(self._live_gloo(), method)(copies, *route)
 
@@ -265,7 +269,7 @@ class Group(dist.ProcessGroup):
         self._aborted.wait()
         self._tally.close()
         gloo_sockets.cut(self._connections)
-        self._gloo = None  # Its destructor waits for gloo's threads, which is why this has a thread of its own.
+        self._gloo = None  # Gloo's destructor waits for gloo's threads, so this method runs in its own thread.
         _open_groups.discard(self)
 
 
@@ -301,7 +305,7 @@ for _name, _method in torch_private.COALESCED_METHODS.items():
 
 @atexit.register
 def _close_all() -> None:
-    """A thread that comes back from gloo or NCCL while Python shuts down aborts the process."""
+    """Closes all groups, since a thread that returns from gloo or NCCL during Python's shutdown crashes the process."""
     groups = list(_open_groups)
     for group in groups:
         group.abort_with("The process is exiting.")
@@ -312,7 +316,7 @@ def _close_all() -> None:
 
 
 def own_row(group: Group, values: Sequence[float], width: int) -> torch.Tensor:
-    """Summed over the ranks, it is a table with a row for each."""
+    """Returns a flat table that is zero except for this rank's row. Summing it over the ranks gathers all the rows."""
     table = torch.zeros(group.size(), width, dtype=torch.float64, device="cpu")
     table[group.rank(), : len(values)] = torch.tensor(values, dtype=torch.float64, device="cpu")
     return table.flatten()

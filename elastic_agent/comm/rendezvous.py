@@ -1,4 +1,4 @@
-"""The process groups of one generation, and the store through which they meet."""
+"""Creates the process groups of one generation, whose ranks find each other through a store that the driver relays."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from elastic_agent.protocol.messages import Broken, Generation, Message, Post
 
 
 class ChannelStore(dist.Store):
-    """A rendezvous store over the control channel: no server to lose, and waits that can be ended."""
+    """A rendezvous store that the driver relays. It has no server to lose, and `close` ends its waits."""
 
     def __init__(self, publish: Callable[[str, str], None]) -> None:
         super().__init__()
         self._publish = publish
-        self._values: dict[str, str] = {}  # Packed.
+        self._values: dict[str, str] = {}  # The values are encoded by `store_codec`.
         self._changed = threading.Condition()
         self._closed = False
 
@@ -33,7 +33,7 @@ class ChannelStore(dist.Store):
         return store_codec.unpack(self._values[key])
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        # The driver keeps the deadline.
+        # The timeout is ignored, since the driver ends a generation that takes too long to form.
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self.check(keys))
             if self._closed:
@@ -57,6 +57,8 @@ class ChannelStore(dist.Store):
 
 
 class Rendezvous:
+    """Owns one generation's groups. When any of them fails, it aborts them all and tells the driver."""
+
     def __init__(self, order: Generation, address: str, send: Callable[[Message], None]) -> None:
         self.number = order.number
         self.store = ChannelStore(lambda key, value: send(Post(generation=order.number, key=key, value=value)))
@@ -67,7 +69,7 @@ class Rendezvous:
         self.everyone = self._open(order.rank, order.world_size)
 
     def part(self, ranks: list[int]) -> Group:
-        """A group of some of the members."""
+        """Opens a group of only these ranks, which must include this one."""
         name = hashlib.sha256(str(ranks).encode()).hexdigest()[
             :16
         ]  # It is in every key, so it must not grow with them.

@@ -1,6 +1,7 @@
-"""Small sums, up and down a tree of plain connections.
+"""An all-reduce for small tensors, which sums up and down a tree of plain TCP connections.
 
-Every step ends with two. Gloo's ring would take two hops for each rank, and wake three threads at each.
+Every step ends with two small all-reduces. Gloo's ring would take two hops for each rank, and wake three threads at
+each hop.
 """
 
 from __future__ import annotations
@@ -19,12 +20,12 @@ from elastic_agent.protocol.errors import UsageError
 
 MOST_BYTES = 2**16
 _CHILDREN = 16
-_GREETING = struct.Struct("!16sI")  # The parent's token, and the child's rank.
+_GREETING = struct.Struct("!16sI")  # What a child sends first: its parent's token, and its own rank.
 _LENGTH = struct.Struct("!Q")
 
 
 class TreeAllreduce:
-    """Its waits end with an OSError when a peer's process ends, or when another thread calls `close`."""
+    """One rank's node in the tree. A wait raises OSError when a peer's process ends or another thread calls `close`."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self._store, self._rank = store, rank
@@ -56,7 +57,7 @@ class TreeAllreduce:
             while len(found) < len(self._child_ranks):
                 child = self._own(self._listener.accept()[0])
                 child.settimeout(timeout)
-                with contextlib.suppress(OSError):  # Whatever else finds the port.
+                with contextlib.suppress(OSError):  # A stray connection, such as a port scan, is ignored.
                     _receive_into(child, greeting := memoryview(bytearray(_GREETING.size)), _GREETING.size)
                     token, rank = _GREETING.unpack(greeting)
                     if secrets.compare_digest(token, self._token):
@@ -66,7 +67,7 @@ class TreeAllreduce:
                 self._listener.close()
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
-        """The same bits on all ranks, and none gets them before all have given theirs."""
+        """Returns the sum, which has the same bits on all ranks. No rank returns before all have contributed."""
         message = bytearray(_LENGTH.pack(values.nbytes) + bytes(values.nbytes))
         total = _values_in(message, values).copy_(values)
         with self._in_use:
@@ -85,11 +86,12 @@ class TreeAllreduce:
             for each in self._sockets:
                 with contextlib.suppress(OSError):
                     each.shutdown(socket.SHUT_RDWR)
-            with self._in_use:  # Or a descriptor could be given out again under a thread that is about to read it.
+            with self._in_use:  # Otherwise a descriptor could be reused while a thread is about to read from it.
                 for each in self._sockets:
                     each.close()
 
     def _own(self, opened: socket.socket) -> socket.socket:
+        """Registers a socket so that `close` closes it."""
         with self._lock:
             if self._closed:
                 opened.close()
@@ -105,6 +107,7 @@ def _ready(connection: socket.socket) -> socket.socket:
 
 
 def _hear(peer: socket.socket, own: bytearray) -> bytearray:
+    """Receives a peer's message, which must be as long as this rank's `own`."""
     message = bytearray(len(own))
     heard = _receive_into(peer, memoryview(message), least=_LENGTH.size)
     if message[: _LENGTH.size] != own[: _LENGTH.size]:

@@ -14,7 +14,7 @@ from elastic_agent.protocol.errors import PeerLost
 
 
 class HostWork(dist.Work):
-    """Settled once: by gloo, or by whoever aborts the group. Nobody waits inside gloo."""
+    """A handle on a gloo collective, settled once by gloo or by an abort. Its callers never block inside gloo."""
 
     def __init__(self, result: Any) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class HostWork(dist.Work):
 
 
 class DeviceWork(dist.Work):
-    """An NCCL collective. Its future tells nothing of an abort, so its user must call `Group.confirm` too."""
+    """A handle on an NCCL collective. Its future does not report an abort, so also call `Group.confirm`."""
 
     def __init__(self, inner: Any, wait: Callable[[], None]) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class DeviceWork(dist.Work):
 
 
 class Works(dist.Work):
-    """Collectives that torch takes for a single coalesced one."""
+    """One handle on several collectives, for when torch expects a single coalesced one."""
 
     def __init__(self, parts: list[dist.Work]) -> None:
         super().__init__()

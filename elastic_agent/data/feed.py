@@ -1,4 +1,4 @@
-"""What the loader needs of a job's data, whether that is indexed or streamed."""
+"""The interface through which the loader gets a job's data, whether the data is indexed or streamed."""
 
 from __future__ import annotations
 
@@ -14,25 +14,27 @@ Collate = Callable[[list[Any]], Any]
 
 
 class Outline(NamedTuple):
+    """The epoch of one step, and how its samples are divided into micro-batches."""
+
     epoch: int
-    micro_batches: list[range]  # Positions that `Feed.keys` understands.
+    micro_batches: list[range]  # The positions of each one's samples, to pass to `Feed.keys`.
 
 
 @dataclass(frozen=True)
 class Unusable:
-    """Handed back and not raised, since `DataLoader` would bury the message in a traceback."""
+    """Names samples that could not be loaded. It is returned, since `DataLoader` buries an exception in a traceback."""
 
     keys: list[Any]
     cause: str
 
 
 class Feed(ABC):
-    """Everything goes by the step's index, so a step that is done again gets the same samples."""
+    """A job's data, addressed by the step's index, so that a step that is redone gets the same samples."""
 
     plan: BatchPlan
-    total: int | None  # None if only the end of the data will tell.
-    dataset: Any = None  # The script's own, if it is map-style.
-    start_method: str | None = None  # Of the loading processes.
+    total: int | None  # The number of steps, or None if only the end of the data will tell.
+    dataset: Any = None  # The script's dataset, if it is map-style.
+    start_method: str | None = None  # The multiprocessing start method that the loading processes need.
 
     @abstractmethod
     def over(self, step: int) -> bool:
@@ -43,38 +45,39 @@ class Feed(ABC):
 
     @abstractmethod
     def keys(self, step: int, positions: range) -> list[Any]:
-        """Cheap stand-ins for samples, which can be sent to a loading process."""
+        """Returns cheap stand-ins for the samples at these positions, which can be sent to a loading process."""
 
     @abstractmethod
     def fetch(self, keys: list[Any], collate: Collate) -> Any:
-        """A micro-batch, or `Unusable`. This is the costly part, and may run in a loading process."""
+        """Loads a micro-batch, or returns `Unusable`. This is the costly part, and may run in a loading process."""
 
     @abstractmethod
     def digest(self) -> DataDigest | None:
-        """For the driver to compare. None if the samples are not even the same when read twice."""
+        """Summarizes the data, for the driver to compare between workers. None if two reads give different samples."""
 
     @abstractmethod
     def state(self, step: int) -> dict[str, Any]:
-        """What another process needs in order to go on with this step."""
+        """Returns what another process must pass to `load` in order to continue from this step."""
 
     @abstractmethod
     def load(self, state: dict[str, Any], step: int) -> None: ...
 
     def survey(self) -> None:  # noqa: B027
-        """Compares many more samples than `digest` with the loaded state, if any, and adds them to the state."""
+        """Reads many more samples than `digest`, raises if they differ from the loaded state's, and records them."""
 
     def mark(self, step: int) -> float:
-        """Nearly equal on ranks that are about to take the same samples."""
+        """Returns a number that is nearly equal on ranks that are about to take the same samples in this step."""
         return 0.0
 
     def explain(self, unusable: Unusable) -> UsageError:
+        """Returns the error that tells the user which samples are unusable, and why."""
         return UsageError(unusable.cause)
 
     def forget_before(self, step: int) -> None:  # noqa: B027
-        """Earlier steps will not be asked for again."""
+        """Frees what is cached for earlier steps, which will not be asked for again."""
 
     def close(self) -> None:  # noqa: B027
-        """Ends any process of its own."""
+        """Ends any process that the feed has started."""
 
 
 def marks_match(one: float, other: float) -> bool:

@@ -1,4 +1,4 @@
-"""The state of the global random generators of Python, NumPy and torch, as data that loads with `weights_only`."""
+"""Saves and restores the global random generators of Python, NumPy and torch, in a form that `weights_only` loads."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 
 
 def get_state() -> dict[str, Any]:
-    """It includes the current GPU's generator, if CUDA is in use."""
+    """Returns the state of the global generators, including that of the current GPU if CUDA is in use."""
     plain = tuple(part.tolist() if isinstance(part, numpy.ndarray) else part for part in numpy.random.get_state())
     state = {"python": random.getstate(), "numpy": plain, "torch": torch.get_rng_state()}
     return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
@@ -29,7 +29,7 @@ def set_state(state: dict[str, Any] | None) -> None:
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """What the block seeds or draws has no effect after it."""
+    """Restores the global generators after the block, so that its seeds and draws affect nothing later."""
     state = get_state()
     try:
         yield

@@ -1,4 +1,4 @@
-"""A map-style dataset as a job's data."""
+"""Feeds a job from a map-style dataset, and checks that a resumed job is given the same samples."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from elastic_agent.data.shuffle import Permutation, epoch_order
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
 from elastic_agent.protocol.errors import ElasticError
 
-# Above this, a new job computes each position's sample and keeps no table of them.
+# For a larger dataset, a new job computes the shuffled order position by position, without a table in memory.
 LARGEST_TABLE = 10_000_000
-# The name that `--ignore` takes for a resume with other samples.
+# `--ignore dataset` lets a job resume with other samples.
 DATASET = "dataset"
 _MOST_VALUES, _PARTS = 2**22, 64
-# A survey reads this many samples in groups, unless that takes too many seconds.
+# `survey` reads up to this many samples, in groups of this size, for at most this many seconds.
 _SURVEYED, _GROUP, _SURVEY_SECONDS = 4096, 32, 1.0
 
 
@@ -34,7 +34,7 @@ class IndexedFeed(Feed):
     total: int
 
     def __init__(self, dataset: Any, plan: BatchPlan, total: int, collate: Collate, any_data: bool = False) -> None:
-        """With `any_data`, it goes on from a state that was saved with other samples."""
+        """`any_data` lets the job resume from a state that was saved with other samples."""
         self._any_data = any_data
         self._known: DataDigest | None = None
         self._survey: list[str] = []
@@ -71,7 +71,7 @@ class IndexedFeed(Feed):
         if saved and self._known and not self._any_data and not self._known.matches(DataDigest.from_json(saved)):
             raise _other_data()
         self._survey = state.get("survey", [])
-        # A job that was stored without this field began with a table, whatever its size.
+        # Checkpoints without this field come from jobs that used a table for a dataset of any size.
         self._computed = state.get("computed_order", False)
 
     def digest(self) -> DataDigest | None:
@@ -100,7 +100,7 @@ class IndexedFeed(Feed):
             self._survey.append(digest.to_json().decode())
 
     def _read(self, indices: list[int], deadline: float) -> DataDigest | None:
-        """None if time runs out, or if a sample is bad. That is reported when a step needs it."""
+        """Digests the samples. Returns None if time runs out or a sample fails: a step reports that later."""
         with contextlib.suppress(Exception):
             digest = self._digest(index for index in indices if time.monotonic() < deadline)
             weighted = sum(value * (1 + at / len(digest.sums)) for at, value in enumerate(digest.sums))
@@ -132,7 +132,7 @@ def _other_data() -> ElasticError:
 
 
 def _columns(dataset: Any) -> list[Any]:
-    """The tensors and arrays of a dataset that is in memory, of which far more than a few samples can be compared."""
+    """Returns the tensors and arrays of an in-memory dataset, which are cheap enough to compare almost in full."""
     if type(dataset) is Subset:
         return [torch.as_tensor(dataset.indices), *_columns(dataset.dataset)]
     columns = dataset.tensors if isinstance(dataset, TensorDataset) else [dataset]
@@ -151,7 +151,7 @@ def _summary(column: Any) -> DataDigest:
 
 
 def _leaves(batch: Any) -> Iterator[torch.Tensor | int | str]:
-    """Strings that look like paths are left out, since those differ from node to node."""
+    """Yields a batch's values to compare. Strings that look like paths are skipped, as they differ between nodes."""
     numpy = sys.modules.get("numpy")
     if isinstance(batch, torch.Tensor | int):
         yield batch

@@ -1,4 +1,4 @@
-"""Which of a step's micro-batches each rank does. Every rank decides alike, from the same measurements."""
+"""Divides a step's micro-batches among the ranks by speed. All ranks see the same timings, so they decide alike."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# A change wastes what was loaded ahead. Each pair is a number of steps, and the part of a step's time that they must
-# show a change to save: a large gain is taken soon, and a small one only once noise cannot explain it.
+# Changing the split wastes prefetched data. Each pair is a number of steps and the fraction of a step's time that a
+# change must save over them, so a large gain is taken soon, and a small one only when it cannot be noise.
 _EVIDENCE = ((4, 0.25), (12, 0.12), (32, 0.04))
 _LEAST_GAIN = 0.01  # Seconds.
-# Steps until a rank that has no micro-batch is tried again. It doubles each time.
+# How many steps pass before a rank that was left with no micro-batch gets one again. The wait doubles each time.
 FIRST_RETRY, _LAST_RETRY = 50, 1600
 
 
 def apportion(count: int, costs: Sequence[float], everyone: bool = False) -> list[int]:
-    """How many of `count` items each rank takes, so that the last one finishes soonest. Ties go to low ranks."""
+    """Divides `count` items among the ranks so that the last rank finishes soonest. Ties go to the lower rank."""
     counts = [int(everyone and count >= len(costs))] * len(costs)
     finishes = sorted(((counts[rank] + 1) * cost, rank) for rank, cost in enumerate(costs))
     for _ in range(count - sum(counts)):
@@ -30,25 +30,25 @@ def apportion(count: int, costs: Sequence[float], everyone: bool = False) -> lis
 
 @dataclass(frozen=True)
 class Portion:
-    """One rank's part of any step. What was loaded ahead stays of use for as long as portions are equal."""
+    """Says which micro-batches one rank takes in any step. Prefetched data stays valid until the portion changes."""
 
     rank: int
-    costs: tuple[float, ...]  # Of one micro-batch, by rank.
-    everyone: bool = False  # Even the slowest rank gets one.
+    costs: tuple[float, ...]  # The time that one micro-batch takes on each rank.
+    everyone: bool = False  # Whether even the slowest rank gets a micro-batch.
 
     @classmethod
     def even(cls, rank: int, world_size: int) -> Portion:
         return cls(rank, (1.0,) * world_size)
 
     def numbers(self, count: int) -> range:
-        """Out of a step's `count` micro-batches. Parts are consecutive, so rank order is micro-batch order."""
+        """Returns this rank's numbers among a step's `count` micro-batches. Ranks take consecutive runs, in order."""
         counts = apportion(count, self.costs, self.everyone)
         start = sum(counts[: self.rank])
         return range(start, start + counts[self.rank])
 
 
 class Padded(Portion):
-    """As many micro-batches on every rank, for FSDP. A rank that has too few repeats a neighbour's."""
+    """Gives all ranks equally many micro-batches, as FSDP needs. A rank that has too few repeats a neighbour's."""
 
     def numbers(self, count: int) -> range:
         most = max(apportion(count, self.costs))
@@ -57,7 +57,7 @@ class Padded(Portion):
 
 
 class Split:
-    """For one group of workers, whose full steps have `count` micro-batches. It starts even."""
+    """How one process group divides a full step's `count` micro-batches. It starts even, and adapts to timings."""
 
     def __init__(self, count: int, world_size: int) -> None:
         self._count, self._even = count, (1.0,) * world_size
@@ -68,14 +68,14 @@ class Split:
         return Portion(rank, self._costs, self._everyone)
 
     def observe(self, sizes: Sequence[int], seconds: Sequence[float]) -> None:
-        """Take in a step: the samples in each micro-batch, and how long each rank worked, or 0 if unknown."""
+        """Records a step's micro-batch sizes and each rank's working time (0 if unknown), and may change the split."""
         if not 1 < len(self.counts) <= self._count == len(sizes):
             return
         if any(count and not spent for count, spent in zip(self.counts, seconds, strict=True)):
             return
         self._steps += 1
         self._history.append(self._bounds(sizes, seconds))
-        # A step that no split could have made shorter is no time to change, and most steps are such.
+        # Most steps could not have been shorter with any split, and after those no change is considered.
         rate = sum(1 / least for least, _ in self._history[-1])
         evidence = _EVIDENCE if max(seconds) - self._count / rate > _LEAST_GAIN else ()
         if better := next(filter(None, itertools.starmap(self._better, evidence)), None):
@@ -87,11 +87,11 @@ class Split:
     def _adopt(self, costs: tuple[float, ...], everyone: bool = False) -> None:
         self._costs, self._everyone, self._steps = costs, everyone, 0
         self.counts = apportion(self._count, costs, everyone)
-        # Older steps would argue for going back.
+        # Timings from before the change would argue for undoing it.
         self._history: deque[list[tuple[float, float]]] = deque(maxlen=_EVIDENCE[-1][0])
 
     def _bounds(self, sizes: Sequence[int], seconds: Sequence[float]) -> list[tuple[float, float]]:
-        """The least and the most that a full micro-batch costs each rank. A short one may or may not be quicker."""
+        """Bounds each rank's time for a full micro-batch, given that a short micro-batch may or may not be quicker."""
         bounds, start = [], 0
         for count, spent, known in zip(self.counts, seconds, self._costs, strict=True):
             full = sum(sizes[start : start + count]) / sizes[0]
@@ -100,7 +100,7 @@ class Split:
         return bounds
 
     def _better(self, steps: int, gain: float) -> tuple[float, ...] | None:
-        """Costs whose split, on a bad step, beats the present one on a good step."""
+        """Returns costs whose split on a slow step beats the current split on a fast step by `gain`, or else None."""
         if len(self._history) < steps:
             return None
         lows, typical, highs, quarter = [], [], [], (steps - 1) // 4

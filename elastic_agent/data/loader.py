@@ -1,4 +1,4 @@
-"""Turns positions in the job into micro-batches on the device."""
+"""Loads one rank's micro-batches for a step and moves them to the device, optionally prefetching in other processes."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ from elastic_agent.data.load_balance import Portion
 
 @dataclass(frozen=True)
 class _Ticket:
+    """Asks for one micro-batch: the keys of its samples, and the seed to load them with."""
+
     seed: int
     keys: list[Any]
 
 
 class _Fetcher(Dataset[Any]):
-    """One item is a whole micro-batch, so it is seeded alike in whichever process loads it."""
+    """A dataset whose items are whole micro-batches, so that each gets the same seed in whichever process loads it."""
 
     def __init__(self, feed: Feed, collate: Collate) -> None:
         self._feed, self._collate = feed, collate
@@ -36,7 +38,7 @@ class _Fetcher(Dataset[Any]):
 
 
 class _Tickets(Sampler[_Ticket]):
-    """One rank's micro-batches from a given step on."""
+    """Yields a request for each of one rank's micro-batches, from the step in `start` to the end of the job."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
@@ -53,12 +55,14 @@ class _Tickets(Sampler[_Ticket]):
                 yield _Ticket(
                     seeds.derive(feed.plan.seed, step, "load", number), feed.keys(step, micro_batches[number])
                 )
-            if not numbers:  # Or a rank with no share would look ahead through all of the data.
+            if not numbers:  # Without a placeholder, a rank that has no share would prefetch through all of the data.
                 yield _Ticket(0, [])
             step += 1
 
 
 class Loader:
+    """Loads this rank's micro-batches. With `num_workers`, a DataLoader prefetches those of the following steps."""
+
     def __init__(
         self, feed: Feed, device: torch.device, collate: Collate, num_workers: int, prefetch_factor: int
     ) -> None:
@@ -79,12 +83,12 @@ class Loader:
                 pin_memory=device.type == "cuda",
                 generator=torch.Generator(),
             )
-        # Opened now so that the loading processes are forked before there are sockets to inherit.
+        # Open it now, so that the loading processes are forked before there are sockets for them to inherit.
         self._stream = self._open()
         self._next: tuple[int, Portion] | None = None
 
     def micro_batches(self, step: int, portion: Portion) -> Iterator[tuple[int, Any]]:
-        """This rank's micro-batches of the step, each with its number. It loads ahead for the same portion."""
+        """Yields this rank's micro-batches of the step with their numbers. A redo or a new portion loads them anew."""
         self.feed.forget_before(step)
         if self._next != (step, portion):
             self._tickets.start = (step, portion)
@@ -117,7 +121,7 @@ def _unchanged(batch: Any) -> Any:
 def _moved(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, torch.Tensor):
         if batch.is_cpu and batch.layout == torch.strided and not (batch.is_nested or batch.is_pinned()):
-            # Or the copy would wait for the GPU's queue. pin_memory() refuses expanded tensors.
+            # A copy from unpinned memory would wait for the GPU's queue, and pin_memory() refuses expanded tensors.
             batch = torch.empty_like(batch, pin_memory=True).copy_(batch)
         return batch.to(device, non_blocking=True)
     if hasattr(batch, "to"):

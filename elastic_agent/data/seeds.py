@@ -1,4 +1,4 @@
-"""Random numbers that depend on the position in the job, never on rank or history."""
+"""Seeds the random generators from the position in the job, so that no draw depends on the rank or on history."""
 
 from __future__ import annotations
 
@@ -10,19 +10,20 @@ import torch
 
 
 def derive(*position: int | str) -> int:
+    """Hashes a position, such as `(job_seed, step, "load", 3)`, to a seed. Stored jobs depend on this formula."""
     return int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=8).digest()) >> 1
 
 
 def seed_host(seed: int) -> None:
     random.seed(seed)
-    # Not torch.manual_seed, which spends far longer queueing work for devices that are not in use.
+    # torch.manual_seed would spend far longer, queueing work for devices that are not in use.
     torch.default_generator.manual_seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)
 
 
 def seed_unless_seeded(seed: int) -> None:
-    """A script's own seed stands. torch starts with a random one of 64 bits, and people choose far smaller ones."""
+    """Seeds the generators unless the script has. torch's default seed has 64 bits, and people pick small ones."""
     if torch.initial_seed() >= 2**32:
         seed_host(seed)
         torch.cuda.manual_seed_all(seed)  # Takes effect if CUDA is ever used.
@@ -35,7 +36,7 @@ def seed_all(seed: int, device: torch.device) -> None:
 
 
 def seed_gpus(seed: int) -> None:
-    """This also makes cuDNN's RNNs draw their dropout state anew. In a forked process it does nothing."""
+    """Seeds every GPU, which also resets the dropout state of cuDNN's RNNs. It does nothing in a forked process."""
     if torch.cuda.is_initialized():
         for generator in torch.cuda.default_generators:
             generator.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""The order of an epoch's samples. Stored jobs depend on it, so no formula here may change."""
+"""Computes the order of an epoch's samples. Stored jobs depend on that order, so no formula here may change."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _WORD = 2**64 - 1
 
 
 def epoch_order(plan: BatchPlan, epoch: int) -> torch.Tensor | None:
-    """The sample at each position, or None for index order."""
+    """Returns the index of the sample at each position of the epoch, or None if the job does not shuffle."""
     generator = torch.Generator().manual_seed(seeds.derive(plan.seed, "epoch", epoch))
     return torch.randperm(plan.samples, generator=generator, device="cpu") if plan.shuffle else None
 

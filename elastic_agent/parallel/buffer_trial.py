@@ -1,7 +1,8 @@
-"""Finds out which buffers with `persistent=False` the forward pass trains, in the step that first changes each.
+"""Finds out which buffers with `persistent=False` are trained by the forward pass, and which are only caches.
 
-Those are combined over the workers like persistent ones. That would spoil a cache, which is filled once and must not
-be set back. So if one changes, the inner loop runs again: the same micro-batches leave a cache as it is.
+A trained buffer is combined over the workers like a persistent one. That would spoil a cache, which is filled once and
+must not be rolled back. So when such a buffer first changes, the inner loop runs again: the same micro-batches change a
+trained buffer again, and leave a cache as it is.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ _SMALL = 4096
 
 
 def unsaved_buffers(modules: list[torch.nn.Module]) -> dict[str, tuple[torch.nn.Module, str]]:
-    """Each one's module and its name there, by a path that is the same in every process."""
+    """Maps a path that is the same in every process to the module and name of each non-persistent buffer."""
     seen = {id(value) for module in modules for value in module.state_dict(keep_vars=True).values()}
     found = {}
     for number, module in enumerate(modules):
@@ -28,17 +29,17 @@ def unsaved_buffers(modules: list[torch.nn.Module]) -> dict[str, tuple[torch.nn.
 
 
 class BufferTrial:
-    """Every decision follows from sums over the ranks and from the job's state, so all ranks take the same one."""
+    """Classifies the buffers. It decides from all-reduced flags and the job's state, so all ranks decide alike."""
 
     def __init__(self, slots: dict[str, tuple[torch.nn.Module, str]]) -> None:
         self._slots = slots
         self._open: list[str] = []
-        self._suspects: list[str] = []  # Those that have changed once in this step.
+        self._suspects: list[str] = []  # The buffers that have changed once in this step.
         self._originals: dict[str, tuple[object, torch.Tensor]] = {}
         self._marks: dict[str, object] = {}
 
     def begin_step(self, judged: list[str]) -> None:
-        """Keeps a copy of each buffer that is still in question, and renews it only when the buffer has changed."""
+        """Keeps a copy of each buffer that is not in `judged`, and copies it again only if it has changed."""
         known, earlier = set(judged), self._originals
         self._open, self._suspects, self._originals = [path for path in self._slots if path not in known], [], {}
         self._marks = {path: self._mark(path) for path in self._open}
@@ -52,12 +53,12 @@ class BufferTrial:
         self._marks = {path: self._mark(path) for path in self._open}
 
     def changes(self) -> torch.Tensor:
-        """To be summed over the ranks: for each buffer, whether it changed, and whether its shape did."""
+        """Returns flags to all-reduce for each unclassified buffer: whether it changed, and whether its shape did."""
         flags = [[self._mark(path) != self._marks[path], not self._fits(path)] for path in self._open]
         return torch.tensor(flags, dtype=torch.float64, device="cpu").flatten()
 
     def is_over(self, changes: torch.Tensor, trained: list[str], caches: list[str]) -> bool:
-        """False if the inner loop must run again. It adds each buffer that it has judged to one of the two lists."""
+        """Adds newly classified buffers to `trained` or `caches`. Returns False if the inner loop must run again."""
         earlier, self._suspects, again = self._suspects, [], False
         for path, (changed, resized) in zip(list(self._open), changes.view(-1, 2).tolist(), strict=True):
             if resized or (path in earlier and not changed):
@@ -80,7 +81,7 @@ class BufferTrial:
         return path in self._originals and getattr(self._value(path), "shape", None) == self._originals[path][1].shape
 
     def _mark(self, path: str) -> object:
-        """A large buffer is read whole only once it is suspected."""
+        """Returns a value that changes with the buffer. A large buffer is only sampled until it has changed once."""
         value = self._value(path)
         if not (isinstance(value, torch.Tensor) and is_plain(value)):
             return None

@@ -1,7 +1,7 @@
-"""Combines what the workers' forward passes did to buffers, so that the world size does not matter.
+"""Combines the changes that the workers' forward passes made to buffers, so that the world size does not matter.
 
-BatchNorm ends as if one process had run every micro-batch in order. For any other buffer, each
-micro-batch starts from the step's value; then integers add up their changes and the rest take the mean.
+BatchNorm ends as if one process had run every micro-batch in order. For any other buffer, each micro-batch starts from
+the value at the step's start. Integer buffers then add up their changes, and the rest take the mean.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from elastic_agent.protocol.errors import UsageError
 
 
 class _Norm:
-    """A rank's run of micro-batches turns the statistics r into a*r + b, and such maps compose."""
+    """Combines a BatchNorm's statistics. A rank's micro-batches map them from r to a*r + b, and such maps compose."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -49,7 +49,7 @@ class _Norm:
         self._set(self._start, self._start_count)
 
     def bookmark(self) -> Callable[[], None]:
-        """Gives a function that comes back to the present values."""
+        """Returns a function that restores the current statistics."""
         statistics, count = self._statistics(), self._module.num_batches_tracked.clone()
         return lambda: self._set(statistics, count)
 
@@ -63,6 +63,8 @@ class _Norm:
 
 
 class _Other:
+    """Combines a buffer that is not a BatchNorm's, by collecting and then undoing each micro-batch's change to it."""
+
     def __init__(self, module: torch.nn.Module, name: str) -> None:
         self._module, self._name = module, name
 
@@ -103,7 +105,7 @@ class _Other:
             self._value.copy_(total / samples)
 
     def roll_back(self) -> None:
-        if self._value.requires_grad:  # Assigned from a result that still has its graph.
+        if self._value.requires_grad:  # The module assigned it a result that still has its autograd graph.
             setattr(self._module, self._name, self._value.detach())
         self._value.copy_(self._start)
 
@@ -113,6 +115,8 @@ class _Other:
 
 
 class Buffers:
+    """Tracks the modules' buffers through a step, and then applies all ranks' changes or rolls this rank's back."""
+
     def __init__(self, modules: list[torch.nn.Module]) -> None:
         saved = {id(value) for module in modules for value in module.state_dict(keep_vars=True).values()}
         self._unsaved = unsaved_buffers(modules)
@@ -131,7 +135,7 @@ class Buffers:
         self._active: list[tuple[_Norm | _Other, list[int], int]] = []
 
     def begin(self, trained: list[str]) -> None:
-        """`trained` names the buffers with `persistent=False` that are combined too."""
+        """Notes the values at the start of a step. `trained` names non-persistent buffers that are combined too."""
         for path in trained:
             if path in self._unsaved:
                 self._others.append(_Other(*self._unsaved.pop(path)))
@@ -141,7 +145,7 @@ class Buffers:
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Around a micro-batch that does not count."""
+        """Undoes the block's changes to the buffers. It is for a micro-batch that is only padding."""
         ways_back = [*(norm.bookmark() for norm in self._norms), *(other.roll_back for other in self._others)]
         yield
         with torch.no_grad():
@@ -159,7 +163,7 @@ class Buffers:
 
     @torch.no_grad()
     def ballots(self, group: Group) -> list[torch.Tensor]:
-        """This rank's terms, for only those buffers that some rank changed."""
+        """Returns this rank's all-reduce inputs for the buffers that any rank changed. All ranks must call it."""
         self._active, ballots = [], []
         if self._all:
             table = group.table([entry.activity() for entry in self._all])

@@ -1,8 +1,8 @@
 """Sums the replicated modules' gradients over the workers, with DDP's reducer.
 
-DDP wraps only the parameters, and its forward pass is handed the finished loss. So the user's
-module stays itself across generations, and its own forward pass never communicates. DDP is not given
-the group either, so one wrapper and its buffers serve until a reduction is interrupted.
+DDP wraps only the parameters, and its forward pass is handed the finished loss. So the user's module is never replaced,
+and its own forward pass never communicates. The real group is used only by a communication hook, so one wrapper and its
+buckets last across generations, until a reduction is interrupted.
 """
 
 # No `from __future__ import annotations`: DDP checks the hook's annotations at run time.
@@ -40,10 +40,12 @@ def check_replicable(module: torch.nn.Module) -> None:
 
 
 class _Parameters(torch.nn.Module):
+    """The module that DDP wraps. It holds the trained parameters, and its forward pass returns the loss it is given."""
+
     def __init__(self, parameters: list[torch.nn.Parameter]) -> None:
         super().__init__()
-        # The anchor is in every graph, so a worker with no loss of its own still starts the reduction.
-        # The spare is in none, or DDP would advise the user to change an option that is not theirs.
+        # The anchor is in every graph, so that a worker with no loss of its own still starts the reduction. The spare
+        # is in no graph, or DDP would advise the user to turn off find_unused_parameters, which they did not set.
         spare, anchor = (torch.nn.Parameter(parameters[-1].new_zeros(())) for _ in range(2))
         self.held = torch.nn.ParameterList([*parameters, spare, anchor])
 
@@ -53,9 +55,10 @@ class _Parameters(torch.nn.Module):
 
 
 class _UsageTap(dist.ProcessGroup):
-    """DDP's one collective besides the buckets asks which parameters some rank used. It is told that all were.
+    """The fake group that DDP is given. It intercepts DDP's all-reduce of which parameters were used.
 
-    The true answer comes with the step's sum, and saves a collective.
+    It keeps this rank's flags, and tells DDP that all parameters were used. The flags are summed in the all-reduce that
+    ends the step, which saves a collective.
     """
 
     def __init__(self) -> None:
@@ -73,7 +76,7 @@ class _UsageTap(dist.ProcessGroup):
 
 
 class Replicas:
-    """`on_computed` is called when this rank's gradients are complete, before it waits for its peers'."""
+    """Sums a step's gradients. `on_computed` is called when this rank's are complete, before it waits for its peers."""
 
     sharded = False
 
@@ -89,9 +92,9 @@ class Replicas:
         self._witness: torch.nn.Parameter | None = None
 
     def prepare_ahead(self) -> None:
-        """Wrapping takes time, which a newcomer had better spend before its peers wait for it.
+        """Builds the DDP wrapper early, so that a joining worker does not do it while its peers wait.
 
-        What DDP would refuse is left until there are peers, since one worker needs no DDP.
+        Parameters that DDP would refuse are left until there are peers, since a single worker needs no DDP.
         """
         one_kind = len({parameter.device.type for parameter in self.parameters}) == 1
         if one_kind and not any(map(torch.nn.parameter.is_lazy, self.parameters)):
@@ -108,7 +111,7 @@ class Replicas:
                     _Parameters(trained),
                     process_group=self._tap,
                     init_sync=False,
-                    find_unused_parameters=True,  # This also keeps the buckets the same on all ranks for good.
+                    find_unused_parameters=True,  # This also stops DDP from ever rebuilding its buckets.
                     gradient_as_bucket_view=True,
                     bucket_cap_mb=bucket_megabytes(trained),
                 )
@@ -124,7 +127,7 @@ class Replicas:
         self._group, self._reduced, self._interrupted, self._witness = group, False, True, None
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
-        """The last micro-batch's backward pass overlaps with the step's one reduction."""
+        """Accumulates a micro-batch's gradient. The `last` backward pass also runs the step's one reduction."""
         self._check_gradients()
         if last and self._ddp is not None:
             self._reduced = True
@@ -134,19 +137,20 @@ class Replicas:
             self._witness = next((p for p in self.parameters if p.grad is not None), None)
 
     def finish(self) -> None:
+        """Joins the reduction if no backward pass has, as on a rank that had no micro-batch."""
         self._check_gradients()
         if self._ddp is not None and not self._reduced:
             with torch.enable_grad():
                 self._ddp(0.0).backward()
 
     def ballot(self) -> torch.Tensor:
-        """Which of the trained parameters this rank used. Only once the reduction is known to be complete."""
+        """Returns flags for the trained parameters that this rank used. Call it only after a complete reduction."""
         self._interrupted = False
         used = self._tap.used[: len(self._trained)]
         return used.to("cpu", torch.float64)
 
     def drop_unused(self, uses: torch.Tensor) -> None:
-        """What no rank used has no gradient, as in one process, so optimizers leave it alone."""
+        """Sets the gradient of parameters that no rank used to None, as in one process, so optimizers skip them."""
         for parameter, count in zip(self._trained, uses.tolist(), strict=True):
             if not count:
                 parameter.grad = None
@@ -164,13 +168,13 @@ class Replicas:
 
 
 def bucket_megabytes(parameters: list[torch.nn.Parameter]) -> Any:
-    """None leaves the size of a bucket to DDP."""
+    """Returns a bucket size that limits the number of tensors in a bucket, or None if DDP's default does so."""
     smallest = sum(sorted(parameter.nbytes for parameter in parameters)[:_MOST_IN_BUCKET]) / 2**20
     return smallest if len(parameters) > _MOST_IN_BUCKET and 0 < smallest < _DEFAULT_BUCKET_MEGABYTES else None
 
 
 def _sum_bucket(owner: "weakref.ref[Replicas]", bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """DDP's default divides by the world size, which would make half-precision overflow depend on it."""
+    """Sums a bucket. DDP's default hook divides by the world size, which makes float16 overflow depend on that size."""
     replicas = owner()
     assert replicas
     if bucket.is_last():
@@ -179,7 +183,7 @@ def _sum_bucket(owner: "weakref.ref[Replicas]", bucket: dist.GradBucket) -> torc
 
 
 def warm_up() -> None:
-    """A process's first reduction costs seconds, which a newcomer must not spend while its peers wait."""
+    """Runs one reduction alone. A process's first takes seconds, which must not pass while its peers wait for it."""
     group = Group(dist.HashStore(), 0, 1, "127.0.0.1")
     with torch.enable_grad():
         replicas = Replicas([torch.nn.ParameterList([torch.zeros(1, device="cpu")])], lambda: None)

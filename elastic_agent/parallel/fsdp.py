@@ -1,4 +1,4 @@
-"""A module that FSDP2 is to shard. That happens when the loop begins, since set-up does not know the world size."""
+"""Shards a module with FSDP2. This happens when the loop begins, since the set-up does not know the world size."""
 
 from __future__ import annotations
 
@@ -20,19 +20,21 @@ from elastic_agent.protocol.errors import UsageError
 
 @dataclass(frozen=True)
 class Unit:
-    """A module whose parameters are gathered together. `parts` are its submodules that no inner unit has."""
+    """An FSDP unit: a module whose parameters are gathered together. `parts` are its modules outside inner units."""
 
     name: str
     module: nn.Module
-    parts: dict[nn.Module, str]  # With their names, children first.
+    parts: dict[nn.Module, str]  # Maps each to its name, with children before parents.
 
     def slots(self) -> list[tuple[nn.Module, str]]:
-        """Where its parameters are. A tied one has several places."""
+        """Returns the module and attribute name of each parameter. A tied parameter appears several times."""
         own = ((part, part.named_parameters(recurse=False, remove_duplicate=False)) for part in self.parts)
         return [(part, name) for part, parameters in own for name, _ in parameters]
 
 
 class Sharding:
+    """One call of `job.shard()`: the module, its options, and how it is divided into FSDP units."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -46,16 +48,16 @@ class Sharding:
         self.survey()
 
     def survey(self) -> None:
-        """Again once set-up is over, since it may still swap a head or add adapters."""
+        """Divides the module into units. Call it again after the set-up, which may swap a head or add adapters."""
         root = self.module
         _check_shardable(root)
-        # torch refuses weights in a narrower format than their running statistics, which are not cast.
+        # BatchNorm is not cast, since torch refuses weights that are narrower than their running statistics.
         self._uncast = {part for part in root.modules() if self._policy.param_dtype and _is_weighted_norm(part)}
         wrapped = {part for part in [*_chosen(root, self._wrap), *self._uncast] if _keeps_to_itself(part, root)}
         self.units = _units(root, wrapped | {root})
 
     def apply(self, mesh: DeviceMesh, device: torch.device, will_be_loaded: Callable[[torch.Tensor], bool]) -> None:
-        """One unit at a time, so that no more than one is ever whole on the device."""
+        """Initializes and shards one unit at a time, so that at most one unit is ever whole on the device."""
         for unit in self.units:
             self._meta.materialize(unit.module, unit.parts, device, will_be_loaded)
             slots = unit.slots()
@@ -63,14 +65,14 @@ class Sharding:
             policy = MixedPrecisionPolicy() if unit.module in self._uncast else self._policy
             # The root is resharded too, so that outside a forward pass the script never sees gathered parameters.
             sharded: Any = fully_shard(unit.module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-            sharded.set_gradient_divide_factor(1.0)  # The losses carry the weights.
+            sharded.set_gradient_divide_factor(1.0)  # Each loss is already scaled by its share of the step.
             sharded.set_force_sum_reduction_for_comms(True)
             for old, slot in dict(zip(before, slots, strict=True)).items():
                 _Superseded.turn(old, getattr(*slot))
 
 
 class _Superseded(nn.Parameter):
-    """FSDP makes new parameters, but the script may hold the old ones, as in a list to clip. They pass every use on."""
+    """A parameter that FSDP has replaced. The script may still hold it, so it forwards every use to its successor."""
 
     successor: nn.Parameter
 
@@ -85,7 +87,7 @@ class _Superseded(nn.Parameter):
 
 
 def current(value: Any) -> Any:
-    """With the sharded parameter in the place of each one from set-up."""
+    """Replaces each parameter from the set-up, alone or in a list or tuple, with its sharded successor."""
     if type(value) in (list, tuple):
         return type(value)(map(current, value))
     return value.successor if isinstance(value, _Superseded) else value
@@ -136,14 +138,14 @@ def _chosen(root: nn.Module, wrap: list[Any]) -> Iterator[nn.Module]:
 
 
 def _keeps_to_itself(part: nn.Module, root: nn.Module) -> bool:
-    """A tied parameter must be gathered for all of its users, so it belongs to a unit that holds them all."""
+    """Whether `part` shares no parameter with a module outside it. A tied parameter's users must be in one unit."""
     places = sum(other is part for _, other in root.named_modules(remove_duplicate=False))
     inside, overall = (Counter(p for _, p in each.named_parameters(remove_duplicate=False)) for each in (part, root))
     return all(overall[parameter] == places * count for parameter, count in inside.items())
 
 
 def _units(root: nn.Module, wrapped: set[nn.Module]) -> list[Unit]:
-    """Inner ones first."""
+    """Returns a unit for each wrapped module, inner units first."""
     units: list[Unit] = []
     seen: set[nn.Module] = set()
 
@@ -155,7 +157,8 @@ def _units(root: nn.Module, wrapped: set[nn.Module]) -> list[Unit]:
                 visit(child, f"{name}.{child_name}", parts)
         parts[module] = name
         if module in wrapped:
-            if type(module).forward is nn.Module.forward and "forward" not in vars(module):  # As in a compiled one.
+            # A compiled module sets its own.
+            if type(module).forward is nn.Module.forward and "forward" not in vars(module):
                 raise UsageError(f"{name} has no forward(), which is where FSDP gathers. Shard the modules in it.")
             units.append(Unit(name, module, parts))
 

@@ -1,7 +1,8 @@
 """Sums the sharded modules' gradients with FSDP2, which needs every rank to make the same passes.
 
-FSDP matches its collectives by order alone, so ranks that ran different units would hang or mix up weights, and it
-reduces only those parameters that have a gradient on this rank. Hooks on each unit see to both.
+FSDP matches its collectives by order alone, so ranks that ran different units would hang or mix up weights. It also
+reduces only the parameters that have a gradient on this rank. Hooks on each unit therefore check that all ranks are at
+the same place, and give unused parameters a zero gradient.
 """
 
 from __future__ import annotations
@@ -42,11 +43,11 @@ class ShardedGradients(Replicas):
         self._units = [unit for sharding in shardings for unit in sharding.units]
         self._shardings, self._tracked, self._device = shardings, tracked, device
         self._trainable: list[bool] = []
-        self._watched: dict[nn.Parameter, torch.Tensor] = {}  # The gathered parameter, by the sharded one.
+        self._watched: dict[nn.Parameter, torch.Tensor] = {}  # Maps a sharded parameter to its gathered one.
         self._used: set[nn.Parameter] = set()
 
     def cut(self, group: Group, resuming: bool) -> DeviceMesh:
-        """Once in a process's life. The group must be the default one."""
+        """Shards the modules over `group`, which must be the default group. A process can do this only once."""
         self._group, mesh = group, DeviceMesh.from_group(group, self._device.type)
         loaded = self._tracked.covers() if resuming else lambda tensor: False
         for sharding in self._shardings:
@@ -60,7 +61,7 @@ class ShardedGradients(Replicas):
             if parameter.requires_grad:
                 parameter.register_hook(_refuse_direct_gradient)
         refuse_pickled_shards()
-        # Replicas all start from rank 0's set-up too.
+        # Start from rank 0's buffers, as a replicated job does.
         for buffer in (buffer for sharding in self._shardings for buffer in sharding.module.buffers()):
             copy = buffer.detach().clone(memory_format=torch.contiguous_format)
             dist.broadcast(copy.view(-1).view(torch.uint8), src=0)  # As bytes, since backends lack some dtypes.
@@ -106,7 +107,7 @@ class ShardedGradients(Replicas):
                 hook = functools.partial(before_backward, gathered)
                 torch.autograd.graph.register_multi_grad_hook(outputs, hook, mode="any")
 
-        # Both come before FSDP's own: the first before it gathers, and the second before it lets go.
+        # Prepend both, so that the first runs before FSDP gathers, and the second before FSDP reshards.
         uncompiled: Callable[..., Any] = torch.compiler.disable
         unit.module.register_forward_pre_hook(uncompiled(before_forward), prepend=True)
         unit.module.register_forward_hook(uncompiled(after_forward), prepend=True)
@@ -118,7 +119,7 @@ class ShardedGradients(Replicas):
         return gathered
 
     def _meet(self, mark: int, place: str) -> None:
-        """It has the shape of the sum that ends a `job.every` call, so it also finds a rank that has got that far."""
+        """Raises unless all ranks are at `place`. The sum has the shape of `job.every`'s, to catch a rank there too."""
         size = self._group.size()
         if size > 1 and self._group.sum(torch.tensor([mark], dtype=torch.float64, device="cpu")).item() != mark * size:
             raise UsageError(
@@ -138,7 +139,7 @@ def _check_one_dtype(unit: Unit) -> None:
 
 
 def _refuse_direct_gradient(gradient: torch.Tensor) -> None:
-    """FSDP sets a shard's gradient itself. One from autograd would hold this rank's micro-batches alone."""
+    """FSDP sets a shard's gradient itself. A gradient from autograd would cover only this rank's micro-batches."""
     raise UsageError(
         "The loss uses a sharded parameter outside its module's forward(), so its gradient would not be summed. "
         "Compute that term in forward(), or use the optimizer's weight_decay."

@@ -1,4 +1,4 @@
-"""Loads and guards a state in which each rank holds only its rows of some tensors."""
+"""Loads and guards the state of a sharded job, in which each rank holds only its own rows of some tensors."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from elastic_agent.storage import Storage
 
 
 def read_own(storage: Storage, checkpoint: CheckpointId, tracked: Tracked, mesh: DeviceMesh) -> FlatState:
+    """Reads this rank's rows of a checkpoint's sharded tensors, and the whole of the other tensors."""
     manifest = catalog.read_manifest(storage, checkpoint)
     entries, sharded = manifest.layout.tensors, _to_be_sharded(manifest.layout, tracked)
     wanted = [
@@ -37,7 +38,7 @@ def read_own(storage: Storage, checkpoint: CheckpointId, tracked: Tracked, mesh:
 
 
 def start_alike(tracked: Tracked, group: Group) -> None:
-    """What is not sharded comes from rank 0, since each set-up may have read a clock or drawn an id of its own."""
+    """Copies rank 0's unsharded state to all ranks, since each set-up may have read a clock or drawn a random id."""
 
     def allocate(layout: Layout) -> list[torch.Tensor]:
         return [
@@ -58,7 +59,7 @@ def start_alike(tracked: Tracked, group: Group) -> None:
 
 
 def refuse_pickled_shards() -> None:
-    """Or `torch.save(model.state_dict())` would write this rank's rows under the whole model's names and shapes."""
+    """Stops `torch.save(model.state_dict())` from writing one rank's rows under the whole model's names and shapes."""
     copyreg.pickle(DTensor, _pickled)
 
 
@@ -74,7 +75,7 @@ def _pickled(tensor: DTensor) -> Any:
 
 
 def adapt_optimizer(optimizer: torch.optim.Optimizer, mesh: DeviceMesh) -> None:
-    """It was built on whole parameters, and may have state for them already, as Adagrad does."""
+    """Points an optimizer at the sharded parameters, and shards any state that it already has, as Adagrad does."""
     for group in optimizer.param_groups:
         group["params"][:] = current(group["params"])
     for old in list(optimizer.state):
@@ -91,7 +92,7 @@ def adapt_optimizer(optimizer: torch.optim.Optimizer, mesh: DeviceMesh) -> None:
 
 
 def _to_be_sharded(layout: Layout, tracked: Tracked) -> list[bool]:
-    """Not the checkpoint's word alone, since replicas may have written it."""
+    """Says which stored tensors to shard. The layout alone cannot, since a replicated job may have written it."""
     names = {entry.name for entry in tracked.capture().layout.tensors if entry.sharded}
     shapes = {
         f"{name}.state.{number}": tuple(parameter.shape)

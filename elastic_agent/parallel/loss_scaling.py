@@ -1,8 +1,8 @@
-"""How much each micro-batch counts in its step: by its samples, or by the weight that the script gives.
+"""Weights each micro-batch's loss within its step: by its samples, or by the weight that the script gives.
 
-The step's total weight is known only once it has ended. So backward passes divide by a guess, and the finished
-gradient is corrected. The guess keeps half precision in range. It is the step's samples times a power of two, the
-unit, so that in wider formats its value does not change one bit of the result.
+The step's total weight is known only when the step ends. So each backward pass divides by an estimate, which keeps half
+precision in range, and the summed gradient is corrected afterwards. The estimate is the step's samples times a power of
+two, called `unit`, so that in wider formats its value does not change one bit of the result.
 """
 
 from __future__ import annotations
@@ -25,14 +25,16 @@ Weight = float | torch.Tensor
 
 @dataclass(frozen=True)
 class Outcome:
+    """The mean loss of a finished step, and how to correct its gradient. `empty` means that all weights were zero."""
+
     loss: float
-    correction: float  # What the summed gradient is to be multiplied by.
-    unit: float  # For the next step.
+    correction: float  # The factor to multiply the summed gradient by.
+    unit: float  # The estimated weight of a sample, for the next step.
     empty: bool = False
 
 
 class Weighing:
-    """One attempt at a step. With no `unit` yet, the ranks take it from the step's first weight."""
+    """Collects the losses and weights of one attempt at a step. Without a `unit`, the ranks agree on one first."""
 
     def __init__(self, sizes: list[int], group: Group, unit: float | None) -> None:
         self._sizes, self._samples, self._group = sizes, sum(sizes), group
@@ -42,7 +44,7 @@ class Weighing:
         self._weights: dict[int, Weight] = {}
 
     def add(self, number: int, loss: torch.Tensor, weight: Weight | None) -> Weight:
-        """Gives the factor for the micro-batch's mean loss."""
+        """Records a micro-batch's mean loss, and returns the factor to scale it by before the backward pass."""
         self.losses[number] = loss.detach().reshape(())
         self._offer(0.0 if weight is None else weight / self._sizes[number])
         if weight is None:
@@ -51,12 +53,12 @@ class Weighing:
         return weight / (self._agreed_unit() * self._samples)
 
     def prepare(self) -> None:
-        """Before the reduction, since a rank that had no backward pass must start collectives in the same order."""
+        """Agrees on the unit before the reduction, so that a rank with no backward pass keeps collectives in order."""
         self._offer(0.0)
         self._agreed_unit()
 
     def ballot(self) -> torch.Tensor:
-        # A slot for each micro-batch, so that their sum does not depend on who computed which.
+        # Each micro-batch has its own slot, so that the total does not depend on which rank computed which.
         calls = [len(self._weights), len(self.losses) - len(self._weights)]
         slots = [_slots(values, len(self._sizes)) for values in (self.losses, self._weights)]
         return torch.cat([torch.tensor(calls, dtype=torch.float64, device="cpu"), *slots])
@@ -74,11 +76,12 @@ class Weighing:
         if not (total := sum(map(_in_range, weights))):
             return Outcome(0.0, 1.0, unit, empty=True)
         mean = sum(loss * (weight / total) for loss, weight in zip(losses, weights, strict=True) if weight)
-        # It never falls, so a GradScaler settles on the heaviest steps and does not chase each one.
+        # The unit never falls, so that a GradScaler settles on the heaviest steps and does not chase each one.
         next_unit = max(_power_of_two(total / self._samples), 0.0 if self._first else unit)
         return Outcome(mean, unit * self._samples / total, next_unit)
 
     def _offer(self, per_sample: Weight) -> None:
+        """Starts the all-reduce in which each rank proposes a unit, unless a unit is known or proposed already."""
         if self._unit is None and self._offers is None:
             offers = torch.zeros(self._group.size(), dtype=torch.float64, device="cpu")
             offers[self._group.rank()] = float(per_sample)
@@ -94,7 +97,7 @@ class Weighing:
 
 
 def as_weight(weight: object, loss: torch.Tensor) -> Weight:
-    """One on the loss's device is not read before the step ends, since that would wait for the device."""
+    """Checks a weight. A tensor on the loss's device is read only when the step ends, to avoid waiting for the GPU."""
     if isinstance(weight, torch.Tensor) and weight.numel() == 1 and not weight.is_complex():
         if weight.device == loss.device:
             return weight.detach().reshape(()).to(torch.float64, copy=True)
@@ -109,7 +112,7 @@ def as_weight(weight: object, loss: torch.Tensor) -> Weight:
 
 @contextlib.contextmanager
 def nothing_if_weightless(loss: torch.Tensor, weight: Weight | None) -> Iterator[None]:
-    """A mean over no tokens may have NaN gradients, which no factor removes. They are dropped at the graph's leaves."""
+    """Zeroes the block's gradients if the weight is zero. A mean over no tokens may give NaN, and 0 * NaN is NaN."""
     with contextlib.ExitStack() as hooks:
         if isinstance(weight, torch.Tensor) or weight == 0:
             counts = torch.as_tensor(weight > 0, device=loss.device)

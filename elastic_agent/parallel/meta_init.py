@@ -1,4 +1,4 @@
-"""Gives values to tensors on the meta device. Each rank draws the same ones, a unit at a time, and keeps its rows."""
+"""Initializes tensors on the meta device, one FSDP unit at a time. Every rank draws the same values."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from elastic_agent.checkpoint import tree
 from elastic_agent.data import seeds
 from elastic_agent.protocol.errors import UsageError
 
-_UNSET = 0xFF  # In every byte. That makes a float NaN.
+_UNSET = 0xFF  # New tensors are filled with this byte, which makes floats NaN, to reveal any left unset.
 
 
 class MetaInit:
@@ -27,9 +27,9 @@ class MetaInit:
         device: torch.device,
         will_be_loaded: Callable[[torch.Tensor], bool],
     ) -> None:
-        """`parts` are the unit's own modules with their names, children first. Units inside it are sharded already."""
+        """Allocates and initializes `parts`, the unit's own modules. The units inside it must be sharded already."""
         missing = _tensors(parts, lambda tensor: tensor.is_meta)
-        # init= sees units with nothing on the meta device too, or the values would depend on what is wrapped.
+        # init= is also called for units with no meta tensors, or the values would depend on what is wrapped.
         at_stake = _tensors(parts, lambda tensor: True) if self._init else missing
         if all(map(will_be_loaded, at_stake)) and (at_stake or not self._init):
             for tensor, name in missing.items():
@@ -42,7 +42,7 @@ class MetaInit:
         inner = {parameter: name for name, parameter in unit.named_parameters() if tree.is_sharded(parameter)}
         writes = {tensor: torch_private.write_count(tensor) for tensor in [*missing, *inner]}
         for part, name in parts.items():
-            # By name, so that the values do not depend on what is wrapped.
+            # Seed by the module's name, so that the values do not depend on what is wrapped.
             seeds.seed_host(seeds.derive(self._seed, name))
             if part in owners:
                 torch_private.reset_parameters(part)
@@ -75,7 +75,7 @@ def _tensors(parts: dict[nn.Module, str], wanted: Callable[[torch.Tensor], bool]
 
 
 def _allocate(tensor: torch.Tensor, name: str, device: torch.device) -> None:
-    """It stays the object that it is, so ties hold."""
+    """Gives a meta tensor real memory. It remains the same Python object, so tied parameters stay tied."""
     empty = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     if isinstance(tensor, nn.Parameter):
         empty = nn.Parameter(empty, tensor.requires_grad)
@@ -94,5 +94,5 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_unset(tensor: torch.Tensor) -> bool:
-    """A write through `.data` is not counted, so the values are looked at too."""
+    """Whether the tensor still holds the fill byte. The version counter alone misses writes through `.data`."""
     return tensor.numel() > 0 and int(_bytes(tensor).min()) == _UNSET

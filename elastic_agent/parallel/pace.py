@@ -1,4 +1,4 @@
-"""Measures the workers' speeds. Times ride in each step's ballot, so all ranks of a group see the same ones."""
+"""Balances micro-batches by speed. Timings travel in each step's all-reduce, so all ranks see the same ones."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from elastic_agent.parallel.stopwatch import Stopwatch
 
 
 class Pace:
-    """Unless `adapts`, the split stays even."""
+    """Times each step and chooses this rank's portion of the next one. If `adapts` is false, the split stays even."""
 
     def __init__(self, count: int, stopwatch: Stopwatch, remark: Callable[[str], None], adapts: bool = True) -> None:
         self._count, self._remark, self._adapts = count, remark, adapts
@@ -22,7 +22,7 @@ class Pace:
 
     def begin(self, group: Group) -> Portion:
         if self._group() is not group:
-            # Starting afresh is what a newcomer, which has seen no step, can agree with.
+            # A new group starts from the even split, which a worker that has seen no step can compute too.
             self._group, self._rank, self._split = weakref.ref(group), group.rank(), Split(self._count, group.size())
         self.stopwatch.start()
         return self._split.portion(self._rank)
@@ -33,7 +33,7 @@ class Pace:
         return seconds
 
     def observe(self, sizes: list[int], tally: torch.Tensor) -> None:
-        """A tally that was taken from a survivor is of the old group too, whose split is about to be dropped."""
+        """Records the ranks' times. After a loss they are the old group's, whose split `begin` will discard."""
         before = self._split.counts
         if self._adapts:
             self._split.observe(sizes, tally.tolist())

@@ -16,12 +16,12 @@ class Stopwatch:
         self._marks = [self._mark()]
 
     def stop(self) -> None:
-        """Only the first call counts: what follows it is waiting for peers."""
+        """Stops the clock. Later calls are ignored, since the time after the first is spent waiting for peers."""
         if len(self._marks) == 1:
             self._marks.append(self._mark())
 
     def seconds(self) -> float:
-        """0 if the GPU is not that far yet. It is once the losses have been read."""
+        """Returns the measured time, or 0 if the GPU has not got that far. It has once the losses have been read."""
         match self._marks:
             case [float(start), float(end)]:
                 return end - start

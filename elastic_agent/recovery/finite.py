@@ -1,4 +1,4 @@
-"""Finds NaN and infinity in a model, so that it never replaces a good checkpoint."""
+"""Finds NaN and infinity in a model, so that a diverged model never replaces a good checkpoint."""
 
 from __future__ import annotations
 
@@ -23,22 +23,22 @@ class _Watched(NamedTuple):
 
 
 class FiniteCheck:
-    """Watches the modules and optimizers among `objects`. Make it before any training and before a load.
+    """Checks the modules and optimizers among `objects`. Create it before any training and before loading a state.
 
-    What the set-up itself put into a tensor, such as -inf in a mask, is allowed there. Gradients and losses are not
-    read, so a step that a GradScaler skips is fine.
+    Whatever the set-up put into a tensor, such as -inf in a mask, stays allowed in that tensor. Gradients and losses
+    are not read, so a step that a GradScaler skips is fine.
     """
 
     def __init__(self, objects: Mapping[str, object]) -> None:
         self._objects = objects
-        # What is on the meta device gets its values later, and they may be those of a mask.
+        # A tensor on the meta device gets its values later, and may turn out to be a mask.
         self._allowed = {
             *self._faults(),
             *(f"{each.name} holds infinity" for each in self._watched() if each.tensor.is_meta),
         }
 
     def problem(self) -> str | None:
-        """Such as "model.0.weight holds NaN". It reads each tensor once, and of a sharded one only this rank's rows."""
+        """Returns a text such as "model.0.weight holds NaN", or None. Only this rank's rows of a shard are read."""
         return next((fault for fault in self._faults() if fault not in self._allowed), None)
 
     def _faults(self) -> Iterator[str]:
@@ -73,7 +73,7 @@ class FiniteCheck:
 
 
 def not_finite(problem: str, step: int, last_good: int | str | None) -> ElasticError:
-    """`last_good` is the newest checkpoint's step or name, or None if there is none."""
+    """Builds the error for a diverged model. `last_good` is the newest checkpoint's step or name, if there is one."""
     if last_good is None:
         return ElasticError(
             f"The model is not finite after step {step}: {problem}. There is no good checkpoint yet. "
@@ -87,7 +87,7 @@ def not_finite(problem: str, step: int, last_good: int | str | None) -> ElasticE
 
 
 def last_checkpoint(run: Run) -> int | str | None:
-    """For `not_finite`, in a job whose checkpoints are in the job's own format."""
+    """Returns the `last_good` argument of `not_finite`, for a job that stores our own checkpoints."""
     with contextlib.suppress(StorageError):
         return next((checkpoint.step for checkpoint in catalog.committed(run_storage(run))), None)
     return "the newest in storage"

@@ -1,6 +1,6 @@
 """Finds the values that a script holds: in its globals, its running functions, and the containers and objects in them.
 
-It never assigns to a variable. `verify` uses it too.
+The guards and `verify` use this to find state that is not tracked. Nothing here assigns to a script's variable.
 """
 
 from __future__ import annotations
@@ -37,10 +37,10 @@ class Place:
 
     name: str
     root: str
-    key: str  # Like the name, but it changes when a list on the way changes its length.
+    key: str  # Like `name`, but it changes when a list along the path changes its length.
     in_module: bool
-    get: Callable[[], Any]  # What the script holds there now. It raises if the place is gone.
-    # These are set for a number, or None, that an object or a container holds.
+    get: Callable[[], Any]  # Returns what the script holds there now, and raises if the place is gone.
+    # For a number or None inside an object or a container, these get that holder and write to it.
     holder: Callable[[], Any] | None = None
     put: Callable[[Any], None] | None = None
 
@@ -51,7 +51,7 @@ class Place:
 
 
 class ScriptVariables:
-    """The script's own code is that which was loaded from one of `folders`."""
+    """Walks a script's variables. Code counts as the script's if it was loaded from one of `folders`."""
 
     most_values = 200_000
     most_items = 2000  # A larger container is taken for data.
@@ -67,9 +67,9 @@ class ScriptVariables:
     def walk(
         self, closed: Callable[[Any], bool] = lambda value: False, first: Mapping[str, Any] | None = None
     ) -> Iterator[tuple[Place, Any]]:
-        """Breadth first, so that each object gets its shortest name. It does not look into what is `closed`.
+        """Yields each value, breadth first so that it gets its shortest name. Values that are `closed` are not entered.
 
-        The objects in `first` go by the names that they have there, unless a variable has that name.
+        The objects in `first` are walked too, under the names given there, unless a variable has the same name.
         """
         given = {name: (value, functools.partial(_same, value)) for name, value in (first or {}).items()}
         seen: dict[int, object] = {}
@@ -82,7 +82,7 @@ class ScriptVariables:
             place, value = waiting.popleft()
             if id(value) in seen:
                 continue
-            # Any object may be here, half built or dead. One that cannot be read is passed over.
+            # Any object may be here, even a half-built one. Skip those that cannot be read.
             try:
                 if not isinstance(value, int | float | str | torch.Tensor | None):
                     seen[id(value)] = value
@@ -100,12 +100,12 @@ class ScriptVariables:
         return [str(module.__file__) for module in list(sys.modules.values()) if self._is_own(module)]
 
     def stack(self) -> list[tuple[str, int]]:
-        """The file and line of each of the script's running frames, innermost first."""
+        """Returns the file and line of each of the script's running frames, innermost first."""
         lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
         return [(file, line) for file, line in lines if self._is_own_file(file)]
 
     def _below(self, place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
-        # A list that has lost its beginning holds other items in the same places.
+        # When a list drops its oldest items, the same indices hold other items, so the length is part of the key.
         key = place.key + (f"#{len(value)}" if isinstance(value, SEQUENCES) else "")
         for at, pick in self._parts(value):
             with contextlib.suppress(AttributeError, ValueError):  # A slot or a closure's cell may be empty.
@@ -162,7 +162,7 @@ class ScriptVariables:
 
 
 def held_by(holders: Iterable[object]) -> set[int]:
-    """The ids of all that these objects refer to. A scheduler does not count as holding its optimizer."""
+    """Returns the ids of all objects reachable from `holders`. A scheduler does not count as holding its optimizer."""
     waiting = deque(holders)
     seen = {id(each): each for each in waiting}
     while waiting and len(seen) < _MOST_HELD:
@@ -172,7 +172,7 @@ def held_by(holders: Iterable[object]) -> set[int]:
         else:
             parts = gc.get_referents(holder)
         for part in parts:
-            # Code leads to the script's globals, and so to everything.
+            # Classes, functions and modules lead to the script's globals, and so to everything.
             if id(part) not in seen and not issubclass(type(part), type | types.FunctionType | types.ModuleType):
                 seen[id(part)] = part
                 waiting.append(part)
@@ -180,7 +180,7 @@ def held_by(holders: Iterable[object]) -> set[int]:
 
 
 def is_data(value: object) -> bool:
-    """Whether it is a long list of samples or numbers, which is not worth a walk."""
+    """Whether `value` is a long list of samples or numbers, which is not worth walking."""
     return (
         isinstance(value, SEQUENCES) and len(value) > 100 and not isinstance(value[0], torch.Tensor | torch.nn.Module)
     )
@@ -193,7 +193,7 @@ def is_ignored(name: str, ignore: Iterable[str]) -> bool:
 
 def _variables_of(frame: types.FrameType) -> dict[str, Any]:
     variables = dict(cached := frame.f_locals)
-    # Before Python 3.13 the frame keeps that dictionary, a copy which would keep this step's activations alive.
+    # Before Python 3.13 the frame caches this copy of its locals, which would keep the step's activations alive.
     if isinstance(cached, dict) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         arguments = frame.f_code.co_varnames[: frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount]
         for name, value in variables.items():

@@ -1,4 +1,4 @@
-"""Compares the moments of the calm and the disturbed run."""
+"""Compares what the calm run and the disturbed run recorded at each step."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _RECORD = re.compile(r"best|lowest|highest", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Difference:
-    """`detail` holds the two values, if they are short."""
+    """A value or file that differs between the runs. `detail` shows both values, if they are short."""
 
     name: str
     detail: str = ""
@@ -36,7 +36,7 @@ class Parting:
 
 @dataclass(frozen=True)
 class Lost:
-    """A variable that the total loss changed. It is `certain` to be training state, or else may be only for show."""
+    """A variable that was reset when all nodes were lost. Unless `certain`, it may be only for display."""
 
     variable: Variable
     detail: str
@@ -45,11 +45,11 @@ class Lost:
 
 def first_parting(calm: list[Moment], disturbed: list[Moment], ignored: Ignored) -> Parting | None:
     expected = {(moment.step, moment.edge): moment for moment in calm}
-    # A framework's steps with two workers come before the same steps with one, whose mismatch says more.
+    # A framework runs some steps with two workers and then with one. Check the latter first, as its mismatch says more.
     for moment in sorted(disturbed, key=lambda each: bool(each.framework) and each.node in PAIR):
         wanted, began = expected[moment.step, moment.edge], expected[moment.step, "start"]
         peer = next(each for each in disturbed if (each.step, each.edge) == (moment.step, moment.edge))
-        # With one worker every sum has the calm run's order, and until the step's end so has a larger group's state.
+        # One worker sums in the calm run's order, so it must match exactly. So must a larger group at a step's start.
         slack = began if moment.world_size > 1 and moment.edge == "end" else None
         checks: list[tuple[Phase, list[Difference]]] = [
             (_phase(moment, disturbed), [*_sums(wanted, moment), *_tracked(wanted, moment, slack)])
@@ -63,10 +63,10 @@ def first_parting(calm: list[Moment], disturbed: list[Moment], ignored: Ignored)
 
 
 def lost_variables(calm: list[Moment], disturbed: list[Moment], ignored: Ignored) -> list[Lost]:
-    """Those that both runs had alike, that the new process began without, and that no step has set right since.
+    """Finds the variables that agreed in both runs until all nodes were lost, and have differed ever since.
 
-    So neither a timer counts, nor what each step computes anew. A best score counts even if it has been set right,
-    since in the first steps each score is the best so far.
+    This leaves out timers, and values that each step computes anew. A best score counts even if it agrees again, since
+    in the first steps every score is the best so far.
     """
     after = [moment for moment in disturbed if moment.node == HEIR and moment.world_size == 1]
     ends = [moment for moment in after if moment.edge == "end"]
@@ -99,7 +99,7 @@ def lost_variables(calm: list[Moment], disturbed: list[Moment], ignored: Ignored
 
 
 def dormant_strays(calm: list[Moment], ignored: Ignored) -> list[Variable]:
-    """They have not changed yet, so no fault can show that they would be lost."""
+    """Finds untracked schedulers and averaged models that have not changed yet, so no fault can show their loss."""
     return [
         variable
         for key, variable in calm[-1].variables.items()
@@ -116,6 +116,7 @@ def unseeded_generators(calm: list[Moment], disturbed: list[Moment]) -> list[str
 
 
 def _is_a_record(start: Variable, had: Variable) -> bool:
+    """Whether the variable looks like a best score, by its name or because it starts at infinity."""
     named = _RECORD.search(start.name) and start.type != "str" and had.reading.shown
     return bool(named) or start.reading.shown in ("inf", "-inf")
 
@@ -125,13 +126,13 @@ def _phase(moment: Moment, disturbed: list[Moment]) -> Phase:
         return "set-up" if moment is disturbed[0] else "repeat"
     if moment.world_size > 1:
         return "resize"
-    # A framework's step is first seen after its backward pass, when the script's own code has run too.
+    # A framework's step is first recorded after its backward pass, when the script's own code has run too.
     first = not moment.framework and moment is next(each for each in disturbed if each.node == HEIR)
     return "restore" if first else "loss"
 
 
 def _sums(calm: Moment, moment: Moment) -> Iterator[Difference]:
-    """Each micro-batch's loss has a place of its own in the step's sum, so the loss is exact at any world size."""
+    """Compares the loss and the gradients. Losses are summed in a fixed order, so they match at any world size."""
     if repr(calm.loss) != repr(moment.loss):
         yield Difference("the loss", f"{calm.loss} against {moment.loss}")
     for gap in moment.gaps:
@@ -149,9 +150,9 @@ def _tracked(calm: Moment, moment: Moment, began: Moment | None) -> Iterator[Dif
 
 
 def _near(calm: Reading, found: Reading, before: Reading | None) -> bool:
-    """For sums over the workers after the inner loop, such as a sharded gradient's norm.
+    """Whether two readings differ only by rounding, as after a sum over workers such as a sharded gradient's norm.
 
-    A tensor's slack is a part of what the step changed, since a whole update is tiny beside a weight.
+    A tensor's tolerance is a fraction of what the step changed, since a whole update is tiny beside a weight.
     """
     if not calm.samples or len(calm.samples) != len(found.samples):
         return False
@@ -177,7 +178,7 @@ def _both(calm: Reading, found: Reading) -> str:
 
 
 def _covers(earlier: Lost, variable: Variable, certain: bool) -> bool:
-    """One line is enough for an object and its parts, and for the many tensors of an average."""
+    """Whether an earlier finding stands for this variable too: as its holder, or as another tensor of one average."""
     named = earlier.variable
     inside = variable.name.startswith((f"{named.name}.", f"{named.name}["))
     alike = named.root == variable.root and named.type == variable.type != "int"

@@ -1,4 +1,4 @@
-"""Compares the files that the two runs saved. Logs are left out, and so are times and the paths of the nodes."""
+"""Compares the files that the two runs saved, ignoring logs, times and the paths of the nodes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _STAMP = re.compile(r"\d{4}[-_]?\d\d[-_]?\d\d([-_T/ ]?\d\d[-_:]?\d\d([-_:]?\d\d)
 _ABOUT_TIME = re.compile(
     r"time|date|second|elapsed|duration|took|speed|throughput|flos|per_s|(?<![a-z])(secs?|pid|host\w*)(?![a-z])", re.I
 )
-# What a framework keeps about the process that saved, and about where in its loop it did.
+# Files and keys in which a framework describes the process that saved, or that process's place in its loop.
 _BOOKKEEPING = re.compile(r"rng_state|random_states|(^|/)wandb/|^(loops|log_history|train_batch_size)(\.|$)|dirpath")
 _NUMBER = re.compile(r"(-?\d+\.?\d*(?:e[-+]?\d+)?)")
 _PATH = re.compile(r"/\S*/")
@@ -38,7 +38,7 @@ def differences(calm: Path, disturbed: Path, ignored: Ignored) -> list[Differenc
 
 
 def _listed(folder: Path, ignored: Ignored) -> dict[str, Path]:
-    """By name, with dates left out of it. Of those that then share a name, the last counts."""
+    """Lists the files to compare by their names with dates masked. If several then share a name, the last counts."""
     paths = {path.relative_to(folder): path for path in sorted(folder.rglob("*")) if path.is_file()}
     return {
         _STAMP.sub("DATE", str(name)): path
@@ -49,7 +49,7 @@ def _listed(folder: Path, ignored: Ignored) -> dict[str, Path]:
 
 
 def _load(path: Path) -> Any:
-    """As values where that runs no code from the file, or else as bytes."""
+    """Parses a file if that can be done without running code from it, and otherwise returns its bytes."""
     import numpy
     import safetensors.torch
     import torch
@@ -64,7 +64,7 @@ def _load(path: Path) -> Any:
             return json.loads(text) if path.suffix == ".json" else _lines(text)
         with contextlib.suppress(Exception):
             return torch.load(path, map_location="cpu", weights_only=True)
-        with zipfile.ZipFile(path) as archive:  # Of torch's, only the tensors' data is compared.
+        with zipfile.ZipFile(path) as archive:  # Leave out the pickle, so that only the tensors' data is compared.
             names = [name for name in archive.namelist() if not name.endswith(("data.pkl", "serialization_id"))]
             return {name.partition("/")[2] or name: archive.read(name) for name in names}
     return path.read_bytes()

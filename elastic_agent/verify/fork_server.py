@@ -1,6 +1,7 @@
-"""`python -m elastic_agent.verify.fork_server`: imports torch once, and forks a script's process for each request.
+"""`python -m elastic_agent.verify.fork_server`: imports torch once, and forks a worker process for each request.
 
-forks.py is the other end. multiprocessing's server would not do: it is one to a program, and cannot run under a keeper.
+forks.py is its client. multiprocessing's fork server would not do, since a program can have only one and it cannot run
+under a subreaper.
 """
 
 from __future__ import annotations
@@ -21,9 +22,9 @@ from elastic_agent.verify import records
 
 
 def _serve() -> tuple[list[str], dict[str, str], Path]:
-    """Returns only in a script's process."""
+    """Forks a worker for each line of input, and a parent that records its exit code. Only the workers return."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    gc.freeze()  # Or each child's first collection would copy all of this memory.
+    gc.freeze()  # Otherwise each child's first garbage collection would copy all of this memory.
     print(f"ready {torch.cuda.device_count()}", flush=True)
     for line in sys.stdin:
         command, env, folder = json.loads(line)
@@ -35,7 +36,7 @@ def _serve() -> tuple[list[str], dict[str, str], Path]:
         os.setpgid(script, script)
         print(script, flush=True)
         code = os.waitstatus_to_exitcode(os.waitpid(script, 0)[1])
-        with contextlib.suppress(FileNotFoundError):  # The folder of a script that was killed goes at once.
+        with contextlib.suppress(FileNotFoundError):  # A killed worker's folder is removed at once.
             records.leave(Path(folder, "exit-code"), str(code).encode())
         os._exit(0)
     sys.exit()

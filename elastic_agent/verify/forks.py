@@ -1,4 +1,4 @@
-"""Script processes that start in milliseconds, since they are forked from one that has imported torch."""
+"""Starts worker processes in milliseconds, by forking them from a server that has already imported torch."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from elastic_agent.protocol.errors import ElasticError
 
 
 class Forked:
+    """A handle on a forked worker, with the interface that the agent expects of a worker process."""
+
     def __init__(self, pid: int, logs: list[Path], exit_file: Path) -> None:
         self._pid, self.logs, self._exit_file = pid, logs, exit_file
         self._killed = False
@@ -37,7 +39,7 @@ class Forked:
 
 
 class Forks:
-    """One fork server. All that it has started ends with `close`, or with this process."""
+    """The client of one fork server. The server and all of its workers end on `close`, or when this process ends."""
 
     def __init__(self, folder: Path, env: dict[str, str]) -> None:
         self._errors = folder / "errors"
@@ -48,14 +50,14 @@ class Forks:
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 cwd=folder,
-                # CUDA does not survive a fork, so the server must count the GPUs without it.
+                # CUDA does not survive a fork, so the server must count the GPUs without initializing it.
                 env=os.environ | env | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
-                start_new_session=True,  # Ctrl-C is for this process, which cleans up.
+                start_new_session=True,  # Ctrl-C should reach only this process, which cleans up.
             )
 
     @functools.cached_property
     def gpus(self) -> int:
-        """Waits until the server is ready."""
+        """The number of GPUs that the server sees. Reading it waits until the server is ready."""
         while not (line := self._answer()).startswith(b"ready "):  # An import may print.
             pass
         return int(line.split()[1])

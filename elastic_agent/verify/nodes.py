@@ -1,4 +1,4 @@
-"""A driver's pool with no Ray: the real worker loops in this process, each with real script processes."""
+"""A pool of nodes for the driver without Ray. The real agents run in this process, and start real worker processes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ LOOPBACK = "127.0.0.1"
 
 
 class LocalNodes(ABC):
-    """Each node has a private folder, and room for one worker unless `slots` says more. All share the one `gpu`."""
+    """Each node has a private folder, and room for one worker unless `slots` says more. All nodes share one `gpu`."""
 
     def __init__(self, folder: Path, gpu: str | None = None) -> None:
         self.folder, self.gpu = folder, gpu

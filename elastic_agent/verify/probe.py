@@ -23,7 +23,7 @@ from elastic_agent.verify.watched_job import WatchedJob
 
 
 def _protect_saves(recorder: Recorder) -> None:
-    """A run of a few steps must not replace the user's real model at an absolute path."""
+    """Refuses to overwrite a model outside the scratch folder, which a run of a few steps would otherwise destroy."""
     scratch, began = os.path.dirname(recorder.orders.folder), os.stat(recorder.orders.began).st_ctime
 
     def check(target: Any, is_model: bool = False) -> None:
@@ -43,7 +43,7 @@ def _protect_saves(recorder: Recorder) -> None:
             check(arguments[1])
 
     def saving(save: Call, value: Any, *args: Any, **options: Any) -> Any:
-        """These open their files in native code, where no audit hook sees it."""
+        """Checks the target of a save function, which opens its file in native code where no audit hook sees it."""
         check(args[0] if args else options.get("f", options.get("filename")), is_model=True)
         return save(value, *args, **options)
 
@@ -56,7 +56,7 @@ def _main() -> None:
     recorder = Recorder(orders, node, Path.cwd())
 
     def refuse() -> None:
-        """Or it would train to its end."""
+        """Refuses a script whose loop cannot be shortened, which would otherwise train to its end."""
         loop = "the Horovod interface" if "elastic_agent.horovod" in sys.modules else "a loop of its own"
         recorder.refuse(
             f"The script trains with {loop}, and verify checks only job.steps(), Lightning's and Hugging Face's "

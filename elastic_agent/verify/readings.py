@@ -1,4 +1,4 @@
-"""Turns values into readings, which are small and can be compared without torch."""
+"""Turns values into readings: small summaries that can be compared without torch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LONGEST_SHOWN = 40
 
 
 def read_tracked(objects: Mapping[str, Any]) -> dict[str, Reading]:
-    """Collective, if any of it is sharded."""
+    """Reads every value in the objects' state dicts. If any is sharded, all ranks must call this together."""
     states = {name: value.state_dict() for name, value in objects.items()}
     return {name: read(whole(value)) for root, state in states.items() for name, value in _leaves(root, state)}
 
@@ -29,7 +29,7 @@ def whole(value: Any) -> Any:
 
 
 def read(value: Any) -> Reading:
-    """Of every bit."""
+    """Returns a reading whose digest covers every bit of the value."""
     if isinstance(value, numpy.ndarray | numpy.generic):
         value = torch.from_numpy(numpy.array(value))
     if not isinstance(value, torch.Tensor):
@@ -43,7 +43,7 @@ def read(value: Any) -> Reading:
 
 
 def glance(value: Any) -> Reading:
-    """Of a sample, since what is not tracked may be a whole dataset. It may hold containers."""
+    """Returns a reading of only a sample of the value or container, since an untracked value may be a whole dataset."""
     digests = (f"{name}={_glance(leaf)}" for name, leaf in _leaves("", value))
     return Reading(digest=_hash(" ".join(digests).encode(errors="replace")))
 
@@ -81,7 +81,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _spread(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    """Elements from all over it, with no copy of the rest."""
+    """Picks `count` evenly spaced elements, without copying the rest of the tensor."""
     if tensor.numel() <= count:
         return tensor.reshape(-1)
     places = torch.arange(count, device=tensor.device) * (tensor.numel() - 1) // (count - 1)

@@ -1,4 +1,4 @@
-"""What the probe does for every kind of script: it leaves moments for the run, and holds the script where told."""
+"""Writes the probe's records for the trial to read, and pauses the script where the trial is to inject a fault."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a run of `verify` tells its script's processes, and what they leave for it in the run's folder."""
+"""The instructions that a run of `verify` gives its workers, and the records that they write to the run's folder."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import Literal
 from elastic_agent.protocol.base import Frozen
 
 ORDERS_VARIABLE, NODE_VARIABLE = "ELASTIC_TRAIN_VERIFY", "ELASTIC_TRAIN_VERIFY_NODE"
-# The node that a run starts on, the one that follows the total loss, and the one that joins it.
+# The node that a run starts on, the one that replaces it after all nodes are lost, and the one that then joins.
 FIRST, HEIR, NEWCOMER = "first", "heir", "joiner"
-# The two nodes on which a framework's script takes a few steps, between the first node and the heir.
+# The two nodes on which a framework's script takes a few steps, after the first node and before its replacement.
 PAIR = (NEWCOMER, "partner")
-# Files that say why verify cannot go on, that a framework's script awaits the total loss, and that the pair is done.
+# Marker files: verify cannot go on; a framework's script is waiting to be killed; the pair has taken its steps.
 REFUSED, HELD, RESIZED = "refused", "held", "resized"
 
 Edge = Literal["start", "end"]
@@ -22,9 +22,9 @@ Kind = Literal["object", "generator", "tensor", "integer", "other"]
 
 
 class Orders(Frozen):
-    """`lose_at` and `grow_at` are the steps that the total loss and the resize come before.
+    """What one run is to do. All nodes are lost before step `lose_at`, and a worker joins before step `grow_at`.
 
-    `asked` is the number of steps that both runs are shortened for. The file `began` is as old as the calm run.
+    `asked` is the number of steps that both runs are shortened for. The file `began` is created as the calm run starts.
     """
 
     folder: str
@@ -41,16 +41,16 @@ class Orders(Frozen):
 
     @property
     def period(self) -> int:
-        """What happens this often does so before the total loss and after it, and leaves the loss inside an epoch."""
+        """The steps between periodic events, such that they occur before and after the fault, which is mid-epoch."""
         return max(1, self.asked // 2 - 1)
 
     def epoch_steps(self, epochs: float | None) -> int:
-        """A script with few epochs gets longer ones, so that it has the steps that were asked for."""
+        """Returns the length of a shortened epoch. If there are few, they are longer, to reach `asked` steps."""
         return max(self.period, math.ceil(self.asked / epochs) if epochs and epochs > 0 else 0)
 
 
 class Reading(Frozen):
-    """One value. Equal values have equal digests. Those that rounding can change have `samples` and an `epsilon`."""
+    """A summary of one value. Equal values have equal digests. Floats also have `samples` and an `epsilon`."""
 
     digest: str
     shown: str = ""
@@ -59,9 +59,9 @@ class Reading(Frozen):
 
 
 class Variable(Frozen):
-    """Something that the script holds, in or below the variable `root`.
+    """A value that the script holds, in or below the variable `root`.
 
-    A `stray` is of a class that exists to keep training state, and no tracked object holds it.
+    `stray` means that its class exists to keep training state, and that no tracked object holds it.
     """
 
     name: str
@@ -73,7 +73,7 @@ class Variable(Frozen):
 
 
 class Gap(Frozen):
-    """How far a sum over micro-batches was from the calm run's, as a part of its size."""
+    """How far a sum over micro-batches was from the calm run's, relative to its size, and how far it may be."""
 
     name: str
     size: float
@@ -81,6 +81,8 @@ class Gap(Frozen):
 
 
 class Moment(Frozen):
+    """What one worker recorded at the start or the end of one step."""
+
     step: int
     edge: Edge
     node: str
@@ -98,19 +100,19 @@ def moment_file(folder: Path, step: int, edge: Edge, node: str) -> Path:
 
 
 def leave(path: Path, data: bytes) -> None:
-    """Whole or not at all, since the run acts as soon as it sees the file."""
+    """Writes a file atomically, since the trial acts as soon as it sees the file."""
     partial = path.with_suffix(f".{os.getpid()}")
     partial.write_bytes(data)
     partial.replace(path)
 
 
 def read_moments(folder: Path) -> list[Moment]:
-    """In the order in which they came."""
+    """Reads all of a run's records, sorted by step and then by node."""
     nodes = [FIRST, HEIR, *PAIR]
     found = (Moment.from_json(path.read_bytes()) for path in folder.glob("*.json"))
     return sorted(found, key=lambda moment: (moment.step, moment.edge == "end", nodes.index(moment.node)))
 
 
 def noise(epsilon: float) -> float:
-    """Far above what reordered sums do in a precision, and far below what a mistake does."""
+    """Returns a relative tolerance far above the effect of reordered sums, and far below that of a mistake."""
     return float(epsilon ** (1 / 3))

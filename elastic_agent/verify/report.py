@@ -1,4 +1,4 @@
-"""What `verify` found, and how it is said."""
+"""Puts the findings of `verify` into words, with a remedy for each."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _LOST_REMEDIES: dict[Kind, str] = {
     "integer": "Compute it from step.index, or keep it in a tracked object.",
     "other": _TRACK,
 }
-# Where a framework's script keeps what is to be saved.
+# Where a script under each framework should keep a value so that it is saved.
 _KEEP_IN = {
     "Lightning": "Keep it in an attribute of the module or of a callback.",
     "the Trainer": "Keep it in a buffer, or in an attribute of a callback.",
@@ -55,9 +55,10 @@ _FRAMEWORK_REMEDIES: dict[Phase, str] = {
 
 @dataclass(frozen=True)
 class VerifyReport:
-    """`failure` is how the disturbed run ended early, and `gap` how far its gradients were from the calm run's.
+    """The result of comparing the two runs.
 
-    `files` is None if they were not compared.
+    `failure` says how the disturbed run ended early, and `gap` how far its gradients were from the calm run's. `files`
+    is None if the files were not compared.
     """
 
     orders: Orders
@@ -131,7 +132,7 @@ class VerifyReport:
 
 
 def _one_of_each(differences: list[Difference]) -> list[Difference]:
-    """The first of each tracked object, and a number if there is one, since that says most."""
+    """Keeps one difference for each tracked object, preferring one that shows its values."""
     groups: dict[str, list[Difference]] = {}
     for each in differences:
         groups.setdefault(each.name.partition(".")[0], []).append(each)

@@ -1,7 +1,7 @@
-"""The sums over a step's micro-batches: gradients and buffers. Only these depend on the order of summation.
+"""Compares gradients and buffers, which are sums over micro-batches and so depend on the order of summation.
 
-AdamW turns a last bit of a gradient near zero into a whole update. So the disturbed run measures how far its sums are
-from the calm run's and then takes those, and everything that follows from them can be compared exactly.
+AdamW turns the last bit of a gradient near zero into a whole update. So the disturbed run measures how far its sums are
+from the calm run's, and then continues with the calm run's. Everything computed from them can be compared exactly.
 """
 
 from __future__ import annotations
@@ -32,13 +32,13 @@ def make_repeatable() -> None:
 
 def store(modules: Mapping[str, torch.nn.Module], file: Path) -> None:
     kinds = _gradients(modules), _buffers(modules)
-    with file.open("wb") as stream:  # So that a full disk is reported as one.
+    with file.open("wb") as stream:  # With a Python file, a full disk raises an error that says so.
         torch.save([{name: whole(each).to("cpu", copy=True) for name, each in kind.items()} for kind in kinds], stream)
 
 
 @torch.no_grad()
 def adopt(modules: Mapping[str, torch.nn.Module], file: Path, rank: int, world_size: int) -> tuple[Gap, ...]:
-    """Collective."""
+    """Overwrites the gradients and buffers with the calm run's, and returns the gaps. All ranks must call it."""
 
     def take(own: torch.Tensor, calm: torch.Tensor) -> tuple[float, float]:
         distances = _distances(whole(own).cpu(), calm)
@@ -52,7 +52,7 @@ def adopt(modules: Mapping[str, torch.nn.Module], file: Path, rank: int, world_s
         name = min(odd)[0]
         return (Gap(name=name if name in buffers else f"the gradient of {name}", size=math.inf, allowed=0),)
     gaps = []
-    # As one vector, since a single parameter's may be all noise, as that of a bias before a BatchNorm is.
+    # Compare all gradients as one vector. A single one may be all noise, like that of a bias before a BatchNorm.
     if parts := [take(own, calm_gradients[name]) for name, own in gradients.items()]:
         apart, size = (math.hypot(*column) for column in zip(*parts, strict=True))
         allowed = max(_allowed(own, world_size) for own in gradients.values())
@@ -78,7 +78,7 @@ def _shapes(tensors: Tensors) -> set[tuple[str, tuple[int, ...]]]:
 
 
 def _distances(own: torch.Tensor, calm: torch.Tensor) -> tuple[float, float]:
-    """Between the two, and of the calm one from zero. What has overflowed in both counts as equal."""
+    """Returns the norms of `own - calm` and of `calm`. Elements that overflowed in both count as equal."""
     wide = torch.promote_types(calm.dtype, torch.float64)
     counts = own.isfinite() | calm.isfinite()
     own, calm = own.to(wide).where(counts, 0), calm.to(wide).where(counts, 0)

@@ -1,4 +1,4 @@
-"""One run of the script's first steps under the real driver, with its faults."""
+"""Runs a script's first steps once under the real driver, and injects the disturbed run's faults."""
 
 from __future__ import annotations
 
@@ -25,16 +25,16 @@ from elastic_agent.verify import records
 from elastic_agent.verify.nodes import LOOPBACK, LocalNodes
 from elastic_agent.verify.records import FIRST, HEIR, NEWCOMER, Edge, Moment, Orders
 
-# No checkpoint, restart or dropped worker but those that the trial brings about.
+# An interval so long that no checkpoint, restart or dropped worker happens unless the trial causes it.
 _NEVER = 10**6
-# Seconds that a script's own save is given to be stored.
+# How many seconds to wait for a checkpoint that the script saves by itself to be stored.
 _OWN_SAVE = 5
 _OWN_FRAME = re.compile(r'^  File "(<frozen runpy>|.*/elastic_agent/verify/\w+\.py)".*\n(    .*\n)*', re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class TrialScript:
-    """`target` is a path in `folder`, or a module's name. `files` are those that `submit` would send."""
+    """The script to verify. `target` is a path in `folder` or a module's name, and `files` are what `submit` sends."""
 
     target: str
     folder: Path
@@ -47,12 +47,12 @@ class TrialScript:
 
 @dataclass(frozen=True)
 class TrialOutcome:
-    """`failure` says why the script did not get as far as it was to, unless it was simply over."""
+    """What a run recorded. `failure` says why the script failed or did not end, and is None otherwise."""
 
     moments: list[Moment]
     failure: str | None = None
-    node: str = FIRST  # The last that was added.
-    files: Path | None = None  # What it saved, if it got to its end.
+    node: str = FIRST  # The node that was added last.
+    files: Path | None = None  # The folder of the files that the script saved, if it got to its end.
 
 
 class _Over(Exception):
@@ -84,7 +84,7 @@ class Trial(LocalNodes):
         self._begin(runs.claim_run(storage := job_storage(location, spec.name), spec, location), ())
         failure = asyncio.run(self._drive(timeout))
         (files := self.folder / "files").mkdir()
-        with contextlib.suppress(ElasticError):  # The script has written none.
+        with contextlib.suppress(ElasticError):  # The script may have written no files.
             download.fetch(storage, files, checkpoint=False, warn=lambda text: None)
         return TrialOutcome(records.read_moments(self.folder), failure, self._newest, None if failure else files)
 
@@ -110,13 +110,13 @@ class Trial(LocalNodes):
         return None if self._driving.cancelled() else self._failure()
 
     async def _direct(self) -> None:
-        """The probe waits at each of these points for what follows it."""
+        """Injects the faults. The probe pauses the script at each of these points until the fault has happened."""
         orders = self._orders
         if orders.framework:
             await self._disturb_a_framework()
         elif orders.lose_at is not None:
             await self._reach(orders.lose_at - 1, "end", FIRST)
-            self.notices[FIRST] = Notice(rebalance=True)  # Brings a checkpoint, and no more.
+            self.notices[FIRST] = Notice(rebalance=True)  # This notice only triggers a checkpoint.
             await self._reach(orders.lose_at, "start", FIRST)
             await self._until(lambda: self._driver.status().checkpoint_step == orders.lose_at)
             self._kill([FIRST])
@@ -127,7 +127,7 @@ class Trial(LocalNodes):
         await self._until(lambda: False)
 
     async def _disturb_a_framework(self) -> None:
-        """Two workers take a few steps that are then lost too, so that the files owe nothing to their rounding."""
+        """Loses all nodes, runs two workers, and loses their steps too, so their rounding cannot reach the files."""
         await self._until((held := self.folder / records.HELD).exists)
         with contextlib.suppress(TimeoutError):  # A script that saves for itself may have nothing to store yet.
             stored = self._until(lambda: self._driver.status().checkpoint_step is not None)
@@ -157,12 +157,12 @@ class Trial(LocalNodes):
         result = self._driving.result()
         if result.state == "succeeded":
             return None
-        # The first line of a crash is about retries, which the user has not chosen here.
+        # Hide the probe's frames, and the mention of --max-failures, which the user did not choose here.
         reason = _OWN_FRAME.sub("", result.reason or "").replace(", and --max-failures is 0", "")
         return reason.replace(str(self._working_dir(self._newest)), str(self._script.folder))
 
     def _add(self, node: str) -> None:
-        """With a copy of the code, so that what the script writes there stays out of the user's folder."""
+        """Adds a node with its own copy of the code, so that what the script writes stays out of the user's folder."""
         for file in self._script.files:
             copy = self._working_dir(node) / file.relative_to(self._script.folder)
             copy.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Finds what the script holds. State that is not tracked may not reach the model for thousands of steps."""
+"""Reads the script's untracked variables, since a lost one may not affect the model for thousands of steps."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from elastic_agent.verify.records import Kind, Reading, Variable
 
 # These are often stepped once an epoch, and so not at all in the first steps.
 _STATEFUL = torch.optim.lr_scheduler.LRScheduler | torch.optim.swa_utils.AveragedModel
-# torchmetrics works these out again from a metric's state.
+# torchmetrics recomputes these attributes from a metric's state.
 _CACHE = re.compile(r"\._(computed|forward_cache)\b")
 
 
 class Variables(ScriptVariables):
-    """The script's own code is that which was loaded from `folder`.
+    """Reads the variables of the script whose code is in `folder`, leaving out the `tracked` objects.
 
-    `given` are what a framework holds for the script. Those of the script's own classes are read too, even if no
-    variable holds them, and the others are the framework's to save.
+    `given` are objects that a framework holds for the script. Instances of the script's own classes are read even if no
+    variable refers to them, and the rest are left for the framework to save.
     """
 
     def __init__(self, folder: Path, tracked: Iterable[object], given: Sequence[object] = ()) -> None:
@@ -43,7 +43,7 @@ class Variables(ScriptVariables):
             is_part = place.in_module and isinstance(value, torch.nn.Module | torch.nn.Parameter)
             if is_part or id(value) in self._tracked or _CACHE.search(place.name):
                 continue
-            # Any object may be here, half built or on the meta device. One that cannot be read is passed over.
+            # Any object may be here, half built or on the meta device. Skip those that cannot be read.
             with contextlib.suppress(Exception):
                 kind, reading = _read(value)
                 stray = isinstance(value, _STATEFUL) and id(value) not in held

@@ -1,4 +1,4 @@
-"""Runs the script calm and disturbed, and compares the two."""
+"""Runs the script twice, once calm (with no faults) and once disturbed (with faults), and compares the runs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from elastic_agent.verify.records import FIRST, HEIR, PAIR, Orders
 from elastic_agent.verify.report import VerifyReport
 from elastic_agent.verify.trial import Trial, TrialOutcome, TrialScript
 
-# One before the total loss, one after it, and one after the resize.
+# verify needs one step before all nodes are lost, one after that, and one after the resize.
 _FEWEST_STEPS = 3
 _AFTER = {FIRST: "before any fault", HEIR: "after the total loss"} | dict.fromkeys(PAIR, "after the resize")
 
@@ -41,7 +41,7 @@ def verify(request: Request, say: Callable[[str], None]) -> VerifyReport:
         threads = str(max(1, len(os.sched_getaffinity(0)) // 2))
         given = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads) | request.script.env
         env = _environment(scratch) | given
-        # A server each, or the runs would share what a new process draws by chance, such as the order of sets.
+        # Each run has its own server, or both would share a process's random choices, such as the order of sets.
         calm, disturbed = (cleanup.enter_context(contextlib.closing(Forks(scratch, env))) for _ in range(2))
         visible = (os.environ | env).get("CUDA_VISIBLE_DEVICES", "0")
         gpu = visible.partition(",")[0].strip() if calm.gpus and disturbed.gpus else None
@@ -122,7 +122,7 @@ def _shortfall(disturbed: TrialOutcome, orders: Orders, ends_well: bool) -> str 
 
 
 def _environment(scratch: Path) -> dict[str, str]:
-    """Not for the workers, which would hide these values in output as if they were secrets."""
+    """Returns the fork servers' variables. As part of the job's own, they would be redacted from output as secrets."""
     (temporary := scratch / "tmp").mkdir()
     return {
         "TMPDIR": str(temporary),

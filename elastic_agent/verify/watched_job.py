@@ -1,4 +1,4 @@
-"""The probe's part in a script that uses `job.steps`."""
+"""Shortens and records a script that uses `job.steps`, for `verify`."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class _WatchedStep:
 
 
 class WatchedJob(job.Job):
-    _guards_state = False  # verify reports what is not tracked, so nothing is tracked for the script.
+    _guards_state = False  # verify reports untracked state, so the guards must not track it first.
 
     def __init__(self, seed: int, link: AgentClient | None, recorder: Recorder) -> None:
         super().__init__(seed, link)

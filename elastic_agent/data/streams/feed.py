@@ -1,4 +1,4 @@
-"""Cuts a stream into steps. Every rank does all of the cutting, and parses only its own rows."""
+"""Feeds a job from a stream. Every rank cuts the whole stream into the same steps, and parses only its own rows."""
 
 from __future__ import annotations
 
@@ -22,12 +22,14 @@ from elastic_agent.protocol.errors import UsageError
 
 
 class _Position(NamedTuple):
+    """A place in the stream: a window, and how many of its rows earlier steps have taken."""
+
     cursor: Cursor
     taken: int = 0
 
 
 class _Run(NamedTuple):
-    """Consecutive positions in one window's order."""
+    """Consecutive positions in the shuffled order of one window."""
 
     window: Window
     order: Permutation | range
@@ -36,6 +38,8 @@ class _Run(NamedTuple):
 
 @dataclass(frozen=True)
 class _Batch:
+    """The rows of one step, which may come from several windows."""
+
     runs: list[_Run]
 
     def __len__(self) -> int:
@@ -50,7 +54,7 @@ class _Batch:
 
 
 class StreamFeed(Feed):
-    start_method = "fork"  # It holds connections, so it cannot be pickled.
+    start_method = "fork"  # The feed holds connections, so it cannot be pickled for a spawned process.
 
     def __init__(
         self,
@@ -67,7 +71,7 @@ class StreamFeed(Feed):
         self._identity = source.identity()
         self._identity_mark = float(zlib.crc32(self._identity.encode()))
         self._reader = Reader(source, patience, ahead)
-        # From the current step to the furthest that loading has looked ahead to, by step.
+        # These are keyed by step, and reach from the current step to the furthest one that has been prefetched.
         self._starts = {0: _Position(Cursor(0))}
         self._batches: dict[int, _Batch] = {}
         self._marks: dict[int, float] = {}
@@ -89,7 +93,7 @@ class StreamFeed(Feed):
 
     @waits.declared("waiting")
     def explain(self, unusable: Unusable) -> UsageError:
-        """Names the rows that are to blame, which may take reading most of a file."""
+        """Names the file and line of the rows that failed, which may take reading most of a file."""
         places = self._patience.persist(lambda: " and ".join(map(self._source.locate, unusable.keys)))
         return UsageError(f"{places}: {unusable.cause}")
 
@@ -98,7 +102,8 @@ class StreamFeed(Feed):
 
     def mark(self, step: int) -> float:
         if not isinstance(self._source, Iterated):
-            return self._identity_mark  # The ranks of a sharded model begin with no state from each other.
+            # Sharded ranks get no state from each other, so nothing else compares their files.
+            return self._identity_mark
         if self.over(step):
             return 0.0
         self._batch(step)
@@ -141,7 +146,7 @@ class StreamFeed(Feed):
         return self._batches[step]
 
     def _cut(self, start: _Position) -> tuple[_Batch, _Position]:
-        """The end is a position that has a row, or the start of the next epoch."""
+        """Returns the step that begins at `start`, and the position of the next row or else of the next epoch."""
         (cursor, taken), wanted, runs = start, self.plan.global_batch, []
         while cursor.epoch == start.cursor.epoch:
             window = self._reader.window(cursor)
@@ -160,7 +165,7 @@ class StreamFeed(Feed):
 
     def _note_mark(self, step: int, batch: _Batch) -> None:
         digest = summarize([batch.row(at) for at in (0, len(batch) // 2, len(batch) - 1)])
-        # The sum goes in loosely, since processors round differently.
+        # The sum of the floats is compared with a tolerance, since processors round differently.
         mark = int(digest.exact[:7], 16) + 1000 * len(batch) + math.log1p(digest.sums[0])
         if not marks_match(self._marks.setdefault(step, mark), mark):
             raise UsageError(

@@ -1,4 +1,4 @@
-"""An IterableDataset as a source. A window is found again through `state_dict`, or else by replay."""
+"""Reads an IterableDataset as a stream. It seeks with `load_state_dict`, or else by replaying the epoch."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ from elastic_agent.protocol.errors import StorageError, UsageError
 _TRIAL_ROWS = 4
 _COMPARED_ITEMS = 64
 
-# Its number in the epoch, and its pickle: that neither the dataset nor a step that is given up can change.
+# A row's number in its epoch, and the row pickled, so that neither the dataset nor an aborted step can mutate it.
 _Row = tuple[int, bytes]
 
 
 class Iterated(Source):
     def __init__(self, dataset: Any, buffer_rows: int, seed: int, shuffle: bool) -> None:
         self._buffer_rows, self._seed, self._shuffle = buffer_rows, seed, shuffle
-        # Hugging Face's state is that of its latest iterator, which may be the script's own: before now, or later.
+        # A Hugging Face dataset reports the state of its latest iterator, which may be the script's, so use a copy.
         self._hugging_face = hasattr(dataset, "_ex_iterable")
         self._dataset = copy.deepcopy(dataset) if self._hugging_face else dataset
         self._name = type(dataset).__name__
@@ -43,7 +43,7 @@ class Iterated(Source):
         return f"an iterable {'without' if self.replays else 'with'} state_dict and buffer_rows={self._buffer_rows}"
 
     def try_out(self) -> None:
-        """Do on a few rows what a resume does."""
+        """Rehearses a resume on a few rows, and raises UsageError if a real one would repeat or skip rows."""
 
         def summary(window: Window) -> DataDigest:
             self._open = None
@@ -109,7 +109,7 @@ class Iterated(Source):
         if not self.replays:
             dataset.load_state_dict(copy.deepcopy(self._fresh))
         if self._hugging_face:
-            # To Hugging Face the epoch is a seed for the order of shards, and 0 leaves them as they are.
+            # Hugging Face uses the epoch as the seed for the order of shards, and does not shuffle them for 0.
             dataset.set_epoch(self._shuffle * (1 + seeds.derive(self._seed, cursor.epoch) % 2**31))
         elif hasattr(dataset, "set_epoch"):
             dataset.set_epoch(cursor.epoch)
@@ -138,7 +138,7 @@ class Iterated(Source):
 
 
 def refuse_node_splitter(dataset: Any) -> None:
-    """For a job that may have several workers. A WebDataset's default splitter raises as soon as it has."""
+    """Refuses a WebDataset that splits by node. Its default splitter would raise only once a second worker joins."""
     stages = getattr(dataset, "pipeline", None)
     for stage in stages if isinstance(stages, list) else ():
         if (name := getattr(stage, "__name__", None)) in ("split_by_node", "single_node_only"):
@@ -149,12 +149,13 @@ def refuse_node_splitter(dataset: Any) -> None:
 
 
 def _has_shuffle_buffer(stage: Any) -> bool:
-    """Looks through Hugging Face's private pipeline, since the first few rows do resume."""
+    """Inspects Hugging Face's private pipeline, since a rehearsal on a few rows does not reveal a shuffle buffer."""
     inner = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", ())
     return type(stage).__name__ == "BufferShuffledExamplesIterable" or any(map(_has_shuffle_buffer, inner))
 
 
 def summarize(rows: list[_Row]) -> DataDigest:
+    """Digests rows: floats go into a sum that is compared with a tolerance, and everything else is hashed."""
     exact, sums = hashlib.sha256(repr([number for number, _ in rows]).encode()), []
     for leaf in _leaves([pickle.loads(data) for _, data in rows]):
         if isinstance(leaf, float):
@@ -181,7 +182,7 @@ def _leaves(value: Any) -> Iterator[float | int | str | bytes]:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """A view would take the whole of its tensor along."""
+        """Clones tensors, since pickling a view would include the whole of its base tensor."""
         if type(value) is torch.Tensor and value.layout == torch.strided:
             return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented

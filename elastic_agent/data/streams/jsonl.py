@@ -1,4 +1,4 @@
-"""JSON Lines. A block is a range of bytes, and holds the lines that begin in it."""
+"""Reads JSON Lines files as a stream. A block is a range of bytes, and holds the lines that begin in that range."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from elastic_agent.protocol.errors import UsageError
 LONGEST_LINE = 16 * 2**20
 _BLOCKS_IN_WINDOW = 64
 _WORTH_A_REQUEST = 2**16
-_BLANK = b" \t\r\xef\xbb\xbf"  # With the bytes of a BOM.
+_BLANK = b" \t\r\xef\xbb\xbf"  # Whitespace, and the bytes of a byte order mark.
 
 
 class _Line(NamedTuple):
@@ -46,16 +46,16 @@ class JsonLines(Shards):
     @property
     def _block_bytes(self) -> int:
         least = min(_WORTH_A_REQUEST, self._buffer_bytes // 2 + 1)
-        # No longer than a line may be, so only a block's last line can be too long.
+        # A block is no longer than the longest allowed line, so only its last line can be too long.
         return min(max(least, self._buffer_bytes // _BLOCKS_IN_WINDOW), LONGEST_LINE)
 
     def parse(self, row: _Line) -> Any:
         try:
             return json.loads(row.text.decode("utf-8-sig"))
         except json.JSONDecodeError as error:
-            if b"\0" in row.text:  # UTF-16 mostly passes for UTF-8.
+            if b"\0" in row.text:  # Most UTF-16 text decodes as UTF-8 without an error.
                 raise ValueError("it is not UTF-8 text") from None
-            # Its own text speaks of line 1.
+            # json's own message would always say "line 1".
             raise ValueError(f"it is not one JSON value ({error.msg}: column {error.pos + 1})") from None
         except UnicodeDecodeError:
             raise ValueError("it is not UTF-8") from None
@@ -74,12 +74,13 @@ class JsonLines(Shards):
 
     def _read_block(self, shard: int, block: int) -> _Lines:
         file, start = self._shards[shard], block * self._block_bytes
-        # With the byte before, to see whether a line begins at the block's first.
+        # Read one byte before the block too, to see whether a line begins at the block's first byte.
         origin, more = max(0, start - 1), max(128, self._block_bytes // 32)
         last = start + self._size(shard, block) - 1 - origin
         data = self._files.read(file, origin, origin + last + more)
         last_line = data.rfind(b"\n", 0, last) + 1
-        # Also in the middle of a line, so that a file with no line ends is refused whichever block comes first.
+        # Read on to the end of the last line, even if it began in an earlier block, so that a file with no line ends is
+        # refused whichever block is read first.
         while (end := data.find(b"\n", last)) < 0 and len(data) - last_line <= LONGEST_LINE:
             if origin + len(data) >= file.size:
                 break
@@ -95,7 +96,7 @@ class JsonLines(Shards):
         return _Lines(shard, origin + first, data[first:end])
 
     def _too_long(self, shard: int, offset: int) -> UsageError:
-        near = offset <= 4 * LONGEST_LINE  # Counting lines means reading them.
+        near = offset <= 4 * LONGEST_LINE  # Finding the line's number means reading everything before it.
         place = self.locate(_Line(shard, offset, b"")) if near else f"{self._shards[shard].url}, at byte {offset}"
         return UsageError(
             f"{place}: the line is longer than the limit of {LONGEST_LINE // 2**20} MiB. "

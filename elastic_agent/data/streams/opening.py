@@ -1,4 +1,4 @@
-"""From what the user names to a source."""
+"""Opens the right kind of source for what the user gave to `elastic_agent.stream()`, and checks its options."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from elastic_agent.storage.files import files_at
 _BUFFER_BYTES = 64 * 2**20
 _BUFFER_ROWS = 1000
 _COMPRESSED = r"\.(gz|zst|zstd|bz2|xz|lz4|zip)"
-# Compressed ones too, so that they are refused and not passed over.
+# Compressed files match too, so that they are refused and not silently skipped.
 _SHARD = re.compile(rf"\.(parquet|jsonl|ndjson|(jsonl?|ndjson){_COMPRESSED})$", re.IGNORECASE)
 
 
@@ -54,7 +54,7 @@ def _open_shards(stream: Stream, seed: int | None) -> Source:
         place, pattern = given[: wildcard.start()] or ".", given[wildcard.start() :].replace("**/", "*")
 
     def wanted(name: str) -> bool:
-        if any(part.startswith((".", "_")) for part in name.split("/")):  # Spark's and macOS's own files.
+        if any(part.startswith((".", "_")) for part in name.split("/")):  # Spark and macOS leave such files.
             return False
         return fnmatch.fnmatchcase(name, pattern) if pattern else bool(_SHARD.search(name))
 

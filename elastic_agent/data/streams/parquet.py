@@ -1,4 +1,4 @@
-"""Parquet. A block is a row group."""
+"""Reads Parquet files as a stream. A block is a row group."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class _Table:
         return len(self._table)
 
     def __getitem__(self, index: int) -> _ParquetRow:
-        # Converted here, since a slice would take its whole table along to a loading process.
+        # Convert the row here, since sending a slice to a loading process would send its whole table.
         try:
             values = self._table.slice(index, 1).to_pylist()[0]
         except (ValueError, OverflowError) as error:
@@ -44,6 +44,8 @@ class _Table:
 
 
 class _Ranged(io.RawIOBase):
+    """A seekable file for pyarrow, which fetches only the ranges that pyarrow reads."""
+
     def __init__(self, files: Files, file: File) -> None:
         self._files, self._file, self._at = files, file, 0
 
@@ -111,5 +113,5 @@ class Parquet(Shards):
             yield pyarrow.parquet.ParquetFile(ranged, pre_buffer=False, page_checksum_verification=True)
         except MemoryError:
             raise
-        except (pyarrow.ArrowException, OSError) as error:  # Trouble with storage is neither.
+        except (pyarrow.ArrowException, OSError) as error:  # A StorageError is neither, so it is still retried.
             raise UsageError(f"{place} is not valid Parquet ({str(error).strip()}). Write the file again.") from error

@@ -1,4 +1,4 @@
-"""Reads a source's windows, if wanted in a process that keeps one window ahead."""
+"""Reads a source's windows, optionally in a forked process that stays one window ahead of training."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Reader:
         if self._latest is None or self._latest[0][:2] != cursor[:2]:
             self._latest = None
             window = self._ahead.take(cursor) if self._ahead else None
-            if window is None:  # Whatever went wrong there is retried or raised here.
+            if window is None:  # If the prefetching process failed, reading again here retries or raises its error.
                 window = self._patience.persist(lambda: self._source.read(cursor))
             if self._ahead:
                 self._ahead.order(window.following)
@@ -39,7 +39,7 @@ class Reader:
 
 
 class _Ahead:
-    """Not a thread: a dataset may draw from the global random generators, which belong to the step."""
+    """Prefetches a window in a process. In a thread, a dataset's draws would disturb the step's random generators."""
 
     def __init__(self, source: Source) -> None:
         context = multiprocessing.get_context("fork")
@@ -48,7 +48,7 @@ class _Ahead:
         self._process.start()
         far_end.close()
         self._ordered: Cursor | None = None
-        self._in_place = False  # After a failure it has to find its place again.
+        self._in_place = False  # False at first and after a failure, when the process may have to seek.
 
     def order(self, cursor: Cursor) -> None:
         self._ordered = cursor
@@ -67,7 +67,7 @@ class _Ahead:
 
     @waits.declared("long work")
     def _seek(self, cursor: Cursor) -> Window | None:
-        """This may replay most of an epoch."""
+        """Waits for a window that the process must seek to, which may mean replaying most of an epoch."""
         if not self._is_ordered(cursor):
             if self._ordered is not None:
                 self._receive()

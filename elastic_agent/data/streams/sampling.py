@@ -1,4 +1,4 @@
-"""From a stream's rows to a micro-batch, or else to the rows that are to blame."""
+"""Turns a stream's rows into a micro-batch, or finds the rows that make this fail."""
 
 from __future__ import annotations
 
@@ -45,14 +45,14 @@ class Sampler:
         return samples
 
     def _misfit(self, rows: list[Any], collate: Collate) -> Unusable | None:
-        """A row that fails alone, or two that fail together. If each of several fails alone, it is `collate`."""
+        """Finds a row that fails to collate alone, or two that fail together. If all fail alone, blames no row."""
         alone = [misfit for row in rows if (misfit := self._try([row], collate))]
         if alone:
             return alone[0] if len(alone) < max(2, len(rows)) else None
         return next(filter(None, (self._try([rows[0], row], collate) for row in rows[1:])), None)
 
     def _try(self, rows: list[Any], collate: Collate) -> Unusable | None:
-        if isinstance(samples := self._samples(rows), Unusable):  # Anew, since `collate` may have changed them.
+        if isinstance(samples := self._samples(rows), Unusable):  # Parse again, since `collate` may mutate samples.
             return samples
         try:
             collate(samples)
@@ -63,7 +63,7 @@ class Sampler:
 
 
 def _may_be_the_rows(error: Exception) -> bool:
-    """The others are worth another try."""
+    """I/O and out-of-memory errors are not blamed on the rows, since a restart may cure them."""
     return not (isinstance(error, OSError) or exhausted(error))
 
 

@@ -1,4 +1,4 @@
-"""Shards as a source. They are cut into blocks that can be read alone, and a window is a run of blocks."""
+"""Reads a set of files as a stream. Each is cut into blocks that can be read alone, and a window has several blocks."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ REQUESTS_AT_ONCE = 8
 
 class Shards(Source):
     def __init__(self, place: str, shards: list[File], buffer_bytes: int, seed: int | None) -> None:
-        """No `seed` is no shuffling."""
+        """Without a `seed`, the blocks are read in order."""
         self._place, self._shards, self._buffer_bytes, self._seed = place, shards, buffer_bytes, seed
         self._files, self._process = files_at(place), os.getpid()
         self._firsts = [0, *itertools.accumulate(self._count_blocks())]
 
     @abstractmethod
     def _count_blocks(self) -> list[int]:
-        """In each shard."""
+        """Returns the number of blocks in each shard."""
 
     @abstractmethod
     def _size(self, shard: int, block: int) -> int: ...
@@ -35,7 +35,7 @@ class Shards(Source):
     def _read_block(self, shard: int, block: int) -> Rows: ...
 
     def read(self, cursor: Cursor) -> Window:
-        if self._process != os.getpid():  # Connections cannot be shared with the process that this was forked from.
+        if self._process != os.getpid():  # A forked process cannot share its parent's connections.
             self._files, self._process = files_at(self._place), os.getpid()
         count = self._firsts[-1]
         order = range(count) if self._seed is None else Permutation(count, seeds.derive(self._seed, cursor.epoch))
@@ -48,7 +48,8 @@ class Shards(Source):
             reads = [pool.submit(self._read_block, *block) for block in sorted(blocks)]
             wait(reads, return_when=FIRST_EXCEPTION)
             pool.shutdown(cancel_futures=True)
-        parts = [read.result() for read in reads]  # They start in order, so a failure comes before what it cancelled.
+        # Reads start in order, so the failure is raised before any read that it cancelled.
+        parts = [read.result() for read in reads]
         return Window(parts, Cursor(cursor.epoch, number) if number < count else Cursor(cursor.epoch + 1))
 
     def identity(self) -> str:

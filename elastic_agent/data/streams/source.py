@@ -1,4 +1,4 @@
-"""A stream is read in windows: runs of rows that fit in memory, each of which can be found again."""
+"""The interface of a stream's source. It is read in windows: runs of rows that fit in memory and can be reread."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from elastic_agent.protocol.batches import DataDigest
 
 @dataclass(frozen=True)
 class Stream:
-    """What `elastic_agent.stream()` was given. Nothing is read until `job.steps()`."""
+    """The arguments of `elastic_agent.stream()`. Nothing is read until `job.steps()`."""
 
     source: Any
     sample: Callable[[Any], Any] | None = None
@@ -25,7 +25,7 @@ class Stream:
 
 
 class Cursor(NamedTuple):
-    """Where a window begins. `number` rises through an epoch, and `state` is the source's own."""
+    """Where a window begins. `number` rises through an epoch, and `state` is what the source needs to seek there."""
 
     epoch: int
     number: int = 0
@@ -33,7 +33,7 @@ class Cursor(NamedTuple):
 
 
 class Rows(Protocol):
-    """Rows as they were read: not yet parsed, and each fit to be sent to another process."""
+    """A sequence of rows that have been read and not yet parsed. Each row can be sent to another process."""
 
     def __len__(self) -> int: ...
 
@@ -41,6 +41,8 @@ class Rows(Protocol):
 
 
 class Window:
+    """The rows that are held in memory and shuffled together. `following` is where the next window begins."""
+
     def __init__(self, parts: list[Rows], following: Cursor) -> None:
         self.following, self._parts = following, parts
         self._starts = [0, *itertools.accumulate(map(len, parts))]
@@ -57,28 +59,28 @@ class Source(ABC):
     @property
     @abstractmethod
     def description(self) -> str:
-        """All that decides the order of the rows, besides the data and the rest of the plan."""
+        """Names the format and the options that affect the order of the rows, which must not change on a resume."""
 
     @abstractmethod
     def read(self, cursor: Cursor) -> Window:
-        """It may be empty. Raises StorageError if another try may help."""
+        """Reads the window at `cursor`, which may be empty. Raises StorageError if another try may help."""
 
     @abstractmethod
     def parse(self, row: Any) -> Any:
-        """Raises ValueError if the row is malformed."""
+        """Returns the row's value, or raises ValueError if the row is malformed."""
 
     @abstractmethod
     def locate(self, row: Any) -> str:
-        """For a message. It may take long."""
+        """Says where the row is, for an error message. This may be slow."""
 
     @abstractmethod
     def identity(self) -> str:
-        """Kept in the job's state."""
+        """Returns a string that identifies the data, which is saved in the job's state."""
 
     @abstractmethod
     def difference(self, identity: str) -> str | None:
-        """From the data that has this identity."""
+        """Says how this data differs from the data that had `identity`, or returns None if they are the same."""
 
     def digest(self) -> DataDigest:
-        """For the driver, which keeps out a worker whose digest differs but cannot say how."""
+        """Summarizes the data for the driver, which rejects a worker whose digest differs. By default none does."""
         return DataDigest(exact="", sums=())

@@ -1,4 +1,4 @@
-"""What a submitted job does so that a join or a resume cannot quietly change the model."""
+"""Checks that run in a submitted job, so that a join or a resume cannot silently change the model."""
 
 from elastic_agent.training.guards.safeguards import Safeguards
 

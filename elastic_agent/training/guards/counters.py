@@ -1,7 +1,7 @@
-"""Stops a new process whose plain variables would steer training otherwise than those of the process before it.
+"""Stops a new process if its plain variables would make it train differently from the process that it replaces.
 
-The job never assigns to a variable, so it cannot restore `count` in `count += 1`. That matters only if the count
-reaches training, and only once a process has to go on without it.
+The job never assigns to a script's variable, so it cannot restore `count` in `count += 1`. That matters only if the
+count affects training, and only once a new process has to continue without it.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _REMEDY = (
 
 
 class Counters:
-    """`found` is what the script held when its set-up ended."""
+    """Watches the numeric variables that affect training. `found` is what the script held when its set-up ended."""
 
     def __init__(self, source: SourceCode, found: list[tuple[Place, Any]], ignore: Collection[str]) -> None:
         variables = {place.name: (place, value) for place, value in found if place.name == place.root}
@@ -36,7 +36,7 @@ class Counters:
         self._enumerated: tuple[str, str] | None = None
         if (index := source.enumerated()) and index not in ignore and (effect := source.effect_of(index)):
             self._enumerated = index, effect
-        # The variables that may start again, and cannot be the cause of another rate or loss.
+        # Ignored variables that do not affect training, and so cannot explain a different learning rate or loss.
         self.harmless = {
             name
             for name, (_, value) in variables.items()
@@ -60,7 +60,7 @@ class Counters:
         return values
 
     def check(self, state: dict[str, str], step: int) -> None:
-        """For a process that has taken no step yet."""
+        """Raises if a saved counter differs from its value in this process, which must not have taken a step yet."""
         if self._enumerated:
             state = state | {self._enumerated[0]: str(step)}
         for name, first, effect in self._all():
@@ -72,7 +72,7 @@ class Counters:
                 )
 
     def _all(self) -> list[tuple[str, str, str]]:
-        """Each one's name, its value in a new process, and its effect."""
+        """Returns each counter's name, its value in a new process, and its effect on training."""
         enumerated = [(self._enumerated[0], "0", self._enumerated[1])] if self._enumerated else []
         return enumerated + [(name, first, effect) for name, (_, first, effect) in self._steering.items()]
 

@@ -1,6 +1,7 @@
-"""Stops a script whose inner loop draws from a generator of its own.
+"""Stops a script whose inner loop draws from a random generator of its own.
 
-Tracking that generator would not help: what a micro-batch draws would still depend on which others its worker took.
+Tracking that generator would not help: a micro-batch's draws would still depend on which other micro-batches the same
+worker took.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ _STEPS = 4
 
 
 class Draws:
+    """Compares the script's generators before and after the inner loop, in a process's first few steps."""
+
     def __init__(self, generators: list[WatchedGenerator]) -> None:
         self._generators, self._steps = generators, 0
         self._before: list[object] = []
@@ -33,7 +36,7 @@ class Draws:
                 continue
             seed = watched.generator.initial_seed() if isinstance(watched.generator, torch.Generator) else None
             last_state, last_seed = self._ends.setdefault(watched.place.name, (state, seed))
-            # One that the script seeds anew each time has no history.
+            # A generator that the script reseeds each time does not depend on earlier draws.
             if last_state != state and last_seed == seed:
                 raise drawn_from(watched.place)
 

@@ -1,4 +1,4 @@
-"""Stops a script that makes training state after its set-up, where a new process has no place to load it into."""
+"""Stops a script that creates training state after its set-up, since a new process would have nowhere to load it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _STATEFUL = torch.optim.Optimizer | LRScheduler | torch.amp.GradScaler | Average
 
 
 class Latecomers:
-    """`found` is what the script held when its set-up ended. `advice` tells how to track a variable called {name}."""
+    """Looks for new optimizers, schedulers and copies of weights in the script's variables.
+
+    `found` is what the script held when its set-up ended. `advice` is a template that says how to track `{name}`.
+    """
 
     def __init__(
         self,
@@ -42,7 +45,7 @@ class Latecomers:
         }
         self._known = weakref.WeakSet(value for _, value in found if issubclass(type(value), _STATEFUL))
         self._new: weakref.WeakSet[Any] = weakref.WeakSet()
-        # A tensor with this many rows is taken for a batch or a prediction.
+        # A tensor whose length is one of these is assumed to be a batch or a prediction, and not weights.
         self.batch_sizes = {value.batch_size for _, value in found if issubclass(type(value), DataLoader)}
         self.new_variables_count = True
 
@@ -65,7 +68,7 @@ class Latecomers:
         for place, value in new:
             if id(value) in held:
                 continue
-            # An optimizer that lives for one step only, as in meta-learning, is another one at the next look.
+            # Refuse only an object that is seen twice. A one-step optimizer, as in meta-learning, is new each time.
             if isinstance(value, _STATEFUL) and value not in self._new:
                 self._new.add(value)
             elif isinstance(value, _STATEFUL) or not all(map(covered, _tensors(value))):
@@ -77,7 +80,7 @@ class Latecomers:
                 )
 
     def _resembles_weights(self, value: Any) -> bool:
-        """Vectors do not count: a score for each class has the shape of the last layer's bias."""
+        """Whether `value` has a parameter's shape. Vectors do not count, as per-class scores look like a bias."""
         tensors = [each for each in _tensors(value) if each.dim() > 1 and len(each) not in self.batch_sizes]
         modules = self._tracked.of_type(torch.nn.Module) if tensors else ()
         shapes = {each.shape for each in tensors}
@@ -85,6 +88,7 @@ class Latecomers:
 
 
 def refusal(place: Place, fact: str, remedy: str) -> UsageError:
+    """Builds the error for a script's variable that a lost worker would reset."""
     name = place.name.partition(" in ")[0]
     return UsageError(
         f"The script's `{name}` {fact}, so a lost worker would change what the job trains. {remedy}. "

@@ -1,4 +1,4 @@
-"""Watches the numbers in a script's objects and containers, and the containers in which it collects numbers."""
+"""Watches the numbers inside a script's objects and containers, and the containers in which it collects numbers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _GONE = LookupError, AttributeError, TypeError, ValueError
 
 
 class WatchedNumber(Watched):
-    """Such as `self.updates` or `state["best"]`. A flag is left alone: it often says what this process has done."""
+    """A number such as `self.updates` or `state["best"]`. Booleans are skipped, as they often describe one process."""
 
     def __init__(
         self, place: Place, value: float | None, holder_outline: dict[Any, object], source: SourceCode
@@ -41,30 +41,30 @@ class WatchedNumber(Watched):
         return {"first": self._first, "value": self._number()}
 
     def load(self, state: Any) -> None:
-        # If the set-up now gives another value, that is a new setting.
+        # If the set-up now gives a different initial value, the user has changed a setting, so keep the new value.
         if self.place.put and repr(state["first"]) == repr(self._first):
             self.place.put(state["value"])
 
     def _number(self) -> float | None:
         with contextlib.suppress(*_GONE):
             value = self.place.get()
-            if getattr(value, "shape", None) == ():  # As after `self.total += loss`.
+            if getattr(value, "shape", None) == ():  # A number becomes a scalar tensor after `self.total += loss`.
                 value = value.item()
-            # An integer that takes the place of None is often a rank, a size or a handle.
+            # An integer that replaces None is often a rank, a size or a handle, so it is not saved.
             is_number = type(value) is float or (type(value) is int and self._first is not None)
             if is_number and value != self._first and not is_clock(value) and not self._describes_cache():
                 return value  # type: ignore[no-any-return]
         return self._first
 
     def _describes_cache(self) -> bool:
-        """A new process lacks what its holder has made since the set-up, and must be told to make it again."""
+        """Whether the number says that a cache is filled. If it were restored, a new process would never fill it."""
         now = outline(self.place.holder()) if self.place.holder else {}
         made = {name for name, shape in now.items() if name not in self._outline or self._outline[name] != shape}
         return bool(made) and self._source.makes(self.place.last_word, made)
 
 
 class WatchedHistory(Watched):
-    """A list or dictionary that the set-up left empty, while it holds only numbers and rows of them."""
+    """A list or dictionary that the set-up left empty, such as a history of losses. Only plain values are saved."""
 
     @staticmethod
     def suits(value: Any) -> bool:
@@ -76,7 +76,7 @@ class WatchedHistory(Watched):
     def save(self) -> Any:
         with contextlib.suppress(*_GONE):
             rows = self.place.get()
-            # Text alone, such as the names of files to delete, describes what one rank did.
+            # A list of strings, such as the names of files to delete, usually describes what one rank did.
             if type(rows) in _COLLECTIONS and 0 < len(rows) <= _MOST_VALUES and not _begins_with_text(rows):
                 return _plain(rows, itertools.count())
         return None
@@ -89,14 +89,14 @@ class WatchedHistory(Watched):
 
 
 def is_clock(value: object) -> bool:
-    """Whether it is a recent reading of one of Python's clocks."""
+    """Whether `value` is a recent reading of `time.time()` or `time.monotonic()`."""
     if type(value) is not float:
         return False
     return any(0 <= now - value < min(1e5, now / 10) for now in (time.time(), time.monotonic()))
 
 
 def outline(holder: Any) -> dict[Any, object]:
-    """What an object holds besides numbers."""
+    """Maps each part of an object that is not a scalar or a string to its shape, or to None if it has no shape."""
     parts = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
     if isinstance(holder, torch.nn.Module):
         parts = parts | dict(holder.named_buffers(recurse=False))
@@ -109,7 +109,7 @@ def _begins_with_text(rows: Any) -> bool:
 
 
 def _plain(value: Any, count: Iterator[int], depth: int = 0) -> Any:
-    """The ranks' lists may differ in length, so a tensor is saved as a number. A frozenset marks it."""
+    """Copies a history. Ranks must save equally many tensors, so a scalar tensor becomes a frozenset with its value."""
     if next(count) > _MOST_VALUES or depth > 3:
         raise ValueError("It is too large.")
     if type(value) in _ATOMS:

@@ -1,4 +1,4 @@
-"""The checks that `job.steps` and Horovod's elastic functions share, and their part of the job's state."""
+"""Bundles the checks that `job.steps` and Horovod's elastic functions share, and their part of the job's state."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ _TRACK_IN_HOROVOD = "add `{name}={value}` to the TorchState"
 
 
 class Safeguards:
-    """Make it in the script's own call stack, when the set-up is over and before any state is loaded.
+    """Runs all the guards for one script. Create it on the script's call stack, after the set-up and before any load.
 
-    `world_size` is the one that the set-up saw, or None if it did not ask. `length` names the settings that say how
+    `world_size` is the one that the set-up saw, or None if it did not ask. `length` holds the settings that say how
     long the job is.
     """
 
@@ -57,7 +57,7 @@ class Safeguards:
         )
         if not horovod:
             self.untracked.watch_plain_values(found, source)
-        # An elastic function makes its own variables again each time that it is entered.
+        # An elastic function creates its local variables again each time that it is entered.
         self.untracked.latecomers.new_variables_count = not horovod
         self.finite = FiniteCheck(tracked.objects)
         self._settings = TrainingSettings(self.objects(), spec, world_size or 1, length)
@@ -72,7 +72,7 @@ class Safeguards:
         tracked.safeguards = self
 
     def objects(self) -> dict[str, Any]:
-        """What is tracked, and the optimizers and schedulers inside that."""
+        """Returns the tracked objects, and the script's other optimizers, schedulers and scalers."""
         tracked = set(map(id, self._tracked.objects.values()))
         inner = {name: each for name, each in self.untracked.trainers.items() if id(each) not in tracked}
         return inner | self._tracked.objects
@@ -96,7 +96,7 @@ class Safeguards:
             self._settings.resume(state["settings"])
 
     def restored(self, finished: bool) -> None:
-        """This process has just loaded a checkpoint. `finished` if the job is over, with no step left."""
+        """Compares the settings with those of the checkpoint just loaded. `finished` means that no step is left."""
         checkpoint, settings = self._checkpointer.loaded, self._settings
         assert checkpoint
         if not self._has_record:
@@ -120,7 +120,7 @@ class Safeguards:
             )
 
     def begin(self, reporting: bool, over: bool = False) -> None:
-        """The first state is in place. `over` if no step is left."""
+        """Starts the guards once the first state is in place. `over` means that no step is left."""
         if not over:
             self._counters.check(self._loaded_counters, self._tracked.step)
             self._warnings += self._counters.warnings()
@@ -137,7 +137,7 @@ class Safeguards:
         self._looking = self._steps_here.bit_count() == 1
 
     def changes(self, state_leaves: bool) -> list[int]:
-        """See `Untracked.changes`. It looks ever less often, and whenever a checkpoint or a join is due."""
+        """Returns `Untracked.changes()` after steps 1, 2, 4, 8 and so on, and when a checkpoint or a join is due."""
         if not (self._looking or state_leaves):
             return []
         self._looking = False
@@ -145,7 +145,7 @@ class Safeguards:
         return self.untracked.changes()
 
     def is_complete(self) -> bool:
-        """Whether the state holds all that has changed on this rank. The next vote adopts whatever it lacks."""
+        """Whether the state holds all that has changed on this rank. The next step-boundary sync adds what it lacks."""
         changed = bool(self.untracked.changes())
         self._looking |= changed
         return not changed
@@ -162,7 +162,7 @@ class Safeguards:
 
 
 def _origin(storage: Storage, checkpoint: CheckpointId) -> tuple[JobSpec | None, int]:
-    """The submission that saved a checkpoint, and the number of its workers."""
+    """Returns the spec of the run that saved a checkpoint, and that run's world size at the time."""
     spec = None
     with contextlib.suppress(MissingKey):
         spec = Run.from_json(storage.get(f"runs/{checkpoint.run:06d}/run.json")).spec

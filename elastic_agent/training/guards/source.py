@@ -1,7 +1,7 @@
-"""Reads the script's source, to tell a variable that steers training from one that is only printed or logged.
+"""Analyses the script's source, to tell a variable that affects training from one that is only printed or logged.
 
-It follows a value through assignments, conditions and calls of the script's own functions, in the order in which they
-run. What it cannot follow counts as harmless, and is left to the checks in steps.py.
+The analysis follows a value through assignments, conditions and calls of the script's own functions, in the order in
+which they run. A value that it cannot follow counts as harmless, and is left to the run-time checks in steps.py.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _DEEPEST = 4
 
 
 class SourceCode:
-    """`stack` has the file and line of each of the script's running frames, innermost first."""
+    """The script's parsed source. `stack` has the file and line of each of its running frames, innermost first."""
 
     def __init__(self, files: Iterable[str], stack: list[tuple[str, int]]) -> None:
         trees = {}
@@ -48,33 +48,33 @@ class SourceCode:
                 if isinstance(node, ast.stmt):
                     self.files[node] = os.path.basename(file)
         self.loop = next((loops[each] for each in stack if each in loops), None)
-        # The loop and the functions that it mentions, directly or through others.
+        # The training loop's body, and the functions that it mentions directly or through other functions.
         self._parts: list[ast.AST] = [*self.loop.body] if self.loop else []
         for part in self._parts:
             named = (each for word in sorted(words_in(part)) for each in self.functions.get(word, ()))
             self._parts += [each for each in named if each not in self._parts]
 
     def checksum(self) -> int:
-        """Of the code that a step runs. Comments and layout do not count."""
+        """Returns a checksum of the code that a step runs, ignoring comments and layout."""
         return zlib.crc32("\n".join(sorted(map(ast.unparse, self._parts))).encode())
 
     def constants(self) -> set[str]:
-        """The names, attributes and keys that a step reads and does not assign."""
+        """Returns the names, attributes and keys that a step reads and does not assign."""
         stores = (each for part in self._parts for each in ast.walk(part) if isinstance(_context(each), ast.Store))
         return set().union(*map(words_in, self._parts)) - {_last_word(each) for each in stores}
 
     def enumerated(self) -> str | None:
-        """The `n` of `for n, step in enumerate(job.steps(...))`."""
+        """Returns the name of `n` if the loop is `for n, step in enumerate(job.steps(...))`."""
         if self.loop and isinstance(self.loop.target, ast.Tuple) and "enumerate" in words_in(self.loop.iter):
             return _last_word(self.loop.target.elts[0])
         return None
 
     def effect_of(self, name: str) -> str | None:
-        """Such as "sets the learning rate at job.py:12", for the value that a variable brings into a step."""
+        """Says how a variable's value at a step's start affects training, as in "goes into the loss at job.py:12"."""
         return next(self._effects(name), (None,))[0]
 
     def effect_of_losing(self, name: str) -> str | None:
-        """The same, for a variable whose value depends on earlier steps, as a count's or a best score's does."""
+        """Like `effect_of`, but only for a variable that depends on earlier steps, such as a count or a best score."""
         nodes = [node for entry in self._entries(name) for node in ast.walk(entry)]
         updates = [
             node for node in nodes if isinstance(node, ast.Assign | ast.AugAssign) and _reads_and_sets(node, name)
@@ -84,14 +84,14 @@ class SourceCode:
         tests = [node.test for node in nodes if isinstance(node, ast.If) and name in _names(node, ast.Store)]
         if updates or any(map(_picks_steps, tests)):
             return self.effect_of(name)
-        # As in `if step.epoch != last`, it may only save the script from setting the same value twice.
+        # As in `if step.epoch != last`, the variable may only save the script from setting the same value twice.
         if any(isinstance(node, ast.If) and _reads_and_sets(node, name) for node in nodes):
             return next((effect for effect, repeatable in self._effects(name) if not repeatable), None)
         return None
 
     def makes(self, number: str, names: set[str]) -> bool:
-        """Whether a test of the number may decide that one of `names` is made, as in `if n > self.cached: ...`."""
-        if number not in self._words:  # It is a library's.
+        """Whether a test of `number` may decide that one of `names` is assigned, as in `if n > self.cached: ...`."""
+        if number not in self._words:  # The number belongs to a library, whose source is not read.
             return True
         for node in self._conditions:
             if number in words_in(node.test) and not any(isinstance(each, ast.Mod) for each in ast.walk(node.test)):
@@ -114,20 +114,24 @@ class SourceCode:
 
 @dataclass
 class _Scope:
-    following: set[str]  # The variables that depend on the value.
-    outer: set[str]  # Those of them that a function sees unless it has its own.
+    """What is known about the variables of one function while a value is traced through it."""
+
+    following: set[str]  # The variables that depend on the traced value.
+    outer: set[str]  # The traced variables that a called function sees, unless it shadows them.
     weights: set[str] = field(default_factory=set)  # The variables that hold a model's tensors.
-    groups: set[str] = field(default_factory=set)  # Those that hold an optimizer's parameter groups.
+    groups: set[str] = field(default_factory=set)  # The variables that hold an optimizer's parameter groups.
     returns: bool = False
 
 
 class _Trace:
+    """Follows one value through the source, and collects its effects on training."""
+
     def __init__(self, source: SourceCode) -> None:
         self._source, self._calls = source, list[Function]()
-        self.effects: list[tuple[str, bool]] = []  # In words, and whether doing it twice is the same as doing it once.
+        self.effects: list[tuple[str, bool]] = []  # Each effect in words, and whether it is idempotent.
 
     def block(self, body: list[ast.stmt], scope: _Scope, condition: ast.expr | None) -> None:
-        """`condition` is a test of the value that decides whether the block runs."""
+        """Traces statements. `condition` is an enclosing test that depends on the traced value, if there is one."""
         for node in body:
             if isinstance(node, ast.If):
                 inner = node.test if self._follows(node.test, node, scope, condition) else condition
@@ -174,7 +178,7 @@ class _Trace:
         scope.groups = scope.groups | names if is_group else scope.groups - names
 
     def _follows(self, node: ast.AST, statement: ast.stmt, scope: _Scope, condition: ast.expr | None) -> bool:
-        """Whether an expression depends on the value."""
+        """Whether an expression depends on the traced value. It also records the effects of the calls in it."""
         if isinstance(node, ast.Name):
             return node.id in scope.following
         if isinstance(node, ast.Lambda):
@@ -227,6 +231,7 @@ class _Trace:
 
 
 def words_in(tree: ast.AST) -> set[str]:
+    """Returns the names, attribute names and constant keys that occur in a syntax tree."""
     return {_last_word(node) for node in ast.walk(tree)} - {""}
 
 
@@ -261,7 +266,7 @@ def _shared_names(function: ast.AST) -> set[str]:
 
 
 def _holds_weights(tree: ast.AST, scope: _Scope) -> bool:
-    """A norm or a single number that is computed from them does not count."""
+    """Whether an expression gives a model's tensors. A norm or another number computed from them does not count."""
     attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     if attributes & {"norm", "item", "sum", "mean"}:
         return False
@@ -269,13 +274,13 @@ def _holds_weights(tree: ast.AST, scope: _Scope) -> bool:
 
 
 def _picks_steps(test: ast.expr) -> bool:
-    """As `step.index == 100` does. Unlike `step.index >= 100`, it does not hold again in a new process's first step."""
+    """Whether a test picks single steps, like `step.index == 100`. `>= 100` would hold again in a new process."""
     picks = any(isinstance(node, ast.Eq | ast.In | ast.Mod) for node in ast.walk(test))
     return picks and bool(words_in(test) & {"index", "epoch"})
 
 
 def _ranks_scores(test: ast.expr) -> bool:
-    """Whether it compares two variables, as in `loss < best`. A count and a period, or two times, are not scores."""
+    """Whether a test compares scores, as `loss < best` does, and not counts or times."""
     words = " ".join(words_in(test))
     operators = (operator for node in ast.walk(test) if isinstance(node, ast.Compare) for operator in node.ops)
     ordered = any(isinstance(each, ast.Lt | ast.LtE | ast.Gt | ast.GtE) for each in operators)

@@ -1,6 +1,7 @@
-"""Checks that a step which runs again is the step that ran before, and that all ranks step at the same rates.
+"""Checks that a redone step matches its first run, and that all ranks use the same learning rates.
 
-Rank 0 records the step after each checkpoint in that checkpoint's folder. A resume from there compares its first step.
+Rank 0 records the step that follows each checkpoint in that checkpoint's folder. A job that resumes from the checkpoint
+compares its first step with the record.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from elastic_agent.recovery.checkpointer import Checkpointer
 from elastic_agent.storage import Storage
 
 _FILE = "next-step.json"
-# The names that `--ignore` takes to turn a comparison off.
+# `--ignore lr` and `--ignore loss` turn these comparisons off.
 RATES, LOSS = "lr", "loss"
 _CAUSE = "Something that the script keeps from step to step, such as a counter, is not part of its state. Track it"
 
@@ -48,12 +49,12 @@ class StepChecks:
         harmless: Collection[str],
         warn: Callable[[str], None],
     ) -> None:
-        """`harmless` are those ignored variables that do not reach training."""
+        """`harmless` names the ignored variables that do not affect training, and so cannot excuse a difference."""
         self._excuses = sorted(set(ignore) - {RATES, LOSS, DATASET, *harmless})
         self._checkpointer, self._revision, self._ignore, self._warn = checkpointer, revision, ignore, warn
         self._warned = False
-        self.expected: StepRecord | None = None  # Part of the state, so that every rank judges alike.
-        self.world_size = 0  # Set only where the rates may follow it.
+        self.expected: StepRecord | None = None  # Part of the job's state, so that all ranks decide alike.
+        self.world_size = 0  # Stays 0 unless the script's rates may depend on the world size.
         self._used: dict[str, list[Any]] = {}
         self._hooks = contextlib.ExitStack()
         self._recording: CheckpointId | None = None
@@ -74,7 +75,7 @@ class StepChecks:
         self._hooks.close()
 
     def compare_losses_on(self, device: torch.device, parameters: Iterable[torch.Tensor]) -> None:
-        """Another process may choose other kernels, and autocast may lower any precision but float64."""
+        """Sets the tolerance for losses. Kernels may differ on a resume, and autocast may lower all but float64."""
         self._device = device_model(device)
         width = min((each.element_size() for each in parameters if each.is_floating_point()), default=4)
         self._tolerance, self._floor = {8: (1e-4, 1e-3), 4: (0.02, 0.1)}.get(width, (0.05, 0.1))
@@ -95,9 +96,9 @@ class StepChecks:
         self._used = {}
 
     def accepts(self, loss: float, devices_alike: bool) -> bool:
-        """A loss that differs is computed once more. If the two disagree, the script is noisy and not wrong."""
+        """Returns False to redo a step whose loss differs from the record. If two tries disagree, it is noise."""
         expected, first, self._first_loss = self.expected, self._first_loss, None
-        self._devices_alike = devices_alike  # If they are not, the ranks could not even agree on whether to compare.
+        self._devices_alike = devices_alike  # With mixed devices, the ranks could not agree on whether to compare.
         if not (expected and self._device and devices_alike) or expected.device != self._device or LOSS in self._ignore:
             return True
         if expected.loss is None or not math.isfinite(loss):
@@ -132,11 +133,11 @@ class StepChecks:
             threading.Thread(target=self._checkpointer.retrying, args=(write,), daemon=True).start()
 
     def rates(self) -> float:
-        """The sum of this step's learning rates, or NaN if no optimizer has stepped."""
+        """Returns the sum of this step's learning rates, or NaN if no optimizer has stepped."""
         return sum(float(rate) for rates in self._used.values() for rate in rates) if self._used else math.nan
 
     def compare(self, rates: list[float], step: int) -> None:
-        """Takes every rank's `rates()`."""
+        """Checks that all ranks used the same learning rates. `rates` holds each rank's `rates()`."""
         if RATES in self._ignore or any(map(math.isnan, rates)):
             return
         if odd := [rank for rank, rate in enumerate(rates) if not math.isclose(rate, rates[0], rel_tol=1e-6)]:
@@ -146,7 +147,7 @@ class StepChecks:
             )
 
     def _object(self, difference: str) -> None:
-        """A variable that the user lets start again may be the cause, and then the job goes on."""
+        """Raises, or only warns if a variable that the user has passed to `--ignore` may be the cause."""
         if not self._excuses:
             raise ElasticError(difference)
         if not self._warned:
@@ -176,7 +177,7 @@ def device_model(device: torch.device) -> str:
 
 
 def _store(key: str, record: StepRecord, storage: Storage) -> None:
-    with contextlib.suppress(StorageError):  # A resume does without it.
+    with contextlib.suppress(StorageError):  # A resume skips the comparison if the record is missing.
         storage.put(key, record.to_json())
 
 

@@ -1,4 +1,4 @@
-"""What a job was trained with, besides its optimizers. A finished job that is given other terms is refused."""
+"""Records a job's terms: its arguments, code and constants. A finished job cannot be resubmitted with others."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from elastic_agent.training.guards.source import SourceCode
 from elastic_agent.training.variables import Place
 
 _MOST = 500
-# These differ from one process to the next.
+# Numbers with names like these differ from one process to the next.
 _OF_THE_PROCESS = re.compile(r"rank|world|pid|port|time|start|gpu|cpu|worker", re.IGNORECASE)
 
 
 def terms_of(args: Sequence[str], source: SourceCode, found: list[tuple[Place, Any]]) -> dict[str, Any]:
-    """The arguments, the code of a step, the numbers that this code reads, and the model's, such as a dropout rate."""
+    """Collects the arguments, a checksum of a step's code, the numbers it reads, and options such as dropout."""
     read, numbers = source.constants(), dict[str, str]()
     for place, value in found:
         if type(value) in (int, float) and len(numbers) < _MOST and not is_clock(value):
@@ -42,5 +42,5 @@ def changed_terms(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def _options(args: Sequence[str]) -> list[str]:
-    """Their order does not count, nor whether one is written with an equals sign."""
+    """Normalizes arguments, so that neither the order of options nor `--a=1` against `--a 1` makes a difference."""
     return sorted(" ".join(["", *args]).replace("=", " ").split(" --"))

@@ -1,9 +1,9 @@
-"""Finds the state that a script keeps from step to step and does not track, and tracks it.
+"""Finds the state that a script keeps from step to step without tracking it, and tracks it.
 
 Optimizers, schedulers and scalers exist to hold state, so they are tracked from the start. Any other tensor, generator,
-number in an object, or object with `state_dict()` may as well be a constant, such as a dataset or a frozen teacher. It
-is adopted, which makes it part of the state, once some rank has seen it change. The ranks look before each checkpoint
-and each join.
+number in an object, or object with `state_dict()` may be a constant, such as a dataset or a frozen teacher. Such a
+value is only watched, and is adopted into the job's state once some rank has seen it change. The ranks look for changes
+before each checkpoint and each join.
 """
 
 from __future__ import annotations
@@ -37,9 +37,9 @@ from elastic_agent.training.variables import Place, ScriptVariables, held_by, is
 
 
 class Untracked:
-    """`found` is what `find` gave when the set-up was over.
+    """Watches and adopts a script's untracked values. `found` is the result of `find` at the end of the set-up.
 
-    Under Horovod, a generator that differs between the ranks stays each rank's own.
+    Under Horovod, a generator that differs between the ranks is not adopted, so each rank keeps its own.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Untracked:
         self._tracked, self._ignore, self._own_randomness = tracked, ignore, horovod
         self._watched: dict[str, Watched] = {}
         self._adopted: dict[str, Watched] = {}
-        # Those inside a tracked object of the script's own are here too, since their settings count.
+        # This includes those inside a tracked object of the script's, since their settings are compared too.
         self.trainers = {place.name: value for place, value in found if _is_trainer(value)}
         self.latecomers = Latecomers(script, found, tracked, ignore, advice)
         found = [(place, value) for place, value in found if not is_ignored(place.name, ignore)]
@@ -62,7 +62,7 @@ class Untracked:
         self._watch(found)
 
     def watch_plain_values(self, found: list[tuple[Place, Any]], source: SourceCode) -> None:
-        """Under Horovod these are each rank's own, and are not watched."""
+        """Also watches numbers and histories. This is not for Horovod, where each rank has its own."""
         held, variables = self._held(), {place.root.partition(" in ")[0] for place, _ in found}
         outlines: dict[int, dict[Any, object]] = {}
         # The sizes of torch's layers are many, and never change.
@@ -85,7 +85,7 @@ class Untracked:
                         self._watched[place.name] = WatchedNumber(place, value, outlines[id(holder)], source)
 
     def begin(self) -> None:
-        """The first state has been loaded, and a sharded model has its values."""
+        """Notes the initial values. Call it when the first state is loaded and a sharded model has its values."""
         for name, watched in list(self._watched.items()):
             try:
                 if name not in self._adopted:
@@ -98,7 +98,7 @@ class Untracked:
 
     @contextlib.contextmanager
     def generators_kept(self) -> Iterator[list[Place]]:
-        """Around the job's own reading of samples. The list that it gives then has the generators that were used."""
+        """Undoes the block's draws from the script's generators. The yielded list then names those that were used."""
         states, used = [(each, each.save()) for each in self.generators()], list[Place]()
         yield used
         for generator, state in states:
@@ -107,7 +107,7 @@ class Untracked:
                 generator.load(state)
 
     def changes(self) -> list[int]:
-        """A code for each value that has changed on this rank and is not adopted yet."""
+        """Returns a hash for each watched value that has changed on this rank and is not adopted yet."""
         waiting = (each for name, each in self._watched.items() if name not in self._adopted)
         if changed := [each for each in waiting if _has_changed(each)]:
             covered = self._tracked.covers()
@@ -116,7 +116,7 @@ class Untracked:
         return [self._code(each, trained) for each in changed]
 
     def adopt(self, changes: list[list[int]]) -> None:
-        """Takes every rank's `changes()`."""
+        """Adopts the values that any rank saw change. `changes` holds each rank's `changes()`."""
         ranks, trained = Counter(code for codes in changes for code in codes), self._trained()
         for name, watched in list(self._watched.items()):
             if name in self._adopted or not (count := ranks[self._code(watched, trained)]):
@@ -133,7 +133,7 @@ class Untracked:
         return {name: self._adopted[name].save() for name in sorted(self._adopted)}
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
-        """Gives the names that this script has no place for."""
+        """Loads the adopted values, and returns the names of those that could not be loaded into this script."""
         self._adopted = {}
         for name, value in state.items():
             with contextlib.suppress(LookupError, AttributeError, RuntimeError, ValueError, TypeError):
@@ -146,7 +146,7 @@ class Untracked:
         parameters = {id(each) for module in tracked.of_type(torch.nn.Module) for each in module.parameters()}
 
         def belongs(value: Any) -> bool:
-            """An optimizer that the set-up used for something else does not."""
+            """False for an optimizer of other parameters than the tracked modules', and for its scheduler."""
             groups = getattr(value.optimizer if isinstance(value, LRScheduler) else value, "param_groups", None)
             return groups is None or any(id(each) in parameters for group in groups for each in group["params"])
 
@@ -164,7 +164,8 @@ class Untracked:
         for place, value in found:
             if isinstance(value, int | float | str | None) or id(value) in held or place.name.startswith(closed):
                 continue
-            with contextlib.suppress(Exception):  # Any object may be here.
+            # The value may be any object, and may raise anything when it is inspected.
+            with contextlib.suppress(Exception):
                 if is_tensor(value) and not (isinstance(value, torch.Tensor) and covered(value)):
                     watched = WatchedTensor(place, value)
                     if first_names.setdefault(id(value), watched) is watched:
@@ -179,12 +180,13 @@ class Untracked:
                     closed += (f"{place.name}.",)
 
     def _held(self) -> set[int]:
-        """What is tracked, or is part of a tracked object whose `state_dict()` answers for it."""
+        """Returns the ids of the tracked objects, and of the objects in them that their `state_dict()` covers."""
         objects = [each.value if isinstance(each, InPlace) else each for each in self._tracked.of_type(object)]
         wrappers = (each for each in objects if not isinstance(each, torch.nn.Module | torch.optim.Optimizer))
         return held_by(wrappers) | set(map(id, objects))
 
     def _is_own(self, watched: WatchedTensor, covered: Callable[[torch.Tensor], bool]) -> bool:
+        """Whether a changed tensor is state of its own, and not part of a tracked object or an alias of a scalar."""
         if tree.is_sharded(watched.tensor()):
             return True
         if covered(watched.tensor()):
@@ -201,7 +203,7 @@ class Untracked:
         return {id(parameter) for group in groups for parameter in group["params"]}
 
     def _code(self, watched: Watched, trained: set[int]) -> int:
-        """It fits a float64. For what must be equal on all ranks, it depends on the value too."""
+        """Hashes the name to 48 bits, which fit a float64. A value that must be equal on all ranks is hashed too."""
         state = None
         if isinstance(watched, WatchedGenerator) and self._own_randomness:
             state = watched.mark()
@@ -212,12 +214,12 @@ class Untracked:
 
 
 def find(script: ScriptVariables, tracked: Tracked, dataset: object) -> list[tuple[Place, Any]]:
-    """Call it in the script's own call stack. From now on the script's containers may be as long as a model's state."""
+    """Lists the script's values, allowing containers as long as a model's state. Call it on the script's call stack."""
     sizes = [len([*each.parameters(), *each.buffers()]) for each in tracked.of_type(torch.nn.Module)]
     script.most_items += sum(sizes)
     named = dict(tracked.named(object))
     found = list(script.walk(_needs_no_walk, named))
-    if dataset is not None and not any(value is dataset for _, value in found):  # No variable names it.
+    if dataset is not None and not any(value is dataset for _, value in found):  # No variable refers to it.
         return list(script.walk(_needs_no_walk, named | {"the dataset": dataset}))
     return found
 
@@ -231,7 +233,7 @@ def _is_trainer(value: object) -> bool:
 
 
 def _inner_parts(value: Any) -> list[Any]:
-    """The schedulers inside a scheduler, and the optimizer that another one wraps."""
+    """Returns the schedulers inside a scheduler, or the optimizers that an optimizer wraps."""
     if isinstance(value, LRScheduler):
         return list(parts_of(value))[1:]
     wrapped = vars(value).values() if isinstance(value, torch.optim.Optimizer) else ()
@@ -239,7 +241,7 @@ def _inner_parts(value: Any) -> list[Any]:
 
 
 def _is_closed(value: object) -> bool:
-    """Whether its `state_dict()` says all. Asking a loader for its state may start it."""
+    """Whether `state_dict()` covers all of the object and is safe to call. Calling a loader's may start the loader."""
     return has_state_dict(value) and not isinstance(value, type | torch.nn.Module | Dataset | DataLoader | Sampler)
 
 

@@ -1,4 +1,4 @@
-"""The kinds of untracked value that the job can watch for a change, save and restore."""
+"""Watches untracked generators, objects and tensors for a change, and saves and restores them."""
 
 from __future__ import annotations
 
@@ -14,18 +14,20 @@ from elastic_agent.checkpoint.fingerprint import fingerprint, sample
 from elastic_agent.checkpoint.stateful import generator_state, is_array, set_generator_state
 from elastic_agent.training.variables import Place
 
-# A small tensor is saved as plain numbers. So it may differ between the ranks, as a running loss does.
+# A tensor up to this size is saved as plain numbers, so that it may differ between ranks, as a running loss does.
 _SMALL = 256
 _MOST_GROWN = 4096
 
 
 class Watched(ABC):
+    """A value of the script's that is not tracked, and becomes part of the job's state if it changes."""
+
     def __init__(self, place: Place) -> None:
         self.place = place
         self._start: object = None
 
     def begin(self) -> None:
-        """The present value counts as the set-up's."""
+        """Takes the current value as the baseline for `changed`."""
         self._start = self.mark()
 
     def changed(self) -> bool:
@@ -33,7 +35,7 @@ class Watched(ABC):
 
     @abstractmethod
     def mark(self) -> object:
-        """Differs when the value has changed."""
+        """Returns a cheap summary that differs when the value has changed."""
 
     @abstractmethod
     def save(self) -> Any: ...
@@ -58,7 +60,7 @@ class WatchedGenerator(Watched):
 
 
 class WatchedObject(Watched):
-    """It has `state_dict()`, and is no module. A module's tensors are watched one by one."""
+    """An object with `state_dict()`, other than a module. A module's tensors are watched one by one."""
 
     def __init__(self, place: Place, value: Any) -> None:
         super().__init__(place)
@@ -78,7 +80,7 @@ class WatchedObject(Watched):
 class WatchedTensor(Watched):
     """A tensor or an array, which the script changes in place or replaces with a new one, as in `a = 0.9 * a + b`.
 
-    A variable is never assigned to. A new process loads the state into the tensor that its own set-up put there.
+    The script's variable is never assigned to. A new process loads the state into the tensor that its set-up made.
     """
 
     def __init__(self, place: Place, value: Any) -> None:
@@ -96,7 +98,7 @@ class WatchedTensor(Watched):
         return writes, fingerprint([sample(tensor)], ())
 
     def changed(self) -> bool:
-        # A tensor that is still in use elsewhere, such as a dataset whose name a batch has taken, is not its state.
+        # If the old tensor is still in use elsewhere, the name was only reused, as when a batch takes a dataset's name.
         return self._fits() and not (self.replaced() and self._memory() is not None) and super().changed()
 
     def replaced(self) -> bool:
@@ -106,7 +108,7 @@ class WatchedTensor(Watched):
         return _as_tensor(self.place.get())
 
     def save(self) -> Any:
-        """Every rank's has the same tensors, whatever the script keeps in this place by now."""
+        """Saves a placeholder if the value no longer fits, since all ranks' states must have the same tensors."""
         if not self._fits():
             return {"values": None if self._small else torch.zeros((), dtype=self._dtype).expand(self._shape)}
         tensor = self.tensor().detach()
@@ -120,18 +122,19 @@ class WatchedTensor(Watched):
         values = values.view(state["shape"]) if self._small else values.to(state["dtype"])
         present = self.place.get()
         if isinstance(present, torch.Tensor) and (state["replaced"] or self.replaced()):
-            present.data = values.to(present.device, copy=True)  # Its memory may be that of something else.
+            present.data = values.to(present.device, copy=True)  # Its memory may be shared with another tensor.
         elif not self.replaced() or present.base is None:
             tree.held(self.tensor()).detach().copy_(tree.held(values))
 
     def _note(self, value: Any) -> None:
         tensor = _as_tensor(value)
         self._shape, self._dtype, self._memory = tensor.shape, tensor.dtype, weakref.ref(memory_of(value))
-        # Of a sharded one, a rank may have no rows that could change.
+        # A sharded parameter does not count, since a rank may have no rows of it that could change.
         self.is_parameter = isinstance(value, torch.nn.Parameter) and not tree.is_sharded(value)
         self._small = tensor.numel() <= _SMALL and not tree.is_sharded(tensor)
 
     def _fits(self) -> bool:
+        """Whether the script still holds a tensor here, with a shape that can be restored."""
         try:
             value = self.place.get()
         except (LookupError, AttributeError, TypeError, ValueError):
@@ -144,7 +147,7 @@ class WatchedTensor(Watched):
 
 
 def is_tensor(value: Any) -> bool:
-    """Whether it is a dense tensor or array that can be saved and written to."""
+    """Whether `value` is a dense tensor or array that can be saved and written to."""
     if is_array(value):
         return bool(value.flags.writeable and value.dtype.isnative and min(value.strides, default=0) >= 0)
     plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
@@ -152,7 +155,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def memory_of(value: Any) -> Any:
-    """An object that lives for as long as anything uses the values' memory."""
+    """Returns an object that stays alive for as long as anything uses the memory of this tensor or array."""
     if isinstance(value, torch.Tensor):
         return tree.held(value).untyped_storage()
     return value if value.base is None or not is_array(value.base) else value.base

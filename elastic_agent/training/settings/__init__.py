@@ -1,4 +1,4 @@
-"""Training settings across a resume: what the user changed takes effect, and what training changed is kept."""
+"""Carries training settings across a resume: the user's changes take effect, and training's own changes are kept."""
 
 from elastic_agent.training.settings.record import TrainingSettings
 

@@ -22,17 +22,17 @@ _NUMBER = re.compile(r"(?<![\w.])\d*\.?\d+(?:[eE][-+]?\d+)?(?![\w.])")
 
 
 class TrainingSettings:
-    """Make it when the script's set-up is complete, and before a checkpoint is loaded.
+    """Applies changed settings on a resume. Create it after the script's set-up, and before loading a checkpoint.
 
     `objects` may hold anything: the optimizers and their schedulers are picked out. `world_size` is the one that the
-    set-up saw. `other` names settings that take effect by themselves, such as the number of steps.
+    set-up saw. `other` holds settings that take effect without help, such as the number of steps.
     """
 
     def __init__(
         self, objects: Mapping[str, Any], spec: JobSpec, world_size: int, other: Mapping[str, Any] | None = None
     ) -> None:
         self.changes: list[str] = []  # What the last `resume` changed, in words.
-        self.notes: list[str] = []  # What differed and was kept, in whole sentences.
+        self.notes: list[str] = []  # Sentences about settings that differed and kept the checkpoint's values.
         self.resubmitted = False  # Whether the last `resume` loaded what another submission had saved.
         self._schedules: dict[str, Schedule] = {}
         kinds = {}
@@ -55,17 +55,18 @@ class TrainingSettings:
 
     @property
     def revision(self) -> str:
-        """Differs between two submissions if anything that the user gave differs."""
+        """An id that differs between two submissions if anything that the user gave differs."""
         return str(self._own["revision"])
 
     def record(self, finished: bool = False) -> str:
-        """To be saved with each checkpoint. `finished` if no step will follow it."""
+        """Returns the record to save with each checkpoint. `finished` means that no step will follow the checkpoint."""
         return _encode(_decode(self._record) | {"curves": self._curves()}) if finished else self._record
 
     def resume(self, record: str | None, earlier: JobSpec | None = None, world_size: int | None = None) -> None:
-        """Call it after the optimizers and schedulers have loaded a state, with the record that was saved with it.
+        """Applies the settings that differ from `record`. Call it after the optimizers and schedulers have loaded.
 
-        A checkpoint of an older release has none. `earlier` and `world_size` then describe the run that saved it.
+        A checkpoint from an older release has no record. `earlier` and `world_size` then describe the run that saved
+        it.
         """
         old = _decode(record) if record else self._guess(earlier, world_size)
         self.changes, self.notes, self.resubmitted = [], [], old["revision"] != self._own["revision"]
@@ -84,12 +85,12 @@ class TrainingSettings:
         self._record = _encode(new)
 
     def report(self) -> str | None:
-        """For the job's log, after `resume`."""
+        """Describes what the last `resume` changed or kept, for the job's log."""
         changes = [f"The job goes on with new settings: {'; '.join(self.changes)}."] if self.changes else []
         return " ".join(changes + self.notes) or None
 
     def refuse_if_changed(self, step: int, extendable: bool = True) -> None:
-        """Call it after `resume` if the checkpoint is that of a finished job, and no step is left to take."""
+        """Raises if settings have changed. Call it after `resume` when the job has finished and has no step left."""
         if self.changes:
             raise ElasticError(
                 f"The job finished at step {step} and has no more steps to take, so its new settings would have no "
@@ -113,14 +114,14 @@ class TrainingSettings:
         self.changes += changes + [f"the next step's rate is {to:.6g}, not {was:.6g}" for was, to in moved[:1]]
 
     def _without_derived(self, old: dict[str, Any]) -> dict[str, Any]:
-        """This run's record, with the old values of those settings that only followed the world size."""
+        """Returns this run's record, but with the old value of each setting that changed only with the world size."""
         new, then, now = self._own, old["world_size"], self._own["world_size"]
         typed = set(new["numbers"]) - set(old["numbers"])
         for part in ("set_ups", "other") if then != now else ():
             for path, before, after in differences(old[part], self._own[part]):
                 if _follows(before, after, now / then) and not any(_follows(each, after, 1) for each in typed):
                     new = with_value(new, (part, *path), before) | {"world_size": then}
-        # One value that the user typed shows in several entries, such as a scheduler's copy of the rate.
+        # A value that the user typed shows up in several entries, such as a scheduler's copy of the rate, so all apply.
         if any(after in typed for _, _, after in differences(old["set_ups"], new["set_ups"]) if _is_number(after)):
             return self._own
         if new is not self._own:
@@ -131,6 +132,7 @@ class TrainingSettings:
         return new
 
     def _guess(self, earlier: JobSpec | None, world_size: int | None) -> dict[str, Any]:
+        """Reconstructs the record of a checkpoint that was saved without one."""
         old: dict[str, Any] = self._own | {
             "revision": None,
             "world_size": world_size or self._own["world_size"],
@@ -150,7 +152,7 @@ class TrainingSettings:
 
 
 def _schedulers_of(optimizer: torch.optim.Optimizer, objects: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of other libraries count too. One that is part of another is left to that one."""
+    """Finds the optimizer's outermost schedulers, including those from other libraries than torch."""
     found = {
         name: each
         for name, each in objects.items()
@@ -170,7 +172,7 @@ def _is_number(value: object) -> bool:
 
 
 def _follows(before: Any, after: Any, ratio: float) -> bool:
-    """Rates grow with the workers or with their square root. Lengths shrink with them, and are rounded."""
+    """Whether a value scaled with the world size: a rate by `ratio` or its root, or a rounded length by its inverse."""
     if isinstance(before, Counter) and isinstance(after, Counter) and len(before) == len(after):
         return all(_follows(*pair, ratio) for pair in zip(sorted(before), sorted(after), strict=True))
     if not (_is_number(before) and _is_number(after)):
@@ -181,7 +183,7 @@ def _follows(before: Any, after: Any, ratio: float) -> bool:
 
 
 def _setting(optimizer: str, set_up: dict[str, Any], path: Path, before: Any, after: Any) -> str | None:
-    """None for an entry that only repeats another."""
+    """Describes one changed setting, or returns None for an entry that only repeats another."""
     if path[0] != "groups":
         return None if {*PROGRESS, "base_lrs", "end_step"} & set(path) else _phrase(path, before, after)
     if len(path) < 3 or (path[2] == "lr" and "initial_lr" in set_up["groups"][path[1]]):

@@ -1,7 +1,7 @@
-"""Gives new settings to one optimizer and its schedulers, after they have loaded a checkpoint.
+"""Applies new settings to one optimizer and its schedulers, after they have loaded a checkpoint.
 
-Most of torch's schedulers compute each rate from the one before. So a new schedule is run from its beginning to the
-checkpoint's position, and the result is multiplied by whatever training itself had done to the old schedule's rate.
+Most of torch's schedulers compute each rate from the previous one. So a new schedule is replayed from its beginning to
+the checkpoint's position. If the script had also scaled the rate by hand, the same factor is applied to the result.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from elastic_agent import torch_private
 from elastic_agent.training.settings.values import copied, differences, merged, plain
 
-# The optimizer's parameter groups without their parameters under "groups", and each scheduler's state by its name.
+# Holds the optimizer's parameter groups, without the parameters, under "groups", and each scheduler's state by name.
 State = dict[str, Any]
 
 _RATES = torch_private.LAST_RATES
@@ -36,10 +36,12 @@ PROGRESS = {
 
 
 class Inapplicable(Exception):
-    """Says why a new setting cannot take effect."""
+    """Raised when a new setting cannot take effect. The message says why."""
 
 
 class Schedule:
+    """One optimizer with its schedulers. `set_up` is their state as the script's set-up left it."""
+
     def __init__(self, optimizer: torch.optim.Optimizer, schedulers: dict[str, Any]) -> None:
         self._optimizer, self._schedulers = optimizer, schedulers
         self._fresh = self._state()
@@ -49,7 +51,7 @@ class Schedule:
         return [float(group.get("lr") or 0) for group in self._optimizer.param_groups]
 
     def curves(self) -> dict[str, list[float | None]]:
-        """Samples each LambdaLR's past, since its state does not hold its function."""
+        """Samples each LambdaLR's function up to the current step, since its state dict does not hold the function."""
         return {
             name: [_sample(function, part.last_epoch * at // 32) for at in range(33) for function in part.lr_lambdas]
             for name, scheduler in self._schedulers.items()
@@ -58,7 +60,7 @@ class Schedule:
         }
 
     def guess_set_up(self) -> State:
-        """The set-up of a loaded checkpoint that has no record of it. What cannot be told is taken to be as now."""
+        """Infers the set-up behind a loaded checkpoint that has no record. Unknown values come from this set-up."""
         loaded = plain(self._state())
         groups = []
         for now, then in zip(self.set_up["groups"], loaded["groups"], strict=False):
@@ -73,7 +75,7 @@ class Schedule:
         return guess
 
     def apply(self, old: State, new: State, same_kinds: bool) -> None:
-        """`old` and `new` are the two set-ups."""
+        """Moves the loaded state from the `old` set-up's settings to the `new` set-up's."""
         loaded, count = self._state(), len(new["groups"])
         if len(old["groups"]) != count:
             raise Inapplicable(f"the optimizer has {count} parameter groups, and had {len(old['groups'])}")
@@ -90,7 +92,7 @@ class Schedule:
                 after = self._run(new, loaded, stepped)
                 result |= {name: after[name] for name in stepped}
                 expected = [float(group["lr"]) for group in before["groups"]]
-                if has_function and len(stepped) == 1:  # The old function is gone, but its last value is known.
+                if has_function and len(stepped) == 1:  # The old lambda is gone, but its last value is known.
                     expected = plain(loaded[next(iter(stepped))].get(_RATES, expected))
                 for at in range(count):
                     result["groups"][at] = _continued(loaded["groups"][at], expected[at], before, after, at)
@@ -110,13 +112,14 @@ class Schedule:
         return float(max(now * (rate / before), floor) if before else now)
 
     def _run(self, set_up: State, loaded: State, stepped: dict[str, Any]) -> State:
-        """The state that a set-up reaches when its schedulers have stepped as often as the loaded ones."""
+        """Replays a set-up's schedulers to the position of the loaded ones, and returns the state that they reach."""
         self._load(merged(self._fresh, self.set_up, set_up))
         with self._without_added_groups(), warnings.catch_warnings(action="ignore"):
             try:
                 for name, scheduler in stepped.items():
                     target = torch_private.scheduler_position(loaded[name])
-                    if type(scheduler) is LambdaLR:  # It needs no earlier rate.
+                    # A LambdaLR does not depend on earlier rates, so it can skip ahead.
+                    if type(scheduler) is LambdaLR:
                         scheduler.last_epoch = max(scheduler.last_epoch, target - 1)
                     for _ in range(target - torch_private.scheduler_position(scheduler.state_dict())):
                         scheduler.step()
@@ -147,19 +150,21 @@ class Schedule:
             scheduler.load_state_dict(state[name])
         for group, values in zip(self._optimizer.param_groups, state["groups"], strict=False):
             for key, value in values.items():
-                if isinstance(group.get(key), torch.Tensor):  # A compiled step holds on to it.
+                if isinstance(group.get(key), torch.Tensor):  # A compiled step keeps a reference to the tensor.
                     group[key].copy_(torch.as_tensor(value, dtype=group[key].dtype))
                 else:
                     group[key] = value
 
 
 def parts_of(scheduler: Any) -> Iterator[Any]:
+    """Yields the scheduler, and then all the schedulers that are nested in it."""
     yield scheduler
     for part in torch_private.inner_schedulers(scheduler):
         yield from parts_of(part)
 
 
 def _steps_by_itself(scheduler: Any) -> bool:
+    """Whether it is a torch scheduler whose `step()` needs no argument, so that it can be replayed."""
     if not isinstance(scheduler, LRScheduler):
         return False
     return all(
@@ -174,7 +179,7 @@ def _same_position(one: State, other: State) -> bool:
 
 
 def _continued(loaded: State, expected: float, before: State, after: State, at: int) -> State:
-    """A group on its new schedule. `expected` is the rate that the old schedule alone would have given it."""
+    """Moves a parameter group to its new schedule. `expected` is the rate that the old schedule alone would give."""
     group: State = merged(loaded, plain(before["groups"][at]), plain(after["groups"][at]))
     rate, scheduled = float(loaded["lr"]), float(after["groups"][at]["lr"])
     if scheduled == expected:
@@ -184,7 +189,7 @@ def _continued(loaded: State, expected: float, before: State, after: State, at: 
 
 
 def _added(group: State, loaded: State, result: State) -> State:
-    """A group that the script added during training follows the first one in what they had in common."""
+    """Updates a group that was added during training: options that equalled the first group's change with them."""
     was, now = plain(loaded["groups"][0]), plain(result["groups"][0])
     changed = {path[0] for path, _, _ in differences(was, now)} & group.keys()
     if "lr" in changed and plain(group["lr"]) != was["lr"]:
@@ -198,7 +203,7 @@ def _with_progress_of(fresh: Any, loaded: Any) -> Any:
             key: value if key in PROGRESS or key not in loaded else _with_progress_of(value, loaded[key])
             for key, value in fresh.items()
         }
-        return start | ({"T_i": start["T_0"]} if "T_0" in start else {})  # The first period of warm restarts.
+        return start | ({"T_i": start["T_0"]} if "T_0" in start else {})  # Warm restarts begin with the period T_0.
     if type(fresh) is list and type(loaded) is list and len(fresh) <= len(loaded):
         return list(map(_with_progress_of, fresh, loaded))
     return loaded

@@ -18,7 +18,7 @@ def copied(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """A copy that can be stored and compared. An object that cannot be is replaced by a placeholder."""
+    """Returns a copy that can be stored and compared. Objects that are not plain data become a placeholder."""
 
     def convert(leaf: Any) -> Any:
         if _is_array(leaf):
@@ -29,7 +29,7 @@ def plain(value: Any) -> Any:
 
 
 def differences(old: Any, new: Any, path: Path = ()) -> Iterator[tuple[Path, Any, Any]]:
-    """A key that only one of them has is no difference: torch's versions differ in those."""
+    """Yields each differing path with both values. Keys on only one side are skipped, as they vary between torches."""
     if (keys := _common_keys(old, new)) is not None:
         for key in keys:
             yield from differences(old[key], new[key], (*path, key))
@@ -38,7 +38,7 @@ def differences(old: Any, new: Any, path: Path = ()) -> Iterator[tuple[Path, Any
 
 
 def merged(base: Any, old: Any, new: Any) -> Any:
-    """`base`, with `new`'s values wherever those differ from `old`'s."""
+    """Returns `base` with `new`'s values wherever those differ from `old`'s."""
     if _same(old, new):
         return base
     if _is_array(base):
@@ -64,7 +64,7 @@ def _same(old: Any, new: Any) -> bool:
 
 
 def _common_keys(old: Any, new: Any) -> list[Any] | range | None:
-    """None if they are compared whole, as a Counter of milestones is."""
+    """Returns the keys or indices to compare one by one, or None for values that are compared whole, like a Counter."""
     if type(old) is dict and type(new) is dict:
         return [key for key in new if key in old]
     if isinstance(old, list | tuple) and isinstance(new, list | tuple) and len(old) == len(new):
