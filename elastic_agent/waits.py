@@ -8,10 +8,11 @@ import struct
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, get_args
 
 # "waiting" is a wait that the job itself bounds. "long work" may be slow, but only `--step-timeout auto` excuses it.
-Reason = Literal["waiting", "long work"]
+# "listening" is for a thread of ours that waits for orders, which must not pass for a download of the script's.
+Reason = Literal["waiting", "long work", "listening"]
 
 _reasons: defaultdict[int, list[Reason]] = defaultdict(list)
 # The progress of a replay is in shared memory, since a forked process may be doing the reading.
@@ -31,9 +32,9 @@ def declared(reason: Reason) -> Iterator[None]:
 
 
 def reason_of(thread: int) -> Reason | None:
-    """Safe to call from another thread. A wait inside long work counts as a wait."""
+    """Returns what the thread has declared. A wait inside long work counts as a wait. Any thread may call this."""
     reasons = list(_reasons.get(thread, ()))
-    return "waiting" if "waiting" in reasons else "long work" if reasons else None
+    return next((reason for reason in get_args(Reason) if reason in reasons), None)
 
 
 def note_replay(done: int, total: int) -> None:
@@ -47,6 +48,6 @@ def replay() -> tuple[int, int]:
 
 
 def reset_replay() -> None:
-    """Workers that were forked from one process must not share the counter."""
+    """Gives this process a counter of its own, since workers that were forked from one process would share it."""
     global _replay
     _replay = mmap.mmap(-1, _REPLAY.size)

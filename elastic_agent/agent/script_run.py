@@ -15,8 +15,7 @@ from typing import Protocol
 
 import psutil
 
-from elastic_agent.agent import stacks
-from elastic_agent.agent.activity import ActivityMeter
+from elastic_agent.agent import activity, stacks
 from elastic_agent.agent.file_sync import FileSync
 from elastic_agent.agent.inplace_files import ScriptFiles
 from elastic_agent.agent.log_tail import LogTail
@@ -27,7 +26,6 @@ from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
 _POLL = 0.025
 # A script that has reported an exception gets this long for its own exit handlers.
 _EXIT_GRACE = 5.0
-_LOOK_EVERY = 2.0
 
 
 class Process(Protocol):
@@ -61,7 +59,7 @@ class ScriptRun:
         self._failing = self._lost_peer = False
         self._kill_at: float | None = None
         self._finished = False  # It was killed after its main module had returned.
-        self._activity = ActivityMeter([])
+        self._activity = activity.ActivityMeter()
         self._stack_orders: asyncio.Queue[m.ShowStacks] = asyncio.Queue()
         self._stacks_due = 0
         self._terminate_by: float | None = None
@@ -78,8 +76,11 @@ class ScriptRun:
             server = await asyncio.start_unix_server(self._serve, setup.socket, limit=m.MAX_MESSAGE_BYTES)
             command = [*["-m"] * spec.module, spec.script, *spec.args]
             process = launcher(command, env | {SETUP_VARIABLE: setup.to_json().decode()}, Path(scratch))
-            self._tail, self._activity = LogTail(process.logs), ActivityMeter(process.logs)
-            helpers = [asyncio.create_task(self._measure()), asyncio.create_task(self._show_stacks(setup.stacks_file))]
+            self._tail = LogTail(process.logs)
+            helpers = [
+                asyncio.create_task(self._measure(process.logs)),
+                asyncio.create_task(self._show_stacks(setup.stacks_file)),
+            ]
             try:
                 code = await self._watch(process)
                 detail = process.traceback() or "\n".join(self._tail.last_lines)
@@ -152,11 +153,11 @@ class ScriptRun:
             finishing.cancel()
         return code
 
-    async def _measure(self) -> None:
+    async def _measure(self, logs: list[Path]) -> None:
         while True:
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(activity.PERIOD)
             if self._launch and self.pid and self.state() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
-                await asyncio.to_thread(self._activity.look, self.pid, _LOOK_EVERY)
+                await asyncio.to_thread(self._activity.look, self.pid, logs)
             else:
                 self._activity.idle = 0.0
 

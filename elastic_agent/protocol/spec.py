@@ -113,8 +113,6 @@ SIGTERM_GRACE = 30.0
 CANCEL_DEADLINE = 120.0
 # Makes a script print its stack. It is one of Linux's real-time signals, which scripts have no use for.
 STACK_SIGNAL = 43
-# The name of the job's own threads that keep looking at a script. What they use is no sign of its work.
-WATCHDOG_THREAD = "elastic-watch"
 
 
 class Invitation(Frozen):

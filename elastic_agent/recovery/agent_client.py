@@ -37,7 +37,7 @@ def join() -> AgentClient | None:
         current.send(m.Initialized())
         current.treat_sigterm_as_notice()
         metrics.send_through(current.send)
-        watchdog.watch(current.send)
+        watchdog.Watchdog(current.send).start()
     return current
 
 

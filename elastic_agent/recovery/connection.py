@@ -1,4 +1,4 @@
-"""A socket from the script to its worker."""
+"""The worker's end of the Unix socket to its agent, which passes messages on to and from the driver."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import socket
 import threading
 from collections.abc import Callable
 
-from elastic_agent import debug
+from elastic_agent import debug, waits
 from elastic_agent.protocol import messages as m
 from elastic_agent.recovery import stacks
 
@@ -22,7 +22,7 @@ class Connection:
     def __init__(self, path: str) -> None:
         self.changed = threading.Condition()
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.settimeout(None)  # Whatever default the script has set.
+        self._socket.settimeout(None)  # The script may have set a default timeout.
         self._socket.connect(path)
         self._sending = threading.Lock()
 
@@ -31,9 +31,10 @@ class Connection:
             self._socket.sendall(message.encode())
 
     def listen(self, obey: Callable[[m.Message], None]) -> None:
-        """`obey` runs with `changed` held."""
+        """Calls `obey` for each order, with the `changed` condition held, and then notifies its waiters."""
         threading.Thread(target=self._listen, args=(obey,), daemon=True).start()
 
+    @waits.declared("listening")
     def _listen(self, obey: Callable[[m.Message], None]) -> None:
         try:
             for line in self._socket.makefile("rb"):
@@ -47,5 +48,5 @@ class Connection:
                     obey(order)
                     self.changed.notify_all()
         finally:
-            # Without its worker this process is no part of the job, and must not act as one.
+            # Without its agent this process is no part of the job, and must not act as one.
             os.kill(os.getpid(), signal.SIGKILL)

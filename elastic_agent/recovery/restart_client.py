@@ -20,6 +20,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from elastic_agent import waits
 from elastic_agent.checkpoint.fingerprint import COMPARE_EVERY
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import SEPARATE_COPIES, UsageError
@@ -51,7 +52,6 @@ class Resumable:
         self._saves, self._connection = Path(setup.saves_dir), connection
         # Called when the script has ended well. One that raises fails the job.
         self.last_checks: list[Callable[[], None]] = []
-        self.storing = False  # It is in a save, or waits for the driver. That is no hang.
         self._group: dist.ProcessGroup | None = None
         self._asked = self._agreed = self._served = self._answers = 0
         self._health, self._steps = Health({}), 0
@@ -75,8 +75,8 @@ class Resumable:
         allowed = tuple(sizes)
         self._connection.send(m.WorldSizes(sizes=allowed, reason=reason))
         if int(os.environ["WORLD_SIZE"]) not in allowed:
-            self.storing = True
-            threading.Event().wait()
+            with waits.declared("waiting"):
+                threading.Event().wait()
 
     def keep(self, *folders: str | os.PathLike[str]) -> None:
         """Stores what is written in these folders from now on. It only matters outside the working folder."""
@@ -187,11 +187,9 @@ class Resumable:
         self.due()  # Also a barrier, so that nobody still looks at the last save.
         self.check(step)
         folder.mkdir(parents=True, exist_ok=True)
-        began, self.storing = time.monotonic(), True
-        try:
+        began = time.monotonic()
+        with waits.declared("waiting"):
             yield folder
-        finally:
-            self.storing = False
         if os.environ["RANK"] == "0":
             (folder / _STEP_FILE).write_text(str(step))
         if last and os.environ["LOCAL_RANK"] == "0":
@@ -201,9 +199,9 @@ class Resumable:
         self._served = self._agreed
         self._ask(m.Saved(step=step, request=self._agreed, seconds=time.monotonic() - began))
 
+    @waits.declared("waiting")
     def _ask(self, question: m.Message) -> None:
         with self._connection.changed:
-            answers, self.storing = self._answers, True
+            answers = self._answers
             self._connection.send(question)
             self._connection.changed.wait_for(lambda: self._answers > answers)
-            self.storing = False

@@ -44,7 +44,7 @@ class FileHooks:
         self._created: set[str] = set()  # Outside the working folder.
         self._logs = LogSizes() if os.environ.get("RANK") == "0" else None
         self._busy = threading.local()
-        self.has_read_a_save = False
+        self.has_read_a_checkpoint = False
         files.record_in(self._root, send)
         _at_next_backward(files.begin_training)
         torch.nn.Module.load_state_dict = self._loading(torch.nn.Module.load_state_dict)  # type: ignore[method-assign]
@@ -76,10 +76,10 @@ class FileHooks:
                 return
             elif arguments[2] & (os.O_WRONLY | os.O_RDWR):
                 self._note_write(_real_path(arguments[0]), appends=bool(arguments[2] & os.O_APPEND))
-            elif not self.has_read_a_save and not (name := os.fsdecode(arguments[0])).startswith(sys.prefix):
+            elif not self.has_read_a_checkpoint and not (name := os.fsdecode(arguments[0])).startswith(sys.prefix):
                 name = name.removeprefix(self._root)
                 in_a_save = name.endswith(".json") and named_like_a_save(os.path.dirname(name))
-                self.has_read_a_save = in_a_save or (named_like_a_save(name) and not in_a_cache(name))
+                self.has_read_a_checkpoint = in_a_save or (named_like_a_save(name) and not in_a_cache(name))
         except (OSError, TypeError, ValueError):  # The call itself is about to say what is wrong.
             return
         finally:
@@ -111,7 +111,7 @@ class FileHooks:
     def _loading(self, load: Callable[..., object]) -> Any:
         @functools.wraps(load)
         def hooked(*arguments: Any, **options: Any) -> object:
-            self.has_read_a_save = True
+            self.has_read_a_checkpoint = True
             return load(*arguments, **options)
 
         return hooked

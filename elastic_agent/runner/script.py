@@ -1,4 +1,4 @@
-"""Runs the script as `python` would, and reports how it ended."""
+"""The worker's main function: waits for its launch, runs the script as `python` would, and reports how it ended."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError, na
 from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
 from elastic_agent.recovery import agent_client, files, metrics, restart_client, stacks
 from elastic_agent.recovery.connection import Connection
-from elastic_agent.runner import first_step, late_set_up, spare, unsent
+from elastic_agent.recovery.watchdog import RestartWatchdog
+from elastic_agent.runner import autodetect, late_set_up, spare, unsent
 from elastic_agent.runner.file_hooks import FileHooks
-from elastic_agent.runner.watchdog import Standstill
 from elastic_agent.training import job
 
-# Gloo raises plain RuntimeErrors.
+# Gloo raises plain RuntimeErrors, so a lost peer can only be told from the message.
 _TRANSPORT = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL (error|communicator was aborted)")
 
 
@@ -36,10 +36,11 @@ def main(command: list[str]) -> int:
         command = [*command, *json.loads(os.environ.pop(m.RESUME_ARGS_VARIABLE))]
         file_hooks = FileHooks(setup, connection.send)
         late_set_up.guard(setup.working_dir)
-        first_step.watch(file_hooks, connection.send)
-    gc.freeze()  # Or every full collection would pause a step to walk all of torch.
+        autodetect.watch(file_hooks, connection.send)
+    gc.freeze()  # Otherwise every full collection would pause a step to walk all of torch.
     gc.enable()
-    standstill = Standstill(connection.send) if connection else None
+    if watchdog := connection and RestartWatchdog(connection.send):
+        watchdog.start()
     errors = get_error_handler()
     errors.initialize()
     try:
@@ -63,8 +64,8 @@ def main(command: list[str]) -> int:
         return 1
     finally:
         metrics.flush()
-        if standstill:
-            standstill.end()
+        if watchdog:
+            watchdog.end()
     return 0
 
 

@@ -1,4 +1,4 @@
-"""A process starts before it is needed. It imports torch, leaves CUDA alone, and waits for its launch."""
+"""Lets a worker start ahead of need as a spare: it imports torch, leaves CUDA alone, and waits for its launch."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import ScriptSetup
 from elastic_agent.recovery import metrics, restart_client
 from elastic_agent.recovery.connection import Connection
-from elastic_agent.runner import autodetect, unsent
+from elastic_agent.runner import unsent
 
-# Frameworks would take their ranks from these. They describe whatever launched Ray, and not this job.
+# Frameworks would take their ranks from these variables, which describe whatever launched Ray and not this job.
 _OTHER_LAUNCHERS = (
     *("SLURM_", "OMPI_", "PMI_", "PMIX_", "MV2_", "MPI_LOCAL", "HYDRA_PROC", "HOROVOD_"),
     *("LSB_JOBID", "JSM_NAMESPACE_", "TORCHELASTIC_"),
@@ -34,16 +34,15 @@ def wait_for_launch(setup: ScriptSetup) -> Connection:
     restart_client.make_current(saves)
     metrics.send_through(connection.send)
     import_hook.install()
-    autodetect.watch(connection)
     unsent.watch(setup.working_dir, connection.send)
     return connection
 
 
 def _warm_up() -> None:
-    # CUDA would fix its list of devices at the first question, and that list comes with the launch.
+    # CUDA reads CUDA_VISIBLE_DEVICES once, and that only comes with the launch, so torch must count GPUs through NVML.
     ours = _NVML_CHECK not in os.environ
     os.environ.setdefault(_NVML_CHECK, "1")
-    importlib.import_module("torch._dynamo")  # The first optimizer would spend seconds on it.
+    importlib.import_module("torch._dynamo")  # Creating the first optimizer would spend seconds on this.
     if ours:
         del os.environ[_NVML_CHECK]
 

@@ -4,7 +4,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elastic_agent.control import hangs
-from elastic_agent.runner.watchdog import Standstill
+from elastic_agent.recovery.watchdog import RestartWatchdog
 from tests.recovery.test_unchanged import SCRIPT, assert_matches_plain_pytorch, resumed, script, stored
 from tests.rig.story import answer
 
@@ -101,6 +101,6 @@ def test_watching_optimizer_steps_breaks_no_compiled_graph():
 
     weight = torch.nn.Parameter(torch.ones(2))
     weight.grad = torch.ones(2)
-    with register_optimizer_step_pre_hook(Standstill.__new__(Standstill)._note_step):
+    with register_optimizer_step_pre_hook(RestartWatchdog(print)._note_step):
         torch.compile(Sign([weight], {}).step, fullgraph=True, backend="eager")()
     assert weight.tolist() == [0, 0]

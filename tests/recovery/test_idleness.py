@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from elastic_agent.agent import script_run
+from elastic_agent.agent import activity
 from elastic_agent.control import idleness
 from elastic_agent.jobstore import runs
 from elastic_agent.telemetry import cost
@@ -39,7 +39,7 @@ STUCK = f"""
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(script_run, "_LOOK_EVERY", 0.5)
+    monkeypatch.setattr(activity, "PERIOD", 0.5)
     monkeypatch.setattr(runs, "STATUS_PERIOD", 0.3)
     monkeypatch.setattr(idleness, "_NOTICED_AFTER", 1)
 

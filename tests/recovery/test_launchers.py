@@ -38,6 +38,6 @@ def test_the_gpt_example_learns(stage, tmp_path):
 
 
 def test_a_full_disk_does_not_make_print_raise():
-    code = "from elastic_agent.runner import streams; streams.drop_output_that_does_not_fit(); print(1, flush=True)"
+    code = "from elastic_agent.runner import stdio; stdio.drop_output_that_does_not_fit(); print(1, flush=True)"
     with open("/dev/full", "w") as full:
         assert subprocess.run([sys.executable, "-c", code], stdout=full).returncode == 0

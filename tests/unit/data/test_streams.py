@@ -5,7 +5,6 @@ import json
 import os
 import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import boto3
 import pyarrow
@@ -16,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import IterableDataset, default_collate
 
-from elastic_agent import stream
+from elastic_agent import stream, waits
 from elastic_agent.data.feed import check_marks
 from elastic_agent.data.load_balance import Portion
 from elastic_agent.data.loader import Loader
@@ -26,7 +25,6 @@ from elastic_agent.data.streams.iterable import Iterated
 from elastic_agent.data.streams.outages import OutagePolicy
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import ElasticError, StorageError, UsageError
-from elastic_agent.recovery import watchdog
 from elastic_agent.recovery.state import Tracked
 from elastic_agent.storage.files import FolderFiles
 
@@ -176,8 +174,7 @@ def test_a_package_named_datasets_need_not_be_hugging_faces():
 
 def test_waiting_for_a_replay_in_the_reading_process_is_no_hang(monkeypatch):
     def receive(ahead, receive=reader._Ahead._receive):
-        with ThreadPoolExecutor(1) as pool:
-            doing.append(pool.submit(watchdog._look, threading.get_ident()).result()[1])
+        doing.append(waits.reason_of(threading.get_ident()))
         return receive(ahead)
 
     doing = []
@@ -249,8 +246,7 @@ def test_a_malformed_line_is_named(tmp_path, line, cause, num_workers):
 
 def test_counting_the_lines_before_a_bad_row_is_no_hang(tmp_path, monkeypatch):
     def locate(source, row):
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(watchdog._look, threading.get_ident()).result()[1]
+        return waits.reason_of(threading.get_ident())
 
     monkeypatch.setattr(jsonl.JsonLines, "locate", locate)
     with pytest.raises(UsageError, match=r"^waiting: the sample function"):
