@@ -5,14 +5,12 @@ from __future__ import annotations
 import ctypes
 import math
 import zlib
-from collections import Counter
 from collections.abc import Iterable
 
 import torch
 
 from elastic_agent.checkpoint import tree
 
-COMPARE_EVERY = 100
 _READ_WHOLE = 4096
 _SAMPLED = 251
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -43,27 +41,6 @@ def sample(tensor: torch.Tensor) -> torch.Tensor:
     if own.numel() <= _READ_WHOLE:
         return own
     return own.take(torch.arange(0, own.numel(), own.numel() // _SAMPLED | 1, device=own.device))
-
-
-def odd_ones_out(fingerprints: list[int], by_majority: bool = True) -> list[int]:
-    """The ranks that differ from the right replica. 0 means that a fingerprint was not taken.
-
-    A finite replica always beats one that is not. Then the most common one wins, and in a tie the lowest rank's.
-    """
-    if not all(fingerprints):
-        return []
-    candidates = [value for value in fingerprints if value > 0] or fingerprints
-    right = Counter(candidates).most_common(1)[0][0] if by_majority else candidates[0]
-    return [rank for rank, value in enumerate(fingerprints) if value != right]
-
-
-def repair_report(step: int, odd: int, world_size: int) -> str:
-    """For each of the `odd` ranks."""
-    return (
-        f"Its parameters or optimizer state differed from {'most' if 2 * odd < world_size else 'some'} others' at "
-        f"step {step}, and were replaced with theirs. Either the script changes them on some ranks only, or hardware "
-        "differs or is faulty."
-    )
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

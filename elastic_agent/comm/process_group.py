@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import json
 import threading
 import time
@@ -124,6 +125,12 @@ class Group(dist.ProcessGroup):
             options.rootRank = root
             self.broadcast([copy], options).wait()
         return copy
+
+    def spread_bytes(self, data: bytes, root: int) -> bytes:
+        """Returns the root's bytes on every rank."""
+        # torch.frombuffer refuses an empty buffer.
+        received = self.spread(torch.frombuffer(bytearray(data + b" "), dtype=torch.uint8), root)
+        return ctypes.string_at(received.data_ptr(), len(received) - 1)
 
     def run_on_gloo(self, action: Callable[[Any], object]) -> None:
         """Calls `action` with the gloo backend on another thread, so that an abort can end a wait for its transfers."""

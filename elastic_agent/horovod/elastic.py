@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from elastic_agent.integrations.horovod import sampler, world
-from elastic_agent.integrations.horovod.generations import ElasticRun, HostsUpdatedInterrupt
+from elastic_agent.integrations.horovod.elastic_run import ElasticRun, HostsUpdatedInterrupt
 from elastic_agent.integrations.horovod.refusals import refuse_name
 from elastic_agent.integrations.horovod.sampler import ElasticSampler
 from elastic_agent.integrations.horovod.states import ObjectState, TorchState
@@ -34,52 +34,53 @@ def run(func: Callable[..., T]) -> Callable[..., T]:
                 "Put all training in that call, and remove the decorator from functions that follow it."
             )
         world.end_set_up()
-        if (driver := agent_client.join()) is None:
+        if (client := agent_client.join()) is None:
             state.sync()
             return func(state, *args, **kwargs)
-        return _through_generations(lambda: func(state, *args, **kwargs), state, driver)
+        return _through_generations(lambda: func(state, *args, **kwargs), state, client)
 
     return call
 
 
-def _through_generations(function: Callable[[], T], state: ObjectState, driver: agent_client.AgentClient) -> T:
+def _through_generations(function: Callable[[], T], state: ObjectState, client: agent_client.AgentClient) -> T:
     samplers = sampler.samplers_for_this_rank()
-    generations = ElasticRun(state._ledger, driver)
+    elastic_run = ElasticRun(state._committed, client)
     while True:
+        elastic_run.regroup()
         try:
-            reset = generations.enter()
-            returned = state._ledger.returned
+            reset = elastic_run.enter()
+            returned = state._committed.returned
             if returned is None:
-                generations.vote(committed=True)  # The generation may exist only to save before a halt.
+                elastic_run.sync_boundary(committed=True)  # The generation may exist only to save before a halt.
             if reset:
                 for each in samplers:
                     sampler.aim_at_this_rank(each)
                 state.on_reset()
             if returned is None:
-                return _to_the_end(function, state, generations)
-            generations.end(saved=None)
+                return _to_the_end(function, state, elastic_run)
+            elastic_run.end(final=None)
             value: T = returned[0]
             return value
         except HostsUpdatedInterrupt:
             continue
         except Exception as error:
             # Code between the script and the collective may have turned PeerLost into anything.
-            if isinstance(error, ElasticError) or not generations.broken:
+            if isinstance(error, ElasticError) or not elastic_run.broken:
                 raise
 
 
-def _to_the_end(function: Callable[[], T], state: ObjectState, generations: ElasticRun) -> T:
-    generations.before_function()
-    alone, state._vote = state._vote, generations.vote
+def _to_the_end(function: Callable[[], T], state: ObjectState, elastic_run: ElasticRun) -> T:
+    elastic_run.before_function()
+    alone, state._sync_boundary = state._sync_boundary, elastic_run.sync_boundary
     try:
         value = function()
     except SystemExit as ending:
         if not ending.code:
-            generations.store_final(None)
+            elastic_run.store_final(None)
         raise
     finally:
-        state._vote = alone
-    generations.store_final((value,))
+        state._sync_boundary = alone
+    elastic_run.store_final((value,))
     return value
 
 

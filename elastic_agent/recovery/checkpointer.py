@@ -1,4 +1,4 @@
-"""The script's traffic with storage. Failures are retried until the driver gives up on the job."""
+"""Writes this rank's shards and reads checkpoints. Storage errors are retried until the driver gives up on the job."""
 
 from __future__ import annotations
 
@@ -23,37 +23,41 @@ T = TypeVar("T")
 
 
 class Checkpointer:
-    def __init__(self, link: AgentClient) -> None:
-        self._link = link
-        self._storage = run_storage(link.setup.run)
+    def __init__(self, client: AgentClient) -> None:
+        self._client = client
+        self._storage = run_storage(client.setup.run)
         self._upload: threading.Thread | None = None
         self._superseded = threading.Event()
-        self._served = 0
+        self.served = 0  # The last request for which this rank has taken a snapshot.
         self.loaded: CheckpointId | None = None  # The last one that this process has read.
         self._staging, self._saving_aside = Staging(), threading.Lock()
 
-    @waits.declared("waiting")
-    def staging(self) -> Staging:
-        """For every snapshot, so that there is one copy at a time. Each ends the upload of the one before."""
-        with self._saving_aside:  # That one races a notice's deadline, and no step waits behind it.
-            return self._staging
+    def snapshot(self, state: FlatState, rank: int, world_size: int) -> Snapshot:
+        """All snapshots share one staging area, which bounds the memory. Each ends the upload of the one before."""
+        # A save during a call races a notice's deadline, so it is allowed to finish.
+        with waits.declared("waiting"), self._saving_aside:
+            pass
+        return shards.take_snapshot(state, rank, world_size, self._staging)
+
+    def warn(self, text: str) -> None:
+        self._client.send(m.Warn(text=text))
 
     def open_order(self) -> m.Save | None:
-        """The driver's request, unless an upload is under way: one snapshot at a time bounds the memory."""
-        order = self._link.save_order
+        """Returns the driver's request for a checkpoint, unless the last upload is still under way."""
+        order = self._client.save_order
         busy = self._upload is not None and self._upload.is_alive()
-        if not order or order.request <= self._served or busy:
+        if not order or order.request <= self.served or busy:
             return None
-        files.flush()  # Before the ranks agree, since the first of a node's to go on captures the files of all.
+        files.flush()  # The first of a node's ranks to pass the boundary copies the files of all of them.
         return order
 
     def save_in_background(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> None:
         def upload() -> None:
             if saved := self._persist(lambda: self._write(checkpoint, request, snapshot), self._superseded):
-                self._link.send(saved)
+                self._client.send(saved)
 
-        self._link.capture_files(checkpoint)
-        self._served = request
+        self._client.capture_files(checkpoint)
+        self.served = request
         self._upload = threading.Thread(target=upload, daemon=True)
         self._upload.start()
 
@@ -61,26 +65,23 @@ class Checkpointer:
         """Leaves the request open, so that the next step boundary serves it too if that comes first."""
         with self._saving_aside:
             if saved := self._persist(lambda: self._write(checkpoint, request, snapshot), too_late):
-                self._link.send(saved)
+                self._client.send(saved)
 
     @waits.declared("waiting")
     def save_final(self, checkpoint: CheckpointId, snapshot: Snapshot) -> m.ShardSaved | None:
         self._superseded.set()
         if self._upload:
             self._upload.join()
-        self._link.capture_files(checkpoint)
+        self._client.capture_files(checkpoint)
         return self._persist(lambda: self._write(checkpoint, 0, snapshot), threading.Event())
 
     def read_newest(self, allocate: Allocate = tree.allocate) -> FlatState | None:
-        def warn(text: str) -> None:
-            self._link.send(m.Warn(text=text))
-
         def read(storage: Storage, checkpoint: CheckpointId) -> FlatState:
             state = restore.read_state(storage, checkpoint, allocate)
             self.loaded = checkpoint
             return state
 
-        return self._persist(lambda: catalog.read_newest(self._storage, read, warn), threading.Event())
+        return self._persist(lambda: catalog.read_newest(self._storage, read, self.warn), threading.Event())
 
     def retrying(self, read: Callable[[Storage], T]) -> T:
         return cast(T, self._persist(lambda: read(self._storage), threading.Event()))
@@ -106,7 +107,7 @@ class Checkpointer:
             except Superseded:
                 return None
             except StorageError as error:
-                self._link.send(m.StorageFailed(reason=str(error)))
+                self._client.send(m.StorageFailed(reason=str(error)))
             if give_up.wait(pause):
                 return None
             pause = min(2 * pause, 30)

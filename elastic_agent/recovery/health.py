@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from elastic_agent.checkpoint.fingerprint import fingerprint, is_plain, odd_ones_out
+from elastic_agent.checkpoint.fingerprint import fingerprint, is_plain
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.recovery.finite import FiniteCheck
+from elastic_agent.recovery.protocol import odd_ones_out
 
 # Different processors round an update differently. This is far more than that adds up to between two checks.
 _ROUNDING = 1e-5

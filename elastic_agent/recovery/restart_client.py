@@ -21,7 +21,6 @@ import torch
 import torch.distributed as dist
 
 from elastic_agent import waits
-from elastic_agent.checkpoint.fingerprint import COMPARE_EVERY
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import SEPARATE_COPIES, UsageError
 from elastic_agent.protocol.spec import ScriptSetup
@@ -29,6 +28,7 @@ from elastic_agent.recovery import files, metrics
 from elastic_agent.recovery.connection import Connection
 from elastic_agent.recovery.finite import not_finite
 from elastic_agent.recovery.health import Health, gathered
+from elastic_agent.recovery.protocol import COMPARE_EVERY
 
 _STEP_FILE = "step"
 

@@ -1,4 +1,4 @@
-"""Sends the job's state to newcomers. Every holder sends an equal part, a chunk at a time.
+"""Sends a state from the ranks that hold it to all others. Every holder sends an equal part, a chunk at a time.
 
 Gloo is given only a buffer of one chunk. An aborted transfer may go on reading or writing that, but nothing else.
 """
@@ -37,11 +37,11 @@ def send_state(group: Group, holders: list[int], state: FlatState) -> None:
         for slot, values in _slots(buffer, chunk):
             slot.copy_(values)
         messages = dict.fromkeys(newcomers, buffer[: _length(chunk)])
-        group.run_on_gloo(functools.partial(_exchange, "send", messages, tag))
+        group.run_on_gloo(functools.partial(exchange_chunks, "send", messages, tag))
 
 
 def receive_state(group: Group, holders: list[int], allocate: Allocate = tree.allocate) -> FlatState:
-    """Into fresh memory. If the holders are lost halfway, the state that this rank has may be the only one left."""
+    """Receives into fresh memory. If the holders are lost halfway, the state that this rank has may be the only one left."""
     layout = _share_layout(group, holders, None)
     tensors = allocate(layout)
     parts = {rank: _chunks(tensors, part, len(holders)) for part, rank in enumerate(holders)}
@@ -49,29 +49,37 @@ def receive_state(group: Group, holders: list[int], allocate: Allocate = tree.al
     for tag in range(max(map(len, parts.values()))):
         due = {rank: chunks[tag] for rank, chunks in parts.items() if tag < len(chunks)}
         messages = {rank: buffers[rank][: _length(chunk)] for rank, chunk in due.items()}
-        group.run_on_gloo(functools.partial(_exchange, "recv", messages, tag))
+        group.run_on_gloo(functools.partial(exchange_chunks, "recv", messages, tag))
         for rank, chunk in due.items():
             for slot, values in _slots(buffers[rank], chunk):
                 values.copy_(slot)
     return FlatState(layout, tensors)
 
 
+def broadcast_state(group: Group, root: int, state: FlatState | None) -> FlatState:
+    """Returns the root's state on every rank. The others pass None, and need not know its structure."""
+    if group.rank() != root:
+        return receive_state(group, [root])
+    assert state
+    send_state(group, [root], state)
+    return state
+
+
 def _share_layout(group: Group, holders: list[int], layout: Layout | None) -> Layout:
     digests = group.table([layout.digest if layout else 0])
     if len({digests[rank][0] for rank in holders}) > 1:
         raise UsageError(UNEQUAL_STATE)
-    text = bytearray(layout.to_json() if layout and group.rank() == holders[0] else b" ")
-    received = group.spread(torch.frombuffer(text, dtype=torch.uint8), holders[0])
-    return layout or Layout.from_json(bytes(received.tolist()))
+    text = group.spread_bytes(layout.to_json() if layout and group.rank() == holders[0] else b"", holders[0])
+    return layout or Layout.from_json(text)
 
 
-def _exchange(method: str, messages: dict[int, torch.Tensor], tag: int, gloo: Any) -> None:
+def exchange_chunks(method: str, messages: dict[int, torch.Tensor], tag: int, gloo: Any) -> None:
     for work in [getattr(gloo, method)([data], rank, tag) for rank, data in messages.items()]:
         work.wait()
 
 
 def _chunks(tensors: Sequence[torch.Tensor], part: int, parts: int) -> list[_Chunk]:
-    """Follows from shapes and dtypes alone, so both ends find the same."""
+    """The chunks follow from shapes and dtypes alone, so the sender and the receiver compute the same ones."""
     most = max(ROUND_BYTES // parts, _ALIGNMENT)
     chunks: list[_Chunk] = []
     for values in itertools.chain(*(_cut(rows.of(tensors), most) for rows in portion(tensors, part, parts))):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import os
 import sys
@@ -33,9 +34,12 @@ from elastic_agent.protocol.errors import UsageError
 from elastic_agent.protocol.spec import RUN_ID_VARIABLE
 from elastic_agent.recovery.agent_client import AgentClient, join
 from elastic_agent.recovery.metrics import as_numbers
+from elastic_agent.recovery.protocol import StateKind
+from elastic_agent.recovery.session import Session
+from elastic_agent.recovery.standalone import Standalone
 from elastic_agent.recovery.state import OWN_KEY, Tracked
-from elastic_agent.training.loop import Call, Loop
-from elastic_agent.training.session import DriverDuties, Duties
+from elastic_agent.training.calls import Call
+from elastic_agent.training.loop import Loop
 from elastic_agent.training.step import Step
 
 if TYPE_CHECKING:  # FSDP takes a second to import.
@@ -68,12 +72,12 @@ class Job:
     @property
     def rank(self) -> int:
         """May change from one step to the next."""
-        return self._running("job.rank").duties.membership.rank
+        return self._running("job.rank").session.rank
 
     @property
     def world_size(self) -> int:
         """May change from one step to the next."""
-        return self._running("job.world_size").duties.membership.world_size
+        return self._running("job.world_size").session.world_size
 
     @property
     def run_id(self) -> str:
@@ -189,8 +193,8 @@ class Job:
             feed = IndexedFeed(dataset, plan, total, collate, any_data)
         tracked = Tracked(self._objects, feed, self.device)
         loader = Loader(feed, self.device, collate, num_workers, whole_number("prefetch_factor", prefetch_factor))
-        shards, duties = self._shards_and_duties(tracked)
-        self._loop = Loop(feed.plan, self.device, self._modules, self._calls, tracked, loader, duties, shards)
+        shards, session = self._shards_and_session(tracked)
+        self._loop = Loop(self.device, self._modules, self._calls, tracked, loader, session, shards)
         if not self._link:
             oom.advise_at_exit()
         steps = self._loop.run(guarded=self._guards_state)
@@ -203,18 +207,21 @@ class Job:
 
     def stop(self) -> None:
         """Make this step the last, on every worker. One worker's call is enough, and a resume honours it."""
-        self._running("job.stop()").stop_wanted = True
+        self._running("job.stop()").calls.stop_wanted = True
 
-    def _shards_and_duties(self, tracked: Tracked) -> tuple[Replicas | None, Duties]:
+    def _shards_and_session(self, tracked: Tracked) -> tuple[Replicas | None, Session | Standalone]:
         if not self._shardings:
-            return None, DriverDuties(tracked, self._link) if self._link else Duties(tracked)
+            return None, Session(tracked, self._link) if self._link else Standalone(tracked)
         if len(self._shardings) < len(self._modules):
             raise UsageError("A script uses job.shard() or job.replicate(), not both. Shard the small modules too.")
         from elastic_agent.parallel import fsdp_gradients
-        from elastic_agent.training import fsdp_session
+        from elastic_agent.training import fsdp_restore
 
         shards = fsdp_gradients.ShardedGradients(self._shardings, tracked, self.device)
-        return shards, fsdp_session.duties_for(tracked, shards, self._link)
+        if not self._link:
+            return shards, Standalone(tracked, shard=lambda group: shards.cut(group, resuming=False))
+        read = functools.partial(fsdp_restore.shard_and_read, shards, tracked)
+        return shards, Session(tracked, self._link, StateKind.SHARDED, read)
 
     def _running(self, what: str) -> Loop:
         if self._loop is None or not self._loop.begun:
@@ -252,8 +259,7 @@ def script_succeeded() -> None:
     if _job and _job._loop:
         if _job._steps and (steps := _job._steps()):
             steps.close()
-        _job._loop.check_left_cleanly()
-        _job._loop.duties.script_succeeded()
+        _job._loop.script_succeeded()
 
 
 def _claim_device(link: AgentClient | None) -> torch.device:

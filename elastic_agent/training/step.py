@@ -1,4 +1,4 @@
-"""One step: this worker's micro-batches, repeated until the gradient is complete."""
+"""One step of `job.steps`. It yields this rank's micro-batches, and starts over if a loss interrupts the gradient."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from elastic_agent.parallel.loss_scaling import Outcome, Weighing, as_weight, no
 from elastic_agent.parallel.pace import Pace
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.recovery.membership import Membership
+from elastic_agent.recovery.session import Session
+from elastic_agent.recovery.standalone import Standalone
 from elastic_agent.recovery.state import Tracked
 
 UNFINISHED = (
@@ -28,8 +29,10 @@ UNFINISHED = (
 
 @dataclass(frozen=True)
 class StepParts:
+    """What every step of a loop works with."""
+
     plan: BatchPlan
-    membership: Membership
+    session: Session | Standalone
     loader: Loader
     replicas: Replicas
     buffers: Buffers
@@ -82,7 +85,7 @@ class Step:
         `weight` is what that is the mean over, such as its count of tokens. By default it is the samples.
         With `scaler`, `step.loss` stays unscaled.
         """
-        number, group = self._number, self._parts.membership.group
+        number, group = self._number, self._parts.session.group
         if number is None:
             raise UsageError("Call step.backward() inside the inner loop, `for batch in step`.")
         if not self._backward_due:
@@ -123,7 +126,7 @@ class Step:
         trained, caches = parts.tracked.trained_buffers, parts.tracked.cached_buffers
         trial.begin_step(trained + caches)
         while True:
-            group = parts.membership.group
+            group = parts.session.group
             self._weighing = Weighing(self._sizes, group, parts.tracked.weight_unit if self.index else None)
             parts.buffers.begin(trained)
             parts.replicas.begin(group)
@@ -145,8 +148,8 @@ class Step:
                         "backward pass. To leave one out, pass `loss * 0`."
                     )
                 parts.buffers.after_micro_batch(self._sizes[number])
-            if (tally := self._close()) is not None:
-                uses, weights, seconds, changes, devices, buffers = tally.split(self._lengths)
+            if (sums := self._commit()) is not None:
+                uses, weights, seconds, changes, devices, buffers = sums.split(self._lengths)
                 outcome = self._weighing.outcome(weights)
                 if trial.is_over(changes, trained, caches) and parts.accepts(outcome.loss, _are_alike(devices)):
                     break
@@ -160,24 +163,25 @@ class Step:
         parts.tracked.weight_unit, self._outcome = outcome.unit, outcome
         parts.seed(self.index, "after")
 
-    def _close(self) -> torch.Tensor | None:
-        parts, group = self._parts, self._parts.membership.group
+    def _commit(self) -> torch.Tensor | None:
+        """Finishes the gradient's all-reduce and passes the step's commit point. None means: redo the step."""
+        parts, group = self._parts, self._parts.session.group
         parts.pace.stopwatch.stop()
         try:
             if not group.aborted:
                 self._weighing.prepare()
                 parts.replicas.finish()
             group.confirm()
-            ballots = [parts.replicas.ballot(), self._weighing.ballot(), parts.pace.ballot()]
+            inputs = [parts.replicas.ballot(), self._weighing.ballot(), parts.pace.ballot()]
             powers = [parts.device_code**power for power in range(3)]
-            ballots += [parts.buffers.trial.changes(), torch.tensor(powers, dtype=torch.float64, device="cpu")]
+            inputs += [parts.buffers.trial.changes(), torch.tensor(powers, dtype=torch.float64, device="cpu")]
             buffers = parts.buffers.ballots(group)
         except RuntimeError as error:
             if not group.aborted:
                 raise
-            return parts.membership.recover(error)
-        self._lengths = [*map(len, ballots), sum(map(len, buffers))]
-        return parts.membership.agree("step", torch.cat([*ballots, *buffers]))
+            return parts.session.recover(error)
+        self._lengths = [*map(len, inputs), sum(map(len, buffers))]
+        return parts.session.agree("step", torch.cat([*inputs, *buffers]))
 
     @torch.no_grad()
     def _correct_gradients(self, factor: float) -> None:
@@ -201,5 +205,5 @@ def has_finished(step: Step) -> bool:
 
 
 def is_empty(step: Step) -> bool:
-    """All its weights were zero."""
+    """Whether all of the step's micro-batches had a weight of zero."""
     return step._outcome is not None and step._outcome.empty

@@ -9,6 +9,7 @@ from typing import Any, cast
 from torch.utils.data import IterableDataset, Subset
 
 from elastic_agent.recovery.agent_client import AgentClient
+from elastic_agent.recovery.session import Session
 from elastic_agent.training import job
 from elastic_agent.training.step import Step
 from elastic_agent.verify import readings, records, sums
@@ -52,8 +53,8 @@ class WatchedJob(job.Job):
         return self._watch(super().steps(dataset, **options))
 
     def _watch(self, steps: Iterator[Step]) -> Iterator[Step]:
-        assert self._link and self._loop
-        orders, link, duties = self._orders, self._link, self._loop.duties
+        assert self._link and self._loop and isinstance(self._loop.session, Session)
+        orders, link, checkpointer = self._orders, self._link, self._loop.session.checkpointer
         for step in steps:
             self._record(step.index, "start")
             if step.index == orders.lose_at and self._recorder.node == records.FIRST:
@@ -63,9 +64,9 @@ class WatchedJob(job.Job):
             if step.index + 1 == orders.asked:
                 self.stop()
             elif step.index + 1 == orders.lose_at:
-                wait_until(duties.open_order)
+                wait_until(checkpointer.open_order)
             elif step.index + 1 == orders.grow_at:  # A sharded job grows by way of a checkpoint.
-                wait_until(lambda: link.prepared() or ((order := duties.open_order()) and order.halt))
+                wait_until(lambda: link.prepared() or ((order := checkpointer.open_order()) and order.halt))
 
     def _summed(self, step: int) -> None:
         names = {id(value): name for name, value in self._objects.items()}

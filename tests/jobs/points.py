@@ -10,21 +10,30 @@ from types import SimpleNamespace
 from elastic_agent.comm.process_group import Group
 from elastic_agent.parallel import stopwatch
 from elastic_agent.protocol.errors import PeerLost
-from elastic_agent.recovery import membership, restart_client, state_transfer
-from elastic_agent.training import job
+from elastic_agent.recovery import restart_client, state_transfer
+from elastic_agent.recovery.session import Session
 
 WATCHED = json.loads(os.environ.get("STORY_POINTS", "[]"))
 NODE = os.environ.get("STORY_NODE")
 where = {"step": None, "rank": None}
+sessions = []
 terminated = []  # A script's own SIGTERM handler adds to this.
+
+
+def _remember_session(self, *args, create=Session.__init__, **options):
+    create(self, *args, **options)
+    sessions.append(self)
+
+
+Session.__init__ = _remember_session
 
 
 def point(name):
     """Gives the test's answer."""
     if [name, where["step"]] not in WATCHED and [name, None] not in WATCHED:
         return None
-    duties = job._job._loop.duties if job._job and job._job._loop else None
-    served = duties._checkpointer._served if hasattr(duties, "_checkpointer") else 0
+    session = sessions[-1] if sessions else None
+    served = session.checkpointer.served if session else 0
     visit = {"point": name, "node": NODE, "pid": os.getpid(), "served": served, **where}
     with socket.create_connection(("127.0.0.1", int(os.environ["STORY_PORT"]))) as test:
         test.sendall(json.dumps(visit).encode() + b"\n")
@@ -36,9 +45,11 @@ def point(name):
     if answer == "hold the GIL":
         ctypes.PyDLL(None).sleep(600)
     wanted, _, stale = answer.partition(" newer than ")
-    while wanted == "await an order to save" and getattr(duties.open_order(), "request", 0) <= int(stale or 0):
+    while wanted == "await an order to save" and getattr(session.checkpointer.open_order(), "request", 0) <= int(
+        stale or 0
+    ):
         time.sleep(0.01)
-    while answer == "await the next group" and not duties.membership.prepared():
+    while answer == "await the next group" and not session.boundary_report().generation:
         time.sleep(0.01)
     saves = restart_client.current()
     while answer == "await a request to stop" and not (terminated or saves._asked > saves._served):
@@ -64,11 +75,11 @@ def add_points_inside_the_library():
         original = getattr(owner, name)
         setattr(owner, name, lambda *args: (point(label), original(*args))[1])
 
-    before(membership.ElasticMembership, "recover", "regroup")
-    before(state_transfer, "_exchange", "transfer")
-    agree = membership.Membership.agree
+    before(Session, "recover", "regroup")
+    before(state_transfer, "exchange_chunks", "transfer")
+    agree = Session.agree
 
-    def agree_or_miss_the_answer(self, commit_point, ballot):
+    def agree_or_miss_the_answer(self, commit_point, values):
         """On "miss", this rank's part reaches its peers, but a loss ends its own wait first."""
         label = {"step": "closing", "boundary": "voting", "call": "closing a call"}[commit_point]
         group = self.group
@@ -81,6 +92,6 @@ def add_points_inside_the_library():
                 raise PeerLost("missed")
 
             group.sum = miss
-        return agree(self, commit_point, ballot)
+        return agree(self, commit_point, values)
 
-    membership.Membership.agree = agree_or_miss_the_answer
+    Session.agree = agree_or_miss_the_answer

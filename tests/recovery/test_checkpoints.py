@@ -243,18 +243,19 @@ def test_a_full_storage_folder_pauses_no_step_and_costs_one_copy_of_the_state(st
         tmp_path,
         """
         import resource, threading
-        from elastic_agent.training import duties, link
+        from elastic_agent.checkpoint import shards
+        from elastic_agent.recovery import agent_client
 
-        copies, take = [], duties.take_snapshot
-        duties.take_snapshot = lambda *args: copies.append(None) or take(*args)
-        failed, send = threading.Event(), link.current.send
-        link.current.send = lambda said: (send(said), type(said).__name__ == "StorageFailed" and failed.set())
+        copies, take = [], shards.take_snapshot
+        shards.take_snapshot = lambda *args: copies.append(None) or take(*args)
+        failed, send = threading.Event(), agent_client.current.send
+        agent_client.current.send = lambda said: (send(said), type(said).__name__ == "StorageFailed" and failed.set())
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
         prepare()
         for step in steps(total=40):
             train(step)
-            while step.index == 0 and not job._loop.duties.open_order():
+            while step.index == 0 and not agent_client.current.save_order:
                 time.sleep(0.01)
             if step.index == 1:
                 failed.wait()

@@ -1,4 +1,4 @@
-"""What a state holds, and its last commit."""
+"""Keeps the values of a Horovod `State`, and the copy of them that `commit()` last made."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ import torch
 
 from elastic_agent.checkpoint import tree
 from elastic_agent.checkpoint.tree import FlatState
-from elastic_agent.integrations.horovod import objects, sampler, world
+from elastic_agent.integrations.horovod import sampler, world
+from elastic_agent.protocol.manifest import Layout
 from elastic_agent.recovery.state import OWN_KEY, Tracked
+from elastic_agent.recovery.state_transfer import broadcast_state
 
 RETURNED = "elastic_agent.returned"
 
@@ -53,7 +55,7 @@ class CommittedState:
         return StateCommit(self.step, _cloned(tracked.capture()))
 
     def merge(self) -> None:
-        """Collective."""
+        """Collective. Gives each sampler the indices that all ranks have processed."""
         for part in self.parts().values():
             if isinstance(part, sampler.ElasticSampler):
                 sampler.merge_records(part)
@@ -66,13 +68,13 @@ class CommittedState:
         self.last = self.copy()
 
     def load(self, state: FlatState) -> None:
-        """Makes it both the live state and the last commit."""
+        """Makes the given state both the live one and the last commit."""
         tracked = self.current()
         tracked.load(_cloned(state))  # Optimizers and plain values keep the tensors that they are given.
         self.last = StateCommit(tracked.step, state)
         for part in tracked.objects.values():
             if isinstance(part, torch.nn.Module | torch.optim.Optimizer):
-                part.zero_grad()  # They belong to a step that is given up.
+                part.zero_grad()  # The gradients belong to a step that is given up.
 
     def as_on_rank_0(self, state: FlatState) -> FlatState:
         """Collective. Each rank stores a part of a checkpoint, so all must start from the same state.
@@ -87,7 +89,7 @@ class CommittedState:
                 own[name] = {key: value for key, value in states[name].items() if key not in parameters}
             elif not isinstance(part, torch.optim.Optimizer):
                 own[name] = states[name]
-        for name, theirs in tree.join(*objects.share_state(tree.split(own), 0)).items():
+        for name, theirs in tree.join(*broadcast_state(world.group(), 0, tree.split(own))).items():
             if own[name] is states[name]:
                 states[name] = theirs
             else:
@@ -95,12 +97,32 @@ class CommittedState:
         return tree.split(states)
 
     def parts(self) -> dict[str, Any]:
-        """Looked up each time, since a script may replace its model or optimizer."""
+        """The values are looked up each time, since a script may replace its model or optimizer."""
         values = {name: getattr(self._owner, name) for name in self._names}
         return {
             name: value if hasattr(value, "load_state_dict") else _Attribute(self._owner, name)
             for name, value in values.items()
         } | {RETURNED: _Attribute(self, "returned")}
+
+
+class LastCommit:
+    """The last commit, as the state that the session sends and receives. Receiving leaves the live state alone."""
+
+    def __init__(self, state: CommittedState) -> None:
+        self._state = state
+
+    @property
+    def step(self) -> int:
+        return self._state.last.step
+
+    def capture(self) -> FlatState:
+        return self._state.last.state
+
+    def allocate(self, layout: Layout) -> list[torch.Tensor]:
+        return tree.allocate(layout)
+
+    def load(self, state: FlatState) -> None:
+        self._state.last = StateCommit(tree.join(*state)[OWN_KEY]["step"], state)
 
 
 def _cloned(state: FlatState) -> FlatState:

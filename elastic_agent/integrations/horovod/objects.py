@@ -9,17 +9,15 @@ from typing import Any
 import torch
 
 from elastic_agent.checkpoint import tree
-from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.integrations.horovod import collectives, world
-from elastic_agent.protocol.manifest import Layout
+from elastic_agent.recovery.state_transfer import broadcast_state
 
 
 def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
     collectives.meet_at_root("hvd.broadcast_object", root_rank, name)
-    if world.rank() == root_rank:
-        _spread(pickle.dumps(obj), root_rank)
-        return obj
-    return pickle.loads(_spread(b"", root_rank))
+    is_root = world.rank() == root_rank
+    data = world.group().spread_bytes(pickle.dumps(obj) if is_root else b"", root_rank)
+    return obj if is_root else pickle.loads(data)
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
@@ -37,26 +35,10 @@ def broadcast_parameters(params: Mapping[str, torch.Tensor] | Iterable[Any], roo
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, model: object = None) -> None:
     """Horovod needs `model` to find sparse gradients."""
     collectives.meet_at_root("hvd.broadcast_optimizer_state", root_rank, None)
-    if world.rank() == root_rank:
-        share_state(tree.split(optimizer.state_dict()), root_rank)
-    else:
-        optimizer.load_state_dict(tree.join(*share_state(None, root_rank)))
-
-
-def share_state(state: FlatState | None, root: int) -> FlatState:
-    """The root's state. The others need not know its structure, and get it in fresh host memory."""
-    if world.rank() == root:
-        assert state
-        _spread(state.layout.to_json(), root)
-        for tensor in state.tensors:
-            collectives.overwrite(tensor.cpu().contiguous(), root).wait()
-        return state
-    layout = Layout.from_json(_spread(b"", root))
-    return FlatState(layout, [collectives.overwrite(tensor, root).wait() for tensor in tree.allocate(layout)])
-
-
-def _spread(data: bytes, root: int) -> bytes:
-    return _to_bytes(world.group().spread(_to_tensor(data or b" "), root))
+    is_root = world.rank() == root_rank
+    state = broadcast_state(world.group(), root_rank, tree.split(optimizer.state_dict()) if is_root else None)
+    if not is_root:
+        optimizer.load_state_dict(tree.join(*state))
 
 
 def _to_tensor(data: bytes) -> torch.Tensor:

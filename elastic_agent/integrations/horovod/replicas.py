@@ -5,8 +5,10 @@ from __future__ import annotations
 import torch
 
 from elastic_agent.checkpoint import tree
-from elastic_agent.checkpoint.fingerprint import fingerprint, odd_ones_out
-from elastic_agent.integrations.horovod import objects, world
+from elastic_agent.checkpoint.fingerprint import fingerprint
+from elastic_agent.integrations.horovod import world
+from elastic_agent.recovery.protocol import odd_ones_out
+from elastic_agent.recovery.state_transfer import broadcast_state
 
 
 def equalize(parts: list[object], at_end: bool, finite: bool) -> list[int]:
@@ -26,7 +28,7 @@ def equalize(parts: list[object], at_end: bool, finite: bool) -> list[int]:
     # Buffers are each rank's own, unless that rank's are not finite.
     buffers = [each for part in parts if isinstance(part, torch.nn.Module) for each in part.buffers()]
     mine["buffers"] = buffers if min(values) < 0 else []
-    shared = objects.share_state(tree.split(mine) if world.rank() == root else None, root)
+    shared = broadcast_state(world.group(), root, tree.split(mine) if world.rank() == root else None)
     if world.rank() in odd:
         theirs = tree.join(*shared)
         for parameter, value in zip(parameters, theirs["parameters"], strict=True):

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from elastic_agent.integrations.horovod import objects, world
+from elastic_agent.integrations.horovod import world
 from elastic_agent.integrations.horovod.commits import CommittedState
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery.state import OWN_KEY
+from elastic_agent.recovery.state_transfer import broadcast_state
 
 
 class ObjectState:
@@ -21,10 +22,10 @@ class ObjectState:
             if name == OWN_KEY or hasattr(ObjectState, name):
                 raise UsageError(f"{type(self).__name__} cannot have a value named {name!r}. Choose another name.")
         vars(self).update(kwargs)
-        self._ledger = CommittedState(self, kwargs)
+        self._committed = CommittedState(self, kwargs)
         self._reset_callbacks: list[Callable[[], object]] = []
         # Set while a driver is listening. It is told whether the state has just been committed.
-        self._vote: Callable[[bool], None] = lambda committed: None
+        self._sync_boundary: Callable[[bool], None] = lambda committed: None
 
     def __init_subclass__(cls) -> None:
         for name in ("save", "restore", "sync"):
@@ -40,26 +41,27 @@ class ObjectState:
 
     def commit(self) -> None:
         """After a loss the workers go on from here. Joins, notices and checkpoints take effect here too."""
-        self._ledger.step += 1
+        self._committed.step += 1
         self.save()
-        self._vote(True)
+        self._sync_boundary(True)
 
     def check_host_updates(self) -> None:
         """Like `commit`, but it copies the state only when something takes effect."""
-        self._ledger.step += 1
-        self._vote(False)
+        self._committed.step += 1
+        self._sync_boundary(False)
 
     def save(self) -> None:
-        self._ledger.commit()
+        self._committed.commit()
 
     def restore(self) -> None:
-        self._ledger.load(self._ledger.last.state)
+        self._committed.load(self._committed.last.state)
 
     def sync(self) -> None:
         """Every worker takes rank 0's state."""
         world.meet("state.sync()")
-        self._ledger.merge()
-        self._ledger.load(objects.share_state(self._ledger.copy().state if world.rank() == 0 else None, 0))
+        self._committed.merge()
+        own = self._committed.copy().state if world.rank() == 0 else None
+        self._committed.load(broadcast_state(world.group(), 0, own))
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
         self._reset_callbacks += callbacks

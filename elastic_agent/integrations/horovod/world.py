@@ -7,12 +7,11 @@ import os
 import zlib
 from dataclasses import dataclass, replace
 
-import torch
 import torch.distributed as dist
 
 from elastic_agent.comm.process_group import Group
 from elastic_agent.protocol.errors import PeerLost, UsageError
-from elastic_agent.recovery.membership import launched_group
+from elastic_agent.recovery.standalone import launched_group
 
 _OTHER_LAUNCHERS = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE")
 _NOTES = 3
@@ -95,8 +94,7 @@ def meet(call: str, *notes: int, details: object = None) -> list[list[int]]:
     peers = group()
     rows = peers.table([zlib.crc32(repr((call, details)).encode()), *notes, *[0] * (_NOTES - len(notes))])
     if odd := next((number for number, row in enumerate(rows) if row[0] != rows[0][0]), None):
-        text = torch.tensor(list(call.encode()), dtype=torch.uint8, device="cpu")
-        first, other = (bytes(peers.spread(text, root).tolist()).decode() for root in (0, odd))
+        first, other = (peers.spread_bytes(call.encode(), root).decode() for root in (0, odd))
         raise UsageError(
             f"Rank 0 is at {first}, but rank {odd} is at {other}{' with other tensors' * (first == other)}. "
             "Every worker must make the same Horovod calls in the same order, and so have as many batches."
@@ -120,7 +118,6 @@ def move_to(peers: Group, local_ranks: list[int]) -> None:
     _place = replace(
         _place, rank=peers.rank(), size=peers.size(), cross_rank=alike.index(peers.rank()), cross_size=len(alike)
     )
-    os.environ.update(RANK=str(_place.rank), WORLD_SIZE=str(_place.size))
 
 
 def _here() -> _Place:

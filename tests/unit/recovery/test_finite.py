@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-from elastic_agent.checkpoint.fingerprint import fingerprint, odd_ones_out
+from elastic_agent.checkpoint.fingerprint import fingerprint
 from elastic_agent.recovery.finite import FiniteCheck
+from elastic_agent.recovery.protocol import odd_ones_out
 
 
 @pytest.mark.parametrize(

@@ -28,9 +28,9 @@ def test_any_shape_reaches_every_newcomer_in_bounded_chunks(monkeypatch):
             else state_transfer.receive_state(group, [0, 2])
         )
 
-    sizes, real, store = [], state_transfer._exchange, dist.HashStore()
+    sizes, real, store = [], state_transfer.exchange_chunks, dist.HashStore()
     monkeypatch.setattr(state_transfer, "ROUND_BYTES", 400)
-    monkeypatch.setattr(state_transfer, "_exchange", exchange)
+    monkeypatch.setattr(state_transfer, "exchange_chunks", exchange)
     odd = [torch.rand(3) > 0.5, torch.tensor(1j), torch.zeros(0, 4), torch.rand(7).bfloat16(), torch.tensor(2)]
     state = tree.split([*odd, torch.rand(1, 2, 150), torch.rand(9, 30).double().T, *odd])
     groups = [Group(store, rank, 4, "127.0.0.1") for rank in range(4)]
@@ -72,9 +72,9 @@ def test_a_transfer_that_breaks_off_frees_what_had_come(monkeypatch):
         held.extend(map(weakref.ref, tensors := tree.allocate(layout)))
         return tensors
 
-    held, real, store = [], state_transfer._exchange, dist.HashStore()
+    held, real, store = [], state_transfer.exchange_chunks, dist.HashStore()
     monkeypatch.setattr(state_transfer, "ROUND_BYTES", 400)
-    monkeypatch.setattr(state_transfer, "_exchange", exchange)
+    monkeypatch.setattr(state_transfer, "exchange_chunks", exchange)
     newcomer = Group(store, 1, 2, "127.0.0.1")
     holder = Group(store, 0, 2, "127.0.0.1", on_failure=newcomer.abort_with)
     gc.disable()

@@ -1,0 +1,208 @@
+"""A rank's decisions in recovery: who has the state, whether to finish or redo, when to admit, and whom to repair.
+
+Nothing here does I/O. `session.py` carries the decisions out, and the simulation in tests/simulation runs them too.
+
+A job is a sequence of commit points: the end of a step's gradient, of an `every` call, of a step-boundary sync, and of
+an admission. Each is a small all-reduce, which no rank gets past until every rank has done the work before it. So after
+a loss the survivors are at most one commit point apart. If one of them got past it, the others take its sum and go on.
+If none did, all of them redo the work.
+
+Every rank decides from the same gathered rows, so all ranks decide alike without a leader.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from elastic_agent.protocol.errors import PeerLost
+
+NO_STATE = -1
+# Replicas are compared at every multiple of this many steps, and also after a regroup and before a checkpoint.
+COMPARE_EVERY = 100
+
+CommitPoint = Literal["step", "call", "boundary"]
+StateSource = Literal["kept", "peer", "checkpoint", "set-up"]
+
+
+class StateKind(enum.Enum):
+    """How the ranks hold the job's state."""
+
+    REPLICATED = enum.auto()  # Every rank has an equal copy.
+    SHARDED = enum.auto()  # Every rank has a different part, so the state is whole only while all of them have it.
+    ROLLED_BACK = enum.auto()  # Every rank keeps a copy to go back to after a loss, as Horovod's `commit()` does.
+
+
+class RankPosition(NamedTuple):
+    """What a rank tells the others when a new generation meets."""
+
+    commits: int  # How many commit points it has passed since the state was loaded, or NO_STATE.
+    discarded: int  # What `commits` was when it gave its state up for a repair, or NO_STATE.
+    admitting: int  # Whether it is at a step boundary, where it can hand the state to newcomers.
+    step: int
+
+
+@dataclass(frozen=True)
+class LoadCheckpoint:
+    """Nobody has the state. These ranks load the newest checkpoint, or keep their set-up's, and all meet again."""
+
+    ranks: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Reinstate:
+    """The only states left were given up for a repair. This rank takes its own back, and all meet again."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class Admit:
+    """The holders send the state to every other rank. That is a commit point of its own."""
+
+    holders: list[int]
+    commits: int
+
+
+@dataclass(frozen=True)
+class CatchUp:
+    """A loss came in mid-work. The rank that is `ahead` shares the sum of its last commit point."""
+
+    holders: list[int]
+    ahead: int
+    commits: int
+
+
+def plan_regroup(positions: Sequence[RankPosition], kind: StateKind) -> LoadCheckpoint | Reinstate | Admit | CatchUp:
+    """Decides what the ranks of a new generation do. `positions` has one entry for each rank."""
+    ranks = range(len(positions))
+    holders = [rank for rank in ranks if positions[rank].commits != NO_STATE]
+    if kind is StateKind.SHARDED and len(holders) < len(ranks):
+        return LoadCheckpoint(ranks)
+    if not holders:
+        # A replica that merely differed from its lost peers is a better start than an older checkpoint.
+        newest = max(ranks, key=lambda rank: positions[rank].discarded)
+        return Reinstate(newest) if positions[newest].discarded != NO_STATE else LoadCheckpoint([0])
+    ahead = max(holders, key=lambda rank: positions[rank].commits)
+    commits = positions[ahead].commits
+    if kind is StateKind.ROLLED_BACK:
+        # Any copy can be continued from, but their buffers differ. So everyone takes the newest one.
+        return Admit([max(holders, key=lambda rank: positions[rank].step)], commits)
+    if all(positions[rank].commits == commits and positions[rank].admitting for rank in holders):
+        return Admit(holders, commits)
+    return CatchUp(holders, ahead, commits)
+
+
+@dataclass
+class Participant:
+    """One rank's place in the sequence of commit points."""
+
+    commits: int = NO_STATE
+    discarded: int = NO_STATE
+    source: StateSource = "peer"
+
+    def position(self, admitting: bool, step: int) -> RankPosition:
+        return RankPosition(self.commits, self.discarded, admitting, step)
+
+    def commit(self) -> None:
+        self.commits += 1
+
+    def discard(self) -> None:
+        """Gives up a state that differs from the other replicas, so that the next admission replaces it."""
+        self.discarded, self.commits = self.commits, NO_STATE
+
+    def reinstate(self) -> None:
+        self.commits = self.discarded
+
+    def load(self, source: StateSource) -> None:
+        self.source, self.commits = source, 0
+
+    def admit(self, plan: Admit) -> None:
+        self.commits = plan.commits + 1
+
+    def catch_up(self, plan: CatchUp, admitting: bool) -> Literal["wait", "finish", "redo"]:
+        """Says whether to finish the interrupted work with the shared sum, to redo it, or to meet again.
+
+        A newcomer waits until the holders reach a step boundary. The script's code before the inner loop may have
+        changed their state already, so the newcomer could not take up the step in progress exactly.
+        """
+        if self.commits == NO_STATE or (admitting and self.commits == plan.commits):
+            return "wait"
+        if self.commits < plan.commits - 1:
+            raise PeerLost("This worker had left the job, and its state is out of date.")
+        if self.commits == plan.commits:
+            return "redo"
+        self.commit()
+        return "finish"
+
+    def enter(self) -> StateSource:
+        """The rank starts to train in the new generation. Returns where its state came from."""
+        source, self.source, self.discarded = self.source, "kept", NO_STATE
+        return source
+
+
+class BoundaryReport(NamedTuple):
+    """What a rank tells the others at a step boundary. Zero always means that it has nothing to say."""
+
+    generation: int = 0  # The planned generation that it is ready to move to.
+    request: int = 0  # The driver's request for a checkpoint, if the rank can serve it now.
+    halt: int = 0  # Whether training must stop after that checkpoint.
+    stop: int = 0  # Whether the script has called `job.stop()`.
+    fingerprint: int = 0  # A checksum of its replica, which is negative if the replica is not finite.
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """What happens at a step boundary, in the order of the fields."""
+
+    stop: bool = False
+    repair: Sequence[int] = ()  # These ranks are given their peers' state.
+    request: int = 0  # A checkpoint is saved for this request.
+    halt: bool = False  # The ranks wait until the driver ends the generation, and then sync again.
+    generation: int = 0  # The ranks move to this generation.
+
+    def after_repair(self, regrouped: bool, over: bool) -> Boundary:
+        """Returns what is still to do. `regrouped` says that the group has changed since the ranks reported.
+
+        The driver asks again for whatever is dropped here.
+        """
+        if over or (regrouped and self.repair):  # A repair admits waiting newcomers, and they go on to a step.
+            return Boundary()
+        return replace(self, request=0) if regrouped else self
+
+
+def decide_boundary(reports: Sequence[BoundaryReport]) -> Boundary:
+    """The driver's orders reach the ranks at different times, so one takes effect only once every rank has it."""
+    request = _unanimous([report.request for report in reports])
+    halt = bool(request) and all(report.halt for report in reports)
+    return Boundary(
+        stop=any(report.stop for report in reports),
+        repair=odd_ones_out([report.fingerprint for report in reports]),
+        request=request,
+        halt=halt,
+        generation=0 if halt else _unanimous([report.generation for report in reports]),
+    )
+
+
+def is_beyond_repair(not_finite: Sequence[bool], kind: StateKind) -> bool:
+    """One finite replica can repair the others, but a shard has no copy."""
+    return any(not_finite) if kind is StateKind.SHARDED else all(not_finite)
+
+
+def odd_ones_out(fingerprints: Sequence[int], by_majority: bool = True) -> list[int]:
+    """Returns the ranks that differ from the right replica, or none unless every rank has taken a fingerprint.
+
+    A finite replica always beats one that is not. Then the most common one wins, and in a tie the lowest rank's.
+    """
+    if not all(fingerprints):
+        return []
+    candidates = [value for value in fingerprints if value > 0] or fingerprints
+    right = Counter(candidates).most_common(1)[0][0] if by_majority else candidates[0]
+    return [rank for rank, value in enumerate(fingerprints) if value != right]
+
+
+def _unanimous(values: Sequence[int]) -> int:
+    return values[0] if len(set(values)) == 1 else 0

@@ -1,0 +1,249 @@
+"""A worker's part in a submitted job. It carries out what `protocol.py` decides, and saves the checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from elastic_agent import waits
+from elastic_agent.checkpoint.shards import Snapshot
+from elastic_agent.checkpoint.tree import FlatState
+from elastic_agent.comm import default_group
+from elastic_agent.comm.process_group import Group
+from elastic_agent.comm.rendezvous import Rendezvous
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.protocol.manifest import CheckpointId, Layout
+from elastic_agent.recovery import protocol, state_transfer
+from elastic_agent.recovery.agent_client import AgentClient
+from elastic_agent.recovery.checkpointer import Checkpointer
+from elastic_agent.recovery.protocol import Boundary, BoundaryReport, CommitPoint, RankPosition, StateKind
+
+_log = logging.getLogger(__name__)
+
+
+class JobState(Protocol):
+    """The tensors and plain values that newcomers receive and checkpoints hold."""
+
+    @property
+    def step(self) -> int: ...
+
+    def capture(self) -> FlatState: ...
+
+    def allocate(self, layout: Layout) -> list[torch.Tensor]: ...
+
+    def load(self, state: FlatState, /) -> None: ...
+
+
+class Session:
+    """Keeps one rank in step with the others through losses and joins.
+
+    `read` gives the newest checkpoint's state where each rank must read its own part. `install` is handed each group
+    that the script's own collectives may use.
+    """
+
+    group: Group
+    rank: int
+    world_size: int
+
+    def __init__(
+        self,
+        state: JobState,
+        client: AgentClient,
+        kind: StateKind = StateKind.REPLICATED,
+        read: Callable[[Checkpointer, Group], FlatState | None] | None = None,
+        install: Callable[[Group], None] = default_group.install,
+    ) -> None:
+        self.client, self.kind, self.checkpointer = client, kind, Checkpointer(client)
+        self._state, self._install = state, install
+        self._read = read or (lambda checkpointer, group: checkpointer.read_newest(state.allocate))
+        self._me = protocol.Participant()
+        self._last_sum = torch.zeros(0, dtype=torch.float64, device="cpu")
+        self._rendezvous: Rendezvous | None = None
+        self._published: tuple[int, Group] | None = None
+        # Called in each process that begins the job's state, with the checkpoint that it has loaded, if any.
+        self.on_restore: Callable[[CheckpointId | None], None] = lambda checkpoint: None
+        client.broken_generation = self.broken_generation
+
+    @property
+    def generation(self) -> int:
+        return self._rendezvous.number if self._rendezvous else 0
+
+    # Commit points and regrouping.
+
+    def agree(self, point: CommitPoint, values: torch.Tensor) -> torch.Tensor | None:
+        """Passes a commit point, and returns the sum of all ranks' float64 values. None means: redo the work."""
+        try:
+            self.group.confirm()
+            self._last_sum = self.group.sum(values)
+        except PeerLost as error:
+            _log.debug("A peer was lost at the commit point of a %s: %s", point, error)
+            return self.recover(error)
+        self._me.commit()
+        return self._last_sum
+
+    def recover(self, error: Exception) -> torch.Tensor | None:
+        """Regroups after a loss. Returns the interrupted commit point's sum if a survivor has it, or else None."""
+        return self._regroup(admitting=False)
+
+    def admit(self, generation: int = 0) -> None:
+        """At a step boundary, moves to a planned generation if one is given, and shares the state with newcomers."""
+        self.client.adopt(generation)
+        self._regroup(admitting=True)
+
+    @waits.declared("waiting")
+    def _regroup(self, admitting: bool) -> torch.Tensor | None:
+        me = self._me
+        while True:
+            rendezvous = self.client.rendezvous()
+            everyone = rendezvous.everyone
+            self.client.send(m.Arrived(generation=rendezvous.number))
+            try:
+                rows = everyone.table([*me.position(admitting, self._state.step)])
+                self.client.retire_before(rendezvous)
+                plan = protocol.plan_regroup([RankPosition(*row) for row in rows], self.kind)
+                _log.debug("Generation %d has met: %s", rendezvous.number, plan)
+                match plan:
+                    case protocol.LoadCheckpoint() if everyone.rank() in plan.ranks:
+                        self._restore(rendezvous)
+                    case protocol.Reinstate() if everyone.rank() == plan.rank:
+                        me.reinstate()
+                    case protocol.Admit():
+                        self._hand_over(rendezvous, plan)
+                        return None
+                    case protocol.CatchUp():
+                        shared_sum = everyone.spread(self._last_sum, plan.ahead)
+            except PeerLost:
+                continue  # The driver orders another generation.
+            if isinstance(plan, protocol.CatchUp) and (verdict := me.catch_up(plan, admitting)) != "wait":
+                self._last_sum = shared_sum
+                self._enter(rendezvous, plan.holders)
+                return shared_sum if verdict == "finish" else None
+
+    def _restore(self, rendezvous: Rendezvous) -> None:
+        if self.kind is StateKind.SHARDED:  # The ranks read together, with collectives on the default group.
+            self._use(rendezvous, rendezvous.everyone)
+        if state := self._read(self.checkpointer, rendezvous.everyone):
+            self._state.load(state)
+        self.on_restore(self.checkpointer.loaded if state else None)
+        # Only rank 0 tells the driver where the state came from, so that the log says it once.
+        self._me.load("peer" if rendezvous.everyone.rank() else "checkpoint" if state else "set-up")
+
+    def _hand_over(self, rendezvous: Rendezvous, plan: protocol.Admit) -> None:
+        everyone = rendezvous.everyone
+        rendezvous.drop_parts()
+        if everyone.rank() not in plan.holders:
+            self._state.load(state_transfer.receive_state(everyone, plan.holders, self._state.allocate))
+        elif len(plan.holders) < everyone.size():
+            # Other holders may get through and go on, so this one does too. It regroups at its next commit point.
+            with contextlib.suppress(PeerLost):
+                state_transfer.send_state(everyone, plan.holders, self._state.capture())
+        self._me.admit(plan)
+        self._enter(rendezvous, list(range(everyone.size())))
+
+    def _enter(self, rendezvous: Rendezvous, holders: list[int]) -> None:
+        """While newcomers wait for a step boundary, the holders train in a group of their own."""
+        whole = len(holders) == rendezvous.everyone.size()
+        self._use(rendezvous, rendezvous.everyone if whole else rendezvous.part(holders))
+        entered = m.Entered(
+            generation=self.generation,
+            step=self._state.step,
+            source=self._me.enter(),
+            checkpoint=self.checkpointer.loaded,
+            unit=self._me.commits,
+        )
+        self.client.enter(entered, self.group)
+
+    def _use(self, rendezvous: Rendezvous, group: Group) -> None:
+        self._rendezvous, self.group = rendezvous, group
+        if group is rendezvous.everyone:
+            self.publish()
+        else:
+            self._show(rendezvous.everyone.size())
+
+    def publish(self) -> None:
+        """Lets the script's own collectives use the current group."""
+        self._install(self.group)
+        self._show(self.group.size())
+        self._published = self.generation, self.group
+
+    def _show(self, world_size: int) -> None:
+        self.rank, self.world_size = self.group.rank(), world_size
+        os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(world_size))
+
+    def broken_generation(self) -> int | None:
+        """Returns the generation of the published group if that group has been aborted."""
+        return self._published[0] if self._published and self._published[1].aborted else None
+
+    # Step boundaries.
+
+    def boundary_report(self) -> BoundaryReport:
+        """Says which of the driver's orders this rank is ready to carry out."""
+        order = self.checkpointer.open_order()
+        newcomers_wait = self._rendezvous and self.group is not self._rendezvous.everyone
+        generation = self.generation if newcomers_wait else self.client.prepared()
+        return BoundaryReport(generation, order.request if order else 0, bool(order and order.halt))
+
+    def carry_out(self, boundary: Boundary, group: Group, over: bool, on_save: Callable[[CheckpointId], None]) -> bool:
+        """Acts on what the ranks of `group` have decided. Returns False if they must sync again after a halt."""
+        if boundary.repair:
+            if group.rank() in boundary.repair:
+                self.warn(repair_report(self._state.step, len(boundary.repair), group.size()))
+                self._me.discard()
+            self.admit()
+        boundary = boundary.after_repair(regrouped=self.group is not group, over=over)
+        if boundary.request:
+            on_save(self.save(boundary.request, self._state.step, self._state.capture()))
+        if boundary.halt:
+            group.wait_until_aborted()
+        if boundary.generation:
+            self.admit(boundary.generation)
+        return not boundary.halt
+
+    # Checkpoints.
+
+    def checkpoint_id(self, step: int, final: bool = False) -> CheckpointId:
+        return CheckpointId(run=self.client.setup.run.number, generation=self.generation, step=step, final=final)
+
+    def snapshot(self, state: FlatState) -> Snapshot:
+        """Copies this rank's share of the state to host memory."""
+        return self.checkpointer.snapshot(state, self.group.rank(), self.group.size())
+
+    def save(self, request: int, step: int, state: FlatState) -> CheckpointId:
+        """Uploads this rank's share in the background. The driver commits the checkpoint once it has every share."""
+        self.checkpointer.save_in_background(checkpoint := self.checkpoint_id(step), request, self.snapshot(state))
+        return checkpoint
+
+    def finish(self, step: int, snapshot: Snapshot | None) -> bool:
+        """Stores the final checkpoint, if given a snapshot, and waits for its commit. False means a peer was lost."""
+        if self.client.progress:
+            self.client.send(self.client.progress)
+        saved = self.checkpointer.save_final(self.checkpoint_id(step, final=True), snapshot) if snapshot else None
+        self.client.send(m.Ended(generation=self.generation, world_size=self.group.size(), step=step, saved=saved))
+        return self.client.wait_to_proceed(self.group)
+
+    # Reports to the driver.
+
+    def report(self, progress: m.Progress) -> None:
+        self.client.progress = progress
+
+    def warn(self, text: str) -> None:
+        self.client.send(m.Warn(text=text))
+
+    def before_call(self) -> None:
+        """Marks the files, so that what a function of the script's writes is undone if the function must run again."""
+        self.client.before_call(self.generation, self._me.commits, self.group)
+
+
+def repair_report(step: int, odd: int, world_size: int) -> str:
+    """The warning that each of the `odd` repaired ranks sends."""
+    return (
+        f"Its parameters or optimizer state differed from {'most' if 2 * odd < world_size else 'some'} others' at "
+        f"step {step}, and were replaced with theirs. Either the script changes them on some ranks only, or hardware "
+        "differs or is faulty."
+    )
