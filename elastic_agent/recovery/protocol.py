@@ -159,7 +159,7 @@ class Boundary:
     """What happens at a step boundary, in the order of the fields."""
 
     stop: bool = False
-    repair: Sequence[int] = ()  # These ranks are given their peers' state.
+    repair: tuple[int, ...] = ()  # These ranks are given their peers' state.
     request: int = 0  # A checkpoint is saved for this request.
     halt: bool = False  # The ranks wait until the driver ends the generation, and then sync again.
     generation: int = 0  # The ranks move to this generation.
@@ -180,7 +180,7 @@ def decide_boundary(reports: Sequence[BoundaryReport]) -> Boundary:
     halt = bool(request) and all(report.halt for report in reports)
     return Boundary(
         stop=any(report.stop for report in reports),
-        repair=odd_ones_out([report.fingerprint for report in reports]),
+        repair=tuple(odd_ones_out([report.fingerprint for report in reports])),
         request=request,
         halt=halt,
         generation=0 if halt else _unanimous([report.generation for report in reports]),

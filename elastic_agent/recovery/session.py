@@ -10,7 +10,7 @@ from typing import Protocol
 
 import torch
 
-from elastic_agent import waits
+from elastic_agent import debug, waits
 from elastic_agent.checkpoint.shards import Snapshot
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.comm import default_group
@@ -174,6 +174,7 @@ class Session:
 
     def _show(self, world_size: int) -> None:
         self.rank, self.world_size = self.group.rank(), world_size
+        debug.set_context(generation=self.generation, rank=self.rank)
         os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(world_size))
 
     def broken_generation(self) -> int | None:

@@ -41,7 +41,7 @@ def send_state(group: Group, holders: list[int], state: FlatState) -> None:
 
 
 def receive_state(group: Group, holders: list[int], allocate: Allocate = tree.allocate) -> FlatState:
-    """Receives into fresh memory. If the holders are lost halfway, the state that this rank has may be the only one left."""
+    """Uses fresh memory. If the holders are lost halfway, this rank's present state may be the only one left."""
     layout = _share_layout(group, holders, None)
     tensors = allocate(layout)
     parts = {rank: _chunks(tensors, part, len(holders)) for part, rank in enumerate(holders)}

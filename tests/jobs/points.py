@@ -57,6 +57,10 @@ def point(name):
     return answer
 
 
+def _open_request(session):
+    return order.request if (order := session.checkpointer.open_order()) else 0
+
+
 def trace(**facts):
     if path := os.environ.get("STORY_TRACE"):
         with open(path, "a") as file:

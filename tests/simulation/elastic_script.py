@@ -1,4 +1,4 @@
-"""A script that calls `init()`, after training/loop.py, duties.py, checkpointer.py and stalls.py."""
+"""A worker whose script calls `init()`. It models training/loop.py, the checkpointer and the watchdog."""
 
 import signal
 from typing import NamedTuple
@@ -8,10 +8,11 @@ from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import PeerLost
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
 from elastic_agent.protocol.spec import SIGTERM_GRACE
+from elastic_agent.recovery import protocol
 from tests.simulation.clock import until
 from tests.simulation.files import Files
-from tests.simulation.membership import Membership
 from tests.simulation.network import Pipe
+from tests.simulation.session import Session
 from tests.simulation.worker import Bug, Script
 
 _LAYOUT = Layout(tree="{}", tensors=())
@@ -25,15 +26,18 @@ class Tracked(NamedTuple):
 
 
 class ElasticScript(Script):
-    sharded = False
+    kind = protocol.StateKind.REPLICATED
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.tracked, self.membership, self._outputs = Tracked(), Membership(self), Pipe(self.world, self.node)
+        self.tracked, self.session, self._outputs = Tracked(), Session(self, self.kind), Pipe(self.world, self.node)
         self.initialized = self.left = self._may_proceed = self._uploading = self._superseded = False
         self._progress = self._reported = self._call = None
         self._served = self._looked_at = 0
         self.files, self.loaded = Files(self), None
+        self.sharded = self.kind is protocol.StateKind.SHARDED
+        # `replica` stands for the bits of the model. A fault may change them on one rank, in that rank's next step.
+        self.replica, self.drifts, self._last_group = 1, False, None
 
     def want_spare(self):
         if not self.initialized:
@@ -41,7 +45,7 @@ class ElasticScript(Script):
 
     def hear(self, order):
         self._may_proceed |= isinstance(order, m.Proceed)
-        self.membership.hear(order)
+        self.session.hear(order)
         self.files.hear(order)
 
     def sigterm(self):
@@ -51,7 +55,7 @@ class ElasticScript(Script):
             self.exit(-signal.SIGTERM)
 
     def blame(self, error):
-        published = self.membership.published
+        published = self.session.published
         return published[0] if published and published[1].aborted else 0 if isinstance(error, PeerLost) else None
 
     def report_stall(self):
@@ -65,7 +69,7 @@ class ElasticScript(Script):
             seconds = now - self.moved_at
             self.send(m.Stalled(collectives=self.collectives, seconds=seconds, idle=seconds, excused=bool(thread)))
 
-    def restore(self):
+    def restore(self, group):
         yield from self.world.store.reach(self.send)
         self.loaded = self.world.store.checkpoint
         self.tracked = (stored := self.world.store.newest) or Tracked()
@@ -81,7 +85,7 @@ class ElasticScript(Script):
         yield from self.work(self.about(habits.set_up))
         plan = BatchPlan(samples=1024, global_batch=habits.micro_batches, micro_batch=1, shuffle=False, seed=0)
         self.send(m.Ready(plan=plan, total_steps=total, sharded=self.sharded))
-        yield from self.membership.admit()
+        yield from self.session.admit()
         if self.tracked.in_call:
             yield from self._between_steps()
         while self.tracked.step < total and not self.left:
@@ -91,11 +95,11 @@ class ElasticScript(Script):
         if not self.left:
             stored, self.tracked = self.tracked.finished, self.tracked._replace(finished=True)
             while not (yield from self._commit_final(stored)):
-                yield from self.membership.regroup()
-            self.membership.publish()
+                yield from self.session.regroup()
+            self.session.publish()
         yield from self.work(self.about(habits.tail))
         if habits.own_collectives:
-            yield from self.membership.published[1].gather("user's")
+            yield from self.session.published[1].gather("user's")
         if self.left and not (yield from self._commit_final(stored=False)):
             raise PeerLost("A worker was lost after the loop.")
         self.world.invariants.finished.add(self)
@@ -106,16 +110,18 @@ class ElasticScript(Script):
         try:
             yield from self.work(self.habits.step)
             yield from until(lambda: not self.hangs)
-            while (yield from self.membership.agree(f"step {index}")) is None:
+            while (yield from self.session.agree(f"step {index}")) is None:
                 yield from self.work(self.habits.step)
             self.world.invariants.check_step(self)
-            if self.membership.group.rank == 0:
+            if self.drifts and not self.sharded:
+                self.replica, self.drifts = self.replica + 1, False
+            if self.session.group.rank == 0:
                 self.files.write()
             if self.habits.own_collectives:
-                yield from self.membership.published[1].gather("user's")
+                yield from self.session.published[1].gather("user's")
         except (Bug, PeerLost):
-            if self.sharded and self.membership.group.aborted:
-                yield from self.membership.regroup()
+            if self.sharded and self.session.group.aborted:
+                yield from self.session.regroup()
             self._leave(index)
             raise
         self.tracked = Tracked(index + 1, finished=breaks)
@@ -129,39 +135,47 @@ class ElasticScript(Script):
         self.send(m.Left(step=index, started=True))
 
     def _between_steps(self):
-        membership = self.membership
+        session = self.session
         if self.habits.call and self.tracked.step % self.habits.save_every == 0:
             yield from self._run_call()
         while True:
-            group, order = membership.group, self._open_order()
-            ballot = membership.prepared(), order.request if order else 0, bool(order and order.halt)
-            if (tally := (yield from membership.agree("vote", ballot))) is None:
+            group, order, over = session.group, self._open_order(), self.tracked.step >= self.world.schedule.steps
+            regrouped, self._last_group = self._last_group is not group, group
+            compares = (regrouped or order or over) and not self.sharded
+            report = protocol.BoundaryReport(
+                session.prepared(),
+                request=order.request if order else 0,
+                halt=bool(order and order.halt),
+                fingerprint=self.replica if compares else 0,
+            )
+            if (reports := (yield from session.agree("boundary", report))) is None:
                 continue
-            if self.tracked.step >= self.world.schedule.steps:
+            boundary = protocol.decide_boundary(reports)
+            if boundary.repair:
+                self.world.invariants.repairs += 1
+                yield from session.repair(odd=group.rank in boundary.repair)
+            boundary = boundary.after_repair(regrouped=session.group is not group, over=over)
+            if boundary.request:
+                self._served, self._uploading = boundary.request, True
+                self.world.invariants.check_replica(saved := self._shard(boundary.request), self.replica)
+                self.spawn(self._upload(saved, self.tracked))
+            if boundary.generation:
+                yield from session.admit(boundary.generation)
+            if not boundary.halt:
                 return
-            generations, requests, halts = map(set, zip(*tally, strict=True))
-            if request := _unanimous(requests):
-                if membership.group is group:
-                    self._served, self._uploading = request, True
-                    self.spawn(self._upload(self._shard(request), self.tracked))
-                if all(halts):
-                    yield from self._stand_still(group)
-                    continue
-            if generation := _unanimous(generations):
-                yield from membership.admit(generation)
-            return
+            yield from self._stand_still(group)
 
     def _stand_still(self, group):
         yield from until(lambda: group.aborted)
 
     def _run_call(self):
-        self.tracked, tally = self.tracked._replace(in_call=True), None
-        while tally is None:
-            self.membership.publish()
+        self.tracked, sums = self.tracked._replace(in_call=True), None
+        while sums is None:
+            self.session.publish()
             self._call = self._shard(0, call=0)
-            self.spawn(self._save_aside(self._call, self.membership.group, self.tracked), 0.5)
+            self.spawn(self._save_aside(self._call, self.session.group, self.tracked), 0.5)
             yield from self.work(self.habits.call)
-            tally = yield from self.membership.agree("call")
+            sums = yield from self.session.agree("call")
         self.tracked, self._call = self.tracked._replace(in_call=False), None
 
     def _save_aside(self, call, group, tracked):
@@ -174,7 +188,7 @@ class ElasticScript(Script):
             yield 0.5
 
     def _open_order(self):
-        order = self.membership.save_order
+        order = self.session.save_order
         return order if order and order.request > self._served and not self._uploading else None
 
     def _upload(self, saved, tracked):
@@ -184,14 +198,14 @@ class ElasticScript(Script):
         self.poke()
 
     def _commit_final(self, stored):
-        group, saved = self.membership.group, None if stored else self._shard(0, final=True)
+        group, saved = self.session.group, None if stored else self._shard(0, final=True)
         if self._progress:
             self.send(self._progress)
         if saved:
             self._superseded = True
             yield from until(lambda: not self._uploading)
             yield from self._write(saved, self.tracked, lambda: False)
-        generation = self.membership.generation
+        generation = self.session.generation
         self._send_after_outputs(
             m.Ended(generation=generation, world_size=group.size, step=self.tracked.step, saved=saved)
         )
@@ -199,9 +213,9 @@ class ElasticScript(Script):
         return self._may_proceed
 
     def _shard(self, request, **which):
-        group = self.membership.group
+        group = self.session.group
         return m.ShardSaved(
-            checkpoint=CheckpointId(run=1, generation=self.membership.generation, step=self.tracked.step, **which),
+            checkpoint=CheckpointId(run=1, generation=self.session.generation, step=self.tracked.step, **which),
             request=request,
             rank=group.rank,
             world_size=group.size,
@@ -227,7 +241,3 @@ class ElasticScript(Script):
     def _send_progress(self):
         self._reported = self._progress
         self.send(self._progress)
-
-
-def _unanimous(votes):
-    return min(votes) if len(votes) == 1 else 0

@@ -160,6 +160,10 @@ class Faults(Process):
         if node.scripts:
             self.random.choice(node.scripts).has_bug = True
 
+    def drift(self, node, seconds):
+        if node.scripts:
+            self.random.choice(node.scripts).drifts = True
+
     def hang(self, node, seconds):
         if node.scripts and self.world.state.spec.step_timeout:
             self.random.choice(node.scripts).hangs = True

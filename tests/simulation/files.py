@@ -19,7 +19,7 @@ class Files:
         self._script.send(m.TreeWanted(request=self._requests))
         yield from until(lambda: self._given and self._given.request == self._requests)
         tree, self._stream, step = self._given.tree, self._given.stream, self._script.tracked.step
-        if not self._script.membership.group.aborted:
+        if not self._script.session.group.aborted:
             assert self._first_stream in (None, tree.first_stream), "The files went back under a state that lived on."
             steps = [self._sets[stream, last] for stream, (first, last) in tree.spans.items() if last > first]
             assert max(steps, default=0) <= step + 1, "A script was given the files of a later step."

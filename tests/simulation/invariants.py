@@ -20,7 +20,8 @@ class Invariants:
         self._heard = Counter()  # How many of each worker's messages the driver has handled.
         self._orders = defaultdict(deque)  # What each worker has yet to get.
         self._harmless, self._gang_size, self._launched = world.schedule.harmless, 0, set()
-        self._sharded_size = 0
+        self._sharded_size = self.repairs = 0
+        self._replicas = {}  # Of the first rank that saved each checkpoint.
 
     def mark(self):
         """What the driver knows now, and may go back to when it is killed."""
@@ -63,8 +64,8 @@ class Invariants:
     def check_step(self, script):
         self._furthest = max(self._furthest, script.tracked.step + 1)
         if script.worker.id in self._holders:
-            assert script.membership.generation >= self._stepped_in, "Two generations train at once."
-            self._stepped_in = script.membership.generation
+            assert script.session.generation >= self._stepped_in, "Two generations train at once."
+            self._stepped_in = script.session.generation
 
     def check_restore(self, script):
         if script.worker.id in self._members and script.worker.id in self._running:
@@ -73,6 +74,10 @@ class Invariants:
             # The script's own collectives cannot outlive their generation, and `break` hides the last step.
             if self._world.schedule.gentle and not (script.habits.own_collectives or script.habits.breaks):
                 assert script.tracked.step >= self._furthest, "Steps were lost, though every loss was warned of."
+
+    def check_replica(self, saved, replica):
+        first = self._replicas.setdefault(saved.checkpoint, replica)
+        assert replica == first, "A checkpoint was put together from replicas that differ."
 
     def check_checkpoint(self, manifest):
         store, size = self._world.store, len(manifest.shards)

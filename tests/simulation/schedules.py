@@ -9,7 +9,7 @@ ELASTIC_CUES = "Launch Initialized Ready Generation Arrived Entered Depart Suspe
 GANG_CUES = "Launch Restore Started Save Saved Activity Capture Verdict Uploaded Terminate Exited Proceed Kill"
 KINDS = (
     *["kill", "silence", "notice", "join", "scale"] * 3,
-    *["sigterm", "kill_script", "exception", "hang", "partition", "lag", "outage"] * 2,
+    *["sigterm", "kill_script", "exception", "hang", "drift", "partition", "lag", "outage"] * 2,
     *["kill_all", "warn_all", "rebalance", "slow_storage", "cancel"],
     *["kill_driver"] * 4,
     *["stall_driver", "stall_driver", "kill_driver_twice", "stall_all"],

@@ -53,6 +53,15 @@ def test_long_notices_cost_no_step(check):
     check(schedules("elastic", kinds=GENTLE_KINDS), 0.05)
 
 
+def test_replicas_that_drift_are_repaired_through_losses_and_joins(check):
+    check(schedules("elastic", kinds=("drift", "drift", "kill", "kill_script", "silence", "join"), steps=(15,)), 0.08)
+
+
+def test_a_drifted_replica_is_repaired():
+    drift = Fault(kind="drift", after=0, cue="Entered", target=0, seconds=0.2)
+    assert World(Schedule("elastic", seed=1, nodes=3, per_node=1, steps=15, faults=(drift,))).run().invariants.repairs
+
+
 @pytest.mark.parametrize("kinds", [KINDS, GENTLE_KINDS], ids=["any faults", "long notices"])
 def test_sharded_scripts(check, kinds):
     check(schedules("elastic", kinds=kinds, sharded=True), 0.06)

@@ -1,13 +1,13 @@
-"""How a script that calls `init()` regroups, after recovery/agent_client.py, rendezvous.py and membership.py."""
+"""Simulated I/O for recovery/protocol.py, which makes every decision here as it does in a real worker."""
 
 import contextlib
 
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.recovery import protocol
 from tests.simulation.clock import until
 from tests.simulation.network import Group
 
-NO_STATE = -1
 # Every rank's post goes to every other. In a large group, a few stand for all.
 _MOST_POSTS = 4
 
@@ -38,12 +38,12 @@ class Rendezvous:
         self._script.send(m.Broken(generation=self.number, reason="A collective failed."))
 
 
-class Membership:
-    def __init__(self, script):
+class Session:
+    def __init__(self, script, kind):
         self._script, self._rendezvous_by_number = script, {}
-        self._current = self._planned = self._entered = self._tally = self._rank = None
-        self._departure, self._source = 0, "peer"
-        self.closed, self.group, self.published, self.save_order = NO_STATE, None, None, None
+        self._kind, self._me, self._departure = kind, protocol.Participant(), 0
+        self._current = self._planned = self._entered = self._last_sum = self._rank = None
+        self.group = self.published = self.save_order = None
 
     @property
     def generation(self):
@@ -83,75 +83,69 @@ class Membership:
             self._current = None
         yield from self.regroup(admitting=True)
 
-    def agree(self, kind, ballot=None):
+    def agree(self, point, values=None):
         try:
-            return self._close((yield from self.group.gather(kind, ballot)))
+            self._last_sum = yield from self.group.gather(point, values)
         except PeerLost:
             return (yield from self.regroup())
+        self._me.commit()
+        return self._last_sum
+
+    def repair(self, odd):
+        if odd:
+            self._me.discard()
+        yield from self.admit()
 
     def regroup(self, admitting=False):
+        me, script = self._me, self._script
         while True:
             yield from until(lambda: self._current and not self._current.ended)
-            rendezvous = self._current
-            self._script.send(m.Arrived(generation=rendezvous.number))
+            rendezvous, everyone = self._current, self._current.everyone
+            script.send(m.Arrived(generation=rendezvous.number))
             try:
-                places = yield from rendezvous.everyone.gather("table", (self.closed, admitting))
+                positions = yield from everyone.gather("table", me.position(admitting, script.tracked.step))
                 for number in [number for number in self._rendezvous_by_number if number < rendezvous.number]:
                     self._rendezvous_by_number.pop(number).end()
-                holders = [rank for rank, (closed, _) in enumerate(places) if closed != NO_STATE]
-                if not holders:
-                    if rendezvous.everyone.rank == 0:
-                        self._source, self.closed = (yield from self._script.restore()), 0
-                    continue
-                ahead = max(holders, key=lambda rank: places[rank][0])
-                newest = places[ahead][0]
-                if all(places[rank] == (newest, True) for rank in holders):
-                    yield from self._hand_over(rendezvous, holders, newest)
-                    return None
-                tally = (yield from rendezvous.everyone.gather("spread", self._tally))[ahead]
+                match plan := protocol.plan_regroup(positions, self._kind):
+                    case protocol.LoadCheckpoint() if everyone.rank in plan.ranks:
+                        me.load((yield from script.restore(everyone)))
+                    case protocol.Reinstate() if everyone.rank == plan.rank:
+                        me.reinstate()
+                    case protocol.Admit():
+                        yield from self._hand_over(rendezvous, plan)
+                        return None
+                    case protocol.CatchUp():
+                        shared_sum = (yield from everyone.gather("spread", self._last_sum))[plan.ahead]
             except PeerLost:
                 continue
-            if self.closed == NO_STATE or (admitting and self.closed == newest):
-                continue
-            if self.closed < newest - 1:
-                raise PeerLost("This worker's state is out of date.")
-            missed = self._close(tally) if self.closed < newest else None
-            yield from self._enter(rendezvous, holders)
-            return missed
+            if isinstance(plan, protocol.CatchUp) and (verdict := me.catch_up(plan, admitting)) != "wait":
+                self._last_sum = shared_sum
+                yield from self._enter(rendezvous, plan.holders)
+                return shared_sum if verdict == "finish" else None
 
-    def _close(self, tally):
-        self.closed, self._tally = self.closed + 1, tally
-        return tally
-
-    def _hand_over(self, rendezvous, holders, newest):
+    def _hand_over(self, rendezvous, plan):
         script, group = self._script, rendezvous.everyone
         for part in rendezvous.groups[1:]:
             part.abort()
-        if len(holders) < group.size:
+        if len(plan.holders) < group.size:
             yield script.about(script.habits.write)
-            if self.closed == NO_STATE:
-                script.tracked = (yield from group.gather("transfer"))[holders[0]]
+            if group.rank not in plan.holders:
+                script.tracked, script.replica = (yield from group.gather("transfer"))[plan.holders[0]]
             else:
                 with contextlib.suppress(PeerLost):
-                    yield from group.gather("transfer", script.tracked)
-        self.closed = newest + 1
+                    yield from group.gather("transfer", (script.tracked, script.replica))
+        self._me.admit(plan)
         yield from self._enter(rendezvous, range(group.size))
 
     def _enter(self, rendezvous, holders):
-        self._entered, everyone = rendezvous, rendezvous.everyone
+        script, self._entered, everyone = self._script, rendezvous, rendezvous.everyone
         if len(holders) == everyone.size:
             self.group = everyone
             self.publish()
         else:
             self.group = rendezvous.open(f"part{holders}", holders.index(everyone.rank), len(holders))
-        source, self._source = self._source, "kept"
-        yield from self.report_entry(source)
-
-    def report_entry(self, source):
-        script = self._script
-        script.send(
-            m.Entered(generation=self.generation, step=script.tracked.step, source=source, checkpoint=script.loaded)
-        )
+        step, source = script.tracked.step, self._me.enter()
+        script.send(m.Entered(generation=self.generation, step=step, source=source, checkpoint=script.loaded))
         before, self._rank = self._rank, self.group.rank
         if before is None or before > self._rank == 0:
             yield from script.files.fetch()
