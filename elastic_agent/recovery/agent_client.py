@@ -1,4 +1,8 @@
-"""The script's connection to the driver, through its worker."""
+"""An in-place worker's connection to the driver, through its agent.
+
+A background thread receives the driver's orders. An unplanned `Generation` or a `Suspend` aborts the current process
+group at once, which ends every collective in progress with `PeerLost`. The training thread then regroups.
+"""
 
 from __future__ import annotations
 
@@ -27,9 +31,9 @@ current: AgentClient | None = None
 
 
 def join() -> AgentClient | None:
-    """Tell the driver that this script regroups in its own process. None if there is no driver."""
+    """Tells the driver that this worker recovers in place. Returns None if there is no driver."""
     global current
-    # Taken out of the environment so that the script's own subprocesses do not join the job.
+    # The variable is removed so that the script's own subprocesses do not join the job.
     if setup := os.environ.pop(SETUP_VARIABLE, None):
         restart_client.make_current(None)
         current = AgentClient(ScriptSetup.from_json(setup))
@@ -46,7 +50,7 @@ class AgentClient:
         self.setup = setup
         self.save_order: m.Save | None = None
         self.progress: m.Progress | None = None
-        # The generation whose group the user's own collectives would find aborted.
+        # Gives the generation whose group the script's own collectives would find aborted, if there is one.
         self.broken_generation: Callable[[], int | None] = lambda: None
         self._connection = Connection(setup.socket)
         self._changed = self._connection.changed
@@ -68,7 +72,7 @@ class AgentClient:
         self._connection.send(message)
 
     def enter(self, entered: m.Entered, group: Group) -> None:
-        """The script holds the job's state, and is about to train with the group."""
+        """Reports that this worker has the state, and fetches files if its rank has changed or a call runs again."""
         files.begin_training()
         self.send(entered)
         before, self._place = self._place, (entered.generation, group.rank())
@@ -87,12 +91,12 @@ class AgentClient:
         if fault := _HARDWARE_FAULT.match(str(error)):
             self.restart(f"Its GPU is faulty: {fault[0]}")
         broken = self.broken_generation()
-        if broken is None and isinstance(error, PeerLost):  # It surfaced only after the regroup.
+        if broken is None and isinstance(error, PeerLost):  # The loss surfaced only after the regroup.
             broken = 0
         self.send(oom.failing(error, broken))
 
     def restart(self, reason: str) -> None:
-        """End as a lost script, which is not the user's failure. An orderly exit would wait for the GPU."""
+        """Kills this process, which counts as a loss and not as a failure. An orderly exit would wait for the GPU."""
         self.send(m.Warn(text=f"{reason.rstrip('.')}. Its script restarts."))
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -100,7 +104,7 @@ class AgentClient:
         """Kubernetes and Slurm signal first and kill later. A handler of the script's own is left in place."""
 
         def warn(*_: object) -> None:
-            # From a thread, since the interrupted code may be sending.
+            # It is sent from a thread, since the interrupted code may be sending.
             threading.Thread(
                 target=self.send, args=(m.NoticeReport(seconds_left=SIGTERM_GRACE, source="SIGTERM"),)
             ).start()
@@ -111,7 +115,7 @@ class AgentClient:
 
     @waits.declared("waiting")
     def rendezvous(self) -> Rendezvous:
-        """The generation to train in. Waits while there is none."""
+        """Returns the generation to train in, and waits while there is none."""
         with self._changed:
             while self._current is None or self._current.ended:
                 self._changed.wait()
@@ -120,29 +124,30 @@ class AgentClient:
         return rendezvous
 
     def prepared(self) -> int:
-        """The number of the planned generation once its group is connected, or else 0."""
+        """Returns the planned generation once its group is connected, or the one that this worker leaves at, or 0."""
         planned, departure = self._planned, self._departure
-        if departure > self._stored_for:  # So that the rank which takes its place finds all that it wrote.
+        if departure > self._stored_for:  # The rank that takes this one's place must find all that it wrote.
             self._stored_for = departure
             files.flush()
             self._ask(m.StoreFiles(until="noted"))
         return planned.number if planned and planned.everyone.connected else departure
 
     def adopt(self, number: int) -> None:
+        """Makes a planned generation the current one, once the ranks have agreed to move to it."""
         with self._changed:
             if self._planned and self._planned.number == number:
                 self._current, self._planned = self._planned, None
             elif number and number == self._departure:
-                self._current = None  # So the script waits here until its worker is released.
+                self._current = None  # This worker is leaving, and waits until its agent is released.
 
     def retire_before(self, rendezvous: Rendezvous) -> None:
-        """Only once all ranks have met in the new one: a slow rank may still be reading from the old."""
+        """Ends older generations. All ranks must have met in the new one, or a slow rank could still need the old."""
         with self._changed:
             for number in [number for number in self._rendezvous_by_number if number < rendezvous.number]:
                 self._rendezvous_by_number.pop(number).end("The job has moved to a newer generation.")
 
     def wait_to_proceed(self, group: Group) -> bool:
-        """False if the group broke first. The code after the loop then finds every node's files."""
+        """Waits for the final commit, and fetches every node's files. Returns False if the group breaks first."""
         if not self._wait(lambda: self._may_proceed, group):
             return False
         assert self._place
@@ -160,12 +165,12 @@ class AgentClient:
         self._ask(m.StoreFiles(until="stored" if insist else "noted"), group)
 
     def capture_files(self, checkpoint: CheckpointId) -> None:
-        """The files as they are now go with the checkpoint."""
+        """Copies the changed files aside, so that the checkpoint names them as they are now."""
         files.flush()
         self._ask(m.StoreFiles(until="copied", label=checkpoint.folder))
 
     def _ask(self, request: m.StoreFiles | m.FetchFiles, group: Group | None = None) -> None:
-        """Waits for the answer, or until the group breaks."""
+        """Sends a request about files to the agent, and waits for the answer or until the group breaks."""
         number = self._requests = self._requests + 1
         self.send(request.model_copy(update={"number": number}))
         self._wait(lambda: number in self._answered, group)
@@ -209,7 +214,7 @@ class AgentClient:
         self._planned, self._departure, self.save_order = None, 0, None
 
     def _report_progress(self) -> None:
-        # On a timer, so that short steps cost no message each.
+        # Progress is sent on a timer, so that short steps cost no message each.
         reported = None
         while True:
             time.sleep(_PROGRESS_PERIOD)

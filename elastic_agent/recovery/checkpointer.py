@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from elastic_agent import waits
+from elastic_agent import retries, waits
 from elastic_agent.checkpoint import catalog, restore, shards, tree
 from elastic_agent.checkpoint.restore import Allocate
 from elastic_agent.checkpoint.shards import Snapshot, Superseded
@@ -29,7 +30,7 @@ class Checkpointer:
         self._upload: threading.Thread | None = None
         self._superseded = threading.Event()
         self.served = 0  # The last request for which this rank has taken a snapshot.
-        self.loaded: CheckpointId | None = None  # The last one that this process has read.
+        self.loaded: CheckpointId | None = None  # The last checkpoint that this process has read.
         self._staging, self._saving_aside = Staging(), threading.Lock()
 
     def snapshot(self, state: FlatState, rank: int, world_size: int) -> Snapshot:
@@ -62,7 +63,7 @@ class Checkpointer:
         self._upload.start()
 
     def save_aside(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot, too_late: threading.Event) -> None:
-        """Leaves the request open, so that the next step boundary serves it too if that comes first."""
+        """Saves during a call of the script's. The request stays open, in case a step boundary comes first."""
         with self._saving_aside:
             if saved := self._persist(lambda: self._write(checkpoint, request, snapshot), too_late):
                 self._client.send(saved)
@@ -100,14 +101,15 @@ class Checkpointer:
 
     @waits.declared("waiting")
     def _persist(self, action: Callable[[], T], give_up: threading.Event) -> T | None:
-        pause = 0.5
-        while True:
-            try:
-                return action()
-            except Superseded:
-                return None
-            except StorageError as error:
-                self._client.send(m.StorageFailed(reason=str(error)))
-            if give_up.wait(pause):
-                return None
-            pause = min(2 * pause, 30)
+        """Returns None if `give_up` is set, or if a newer snapshot has replaced the one being written."""
+
+        def pause(seconds: float) -> None:
+            if give_up.wait(seconds):
+                raise Superseded
+
+        def report(error: StorageError) -> None:
+            self._client.send(m.StorageFailed(reason=str(error)))
+
+        with contextlib.suppress(Superseded):
+            return retries.retry(action, StorageError, report, sleep=pause)
+        return None

@@ -20,7 +20,7 @@ from elastic_agent.protocol.manifest import Layout
 T = TypeVar("T")
 
 OWN_KEY = "elastic_agent"
-# Copying every weight before each evaluation would cost too much; these are watched instead.
+# Copying every weight before each evaluation would cost too much, so larger tensors are only watched for changes.
 _LARGEST_COPIED = 2**20
 _MANY = 1000
 
@@ -37,7 +37,7 @@ class RollbackPoint:
 
 
 class Attachment(Protocol):
-    """State of the job's own that goes wherever the script's goes."""
+    """State that elastic-train keeps for itself, and saves and sends together with the script's."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -47,8 +47,8 @@ class Attachment(Protocol):
 class Tracked:
     def __init__(self, objects: dict[str, Any], feed: Feed | None, device: torch.device) -> None:
         self.objects, self._feed, self._device = dict(objects), feed, device
-        self.found: dict[str, Any] = {}  # Those of the objects that the script did not name itself.
-        self.unloaded: list[str] = []  # Those of `found` that the last loaded state lacked.
+        self.found: dict[str, Any] = {}  # The objects that the safeguards track, which the script did not name.
+        self.unloaded: list[str] = []  # The names in `found` that the last loaded state lacked.
         self.safeguards: Attachment | None = None
         self._set_up_groups = {name: len(each.param_groups) for name, each in self.named(torch.optim.Optimizer)}
         self._plan = feed.plan if feed else None
@@ -56,8 +56,8 @@ class Tracked:
         self.stopped = False
         self.finished = False
         self.next_call: int | None = None  # Set while a function of the user's runs between steps.
-        self.weight_unit = 1.0  # See weights.py.
-        self.trained_buffers: list[str] = []  # See buffer_trial.py.
+        self.weight_unit = 1.0  # See parallel/loss_scaling.py.
+        self.trained_buffers: list[str] = []  # See parallel/buffer_trial.py.
         self.cached_buffers: list[str] = []
 
     def of_type(self, kind: type[T]) -> Iterator[T]:
@@ -98,7 +98,7 @@ class Tracked:
         return tree.split({name: value.state_dict() for name, value in self.objects.items()} | {OWN_KEY: own})
 
     def allocate(self, layout: Layout) -> list[torch.Tensor]:
-        """Room for a state that is to be loaded. What the GPU has room for already waits in host memory."""
+        """Allocates tensors for an incoming state. Those that have a place on the GPU already stay in host memory."""
         present = tuple(
             f"{name}."
             for name, value in self.objects.items()
@@ -129,7 +129,7 @@ class Tracked:
             if name in self.unloaded:
                 continue
             if getattr(type(value), "load_state_dict", None) is torch.optim.Optimizer.load_state_dict:
-                value.state.clear()  # Or the old state would stay on the GPU until all of the new one is there.
+                value.state.clear()  # Otherwise the old state stays on the GPU until all of the new one is there.
             try:
                 if not _copy_into(value, states[name]):
                     value.load_state_dict(states[name])
@@ -152,7 +152,7 @@ class Tracked:
             self.safeguards.load_state_dict(own.get("safeguards", {}))
 
     def check_savable(self) -> None:
-        """Capturing refuses most things. These would fail only when their values are read."""
+        """Refuses meta and quantized tensors, which `capture` accepts but a checkpoint could not read."""
         layout, tensors = self.capture()
         for entry, tensor in zip(layout.tensors, tensors, strict=True):
             if tensor.is_meta or tensor.is_quantized:
@@ -167,10 +167,10 @@ class Tracked:
         kept = FlatState(layout, [each if each.nbytes > _LARGEST_COPIED else each.clone() for each in tensors])
         return RollbackPoint(kept, _marks(kept))
 
-    def put_back(self, memory: RollbackPoint) -> None:
-        if not memory.marks.items() <= _marks(self.capture()).items():
+    def put_back(self, point: RollbackPoint) -> None:
+        if not point.marks.items() <= _marks(self.capture()).items():
             raise PeerLost("A worker was lost during a call that had changed large tensors.")
-        self.load(memory.state)
+        self.load(point.state)
 
     def covers(self) -> Callable[[torch.Tensor], bool]:
         """Tells whether a tensor is part of the state as it is now."""
@@ -178,7 +178,7 @@ class Tracked:
         return lambda tensor: _place(tensor) in saved
 
     def check_covers(self, replicated: list[torch.nn.Parameter]) -> None:
-        """Either mistake would quietly change the model at the first resize."""
+        """Refuses untracked or unreplicated parameters, which would silently change the model at the first resize."""
         covered = self.covers()
         if any(parameter.requires_grad and not covered(parameter) for parameter in replicated):
             raise UsageError("A sharded or replicated model is not tracked. Add it to job.track(model=model, ...).")
@@ -193,7 +193,7 @@ class Tracked:
 
     def _check_names(self, states: dict[str, Any], own: dict[str, Any]) -> None:
         self.unloaded = [name for name in self.found if name not in states]
-        # What was found in the script's variables is dropped once it is gone or ignored, unless it has only moved.
+        # A value that the safeguards found is dropped once it is gone or ignored, unless it may only have moved.
         dropped = set() if self.unloaded else set(own.get("found", ())) - set(self.objects)
         if set(states) - dropped != set(self.objects) - set(self.unloaded):
             raise _misfit(f"it holds {sorted(states)}, but the script tracks {sorted(self.objects)}")
@@ -212,7 +212,7 @@ class Tracked:
         return {name: [[names.get(each) for each in group["params"]] for group in added[name]] for name in added}
 
     def _match_groups(self, states: dict[str, Any], added: dict[str, list[list[str]]]) -> None:
-        """An optimizer loads only a state with the groups that it has itself."""
+        """Adds or removes parameter groups, since an optimizer loads only a state with the groups that it has."""
         parameters = dict(self._parameters()) if added else {}
         for name, optimizer in self.named(torch.optim.Optimizer):
             if name in states and name in self._set_up_groups and "param_groups" in states[name]:
@@ -251,7 +251,7 @@ class Tracked:
 
 
 def _copy_into(module: object, state: Any) -> bool:
-    """False if the module must load for itself. torch's way takes time in the square of a container's length."""
+    """Loads a module with many tensors, for which torch takes quadratic time. False means that it was not done."""
     if not (isinstance(module, torch.nn.Module) and len(state) > _MANY and torch_private.loads_by_copying(module)):
         return False
     targets, own = module.state_dict(keep_vars=True), {*map(id, module.parameters()), *map(id, module.buffers())}
@@ -266,12 +266,12 @@ def _copy_into(module: object, state: Any) -> bool:
 
 
 def _place(tensor: torch.Tensor) -> object:
-    """Equal for a parameter and its entry in a state dict. On the meta device there are no addresses."""
+    """Returns a key that a parameter shares with its entry in a state dict. Meta tensors have no address."""
     return tensor.untyped_storage() if tensor.is_meta else tensor.data_ptr()
 
 
 def _marks(flat: FlatState) -> dict[str, object]:
-    """Tells whether a large tensor has changed. Writes through `.data` are not counted, so values are sampled too."""
+    """Returns marks that change when a large tensor does. torch counts no write through `.data`, so we sample too."""
     marks: dict[str, object] = {}
     for entry, tensor in zip(flat.layout.tensors, flat.tensors, strict=True):
         if tensor.nbytes > _LARGEST_COPIED:

@@ -58,9 +58,9 @@ class Job:
 
     _guards_state = True
 
-    def __init__(self, seed: int, link: AgentClient | None) -> None:
-        self._seed, self._link = seed, link
-        self.device = _claim_device(link)
+    def __init__(self, seed: int, client: AgentClient | None) -> None:
+        self._seed, self._client = seed, client
+        self.device = _claim_device(client)
         self._modules: list[torch.nn.Module] = []
         self._shardings: list[Sharding] = []
         self._objects: dict[str, Any] = {}
@@ -87,7 +87,7 @@ class Job:
     @property
     def output_dir(self) -> Path:
         """A local folder. What is written there is stored with the job, for `elastic-train download`."""
-        folder = Path(self._link.setup.output_dir if self._link else "outputs").absolute()
+        folder = Path(self._client.setup.output_dir if self._client else "outputs").absolute()
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
@@ -184,18 +184,18 @@ class Job:
         num_workers, collate = whole_number("num_workers", num_workers, least=0), collate_fn or default_collate
         feed: Feed
         if isinstance(dataset, Stream):
-            if self._link.setup.run.spec.max_workers != 1 if self._link else dist.is_torchelastic_launched():
+            if self._client.setup.run.spec.max_workers != 1 if self._client else dist.is_torchelastic_launched():
                 refuse_node_splitter(dataset.source)
             feed = StreamFeed(dataset, plan, total, epochs, self._outage_policy(), ahead=num_workers > 0)
         else:
             total = epochs * plan.steps_per_epoch if total is None else total
-            any_data = bool(self._link and DATASET in self._link.setup.run.spec.ignore)
+            any_data = bool(self._client and DATASET in self._client.setup.run.spec.ignore)
             feed = IndexedFeed(dataset, plan, total, collate, any_data)
         tracked = Tracked(self._objects, feed, self.device)
         loader = Loader(feed, self.device, collate, num_workers, whole_number("prefetch_factor", prefetch_factor))
         shards, session = self._shards_and_session(tracked)
         self._loop = Loop(self.device, self._modules, self._calls, tracked, loader, session, shards)
-        if not self._link:
+        if not self._client:
             oom.advise_at_exit()
         steps = self._loop.run(guarded=self._guards_state)
         self._steps = weakref.ref(steps)  # Weak, so that `break` closes it.
@@ -211,17 +211,17 @@ class Job:
 
     def _shards_and_session(self, tracked: Tracked) -> tuple[Replicas | None, Session | Standalone]:
         if not self._shardings:
-            return None, Session(tracked, self._link) if self._link else Standalone(tracked)
+            return None, Session(tracked, self._client) if self._client else Standalone(tracked)
         if len(self._shardings) < len(self._modules):
             raise UsageError("A script uses job.shard() or job.replicate(), not both. Shard the small modules too.")
         from elastic_agent.parallel import fsdp_gradients
         from elastic_agent.training import fsdp_restore
 
         shards = fsdp_gradients.ShardedGradients(self._shardings, tracked, self.device)
-        if not self._link:
+        if not self._client:
             return shards, Standalone(tracked, shard=lambda group: shards.cut(group, resuming=False))
         read = functools.partial(fsdp_restore.shard_and_read, shards, tracked)
-        return shards, Session(tracked, self._link, StateKind.SHARDED, read)
+        return shards, Session(tracked, self._client, StateKind.SHARDED, read)
 
     def _running(self, what: str) -> Loop:
         if self._loop is None or not self._loop.begun:
@@ -236,16 +236,16 @@ class Job:
             raise UsageError(f"Call {what} before job.steps(): a worker that joins later must know of it.")
 
     def _outage_policy(self) -> OutagePolicy:
-        if (link := self._link) is None:
+        if (client := self._client) is None:
             return OutagePolicy(lambda text: print(text, file=sys.stderr), seconds=60.0)
-        return OutagePolicy(lambda text: link.send(m.Warn(text=text)), link.setup.run.spec.storage_timeout)
+        return OutagePolicy(lambda text: client.send(m.Warn(text=text)), client.setup.run.spec.storage_timeout)
 
 
 def start(seed: int) -> Job:
     global _job
     seed = whole_number("seed", seed, least=0)
     # Under plain python a finished job may be followed by another, as in a notebook.
-    if _job and (_job._link or dist.is_torchelastic_launched() or not (_job._loop and _job._loop.over)):
+    if _job and (_job._client or dist.is_torchelastic_launched() or not (_job._loop and _job._loop.over)):
         if seed != _job._seed:
             raise UsageError(f"elastic_agent.init() was already called with seed={_job._seed}.")
         return _job
@@ -262,18 +262,18 @@ def script_succeeded() -> None:
         _job._loop.script_succeeded()
 
 
-def _claim_device(link: AgentClient | None) -> torch.device:
-    if link and not link.setup.gpu:
+def _claim_device(client: AgentClient | None) -> torch.device:
+    if client and not client.setup.gpu:
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        if link:
-            link.send(m.Warn(text="It has a GPU that its torch cannot use, so it trains on the CPU."))
+        if client:
+            client.send(m.Warn(text="It has a GPU that its torch cannot use, so it trains on the CPU."))
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)
     torch.cuda.init()
-    if link:
-        link.send(m.HasGpu(memory=torch.cuda.get_device_properties(device).total_memory))
+    if client:
+        client.send(m.HasGpu(memory=torch.cuda.get_device_properties(device).total_memory))
     return device
 
 

@@ -35,8 +35,8 @@ class _WatchedStep:
 class WatchedJob(job.Job):
     _guards_state = False  # verify reports untracked state, so the guards must not track it first.
 
-    def __init__(self, seed: int, link: AgentClient | None, recorder: Recorder) -> None:
-        super().__init__(seed, link)
+    def __init__(self, seed: int, client: AgentClient | None, recorder: Recorder) -> None:
+        super().__init__(seed, client)
         self._recorder, self._orders = recorder, recorder.orders
         self._gaps: tuple[Gap, ...] = ()
 
@@ -53,8 +53,8 @@ class WatchedJob(job.Job):
         return self._watch(super().steps(dataset, **options))
 
     def _watch(self, steps: Iterator[Step]) -> Iterator[Step]:
-        assert self._link and self._loop and isinstance(self._loop.session, Session)
-        orders, link, checkpointer = self._orders, self._link, self._loop.session.checkpointer
+        assert self._client and self._loop and isinstance(self._loop.session, Session)
+        orders, client, checkpointer = self._orders, self._client, self._loop.session.checkpointer
         for step in steps:
             self._record(step.index, "start")
             if step.index == orders.lose_at and self._recorder.node == records.FIRST:
@@ -66,7 +66,7 @@ class WatchedJob(job.Job):
             elif step.index + 1 == orders.lose_at:
                 wait_until(checkpointer.open_order)
             elif step.index + 1 == orders.grow_at:  # A sharded job grows by way of a checkpoint.
-                wait_until(lambda: link.prepared() or ((order := checkpointer.open_order()) and order.halt))
+                wait_until(lambda: client.prepared() or ((order := checkpointer.open_order()) and order.halt))
 
     def _summed(self, step: int) -> None:
         names = {id(value): name for name, value in self._objects.items()}

@@ -45,9 +45,7 @@ def point(name):
     if answer == "hold the GIL":
         ctypes.PyDLL(None).sleep(600)
     wanted, _, stale = answer.partition(" newer than ")
-    while wanted == "await an order to save" and getattr(session.checkpointer.open_order(), "request", 0) <= int(
-        stale or 0
-    ):
+    while wanted == "await an order to save" and _open_request(session) <= int(stale or 0):
         time.sleep(0.01)
     while answer == "await the next group" and not session.boundary_report().generation:
         time.sleep(0.01)

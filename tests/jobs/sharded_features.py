@@ -14,11 +14,10 @@ from torch.utils.checkpoint import checkpoint
 import elastic_agent
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery import standalone
-from elastic_agent.training import fsdp_session
 from elastic_agent.training import job as job_module
 
 group = standalone.launched_group()
-fsdp_session.launched_group = lambda: group  # torchrun's store serves one job.
+standalone.launched_group = lambda: group  # torchrun's store serves one job.
 DATA = torch.arange(7 * 4).view(7, 4) % 11
 
 

@@ -1,4 +1,4 @@
-"""What scripts ask about Horovod's build, answered for torch's."""
+"""Answers Horovod's questions about its build, such as `nccl_built()`, for the installed torch."""
 
 from __future__ import annotations
 

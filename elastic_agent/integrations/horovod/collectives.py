@@ -102,7 +102,7 @@ def allgather_async(tensor: Tensor, name: str | None = None) -> AsyncHandle[Tens
 
 
 def gather_parts(tensor: Tensor, name: str | None) -> AsyncHandle[list[Tensor]]:
-    """Every rank's tensor. Their first dimensions may differ."""
+    """Gathers every rank's tensor. Their first dimensions may differ."""
     check_dense(tensor, "hvd.allgather()")
     tensor = torch.atleast_1d(tensor.detach())
     details = tensor.shape[1:], tensor.dtype, tensor.device.type
@@ -144,7 +144,7 @@ def overwrite(buffer: Tensor, root: int) -> AsyncHandle[Tensor]:
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    """So that any dtype can travel."""
+    """Views the tensor as bytes, so that any dtype can be sent."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 

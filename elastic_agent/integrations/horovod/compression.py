@@ -1,4 +1,4 @@
-"""How tensors are narrowed for a reduction."""
+"""`hvd.Compression`, which casts tensors to a smaller dtype for an all-reduce."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ def DistributedOptimizer(
     gradients = _Gradients(optimizer, Reduction(op, "gradients", 1 / factor, factor), compression, sparse_as_dense)
     local_step: Callable[..., Any] = optimizer.step
 
-    @functools.wraps(local_step)  # Keeps the mark that a scheduler leaves on it.
+    @functools.wraps(local_step)  # This keeps the attribute that a scheduler sets on `step`.
     def step(_: object, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         if closure is None:
             gradients.before_step()
@@ -55,7 +55,7 @@ def DistributedOptimizer(
 
         return local_step(evaluate, **options)
 
-    del step.__wrapped__  # Or its signature would lose a parameter twice.
+    del step.__wrapped__  # Otherwise its signature would lose a parameter twice.
     vars(optimizer).update(
         step=MethodType(step, optimizer),
         synchronize=gradients.synchronize,

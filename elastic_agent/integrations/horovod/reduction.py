@@ -1,4 +1,4 @@
-"""An allreduce of several tensors at once."""
+"""Implements Horovod's all-reduce, which takes several tensors at once."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Op(Enum):
-    # Horovod's own numbers, which end up in configuration files.
+    # These are Horovod's own numbers, since they end up in configuration files.
     Average, Sum, Adasum, Min, Max, Product = range(6)
 
 
@@ -31,7 +31,7 @@ _TORCH_OPS = {
     Max: dist.ReduceOp.MAX,
     Product: dist.ReduceOp.PRODUCT,
 }
-# Gloo fails on others only in mid-collective, which would look like a lost peer.
+# Gloo fails on other dtypes only in mid-collective, which would look like a lost peer.
 _INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)
 _REDUCIBLE = (*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -98,7 +98,7 @@ class Reduction:
                 results |= {index: part.view(shapes[index]) for index, part in zip(indices, parts, strict=True)}
             return [results[index] for index in range(len(shapes))]
 
-        # Cached, since a second wait must not scale again.
+        # The result is cached, since a second wait must not scale again.
         return AsyncHandle(works, functools.cache(finish))
 
 

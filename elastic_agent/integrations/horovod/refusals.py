@@ -26,7 +26,7 @@ _ADVICE = {
 
 
 class Unsupported(UsageError, AttributeError):
-    """Also an AttributeError, so that `hasattr(hvd, name)` is False."""
+    """It is also an AttributeError, so that `hasattr(hvd, name)` is False."""
 
 
 def refuse_name(module: str, name: str) -> NoReturn:

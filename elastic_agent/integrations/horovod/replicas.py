@@ -12,7 +12,7 @@ from elastic_agent.recovery.state_transfer import broadcast_state
 
 
 def equalize(parts: list[object], at_end: bool, finite: bool) -> list[int]:
-    """Collective. Gives the ranks that differed. What no optimizer trains, such as an average, stays a rank's own.
+    """Collective. Returns the ranks that differed. What no optimizer trains, such as an average, stays a rank's own.
 
     At the end rank 0 is right if it is finite, since scripts often put their best weights back there alone.
     """

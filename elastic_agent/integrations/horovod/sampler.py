@@ -18,7 +18,7 @@ class ElasticSampler(Sampler[int]):
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
         self.dataset, self.shuffle, self.seed = dataset, shuffle, seed
-        self.indices: list[int] = []  # Those of the pass in progress.
+        self.indices: list[int] = []  # This rank's indices in the pass in progress.
         self._begin(0, torch.zeros(len(dataset), dtype=torch.bool, device="cpu"))
 
     def __len__(self) -> int:
@@ -55,7 +55,7 @@ class ElasticSampler(Sampler[int]):
         self._left = int((~self._skipped).sum())
 
     def state_dict(self) -> dict[str, Any]:
-        """Other workers' records are in it as far as the last commit."""
+        """The state includes what other workers had processed at the last commit."""
         return {"epoch": self.epoch, "used": self._used.index_fill(0, self._unshared_indices(), True)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -79,7 +79,7 @@ def merge_records(sampler: ElasticSampler) -> None:
 
 
 def samplers_for_this_rank() -> list[DistributedSampler[Any]]:
-    """Those that the set-up made from `hvd.size()` and `hvd.rank()`. Scripts do not put them in their state."""
+    """Finds the samplers that the set-up made from `hvd.size()` and `hvd.rank()`, which scripts do not track."""
     place = world.size(), world.rank()
     return [
         each
@@ -89,7 +89,7 @@ def samplers_for_this_rank() -> list[DistributedSampler[Any]]:
 
 
 def aim_at_this_rank(sampler: DistributedSampler[Any]) -> None:
-    """Or every worker that was set up alone would train on the whole dataset."""
+    """Gives the sampler the present rank and size. A worker that was set up alone would read the whole dataset."""
     dataset, epoch = sampler.dataset, sampler.epoch
     aimed = DistributedSampler[Any](
         dataset, world.size(), world.rank(), sampler.shuffle, sampler.seed, sampler.drop_last

@@ -24,7 +24,7 @@ class ObjectState:
         vars(self).update(kwargs)
         self._committed = CommittedState(self, kwargs)
         self._reset_callbacks: list[Callable[[], object]] = []
-        # Set while a driver is listening. It is told whether the state has just been committed.
+        # Replaced while the job has a driver. Its argument says whether the state has just been committed.
         self._sync_boundary: Callable[[bool], None] = lambda committed: None
 
     def __init_subclass__(cls) -> None:
@@ -72,7 +72,7 @@ class ObjectState:
             callback()
 
     def reset(self) -> None:
-        """For subclasses."""
+        """Subclasses override this to act on a change of the workers."""
 
 
 class TorchState(ObjectState):

@@ -1,4 +1,4 @@
-"""This process's place among the workers: first the launch's, and in an elastic function the generation's."""
+"""Holds this process's rank, size and group: the launcher's at first, and the generation's in an elastic function."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ def move_to(peers: Group, local_ranks: list[int]) -> None:
     global _group, _place
     alike = [number for number, local in enumerate(local_ranks) if local == _place.local_rank]
     if _group and _group is not peers:
-        _group.abort_with("The job has moved to a newer generation.")  # Only the set-up's is still open.
+        _group.abort_with("The job has moved to a newer generation.")  # The set-up's group is still open.
     _group = peers
     _place = replace(
         _place, rank=peers.rank(), size=peers.size(), cross_rank=alike.index(peers.rank()), cross_size=len(alike)

@@ -39,15 +39,15 @@ class Safeguards:
     def __init__(
         self,
         tracked: Tracked,
-        link: AgentClient,
+        client: AgentClient,
         checkpointer: Checkpointer,
         world_size: int | None,
         length: Mapping[str, Any],
         dataset: object = None,
         horovod: bool = False,
     ) -> None:
-        spec = link.setup.run.spec
-        self._tracked, self._link, self._checkpointer = tracked, link, checkpointer
+        spec = client.setup.run.spec
+        self._tracked, self._client, self._checkpointer = tracked, client, checkpointer
         script = ScriptVariables.running()
         found, source = find(script, tracked, dataset), SourceCode(script.files(), [] if horovod else script.stack())
         self._counters = Counters(source, [] if horovod else found, spec.ignore)
@@ -126,7 +126,7 @@ class Safeguards:
             self._warnings += self._counters.warnings()
         self.untracked.begin()
         self.steps.watch(self.objects())
-        if self._link.setup.run.spec.max_workers != 1:
+        if self._client.setup.run.spec.max_workers != 1:
             self.draws = Draws(self.untracked.generators())
         for text in self._warnings if reporting else ():
             self._warn(text)
@@ -155,10 +155,10 @@ class Safeguards:
             raise self.not_finite(problem, step)
 
     def not_finite(self, problem: str, step: int) -> ElasticError:
-        return not_finite(problem, step, last_checkpoint(self._link.setup.run))
+        return not_finite(problem, step, last_checkpoint(self._client.setup.run))
 
     def _warn(self, text: str) -> None:
-        self._link.send(m.Warn(text=text))
+        self._client.send(m.Warn(text=text))
 
 
 def _origin(storage: Storage, checkpoint: CheckpointId) -> tuple[JobSpec | None, int]:
