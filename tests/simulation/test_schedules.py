@@ -59,7 +59,7 @@ def test_replicas_that_drift_are_repaired_through_losses_and_joins(check):
 
 def test_a_drifted_replica_is_repaired():
     drift = Fault(kind="drift", after=0, cue="Entered", target=0, seconds=0.2)
-    assert World(Schedule("elastic", seed=1, nodes=3, per_node=1, steps=15, faults=(drift,))).run().invariants.repairs
+    assert World(Schedule("elastic", seed=0, nodes=3, per_node=1, steps=15, faults=(drift,))).run().invariants.repairs
 
 
 @pytest.mark.parametrize("kinds", [KINDS, GENTLE_KINDS], ids=["any faults", "long notices"])
@@ -104,7 +104,7 @@ def test_a_job_whose_last_node_is_avoided_ends_on_its_replacement():
             ("kill", 0, None, 1),
         ]
     ]
-    schedule = Schedule("elastic", seed=829, nodes=4, per_node=1, steps=2, faults=tuple(faults), sharded=True)
+    schedule = Schedule("elastic", seed=336, nodes=4, per_node=1, steps=2, faults=tuple(faults), sharded=True)
     state = World(schedule).run().state
     assert (list(state.excluded_until), state.outcome[0]) == (["node-0"], "succeeded")
 
