@@ -3,19 +3,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS ?= .venv/peers
 
-.PHONY: demo test test-slow test-cloud test-gpu soak lint bench bench-peers bench-large
+.PHONY: demo test test-all test-cloud test-gpu soak lint bench bench-peers bench-large
 
 demo: .venv/examples
 	$(BIN)/elastic-train submit examples/digits.py --chaos 20s --checkpoint-every 5s -- --pause 0.1
 
-# Two Ray clusters at once would starve a small machine, so those tests run one at a time.
+# At most 6 minutes on 2 cores: the decisions, the simulation, the main fault stories, and one recovery on real Ray.
+QUICK := tests/unit tests/simulation tests/recovery/test_losses.py
+QUICK_ON_RAY := tests/cluster/test_node_loss.py
 test: .venv/dev
-	$(BIN)/python -m pytest --numprocesses 3 tests/unit tests/simulation tests/recovery
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile tests/frameworks
-	$(BIN)/python -m pytest -m 'not slow and not soak' tests/cluster
+	$(BIN)/python -m pytest --numprocesses 3 $(QUICK)
+	$(BIN)/python -m pytest $(QUICK_ON_RAY)
 
-test-slow: .venv/dev
-	$(BIN)/python -m pytest -m slow tests/cluster
+# What `make test` leaves out. Two Ray clusters at once would starve a small machine, so those tests run one at a time.
+test-all: .venv/dev
+	$(BIN)/python -m pytest --numprocesses 3 $(QUICK:%=--ignore %) tests/recovery
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile tests/frameworks
+	$(BIN)/python -m pytest --ignore $(QUICK_ON_RAY) tests/cluster
 
 # Needs root, MinIO, sshd, rsync, iproute2 and nftables.
 test-cloud: .venv/dev

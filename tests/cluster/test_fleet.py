@@ -7,8 +7,6 @@ import signal
 import subprocess
 import sys
 
-import pytest
-
 from autoscaler import subreaper
 from autoscaler.local import Autoscaling, LocalCluster, node_environment
 from autoscaler.local_provider import LocalCloud
@@ -19,7 +17,6 @@ from tests.rig.story import wait_for
 ENDLESS = "prepare()\nfor step in steps(total=10**6):\n    train(step); time.sleep(0.1)\n"
 
 
-@pytest.mark.slow
 def test_jobs_wait_for_capacity_share_it_and_give_it_back(tmp_path):
     script = write_script(tmp_path, ENDLESS)
     with contextlib.closing(LocalCluster(autoscaling=Autoscaling(cpus=2, gpus=[], max_nodes=1))) as cluster:

@@ -19,7 +19,6 @@ from tests.jobs.recipe import Recipe, plain_pytorch
 from tests.rig.story import JOBS, Cue, Director, arguments, checkpoint, kill, wait_for
 
 
-@pytest.mark.slow
 def test_a_function_and_trials_through_a_loss_a_join_a_total_loss_and_an_early_stop(ray_stage, tmp_path):
     stage, recipe = ray_stage, Recipe()
 
