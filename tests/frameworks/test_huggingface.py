@@ -16,13 +16,13 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 from elastic_agent.data import seeds
 from elastic_agent.integrations.accelerate.feed import BatchFeed, BatchTerms
 from elastic_agent.recovery import restart_client
-from tests.jobs import accelerate_recipe as recipe
+from tests.jobs.frameworks import accelerate_recipe as recipe
 from tests.rig.processes import ForkedScript
 from tests.rig.stage import Stage
 from tests.rig.story import JOBS, Cue, grow, kill, notice, replace_all, wait_for
 
 PRELOAD = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "trl.trainer.grpo_trainer")
-FIXTURES = JOBS.parent / "fixtures"
+SCRIPTS, FIXTURES = JOBS / "frameworks", JOBS.parent / "fixtures"
 RARELY = {"checkpoint_every": 3600}
 
 
@@ -33,7 +33,7 @@ def preloaded(stage):
 
 def alone(folder, *command):
     (folder := folder / "alone").mkdir(exist_ok=True)
-    code, output = ForkedScript([str(JOBS / command[0]), *command[1:]], {}, folder, PRELOAD).wait()
+    code, output = ForkedScript([str(SCRIPTS / command[0]), *command[1:]], {}, folder, PRELOAD).wait()
     assert code == 0, output
     return json.loads((folder / "results.json").read_text())
 
@@ -94,7 +94,7 @@ def test_an_unchanged_trainer_keeps_its_first_global_batch(s3_stage, tmp_path):
     stage, s3_stage.preload = s3_stage, PRELOAD
     # The second restart falls between an epoch's last step and its evaluation.
     cues = notice(step=2, rank=0), grow("c", step=7), stored(8, step=10), replace_all("d", "e", step=10)
-    stage.run(JOBS / "trainer_job.py", *cues, args=("unchanged",), nodes="ab", **RARELY)
+    stage.run(SCRIPTS / "trainer_job.py", *cues, args=("unchanged",), nodes="ab", **RARELY)
     expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True)
     assert_follows(stage, expected, [2, 1, 2], redone=[8, 9])
     assert_trainer_finished(stage, tmp_path, expected, evaluated=[8, 16, 24])
@@ -107,7 +107,7 @@ def test_an_exact_trainer_counts_tokens_as_one_process_does(stage, tmp_path):
         stored(11, step=17),
         replace_all("e", "f", step=17),
     )
-    stage.run(JOBS / "trainer_job.py", *cues, args=("exact",), nodes="ab", **RARELY)
+    stage.run(SCRIPTS / "trainer_job.py", *cues, args=("exact",), nodes="ab", **RARELY)
     expected = alone(tmp_path, "trainer_job.py", "reference")
     assert_follows(stage, expected, [2, 1, 3, 2], redone=range(11, 17))
     assert_trainer_finished(stage, tmp_path, expected, evaluated=[5, 10, 15, 20, 24])
@@ -129,7 +129,7 @@ def assert_loop_finished(stage, tmp_path, expected):
 @pytest.mark.parametrize(("kind", "batch_sizes"), [("accumulate", {3}), ("plain", {6, 12})])
 def test_an_accelerate_loop_keeps_its_first_global_batch(stage, tmp_path, kind, batch_sizes):
     cues = notice(step=7, rank=0), grow("c", step=17), stored(18, step=20), replace_all("d", "e", step=20)
-    stage.run(JOBS / "accelerate_loop.py", *cues, args=(kind,), nodes="ab", **RARELY)
+    stage.run(SCRIPTS / "accelerate_loop.py", *cues, args=(kind,), nodes="ab", **RARELY)
     expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True)
     assert_follows(stage, expected, [2, 1, 2], redone=[18, 19])
     assert_loop_finished(stage, tmp_path, expected)
@@ -139,7 +139,7 @@ def test_an_accelerate_loop_keeps_its_first_global_batch(stage, tmp_path, kind, 
 
 @pytest.mark.parametrize("kind", ["accumulate", "plain"])
 def test_a_loop_that_starts_again_from_step_0_keeps_its_global_batch_and_schedule(stage, tmp_path, kind):
-    stage.run(JOBS / "accelerate_loop.py", kill(step=9, rank=1), args=(kind, "unchanged"), nodes="ab")
+    stage.run(SCRIPTS / "accelerate_loop.py", kill(step=9, rank=1), args=(kind, "unchanged"), nodes="ab")
     expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True)
     assert_follows(stage, expected, [2, 1], redone=range(9))
     assert_loop_finished(stage, tmp_path, expected)
@@ -154,7 +154,7 @@ def test_an_exact_accelerate_loop_and_a_loss_after_it(stage, tmp_path):
         stored(24, at="end"),
         kill(at="end", rank=0),
     )
-    stage.run(JOBS / "accelerate_loop.py", *cues, args=("exact",), nodes="ab", **RARELY)
+    stage.run(SCRIPTS / "accelerate_loop.py", *cues, args=("exact",), nodes="ab", **RARELY)
     expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(91))
     assert_follows(stage, expected, [2, 1, 3, 2], redone=[11, 12])
     assert_loop_finished(stage, tmp_path, expected)
@@ -166,7 +166,7 @@ def test_a_trainer_on_a_stream_with_a_loss_between_two_trainings(stage, tmp_path
         stage.add("c")
 
     cues = notice(step=10, rank=0), stored(24, at="between"), Cue(lose, at="between")
-    stage.run(JOBS / "trainer_stream.py", *cues, args=(str(tmp_path / "out"),), nodes="ab", **RARELY)
+    stage.run(SCRIPTS / "trainer_stream.py", *cues, args=(str(tmp_path / "out"),), nodes="ab", **RARELY)
     assert_follows(stage, recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96)), [2, 1])
     assert [row["second"] for row in stage.trace.rows("second")] == [2]
 
@@ -174,7 +174,7 @@ def test_a_trainer_on_a_stream_with_a_loss_between_two_trainings(stage, tmp_path
 def story(stage, script, *cues, args, **spec):
     """One worker at a time, with nodes to spare."""
     spec = {"nodes": "abcde", "max_workers": 1, "revision": " ".join(args)} | RARELY | spec
-    return stage.run(JOBS / script, *cues, args=args, **spec)
+    return stage.run(SCRIPTS / script, *cues, args=args, **spec)
 
 
 def results(stage, tmp_path):
@@ -293,7 +293,7 @@ def test_a_loop_resumes_from_its_own_save_state_at_another_world_size(stage):
         stage.kill(visit.node)
 
     cue, flag = Cue(lose_once_stored, step=13, rank=1), ("--resume", "{latest}")
-    stage.run(JOBS / "accelerate_own_saves.py", cue, nodes="ab", resume_args=flag)
+    stage.run(SCRIPTS / "accelerate_own_saves.py", cue, nodes="ab", resume_args=flag)
     expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True)
     assert_follows(stage, expected, [2, 1], redone=[11, 12])
     assert "step 0" not in stage.said("warning")
@@ -316,7 +316,7 @@ def test_a_loop_that_is_submitted_again_does_what_it_is_now_asked(stage):
 
 @pytest.mark.parametrize("form", ["declared", "unchanged"])
 def test_replicas_that_differ_stop_a_loop(stage, form):
-    result = stage.run(JOBS / "accelerate_habits.py", args=(form, "--drift"), nodes="ab", min_workers=2)
+    result = stage.run(SCRIPTS / "accelerate_habits.py", args=(form, "--drift"), nodes="ab", min_workers=2)
     assert "At step 2 the model on rank 1 differs" in result.reason
 
 
@@ -377,7 +377,7 @@ def test_a_trainer_that_is_submitted_again_does_what_it_is_now_asked(stage):
 def test_grpo_keeps_each_prompt_together_and_runs_only_at_sizes_that_can(stage):
     # Both saves wait until the completions at hand are used up. Of the three nodes at the end, two can train.
     cues = notice(step=0, rank=1), grow("c", "d", step=4)
-    stage.run(JOBS / "trl_job.py", *cues, args=("grpo",), nodes="ab", **RARELY)
+    stage.run(SCRIPTS / "trl_job.py", *cues, args=("grpo",), nodes="ab", **RARELY)
     assert (stage.result.state, stage.result.failures) == ("succeeded", 0)
     rows = sorted(stage.trace.rows("prompts"), key=lambda row: (row["step"], row["rank"]))
     assert [prompt for row in rows for prompt in row["prompts"]] == [f"p{at // 4}" for at in range(32)]
@@ -386,11 +386,11 @@ def test_grpo_keeps_each_prompt_together_and_runs_only_at_sizes_that_can(stage):
 
 
 def test_dpo_computes_its_reference_on_nodes_with_no_shared_disk(stage, tmp_path):
-    stage.run(JOBS / "trl_job.py", notice(step=3, rank=0), args=("dpo",), nodes="ab", **RARELY)
+    stage.run(SCRIPTS / "trl_job.py", notice(step=3, rank=0), args=("dpo",), nodes="ab", **RARELY)
     (folder := tmp_path / "calm").mkdir()
     calm = Stage(folder)
     calm.preload = PRELOAD
-    calm.run(JOBS / "trl_job.py", args=("dpo",), nodes="ab", **RARELY)
+    calm.run(SCRIPTS / "trl_job.py", args=("dpo",), nodes="ab", **RARELY)
     assert results(stage, tmp_path) == pytest.approx(results(calm, tmp_path), abs=1e-3)
 
 

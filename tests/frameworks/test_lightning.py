@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from elastic_agent.jobstore import runs
-from tests.jobs.lightning_recipe import dataset, network, optimizer_and_schedules, plain_pytorch
+from tests.jobs.frameworks.lightning_recipe import dataset, network, optimizer_and_schedules, plain_pytorch
 from tests.rig.processes import ForkedScript
 from tests.rig.story import JOBS, Cue, Trace, grow, notice, replace_all, wait_for
 
-FIXTURES = JOBS.parent / "fixtures"
+SCRIPTS, FIXTURES = JOBS / "frameworks", JOBS.parent / "fixtures"
 PRELOAD = ("lightning", "pytorch_lightning", "tensorboardX")
 
 
@@ -45,7 +45,7 @@ def assert_weights(row, weights):
 
 
 def under_plain_python(folder, *args, script="lightning_variants.py"):
-    trace, command = Trace(folder / "alone.jsonl"), [str(JOBS / script), *args]
+    trace, command = Trace(folder / "alone.jsonl"), [str(SCRIPTS / script), *args]
     code, output = ForkedScript(command, {"STORY_TRACE": str(trace.path)}, folder, PRELOAD).wait()
     assert code == 0, output
     return trace
@@ -84,7 +84,7 @@ def test_an_unchanged_script_through_a_notice_a_join_and_total_losses(stage, tmp
     # The join's save is exactly at the end of the first epoch.
     cues = notice(step=2, rank=0), grow("c", step=7)
     cues += replace_all("e", "f", step=11), replace_all("g", "h", at="fitted")
-    stage.run(JOBS / "lightning_fit.py", *cues, nodes="ab", args=("lightning.pytorch", "unchanged"))
+    stage.run(SCRIPTS / "lightning_fit.py", *cues, nodes="ab", args=("lightning.pytorch", "unchanged"))
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [2, 1, 2]
     for epoch in range(3):
@@ -102,7 +102,7 @@ def test_an_unchanged_script_through_a_notice_a_join_and_total_losses(stage, tmp
 def test_thawed_layers_are_reduced_and_stay_thawed_while_the_job_outgrows_its_first_size(stage, tmp_path):
     [expected] = under_plain_python(tmp_path, "thawing").rows("final")
     cues = grow("c", step=5), notice(step=9, rank=0)
-    stage.run(JOBS / "lightning_variants.py", *cues, nodes="ab", args=("thawing",), max_workers=3)
+    stage.run(SCRIPTS / "lightning_variants.py", *cues, nodes="ab", args=("thawing",), max_workers=3)
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [2, 3, 2]
     assert [row["final"] for row in stage.trace.rows("final")] == [pytest.approx(expected["final"], abs=1e-9)] * 2
@@ -111,7 +111,7 @@ def test_thawed_layers_are_reduced_and_stay_thawed_while_the_job_outgrows_its_fi
 def test_metrics_and_running_statistics_go_through_a_shrink(stage):
     """Two workers share three batches, so one of them runs padding."""
     cues = notice(step=1, rank=0), notice(step=5, rank=0)
-    stage.run(JOBS / "lightning_variants.py", *cues, nodes="abc", args=("measured",))
+    stage.run(SCRIPTS / "lightning_variants.py", *cues, nodes="abc", args=("measured",))
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [3, 2, 1]
     assert [row["measured"] for row in stage.trace.rows("measured")] == [[48, list(range(48)), 0]] * 3
@@ -134,7 +134,7 @@ def test_metrics_and_running_statistics_go_through_a_shrink(stage):
 
 
 def test_a_schedule_that_is_sized_by_hand_keeps_the_job_at_its_world_size(stage):
-    stage.run(JOBS / "lightning_variants.py", grow("b", step=1), nodes="a", args=("sized_by_hand",), max_workers=2)
+    stage.run(SCRIPTS / "lightning_variants.py", grow("b", step=1), nodes="a", args=("sized_by_hand",), max_workers=2)
     assert_succeeded(stage)
     assert "works out its learning rate schedule from the world size" in stage.said()
     assert [row["lr"] for row in stage.trace.rows()] == pytest.approx([0.1 * (1 - step / 6) for step in range(6)])
@@ -158,7 +158,7 @@ def test_the_exact_level_matches_plain_pytorch(stage, tmp_path):
         stage.scripts[visit.node].signal(signal.SIGTERM)
 
     cues = notice(step=2, rank=0), grow("c", step=7), replace_all("e", "f", step=11), Cue(terminate, step=13, rank=1)
-    stage.run(JOBS / "lightning_fit.py", *cues, nodes="ab", args=("pytorch_lightning", "exact"))
+    stage.run(SCRIPTS / "lightning_fit.py", *cues, nodes="ab", args=("pytorch_lightning", "exact"))
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [2, 1, 2]
     weights, rates = plain_pytorch(samples=90, epochs=3)
@@ -186,7 +186,7 @@ def test_unequal_nodes_fabric_other_strategies_and_other_loaders_in_one_script(s
         stage.meanwhile(replace)
 
     cues = notice(step=2, node="b"), Cue(add_one, step=101, rank=0), notice(step=101, rank=0)
-    stage.run(JOBS / "lightning_variants.py", *cues, nodes="ab", args=("unchanged",), max_workers=3)
+    stage.run(SCRIPTS / "lightning_variants.py", *cues, nodes="ab", args=("unchanged",), max_workers=3)
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [3, 2]
     stage.trace.assert_replicas_agree()
@@ -208,7 +208,7 @@ def test_unequal_nodes_fabric_other_strategies_and_other_loaders_in_one_script(s
 
 def test_shuffling_dropout_and_limits_are_as_under_plain_python(stage, tmp_path):
     alone = under_plain_python(tmp_path, "exact")
-    stage.run(JOBS / "lightning_variants.py", notice(step=4, rank=0), nodes="ab", args=("exact",))
+    stage.run(SCRIPTS / "lightning_variants.py", notice(step=4, rank=0), nodes="ab", args=("exact",))
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [2, 1]
     assert [len(set(samples(alone.rows(), epoch))) for epoch in range(3)] == [40, 40, 30]
@@ -340,6 +340,6 @@ def test_folders_named_after_the_time_stay_the_first_generations(generations):
 
 
 def test_refusals(stage):
-    stage.run(JOBS / "lightning_refusals.py", nodes="a")
+    stage.run(SCRIPTS / "lightning_refusals.py", nodes="a")
     assert_succeeded(stage)
     assert [row for row in stage.trace.rows("refusal") if row["words"] not in row["refusal"]] == []

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, We
 from transformers import Trainer, TrainingArguments
 
 import elastic_agent
-from tests.jobs import accelerate_recipe as recipe
+from tests.jobs.frameworks import accelerate_recipe as recipe
 
 elastic_agent.exact(global_batch=recipe.GLOBAL_BATCH)
 data = recipe.regression(91)

@@ -11,8 +11,8 @@ from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast, TrainerCallback
 
-from tests.jobs import accelerate_recipe as recipe
 from tests.jobs import points
+from tests.jobs.frameworks import accelerate_recipe as recipe
 
 prompts = [f"p{number}" for number in range(24)]
 vocabulary = {word: number for number, word in enumerate(["pad", "end", *prompts])}

@@ -12,8 +12,8 @@ from torchmetrics import CatMetric, MaxMetric, SumMetric
 
 import elastic_agent
 from tests.jobs import points
-from tests.jobs.lightning_model import QUIET, digest, model_class
-from tests.jobs.lightning_recipe import GLOBAL_BATCH, dataset, network
+from tests.jobs.frameworks.lightning_model import QUIET, digest, model_class
+from tests.jobs.frameworks.lightning_recipe import GLOBAL_BATCH, dataset, network
 
 Model = model_class(pl)
 data, held_out = dataset(48), DataLoader(dataset(7, seed=1), batch_size=2)

@@ -9,8 +9,8 @@ from torchmetrics import MetricCollection, SumMetric
 
 import elastic_agent
 from tests.jobs import points
-from tests.jobs.lightning_model import digest, model_class
-from tests.jobs.lightning_recipe import GLOBAL_BATCH, dataset
+from tests.jobs.frameworks.lightning_model import digest, model_class
+from tests.jobs.frameworks.lightning_recipe import GLOBAL_BATCH, dataset
 
 pl, exact = importlib.import_module(sys.argv[1]), sys.argv[2] == "exact"
 

@@ -7,8 +7,8 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
-from tests.jobs import accelerate_recipe as recipe
 from tests.jobs import points
+from tests.jobs.frameworks import accelerate_recipe as recipe
 
 out, last = sys.argv[1], None
 if os.path.isdir(out) and (last := get_last_checkpoint(out)) is None and os.listdir(out):

@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
 import elastic_agent
-from tests.jobs import accelerate_recipe as recipe
+from tests.jobs.frameworks import accelerate_recipe as recipe
 
 parser = argparse.ArgumentParser()
 parser.add_argument("form", choices=["declared", "unchanged", "endless", "forgetful", "capped", "late"])

@@ -10,8 +10,8 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
 import elastic_agent
-from tests.jobs import accelerate_recipe as recipe
 from tests.jobs import points
+from tests.jobs.frameworks import accelerate_recipe as recipe
 
 kind = sys.argv[1]
 if kind == "exact":

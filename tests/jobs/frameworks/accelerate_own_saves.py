@@ -7,8 +7,8 @@ import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
-from tests.jobs import accelerate_recipe as recipe
 from tests.jobs import points
+from tests.jobs.frameworks import accelerate_recipe as recipe
 
 accelerator, model = Accelerator(), recipe.Regressor()
 optimizer = torch.optim.AdamW(model.parameters(), lr=recipe.LR, weight_decay=0)

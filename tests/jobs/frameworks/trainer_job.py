@@ -7,8 +7,8 @@ import torch
 from transformers import EarlyStoppingCallback, GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import elastic_agent
-from tests.jobs import accelerate_recipe as recipe
 from tests.jobs import points
+from tests.jobs.frameworks import accelerate_recipe as recipe
 
 kind = sys.argv[1]
 

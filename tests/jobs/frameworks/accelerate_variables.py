@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from torch.utils.data import DataLoader
 
 import elastic_agent
-from tests.jobs import accelerate_recipe as recipe
+from tests.jobs.frameworks import accelerate_recipe as recipe
 
 accelerator, net, data = Accelerator(), recipe.Regressor(), recipe.regression(10)
 optimizer = torch.optim.SGD(net.parameters(), lr=0.1)

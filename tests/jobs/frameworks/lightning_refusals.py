@@ -8,8 +8,8 @@ from torch.utils.data import ChainDataset, DataLoader, RandomSampler, WeightedRa
 
 import elastic_agent
 from tests.jobs import points
-from tests.jobs.lightning_model import QUIET, model_class
-from tests.jobs.lightning_recipe import dataset
+from tests.jobs.frameworks.lightning_model import QUIET, model_class
+from tests.jobs.frameworks.lightning_recipe import dataset
 
 Model, data = model_class(L), dataset(24)
 plain = DataLoader(data, batch_size=4)

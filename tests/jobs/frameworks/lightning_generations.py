@@ -25,8 +25,8 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.recovery import restart_client
 from tests.jobs import points
-from tests.jobs.lightning_model import QUIET, model_class
-from tests.jobs.lightning_recipe import dataset
+from tests.jobs.frameworks.lightning_model import QUIET, model_class
+from tests.jobs.frameworks.lightning_recipe import dataset
 
 ROOT, data, held_out = Path.cwd(), dataset(48), DataLoader(dataset(2))
 

@@ -11,7 +11,7 @@ import peft
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from tests.jobs import accelerate_recipe as recipe
+from tests.jobs.frameworks import accelerate_recipe as recipe
 
 parser = argparse.ArgumentParser()
 parser.add_argument("form", choices=["plain", "adalora", "masked", "own loader", "rebound", "counted"])

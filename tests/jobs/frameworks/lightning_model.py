@@ -5,7 +5,7 @@ import hashlib
 import torch
 
 from tests.jobs import points
-from tests.jobs.lightning_recipe import network, optimizer_and_schedules
+from tests.jobs.frameworks.lightning_recipe import network, optimizer_and_schedules
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False, "enable_checkpointing": False}
 

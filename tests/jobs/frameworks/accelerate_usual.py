@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import elastic_agent
-from tests.jobs import accelerate_recipe as recipe
+from tests.jobs.frameworks import accelerate_recipe as recipe
 
 accelerator, net = Accelerator(gradient_accumulation_steps=2), recipe.Regressor()
 optimizer = torch.optim.AdamW(net.parameters(), lr=0.01)
