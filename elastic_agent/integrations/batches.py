@@ -1,10 +1,11 @@
-"""The exact level: a framework's loader gives each step the same samples at any world size."""
+"""What all adapters share in reading data: the exact level's plan, replaying a stream, and noticing changed data."""
 
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Iterator
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -13,53 +14,39 @@ from torch.utils.data import DataLoader
 from elastic_agent.data import generators
 from elastic_agent.data.indexed import DATASET, IndexedFeed
 from elastic_agent.data.shuffle import epoch_order
-from elastic_agent.protocol.batches import BatchPlan, DataDigest, share
+from elastic_agent.protocol.batches import BatchPlan, DataDigest
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.recovery import restart_client
 
 
 @dataclass(frozen=True)
 class Exact:
+    """The arguments of `elastic_agent.exact()`, under which each step has the same samples at any world size."""
+
     global_batch: int
     seed: int
+
+    def plan(self, samples: int, micro_batch: int, shuffle: bool) -> BatchPlan:
+        return BatchPlan(samples=samples, micro_batch=micro_batch, shuffle=shuffle, **vars(self))
 
 
 # Set by `elastic_agent.exact()`.
 wanted: Exact | None = None
 
 
-class RankBatches:
-    """A batch sampler. Every step takes `per_step` micro-batches on every rank, as frameworks expect.
+def exact_order(plan: BatchPlan, epoch: int) -> Sequence[int]:
+    order = epoch_order(plan, epoch)
+    return range(plan.samples) if order is None else order.tolist()
 
-    A rank with fewer gets padding: a micro-batch of real samples whose weight is 0.
-    """
 
-    def __init__(self, plan: BatchPlan, rank: int, world_size: int) -> None:
-        self.plan, self._rank, self._world_size = plan, rank, world_size
-        self.per_step = math.ceil(plan.most_micro_batches / world_size)
-        self.epoch = 0
-
-    def __len__(self) -> int:
-        return self.plan.steps_per_epoch * self.per_step
-
-    def __iter__(self) -> Iterator[list[int]]:
-        order = epoch_order(self.plan, self.epoch)
-        for number in range(len(self)):
-            positions = self._positions(number) or self.plan.micro_batches(number // self.per_step)[0]
-            yield list(positions) if order is None else order[positions.start : positions.stop].tolist()
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def weight(self, number: int) -> float:
-        """The share of its step's samples in the epoch's micro-batch of this number. A step's sum to 1 over ranks."""
-        return len(self._positions(number)) / sum(map(len, self.plan.micro_batches(number // self.per_step)))
-
-    def _positions(self, number: int) -> range:
-        step, slot = divmod(number, self.per_step)
-        micro_batches = self.plan.micro_batches(step)
-        mine = share(len(micro_batches), self._rank, self._world_size)
-        return micro_batches[mine[slot]] if slot < len(mine) else range(0)
+def replayed(source: Iterable[Any], done: int) -> Iterator[Any]:
+    """Reads and drops the first `done` items, reporting its progress to the job, and returns the rest."""
+    items, job, told = iter(source), restart_client.current(), 0.0
+    for number, _ in enumerate(itertools.islice(items, done), 1):
+        if job and (number == done or time.monotonic() > told + 1):
+            job.replaying(number, done)
+            told = time.monotonic()
+    return items
 
 
 def data_digest(loader: Any) -> str | None:
@@ -83,7 +70,7 @@ def data_digest(loader: Any) -> str | None:
 
 
 def refuse_other_data(saved: str | None, now: str | None) -> None:
-    """Both come from `data_digest`."""
+    """Compares two results of `data_digest`, and fails the job if the data has changed."""
     ignored = (job := restart_client.current()) and DATASET in job.spec.ignore
     if saved and now and not ignored and not DataDigest.from_json(saved).matches(DataDigest.from_json(now)):
         raise ElasticError(

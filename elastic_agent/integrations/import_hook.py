@@ -19,7 +19,7 @@ _ADAPTERS = {
     "transformers.trainer": "elastic_agent.integrations.huggingface",
     "accelerate": "elastic_agent.integrations.accelerate",
 }
-# The first of these to be imported has the script's set-up seeded, long before it may import a Trainer.
+# The script's set-up is seeded as soon as it imports one of these, which may be long before it imports a Trainer.
 _SEEDING = ("accelerate", "datasets", "transformers")
 
 adapted: set[str] = set()
@@ -63,7 +63,7 @@ def install() -> None:
 
 
 def when_adapted(listener: Callable[[str], None]) -> None:
-    """Calls it with the name of each module that has been adapted, now and later."""
+    """Calls the listener with the name of each module that has been adapted, now and later."""
     _listeners.append(listener)
     for name in list(adapted):
         listener(name)

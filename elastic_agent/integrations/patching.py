@@ -1,4 +1,4 @@
-"""The one way in which adapters patch a framework, where it has no public hook that serves."""
+"""Patches a framework where it has no public hook that serves. All adapters patch through this module."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Patches = Mapping[str, Call | None]
 
 @dataclass
 class Framework:
-    package: str  # A root that is empty or begins with a dot is relative to it.
+    package: str  # A root that is empty or begins with a dot is relative to this package.
     supported: str  # What the refusal tells the user to install, such as "lightning>=2.5,<2.7".
     _missing: list[str] = field(default_factory=list)
 

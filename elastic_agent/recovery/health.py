@@ -1,4 +1,4 @@
-"""Checks that a framework's replicas are finite and equal, and repairs those that are not where that is sound."""
+"""Checks that a framework's replicas are finite and equal, and repairs them from a sound one where it can."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.recovery.finite import FiniteCheck
 from elastic_agent.recovery.protocol import odd_ones_out
 
-# Different processors round an update differently. This is far more than that adds up to between two checks.
+# Different processors round an update differently. Between two checks, that adds up to far less than this.
 _ROUNDING = 1e-5
 
 
@@ -89,7 +89,7 @@ class Health:
 
 
 def gathered(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
-    """Collective. Each rank's value, in the order of the ranks."""
+    """Collective. Returns each rank's value, in the order of the ranks."""
     values = [value] * (group.size() if group else 1)
     if group:
         dist.all_gather_object(values, value, group)

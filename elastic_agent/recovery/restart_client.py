@@ -5,14 +5,13 @@ Methods marked collective must be called by every rank, in the same order.
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import os
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -24,28 +23,29 @@ from elastic_agent import waits
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import SEPARATE_COPIES, UsageError
 from elastic_agent.protocol.spec import ScriptSetup
-from elastic_agent.recovery import files, metrics
+from elastic_agent.recovery import adapter_state, files, metrics
 from elastic_agent.recovery.connection import Connection
 from elastic_agent.recovery.finite import not_finite
 from elastic_agent.recovery.health import Health, gathered
 from elastic_agent.recovery.protocol import COMPARE_EVERY
 
 _STEP_FILE = "step"
+_STATE_FILES = ("state.pt", "trainer.ckpt")
 
-_current: Resumable | None = None
+_current: RestartClient | None = None
 
 
-def current() -> Resumable | None:
+def current() -> RestartClient | None:
     """None without `elastic-train submit`, and once the script has called `init()`."""
     return _current
 
 
-def make_current(resumable: Resumable | None) -> None:
+def make_current(resumable: RestartClient | None) -> None:
     global _current
     _current = resumable
 
 
-class Resumable:
+class RestartClient:
     def __init__(self, setup: ScriptSetup, connection: Connection) -> None:
         self.gpu, self.job_name = setup.gpu, setup.run.spec.name
         self.spec, self.working_dir = setup.run.spec, Path(setup.working_dir)
@@ -55,6 +55,7 @@ class Resumable:
         self._group: dist.ProcessGroup | None = None
         self._asked = self._agreed = self._served = self._answers = 0
         self._health, self._steps = Health({}), 0
+        self._warned: set[str] = set()
 
     def obey(self, order: m.Message) -> None:
         if isinstance(order, m.Save):
@@ -62,9 +63,11 @@ class Resumable:
         elif isinstance(order, m.Proceed):
             self._answers += 1
 
-    def remark(self, text: str) -> None:
-        """A warning in the job's log."""
-        self._connection.send(m.Warn(text=text))
+    def warn(self, text: str) -> None:
+        """Adds a warning to the job's log. Only rank 0's warnings are sent, and each of them once."""
+        if os.environ["RANK"] == "0" and text not in self._warned:
+            self._warned.add(text)
+            self._connection.send(m.Warn(text=text))
 
     def replaying(self, done: int, total: int) -> None:
         """Reports that data is being read again to reach the saved place, so that it does not count as a hang."""
@@ -80,11 +83,12 @@ class Resumable:
 
     def keep(self, *folders: str | os.PathLike[str]) -> None:
         """Stores what is written in these folders from now on. It only matters outside the working folder."""
-        here = self.working_dir
-        paths = [Path(os.path.abspath(folder)) for folder in folders]
-        # The job's own folder has another path on each node.
-        names = [str(path.relative_to(here) if path.is_relative_to(here) else path) for path in paths]
-        self._ask(m.Keep(folders=tuple(names)))
+        self._ask(m.Keep(folders=tuple(map(self.portable, folders))))
+
+    def portable(self, folder: str | os.PathLike[str]) -> str:
+        """Returns a path that is valid on every node, although each has the working folder in another place."""
+        path = Path(os.path.abspath(folder))
+        return str(path.relative_to(self.working_dir) if path.is_relative_to(self.working_dir) else path)
 
     def watch(self, objects: Mapping[str, object], replicated: bool = True) -> None:
         """Call it before a save is loaded. The modules and optimizers among `objects` must then stay finite.
@@ -165,8 +169,8 @@ class Resumable:
             steps = [int(file.read_text()) for file in self._saves.glob(f"*/*/{_STEP_FILE}")]
             last = max(steps, default="the one it resumed from" if self.saves() else None)
             raise not_finite(problem, step, self.gather(last)[0])
-        if repair and os.environ["RANK"] == "0":
-            self.remark(repair)
+        if repair:
+            self.warn(repair)
 
     def saves(self) -> list[Path]:
         """The last save of each name."""
@@ -176,11 +180,18 @@ class Resumable:
         """The last complete save of this name, with the files of all its ranks."""
         return max((self._saves / name).glob("*"), default=None)
 
-    @contextlib.contextmanager
-    def save(self, name: str, step: int) -> Iterator[Path]:
-        """Collective, while attached. Gives an empty folder, which counts once all ranks have left the block.
+    def load(self, name: str) -> dict[str, Any]:
+        """Returns a new copy of the state that was last saved under this name, or {} if there is none."""
+        folder = self.newest(name)
+        files = [folder / each for each in _STATE_FILES] if folder else []
+        return dict(adapter_state.load(next(filter(Path.exists, files)))) if folder else {}
 
-        If the job is to restart, the block is never left. A model that fails `check` is never saved.
+    def save(
+        self, name: str, step: int, state: Mapping[str, Any], texts: Mapping[str, str], final: bool = False
+    ) -> None:
+        """Collective, while attached. Saves rank 0's `state`, and its `texts` as files in the save's folder.
+
+        If the job is to restart, this never returns. A model that fails `check` is never saved.
         """
         last = self.newest(name)
         folder = self._saves / name / f"{int(last.name) + 1 if last else 1:09d}"
@@ -189,9 +200,10 @@ class Resumable:
         folder.mkdir(parents=True, exist_ok=True)
         began = time.monotonic()
         with waits.declared("waiting"):
-            yield folder
-        if os.environ["RANK"] == "0":
-            (folder / _STEP_FILE).write_text(str(step))
+            if os.environ["RANK"] == "0":
+                (folder / _STATE_FILES[0]).write_bytes(adapter_state.dump(state, "The training state"))
+                for file, text in {**texts, _STEP_FILE: str(step)}.items():
+                    (folder / file).write_text(text)
         if last and os.environ["LOCAL_RANK"] == "0":
             shutil.rmtree(last, ignore_errors=True)
         metrics.flush()

@@ -24,7 +24,7 @@ _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 def wait_for_launch(setup: ScriptSetup) -> Connection:
     connection, launches = Connection(setup.socket), queue.SimpleQueue[m.Launch]()
-    saves = restart_client.Resumable(setup, connection)
+    saves = restart_client.RestartClient(setup, connection)
     connection.listen(lambda order: launches.put(order) if isinstance(order, m.Launch) else saves.obey(order))
     _warm_up()
     connection.send(m.Warm())

@@ -38,9 +38,9 @@ class NotPlain(Exception):
 
 
 def packed(value: Any, storages: Collection[int] = ()) -> dict[str, Any]:
-    """A value, or an object's `state_dict`, in a form that loads without running code. Tensors are not copied.
+    """Returns a value, or an object's `state_dict`, in a form that loads without running code.
 
-    A tensor in one of `storages` is saved by someone else, and so is not plain.
+    Tensors are not copied. A tensor in one of `storages` is saved elsewhere, and so does not count as plain.
     """
     count, on_device = itertools.count(), False
 
@@ -65,7 +65,7 @@ def packed(value: Any, storages: Collection[int] = ()) -> dict[str, Any]:
 
 
 def unpacked(current: Any, saved: Mapping[str, Any], device: torch.device, storages: Collection[int] = ()) -> Any:
-    """The saved value. Where it can be, that is `current` itself, changed in place."""
+    """Returns the saved value. Where possible, that is `current` itself, changed in place."""
 
     def put(old: Any, new: Any) -> Any:
         if isinstance(new, torch.Tensor):
@@ -106,7 +106,7 @@ def unpacked(current: Any, saved: Mapping[str, Any], device: torch.device, stora
 
 
 class _Reach(variables.ScriptVariables):
-    """Starts from given objects and from the variables that the script had when it was made."""
+    """Walks what can be reached from the given objects, and from the variables that the script has now."""
 
     most_values = 2_000_000  # A large model has many parts, and none may be missed.
 
@@ -134,9 +134,9 @@ class _Reach(variables.ScriptVariables):
 
 
 class ChangedState:
-    """Make it when the set-up is complete, and before a save is loaded.
+    """Finds what has changed since it was made, which must be after the set-up and before a checkpoint is loaded.
 
-    `given` names objects to look into, the first of which is the model. `known` is saved by someone else.
+    `given` names objects to look into, the first of which is the model. The objects in `known` are saved elsewhere.
     """
 
     def __init__(self, given: Mapping[str, object], known: Iterable[object], ignore: Iterable[str]) -> None:
@@ -146,7 +146,7 @@ class ChangedState:
         self._first: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         found, states = self._read()
-        # Of a tensor only its kind is kept, so that the script can free it.
+        # Only a tensor's type is remembered, so that the script can free the tensor.
         self._first = {name: value for name, value in found.items() if not isinstance(value, torch.Tensor)}
         self._first |= {name: torch.Tensor for name in found.keys() - self._first.keys() if name in states}
         self._names = {id(value): name for name, value in self._first.items() if has_identity(value)}
@@ -154,7 +154,7 @@ class ChangedState:
         self.generators = {name: each for name, each in found.items() if generator_state(each) is not None}
 
     def read(self) -> tuple[dict[str, Any], dict[str, tuple[Any, Any]]]:
-        """What to save, and the first and the present value of what has changed and could not be put back."""
+        """Returns what to save, and the first and present values of what has changed and cannot be restored."""
         found, states = self._read()
         saved: dict[str, Any] = {}
         lost: dict[str, tuple[Any, Any]] = {}
@@ -183,12 +183,12 @@ class ChangedState:
         return name in self._first
 
     def of_newer_variables(self, ignore: Iterable[str]) -> ChangedState:
-        """Follows, from now on, what the script has come to hold since this one was made."""
+        """Returns a `ChangedState` that follows only what the script has come to hold since this one was made."""
         known = [*self._known.values(), *filter(has_identity, self._first.values())]
         return ChangedState({}, known, [*ignore, *(self._reach.getters.keys() & self._first.keys())])
 
     def counts(self, saved: Mapping[str, Any]) -> list[int]:
-        """How far each of the integers among what `read` gave has gone up."""
+        """Returns how far each of the integers in a result of `read` has gone up."""
         pairs = ((self._first.get(name), state.get("value")) for name, state in saved.items())
         return [now - first for first, now in pairs if type(first) is type(now) is int]
 
@@ -211,7 +211,7 @@ class ChangedState:
                 _assign(owner, name, value)
 
     def _read(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Everything within reach by its name, and the packed state of whatever has one."""
+        """Returns everything within reach by its name, and the packed state of whatever has one."""
         found, states, packs = {}, {}, {}
 
         def closed(value: Any) -> bool:
@@ -239,7 +239,7 @@ class ChangedState:
 
 
 def holds_array(value: Any) -> bool:
-    """Whether it is more than a few numbers, such as a running loss."""
+    """Returns whether the value holds a module or an array, and not only single numbers such as a running loss."""
     if isinstance(value, dict | list | tuple):
         return any(map(holds_array, value.values() if isinstance(value, dict) else value))
     return isinstance(value, nn.Module) or (isinstance(value, torch.Tensor | numpy.ndarray) and value.ndim > 0)
@@ -264,7 +264,7 @@ def has_identity(value: Any) -> bool:
 
 
 def _fits(first: Any, value: Any) -> bool:
-    """Whether a variable's first value can be turned into this one in place."""
+    """Returns whether a variable's first value can be turned into this one in place."""
     if isinstance(value, torch.Tensor):
         return first is torch.Tensor
     return type(first) is type(value) and has_identity(value) and not isinstance(value, numpy.generic)
@@ -285,7 +285,7 @@ def _digest(value: Any) -> Any:
 
 
 def _owner(name: str) -> str | None:
-    """The name of the object or container that holds it, or None for a variable."""
+    """Returns the name of the object or container that holds the named value, or None for a variable."""
     owner = name.rpartition("[" if name.endswith("]") else ".")[0]
     return owner or None
 

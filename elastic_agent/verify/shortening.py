@@ -24,7 +24,7 @@ class Shortening:
         self._has_trainer = False
 
     def adapt(self, module: str) -> None:
-        """The module has just been imported and adapted, so these patches are outside the adapter's."""
+        """Patches a module that has just been imported and adapted, so these patches wrap the adapter's."""
         patches: dict[str, dict[str, Call]] = {
             "lightning.pytorch": {":Trainer.fit": self._fit},
             "pytorch_lightning": {":Trainer.fit": self._fit},
@@ -88,7 +88,7 @@ class Shortening:
         return short
 
     def _first(self, dataset: Any, steps: int, batch: int, name: str) -> Any:
-        """The calm run decides how many samples those steps take, since a batch may follow the world size."""
+        """Cuts the dataset to `steps` steps. The calm run counts the samples, as a batch may follow the world size."""
         from elastic_agent.integrations import batches
 
         if not (note := Path(self._orders.sums, name)).exists():
@@ -100,5 +100,5 @@ class Shortening:
 
 
 def _at_most(limit: float, most: int) -> int:
-    """A float is a fraction of the whole."""
+    """Caps a limit. A float up to 1 stands for a fraction of the whole."""
     return most if isinstance(limit, float) and 0 < limit <= 1 else min(int(limit), most)

@@ -1,14 +1,13 @@
-"""The probe's part in a Lightning, Trainer or Accelerate script, where a step is any call of an optimizer's `step`.
+"""Records the steps of a Lightning, Trainer or Accelerate script for `verify`. A step is a call of `optimizer.step`.
 
 Such a script may resume from its own save or from zero, so a new process finds its place by its weights.
 """
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,14 +39,16 @@ class WatchedFramework:
         self._random: Reading | None = None
         self._hooks = register_optimizer_step_pre_hook(self._before), register_optimizer_step_post_hook(self._after)
         patches: dict[str, Call] = {"watch": self._watch, "attach": self._attach, "due": self._due, "save": self._save}
-        Framework(restart_client.__name__, "").install({f":Resumable.{name}": each for name, each in patches.items()})
+        Framework(restart_client.__name__, "").install(
+            {f":RestartClient.{name}": each for name, each in patches.items()}
+        )
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
     def begin(self, framework: str, stop: Callable[[], None] | None) -> None:
-        """`stop` has the framework leave its loop. With none, the script is ended after the last step."""
+        """`stop` makes the framework leave its loop. If it is None, the script is ended after the last step."""
         self._framework, self._stop = framework, stop
         sums.make_repeatable()
 
@@ -62,14 +63,12 @@ class WatchedFramework:
     def _due(self, due: Call, *args: Any, **options: Any) -> bool:
         return bool(due(*args, **options)) or self._wants_save
 
-    @contextlib.contextmanager
-    def _save(self, save: Call, *args: Any, **options: Any) -> Iterator[Path]:
-        with save(*args, **options) as folder:
-            yield folder
+    def _save(self, save: Call, *args: Any, **options: Any) -> None:
+        save(*args, **options)
         self._saved, self._wants_save = self._wants_save or self._saved, False
 
     def _before(self, optimizer: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """Lightning computes the gradient inside `step`, through a closure."""
+        """Records a step's start once its gradient exists. Lightning computes that inside `step`, in a closure."""
         self._depth += 1
         if not self._framework:
             self._refuse()
@@ -112,7 +111,7 @@ class WatchedFramework:
         self._record("start", tracked, gaps)
 
     def _may_yet_save(self, step: int) -> bool:
-        """An adapter can decline to save, and the total loss must happen all the same."""
+        """Returns whether to wait for a checkpoint. An adapter may decline to save, so the wait has a limit."""
         last = min((self._orders.lose_at or 0) + _STEPS_TO_SAVE, self._orders.steps - 1)
         return self._attached and not self._saved and step < last
 
@@ -137,7 +136,7 @@ class WatchedFramework:
             self._stop()
 
     def _read_for_step(self, optimizer: Any) -> tuple[dict[str, torch.nn.Module], dict[str, Reading]]:
-        """What this optimizer trains, as one module, and the readings of that and of the optimizer."""
+        """Returns what this optimizer trains, as one module, and the readings of that and of the optimizer."""
         modules = ((root, each) for root, each in self._objects.items() if isinstance(each, torch.nn.Module))
         names = {parameter: name for root, each in modules for name, parameter in each.named_parameters(root)}
         held = [each for group in optimizer.param_groups for each in group["params"]]
@@ -145,7 +144,7 @@ class WatchedFramework:
         return {"model": torch.nn.ParameterList(held)}, weights | readings.read_tracked({"optimizer": optimizer})
 
     def _place(self, tracked: dict[str, Reading]) -> int:
-        """The calm run's step that began most like this one. In a tie, it is the nearest to the total loss."""
+        """Returns the calm run's step that began most like this one. A tie goes to the one nearest the total loss."""
         calm = records.read_moments(Path(self._orders.calm_folder))
         likeness = {
             each.step: sum(each.tracked.get(name) == reading for name, reading in tracked.items())

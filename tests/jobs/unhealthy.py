@@ -24,6 +24,5 @@ for step in range(1, 7):
     # An infinite loss alone, as in a step that a GradScaler skips, stops nothing.
     job.due(step, torch.inf if step == 1 else model.weight.detach().sum())
     if step in (3, 6):
-        with job.save("loop", step) as folder:
-            (folder / str(rank)).touch()
+        job.save("loop", step, {"models": [model.state_dict()]}, texts={})
 points.trace(final=model.weight.tolist())

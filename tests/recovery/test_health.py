@@ -1,4 +1,4 @@
-"""What `Resumable` checks for every framework's adapter."""
+"""What `RestartClient` checks for every framework's adapter."""
 
 import pytest
 import torch

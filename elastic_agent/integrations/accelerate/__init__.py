@@ -1,4 +1,4 @@
-"""Hugging Face Accelerate; see docs/reference/huggingface.md. The Trainer's adapter builds on this one."""
+"""The adapter for Hugging Face Accelerate, with the list of what it patches. The Trainer's adapter builds on it."""
 
 from __future__ import annotations
 
@@ -54,5 +54,5 @@ def adapt(module: Any) -> None:
 
 @functools.cache
 def _patch() -> None:
-    """A loop of the script's own has no end that we could see, so these stay."""
+    """Applies the patches for good, since nothing tells us when a script's own loop has ended."""
     _kept.enter_context(ACCELERATE.patched(_AT_FIRST_ACCELERATOR))

@@ -1,4 +1,4 @@
-"""Makes one optimizer step out of several runs of a loop's body, each of which is written to take a step itself."""
+"""Accumulates gradients over several runs of a loop's body, although the body is written to take a step each time."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 
 class Accumulation:
-    """In a driven loop the loader says when a step ends. In any other the script does, and this only weighs."""
+    """Weighs each micro-batch's loss. In a driven loop it also decides which micro-batch ends a step."""
 
     def __init__(self, loop: AccelerateLoop) -> None:
         self._loop, self._accelerator = loop, loop.accelerator
-        # Whether every batch so far went through accumulate(), backward() and step(), so that it could be driven.
+        # Whether every batch so far went through accumulate(), backward() and step(). Only such a loop can be driven.
         self.regular: bool = loop.accelerator.gradient_state.sync_with_dataloader
         self.part: Part | None = None
         self.loss: torch.Tensor | float = 0.0
@@ -43,7 +43,7 @@ class Accumulation:
                 accelerator.sync_gradients = part.last
                 stack.callback(setattr, accelerator, "sync_gradients", True)
             if self.mid_step:
-                # The last step's gradient is still there if the script's zero_grad() comes first, and so is ignored.
+                # Accelerate ignores zero_grad() in mid-step, so the last step's gradient may still be there.
                 for parameter in self._loop.parameters():
                     parameter.grad = None
                 for model in self._loop.models():
@@ -81,7 +81,7 @@ class Accumulation:
         self.forget()
         original(loss * scale)
         if self.mid_step:
-            # Out of reach of the script's clipping and zero_grad(), which are meant for a whole step's gradient.
+            # The partial gradient is hidden from the script's clipping and zero_grad(), which expect a whole one.
             self._aside = [(parameter, parameter.grad) for parameter in self._loop.parameters()]
             for parameter, _ in self._aside:
                 parameter.grad = None

@@ -1,6 +1,6 @@
-"""Reads from the script's source which variables a loop carries along, since a restart cannot assign to a variable.
+"""Reads the script's source to find the variables that a loop carries from one run of its body to the next.
 
-It only decides where a save is sound. Nothing in it changes what the script trains.
+A restart cannot assign to a variable, so this decides where a checkpoint is sound. It never changes what is trained.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _LOGGING = {"print", "log", "debug", "info", "warning", "set_postfix", "set_desc
 
 
 class Line:
-    """Where one of the script's running functions is, and the innermost loop around that."""
+    """The line at which one of the script's functions is running, and the innermost loop around that line."""
 
     def __init__(self, file: str, number: int) -> None:
         nothing = ast.Tuple([])
@@ -41,15 +41,15 @@ class Line:
 
     @classmethod
     def running(cls) -> list[Line]:
-        """Innermost first."""
+        """Returns the line of each of the script's running functions, innermost first."""
         return [_line(*place) for place in variables.ScriptVariables.running().stack()]
 
     def read_after(self) -> set[str]:
-        """What the loop assigns and the code after it reads."""
+        """Returns the names that the loop assigns and the code after it reads."""
         return _names(self.loop, ast.Store) & _read_first(self._after(), set())
 
     def temporaries(self) -> set[str]:
-        """What the loop assigns, and nothing reads from an earlier run of its body."""
+        """Returns the names that the loop assigns, and whose values nothing needs from an earlier run of its body."""
         if self.yields:
             return set()  # The caller's variables may have the same names.
         assigned = set(self.targets)
@@ -63,7 +63,7 @@ class Line:
         return _names(self.loop, ast.Store) - carried - {name for each in shared for name in each.names}
 
     def count(self) -> str | None:
-        """How the loop counts its items, if that matters. The count would start again in the middle of an epoch."""
+        """Names the loop's count of its items if the script uses it, since that would start again in mid-epoch."""
         if self.header & {"range", "trange"}:
             return "the count of range()"
         target, words = self._target, set(self.header)
@@ -89,14 +89,14 @@ class Line:
 
 
 def that_matter(names: Collection[str]) -> list[str]:
-    """All but the variables that the script only prints or logs, such as a running loss."""
+    """Leaves out the variables that the script only prints or logs, such as a running loss."""
     files: list[ast.AST] = [_parsed(file) for file in variables.ScriptVariables.running().files()] if names else []
     shared = {name for tree in files for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
     functions = [line.scope for line in Line.running() if isinstance(line.scope, _FUNCTIONS)] if names else []
 
     def matters(name: str) -> bool:
         name, _, function = name.partition(" in ")
-        holder, _, name = name.rpartition(".")  # A function that closes over it, or another module.
+        holder, _, name = name.rpartition(".")  # The holder is a closure or another module.
         if holder in sys.modules or not name.isidentifier():
             return True
         is_global = name in shared or function == "<module>"
@@ -109,7 +109,7 @@ def that_matter(names: Collection[str]) -> list[str]:
 
 
 def step_counts(accumulates: bool) -> set[str]:
-    """The attributes that only ever get `+= 1`, once for each step of a loop inside or around `epochs`."""
+    """Returns the attributes that are only ever changed by `+= 1`, once for each optimizer step."""
     nodes = [node for file in variables.ScriptVariables.running().files() for node in ast.walk(_parsed(file))]
     loops = [node for node in nodes if isinstance(node, ast.For | ast.While)]
     lines = [
@@ -164,7 +164,7 @@ def _only_logs(node: ast.AST) -> bool:
 
 
 def _read_first(block: Iterable[ast.AST], assigned: set[str]) -> set[str]:
-    """The names that may be read before they are assigned. Adds those that are always assigned to `assigned`."""
+    """Returns the names that may be read before they are assigned. Names that are always assigned join `assigned`."""
     read: set[str] = set()
     for node in block:
         if isinstance(node, ast.For):

@@ -1,15 +1,14 @@
-"""Saves and resumes a loop that is written as `for epoch in elastic_agent.epochs(n)`."""
+"""Checkpoints and resumes an Accelerate loop that is written as `for epoch in elastic_agent.epochs(n)`."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from elastic_agent.integrations.accelerate import carried, snapshot, topology, values
+from elastic_agent.integrations.accelerate import carried, topology, training_state, values
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery import files, restart_client
 from elastic_agent.training import changes
@@ -17,49 +16,43 @@ from elastic_agent.training import changes
 if TYPE_CHECKING:
     from elastic_agent.integrations.accelerate.loop import AccelerateLoop
 
-begun = 0  # Calls of `epochs`. Each has saves of its own.
+begun = 0  # The number of calls of `epochs` so far. Each call saves under a name of its own.
 _ROOT = re.compile(r"[.[]")
 _COUNT = "Count the steps in elastic_agent.state()"
 
 
 def next_save() -> dict[str, Any]:
-    """The save of the next call of `epochs`, which is empty if there is none."""
-    folder = _newest(begun)
-    return snapshot.read(folder) if folder else {}
-
-
-def _newest(number: int) -> Path | None:
+    """Returns the state that was saved for the next call of `epochs`, or {} if there is none."""
     job = restart_client.current()
-    return job.newest(f"loop-{number}") if job else None
+    return job.load(f"loop-{begun}") if job else {}
 
 
 class Epochs:
-    """Saves between two epochs, and between two steps if the rest of the epoch can be run on its own."""
+    """One call of `epochs`. It saves between epochs, and between steps if the rest of the epoch can run on its own."""
 
-    def __init__(self, job: restart_client.Resumable, loop: AccelerateLoop, count: int) -> None:
+    def __init__(self, job: restart_client.RestartClient, loop: AccelerateLoop, count: int) -> None:
         global begun
-        self._saved, self._number, begun = next_save(), begun, begun + 1
-        self._job, self._loop, self._count, self._folder = job, loop, count, _newest(self._number)
-        # If a later loop has a save, this one is only run on the way there, and saves nothing.
-        self._followed = bool(_newest(self._number + 1))
+        self._saved, name, begun = next_save(), f"loop-{begun}", begun + 1
+        self._job, self._loop, self._count = job, loop, count
+        # If a later loop has a checkpoint, this loop is only run on the way there, and saves nothing.
+        self._followed = bool(job.newest(f"loop-{begun}"))
         self._parts, self._lines = self._present(), carried.Line.running()
         models, optimizers, schedulers, _ = self._parts
-        unsaved = tuple(name for line in self._lines[:1] for name in line.temporaries())
-        self._state = snapshot.AdapterSave(
-            job, loop.accelerator, loop.feed, models, optimizers, schedulers, {}, unsaved
+        unsaved = tuple(each for line in self._lines[:1] for each in line.temporaries())
+        self._state = training_state.TrainingState(
+            job, name, loop.accelerator, loop.feed, models, optimizers, schedulers, {}, unsaved
         )
         self._epoch, self._checked, self._first_step = 0, loop.step, loop.step
         self._entered_at = self._opened_at = loop.step
         self._opening: dict[str, Any] = {}  # The script's numbers and random state at the start of this epoch.
         self._integers = self._last_integers = values.integers()
-        self._passes = 0  # That began in this epoch and were trained in, but for the present one.
+        self._passes = 0  # The earlier passes over the training loader in this epoch that took a step.
         self._in_pass = self._resuming = self._resumed = self._uneven = self._refused = False
         self._spans: bool | None = None  # Whether a pass goes on into the next epoch. None until that is seen.
         self._top: changes.ChangedState | None = None  # Follows the variables that the top of this epoch has made.
-        self._obstacle: str | None = None  # To a save in the middle of this epoch.
+        self._obstacle: str | None = None  # Why this epoch cannot be saved in its middle.
         self._counts: list[str] = []
         self._cause: str | None = None
-        self._said: set[str] = set()
 
     def run(self) -> Iterator[int]:
         loop, job = self._loop, self._job
@@ -69,7 +62,7 @@ class Epochs:
         # The script may leave the loop without coming back for another batch.
         job.last_checks += [job.detach, lambda: job.check(loop.step)]
         try:
-            first = self._restore(self._folder) if self._folder else 0
+            first = self._restore() if self._saved else 0
             for epoch in range(first, self._count):
                 if not self._resuming:
                     self._opening = {"values": values.numbers(), "random": self._state.random_state()}
@@ -87,23 +80,23 @@ class Epochs:
         self._hook.remove()
         self._obstacle = "the top of each epoch runs a model, and would get a later step's weights. Do that at the end"
 
-    def _restore(self, folder: Path) -> int:
+    def _restore(self) -> int:
         loop, saved = self._loop, self._saved
         (loop.passes, loop.done), loop.trained = saved["position"], False
         loop.step = self._checked = self._entered_at = saved["step"]
         loop.accelerator.project_configuration.iteration = saved["checkpoints"]
         self._first_step, self._spans = saved.get("first_step", 0), saved.get("spans")
         self._uneven = saved.get("uneven", False)
-        if "epoch" not in saved:  # The last release counted passes only, and gave a finished loop's last one.
+        if "epoch" not in saved:  # Older releases counted only passes, and saved a finished loop's last pass.
             loop.passes += saved["finished"]
-            self._remark(
+            self._job.warn(
                 f"The save of step {loop.step} is from a release with no elastic_agent.state(). Step counters are "
                 "set from it, and other values begin as the script gives them: "
                 f"{', '.join(f'{name}={value}' for (_, name), value in values.integers().items()) or 'no counters'}."
             )
         epoch = saved.get("epoch", loop.passes)
         self._resuming = self._resumed = bool(saved.get("opening", "epoch" not in saved and loop.done))
-        self._state.restore(folder, "opening" if self._resuming else "now")
+        self._state.restore("opening" if self._resuming else "now")
         self._integers = saved.get("integers", values.integers())
         if self._resuming:
             # The code at the top of the epoch runs again, so it gets the numbers that it had the first time.
@@ -118,7 +111,7 @@ class Epochs:
         return int(epoch)
 
     def begin_pass(self) -> int | None:
-        """Returns the round to go on from, if a save has stopped in the middle of this pass."""
+        """Returns the round of batches to go on from, or None if the script has trained in the present pass."""
         loop, trained = self._loop, self._loop.step > self._entered_at
         if loop.trained:
             self._passes += self._in_pass
@@ -126,15 +119,15 @@ class Epochs:
             self._uneven |= not loop.prepared.end_of_dataloader
         self._in_pass = True
         self._hook.remove()
-        if self._resuming and self._folder and not trained:
-            self._state.restore(self._folder)  # It undoes whatever the top of the epoch has done for a second time.
+        if self._resuming and not trained:
+            self._state.restore()  # This undoes whatever the top of the epoch has done for a second time.
             if not self._followed:
                 self._job.undo_set_up()
         self._top = None
         return None if loop.trained else loop.done
 
     def before_batch(self) -> None:
-        """At a pass's first batch, looks at the loops that draw it and at the variables that they have."""
+        """At a pass's first batch, notes the script's loops that draw the batches, and their variables."""
         self._hook.remove()
         if not self._top:
             own, outer = self._lines[:1], self._lines[1:]
@@ -150,13 +143,13 @@ class Epochs:
         if not self._in_pass:
             self._spans = self._uneven = True
         if not ends_step and values.integers() != self._last_integers and loop.step > self._opened_at:
-            loop.accumulation.regular = False  # It counts batches, so their number in a step must not change.
+            loop.accumulation.regular = False  # The script counts batches, so a step must keep their number.
         self._last_integers = values.integers()
-        # After the last batch the script's code for the end of the epoch would be resumed with no batch to go by.
+        # A resume after the last batch would run the script's code for the end of the epoch with no batch before it.
         if loop.stepped and self._due() and self._in_pass and not self._passes and not last:
             self._save(mid_epoch=True)
         if last:
-            self._top = None  # It would keep a returned function's tensors alive.
+            self._top = None  # Otherwise it would keep the tensors of a function that has returned.
 
     def _end_epoch(self) -> None:
         loop, finished = self._loop, self._epoch + 1 == self._count
@@ -170,7 +163,7 @@ class Epochs:
         self._resuming = self._resumed = False
         self._epoch += 1
         if finished and (read := self._read_after()):
-            # The last save stays the one to go on from, since a restart after this epoch would run none.
+            # A restart from a checkpoint made now would run no epoch, and so would not set those variables.
             self.stop_saving(f"the code after the loop reads {', '.join(read)}. Keep that in elastic_agent.state()")
         # Gradients that wait for a step are not saved, and an unfinished pass may or may not go on.
         whole = (loop.stepped or not loop.trained) and not (loop.open and self._spans is None)
@@ -182,19 +175,19 @@ class Epochs:
         return sorted(name for name in names if not self._state.changes.follows(name))
 
     def _due(self) -> bool:
-        """Collective."""
+        """Collective. Returns whether the driver has asked for a checkpoint."""
         step = self._loop.step
         if step == self._checked:
             return self._job.due()
         self._checked = step
-        if step == self._entered_at + 2:  # So that the user hears of a fault long before the first save.
+        if step == self._entered_at + 2:  # The user should hear of a problem long before the first checkpoint.
             self._review()
-            if not self._folder:
+            if not self._saved:
                 self._loop.restarts.warn_of_larger_batches(self._regular())
         return self._job.due(step, self._loop.probe())
 
     def _review(self) -> bool:
-        """Collective. Stops the saves if they would lack something, and returns whether a saved value counts steps."""
+        """Collective. Stops saving if a checkpoint would lack something. Returns whether a saved value counts steps."""
         saved, lost = self._state.changes.read()
         # A loop that draws from this one through a generator counts right only if it begins at a saved number.
         declared = {name for _, name in values.integers()}
@@ -214,7 +207,7 @@ class Epochs:
         return bool(answers[0][1])
 
     def _mid_epoch_obstacle(self, counted: bool) -> str | None:
-        """Why the rest of this pass could not be run on its own."""
+        """Returns why the rest of this pass could not be run on its own, or None if it could."""
         assert self._top
         changed = {_ROOT.split(name)[0] for found in (*self._top.read(), self._top.generators) for name in found}
         counts = [name for name in self._counts if name not in self._job.spec.ignore]
@@ -223,7 +216,7 @@ class Epochs:
         return f"its epochs are cut short. {_COUNT}" if self._uneven and not counted else None
 
     def _counted(self, saved: dict[str, Any]) -> bool:
-        """Whether a saved integer has gone up at least once for each of this epoch's steps."""
+        """Returns whether a saved integer has gone up at least once for each of this epoch's steps."""
         rises = [now - self._integers.get(key, now) for key, now in values.integers().items()]
         return max([0, *rises, *self._state.changes.counts(saved)]) >= max(self._loop.step - self._opened_at, 1)
 
@@ -235,9 +228,9 @@ class Epochs:
         return self._loop.driven or (self._loop.accumulation.regular and self._loop.feed.terms.accumulation > 1)
 
     def stop_saving(self, cause: str) -> None:
-        """The saves so far stay right, since they are from before the cause."""
+        """Makes no more checkpoints. The earlier ones stay valid, since they were made before the cause arose."""
         self._cause = self._cause or cause
-        self._remark(carried.UNSAVED.format(cause))
+        self._job.warn(carried.UNSAVED.format(cause))
 
     def _save(self, mid_epoch: bool, finished: bool = False) -> None:
         loop = self._loop
@@ -248,29 +241,23 @@ class Epochs:
             return
         if mid_epoch and (obstacle := self._job.gather(self._obstacle or self._mid_epoch_obstacle(counted))[0]):
             self._refused = True
-            self._remark(f"The loop is saved only between epochs, since {obstacle}.")
+            self._job.warn(f"The loop is saved only between epochs, since {obstacle}.")
             return
         goes_on = mid_epoch or not loop.trained or (loop.open and self._spans)
         random = {"now": self._state.random_state()} | ({"opening": self._opening["random"]} if mid_epoch else {})
-        with self._job.save(f"loop-{self._number}", loop.step) as folder:
-            self._state.write(
-                folder,
-                random,
-                finished,
-                step=loop.step,
-                first_step=self._first_step,
-                epoch=self._epoch,
-                position=(loop.passes, loop.done) if goes_on else (loop.passes + 1, 0),
-                opening=(self._opening["values"] or [{}]) if mid_epoch else None,
-                opened_at=self._opened_at,
-                integers=self._integers,
-                spans=self._spans,
-                uneven=self._uneven,
-                regular=self._regular(),
-                checkpoints=loop.accelerator.project_configuration.iteration,
-            )
-
-    def _remark(self, text: str) -> None:
-        if text not in self._said and self._loop.accelerator.is_main_process:
-            self._said.add(text)
-            self._job.remark(text)
+        self._state.save(
+            random,
+            texts={},
+            finished=finished,
+            step=loop.step,
+            first_step=self._first_step,
+            epoch=self._epoch,
+            position=(loop.passes, loop.done) if goes_on else (loop.passes + 1, 0),
+            opening=(self._opening["values"] or [{}]) if mid_epoch else None,
+            opened_at=self._opened_at,
+            integers=self._integers,
+            spans=self._spans,
+            uneven=self._uneven,
+            regular=self._regular(),
+            checkpoints=loop.accelerator.project_configuration.iteration,
+        )

@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +16,9 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset,
 
 from elastic_agent.data import seeds
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.accelerate import schedules, seeding, snapshot
+from elastic_agent.integrations.accelerate import schedules, seeding, training_state
 from elastic_agent.protocol.base import Frozen
-from elastic_agent.protocol.batches import BatchPlan
+from elastic_agent.protocol.batches import BatchPlan, share
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery import restart_client
 
@@ -31,12 +30,12 @@ _LOADER_OPTIONS = (
     "worker_init_fn",
     "timeout",
 )
-# These give samples in no groups, so their batches may be cut anew.
+# These samplers choose each sample on its own, so their batches may be cut anew.
 _UNGROUPED = {"SequentialSampler", "RandomSampler", "WeightedRandomSampler", "SubsetRandomSampler"}
 
 
 class BatchTerms(Frozen):
-    """What the first generation trained with, which later ones hold on to.
+    """The batch settings of the job's first generation, which all later generations keep.
 
     A position in an epoch counts rounds. A round is one batch on each of these `workers`, or a step at the exact level.
     """
@@ -47,20 +46,20 @@ class BatchTerms(Frozen):
     seed: int
     samples: int | None
     global_batch: int | None
-    order: int | None = None  # A checksum of the first epoch's, if the sampler is not one of torch's.
+    order: int | None = None  # A checksum of the first epoch's order, if the sampler is not one of torch's.
 
 
 @dataclass(frozen=True)
 class Part:
-    """A rank's micro-batch, but for its samples."""
+    """The place of one of a rank's micro-batches in its step."""
 
-    weight: float  # Its share of the step's samples, and 0 for padding.
-    last: bool  # Of its step.
-    rounds: int  # In its step.
+    weight: float  # The micro-batch's share of the step's samples, or 0 for padding.
+    last: bool  # Whether the step ends with this micro-batch.
+    rounds: int  # How many rounds the step has.
 
 
 def obstacle(loader: Any) -> str | None:
-    """Why the loader's samples cannot be dealt, as a whole error message."""
+    """Returns an error message that says why the loader's samples cannot be dealt, or None if they can."""
     if loader.batch_sampler is None:
         return "The training loader has batch_size=None, so it cannot be shared out. Give it a batch size."
     for sampler in (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)):
@@ -81,7 +80,7 @@ def obstacle(loader: Any) -> str | None:
 
 
 def settle(loader: Any, accelerator: Any, accumulation: int, saved: dict[str, Any]) -> BatchTerms:
-    """The terms from a save, else this generation's."""
+    """Returns the saved terms, and refuses a script that no longer fits them. With none, returns this generation's."""
     exact, sized = batches.wanted, hasattr(loader.dataset, "__len__")
     terms = BatchTerms(
         workers=1 if exact else accelerator.num_processes,
@@ -93,7 +92,7 @@ def settle(loader: Any, accelerator: Any, accumulation: int, saved: dict[str, An
     )
     if not saved:
         return terms
-    held, typed = BatchTerms(**saved["terms"]), snapshot.new_arguments(saved)
+    held, typed = BatchTerms(**saved["terms"]), training_state.new_arguments(saved)
     names = ["samples", "global_batch"]
     # People choose small seeds. A large one comes from the clock or from us.
     if exact or (typed is not None and not in_order(loader) and max(held.seed, terms.seed) < 2**20):
@@ -150,36 +149,18 @@ def set_epoch(loader: Any, number: int) -> None:
             source.set_epoch(number)
 
 
-def replayed(source: Iterable[Any], done: int) -> Iterator[Any]:
-    """A stream's items after the first `done`. The job is told how far the reading of those has come."""
-    items, job, told = iter(source), restart_client.current(), 0.0
-    for number, _ in enumerate(itertools.islice(items, done), 1):
-        if job and (number == done or time.monotonic() > told + 1):
-            job.replaying(number, done)
-            told = time.monotonic()
-    yield from items
-
-
 class BatchFeed:
-    """With `whole`, each step is one round, and a rank gets its share as one batch however large that is."""
+    """Yields one rank's micro-batches. With `whole`, a step is one round, and the rank's share is a single batch."""
 
     def __init__(self, loader: Any, terms: BatchTerms, rank: int, world_size: int, whole: bool = False) -> None:
         self.dataset, self.loader, self.terms = loader.dataset, loader, terms
         self._rank, self._world_size, self._whole = rank, world_size, whole
         self.stride = 1 if whole else terms.accumulation
         self._drop_last = getattr(loader.batch_sampler, "drop_last", False)
-        self._exact: batches.RankBatches | None = None
-        if terms.global_batch:
-            plan = BatchPlan(
-                samples=len(self.dataset),
-                global_batch=terms.global_batch,
-                micro_batch=loader.batch_size,
-                shuffle=isinstance(loader.sampler, RandomSampler),
-                seed=terms.seed,
-            )
-            self._exact = batches.RankBatches(plan, rank, world_size)
+        exact, shuffle = batches.wanted, isinstance(loader.sampler, RandomSampler)
+        self._plan = exact and exact.plan(len(self.dataset), loader.batch_size, shuffle)
         self._streams = isinstance(self.dataset, IterableDataset)
-        # Another sampler may have chosen each batch's samples for each other.
+        # Any other sampler may have chosen a batch's samples to go together.
         self._grouped = not (self._streams or (loader.batch_size and type(loader.sampler).__name__ in _UNGROUPED))
         self.per_step = self._slots(self.stride)
         options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
@@ -198,50 +179,47 @@ class BatchFeed:
             self._reader = DataLoader(source, generator=torch.Generator(), **options)
 
     def agree_on_order(self) -> None:
-        """Collective, if the loader shuffles. Scripts may seed each rank differently, or not at all."""
+        """Collective, if the loader shuffles. Takes rank 0's seed, since a script may seed each rank differently."""
         if self._world_size > 1 and not in_order(self.loader):
             terms = [self.terms]
             dist.broadcast_object_list(terms)
             self.terms = terms[0]
-        if self._grouped and not self._exact:
-            order, job, workers = (
-                zlib.crc32(repr(self._order(0)).encode()),
-                restart_client.current(),
-                self.terms.workers,
-            )
+        if self._grouped and not self._plan:
+            job, workers = restart_client.current(), self.terms.workers
+            order = zlib.crc32(repr(self._order(0)).encode())
             if job and self._world_size != workers and self.terms.order not in (None, order):
                 job.only_at([workers], "the order of the training loader's sampler depends on the world size")
             self.terms = self.terms.model_copy(update={"order": self.terms.order or order})
 
     def rounds(self) -> int:
-        """In an epoch. Raises TypeError for a stream of unknown length, as `len` does."""
+        """Returns the number of rounds in an epoch. Like `len`, it raises TypeError for a stream of unknown length."""
         whole = math.floor if self._drop_last else math.ceil
         if self.terms.global_batch:
             return whole(len(self.dataset) / self.terms.global_batch)
         return whole(len(self._reader if self._streams else self._sampler()) / self.terms.workers)
 
     def __len__(self) -> int:
-        """This rank's micro-batches in an epoch."""
+        """Returns the number of this rank's micro-batches in an epoch."""
         steps, rest = divmod(self.rounds(), self.stride)
         return steps * self.per_step + (self._slots(rest) if rest else 0)
 
     def epoch(self, number: int, done: int) -> Iterator[tuple[Any, Part]]:
-        """This rank's micro-batches after the first `done` rounds."""
+        """Yields this rank's micro-batches after the first `done` rounds."""
         set_epoch(self.loader, number)
         # Ranks that read in order have not agreed on a seed.
         common = 0 if self.terms.workers > 1 and in_order(self.loader) else self.terms.seed
         places = (divmod(at, self.per_step) for at in itertools.count(-(-done // self.stride) * self.per_step))
         own = (seeds.derive(common, number, *place, self._rank) for place in places)
         if self._streams:
-            # Every rank reads all of it, so one that shuffles must do so alike on each, and again after a restart.
+            # Every rank reads the whole stream, so it must shuffle alike on each of them, and again after a restart.
             stream = seeding.read_seeded(self._reader, seeds.derive(self.terms.seed, "stream", number))
-            for samples, part in self._deal(replayed(self._rounds(stream), done)):
+            for samples, part in self._deal(batches.replayed(self._rounds(stream), done)):
                 with seeding.seeded(next(own)):
                     batch = self.loader.collate_fn(samples)
                 yield batch, part
             return
-        if self._exact:
-            dealt = list(self._deal_exactly(self._exact, number, done))
+        if self._plan:
+            dealt = list(self._deal_exactly(self._plan, number, done))
         else:
             dealt = list(self._deal(itertools.islice(self._rounds(iter(self._order(number))), done, None)))
         self._indices[:] = [(next(own), indices) for indices, _ in dealt]
@@ -253,24 +231,28 @@ class BatchFeed:
         return self.loader.batch_sampler
 
     def _slots(self, rounds: int) -> int:
-        """The micro-batches that each rank needs for so many rounds, none larger than the script's."""
-        if self._exact or self._whole:
-            return self._exact.per_step if self._exact else 1
+        """Returns how many micro-batches each rank needs for these rounds, if none is larger than the script's."""
+        if self._plan or self._whole:
+            return math.ceil(self._plan.most_micro_batches / self._world_size) if self._plan else 1
         if self._grouped:
             return math.ceil(rounds * self.terms.workers / self._world_size)
         samples = rounds * self.terms.workers * (self.terms.batch_size or 1)
         return math.ceil(samples / (self._world_size * int(self.loader.batch_size or 1)))
 
-    def _deal_exactly(self, exact: batches.RankBatches, epoch: int, done: int) -> Iterator[tuple[list[int], Part]]:
-        exact.set_epoch(epoch)
-        for number, indices in itertools.islice(enumerate(exact), done * self.per_step, len(self)):
-            yield indices, Part(exact.weight(number), (number + 1) % self.per_step == 0, 1)
+    def _deal_exactly(self, plan: BatchPlan, epoch: int, done: int) -> Iterator[tuple[list[int], Part]]:
+        """A rank that has run out of micro-batches gets the step's first one again, with a weight of 0."""
+        order = batches.exact_order(plan, epoch)
+        for pieces in map(plan.micro_batches, range(done, self.rounds())):
+            mine, total = share(len(pieces), self._rank, self._world_size), sum(map(len, pieces))
+            for slot in range(self.per_step):
+                piece, counts = (pieces[mine[slot]], 1) if slot < len(mine) else (pieces[0], 0)
+                yield [order[at] for at in piece], Part(counts * len(piece) / total, slot == self.per_step - 1, 1)
 
     def _order(self, epoch: int) -> list[list[int]]:
-        # A sampler of the script's own may have a state, so it goes through every epoch once, as it would unstopped.
+        # A script's own sampler may have a state, so it goes through every epoch once, as it would with no restart.
         first = self._listed[0] + 1 if self._grouped and epoch >= self._listed[0] else epoch
         for number in range(first, epoch + 1):
-            # As Accelerate's seedable sampler has it, so that an undisturbed Trainer keeps its usual order.
+            # Accelerate's seedable sampler seeds in this way, so an undisturbed Trainer keeps its usual order.
             seed, sampler = self.terms.seed + number, self._sampler()
             set_epoch(self.loader, number)
             for source in (sampler, getattr(sampler, "sampler", None)):
@@ -282,14 +264,14 @@ class BatchFeed:
 
     def _deal(self, rounds: Iterator[list[list[Any]]]) -> Iterator[tuple[list[Any], Part]]:
         while step := list(itertools.islice(rounds, self.stride)):
-            pieces, slots = [batch for batches in step for batch in batches], self._slots(len(step))
+            pieces, slots = [batch for round_ in step for batch in round_], self._slots(len(step))
             sizes, total = [len(piece) for piece in pieces], sum(map(len, pieces))
             as_before = self._world_size == self.terms.workers or self._grouped
             if self._grouped and not self._whole:
                 padding = slots * self._world_size - len(pieces)
                 pieces, sizes = pieces + pieces[:1] * padding, sizes + [0] * padding
             if not as_before or len(pieces) != slots * self._world_size:
-                # Equal sizes, since scripts gather their batches' tensors. Samples are repeated to fill up.
+                # Scripts gather their batches' tensors, so samples are repeated until all batches are equally large.
                 size = math.ceil(total / (slots * self._world_size))
                 samples = itertools.cycle([sample for piece in pieces for sample in piece])
                 pieces = [list(itertools.islice(samples, size)) for _ in range(slots * self._world_size)]

@@ -1,4 +1,4 @@
-"""A hand-written training loop: its loader, its position, and the steps that it takes."""
+"""Follows a hand-written Accelerate loop: its training loader, its position in the data, and its steps."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from elastic_agent.recovery import metrics
 
 
 class AccelerateLoop:
-    """One for each Accelerator. `Epochs` saves it, and `Restarts` looks after a script that does not call `epochs`."""
+    """The loop of one Accelerator. `Epochs` saves it, and `Restarts` serves a script that does not call `epochs`."""
 
-    feed: feed.BatchFeed  # Once there is a training loader.
-    accumulation: Accumulation  # Once it has begun.
+    feed: feed.BatchFeed  # Set once the training loader is known.
+    accumulation: Accumulation  # Set by `begin`.
 
     def __init__(self, accelerator: Any, sources: Mapping[Any, Any], schedulers: list[weakref.ref[Any]]) -> None:
         self.accelerator, self._sources, self._all_schedulers = accelerator, sources, schedulers
@@ -33,17 +33,17 @@ class AccelerateLoop:
         self.prepared: Any = None
         self.restarts = Restarts(self)
         self.epochs: Epochs | None = None
-        self.begun = self.driven = False
+        self.begun = self.driven = False  # In a driven loop we decide how many micro-batches make a step.
         # A pass over the training loader counts if the script trains in it. `done` counts the rounds of this one.
         self.step = self.passes = self.done = 0
-        self.trained = self.open = False  # In this pass, and whether its batches are still being handed out.
+        self.trained = self.open = False  # Whether this pass has taken a step, and whether it has batches left.
         self.stepped: list[Any] = []  # The optimizers that have taken a step on the last batch.
         self._other_passes = self._next_done = 0
 
     def add_loader(self, prepared: Any) -> None:
         self._loaders = [*(each for each in self._loaders if each() is not None), weakref.ref(prepared)]
         if not self.begun:
-            self.prepared = None  # This one may be the training loader.
+            self.prepared = None  # The new loader may be the training loader.
 
     def loaders(self) -> list[Any]:
         return [each for reference in self._loaders if (each := reference()) is not None]
@@ -72,7 +72,7 @@ class AccelerateLoop:
         self.prepared, self.feed = prepared, feed.BatchFeed(source, terms, rank, world_size, whole=not self.driven)
 
     def models(self) -> list[Any]:
-        """As the script calls them."""
+        """Returns the models as the script calls them, which may be in a DDP wrapper."""
         pairs = [(model, self.wrappers.get(model, lambda: None)()) for model in self.accelerator._models]
         return [model if wrapper is None else wrapper for model, wrapper in pairs]
 
@@ -86,14 +86,14 @@ class AccelerateLoop:
         return [each for group in groups for each in group["params"]]
 
     def begin(self) -> None:
-        """Collective, if the loader shuffles."""
+        """Collective, if the loader shuffles. Checks the set-up before the first batch."""
         if not self.begun:
             topology.check_replicas(self.accelerator, self.models(), self.accelerator._optimizers)
             self.feed.agree_on_order()
             self.accumulation, self.begun = Accumulation(self), True
 
     def batches(self, skip: int) -> Iterator[Any]:
-        """One pass of the script over its training loader."""
+        """Yields the batches of one of the script's passes over its training loader."""
         self.begin()
         start = self.epochs.begin_pass() if self.epochs else None
         if skip:
@@ -157,7 +157,7 @@ class AccelerateLoop:
             self.restarts.after_step()
 
     def probe(self) -> torch.Tensor | float:
-        """A number that is not finite if the last step went wrong. It is far cheaper than reading the model."""
+        """Returns a number that is not finite if the last step went wrong. That is cheaper than reading the model."""
         trained = [each for each in self.parameters() if each.requires_grad and each.numel()]
         values = [each.detach()[(0,) * each.ndim].abs() for each in (*trained[:1], *trained[-1:])]
         return sum(map(float, values), float(self.accumulation.loss) if self.begun else 0.0)

@@ -1,12 +1,11 @@
-"""A loop that does not call `epochs` resumes from its own `save_state`, or else starts again from step 0.
+"""Serves an Accelerate loop that does not call `epochs`, and so resumes from its own `save_state` or from step 0.
 
-Either way it keeps the first generation's global batch and schedule, which are remembered as its plan.
+Either way the loop keeps the first generation's global batch and schedule, which together are called its plan.
 """
 
 from __future__ import annotations
 
 import base64
-import io
 import math
 import sys
 from pathlib import Path
@@ -16,21 +15,21 @@ import torch
 
 from elastic_agent.checkpoint.fingerprint import fingerprint
 from elastic_agent.data import seeds
-from elastic_agent.integrations.accelerate import epochs, schedules, snapshot, topology
+from elastic_agent.integrations.accelerate import epochs, schedules, topology, training_state
 from elastic_agent.integrations.accelerate.feed import BatchTerms
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.recovery import restart_client
+from elastic_agent.recovery import adapter_state, restart_client
 from elastic_agent.recovery.finite import FiniteCheck, not_finite
 
 if TYPE_CHECKING:
     from elastic_agent.integrations.accelerate.loop import AccelerateLoop
 
-_FILE = "elastic_train.bin"  # In each folder of `save_state`.
+_FILE = "elastic_train.bin"  # The plan is added to each folder that `save_state` writes.
 _TWO_LINES = (
     "write the loop as `for epoch in elastic_agent.epochs(n)`, and keep the numbers that it carries from step to step "
     "in `state = elastic_agent.state(done=0, best=...)`"
 )
-planned = 0  # Loops that have taken a step.
+planned = 0  # The number of loops that have taken a step.
 
 
 class Restarts:
@@ -43,18 +42,23 @@ class Restarts:
         self._checked = 0
 
     def held_terms(self, terms: BatchTerms) -> BatchTerms:
-        """A script asks for its loader's length before it loads its save, so that is looked for in its arguments."""
+        """Returns the first generation's terms if they are known, or else `terms`.
+
+        A script asks for its loader's length before it loads its save, so the save is looked for in its arguments.
+        """
+        if not self.job:
+            return terms
         files = [Path(argument.rpartition("=")[2], _FILE) for argument in sys.argv[1:] if len(argument) < 255]
-        noted = self.job and self.job.noted(f"plan-{planned}")
+        noted = self.job.noted(f"plan-{planned}")
         for data in [*(file.read_bytes() for file in files if file.is_file()), base64.b64decode(noted or "")]:
-            plan = snapshot.load(data) if data and self.job else {}
-            if plan.get("terms") and plan["job"] == self._name() and plan["terms"]["samples"] == terms.samples:
+            plan = adapter_state.load(data) if data else {}
+            if plan.get("terms") and plan["job"] == self.job.job_name and plan["terms"]["samples"] == terms.samples:
                 self._plan = plan
                 return BatchTerms(**plan["terms"])
         return terms
 
     def before_step(self, mixed: bool) -> None:
-        """`mixed` if the step's batch is from a prepared loader that is not dealt by us."""
+        """`mixed` is true if the step's batch comes from a prepared loader whose samples we do not deal."""
         loop, job = self._loop, self.job
         if job and mixed and not self._pinned:
             self._pinned = True
@@ -63,7 +67,7 @@ class Restarts:
         if job and not self._finite:
             self._begin(job)
 
-    def _begin(self, job: restart_client.Resumable) -> None:
+    def _begin(self, job: restart_client.RestartClient) -> None:
         global planned
         loop, saved = self._loop, epochs.next_save()
         if saved and not saved.get("first_step"):
@@ -72,15 +76,15 @@ class Restarts:
                 f"step 0. To go on from there, {_TWO_LINES}. The saves are as they were. Or submit under a new --name."
             )
         optimizers = [each.optimizer for each in loop.accelerator._optimizers]
-        watched = snapshot.named_objects(model=loop.accelerator._models, optimizer=optimizers)
+        watched = training_state.named_objects(model=loop.accelerator._models, optimizer=optimizers)
         self._finite = FiniteCheck(watched)
         job.last_checks.append(self._check)
-        if not loop.begun:  # With no loader of ours it is a plain torchrun script.
+        if not loop.begun:  # With no loader that we deal, the script is treated as a plain torchrun script.
             return
         first = not self._plan
         self._keep_plan(job, optimizers)
         planned += 1
-        if epochs.begun:  # The steps after a finished `epochs` are redone from its last save.
+        if epochs.begun:  # The steps after a finished `epochs` are redone from its last checkpoint.
             return
         job.watch(watched, replicated=not topology.averages_now_and_then())
         job.form_group()
@@ -89,21 +93,21 @@ class Restarts:
         if first:
             self.warn_of_larger_batches(loop.driven)
 
-    def _begin_from_zero(self, job: restart_client.Resumable) -> None:
-        """The script may yet have loaded a save in some way of its own, which its weights then show."""
+    def _begin_from_zero(self, job: restart_client.RestartClient) -> None:
+        """Goes back to the submitted files, unless the weights show that the script has loaded a save by itself."""
         weights = str(fingerprint(self._loop.parameters(), ()))
         if planned > 1:
             return
         if job.in_submitted_folder():
             job.note("first weights", weights)
-            self._remark(
+            job.warn(
                 "Unless the script loads a save of its own, a restart runs this Accelerate loop again from step 0. "
                 f"To resume it mid-epoch, {_TWO_LINES}. If it resumes by a flag, give that with --resume-args."
             )
         elif weights == job.noted("first weights"):
             job.start_over()
 
-    def _keep_plan(self, job: restart_client.Resumable, optimizers: list[Any]) -> None:
+    def _keep_plan(self, job: restart_client.RestartClient, optimizers: list[Any]) -> None:
         loop, plan, size = self._loop, self._plan, self._loop.accelerator.num_processes
         workers, schedulers = loop.feed.terms.workers, loop.schedulers()
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -118,21 +122,18 @@ class Restarts:
                     scheduler.load_state_dict(state)
         else:
             self._plan = {
-                "job": self._name(),
+                "job": job.job_name,
                 "terms": loop.feed.terms.model_dump(),
                 "groups": [{key: group[key] for key in group.keys() - {"params", "param_names"}} for group in groups],
                 "schedulers": [each.state_dict() for each in schedulers],
                 "schedules": [schedules.describe(each, workers, size) for each in schedulers],
             }
-        try:
-            snapshot.dump(self._plan, file := io.BytesIO(), "The schedule")
-        except UsageError:
+        if adapter_state.unloadable(self._plan):
             self._plan |= {"groups": [], "schedulers": []}
-            snapshot.dump(self._plan, file := io.BytesIO(), "The schedule")
             job.only_at([workers], schedules.DEPENDS_ON_SIZE)
-        self._plan = snapshot.load(file.getvalue())
+        self._plan = adapter_state.load(data := adapter_state.dump(self._plan, "The schedule"))
         if loop.accelerator.is_main_process:
-            job.note(f"plan-{planned}", base64.b64encode(file.getvalue()).decode())
+            job.note(f"plan-{planned}", base64.b64encode(data).decode())
 
     def after_step(self) -> None:
         loop = self._loop
@@ -148,7 +149,7 @@ class Restarts:
             raise not_finite(problem, self._loop.step, self._own_save)
 
     def before_save_state(self, models: list[Any], weights: list[Any], folder: str) -> None:
-        """Scripts may save on one rank alone."""
+        """Adds the plan to the script's save. This is not collective, since a script may save on one rank alone."""
         loop = self._loop
         if self.job and self._plan and not loop.epochs:
             self._check()
@@ -160,12 +161,12 @@ class Restarts:
 
     def before_load_state(self, models: list[Any], folder: str) -> None:
         loop = self._loop
-        if loop.trained or loop.step:  # It loads its best model, or goes back on purpose.
+        if loop.trained or loop.step:  # The script is loading its best model, or going back on purpose.
             return
         loop.leave_unsaved("resumes for itself with load_state()")
-        plan = snapshot.load(file.read_bytes()) if self.job and (file := Path(folder, _FILE)).is_file() else {}
+        plan = adapter_state.load(file.read_bytes()) if self.job and (file := Path(folder, _FILE)).is_file() else {}
         self._loaded = True
-        if not self.job or plan.get("job") != self._name() or not loop.trains_on(loop.likely_loader()):
+        if not self.job or plan.get("job") != self.job.job_name or not loop.trains_on(loop.likely_loader()):
             return
         terms, now = BatchTerms(**plan["terms"]), loop.feed.terms
         if terms.workers != now.workers:
@@ -188,19 +189,9 @@ class Restarts:
             seeds.seed_all(seeds.derive(torch.initial_seed(), self._loop.passes), self._loop.accelerator.device)
 
     def warn_of_larger_batches(self, driven: bool) -> None:
-        if (
-            (workers := self._loop.feed.terms.workers) > 1
-            and not driven
-            and workers == self._loop.accelerator.num_processes
-        ):
-            self._remark(
+        workers = self._loop.feed.terms.workers
+        if self.job and not driven and 1 < workers == self._loop.accelerator.num_processes:
+            self.job.warn(
                 f"The job keeps the global batch of {workers} workers, so with fewer each takes a larger batch. "
                 "If that may not fit in memory, raise the minimum of --workers or call elastic_agent.exact()."
             )
-
-    def _name(self) -> str | None:
-        return self.job.job_name if self.job else None
-
-    def _remark(self, text: str) -> None:
-        if self.job and self._loop.accelerator.is_main_process:
-            self.job.remark(text)

@@ -12,7 +12,7 @@ _PROBES = (0, 1, 2, 3, *(digit * 10**power for power in range(7) for digit in (5
 
 
 def describe(scheduler: Any, workers: int, world_size: int) -> list[dict[str, Any]]:
-    """What `state_dict` leaves out: the functions of a LambdaLR, by their numbers and a few of their values."""
+    """Describes a LambdaLR's functions, which `state_dict` leaves out, by their numbers and some of their values."""
     return [
         {"values": _probe(functions[index], workers), "numbers": _numbers(functions[index])}
         | {"pace": workers, "world_size": world_size}
@@ -23,7 +23,7 @@ def describe(scheduler: Any, workers: int, world_size: int) -> list[dict[str, An
 def hold(
     scheduler: Any, described: list[dict[str, Any]], workers: int, world_size: int, typed: Collection[str]
 ) -> bool:
-    """Brings back the described functions if the present ones differ only by the world size, and says if it could.
+    """Brings back the described functions if the present ones differ only by the world size. Returns whether it did.
 
     `workers` is the world size of the first generation. `typed` has the arguments that are new in this submission.
     """
@@ -46,7 +46,7 @@ def hold(
 
 
 def derived(before: float | None, now: float, ratio: float, typed: Collection[str]) -> bool:
-    """Whether a length is the same, or has only followed a world size that is `ratio` times what it was."""
+    """Returns whether a length is the same, or has only followed a world size that is `ratio` times what it was."""
     if before is None or before == now or ratio == 1 or f"{now:g}" in typed or str(now) in typed:
         return before == now
     return any(math.isclose(now, before * ratio**power, rel_tol=0.1, abs_tol=1) for power in (1, -1))

@@ -1,4 +1,4 @@
-"""Tells each Accelerator's loop what the script does. Most functions wrap a method of Accelerate."""
+"""Wrappers of Accelerate's methods, which tell each Accelerator's loop what the script is doing."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from elastic_agent.integrations.patching import Call, changed
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery import metrics, restart_client
 
-# An Accelerator keeps its loop alive through its hooks. A Trainer's has none.
+# An Accelerator keeps its loop alive through its hooks. A Trainer's Accelerator has no loop.
 _loops: weakref.WeakValueDictionary[int, AccelerateLoop] = weakref.WeakValueDictionary()
-# What each prepared loader was made from.
+# Maps each prepared loader to the loader that it was made from.
 sources: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _schedulers: list[weakref.ref[Any]] = []
 
@@ -34,13 +34,13 @@ def adopt(accelerator: Any) -> None:
 
 
 def leave_alone(accelerator: Any) -> None:
-    """For a Trainer's Accelerator."""
+    """Stops following an Accelerator that belongs to a Trainer."""
     if loop := _loops.pop(id(accelerator), None):
         loop.restarts.job = None
 
 
 def run_epochs(count: int) -> Iterator[int]:
-    """`elastic_agent.epochs`. The loop is that of the newest Accelerator with an optimizer."""
+    """Implements `elastic_agent.epochs` for the newest Accelerator that has an optimizer."""
     if not (job := restart_client.current()):
         yield from range(count)
         return
@@ -57,7 +57,7 @@ def run_epochs(count: int) -> Iterator[int]:
 
 
 def report(step: int, values: Mapping[str, Any], total: int | None = None) -> None:
-    """Trackers also take text and images, which are left out."""
+    """Sends logged numbers to the job. Trackers also take text and images, which are left out."""
     numbers: dict[str, float | None] = {}
     for name, value in values.items():
         if not isinstance(value, str):
@@ -67,7 +67,7 @@ def report(step: int, values: Mapping[str, Any], total: int | None = None) -> No
 
 
 def note_scheduler(original: Call, kind: type, *args: Any, **kwargs: Any) -> Any:
-    """Many scripts do not prepare their scheduler."""
+    """Remembers every scheduler that is made, since many scripts do not prepare theirs."""
     scheduler = original(kind)
     _schedulers.append(weakref.ref(scheduler))
     return scheduler
@@ -90,7 +90,7 @@ def prepare_model(original: Call, accelerator: Any, model: Any, *args: Any, **kw
 
 
 def _feeding(loader: Any) -> tuple[AccelerateLoop, int] | None:
-    """The loop whose training loader this is, or was made from by `skip_first_batches`, and how many it skips."""
+    """Returns the loop that trains on this loader, and how many batches `skip_first_batches` has it skip."""
     for loop in list(_loops.values()):
         if loader in sources:
             if loop.trains_on(loader):
@@ -101,7 +101,7 @@ def _feeding(loader: Any) -> tuple[AccelerateLoop, int] | None:
 
 
 def length(original: Call, loader: Any) -> int:
-    """The same in every generation, since scripts plan their steps and schedules from it."""
+    """Gives a training loader the same length in every generation, since scripts plan their schedules from it."""
     if found := _feeding(loader):
         return max(0, found[0].feed.rounds() - found[1])
     return int(original(loader))
@@ -125,7 +125,7 @@ def step_optimizer(original: Call, optimizer: Any, *args: Any, **kwargs: Any) ->
 
 
 def step_scheduler(original: Call, scheduler: Any, *args: Any, **kwargs: Any) -> None:
-    """Accelerate steps it once for each process. It keeps the pace of the first generation."""
+    """Accelerate steps a scheduler once for each process. This keeps the pace of the first generation."""
     loop = next((loop for loop in _loops.values() if scheduler in loop.accelerator._schedulers), None)
     if not (loop and loop.begun and scheduler.step_with_optimizer):
         original(scheduler, *args, **kwargs)
@@ -154,7 +154,7 @@ def accumulate(original: Call, accelerator: Any) -> None:
 
 
 def unscale(original: Call, accelerator: Any, *args: Any, **kwargs: Any) -> None:
-    """A GradScaler unscales once a step."""
+    """Waits for a step's last micro-batch, since a GradScaler may unscale only once a step."""
     if not (loop := _in_batch(accelerator)) or not loop.accumulation.mid_step:
         original(accelerator, *args, **kwargs)
 

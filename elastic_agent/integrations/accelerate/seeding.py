@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from traceback import walk_stack
 from typing import Any, TypeVar
 
@@ -12,14 +12,13 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from elastic_agent.checkpoint.stateful import generator_state, set_generator_state
 from elastic_agent.data import generators, seeds
 from elastic_agent.integrations import batches, import_hook
 from elastic_agent.integrations.patching import Call, Framework
 from elastic_agent.recovery import restart_client
 
 _T = TypeVar("_T")
-# With these, equal seeds on all ranks are the rule: the Trainer sets one, and so does the Lightning adapter.
+# Under these frameworks all ranks keep equal seeds: the Trainer sets one, and so does the Lightning adapter.
 _SEEDED_THROUGHOUT = {"transformers.trainer", "lightning.pytorch", "pytorch_lightning", "lightning_fabric"}
 
 
@@ -31,7 +30,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def read_seeded(source: Iterable[_T], seed: int) -> Iterator[_T]:
-    """What the source draws and what the caller draws between two items do not affect each other."""
+    """Iterates under its own seed, so the source's random numbers and the caller's do not affect each other."""
     with seeded(seed):
         items, shared = iter(source), generators.get_state()
     while True:
@@ -44,7 +43,7 @@ def read_seeded(source: Iterable[_T], seed: int) -> Iterator[_T]:
 
 
 def start_reader(own: Call | None, number: int) -> None:
-    """A stream's `worker_init_fn`. The Trainer's own seeds by rank."""
+    """Serves as a stream's `worker_init_fn`, and seeds all ranks alike. The Trainer's own function seeds by rank."""
     if own:
         own(number)
     info = torch.utils.data.get_worker_info()
@@ -53,26 +52,14 @@ def start_reader(own: Call | None, number: int) -> None:
 
 
 def draw_as_a_loader_does() -> None:
-    """Each pass over a DataLoader takes one number, and dropout must get those that it would get without us."""
+    """Draws the one number that a pass over a DataLoader takes, so that dropout gets the same numbers as without us."""
     torch.empty((), dtype=torch.int64, device="cpu").random_()
 
 
-def random_state(own: Mapping[str, Any]) -> dict[str, Any]:
-    """This rank's global generators, and the script's `own`."""
-    states = {name: generator_state(each) for name, each in own.items()}
-    return {"global": generators.get_state(), "own": states}
-
-
-def set_random_state(state: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-    generators.set_state(state["global"])
-    for name in own.keys() & state["own"].keys():
-        set_generator_state(own[name], state["own"][name])
-
-
 def seed_set_up() -> None:
-    """Or a script with no seed would split its data differently on each worker, and again after each restart.
+    """Seeds a script's set-up, which would otherwise split its data differently on each worker and after each restart.
 
-    It may also count on different numbers on each rank, so it gets its own back when it starts to train.
+    The script may also count on different numbers on each rank, so it gets its own back when it starts to train.
     """
     job = restart_client.current()
     if not job or batches.wanted or dist.is_initialized():
@@ -88,7 +75,7 @@ def seed_set_up() -> None:
         over, now = True, generators.get_state()
         if torch.initial_seed() == seed:
             now["torch"] = own["torch"]
-        # These two do not tell their seeds, so one that has changed may have the script's.
+        # Python and NumPy do not reveal their seeds, so the script may have seeded a generator that has changed.
         generators.set_state(now | {name: own[name] for name in ("python", "numpy") if now[name] == given[name]})
 
     def init_process_group(original: Call, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""One process group with a whole model in each process. Other set-ups are refused."""
+"""Makes Accelerate form one process group with a whole model in each process, and refuses other set-ups."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def wrap_after_evaluation(
 
 
 def check_reduces(model: nn.Module) -> None:
-    """Of a model as it is called in training."""
+    """Refuses a model that is not wrapped in DDP. Give it the model as training calls it."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not any(
         isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules()
     ):
@@ -94,12 +94,12 @@ def check_replicas(accelerator: Any, models: list[nn.Module], optimizers: list[A
 
 
 def averages_now_and_then() -> bool:
-    """Whether the script has a LocalSGD, between whose rounds the replicas are meant to differ."""
+    """Returns whether the script has a LocalSGD, between whose rounds the replicas are meant to differ."""
     return any(type(value).__name__ == "LocalSGD" for _, value in variables.ScriptVariables.running().walk())
 
 
 def refuse_batch_norm(models: list[nn.Module]) -> None:
-    """For the exact level, once the models are in the mode that they train in."""
+    """Refuses running statistics at the exact level. Call it once the models are in the mode that they train in."""
     for name, module in (each for model in models for each in model.named_modules()):
         if module.training and getattr(module, "track_running_stats", False):
             raise UsageError(

@@ -1,4 +1,4 @@
-"""The values that a script declares with `elastic_agent.state()`."""
+"""Keeps the values that a script declares with `elastic_agent.state()`, and packs them for a checkpoint."""
 
 from __future__ import annotations
 
@@ -13,22 +13,22 @@ from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery import agent_client
 from elastic_agent.training import changes
 
-# One for each call of `state`, in their order.
+# The results of the script's calls of `state`, in the order of the calls.
 declared: list[SimpleNamespace] = []
 
 
 def declare(initial: Mapping[str, Any], saved: Mapping[str, Any]) -> SimpleNamespace:
-    """Numbers are restored at once, for the code before the loop. Arrays follow with the weights."""
+    """Restores numbers at once, since the code before the loop may use them. Arrays are restored with the weights."""
     if agent_client.current:
         raise UsageError("After init(), keep plain values in a dictionary and give that to job.track().")
     declared.append(state := SimpleNamespace(**initial))
-    pack()  # Finds now what would fail at the first save.
+    pack()  # This finds now what would fail at the first checkpoint.
     for earlier in saved.get("values", [])[len(declared) - 1 : len(declared)]:
         for name, each in earlier.items():
             if not changes.holds_array(each["value"]) and not each["on_device"]:
                 setattr(state, name, changes.unpacked(initial.get(name), each, torch.device("cpu")))
     if "counters" in saved:
-        # The last release saved how far a step counter was ahead of the step, and only if the script compared it.
+        # Older releases saved how far a step counter was ahead of the step, and only if the script compared it.
         offsets = {
             name: 0 for name in carried.step_counts(saved["terms"]["accumulation"] > 1) if initial.get(name) == 0
         }
@@ -52,7 +52,7 @@ def pack() -> list[dict[str, Any]]:
 
 
 def numbers() -> list[dict[str, Any]]:
-    """A packed copy, on the CPU, of the values that hold no array."""
+    """Returns a packed copy, on the CPU, of the values that hold no array."""
     return [
         {
             name: each | {"value": changes.unpacked(None, each, torch.device("cpu"))}

@@ -1,4 +1,4 @@
-"""The Trainer of Hugging Face Transformers; see docs/reference/huggingface.md."""
+"""The adapter for the Trainer of Hugging Face Transformers, with the patches that it applies at import."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _log(original: Call, trainer: Any, logs: dict[str, Any], *args: Any, **kwarg
         script.report(trainer.state.global_step, logs, trainer.state.max_steps or None)
 
 
-# The rest is patched for the length of train(): see `Training.patches`.
+# The rest is patched for the length of train(): see `TrainerRun.patches`.
 _AT_IMPORT: dict[str, Patches] = {
     "transformers.trainer_utils": {".trainer_utils:get_last_checkpoint": checkpoints.get_last},
     "transformers.trainer": {

@@ -1,4 +1,4 @@
-"""The Trainer's own checkpoint folders, which only rank 0's node has in full."""
+"""Chooses among the Trainer's own checkpoint folders, which only rank 0's node has in full."""
 
 from __future__ import annotations
 
@@ -18,25 +18,25 @@ STATE = "trainer_state.json"
 
 
 def get_last(original: Call, folder: str | os.PathLike[str]) -> Any:
-    """Many scripts refuse a folder that has files and no checkpoint, which is how a restart may find it."""
+    """Wraps `get_last_checkpoint`, since many scripts refuse a folder that has files and no checkpoint."""
     last, job = original(folder), restart_client.current()
     if last or not job or not os.listdir(folder):
         return last
-    # `train()` goes by the job's own save, whichever of these it is then given.
+    # Whichever of these paths the script passes on, `train()` resumes from the job's own checkpoint.
     if save := job.newest("train-0"):
         return str(save)
     return os.path.join(folder, "checkpoint-0") if int(os.environ["TORCHELASTIC_RESTART_COUNT"]) else None
 
 
 def choose(trainer: Any, asked: str | os.PathLike[str] | bool | None) -> str | None:
-    """Collective. What to resume from when the script asks for it and the job has no save."""
-    output_dir = Path(trainer.args.output_dir)
+    """Collective. Returns the folder to resume from when the script asks for one and the job has no checkpoint."""
+    output_dir, job = Path(trainer.args.output_dir), restart_client.current()
     if not asked:
         return None
-    if asked is not True and (job := restart_client.current()) and Path(asked) == job.newest("train-0"):
-        return None  # From `get_last`, and an earlier training's.
+    if asked is not True and job and Path(asked) == job.newest("train-0"):
+        return None  # The path came from `get_last`, and belongs to an earlier training.
     if asked is not True and Path(asked).resolve().parent != output_dir.resolve():
-        return os.fspath(asked)  # The script's own starting point, and the Trainer's to judge.
+        return os.fspath(asked)  # This is the script's own starting point, which the Trainer checks.
     names = [path.name for path in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     if asked is not True and _complete(Path(asked)):
         names = [Path(asked).name]
@@ -44,18 +44,13 @@ def choose(trainer: Any, asked: str | os.PathLike[str] | bool | None) -> str | N
     if len(found) > 1:
         dist.all_gather_object(found, found[0])
     best = max(set.intersection(*found), key=lambda name: (len(name), name), default=None)
-    if (
-        (names or asked is not True)
-        and not best
-        and trainer.is_world_process_zero()
-        and (job := restart_client.current())
-    ):
-        job.remark(f"No checkpoint in {output_dir} is complete on every node, so training starts from the beginning.")
+    if job and (names or asked is not True) and not best:
+        job.warn(f"No checkpoint in {output_dir} is complete on every node, so training starts from the beginning.")
     return str(output_dir / best) if best else None
 
 
 def _complete(folder: Path) -> bool:
-    """The Trainer writes its state last."""
+    """The Trainer writes its state last, so a folder with a readable state is complete."""
     try:
         json.loads((folder / STATE).read_text())
     except (OSError, ValueError):
@@ -63,14 +58,8 @@ def _complete(folder: Path) -> bool:
     return True
 
 
-def portable(folder: str, here: Path) -> str:
-    """The job's own folder has another path on each node."""
-    path = Path(os.path.abspath(folder))
-    return str(path.relative_to(here) if path.is_relative_to(here) else path)
-
-
 def find_best(trainer: Any) -> None:
-    """The saved path may be another node's."""
+    """Points the Trainer at its best checkpoint on this node, since the saved path may be another node's."""
     folder = os.path.join(trainer.args.output_dir, f"checkpoint-{trainer.state.best_global_step}")
     trainer.state.best_model_checkpoint = folder if os.path.isdir(folder) else None
 

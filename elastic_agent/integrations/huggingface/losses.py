@@ -19,7 +19,7 @@ _NO_ARITHMETIC = {"__get__", "__repr__", "__format__", "clone", "cpu", "cuda", "
 
 
 class _WatchedCount(torch.Tensor):
-    """Many models and `compute_loss` methods take `num_items_in_batch` and then return a plain mean."""
+    """Notes whether a loss uses `num_items_in_batch`. Many models take that count and then return a plain mean."""
 
     used = False
 
@@ -33,15 +33,15 @@ class _WatchedCount(torch.Tensor):
 
 
 class Losses:
-    """Its public methods wrap those of the Trainer and its Accelerator."""
+    """Wraps the methods of the Trainer and its Accelerator that fetch a step's batches and run them."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.source: Iterator[tuple[Any, Part]] = iter(())
         self._weights: deque[float] = deque()
         self._by_tokens: bool | None = None
-        self._micro_batch: tuple[float, Any] | None = None  # Its weight, and the count of its step's tokens.
-        self.loss: torch.Tensor | float = 0.0  # This step's. The Trainer's own sum leaves NaN out.
+        self._micro_batch: tuple[float, Any] | None = None  # The running one's weight, and its step's token count.
+        self.loss: torch.Tensor | float = 0.0  # The loss of this step. The Trainer's own sum leaves NaN out.
 
     def get_batch_samples(self, original: Call, _: object, num_batches: int, device: torch.device) -> Any:
         step = []
@@ -52,7 +52,7 @@ class Losses:
         return original(iter(step), num_batches, device)
 
     def count_items(self, original: Call, step: list[Any], device: torch.device) -> Any:
-        if self._micro_batch or not self._weights:  # An evaluation counts too.
+        if self._micro_batch or not self._weights:  # An evaluation calls this too.
             return original(step, device)
         with changed(self._trainer.args, average_tokens_across_devices=False):
             counts = [original([batch], device) for batch in step]
@@ -77,7 +77,7 @@ class Losses:
         original(loss * self._scale(*self._micro_batch) if self._micro_batch else loss, **kwargs)
 
     def _scales_itself(self) -> bool | None:
-        """Older releases of TRL say so with a string in place of a loss function."""
+        """Returns whether the loss allows for accumulation. Older TRL says so with a string for a loss function."""
         trainer = self._trainer
         return isinstance(trainer.compute_loss_func, str) or getattr(trainer, "loss_is_scaled_for_ga", None)
 

@@ -1,8 +1,9 @@
-"""One call of `Trainer.train()`. It is a callback, and wraps the Trainer's methods where no event would serve."""
+"""Checkpoints and resumes one call of `Trainer.train()`, as a callback and with patches where no event would serve."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import os
@@ -12,7 +13,7 @@ from typing import Any
 from transformers import trainer_callback
 
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.accelerate import carried, feed, schedules, script, seeding, snapshot, topology
+from elastic_agent.integrations.accelerate import carried, feed, schedules, script, seeding, topology, training_state
 from elastic_agent.integrations.huggingface import checkpoints, trl
 from elastic_agent.integrations.huggingface.losses import Losses
 from elastic_agent.integrations.huggingface.shares import OwnShares
@@ -22,29 +23,29 @@ from elastic_agent.recovery import files, metrics, restart_client
 from elastic_agent.training import changes
 
 _numbers = itertools.count()
-# What the Trainer's `loss` and `train_loss` are worked out from.
-_TALLIES = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
+# The Trainer works out its logged `loss` and `train_loss` from these attributes.
+_LOSS_SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 # The Trainer's attributes that are saved in another way, or that only hold for this process.
-_UNSAVED = (*_TALLIES, *trl.CACHES, "_tr_loss", "current_gradient_accumulation_steps", "_eval_dataloaders", "args")
-# These take effect by themselves. The optimizer and the scheduler have the rest.
+_UNSAVED = (*_LOSS_SUMS, *trl.CACHES, "_tr_loss", "current_gradient_accumulation_steps", "_eval_dataloaders", "args")
+# New values of these arguments take effect by themselves. The optimizer and the scheduler hold the other settings.
 _SETTINGS = ("max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha", "beta", "loss_type")
 
 
 class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._losses, self._job = trainer, Losses(trainer), restart_client.current()
-        self._number = next(_numbers)
-        self._folder = self._job.newest(f"train-{self._number}") if self._job else None
-        self._saved = snapshot.read(self._folder) if self._folder else {}
-        self._followed = bool(self._job and self._job.newest(f"train-{self._number + 1}"))
-        self._unsaved = self._followed  # A later training's save has the files, so this one makes none.
+        self._trainer, self._losses = trainer, Losses(trainer)
+        self._job = job = restart_client.current()
+        self._name = f"train-{(number := next(_numbers))}"
+        self._folder, self._saved = (job.newest(self._name), job.load(self._name)) if job else (None, {})
+        self._followed = bool(job and job.newest(f"train-{number + 1}"))
+        self._unsaved = self._followed  # Once a later training has a checkpoint, this one must make none.
         self._undo = contextlib.ExitStack()
         # The epoch, the steps taken in it, and the job's step at that point.
         self._epoch = self._done = self._step = 0
         self._stopped_at: tuple[int, int] | None = None
         self._finished, self._steps = False, itertools.count(1)
         self._global_batch: int | None = None
-        self._owed: dict[str, Any] | None = None  # What a save in the running evaluation must say about it.
+        self._owed: dict[str, Any] | None = None  # What a checkpoint made during this evaluation must record about it.
 
     def patches(self) -> Patches:
         patches: dict[str, Call | None] = {
@@ -64,13 +65,13 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
             # Rank 0 rotates the checkpoints, and would not remove folders that have only this node's file.
             patches["trainer:_save_rng_state"] = lambda *_: None
         if self._folder:
-            # Of the files that the Trainer looks for, the save has only its state. `on_train_begin` does the rest.
+            # The folder holds only the Trainer's state file. `on_train_begin` restores everything else.
             patches["trainer:_load_from_checkpoint"] = lambda *_: None
         return patches
 
     @contextlib.contextmanager
     def running(self, asked: Any) -> Iterator[str | None]:
-        """Gives what to pass as `resume_from_checkpoint`."""
+        """Surrounds `train()`, and yields the value to pass as its `resume_from_checkpoint`."""
         trainer, enter = self._trainer, self._undo.enter_context
         with self._undo:
             trainer.add_callback(self)
@@ -110,35 +111,35 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
         return original(args, self._feed)
 
     def _held_length(self, args: Any) -> dict[str, Any]:
-        """A script may work its length out from the world size, and only a new submission means to change it."""
+        """Keeps the saved length, which a script may derive from the world size, unless a new submission changes it."""
         length = {"max_steps": args.max_steps, "num_train_epochs": args.num_train_epochs}
-        typed, self._length_at = snapshot.new_arguments(self._saved), args.world_size
+        typed, self._length_at = training_state.new_arguments(self._saved), args.world_size
         for name, before in self._saved.get("length", {}).items():
             then = self._saved.get("length_at", self._saved["terms"]["workers"])
             derived = typed is None or schedules.derived(before, length[name], args.world_size / then, typed)
             if derived and before != length[name]:
                 length[name], self._length_at = before, then
-                if self._job and self._trainer.is_world_process_zero():
-                    self._job.remark(f"The job keeps the {name}={before} that it started with.")
+                if self._job:
+                    self._job.warn(f"The job keeps the {name}={before} that it started with.")
         return length
 
     def _init_training_state(self, original: Call, *args: Any, **kwargs: Any) -> tuple[int, int]:
         epoch, micro_batches = original(*args, **kwargs)
         state, saved = self._trainer.state, self._saved
         self._step, (self._epoch, self._done) = state.global_step, (epoch, micro_batches // self._feed.per_step)
-        if self._job and self._folder:
+        if self._folder:
             state.compute_steps(self._trainer.args, state.max_steps)
             self._epoch, self._done = saved.get("stopped_at") or (self._epoch, self._done)
             if not saved["finished"]:
                 self._epoch, self._done = saved["position"]
-            # It gets more steps if it ended for want of them, and if no later training has built on its result.
+            # A finished training goes on if it only ran out of steps, and no later training has built on its result.
             before = json.loads((self._folder / checkpoints.STATE).read_text())["max_steps"]
             goes_on = self._step >= before and not self._followed
             self._finished = self._step >= state.max_steps or (saved["finished"] and not goes_on)
         return (state.num_train_epochs, 0) if self._finished else (self._epoch, self._done * self._feed.per_step)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Ours is the last callback, so the others have made their copies from the model's first weights."""
+        """Runs after the other callbacks, so they have made their copies from the model's first weights."""
         trainer = self._trainer
         topology.check_replicas(trainer.accelerator, [trainer.model], [trainer.optimizer])
         topology.check_reduces(trainer.model_wrapped)
@@ -149,14 +150,15 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
         for each in trainer.callback_handler.callbacks:
             if each is not self and not type(each).__module__.startswith("transformers."):
                 holders.setdefault(type(each).__name__, []).append(each)
-        self._state = snapshot.AdapterSave(
+        self._state = training_state.TrainingState(
             self._job,
+            self._name,
             trainer.accelerator,
             self._feed,
             [trainer.model],
             [trainer.optimizer],
             [trainer.lr_scheduler],
-            snapshot.named_objects(**holders),
+            training_state.named_objects(**holders),
             ignore=tuple(f"the trainer.{name}" for name in _UNSAVED),
             settings={"steps": state.max_steps} | {name: getattr(args, name, None) for name in _SETTINGS},
         )
@@ -165,7 +167,7 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
         self._job.attach(undo_set_up=not (self._followed or (self._folder and self._done and not self._finished)))
         self._undo.callback(self._job.detach)
         if self._folder:
-            self._state.restore(self._folder)
+            self._state.restore()
             checkpoints.find_best(trainer)
             vars(trainer).update(self._saved["tallies"])
             trainer._tr_loss += self._saved["loss"]
@@ -184,9 +186,9 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
         trainer, epoch, saved = self._trainer, given["epoch"], self._saved
         if epoch != self._epoch:
             self._epoch, self._done = epoch, 0
-        resumed, self._saved = bool(self._folder and saved and self._done), {}
-        if resumed and self._job and self._folder:
-            self._state.restore(self._folder)  # It undoes what callbacks have done at this epoch's start once more.
+        resumed, self._saved = bool(saved and self._done), {}
+        if resumed and self._job:
+            self._state.restore()  # This undoes what callbacks have done at this epoch's start once more.
             if not self._followed:
                 self._job.undo_set_up()
         if saved.get("pending") is not None:
@@ -225,7 +227,7 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
             self._stopped_at = self._epoch, self._done
         if not stepped:
             self._epoch, self._done = self._epoch + 1, 0
-        # A stop is not saved. The save at the end of the epoch or of the training follows at once.
+        # A stop is not saved, since the checkpoint at the end of the epoch or of the training follows at once.
         if job and not (self._stopping() if stepped else trainer.control.should_training_stop):
             if stepped and next(self._steps) == 2:
                 self._review(job)
@@ -239,7 +241,7 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
         return not self._unsaved and (not self._generations or self._generations.used_up())
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
-        """A notice does not wait for an evaluation, which is done again after the restart."""
+        """Saves during an evaluation, since a notice cannot wait for it. The evaluation is redone after the restart."""
         if self._job and self._owed and self._trainer.control.should_evaluate and self._can_save() and self._job.due():
             self._save(self._job, **self._owed)
 
@@ -256,8 +258,8 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
             checkpoints.share_weights(self._trainer)
         return output
 
-    def _review(self, job: restart_client.Resumable, finished: bool = False) -> None:
-        """Collective. Stops the job or its saves if training has changed a variable."""
+    def _review(self, job: restart_client.RestartClient, finished: bool = False) -> None:
+        """Collective. Stops the job or its checkpoints if training has changed a variable that cannot be restored."""
         lost = self._state.changes.read()[1]
         for name, (_, value) in lost.items():
             if changes.holds_array(value) and not (finished or getattr(value, "grad_fn", None)):
@@ -267,34 +269,32 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
                     f"--ignore '{name}'."
                 )
         needed = sorted({name for names in job.gather(carried.that_matter(lost)) for name in names})
-        if needed and not self._unsaved and self._trainer.is_world_process_zero():
-            job.remark(carried.UNSAVED.format(carried.remedy(needed)))
+        if needed and not self._unsaved:
+            job.warn(carried.UNSAVED.format(carried.remedy(needed)))
         self._unsaved |= bool(needed)
 
-    def _save(self, job: restart_client.Resumable, finished: bool = False, random: Any = None, **owed: Any) -> None:
-        """`pending` is given if an evaluation is still owed, and says whether a checkpoint is too."""
+    def _save(self, job: restart_client.RestartClient, finished: bool = False, random: Any = None, **owed: Any) -> None:
+        """`owed` holds `pending` if an evaluation is still to be done. It says if the Trainer saves after that."""
         trainer = self._trainer
         self._review(job, finished)
         if self._unsaved:
             return
         trainer.store_flos()
         loss = trainer.accelerator.reduce(trainer._tr_loss.clone(), "mean").item()
-        with job.save(f"train-{self._number}", self._step) as folder:
-            if trainer.is_world_process_zero():
-                trainer.state.save_to_json(folder / checkpoints.STATE)
-            self._state.write(
-                folder,
-                {"now": random or self._state.random_state()},
-                finished,
-                length=self._length,
-                length_at=self._length_at,
-                generations=self._generations and self._generations.sizes,
-                output_dir=checkpoints.portable(trainer.args.output_dir, job.working_dir),
-                step=self._step,
-                position=(self._epoch, self._done),
-                stopped_at=self._stopped_at,
-                loss=loss,
-                tallies={name: getattr(trainer, name) for name in _TALLIES if hasattr(trainer, name)},
-                callbacks={name: each.state().get("attributes", {}) for name, each in self._exportable().items()},
-                **owed,
-            )
+        state = json.dumps(dataclasses.asdict(trainer.state)) if trainer.is_world_process_zero() else ""
+        self._state.save(
+            {"now": random or self._state.random_state()},
+            texts={checkpoints.STATE: state},
+            finished=finished,
+            length=self._length,
+            length_at=self._length_at,
+            generations=self._generations and self._generations.sizes,
+            output_dir=job.portable(trainer.args.output_dir),
+            step=self._step,
+            position=(self._epoch, self._done),
+            stopped_at=self._stopped_at,
+            loss=loss,
+            tallies={name: getattr(trainer, name) for name in _LOSS_SUMS if hasattr(trainer, name)},
+            callbacks={name: each.state().get("attributes", {}) for name, each in self._exportable().items()},
+            **owed,
+        )

@@ -1,4 +1,4 @@
-"""What TRL's trainers need beyond the Trainer's adapter. TRL itself is never imported."""
+"""Adds what TRL's trainers need to the Trainer's adapter, without importing TRL."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from elastic_agent.recovery import restart_client
 
 _TRL = Framework("trl", supported="trl>=1.0,<2")
 _kept = contextlib.ExitStack()
-# A trainer's caches, which a restart fills again.
+# These attributes of a trainer are caches, which it fills again after a restart.
 CACHES = ("_buffered_inputs", "_step", "_last_loaded_step", "_logs")
 
 
 class CompletionGroups:
     """GRPO and RLOO score each prompt's completions against each other, in a batch that spans all ranks.
 
-    That batch and a step's stay the first generation's. Only a world size that divides both can deal them.
+    That batch and a step's batch keep the first generation's sizes, so only a world size that divides both will do.
     """
 
     def __init__(self, trainer: Any, saved: dict[str, Any] | None) -> None:
@@ -43,7 +43,7 @@ class CompletionGroups:
         return cls(trainer, saved.get("generations"))
 
     def _suits(self, size: int) -> bool:
-        """The script's own configuration must be valid at that size too, since TRL checks it before we can."""
+        """The script's own configuration must be valid at this world size too, since TRL checks it before we can."""
         args, group = self._trainer.args, getattr(self._trainer.args, "num_generations", 1)
         evaluated = args.per_device_eval_batch_size * size % (getattr(args, "num_generations_eval", None) or group)
         return size == args.world_size or not (
@@ -70,13 +70,13 @@ class CompletionGroups:
         )
 
     def with_own_terms(self, saved: dict[str, Any], loader: Any) -> dict[str, Any]:
-        """The trainer's loader now has the right batches for this world size, so they are not dealt anew."""
+        """Replaces the saved terms, since `held` has already given the trainer's loader the right batches."""
         args = self._trainer.args
         own = {"workers": args.world_size, "accumulation": args.gradient_accumulation_steps, "order": None}
         return saved and saved | {"terms": saved["terms"] | own | {"batch_size": loader.batch_size}}
 
     def used_up(self) -> bool:
-        """Whether no completions are waiting for a later step. They are not saved, so a save waits for this."""
+        """Returns whether no completions wait for a later step. They are not saved, so a checkpoint needs this."""
         trainer = self._trainer
         return not trainer._step % (trainer.args.steps_per_generation * getattr(trainer, "num_iterations", 1))
 
@@ -92,7 +92,7 @@ def _precompute(original: Call, trainer: Any, dataset: Any, *args: Any, **kwargs
     accelerator = trainer.accelerator
 
     def agreed_path(original: Call, *args: Any) -> Any:
-        """Computing is collective, so a cache counts only if every rank has it."""
+        """Drops the cache unless every rank has it, since computing its contents is collective."""
         path = original(*args)
         if accelerator.reduce(torch.tensor(int(not Path(path).exists()), device=accelerator.device), "sum"):
             Path(path).unlink(missing_ok=True)

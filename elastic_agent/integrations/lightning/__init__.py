@@ -1,4 +1,4 @@
-"""PyTorch Lightning, under either of its names. See docs/reference/lightning.md.
+"""The adapter for PyTorch Lightning, under either of its package names.
 
 A strategy and a cluster environment do what they can. This file lists everything that is patched besides.
 """
@@ -25,7 +25,7 @@ def adapt(module: ModuleType) -> None:
     """Patches only the entry points, and what a script may use before it calls its Trainer."""
     name = module.__name__
     if job := restart_client.current():
-        # Or a script with no seed would split its data differently on each worker, and again after each restart.
+        # A script with no seed would otherwise split its data differently on each worker, and again after each restart.
         seeds.seed_unless_seeded(seeds.derive(job.job_name))
     united = name == "lightning.pytorch"
     supported = ("lightning" if united else "pytorch-lightning") + _VERSIONS
@@ -48,7 +48,7 @@ def adapt(module: ModuleType) -> None:
 
 
 def _patches(fabric: Framework, fitting: fit.Fit | None) -> Patches:
-    """For the length of one fit or evaluation. They change classes, so that a Trainer can still be pickled."""
+    """Lists the patches for one fit or evaluation. They change classes, so that a Trainer can still be pickled."""
     connectors, epoch = ".trainer.connectors", ".loops:_TrainingEpochLoop"
     patches: dict[str, Call | None] = {
         f"{connectors}.data_connector:_DataConnector._prepare_dataloader": functools.partial(topology.split, fabric),
@@ -79,7 +79,7 @@ def _patches(fabric: Framework, fitting: fit.Fit | None) -> Patches:
 
 
 def _run(package: Framework, fabric: Framework, run: Call, trainer: Any, model: Any, *args: Any, **options: Any) -> Any:
-    """`fit`, `validate`, `test` and `predict` all come through here."""
+    """Wraps `Trainer._run`, through which `fit`, `validate`, `test` and `predict` all pass."""
     if not (restart_client.current() or batches.wanted):
         return run(trainer, model, *args, **options)
     fits = trainer.state.fn == "fit"

@@ -16,7 +16,7 @@ from elastic_agent.protocol.errors import ElasticError
 
 
 def rounds(trainer: Any, combined: Any, terms: Terms, asked_accumulation: int | None) -> Rounds:
-    """Collective. `asked_accumulation` is the script's own value, if this submission is a new one."""
+    """Collective. Gives the loaders their dealers. `asked_accumulation` is the script's value in a new submission."""
     loaders, world_size = list(combined.flattened), trainer.world_size
     exact_dealer = [exact.ExactDealer(trainer, loaders)] if batches.wanted else []
     dealt = bool(exact_dealer) or all(dealing.can_deal(each, world_size) for each in loaders)
@@ -55,7 +55,7 @@ def rounds(trainer: Any, combined: Any, terms: Terms, asked_accumulation: int | 
 
 
 def world_sizes(trainer: Any, rounds: Rounds, terms: Terms) -> tuple[list[int], str] | None:
-    """The only world sizes at which the steps stay the same and the reason, or None if any will do."""
+    """Returns the only world sizes at which the steps stay the same and the reason, or None if any will do."""
     module, first = trainer.lightning_module, terms.workers
     if metric_states.unmergeable(module):
         return [first], "it trains with a torchmetrics object whose states cannot be added up"
@@ -80,7 +80,7 @@ def world_sizes(trainer: Any, rounds: Rounds, terms: Terms) -> tuple[list[int], 
 
 
 def _compare(trainer: Any, loaders: list[Any], terms: Terms, samples: list[int | None] | None) -> None:
-    """A loader that is not dealt may hold only this rank's data, which is another part at another world size."""
+    """Refuses changed data. A loader that is not dealt may hold only a rank's part, so it needs the same world size."""
     if len(loaders) != len(terms.lengths) or samples not in (None, terms.lengths):
         raise ElasticError(
             f"The job was saved with training data of length {terms.lengths}, which is now {samples or 'another'}. "
@@ -106,5 +106,5 @@ def _compare_batches(terms: Terms, sizes: list[int], accumulation: int, world_si
 
 
 def _follows(then: int, now: int, workers: int, world_size: int) -> bool:
-    """Whether the script seems to divide one number by the world size, rounding as it likes."""
+    """Returns whether the script seems to divide one number by the world size, with any rounding."""
     return workers != world_size and math.isclose(then * workers, now * world_size, rel_tol=0.15)

@@ -18,28 +18,28 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, get_worker_info
 
 from elastic_agent.data import generators, seeds
-from elastic_agent.recovery import restart_client
+from elastic_agent.integrations import batches
 
 
 @dataclass
 class Terms:
-    """What the first generation trained with. The lists have an entry for each training loader."""
+    """The settings of the job's first generation, which later ones keep. Lists have an entry for each loader."""
 
     workers: int
     accumulation: int
     batch_sizes: list[int] = field(default_factory=list)
-    lengths: list[int | None] = field(default_factory=list)  # In samples, if the loader is dealt.
+    lengths: list[int | None] = field(default_factory=list)  # The number of samples, if the loader is dealt.
     digests: list[str | None] = field(default_factory=list)
     shared: bool = False  # All workers read the same batches.
     gathers: bool = False  # A step looks at the other workers' batches.
-    updates: bool = False  # `training_step` itself changes parameters, as a momentum encoder's.
+    updates: bool = False  # `training_step` itself changes parameters, such as those of a momentum encoder.
     mean: bool = True  # Every loss that was looked at was a mean over samples.
-    # What the set-up made of the schedules, and the world size that it saw. See `FitSettings.suited_size`.
+    # Checksums of the set-up's schedules, and the world size that it saw. See `FitSettings.suited_size`.
     schedules: dict[str, int] = field(default_factory=dict)
 
 
 class BatchPart(NamedTuple):
-    """`weight` is what its loss counts for before DDP averages over the ranks. Padding has none."""
+    """One piece of a global batch. Its loss is multiplied by `weight` before DDP averages, and padding has 0."""
 
     batch: Any
     weight: float
@@ -47,7 +47,7 @@ class BatchPart(NamedTuple):
 
 
 class _Indices(list[int]):
-    """Seeds the loader's process that reads them, so that random augmentation depends only on their position."""
+    """A batch's indices. They seed the loader's process that reads them, so augmentation depends only on position."""
 
     seed = 0
 
@@ -89,7 +89,7 @@ class Dealer:
         return range(self._samples)[number * self._global_batch : (number + 1) * self._global_batch]
 
     def _cut(self, number: int, piece: int) -> range:
-        """Pieces take turns through the order, as DistributedSampler's ranks do."""
+        """Returns a piece's positions. The pieces are interleaved, as the ranks of a DistributedSampler are."""
         return self._batch(number)[piece :: self._pieces]
 
     def _order(self) -> Any:
@@ -100,7 +100,7 @@ class Dealer:
 
 
 def can_deal(loader: Any, world_size: int) -> bool:
-    """Whether all ranks share one order of samples, which can then be cut anew."""
+    """Returns whether all ranks share one order of samples, which can then be cut anew."""
     if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__ or not loader.in_order:
         return False
     sampler: Any = loader.batch_sampler.sampler if type(loader.batch_sampler) is BatchSampler else None
@@ -110,7 +110,7 @@ def can_deal(loader: Any, world_size: int) -> bool:
 
 
 def dealers(trainer: Any, loaders: list[Any], workers: int, batch_sizes: list[int]) -> list[Dealer]:
-    """The pieces are the batches of the first `workers`, unless they are too few or larger than the script's now."""
+    """Makes each loader's dealer. Its pieces are the first generation's batches, unless those are too few or large."""
     world_size, manual = trainer.world_size, not trainer.lightning_module.automatic_optimization
     ratio = max(1, *(then / batch_size(each) for then, each in zip(batch_sizes, loaders, strict=True)))
     # A module that optimizes by hand takes its step within one call.
@@ -129,20 +129,21 @@ def batch_size(loader: Any) -> int:
 
 
 class Rounds:
-    """Stands between Lightning's fetcher and the training loaders. Of each round of pieces it gives the first.
+    """Stands between Lightning's fetcher and the training loaders.
 
+    A round is this rank's pieces of one global batch. The fetcher gets the first piece, and the strategy runs the rest.
     With no `dealers`, the loaders split their data themselves, and a round is one batch.
     """
 
     def __init__(self, trainer: Any, loaders: Any, dealers: list[Dealer]) -> None:
         self._trainer, self._loaders, self.dealers = trainer, loaders, dealers
-        # By a round's number: its pieces, and the loaders' own states after it. The fetcher may read one ahead.
+        # Maps a round's number to its pieces and the loaders' states after it. The fetcher may read one round ahead.
         self.read: dict[int, tuple[list[BatchPart], list[Any]]] = {}
-        self.mark = ""  # Sums up the first batch.
+        self.mark = ""  # A summary of the first batch, which shows whether all ranks read the same samples.
         self._resumed: tuple[int, list[Any], Any, Any] = (0, [], None, None)
 
     def seek(self, number: int, states: list[Any], random_at_start: Any, random_now: Any) -> None:
-        """The next iteration begins at the round of this number."""
+        """Makes the next iteration begin at the round of this number."""
         self._resumed = number, states, random_at_start, random_now
 
     def __len__(self) -> int:
@@ -161,31 +162,29 @@ class Rounds:
         self.random_at_start = generators.get_state()
         loaders = iter(self._loaders)
         source = (next_batch[0] for next_batch in iter(lambda: next(loaders, None), None))
-        if first and not (self.dealers or states) and (job := restart_client.current()):
-            for done, _ in enumerate(itertools.islice(source, first), 1):
-                job.replaying(done, first)
+        rest = batches.replayed(source, 0 if self.dealers or states else first)
         generators.set_state(now)
-        self._iterator = self._rounds(source, first)
+        self._iterator = self._rounds(rest, first)
         return self
 
     def __next__(self) -> Any:
         return next(self._iterator)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A loader's processes may get a copy of the Trainer, and a generator cannot be pickled."""
+        """Leaves out the generator, which cannot be pickled. A loader's processes may get a copy of the Trainer."""
         return vars(self) | {"_iterator": None, "read": {}}
 
     def _rounds(self, source: Iterator[Any], first: int) -> Iterator[Any]:
         longest = max(self.dealers, key=len, default=None)
         for number in itertools.count(first):
-            if not (batches := list(itertools.islice(source, longest.slots if longest else 1))):
+            if not (loaded := list(itertools.islice(source, longest.slots if longest else 1))):
                 return
             if not (self.mark or longest):
-                self.mark = repr(apply_to_collection(batches[0], torch.Tensor, lambda each: each.double().sum().item()))
+                self.mark = repr(apply_to_collection(loaded[0], torch.Tensor, lambda each: each.double().sum().item()))
             pieces = [
                 BatchPart(batch, 1) if longest is None else longest.piece(batch, number, slot)
-                for slot, batch in enumerate(batches)
+                for slot, batch in enumerate(loaded)
             ]
             self.read = {at: each for at, each in self.read.items() if at == number - 1}
             self.read[number] = pieces, copy.deepcopy(self._loaders._state_dicts())
-            yield batches[0], number, 0
+            yield loaded[0], number, 0

@@ -1,4 +1,4 @@
-"""Where every worker evaluates all samples, adding up the workers' results would count each sample many times."""
+"""Stops metrics from adding up the workers' results when every worker evaluates all of the samples."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def at_the_end(end: Call, loop: Any) -> Any:
 
 
 def sum_alone(log: Call, *args: Any, **options: Any) -> None:
-    """Means and extremes stay right, and their sync keeps the ranks' values equal."""
+    """Keeps a logged sum from syncing. Means and extremes stay right, and their sync keeps the ranks' values equal."""
     how = options.get("reduce_fx")
     if _whole and (how in (sum, torch.sum) or str(how).lower() == "sum"):
         options.pop("sync_dist_fn", None)
@@ -40,7 +40,7 @@ def sum_alone(log: Call, *args: Any, **options: Any) -> None:
 
 @functools.cache
 def adapt_torchmetrics() -> None:
-    """A metric goes by where it was updated, since it may be computed in any hook, or after the evaluation."""
+    """Marks each metric when it is updated, since it may be computed in any hook, or after the evaluation."""
     TORCHMETRICS.install({":Metric._wrap_update": _marking, ":MetricCollection.update": _mark_all})
 
 
@@ -54,7 +54,7 @@ def _marking(wrap: Call, metric: Any, update: Call) -> Call:
 
 
 def _mark_all(update: Call, collection: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Of the metrics that share a state, a collection updates only one."""
+    """Marks all metrics of a collection, which updates only one of those that share a state."""
     for metric in collection.children():
         mark(metric, _whole)
     update(collection, *args, **kwargs)

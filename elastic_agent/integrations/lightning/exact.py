@@ -1,4 +1,4 @@
-"""The exact level: the training loader gives each step the same samples, and their losses the same weights."""
+"""Lightning at the exact level, where each step has the same samples, with the same weights, at any world size."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from torch.utils.data import (
 )
 
 from elastic_agent.data import seeds
-from elastic_agent.data.shuffle import epoch_order
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.lightning.dealing import BatchPart, Dealer
 from elastic_agent.integrations.patching import Framework
@@ -25,7 +24,7 @@ from elastic_agent.protocol.errors import UsageError
 
 
 class ExactDealer(Dealer):
-    """Each of Lightning's batches is one step, and its pieces are the plan's micro-batches."""
+    """Makes each of Lightning's batches one step, whose pieces are the plan's micro-batches."""
 
     def __init__(self, trainer: Any, loaders: list[Any]) -> None:
         if not isinstance(trainer.train_dataloader, DataLoader) and isinstance(loaders[0], DataLoader):
@@ -42,12 +41,11 @@ class ExactDealer(Dealer):
         return self._batch(number)[piece * self.plan.micro_batch : (piece + 1) * self.plan.micro_batch]
 
     def _order(self) -> Any:
-        order = epoch_order(self.plan, self.epoch)
-        return range(self.plan.samples) if order is None else order.tolist()
+        return batches.exact_order(self.plan, self.epoch)
 
 
 def check(package: Framework, trainer: Any) -> None:
-    """Once the optimizer exists."""
+    """Refuses what cannot be exact. Call it once the optimizers exist."""
     model = trainer.lightning_module
     if not model.automatic_optimization:
         refuse("manual optimization", "Use automatic optimization")
@@ -62,7 +60,7 @@ def check(package: Framework, trainer: Any) -> None:
 
 
 def check_strategy(package: Framework, strategy: Any) -> None:
-    """Under plain python, where the script's own choice stands."""
+    """Refuses a strategy that cannot be exact. Only under plain python does the script's own choice stand."""
     ddp = isinstance(strategy, package.get(".strategies:DDPStrategy"))
     if ddp and strategy._start_method == "spawn":
         refuse("ddp_spawn under plain python", "Use strategy='ddp'")
@@ -91,13 +89,7 @@ def _plan(loader: Any) -> BatchPlan:
         refuse(f"this {type(sampler).__name__}", "Use shuffle=True or shuffle=False")
     if getattr(sampler, "replacement", False):
         refuse("sampling with replacement", "Use shuffle=True")
-    return BatchPlan(
-        samples=len(dataset),
-        global_batch=batches.wanted.global_batch,
-        micro_batch=batcher.batch_size,
-        shuffle=shuffle,
-        seed=batches.wanted.seed,
-    )
+    return batches.wanted.plan(len(dataset), batcher.batch_size, shuffle)
 
 
 def check_monitors(package: Framework, trainer: Any) -> None:

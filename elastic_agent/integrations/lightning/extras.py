@@ -1,4 +1,4 @@
-"""What training changes and Lightning's checkpoint leaves out: thawed layers, added groups, attributes and sums."""
+"""Saves what training changes and Lightning's checkpoint leaves out: thawed layers, new groups, attributes and sums."""
 
 from __future__ import annotations
 
@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
-from elastic_agent.recovery.restart_client import Resumable
+from elastic_agent.recovery.restart_client import RestartClient
 from elastic_agent.training.changes import ChangedState, holds_array, unpacked
 
 
 class Attributes:
-    """Counters, averages and the like, in the module, in callbacks with no `state_dict` and in the script's containers.
+    """Saves counters and averages in the module, in callbacks with no `state_dict` and in the script's containers.
 
     Make it after the hooks for the start of training, which a restart runs again.
     """
 
-    def __init__(self, job: Resumable, trainer: Any, bare_module: Any) -> None:
+    def __init__(self, job: RestartClient, trainer: Any, bare_module: Any) -> None:
         self._job, self._device, module = job, trainer.strategy.root_device, trainer.lightning_module
         given: dict[str, object] = {"model": module}
         for each in trainer.callbacks:
             inherited = type(each).state_dict.__qualname__ == "Callback.state_dict"
             if inherited and not type(each).__module__.startswith(("lightning.", "pytorch_lightning.")):
-                # A view of its attributes, since the callback itself would be asked for its empty state.
+                # A view of the callback's attributes is followed, since the callback itself would give its empty state.
                 view = given[type(each).__name__] = type("View", (), {})()
                 view.__dict__ = vars(each)
         known = [trainer, trainer.datamodule, *trainer.callbacks, *trainer.optimizers, *module.parameters()]
@@ -34,7 +34,7 @@ class Attributes:
         self._changes = ChangedState(given, filter(lambda each: each is not None, known), ignored)
 
     def collect(self) -> dict[str, Any]:
-        """Collective. A few numbers that differ between the ranks are each rank's own, and are left out."""
+        """Collective. Returns what has changed, apart from single numbers that differ between the ranks."""
         saved, _ = self._changes.read()
         small = {name: repr(state) for name, state in saved.items() if not holds_array(state.get("value"))}
         ranks = self._job.gather(small)
@@ -68,7 +68,10 @@ def _is_a_scalar(value: Any) -> bool:
 
 
 class Extras:
-    """Make it when the optimizers exist. Only what has changed since then is saved, so a script's edits still count."""
+    """Saves flags and parameter groups that have changed since it was made, and the sums of an epoch's logs.
+
+    Make it when the optimizers exist. What training has not changed is not saved, so edits to the script still count.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
@@ -104,12 +107,12 @@ class Extras:
             optimizer.param_groups += [{"params": [named[name] for name in names if name in named]} for names in added]
 
     def drop_the_epochs_groups(self, saved: dict[str, Any]) -> None:
-        """The script's on_train_epoch_start is about to run again, and may add them again."""
+        """Drops the groups added in this epoch, since the script's on_train_epoch_start is about to run again."""
         for optimizer, count in zip(self._trainer.optimizers, saved.get("groups_before_epoch", ()), strict=False):
             del optimizer.param_groups[count:]
 
     def sums(self) -> list[tuple[str, float, float]]:
-        """What this rank has logged with `on_epoch=True` so far in the epoch."""
+        """Returns what this rank has logged with `on_epoch=True` so far in the epoch."""
         results = self._trainer.fit_loop.epoch_loop._results.items()
         return self._sums + [
             (key, float(each.value), float(getattr(each, "cumulated_batch_size", 0)))
@@ -118,7 +121,7 @@ class Extras:
         ]
 
     def add_sums(self, sums: list[tuple[str, float, float]]) -> None:
-        """Each is added once its name has been logged in this process."""
+        """Adds saved sums to Lightning's. A sum waits until its name has been logged in this process."""
         results, waiting, self._sums = self._trainer.fit_loop.epoch_loop._results, self._sums + sums, []
         for key, value, count in waiting:
             if (result := results.get(key)) is None:

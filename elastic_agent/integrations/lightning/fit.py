@@ -1,7 +1,7 @@
-"""One call of `Trainer.fit`: it saves between steps when the driver asks, and goes on from the last save.
+"""Checkpoints and resumes one call of `Trainer.fit`.
 
-Lightning's own restart logic repeats or drops work, depending on the hook that saved. So saves are made only after
-all of a step's or an epoch's work, and the loops are started afresh from that place.
+Lightning's own restart logic repeats or drops work, depending on the hook that saved. So the job's checkpoints are made
+only after all of a step's or an epoch's work, and the loops are started afresh from that place.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery import metrics, restart_client
 
 _numbers = itertools.count()
-# The steps of all of the script's fits so far.
+# The number of steps that all of the script's fits have taken so far.
 _step = 0
 
 
@@ -47,29 +47,29 @@ class Fit:
         topology.refuse_what_cannot_resume(package, trainer, model)
         if batches.wanted:
             exact.check_strategy(package, trainer.strategy)
-        self._package, self.trainer, self.job = package, trainer, restart_client.current()
-        number = next(_numbers)
+        job, number = restart_client.current(), next(_numbers)
+        self._package, self.trainer, self.job = package, trainer, job
         self._name, self._offset = f"fit-{number}", _step - trainer.global_step
         folder = self.job.newest(self._name) if self.job else None
-        self.file = str(folder / saves.FILE) if folder else None
-        self.state = saves.read(folder) if folder else {}
+        self.file = str(folder) if folder else None
+        self.state = saves.as_checkpoint(self.job.load(self._name)) if self.job else {}
         self.ours: dict[str, Any] = self.state.pop(saves.OURS, {})
-        # The place inside an epoch, until training has gone on from it.
+        # The saved place inside an epoch. It is cleared once training has gone on from there.
         self._position: dict[str, Any] | None = self.ours.get("position")
-        # With no save, an earlier generation may have noted its terms. A save of the last release has none.
+        # With no checkpoint, an earlier generation may have noted its terms. Older releases saved no terms.
         workers = self._position["world_size"] if self._position else trainer.world_size
         noted = json.loads((self.job and self.job.noted(self._name)) or "{}")
         own = {"workers": workers, "accumulation": trainer.accumulate_grad_batches}
         self._known_terms = self.ours.get("terms", noted)
         self.terms = Terms(**self._known_terms or own)
         self._asked_accumulation = trainer.accumulate_grad_batches
-        past = bool(self.job and self.job.newest(f"fit-{number + 1}"))
-        self._settings = self.job and FitSettings(self.job, trainer, model, self.ours, past)
+        if job:
+            self._settings = FitSettings(job, trainer, model, self.ours, past=bool(job.newest(f"fit-{number + 1}")))
         self.losses: list[torch.Tensor] = []
         self.total: int | None = None
         self._attributes: Attributes | None = None
         self._stepped = False
-        self._limited = False  # Whether this epoch's first step has been looked at.
+        self._limited = False  # Whether this epoch's first step has been checked for limits on the world size.
 
     @property
     def step(self) -> int:
@@ -87,16 +87,16 @@ class Fit:
             yield self
 
     def set_up(self) -> None:
-        """The optimizers have been made, and have loaded nothing yet."""
+        """Runs when the optimizers have been made, and have loaded nothing yet."""
         trainer, self.extras = self.trainer, Extras(self.trainer)
         optimizers = {f"optimizer {at}".removesuffix(" 0"): each for at, each in enumerate(trainer.optimizers)}
-        if self.job and self._settings:
+        if self.job:
             self.job.watch({"model": trainer.lightning_module} | optimizers)
             self._settings.set_up(optimizers)
 
     def set_up_fetcher(self, set_up: Call, fetcher: Any, loaders: Any) -> None:
         if fetcher is self.trainer.fit_loop._data_fetcher:
-            asked = self._asked_accumulation if self._settings and self._settings.resubmitted else None
+            asked = self._asked_accumulation if self.job and self._settings.resubmitted else None
             loaders = self._rounds = data.rounds(self.trainer, loaders, self.terms, asked)
         set_up(fetcher, loaders)
 
@@ -178,7 +178,7 @@ class Fit:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Around a call of `training_step`."""
+        """Surrounds a call of `training_step`, and notes whether that changes a frozen parameter."""
         module = self.trainer.lightning_module
         looks = self.job and not self._limited and module.automatic_optimization
         frozen = [each for each in module.parameters() if not each.requires_grad] if looks else []
@@ -187,7 +187,7 @@ class Fit:
         self.terms.updates |= bool(frozen) and fingerprint(frozen, ()) != before
 
     def add_loss(self, loss: torch.Tensor) -> None:
-        """Before its backward pass."""
+        """Notes a piece's loss. Call it before the backward pass, which frees the graph."""
         self.losses.append(loss.detach().sum())
         if self.job and not (self._limited or batches.wanted):
             self.terms.mean = self.terms.mean and losses.is_a_mean_of_samples(loss)
@@ -223,8 +223,8 @@ class Fit:
             self._limited = True
             self._limit_world_size()
         if first:
-            saves.rehearse(self._collect(inside_epoch=True))
-        # After an epoch's last step, the save waits for the epoch's end, so that no epoch resumes with no batch.
+            self._collect(inside_epoch=True)  # This finds now what would fail at the first checkpoint.
+        # After an epoch's last step, a checkpoint waits for the epoch's end, so no epoch resumes with no batch.
         if self.job.due(self.step, loss) and not (loop._is_training_done or loop.done):
             self._save(inside_epoch=True)
 
@@ -232,12 +232,12 @@ class Fit:
         end(loop)
         self.extras.end_epoch()
         self._limited = False
-        # The last epoch's save comes after on_train_end.
+        # The last epoch's checkpoint comes after on_train_end.
         if self.job and not _is_over(self.trainer) and self.job.due():
             self._save(inside_epoch=False)
 
     def _collect(self, inside_epoch: bool, finished: bool = False) -> dict[str, Any]:
-        assert self.job and self._settings
+        assert self.job
         trainer, rounds, position = self.trainer, self._rounds, None
         own: dict[str, Any] = {
             "random": generators.get_state(),
@@ -257,22 +257,16 @@ class Fit:
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "logs": folders.log_places(trainer),
         }
-        state = saves.collect(trainer, ours | self.extras.collect() | self._settings.collect(finished))
-        folders.note_origin(state)
-        return state
+        return saves.collect(trainer, ours | self.extras.collect() | self._settings.collect(finished))
 
     def _save(self, inside_epoch: bool, finished: bool = False) -> None:
         assert self.job
-        with self.job.save(self._name, self.step) as folder:
-            state = self._collect(inside_epoch, finished)
-            if self.trainer.is_global_zero:
-                for logger in self.trainer.loggers:
-                    logger.save()
-                saves.write(state, folder)
-                folders.write_versions(folder)
+        state = self._collect(inside_epoch, finished)
+        for logger in self.trainer.loggers if self.trainer.is_global_zero else ():
+            logger.save()
+        self.job.save(self._name, self.step, state, {folders.VERSIONS: json.dumps(folders.versions)}, finished)
 
     def _resume(self) -> None:
-        assert self._settings
         trainer, ours, plan = self.trainer, self.ours, self._plan()
         if self._position and bool(self._position["plan"]) != bool(plan):
             raise UsageError(
@@ -285,18 +279,17 @@ class Fit:
             raise UsageError(f"The job cannot go on with its epoch: {difference}. Restore it, or use a new --name.")
         trainer.should_stop, device = ours["should_stop"], trainer.strategy.root_device
         trainer._logger_connector._callback_metrics = {name: at.to(device) for name, at in ours["metrics"].items()}
-        # For a new world size, which would draw the first generation's numbers again. Ranks that drew alike still do.
+        # A new world size would otherwise draw the first generation's numbers again. Ranks that drew alike still do.
         seeds.seed_all(seeds.derive(torch.initial_seed(), self.step), device)
         self._start_afresh()
         self._restore_the_rest()
         self._settings.announce(self.step, _is_over(trainer))
 
     def _check_at_the_end(self) -> None:
-        if self._settings and _step == self.step:
+        if _step == self.step:
             self._settings.refuse_other_arguments(_step)
 
     def _restore_the_rest(self) -> None:
-        assert self._settings
         self.extras.restore_flags(self.ours)
         self._settings.resume()
 
@@ -309,7 +302,7 @@ class Fit:
         metric_states.restore(self.trainer, [rank.get("metrics", {}) for rank in self.ours.get("ranks", ())])
 
     def _resume_the_scripts_checkpoint(self) -> None:
-        """Its batch numbers may be another world size's, but its steps hold."""
+        """Goes by the steps in the script's own checkpoint, since its batch numbers may be another world size's."""
         loop = self.trainer.fit_loop
         epochs = loop.epoch_progress
         if epochs.current.started > epochs.current.processed and not loop.epoch_loop.batch_progress.is_last_batch:
@@ -331,7 +324,7 @@ class Fit:
             loop.epoch_loop.batch_progress.total.increment_by(self.trainer.global_step)
 
     def _own(self, name: str) -> Any:
-        """What this rank saved for itself, if the world size is still the same."""
+        """Returns a value that this rank saved for itself, or None if the world size has changed."""
         ranks = self.ours.get("ranks", [])
         return ranks[self.trainer.global_rank].get(name) if len(ranks) == self.trainer.world_size else None
 
@@ -339,20 +332,20 @@ class Fit:
         return self.trainer.train_dataloader.batch_sampler.plan if batches.wanted else None
 
     def _settle_terms(self) -> None:
-        assert self.job and self._settings
+        assert self.job
         marks = self.job.gather(self._rounds.mark)
         self.terms.shared = not self._rounds.dealers and len(set(marks)) == 1 < len(marks)
         self._settings.suited_size(self.terms.schedules)
         self.job.note(self._name, json.dumps(dataclasses.asdict(self.terms)))
-        if self.terms.shared and self.trainer.is_global_zero:
-            self.job.remark(
+        if self.terms.shared:
+            self.job.warn(
                 "Lightning does not split this training loader, and every worker trains on the same samples. "
                 "Pick them by rank, or use one worker."
             )
 
     def _limit_world_size(self) -> None:
-        """Not collective: a rank that finds a limit has all restarted before they can save."""
-        assert self.job and self._settings
+        """This is not collective. If one rank finds a limit, the driver restarts all of them before they can save."""
+        assert self.job
         if size := self._settings.suited_size(self.terms.schedules):
             self.job.only_at([size], "it works out its learning rate schedule from the world size")
         if limit := data.world_sizes(self.trainer, self._rounds, self.terms):
@@ -364,7 +357,7 @@ def _steps_of_the_epoch(trainer: Any) -> Any:
 
 
 def _is_over(trainer: Any) -> bool:
-    """As the fit loop's `done`, which prints."""
+    """Does what the fit loop's `done` does, without printing."""
     stopped = trainer.should_stop and trainer.fit_loop._can_stop_early
     return bool(
         stopped or 0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= trainer.current_epoch

@@ -18,9 +18,9 @@ from elastic_agent.integrations.patching import Call
 from elastic_agent.recovery import restart_client
 
 _LOGGERS = ("CSVLogger", "TensorBoardLogger")
-# What those loggers make their folder's path from. The first two are paths themselves.
+# Those loggers make their folder's path from these attributes. The first two are paths themselves.
 _PLACE = ("_root_dir", "_save_dir", "_name", "_version", "_sub_dir")
-_ORIGIN, _VERSIONS = "elastic_train_origin", "versions.json"
+_ORIGIN, VERSIONS = "elastic_train_origin", "versions.json"
 _CHUNK = 64 << 20
 
 # The version numbers that this process's loggers have chosen.
@@ -33,17 +33,14 @@ def same_version(choose: Call, logger: Any) -> int:
     if job := restart_client.current():
         kind = f"{type(logger).__name__} {os.path.relpath(logger.root_dir, job.working_dir)}"
         key = next(key for n in itertools.count() if (key := f"{kind} {n}") not in versions)
-        for file in filter(Path.exists, (save / _VERSIONS for save in job.saves())):
+        for file in filter(Path.exists, (save / VERSIONS for save in job.saves())):
             version = json.loads(file.read_text()).get(key, version)
         versions[key] = version
     return version
 
 
-def write_versions(save: Path) -> None:
-    (save / _VERSIONS).write_text(json.dumps(versions))
-
-
 def spare_earlier_rows(delete: Call, writer: Any) -> None:
+    """Keeps a resumed job's CSV log, which Lightning would delete when it finds the folder in use."""
     job = restart_client.current()
     if job and job.saves() and writer._fs.isfile(writer.metrics_file_path):
         with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
@@ -53,7 +50,7 @@ def spare_earlier_rows(delete: Call, writer: Any) -> None:
 
 
 def keep_logs(trainer: Any, places: list[dict[str, Any]] | None) -> None:
-    """Collective. `places` are those of the last save: a script may name its folders after the time of day."""
+    """Collective. Moves the loggers to their saved `places`, since a script may name folders after the time of day."""
     if not places or len(places) != len(trainer.loggers):
         places = trainer.strategy.broadcast(log_places(trainer))
     for logger, saved in zip(trainer.loggers, places, strict=True):
@@ -74,7 +71,7 @@ def log_places(trainer: Any) -> list[dict[str, Any]]:
 
 
 def use_this_nodes(trainer: Any) -> None:
-    """Collective. Lightning has given every rank's ModelCheckpoint the path of rank 0's folder."""
+    """Collective. Points each ModelCheckpoint at this node's folder. Lightning gives every rank rank 0's path."""
     if restart_client.current() and (callbacks := _checkpointing(trainer)):
         origin, current = trainer.strategy.broadcast((_root(), os.getcwd()))
         for callback in callbacks:
@@ -87,7 +84,8 @@ def use_this_nodes(trainer: Any) -> None:
 
 def note_origin(checkpoint: dict[str, Any]) -> None:
     """Notes which working folder the paths in a checkpoint belong to."""
-    for state in checkpoint.get("callbacks", {}).values() if (job := restart_client.current()) else ():
+    job = restart_client.current()
+    for state in checkpoint.get("callbacks", {}).values():
         if job and "best_k_models" in state:
             state[_ORIGIN] = (job.job_name, _root())
 
@@ -128,7 +126,7 @@ def _copy_from_rank_0(path: Path, trainer: Any, group: Any) -> None:
     with contextlib.ExitStack() as stack:
         if receives:
             path.parent.mkdir(parents=True, exist_ok=True)
-            # Under another name, in case the nodes share the folder after all.
+            # The copy gets another name at first, in case the nodes share the folder after all.
             copy = stack.enter_context(tempfile.NamedTemporaryFile(dir=path.parent, delete=False))
         elif size and trainer.is_global_zero:
             source = stack.enter_context(path.open("rb"))
@@ -148,7 +146,7 @@ def is_local(path: object) -> bool:
 
 
 def _keep(folders: list[str]) -> None:
-    """The working folder is stored anyway."""
+    """Has the job store those of the folders that are outside the working folder, which is stored anyway."""
     job, paths = restart_client.current(), {Path(os.path.abspath(folder)) for folder in folders if is_local(folder)}
     if job and (outside := sorted(path for path in paths if not path.is_relative_to(_root()))):
         job.keep(*outside)
@@ -159,7 +157,7 @@ def _checkpointing(trainer: Any) -> list[Any]:
 
 
 def _place(logger: Any) -> dict[str, Any]:
-    """With absolute paths, since the script may move into another folder in each generation."""
+    """Returns a logger's folder with absolute paths, since the script may change directory in each generation."""
     if not _is_a(logger, *_LOGGERS):
         return {}
     place = {key: getattr(logger, key) for key in _PLACE if hasattr(logger, key)} | {"_version": logger.version}
@@ -174,7 +172,7 @@ def _root() -> str:
 
 
 def _moved(path: str, origin: str) -> str:
-    """A path in another node's working folder, as it is here."""
+    """Translates a path in another node's working folder to this node's."""
     return str(_root() / Path(path).relative_to(origin)) if Path(path).is_relative_to(origin) else path
 
 

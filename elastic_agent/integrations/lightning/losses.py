@@ -13,12 +13,12 @@ _RENAMING = ("TBackward", "TransposeBackward", "PermuteBackward", "ToCopyBackwar
 
 
 def is_a_mean_of_samples(loss: torch.Tensor) -> bool:
-    """False whenever the graph does not show it, as for a sum that the script divides by a number."""
+    """Returns False unless the graph shows a mean. A sum that the script divides by a number does not count."""
     return _is_a_mean(loss.grad_fn, loss.output_nr) and not _relates_samples(loss.grad_fn)
 
 
 def _is_a_mean(node: Any, output: int) -> bool:
-    """A weighted sum of means is one too."""
+    """A weighted sum of means counts as a mean too."""
     waiting = [(node, output)]
     while waiting:
         node, output = waiting.pop()
@@ -36,7 +36,7 @@ def _is_a_mean(node: Any, output: int) -> bool:
 
 
 def _relates_samples(root: Any) -> bool:
-    """A contrastive loss multiplies two matrices of activations, where a layer multiplies one by its weight."""
+    """Detects a contrastive loss, which multiplies two matrices of activations. A layer multiplies one by a weight."""
     seen, waiting = {None}, [root]
     while waiting:
         if (node := waiting.pop()) not in seen:

@@ -1,4 +1,4 @@
-"""The states of a module's torchmetrics objects, which each rank has its own of and no checkpoint holds."""
+"""Saves the states of a module's torchmetrics objects. Each rank has its own, and Lightning's checkpoint has none."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _USUAL = "_elastic_train_available_fn"
 
 
 def mark(metric: Any, whole: bool) -> None:
-    """Notes whether every worker updates it with the same samples. It then does not sync, as `bool()` is False."""
+    """Notes whether every worker updates the metric with the same samples. If so, `bool()` tells it not to sync."""
     if whole and _USUAL not in vars(metric):
         vars(metric).update({_USUAL: metric.distributed_available_fn, "distributed_available_fn": bool})
     elif not whole and _USUAL in vars(metric):
@@ -31,7 +31,7 @@ def read(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def restore(trainer: Any, ranks: list[dict[str, Any]]) -> None:
-    """`ranks` holds what `read` gave on each. Every part goes to one rank, so their sum stays the same."""
+    """`ranks` holds each old rank's result of `read`. Every part goes to one new rank, so their sum stays the same."""
     for name, metric in _metrics(trainer.lightning_module).items():
         if not (saved := [rank[name] for rank in ranks if name in rank]):
             continue
@@ -47,7 +47,7 @@ def restore(trainer: Any, ranks: list[dict[str, Any]]) -> None:
 
 
 def unmergeable(module: torch.nn.Module) -> bool:
-    """Whether a metric that is in use has a state that only its own `compute` can combine, as Pearson's does."""
+    """Returns whether a metric in use has a state that only its own `compute` can combine, as Pearson's does."""
     used = (each for each in _metrics(module).values() if each.update_called and _USUAL not in vars(each))
     return any(
         how is None and isinstance(getattr(each, name), torch.Tensor)
@@ -58,7 +58,7 @@ def unmergeable(module: torch.nn.Module) -> bool:
 
 @contextlib.contextmanager
 def unchanged(trainer: Any) -> Iterator[None]:
-    """For a batch that is only padding. What `self.log` adds up over an epoch is held in such objects too."""
+    """Undoes what a batch of padding adds to the metrics, and to the sums that `self.log` keeps over an epoch."""
     logged = [each for each in trainer._results.values() if each.is_tensor and each.meta.on_epoch]
     before = [
         (each, {name: copy.copy(at) if isinstance(at, list) else at.clone() for name, at in each.metric_state.items()})

@@ -1,74 +1,46 @@
-"""The job's own saves: Lightning's checkpoint as plain data."""
+"""Turns Lightning's checkpoint into the plain state that the job saves, and back."""
 
 from __future__ import annotations
 
-import pickle
-import tempfile
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
-import torch
+import numpy
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from elastic_agent.integrations.lightning import folders
 from elastic_agent.protocol.errors import UsageError
+from elastic_agent.recovery import adapter_state
 
-FILE = "trainer.ckpt"
-OURS = "elastic_train"
-
-_NUMPY: list[Any] = [np.empty(0).__reduce__()[0], np.ndarray, np.dtype, *{type(np.dtype(c)) for c in "?bhilBHILefd"}]
-_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+OURS = "elastic_train"  # The key of the adapter's own part of a checkpoint.
 
 
 def collect(trainer: Any, ours: dict[str, Any]) -> dict[str, Any]:
-    """Collective."""
-    state: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+    """Collective. Returns the state to save, and refuses one that could not be loaded."""
+    state: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(weights_only=False) | {OURS: ours}
     # The script gives its hyperparameters anew in each generation, so those that are code are not missed.
-    for key in _HYPERPARAMETERS:
+    for key in ("hyper_parameters", "datamodule_hyper_parameters"):
         state.pop(key.replace("hyper_parameters", "hparams_type"), None)
         if key in state:
             state[key] = {name: value for name, value in state[key].items() if _is_plain(value)}
     state["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
+    folders.note_origin(state)
     weights = state.pop("state_dict")
     # A schedule written with NumPy leaves its scalars in the optimizer.
-    plain: dict[str, Any] = apply_to_collection(state | {OURS: ours}, np.generic, lambda scalar: scalar.item())
-    return plain | {"state_dict": weights}
-
-
-def write(state: dict[str, Any], folder: Path) -> None:
-    with (folder / FILE).open("w+b") as file:
-        if _trouble(state, file):
-            rehearse(state)
-
-
-def read(folder: Path) -> dict[str, Any]:
-    with torch.serialization.safe_globals(_NUMPY):
-        state: dict[str, Any] = torch.load(folder / FILE, map_location="cpu", weights_only=True)
-    return state
-
-
-def rehearse(state: dict[str, Any]) -> None:
-    """Refuses what `read` could not load. It writes no tensor's data."""
+    state = apply_to_collection(state, numpy.generic, lambda scalar: scalar.item())
     parts = {f"the state of {name}": part for name, part in state["callbacks"].items()}
     for name, part in (parts | {repr(key): part for key, part in state.items()}).items():
-        with tempfile.TemporaryFile() as file, torch.serialization.skip_data():
-            trouble = _trouble(part, file)
-        if trouble:
+        if trouble := adapter_state.unloadable(part):
             raise UsageError(
                 f"Lightning's checkpoint could not be resumed without running code from storage: {name} holds "
                 f"{trouble}. Keep only tensors, numbers, strings, lists and dicts there, or allow the class with "
                 "torch.serialization.add_safe_globals()."
             )
+    return {"models": [weights], "lightning": state}
 
 
-def _trouble(value: object, file: IO[bytes]) -> str:
-    try:
-        torch.save(value, file)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        return f"something that cannot be pickled ({error})"
-    file.seek(0)
-    with torch.serialization.safe_globals(_NUMPY):
-        return ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)))
+def as_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
+    """Turns what `collect` returned into Lightning's checkpoint. Older releases saved that checkpoint itself."""
+    return saved if "state_dict" in saved or not saved else saved["lightning"] | {"state_dict": saved["models"][0]}
 
 
 def _is_plain(value: Any) -> bool:

@@ -8,18 +8,18 @@ import zlib
 from typing import Any
 
 from elastic_agent.integrations import batches
-from elastic_agent.recovery.restart_client import Resumable
+from elastic_agent.recovery.restart_client import RestartClient
 from elastic_agent.training.settings import TrainingSettings
 from elastic_agent.training.settings.schedule import parts_of
 from elastic_agent.training.settings.values import plain
 
-_SAMPLED_STEPS = sorted({int(1.03**power) - 1 for power in range(470)})  # Up to a million.
+_SAMPLED_STEPS = sorted({int(1.03**power) - 1 for power in range(470)})  # They reach about a million.
 
 
 class FitSettings:
-    """`saved` is what `collect` gave. A fit is `past` once a later one has saved, and then nothing applies to it."""
+    """`saved` is what `collect` returned. A fit is `past` once a later one has saved, and then keeps its settings."""
 
-    def __init__(self, job: Resumable, trainer: Any, model: Any, saved: dict[str, Any], past: bool) -> None:
+    def __init__(self, job: RestartClient, trainer: Any, model: Any, saved: dict[str, Any], past: bool) -> None:
         self._job, self._trainer, self._saved, self._past = job, trainer, saved, past
         loop = trainer.fit_loop
         self._lengths = {"max_epochs": loop, "max_steps": loop.epoch_loop}
@@ -31,7 +31,7 @@ class FitSettings:
         asked |= vars(batches.wanted) if batches.wanted else {}
         asked["hparams"] = {name: value for name, value in model.hparams.items() if type(value) is float}
         asked["dropout"] = [vars(each).get("p") for each in model.modules() if "Dropout" in type(each).__name__]
-        # The Trainer's are settled now, since the script sizes its schedules by them.
+        # The Trainer's settings are settled now, since the script sizes its schedules by them.
         self._own = TrainingSettings({}, job.spec, trainer.world_size, asked)
         if "lengths" in saved:
             self._own.resume(saved["trainer_settings"])
@@ -51,9 +51,9 @@ class FitSettings:
         self._made = {"states": _checksum(made), "functions": _checksum(curves), "size": self._trainer.world_size}
 
     def suited_size(self, earlier: dict[str, int]) -> int | None:
-        """The world size that `earlier` was made at, if the schedules are not the same at this one. Else it is renewed.
+        """Returns the world size that `earlier` was made at if the schedules differ at this one, or else updates it.
 
-        A save puts rates and lengths back, but not a LambdaLR's function.
+        A checkpoint restores rates and lengths, but not a LambdaLR's function.
         """
         spec, size = self._job.spec, earlier.get("size", self._made["size"])
         differs = any(earlier.get(key) != self._made[key] for key in ("functions", "states")[: 1 if self._saved else 2])
@@ -66,7 +66,7 @@ class FitSettings:
         return None
 
     def resume(self) -> None:
-        """The optimizers and schedulers have loaded their saved state."""
+        """Call it once the optimizers and schedulers have loaded their saved state."""
         if not self._past:
             self._optimizers.resume(self._saved.get("settings"))
 
@@ -74,11 +74,11 @@ class FitSettings:
         for settings in () if self._past else (self._optimizers, self._own):
             if over:
                 settings.refuse_if_changed(step)
-            elif (report := settings.report()) and self._trainer.is_global_zero:
-                self._job.remark(report)
+            elif report := settings.report():
+                self._job.warn(report)
 
     def refuse_other_arguments(self, step: int) -> None:
-        """For when the script has ended with no step taken. Until then, they may be meant for a later fit."""
+        """Call it if the script has ended with no step taken. Until then, new arguments may be for a later fit."""
         before, now = self._saved.get("args"), list(self._job.spec.args)
         if not self._past and before not in (None, now):
             self._own.changes.append(f"the arguments are {shlex.join(now)!r}, not {shlex.join(before or ())!r}")

@@ -1,6 +1,6 @@
-"""Subclasses of Lightning's strategies and cluster environment.
+"""Subclasses Lightning's strategies and cluster environment, so that each rank can run several pieces of a batch.
 
-They are made at run time, since Lightning has two names and a script may bring a strategy of its own.
+The subclasses are made at run time, since Lightning has two names and a script may bring a strategy of its own.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ def _for_a_trainer(base: Any) -> Any:
                 self.fitting.set_up()
 
         def load_checkpoint(self, checkpoint_path: Any, *args: Any, **options: Any) -> Any:
-            """The job's own save goes past the script's CheckpointIO and `weights_only`, which are for its files."""
+            """The job's checkpoint bypasses CheckpointIO and `weights_only`, which are for the script's own files."""
             fit = self.fitting if self.fitting and checkpoint_path == self.fitting.file else None
             checkpoint = fit.state if fit else super().load_checkpoint(checkpoint_path, *args, **options)
             folders.follow(self.lightning_module.trainer, checkpoint, reuse=fit is not None)
@@ -86,7 +86,7 @@ def _for_a_trainer(base: Any) -> Any:
             super().load_optimizer_state_dict(checkpoint)
 
         def save_checkpoint(self, checkpoint: Any, filepath: Any, **options: Any) -> None:
-            """What the script saves after training, it may go on to load on every rank."""
+            """After training, every node writes the file, since the script may go on to load it on every rank."""
             folders.note_origin(checkpoint)
             super().save_checkpoint(checkpoint, filepath, **options)
             finished = restart_client.current() and self.lightning_module.trainer.state.finished
@@ -142,7 +142,7 @@ def _for_a_trainer(base: Any) -> Any:
             if after:
                 after.put_back()
             self._before = None
-            # These were thawed inside this very step.
+            # DDP does not know the parameters that were thawed inside this very step.
             for late in (each for each in self._trainable() if each not in self._reduced) if self._reduced else ():
                 late.grad = self.reduce(torch.zeros_like(late) if late.grad is None else late.grad)
             return done

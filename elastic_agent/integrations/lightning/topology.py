@@ -83,7 +83,7 @@ def refuse_what_cannot_resume(package: Framework, trainer: Any, model: Any) -> N
 
 
 def alone_if_untrained(package: Framework, trainer: Any) -> AbstractContextManager[Any]:
-    """Scripts often test on rank 0 alone, with a new Trainer for one device. That must wait for no peer."""
+    """Lets a new Trainer for one device evaluate with no peers, since scripts often test on rank 0 alone."""
     group, stack = trainer.strategy, ExitStack()
     if trainer.state.fn != "fit" and group in _stand_ins and not trainer.global_step:
         single = package.get(".strategies:SingleDeviceStrategy")
@@ -111,7 +111,7 @@ def split(fabric: Framework, prepare: Call, connector: Any, loader: Any, shuffle
 
 
 def draw_by_the_epoch(draw: Call, wrapper: Any) -> Any:
-    """Lightning splits a custom sampler by having every rank draw all of it. All must draw alike, in any generation."""
+    """Seeds a custom sampler by the epoch. Lightning splits one by having every rank draw all of it."""
     if (job := restart_client.current()) is None:
         return draw(wrapper)
     with generators.isolated():
@@ -122,7 +122,7 @@ def draw_by_the_epoch(draw: Call, wrapper: Any) -> Any:
 
 
 def agree_on_a_plateau(get: Call, loop: Any, key: str) -> Any:
-    """Each rank would follow its own value, and the replicas' learning rates would part."""
+    """Averages the value that ReduceLROnPlateau follows, or the ranks' learning rates would come to differ."""
     value, strategy = get(loop, key), loop.trainer.strategy
     return None if value is None else strategy.reduce(value.to(strategy.root_device, torch.float64, copy=True))
 

@@ -35,7 +35,7 @@ class Restart(BaseException):
     pass
 
 
-class Job(restart_client.Resumable):
+class Job(restart_client.RestartClient):
     """Each generation is on a new node, with the last one's files. It restarts at the `stop`th chance to save."""
 
     def __init__(self, case, generation, stop, revision=""):
@@ -55,7 +55,7 @@ class Job(restart_client.Resumable):
     def only_at(self, sizes, reason):
         points.trace(case=self.case, sizes=sizes)
 
-    def remark(self, text):
+    def warn(self, text):
         points.trace(case=self.case, said=text)
 
     def _ask(self, question):

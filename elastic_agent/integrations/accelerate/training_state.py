@@ -1,66 +1,26 @@
-"""The adapters' save: one file from rank 0, which loads at any world size and runs no code."""
+"""Collects and restores the training state of an Accelerate loop or a Trainer, at any world size."""
 
 from __future__ import annotations
 
-import io
-import pickle
 from collections.abc import Mapping
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import numpy
 import torch
 from torch import nn
 
-from elastic_agent.data import seeds
+from elastic_agent.checkpoint.stateful import generator_state, set_generator_state
+from elastic_agent.data import generators, seeds
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.accelerate import schedules, seeding, values
+from elastic_agent.integrations.accelerate import schedules, values
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.recovery import restart_client
+from elastic_agent.recovery import adapter_state, restart_client
 from elastic_agent.training import changes
 from elastic_agent.training.guards.terms import changed_terms
 from elastic_agent.training.settings import TrainingSettings
 
-_FILE = "state.pt"
-# Learning rates and best scores are often NumPy's numbers.
-_NUMPY: list[Any] = [
-    numpy.float64(0).__reduce__()[0],
-    numpy.empty(0).__reduce__()[0],
-    numpy.ndarray,
-    numpy.dtype,
-    *(type(numpy.dtype(code)) for code in "?bhilBHILefd"),
-]
-
-
-def read(folder: Path) -> dict[str, Any]:
-    with torch.serialization.safe_globals(_NUMPY):
-        saved: dict[str, Any] = torch.load(folder / _FILE, map_location="cpu", weights_only=True, mmap=True)
-    return saved
-
-
-def dump(state: object, file: IO[bytes], what: str) -> None:
-    try:
-        torch.save(state, file)
-        file.seek(0)
-        with torch.serialization.safe_globals(_NUMPY):
-            cause = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(file))
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        cause = str(error)
-    if cause:
-        raise UsageError(
-            f"{what} cannot be loaded without running code ({cause}). "
-            "Keep only tensors, numbers, strings, lists and dictionaries in it."
-        )
-
-
-def load(data: bytes) -> dict[str, Any]:
-    """Reads what `dump` wrote."""
-    with torch.serialization.safe_globals(_NUMPY):
-        return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
-
 
 def new_arguments(saved: Mapping[str, Any]) -> set[str] | None:
-    """The words of this submission's arguments that the save's did not have, or None if it is the same submission."""
+    """Returns the words of this submission's arguments that the saved one lacked, or None for the same submission."""
     job = restart_client.current()
     if not job or saved.get("submission") == (job.spec.revision, job.spec.args):
         return None
@@ -68,12 +28,13 @@ def new_arguments(saved: Mapping[str, Any]) -> set[str] | None:
     return {word.rpartition("=")[2] for word in set(job.spec.args) - set(earlier)}
 
 
-class AdapterSave:
+class TrainingState:
     """Make it when the set-up is complete. `holders` are the framework's objects that may hold more state."""
 
     def __init__(
         self,
-        job: restart_client.Resumable,
+        job: restart_client.RestartClient,
+        name: str,
         accelerator: Any,
         feed: Any,
         models: list[nn.Module],
@@ -84,12 +45,13 @@ class AdapterSave:
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         self._job, self._accelerator, self._feed, self.schedulers = job, accelerator, feed, schedulers
+        self._name, self._size = name, int(accelerator.num_processes)
         self._models = [accelerator.unwrap_model(model, keep_torch_compile=False) for model in models]
         self._optimizers, self._objects = optimizers, list(accelerator._custom_objects)
         self._steppers = optimizers + ([accelerator.scaler] if accelerator.scaler else [])
         self._names = [_saved_names(model) for model in self._models]
-        for each in schedulers + self._objects:  # Finds now what would fail at the first save.
-            dump(each.state_dict(), io.BytesIO(), f"The state of {type(each).__name__}")
+        for each in schedulers + self._objects:  # This finds now what would fail at the first checkpoint.
+            adapter_state.dump(each.state_dict(), f"The state of {type(each).__name__}")
         bare = [getattr(each, "optimizer", each) for each in optimizers]
         named = named_objects(model=self._models, optimizer=bare, scheduler=schedulers)
         job.watch(named)
@@ -103,23 +65,22 @@ class AdapterSave:
         sampled = accelerator.is_main_process and not isinstance(feed.dataset, torch.utils.data.IterableDataset)
         self._data = batches.data_digest(feed.loader) if sampled else None
         self._schedules = [schedules.describe(each, feed.terms.workers, self._size) for each in schedulers]
-        self._reported = False
-
-    @property
-    def _size(self) -> int:
-        return int(self._accelerator.num_processes)
 
     def random_state(self) -> dict[str, Any]:
-        return seeding.random_state(self.changes.generators)
+        """Returns the state of this rank's global generators, and of those that the script has made."""
+        own = {name: generator_state(each) for name, each in self.changes.generators.items()}
+        return {"global": generators.get_state(), "own": own}
 
     def set_random_state(self, state: Mapping[str, Any]) -> None:
-        seeding.set_random_state(state, self.changes.generators)
+        generators.set_state(state["global"])
+        for name in self.changes.generators.keys() & state["own"].keys():
+            set_generator_state(self.changes.generators[name], state["own"][name])
 
-    def write(self, folder: Path, random: Mapping[str, Any], finished: bool, **progress: Any) -> None:
-        """Collective. `random` has this rank's random states by name."""
+    def save(self, random: Mapping[str, Any], texts: Mapping[str, str], **progress: Any) -> None:
+        """Collective. `random` has this rank's random states by name. `progress` must hold `step` and `finished`."""
         ranks, numbers = zip(*self._job.gather((random, values.numbers())), strict=True)
         if self._accelerator.is_main_process:
-            state = {
+            progress |= {
                 "models": self._weights(),
                 "trainable": [[each.requires_grad for each in model.parameters()] for model in self._models],
                 "training": [[each.training for each in model.modules()] for model in self._models],
@@ -134,17 +95,15 @@ class AdapterSave:
                 "random": {name: [rank[name] for rank in ranks] for name in random},
                 "terms": self._feed.terms.model_dump(),
                 "data": self._data,
-                "settings": self.settings.record(finished),
+                "settings": self.settings.record(progress["finished"]),
                 "submission": (self._job.spec.revision, self._job.spec.args),
-                "finished": finished,
             }
-            with open(folder / _FILE, "w+b") as file:
-                dump(state | progress, file, "The training state")
+        self._job.save(self._name, progress["step"], progress, texts, final=progress["finished"])
 
-    def restore(self, folder: Path, random: str = "now") -> None:
-        """Collective, while attached. `random` names the random state to go on from."""
-        # Read anew each time, since optimizers go on to change the tensors that they are given.
-        saved, device = read(folder), self._accelerator.device
+    def restore(self, random: str = "now") -> None:
+        """Collective, while attached. `random` names the saved random state to go on from."""
+        # The state is loaded anew each time, since optimizers go on to change the tensors that they are given.
+        saved, device = self._job.load(self._name), self._accelerator.device
         holders = {"optimizers": self._steppers, "schedulers": self.schedulers, "objects": self._objects}
         for kind, mine in ({"models": self._models} | holders).items():
             if len(mine) != len(saved[kind]):
@@ -164,13 +123,12 @@ class AdapterSave:
         if len(saved.get("numbers", ())) == self._size:  # Each rank may be adding up its own loss.
             values.unpack(saved["numbers"][self._accelerator.process_index], device)
         self.settings.resume(saved.get("settings"), world_size=saved["terms"]["workers"])
-        if (report := self.settings.report()) and self._accelerator.is_main_process and not self._reported:
-            self._job.remark(report)
-        self._reported = True
+        if report := self.settings.report():
+            self._job.warn(report)
         self._restore_random(saved.get("random", {}).get(random, []), (saved["terms"]["seed"], saved["step"], random))
 
     def refuse_if_changed(self, saved: Mapping[str, Any], followed: bool) -> None:
-        """After `restore`, if no step is left. If `followed`, new arguments may be meant for the later training."""
+        """Call it after `restore` if no step is left. If `followed`, new arguments may be for a later training."""
         if "submission" in saved and not (followed or self.settings.changes):
             now: dict[str, Any] = {"args": self._job.spec.args, "numbers": {}, "code": None}
             self.settings.changes = changed_terms({"args": saved["submission"][1]}, now)
@@ -196,7 +154,7 @@ class AdapterSave:
             elif typed is None and described and (then := described[0].get("world_size", workers)) != self._size:
                 self._job.only_at([then], schedules.DEPENDS_ON_SIZE)
             elif scheduler in prepared and self._size != workers and not batches.wanted:
-                # It steps once for each of the first generation's workers, so its lengths must be meant for those.
+                # The scheduler steps once for each of the first generation's workers, so its lengths must suit those.
                 self._job.only_at([workers], schedules.DEPENDS_ON_SIZE)
 
     def _restore_random(self, states: list[Any], position: tuple[Any, ...]) -> None:
@@ -211,17 +169,17 @@ class AdapterSave:
             seeds.seed_all(seeds.derive(*position, 0 if alike else rank), self._accelerator.device)
 
     def _loose(self) -> list[torch.Tensor]:
-        """What is trained outside any prepared model."""
+        """Returns the parameters that are trained outside any prepared model."""
         owned = {id(parameter) for model in self._models for parameter in model.parameters()}
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
         return [parameter for group in groups for parameter in group["params"] if id(parameter) not in owned]
 
     def _weights(self, keep_vars: bool = False) -> list[dict[str, Any]]:
         found = [model.state_dict(keep_vars=keep_vars) for model in self._models]
-        return [
-            {key: each for key, each in weights.items() if key in names} if _adapts(model) else weights
-            for model, weights, names in zip(self._models, found, self._names, strict=True)
-        ]
+        for model, weights, names in zip(self._models, found, self._names, strict=True):
+            for key in weights.keys() - names if _adapts(model) else ():
+                del weights[key]
+        return found
 
 
 def named_objects(**kinds: list[Any]) -> dict[str, Any]:
@@ -229,11 +187,11 @@ def named_objects(**kinds: list[Any]) -> dict[str, Any]:
 
 
 def _saved_names(model: nn.Module) -> set[str]:
-    """Of a PEFT model. Any frozen weight that changes all the same is found and saved with the other changes."""
+    """Returns the keys to save of a PEFT model. A frozen weight that changes anyway is saved by `ChangedState`."""
     names = {name for name, each in model.named_parameters() if each.requires_grad}
     return (names | {name for name, _ in model.named_buffers()}) & model.state_dict().keys()
 
 
 def _adapts(model: nn.Module) -> bool:
-    """Whether it is a PEFT model, whose frozen base is large and is loaded by the script."""
+    """Returns whether this is a PEFT model, whose frozen base is large and is loaded by the script."""
     return hasattr(model, "peft_config")
