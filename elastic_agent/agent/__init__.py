@@ -1,1 +1,1 @@
-"""The agent: one actor for each GPU, which sends heartbeats, runs the worker's process and stores its files."""
+"""The agent: the Ray actor that starts a worker's process on a node, watches it, and talks to the driver for it."""

@@ -1,10 +1,9 @@
-"""The worker actor: one per GPU, or per --cpus-per-worker."""
+"""The agent's Ray actor, of which there is one per GPU or per --cpus-per-worker. The logic is in `loop.py`."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import importlib.metadata
 import math
 import os
@@ -20,12 +19,12 @@ from elastic_agent.agent import payload
 from elastic_agent.agent.driver_client import CUT_OFF_AFTER
 from elastic_agent.agent.loop import AgentLoop, Host
 from elastic_agent.agent.node_folder import node_folder
-from elastic_agent.agent.script_process import ScriptProcess
+from elastic_agent.agent.worker_process import WorkerProcess
 from elastic_agent.protocol.spec import SIGTERM_GRACE, Invitation, Run
 from elastic_agent.storage.environment import NAMESPACE, SUBMISSION_VARIABLE, adopt_aws_settings
 
 _ORDER_TIMEOUT = 60.0
-# Time for the driver to learn why it ended.
+# The actor outlives its loop by this long, so that the driver can learn why the loop ended.
 _LINGER = 2.0
 
 
@@ -34,9 +33,9 @@ def actor_names() -> list[str]:
 
 
 class AgentActor:
-    """Not an async actor: only the main thread can catch SIGTERM.
+    """Runs one `AgentLoop`. It is not an async actor, since only the main thread can catch SIGTERM.
 
-    It is detached, to outlive its driver, so it ends itself when it has nothing to do.
+    The actor is detached so that it outlives a driver that dies. It therefore kills itself when it has nothing to do.
     """
 
     def __init__(self) -> None:
@@ -54,7 +53,7 @@ class AgentActor:
             self._end_in(_LINGER)
 
     def wait(self) -> None:
-        """Calls take turns, so this returns once `run` has."""
+        """Returns once `run` has returned, since Ray runs an actor's calls one at a time."""
 
     def _run(self, run: Run, env: dict[str, str], invitation: Invitation, objects: payload.Payload) -> None:
         os.environ.pop(SUBMISSION_VARIABLE, None)
@@ -62,14 +61,25 @@ class AgentActor:
         signal.signal(signal.SIGTERM, self._note_sigterm)
         context = ray.get_runtime_context()
         gpus = context.get_accelerator_ids().get("GPU")
-        host = _inspect(context.get_node_id(), ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None)
-        host = dataclasses.replace(host, scratch=ray_private.session_folder())
-        with node_folder(run, host.node, host.scratch) as folder, contextlib.closing(NodeWatcher(host.node)) as watcher:
+        node, scratch = context.get_node_id(), ray_private.session_folder()
+        try:
+            torch, problem = importlib.metadata.version("torch"), None
+        except importlib.metadata.PackageNotFoundError:
+            torch, problem = "", "has no torch. Install it on every worker node."
+        with node_folder(run, node, scratch) as folder, contextlib.closing(NodeWatcher(node)) as watcher:
             if objects:
                 payload.fetch(objects, folder)
                 env = env | {payload.PAYLOAD_VARIABLE: str(folder)}
-            host = dataclasses.replace(
-                host, watch=lambda: self._watch(watcher), driver_exists=lambda: self._driver_exists(run.spec.name)
+            host = Host(
+                node,
+                ray.util.get_node_ip_address(),
+                str(gpus[0]) if gpus else None,
+                torch,
+                WorkerProcess,
+                problem,
+                watch=lambda: self._watch(watcher),
+                driver_exists=lambda: self._driver_exists(run.spec.name),
+                scratch=scratch,
             )
             asyncio.run(AgentLoop(run, env, invitation, host).run())
 
@@ -80,7 +90,7 @@ class AgentActor:
         return timer
 
     def _driver_exists(self, job: str) -> bool | None:
-        """From a recent look, since one at a lost head takes a minute. A driver keeps its name through a restart."""
+        """Answers from a recent lookup of the driver's name, since a lookup takes a minute if the head is lost."""
 
         def look() -> None:
             with contextlib.suppress(ray.exceptions.RayError):
@@ -100,10 +110,3 @@ class AgentActor:
 
     def _note_sigterm(self, *_: object) -> None:
         self._terminated_at = self._terminated_at or time.time()
-
-
-def _inspect(node: str, address: str, device: str | None) -> Host:
-    try:
-        return Host(node, address, device, importlib.metadata.version("torch"), ScriptProcess)
-    except importlib.metadata.PackageNotFoundError:
-        return Host(node, address, device, problem="has no torch. Install it on every worker node.")

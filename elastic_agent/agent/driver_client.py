@@ -1,4 +1,4 @@
-"""A worker's end of the control channel. It outlasts a restart of the driver."""
+"""The agent's connection to the driver. After a restart of the driver, it reconnects and resends what was lost."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.exchange import UNNUMBERED, Exchange, frame, unframe
 from elastic_agent.protocol.spec import Invitation
 
-# Leaves time for a checkpoint, in the minute after which Ray ends a node that has lost its head.
+# Ray ends a node a minute after it has lost its head. This leaves the rest of that minute for a last checkpoint.
 CUT_OFF_AFTER = 20.0
 _LONGEST_RESTART = 180.0
 _KNOCK_AFTER = 5.0
 _RETRY = 0.1
 _CONNECT_TIMEOUT = 2.0
-# Past this, as in a long stall of the driver, output is dropped and the memory is safe.
+# While this much is waiting for a stalled driver, output and progress are dropped to bound the agent's memory.
 _MOST_UNSENT_BYTES = 64 * 2**20
-# They say how things stand now, and would mislead if they came late.
+# These messages describe the present, so they are never resent.
 _PERISHABLE = (m.Beat, m.Stalled)
 
 
 class DriverClient:
     def __init__(self, invitation: Invitation, driver_exists: Callable[[], bool | None]) -> None:
-        """`driver_exists` is the cluster's word on it, if there is any. One that is being restarted exists."""
+        """`driver_exists` asks Ray, and gives None if Ray does not answer. A driver that is restarting exists."""
         self._invitation, self._driver_exists = invitation, driver_exists
         self.exchange = Exchange()
         self.connections = 0
@@ -41,7 +41,7 @@ class DriverClient:
         self._write(UNNUMBERED if isinstance(message, _PERISHABLE) else self.exchange.number(message), message)
 
     async def run(self, obey: Callable[[m.Message], None]) -> bool:
-        """True once the worker is dismissed, and False once it is cut off."""
+        """Passes orders to `obey`. Returns True once the agent is dismissed, and False once it is cut off."""
         talking, watching = asyncio.create_task(self._talk(obey)), asyncio.create_task(self._wait_until_cut_off())
         try:
             done, _ = await asyncio.wait([talking, watching], return_when=asyncio.FIRST_COMPLETED)
@@ -75,7 +75,7 @@ class DriverClient:
                 return
             if isinstance(message, m.Confirm):
                 self.exchange.confirm(message.received)
-                if not self._writer:  # Only now, since unread bytes could turn the driver's Dismiss into a reset.
+                if not self._writer:  # Writing earlier could turn the driver's Dismiss into a TCP reset.
                     self._writer = writer
                     self.connections += 1
                     for unconfirmed in self.exchange.unconfirmed:
@@ -84,7 +84,7 @@ class DriverClient:
                 obey(message)
 
     async def _wait_until_cut_off(self) -> None:
-        while self._silence <= self._patience():
+        while self._silence <= self._timeout():
             began = time.monotonic()
             await asyncio.sleep(_RETRY if not self._writer else 1)
             if self._silence >= _KNOCK_AFTER and await self._knock():
@@ -92,12 +92,12 @@ class DriverClient:
             else:  # A stall of this machine says nothing about the head.
                 self._silence += min(time.monotonic() - began, 2 * _CONNECT_TIMEOUT)
 
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         exists = self._driver_exists() if self.connections and not self._writer else None
         return CUT_OFF_AFTER if exists is None else _LONGEST_RESTART if exists else -1.0
 
     async def _knock(self) -> bool:
-        """The head's kernel accepts a connection for a driver that is only slow, and answers its keep-alives."""
+        """Tells a slow driver from a lost one: for a slow one, the head's kernel still accepts a connection."""
         if self._knocking and not (self._knocking[0].at_eof() or self._knocking[1].is_closing()):
             return True
         self._stop_knocking()

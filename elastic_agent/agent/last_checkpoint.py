@@ -1,9 +1,7 @@
-"""The checkpoint that workers commit among themselves once they are cut off from the head.
+"""The checkpoint that agents commit among themselves once they are cut off from the head.
 
-See docs/reference/checkpoints.md.
-
-Each leaves its report beside its shard, and whoever then finds every rank's commits. Only scripts that call `init()`
-take part: a restarted script's save is told from half of one by the driver alone.
+Each agent stores a report beside its worker's shard, and whichever then finds the reports of all ranks commits. Only
+scripts that call `init()` take part, since in restart mode only the driver can tell that a checkpoint is whole.
 """
 
 from __future__ import annotations
@@ -24,41 +22,41 @@ from elastic_agent.protocol.manifest import CheckpointId, Manifest
 from elastic_agent.protocol.versions import Tree
 from elastic_agent.storage import Storage
 
-# Ray ends a node about this long after its workers count as cut off.
+# Ray ends a node about this long after its agents count as cut off.
 _DEADLINE = 40.0
 _POLL = 0.5
-# The same on every worker, above any of the driver's, and within the 32 bits of a vote.
+# This request number is the same on every agent, is above any of the driver's, and fits the step-boundary sync.
 _ORDER = m.Save(request=2**31 - 1, halt=True)
 
 
 class ShardReport(Sealed):
-    """`tree` is the newest that the driver has told the worker of."""
+    """What an agent stores beside a shard. `tree` is the newest state of the job's files that it has heard of."""
 
     saved: m.ShardSaved
     tree: Tree
 
 
 class LastCheckpoint:
-    """Sees a worker's messages all along, since the driver may have died with the last of them."""
+    """Follows all of an agent's messages, since the driver may have died before it handled the last of them."""
 
     def __init__(self, run: int) -> None:
         self._run = run
         self._tree = Tree()
         self._saved: m.ShardSaved | None = None
         self._halts = {_ORDER.request}
-        self._ordered = self._entered = 0  # Generations.
+        self._ordered = self._entered = 0  # The last generation that was ordered, and the last that was entered.
         self._can_save = False
         self._news = asyncio.Event()
 
     def note(self, message: m.Message) -> None:
-        """Takes both the driver's orders and what the worker sends."""
+        """Takes both the driver's orders and the agent's reports."""
         match message:
             case m.Generation(number=number) | m.Depart(generation=number):
                 self._ordered, self._can_save = number, True
             case m.Entered():
                 self._entered, self._can_save = message.generation, True
             case m.Broken() if message.generation != self._entered:
-                return  # Training goes on without a planned generation.
+                return  # Only a planned generation has failed, and training goes on.
             case m.Broken() | m.Suspend() | m.Exited() | m.Ended(saved=None):
                 self._can_save = False
             case m.Save(halt=True):
@@ -72,11 +70,11 @@ class LastCheckpoint:
                 return
         self._news.set()
 
-    async def save(self, storage: Storage, tell_script: Callable[[m.Message], None]) -> str:
-        """Says what came of it. Until then the script must live, since its peers may need it."""
+    async def save(self, storage: Storage, tell_worker: Callable[[m.Message], None]) -> str:
+        """Returns a sentence on the outcome. The worker must stay alive until then, since its peers may need it."""
         if not self._ordered:
             return "It had no part in a training loop, so it saved nothing."
-        tell_script(_ORDER)
+        tell_worker(_ORDER)
         leased, trouble = LeasedStorage(storage, self._run), "not every rank stored its shard"
         reported: m.ShardSaved | None = None
         with contextlib.suppress(TimeoutError):
@@ -103,11 +101,11 @@ class LastCheckpoint:
         return f"It saw no last checkpoint within {_DEADLINE:g} s: {trouble}."
 
     def _stands_at(self, saved: m.ShardSaved) -> bool:
-        """After a halt or the loop's end, the script takes no step until the driver speaks."""
+        """Tells whether no step can follow the checkpoint, which is so after a halt and at the end of the loop."""
         return saved.checkpoint.generation == self._entered and (saved.checkpoint.final or saved.request in self._halts)
 
     def _advance(self, storage: LeasedStorage, saved: m.ShardSaved | None, report: ShardReport | None) -> bool:
-        """Whether storage has this checkpoint, or a newer one."""
+        """Stores the report and commits if it can. Returns whether storage has this checkpoint or a newer one."""
         self._check_still_wanted(storage)
         if not saved:
             return False
@@ -124,7 +122,7 @@ class LastCheckpoint:
         return True
 
     def _check_still_wanted(self, storage: LeasedStorage) -> None:
-        """A driver that only waits for workers will be glad of the checkpoint."""
+        """Raises if the job has moved on. A driver that is only waiting for nodes can still use the checkpoint."""
         storage.confirm()
         status = runs.read_run_status(storage, self._run)
         if status and status.ended:
@@ -134,7 +132,7 @@ class LastCheckpoint:
 
 
 def _commit(storage: LeasedStorage, checkpoint: CheckpointId, reports: list[ShardReport]) -> None:
-    """The manifest has the same bytes whoever writes it, the driver included."""
+    """Several agents and the driver may all commit, since each writes the same manifest to the byte."""
     first = reports[0].saved
     if not first.layout or any(report.saved.layout_digest != first.layout_digest for report in reports):
         raise ElasticError(UNEQUAL_STATE)

@@ -1,4 +1,4 @@
-"""Reads a script's output as it grows."""
+"""Reads a worker's output files as they grow, and limits the rate at which their lines reach the job's log."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ class LogTail:
         self._allowance, self._read_at, self._skipped = float(_BURST), time.monotonic(), 0
 
     def read(self, ended: bool = False) -> list[str]:
-        """Some of the new lines, so that a flood cannot hold up heartbeats. Long ones come in parts."""
+        """Returns a bounded batch of new lines, so that a flood cannot hold up heartbeats. Long lines are split."""
         now, lines, self.caught_up = time.monotonic(), [], True
         self._allowance, self._read_at = min(_BURST, self._allowance + (now - self._read_at) * _LINES_PER_SECOND), now
-        # Not before some have been saved up, or every other line would be about the limit.
+        # Output resumes only with some allowance saved up, or every other line would be a message about the limit.
         if self._skipped and self._allowance >= 5 * _LINES_PER_SECOND:
             lines.append(self._sum_up())
         for path in self._offsets:
@@ -37,10 +37,10 @@ class LogTail:
                         break
                     self._offsets[path], self.caught_up = file.tell(), False
                     text = self._decoders[path].decode(line, final=len(line) < LONGEST_LINE)
-                    # Of a progress bar's redrawings, only the last is kept.
+                    # Only the last state of a progress bar is kept.
                     self.last_lines.append(text := text.rstrip("\r\n").rpartition("\r")[2])
                     lines += self._admit(text, len(line))
-        if ended and self.caught_up and (skipped := self._skipped):  # The last ones may say why it ended.
+        if ended and self.caught_up and (skipped := self._skipped):  # The last lines may say why the worker ended.
             last = list(self.last_lines)[-skipped:]
             self._skipped -= len(last)
             lines += [self._sum_up(), *last]

@@ -1,6 +1,6 @@
-"""A worker: beats for its node, and runs the script when the driver says so. It needs no Ray.
+"""The agent's main loop: sends heartbeats and notices, and runs a worker when the driver says so. It needs no Ray.
 
-Heartbeats come from here and not from the script, so a script that holds the GIL is not taken for dead.
+Heartbeats come from the agent and not from the worker, so a script that holds the GIL is not taken for dead.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from elastic_agent.agent.last_checkpoint import LastCheckpoint
 from elastic_agent.agent.node_folder import node_folder
 from elastic_agent.agent.probes import Prober
 from elastic_agent.agent.redaction import Secrets
-from elastic_agent.agent.script_run import Launcher, ScriptRun
+from elastic_agent.agent.supervisor import Launcher, Supervisor
 from elastic_agent.filesync.node import NodeFiles
 from elastic_agent.jobstore import runs
 from elastic_agent.protocol import messages as m
@@ -37,12 +37,14 @@ from elastic_agent.storage import Storage, run_storage
 
 _log = logging.getLogger(__name__)
 
-# The next spare's imports must not slow the script's start. It waits for signs of training, or else this long.
+# A spare's imports would slow the running script's start, so it waits until after training begins, or for a while.
 _SPARE_AFTER_START, _SPARE_AFTER_LAUNCH = 2.0, 30.0
 
 
 @dataclass(frozen=True)
 class Host:
+    """Describes the node to the agent, so that `verify` and the tests can stand in for Ray."""
+
     node: str
     address: str
     device: str | None
@@ -50,7 +52,7 @@ class Host:
     launcher: Launcher | None = None
     problem: str | None = None
     watch: Callable[[], Notice] = Notice
-    working_dir: Path = field(default_factory=Path.cwd)  # As submitted. The scripts run in a copy of it.
+    working_dir: Path = field(default_factory=Path.cwd)  # The submitted folder. Workers run in a copy of it.
     driver_exists: Callable[[], bool | None] = lambda: None
     scratch: Path = field(default_factory=lambda: Path(tempfile.gettempdir()))
 
@@ -60,19 +62,19 @@ class AgentLoop:
         self._run, self._invitation, self._host = run, invitation, host
         self._env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(invitation.threads))
         self._env |= {RUN_ID_VARIABLE: run.lasting_id} | env
-        if "PYTHONPATH" in env:  # Ray's own value holds this package.
+        if "PYTHONPATH" in env:  # The value that Ray has set is how workers find this package.
             self._env["PYTHONPATH"] = os.pathsep.join(filter(None, [env["PYTHONPATH"], os.environ.get("PYTHONPATH")]))
         self._secrets = Secrets(env, host.working_dir)
         self._driver = DriverClient(invitation, host.driver_exists)
         self._last = LastCheckpoint(run.number)
-        self._script: ScriptRun | None = None
-        self._spare: ScriptRun | None = None
+        self._worker: Supervisor | None = None
+        self._spare: Supervisor | None = None
         self._children: set[asyncio.Task[None]] = set()
         self._watching = asyncio.Lock()
-        self._reported_on = 1  # Which connection last carried the notice.
+        self._reported_on = 1  # The number of the connection that last carried the notice.
 
     async def run(self) -> None:
-        """Ends, and ends the script, when the worker is dismissed or cut off from its driver."""
+        """Runs until the agent is dismissed or cut off from its driver, and then kills its workers."""
         debug.configure(self._env)
         debug.send_to("agent", lambda line: self._send(m.Output(lines=(line,))))
         with Prober(self._host.address, self._send) as self._prober:
@@ -98,12 +100,12 @@ class AgentLoop:
             return
         with node_folder(self._run, self._host.node, self._host.scratch) as shared:
             node = NodeFiles(self._storage, self._run, self._host.working_dir, shared)
-            self._sync = sync = FileSync(node, self._send, self._script_ended)
-            if paths := self._env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):  # Ray puts its own copy there.
+            self._sync = sync = FileSync(node, self._send, self._worker_ended)
+            if paths := self._env.get("PYTHONPATH", os.environ.get("PYTHONPATH")):  # Ray lists the submitted folder.
                 copied = (str(node.root) if path == str(node.submitted) else path for path in paths.split(os.pathsep))
                 self._env["PYTHONPATH"] = os.pathsep.join(copied)
             async with asyncio.TaskGroup() as self._tasks:
-                duties = (
+                loops = (
                     self._beat(),
                     self._watch(),
                     self._keep_spare(),
@@ -111,16 +113,15 @@ class AgentLoop:
                     sync.prefetch(),
                     self._prober.run(),
                 )
-                self._children.update(map(self._tasks.create_task, duties))
+                self._children.update(map(self._tasks.create_task, loops))
                 if not (dismissed := await self._driver.run(self._obey)):
-                    await self._last_stand()
+                    await self._save_without_driver()
                 for child in self._children:
                     child.cancel()
         if not (dismissed or self._driver.connections):
             raise ConnectionError(f"it cannot reach port {self._invitation.port} of the head. Open all TCP ports to it")
 
-    async def _last_stand(self) -> None:
-        """The worker is cut off, and is about to end."""
+    async def _save_without_driver(self) -> None:
         outcome = await self._last.save(self._storage, self._obey)
         print(f"Worker {self._invitation.worker} is cut off from its driver, and stops. {outcome}", file=sys.stderr)
 
@@ -133,17 +134,17 @@ class AgentLoop:
         self._last.note(order)
         if isinstance(order, ORDERS):
             self._sync.obey(order)
-            if isinstance(order, m.StoreLast) and self._script:
-                self._script.obey(m.Kill())
+            if isinstance(order, m.StoreLast) and self._worker:
+                self._worker.obey(m.Kill())
         elif isinstance(order, m.Probe):
             self._prober.orders.put_nowait(order)
         elif isinstance(order, m.Launch):
-            self._script, self._spare = self._spare or self._start_process(), None
-            self._script.obey(m.Launch(env=order.env | _gloo_interface(self._host.address) | self._env))
-        elif self._script:
-            self._script.obey(order)
+            self._worker, self._spare = self._spare or self._start_process(), None
+            self._worker.obey(m.Launch(env=order.env | _gloo_interface(self._host.address) | self._env))
+        elif self._worker:
+            self._worker.obey(order)
 
-    def _start_process(self) -> ScriptRun:
+    def _start_process(self) -> Supervisor:
         setup = ScriptSetup(
             run=self._run,
             address=self._host.address,
@@ -152,19 +153,19 @@ class AgentLoop:
             saves_dir=str(root / SAVES),
             output_dir=str(root / OUTPUTS),
         )
-        script = ScriptRun(setup, self._sync, self._send)
-        self._children.add(task := self._tasks.create_task(self._run_process(script)))
+        worker = Supervisor(setup, self._sync, self._send)
+        self._children.add(task := self._tasks.create_task(self._run_process(worker)))
         task.add_done_callback(self._children.discard)
-        return script
+        return worker
 
-    async def _run_process(self, script: ScriptRun) -> None:
+    async def _run_process(self, worker: Supervisor) -> None:
         assert self._host.launcher
-        exited = await script.run(self._host.launcher, self._env)
-        if script is not self._script:
+        exited = await worker.run(self._host.launcher, self._env)
+        if worker is not self._worker:
             self._spare = None
             return
         await self._report_notice()  # If the whole node got SIGTERM, then exit code 0 is no success.
-        self._script = None
+        self._worker = None
         self._send(exited.model_copy(update={"free_port": self._free_port()}))
 
     async def _keep_spare(self) -> None:
@@ -174,22 +175,22 @@ class AgentLoop:
             await asyncio.sleep(0.5)
 
     def _wants_spare(self) -> bool:
-        if not (script := self._script):
+        if not (worker := self._worker):
             return True
-        assert script.launched_at
-        due = script.started_at + _SPARE_AFTER_START if script.started_at else script.launched_at + _SPARE_AFTER_LAUNCH
-        return (script.sharded or not script.elastic) and time.monotonic() >= due
+        assert worker.launched_at
+        due = worker.started_at + _SPARE_AFTER_START if worker.started_at else worker.launched_at + _SPARE_AFTER_LAUNCH
+        return (worker.sharded or not worker.elastic) and time.monotonic() >= due
 
-    async def _script_ended(self, even_if_alive: bool) -> None:
-        """If the script has ended, returns only once the driver has been told."""
-        while self._script and (even_if_alive or self._script.state() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)):
+    async def _worker_ended(self, even_if_alive: bool) -> None:
+        """If the worker has died, or `even_if_alive`, waits until its exit has been reported to the driver."""
+        while self._worker and (even_if_alive or self._worker.is_dead()):
             await asyncio.sleep(0.02)
 
     async def _beat(self) -> None:
         while True:
-            # A stopped script holds up its peers exactly as a silent node does.
-            if not (self._script and self._script.state() == psutil.STATUS_STOPPED):
-                pid, idle = (self._script.pid, self._script.idle) if self._script else (None, 0.0)
+            # A worker that SIGSTOP has frozen holds up its peers just as a silent node does, so it gets no heartbeat.
+            if not (self._worker and self._worker.is_stopped()):
+                pid, idle = (self._worker.pid, self._worker.idle) if self._worker else (None, 0.0)
                 self._send(m.Beat(script_pid=pid, received=self._driver.exchange.received, idle=idle))
             await asyncio.sleep(min(0.25, self._run.spec.heartbeat_timeout / 6))
 
@@ -201,7 +202,7 @@ class AgentLoop:
     async def _report_notice(self) -> None:
         async with self._watching:
             notice = await asyncio.to_thread(self._host.watch)
-            # The time left that a restarted driver is sent again is out of date.
+            # After a reconnection the notice is reported afresh, since the time left in a resent one is out of date.
             if notice != self._notice or (notice.deadline and self._reported_on < self._driver.connections):
                 self._notice, self._reported_on = notice, self._driver.connections
                 self._send(_message_of(notice))
@@ -227,7 +228,7 @@ class AgentLoop:
 
 
 def _gloo_interface(address: str) -> dict[str, str]:
-    """By itself gloo listens on whatever the host name resolves to, which is often loopback."""
+    """Names the interface with this address. Gloo would use what the host name resolves to, often loopback."""
     for interface, addresses in () if "GLOO_SOCKET_IFNAME" in os.environ else psutil.net_if_addrs().items():
         if [each.address for each in addresses if each.family == socket.AF_INET][:1] == [address]:
             return {"GLOO_SOCKET_IFNAME": interface}
@@ -235,6 +236,6 @@ def _gloo_interface(address: str) -> dict[str, str]:
 
 
 def _message_of(notice: Notice) -> m.NoticeReport:
-    """With the time left and not the deadline, since the driver has another clock."""
+    """Reports the time left and not the deadline, since the driver has another clock."""
     left = None if notice.deadline is None else notice.deadline - time.time()
     return m.NoticeReport(seconds_left=left, source=notice.source, rebalance=notice.rebalance, blind=notice.blind)

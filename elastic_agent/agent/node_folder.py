@@ -1,4 +1,4 @@
-"""A temporary folder that a job's workers on one node share. The last to leave removes it."""
+"""A temporary folder that a job's agents on one node share. The last agent to leave removes it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def node_folder(run: Run, node: str, parent: Path) -> Iterator[Path]:
 
 
 def _enter(folder: Path) -> int | None:
-    """None if a worker that was leaving has just removed it."""
+    """Takes a shared lock on the folder. Returns None if an agent that was leaving has just removed it."""
     folder.mkdir(mode=0o700, exist_ok=True)
     try:
         descriptor = os.open(folder, os.O_RDONLY)

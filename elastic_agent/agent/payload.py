@@ -1,18 +1,18 @@
-"""Python objects of any size, on their way from a program to a job's scripts through Ray's object store."""
+"""Carries a submitted function and its arguments, of any size, to a job's workers through Ray's object store."""
 
 from __future__ import annotations
 
-import fcntl
 import io
 from pathlib import Path
 from typing import Any
 
 import ray
 
+from elastic_agent.filesync.node_state import locked
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.versions import OUTPUTS
 
-# Names the folder in which a script finds each object, as a file for `torch.load`.
+# This variable names the folder in which a worker finds each object, as a file for `torch.load`.
 PAYLOAD_VARIABLE = "ELASTIC_TRAIN_PAYLOAD"
 # Small parts pass through a store of any size, and no copy of the whole is ever in memory.
 PART_BYTES = 16 * 2**20
@@ -40,7 +40,7 @@ class _Parts(io.RawIOBase):
 
 
 def returned_name(checksum: str) -> str:
-    """Among the job's files, of the one that holds what its function returned."""
+    """Returns the name of the job's file that holds what its function returned."""
     return f"{OUTPUTS}/returned-{checksum}.pt"
 
 
@@ -63,9 +63,8 @@ def put(value: object) -> list[Any]:
 
 
 def fetch(payload: Payload, folder: Path) -> None:
-    """Once for all the workers that share the folder."""
-    with (folder / "fetching").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    """Writes each object to a file, once for all the agents that share the folder."""
+    with locked(folder / "fetching"):
         for name, references in payload.items():
             if not (folder / name).exists():
                 with (partial := folder / "partial").open("wb") as file:

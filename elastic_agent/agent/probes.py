@@ -1,4 +1,4 @@
-"""A worker's part in finding partitions: a port that its peers connect to, and its own attempts on theirs."""
+"""The agent's part in finding network partitions: it listens on a port, and tries its peers' ports when asked."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from collections.abc import Callable
 from elastic_agent.protocol import messages as m
 
 _LOOKS = 15
-# These say nothing about the network.
+# These errors are this machine's own, and say nothing about the network.
 _OWN_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 
 class Prober(contextlib.AbstractContextManager["Prober"]):
-    """The kernel completes a connection, so a worker that is busy or stopped is still reached. No data is read."""
+    """A probe only connects. The kernel completes that, so an agent that is busy or stopped is still reached."""
 
     def __init__(self, address: str, send: Callable[[m.Message], None]) -> None:
         self._listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
@@ -44,12 +44,12 @@ class _HangUp(asyncio.Protocol):
 
 
 async def _probe(order: m.Probe) -> m.Probed:
-    attempts = {worker: asyncio.create_task(_is_blocked(*address)) for worker, address in order.peers.items()}
+    attempts = {agent: asyncio.create_task(_is_blocked(*address)) for agent, address in order.peers.items()}
     try:
-        # In many short waits, so that a stall of this machine uses up only one of them.
+        # The timeout is split into short waits, so that a stall of this machine uses up only one of them.
         for _ in range(_LOOKS if attempts else 0):
             await asyncio.wait(attempts.values(), timeout=order.patience / _LOOKS)
-        unreached = tuple(worker for worker, attempt in attempts.items() if not attempt.done() or attempt.result())
+        unreached = tuple(agent for agent, attempt in attempts.items() if not attempt.done() or attempt.result())
         return m.Probed(number=order.number, unreached=unreached)
     finally:
         for attempt in attempts.values():

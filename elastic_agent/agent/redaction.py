@@ -1,4 +1,4 @@
-"""Keeps --env values and the contents of secret files out of what a worker says, and so out of logs and storage."""
+"""Replaces --env values and the contents of secret files in an agent's messages, to keep them out of the log."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _TEXTS = {
 }
 _SECRET_NAME = re.compile(r"(?i)pass|pwd|secret|credential|(?<![a-z])(pin|auth|otp|pw)(?![a-z])|(key|token)(?![a-z])")
 _SWITCH = re.compile(r"(?i).{0,2}|true|false|yes|off|none|null")
-# Values that are all over any log: small, round and fractional numbers, and the usual words for a mode.
+# These values are not hidden, since any log is full of them: small, round and fractional numbers, and usual modes.
 _SETTING = re.compile(
     r"(?i).{0,3}|\d{1,4}00|-?\d*\.\d+|[\d.]+e-?\d+|\d(,\d)+|(cuda|eth|b?fp?|float|bfloat|int):?\d*|auto|debug|info|"
     r"warn(ing)?|error|detail|train|test|eval|valid|online|offline|disabled|default|local|main"
@@ -35,7 +35,7 @@ _LARGEST_FILE = 2**16
 
 class Secrets:
     def __init__(self, env: Mapping[str, str], working_dir: Path = Path()) -> None:
-        # Output comes line by line, and is often a dictionary's repr or JSON.
+        # Each line of a value is hidden separately, also in the escaped forms that repr() and JSON give it.
         self._names = {
             form: name
             for name, value in (*_values_in_files(working_dir), *env.items())
@@ -57,7 +57,7 @@ class Secrets:
 
 
 def _regex(value: str) -> str:
-    """A short number or word also occurs inside others, where it gives nothing away."""
+    """Matches a short number or word only on its own, since inside a longer one it gives nothing away."""
     if len(value) < 8 and value.isdigit():
         return rf"(?<!\d)(?<!\d\.){value}(?!\.?\d)"
     if len(value) < 8 and value.isalpha():
@@ -66,14 +66,14 @@ def _regex(value: str) -> str:
 
 
 def _values_in_files(folder: Path) -> Iterator[tuple[str, str]]:
-    """All that a secret file holds, and what another private file holds under a name such as `password`."""
+    """Yields every value in a secret file, and those with a name such as `password` in other private files."""
     inventory = Inventory.read(folder) or Inventory()
     for name in inventory.private:
         file, secret = folder / name, name in inventory.secret
         if not (secret or file.suffix in _CONFIGS) or not file.is_file() or file.stat().st_size > _LARGEST_FILE:
             continue
         text = file.read_text("utf-8-sig", "replace").replace("\0", "")
-        for password in _IN_A_URL.findall(text):  # First, so that its own variable's name replaces this one.
+        for password in _IN_A_URL.findall(text):  # These come first, so that a variable's name wins.
             yield "password", password
         for key, double, single, bare in _ASSIGNMENT.findall(text):
             if secret or _SECRET_NAME.search(key):

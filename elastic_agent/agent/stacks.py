@@ -1,4 +1,4 @@
-"""Reads a script's stacks, even while it holds the GIL."""
+"""Reads the stacks of a worker's threads, even while its script holds the GIL. `recovery/stacks.py` writes them."""
 
 from __future__ import annotations
 
@@ -13,11 +13,10 @@ from elastic_agent.protocol.spec import STACK_SIGNAL
 
 _POLL, _LOOKS_BEFORE_SIGNAL = 0.1, 7
 _TITLE = "Thread, most recent call first:"
-_OWN_FRAME = re.compile(r'  File ".*(/elastic_agent/.*|/(threading|socket)\.py)", line')
 
 
 async def read(pid: int | None, file: Path, ask: Callable[[], None]) -> list[str]:
-    """Empty if the process has not come far enough to answer.
+    """Asks the worker for its stacks, and returns no lines if it has not started far enough to answer.
 
     A signal is the last resort, since it interrupts system calls and reads the stacks of threads that are running.
     """
@@ -28,17 +27,19 @@ async def read(pid: int | None, file: Path, ask: Callable[[], None]) -> list[str
             if look == _LOOKS_BEFORE_SIGNAL and pid:
                 os.kill(pid, STACK_SIGNAL)
             grown = file.stat().st_size > start
-            await asyncio.sleep(_POLL)  # Also for the rest of it.
+            await asyncio.sleep(_POLL)  # This also gives the worker time to finish writing.
             if grown:
-                return _tidied(file.read_bytes()[start:].decode(errors="replace"))
+                data = file.read_bytes()
+                return _tidied(data[start:].decode(errors="replace"), package=os.fsdecode(data.partition(b"\n")[0]))
     return []
 
 
-def _tidied(text: str) -> list[str]:
-    """Without the threads that only serve the job, and without addresses, so that workers at one place look alike."""
-    by_address: dict[str, list[str]] = {}  # The script may answer both the request and the signal.
+def _tidied(text: str, package: str) -> list[str]:
+    """Drops threads that run only our own `package`, and drops addresses so that equal stacks compare equal."""
+    own_frame = re.compile(rf'  File "({re.escape(package)}/.*|.*/(threading|socket)\.py)", line')
+    by_address: dict[str, list[str]] = {}  # The worker may answer both the request and the signal.
     for lines in map(str.splitlines, re.split(r"\n+(?=Thread|Current thread)", text.strip())):
         by_address.setdefault(lines[0].partition("0x")[2], lines)
     threads = list(by_address.values())
-    theirs = [lines for lines in threads if not all(map(_OWN_FRAME.match, lines[1:]))]
+    theirs = [lines for lines in threads if not all(map(own_frame.match, lines[1:]))]
     return [line for lines in reversed(theirs or threads) for line in (_TITLE, *lines[1:])]

@@ -1,4 +1,4 @@
-"""The job's files in storage: their keys, and reading, committing and pruning versions."""
+"""The job's files in storage: their keys, and how the lists of files (`Version`) are read, committed and pruned."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from elastic_agent.protocol.versions import (
 from elastic_agent.storage import Storage, output_index
 from elastic_agent.storage.fence import read_fence
 
-# The run, the stream, and 32 digits of which the first 8 are the number of the change set.
+# An object's key has the run, the stream, and 32 digits of which the first 8 are the number of the change set.
 _OBJECT_KEY = re.compile(r"synced/files/(\d+)-(\d+)-([0-9a-f]{8})[0-9a-f]{24}")
 _VERSION_KEY = re.compile(r"synced/versions/(\d+)-(\d+)\.json")
 _READS_AT_ONCE = 16
@@ -33,11 +33,12 @@ def changes_key(run: int, stream: int, number: int) -> str:
 
 
 def new_key(run: int, stream: int, number: int) -> str:
-    """For the contents of one of that change set's files."""
+    """Returns a fresh key for the contents of one of the change set's files."""
     return changes_key(run, stream, number)[:-24] + uuid.uuid4().hex[:24]
 
 
 def is_sound(file: SyncedFile) -> bool:
+    """Tells whether the entry has a key that the job could have written, or needs none."""
     return bool(
         (not file.key and (file.link or file.is_folder or file.deleted))
         or _OBJECT_KEY.fullmatch(file.key)
@@ -46,21 +47,21 @@ def is_sound(file: SyncedFile) -> bool:
 
 
 def committed(storage: Storage) -> list[tuple[int, int]]:
-    """The run and number of each version, newest first."""
+    """Returns the run and number of each version that no later run has fenced off, newest first."""
     stored, fence = _stored(storage), read_fence(storage)
     return [place for place in stored if not fence.voids_version(*place)]
 
 
 def read(storage: Storage) -> tuple[list[Version], list[str]]:
-    """The versions that are kept, newest first, and what is wrong with any that is newer than all of them."""
+    """Returns the versions that are kept, newest first, and what is wrong with any that is newer than them all."""
     return Catalog(storage).versions()
 
 
 class Catalog:
-    """Reads and writes lists of files. Those never change once they are stored, so it remembers what it has read."""
+    """Reads and writes lists of files. A stored list never changes, so each is read only once."""
 
     def __init__(self, storage: Storage, run: int = 0) -> None:
-        """`run` is the one whose change sets a tree names."""
+        """Trees that are passed to this catalog refer to the change sets of `run`."""
         self._storage, self._run = storage, run
         self._lists: dict[str, Version] = {}
         self._sets: dict[str, Changes] = {}
@@ -98,17 +99,17 @@ class Catalog:
                 raise
 
     def commit_with(self, checkpoint: CheckpointId, tree: Tree) -> bool:
-        """Before the checkpoint's manifest. Says whether it has any files."""
+        """Stores a checkpoint's list of files, which must precede its manifest. Returns whether it lists any."""
         info = VersionInfo(run=checkpoint.run, number=0, generation=checkpoint.generation, trained=True)
         try:
             self._write(_checkpoint_key(checkpoint), info, tree)
-        except (KeyExists, DamagedCheckpoint):  # An earlier driver may have done it, or workers that were cut off.
+        except (KeyExists, DamagedCheckpoint):  # An earlier driver, or agents that were cut off, may have done it.
             if _checkpoint_key(checkpoint) not in self._storage.keys(f"checkpoints/{checkpoint.folder}"):
                 raise
         return bool(self._list(_checkpoint_key(checkpoint)).files)
 
     def prune(self, in_use: Tree | None = None) -> None:
-        """Removes what no version or checkpoint lists, but for the run's change sets that follow `in_use`'s base."""
+        """Removes what no version or checkpoint lists, except the run's change sets that follow `in_use`'s base."""
         versions, damage = self.versions()
         if damage and not versions:
             return
@@ -152,7 +153,7 @@ class Catalog:
 
     def _list(self, key: str) -> Version:
         if not (version := self._lists.get(key)):
-            # A worker never prunes, and must not remember every list of a long job.
+            # An agent never prunes, and must not remember every list of a long job.
             self._lists = dict(list(self._lists.items())[-8:]) | {key: (version := Version.unseal(self._get(key)))}
         return version
 

@@ -1,4 +1,4 @@
-"""Which paths git would ignore."""
+"""Decides which paths git would ignore, from a repository's .gitignore files and without running git."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ class GitIgnore:
         self._patterns = Patterns(lines)
 
     def ignores(self, path: Path) -> bool | None:
-        """None if no pattern speaks of the path. Its parent folders are the caller's business."""
+        """Returns None if no pattern matches the path. The caller must check its parent folders."""
         return self._patterns.verdict(path.relative_to(self._folder).as_posix(), path.is_dir())
 
 
 def inherited(root: Path) -> list[GitIgnore]:
-    """The rules from further up in the repository, unless they ignore the whole folder."""
+    """Returns the rules from further up in the repository, or none if they ignore the whole folder."""
     top = next((folder for folder in (root, *root.parents) if os.path.exists(folder / ".git")), root)
     above = [folder for folder in reversed(root.parents) if folder.is_relative_to(top)]
     rules = [GitIgnore(own, top)] if os.path.isfile(own := top / ".git/info/exclude") else []
@@ -36,5 +36,5 @@ def rules_in(folder: Path) -> list[GitIgnore]:
 
 
 def ignored(path: Path, rules: list[GitIgnore]) -> bool:
-    """The nearest file that has an opinion wins."""
+    """The nearest .gitignore file with a matching pattern decides."""
     return next((verdict for rule in reversed(rules) if (verdict := rule.ignores(path)) is not None), False)

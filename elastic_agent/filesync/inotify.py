@@ -10,14 +10,14 @@ import weakref
 from pathlib import Path
 
 _LIBC = ctypes.CDLL(None)
-# From inotify(7): every event from IN_MODIFY to IN_MOVE_SELF, but for opening and for closing after a read.
+# This mask has every event of inotify(7) from IN_MODIFY to IN_MOVE_SELF, except IN_OPEN and IN_CLOSE_NOWRITE.
 _CHANGES = 0xFCE
 _OVERFLOW = -1
 _EVENT = struct.Struct("iIII")
 
 
 class FolderWatches:
-    """It does not see writes through a memory map or from another machine."""
+    """Watches folders with inotify, which does not see writes through a memory map or from another machine."""
 
     def __init__(self) -> None:
         self._descriptor = _LIBC.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -25,14 +25,14 @@ class FolderWatches:
             weakref.finalize(self, os.close, self._descriptor)
 
     def watch(self, folder: Path) -> int | None:
-        """The same number for as long as it is the same folder. None past the system's limit on watches."""
+        """Returns a number that stays the same for the same folder, or None past the system's limit on watches."""
         number = int(_LIBC.inotify_add_watch(self._descriptor, os.fsencode(folder), _CHANGES))
         return number if number >= 0 else None
 
     def changed(self) -> set[int] | None:
-        """Since the last call. None if the kernel has lost count."""
+        """Returns the watches with events since the last call, or None if the kernel's queue has overflowed."""
         found = set()
-        with contextlib.suppress(OSError):  # There are no more.
+        with contextlib.suppress(OSError):  # No events are left.
             while events := os.read(self._descriptor, 2**20):
                 offset = 0
                 while offset < len(events):

@@ -13,8 +13,8 @@ class LeftOut(Frozen):
     """A file or folder that the script would find on the submitting machine, and does not on a worker."""
 
     reason: str
-    contents: tuple[str, ...] = ()  # As far as they were listed.
-    unlisted: tuple[str, ...] = ()  # Folders that may hold anything.
+    contents: tuple[str, ...] = ()  # The paths in it, as far as they were listed.
+    unlisted: tuple[str, ...] = ()  # Folders in it that were not listed, and so may hold anything.
 
 
 class Inventory(Frozen):

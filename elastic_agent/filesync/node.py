@@ -1,6 +1,6 @@
-"""A node's copy of the working folder: capturing what the scripts have changed, and uploading it.
+"""A node's copy of the working folder: staging what the workers have changed, and uploading it.
 
-Every method blocks, and is safe to call from several workers at once.
+Every method blocks, and is safe to call from several agents at once.
 """
 
 from __future__ import annotations
@@ -15,21 +15,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from elastic_agent import processes
 from elastic_agent.filesync import catalog, transfer, writes
 from elastic_agent.filesync.inventory import Inventory
 from elastic_agent.filesync.node_state import SUBMITTED, Index, NodeState, locked, origin_of
-from elastic_agent.filesync.rest import Rest, differing
 from elastic_agent.filesync.scope import FOLDER, Listing, Scope, in_a_cache, is_inside, stamp_of
+from elastic_agent.filesync.settling import SettleDetector, differing
+from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.file_kinds import kind_of
 from elastic_agent.protocol.spec import Run
 from elastic_agent.protocol.versions import SAVES, Changes, Files, SyncedFile
 from elastic_agent.storage import Storage, file_checksum
 
-# File times are no finer than the kernel's tick, so a file that is written twice within one may look unchanged.
-TICK = 0.011
 _MOST_NAMED = 256
-# Files that were written within so many nanoseconds are taken for parts of one save.
-_ONE_SAVE = 5 * 10**9
+# Files that were written within this many nanoseconds are taken for parts of one checkpoint.
+_ONE_CHECKPOINT = 5 * 10**9
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Draft:
     folder: Path
     index: Index
     size: int
-    saved: tuple[str, ...]  # Some of its files that are not logs, oldest first: the first and last of each kind.
+    saved: tuple[str, ...]  # The first and last file of each kind, oldest first, without logs.
     has_save: bool
 
 
@@ -50,18 +50,19 @@ class NodeFiles:
         self.root.mkdir(exist_ok=True)
         self.scope = Scope(self.root, run.spec, run.storage, Inventory.read(submitted))
         self.state, self.log = NodeState(folder), writes.log_of(self.root)
-        self.writes, self.rest, self._launch = writes.Writes(self.log), Rest(self.scope.looks_like_a_save, {}), 0
+        self.writes, self._launch = writes.Writes(self.log), 0
+        self.settling = SettleDetector(self.scope.is_checkpoint, {})
         secrets = [name for name in self.scope.secret if (submitted / name).is_file()]
         self._secret_sizes = {name: (submitted / name).stat().st_size for name in secrets}
         self.submitted_checksum = functools.cache(lambda name: file_checksum(submitted / name))
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """The methods that take no lock themselves are called in this block."""
+        """Holds the node's lock. `scan`, `stage_held` and `continue_stream` must be called in this block."""
         with self.state.held():
             if self._launch != self.state.position.launch:
                 self._launch, self.writes = self.state.position.launch, writes.Writes(self.log)
-                self.rest = Rest(self.scope.looks_like_a_save, self.state.index.stamps)
+                self.settling = SettleDetector(self.scope.is_checkpoint, self.state.index.stamps)
             yield
 
     def scan(self, datasets_too: bool = False) -> Listing:
@@ -71,30 +72,34 @@ class NodeFiles:
         return self.scope.scan(self.state.index.stamps.keys(), self.writes, launched, since)
 
     def poll(self) -> tuple[bool, list[str]]:
-        """For a script that saves for itself: whether its files are at rest, and which have changed."""
+        """Returns whether the files of a script in restart mode have settled, and which have changed."""
         with self.held():
-            changed = self._look(self.scan(), with_saves=False)
-            return self._at_rest(changed), changed
+            changed = self._look(self.scan(), with_adapters=False)
+            return self._has_settled(changed), changed
 
-    def is_saving(self, pids: list[int]) -> bool:
-        """Whether one of these processes has a file of the job's open that is not a log."""
-        names = [self.scope.name_of(path) for path, appends in writes.open_for_writing(pids).items() if not appends]
-        return any(self._may_be_listed(name) and not self.rest.is_log(name) for name in names)
+    def is_writing(self, pid: int) -> bool:
+        """Tells whether the worker is in the middle of writing a file that would be stored."""
+        return any(map(self._may_be_listed, self._open_in(pid).values()))
 
-    def draft_round(
-        self, number: int, rank: int, at_rest: bool, with_saves: bool, datasets_too: bool
-    ) -> tuple[bool, Draft | None]:
-        """The node's part of a capture that the driver leads. Says first whether it could be taken whole."""
+    def record_end(self, pid: int) -> None:
+        """Records that a frozen worker is about to be ended, and which of its files will stay unfinished."""
+        for path in self._open_in(pid):
+            writes.append(self.log, pid, "torn", path)
+        writes.append(self.log, pid, "ends")
+
+    def draft_round(self, order: m.Capture, rank: int) -> tuple[bool, Draft | None]:
+        """Copies the changes aside for the driver to accept. The flag is False if they had to settle and have not."""
+        must_settle, with_adapters = order.purpose == "at rest", order.purpose == "save"
         with self.held():
             self.scope.distrust_watches()
-            changed = self._look(listing := self.scan(datasets_too), with_saves)
-            if at_rest and not self._at_rest(changed):
+            changed = self._look(listing := self.scan(order.datasets_too), with_adapters)
+            if must_settle and not self._has_settled(changed):
                 return False, None
-            draft = self._copy(listing, changed, Changes(round=number, rank=rank), cuts_logs=not with_saves)
-            if at_rest and draft:
+            draft = self._copy(listing, changed, Changes(round=order.number, rank=rank), cuts_logs=not with_adapters)
+            if must_settle and draft:
                 moved = differing(after := self.scan(), listing) | (differing(draft.index.stamps, listing) & {*changed})
-                self._look(after, with_saves)
-                if self.rest.unfinished or not all(map(self.rest.is_log, moved)):
+                self._look(after, with_adapters)
+                if self.settling.unfinished or not all(map(self.settling.is_log, moved)):
                     shutil.rmtree(draft.folder)
                     return False, None
             return True, draft
@@ -104,27 +109,27 @@ class NodeFiles:
             draft.index.provisional |= differing(draft.index.stamps, self.state.index.stamps)
             self._accept(draft)
 
-    def capture(
+    def stage(
         self, label: str = "", call: tuple[int, int] | None = None, thorough: bool = True
-    ) -> tuple[tuple[int, int], int]:
-        """Takes the finished changes at once. Gives the stream and the number of its last set, and the set's bytes.
+    ) -> tuple[m.Position, int]:
+        """Stages the finished changes at once. Returns the position of the stream, and the bytes that were staged.
 
-        The first of a node's ranks to come with a `label` captures for all, before any of them goes on.
+        The first of a node's ranks to come with a `label` stages for all of them, before any of them goes on.
         """
         with self.held():
             position, size = self.state.position, 0
             if label not in position.marks:
-                size = self.capture_held(thorough=thorough)
+                size = self.stage_held(thorough=thorough)
                 if label:
                     position.marks = dict(list(position.marks.items())[-8:]) | {label: position.number}
                 position.call = call or position.call
             return (position.stream, position.marks.get(label, position.number)), size
 
-    def capture_held(self, from_set_up: bool = False, datasets_too: bool = False, thorough: bool = False) -> int:
+    def stage_held(self, from_set_up: bool = False, datasets_too: bool = False, thorough: bool = False) -> int:
         position = self.state.position
         if thorough:
             self.scope.distrust_watches()
-        changed = self._look(listing := self.scan(datasets_too), with_saves=False, hurried=True)
+        changed = self._look(listing := self.scan(datasets_too), with_adapters=False, hurried=True)
         header = Changes(round=position.generation, rank=position.rank, call=position.call, from_set_up=from_set_up)
         if not (draft := self._copy(listing, changed, header, cuts_logs=False)):
             return 0
@@ -132,17 +137,26 @@ class NodeFiles:
         self._accept(draft)
         return draft.size
 
-    def begin_stream(self, stream: int, datasets_too: bool = False) -> None:
-        """What has been written so far came from a script's set-up."""
+    def stage_last(self, order: m.StoreLast) -> None:
+        with self.held():
+            if order.stream <= (position := self.state.position).stream:
+                position.generation = max(position.generation, order.round)
+            self.continue_stream(order.stream, order.datasets_too)
+
+    def continue_stream(self, stream: int, datasets_too: bool = False) -> None:
+        """Stages all changes. If the stream is new to this node, they count as the work of the script's set-up."""
+        if stream <= self.state.position.stream:
+            self.stage_held(thorough=True)
+            return
         position, index = self.state.position, self.state.index.copy()
         for name in index.provisional & index.stamps.keys():
             index.stamps[name] = ""
         index.provisional = frozenset()
         self.state.index, position.stream, position.number, position.call, position.marks = index, stream, 0, None, {}
-        self.capture_held(from_set_up=True, datasets_too=datasets_too, thorough=True)
+        self.stage_held(from_set_up=True, datasets_too=datasets_too, thorough=True)
 
-    def upload(self) -> tuple[int, int]:
-        """Stores every set so far, whichever worker captured it. Gives the stream and the number of the last."""
+    def upload(self) -> m.Position:
+        """Uploads every change set so far, whichever agent staged it, and returns the position of the last."""
         with locked(self.folder / "upload.lock"):
             position = self.state.read_position()
             for name in sorted(os.listdir(self.pending)) if self.pending.exists() else ():
@@ -159,39 +173,45 @@ class NodeFiles:
     def unsent_bytes(self) -> int:
         total = 0
         for folder, _, names in os.walk(self.pending):
-            with contextlib.suppress(FileNotFoundError):  # It has just been sent.
+            with contextlib.suppress(FileNotFoundError):  # The file has just been uploaded.
                 total += sum(os.path.getsize(f"{folder}/{name}") for name in names)
         return total
+
+    def _open_in(self, pid: int) -> dict[str, str]:
+        """Returns the path and name of each file, other than a log, that the worker or a descendant is writing."""
+        found = writes.open_for_writing([pid, *processes.descendants(pid)])
+        names = {path: self.scope.name_of(path) for path, appends in found.items() if not appends}
+        return {path: name for path, name in names.items() if not self.settling.is_log(name)}
 
     def _may_be_listed(self, name: str) -> bool:
         if not name.startswith("/"):
             return not (self.scope.is_excluded(name) or in_a_cache(name))
         return name in self.writes.models or any(is_inside(name, root) for root in self.scope.roots)
 
-    def _look(self, listing: Listing, with_saves: bool, hurried: bool = False) -> list[str]:
-        """The changed names. An adapter's folder counts only at its saves."""
+    def _look(self, listing: Listing, with_adapters: bool, hurried: bool = False) -> list[str]:
+        """Returns the names that have changed. The adapters' folder counts only when an adapter has just saved."""
         changed = differing(listing, self.state.index.stamps)
-        if not with_saves:
+        if not with_adapters:
             changed = {name for name in changed if not is_inside(name, SAVES)}
         found = writes.open_for_writing() if changed else {}
         open_files = {name: appends for path, appends in found.items() if (name := self.scope.name_of(path)) in changed}
         if hurried:  # A checkpoint cannot wait to learn that a text file stays open for good.
             open_files |= {name: True for name in open_files if name.lower().endswith(".txt")}
-        self.rest.note(time.monotonic(), listing, open_files)
+        self.settling.note(time.monotonic(), listing, open_files)
         return list(changed)
 
-    def _at_rest(self, changed: list[str]) -> bool:
-        return not self.rest.unfinished and (self.rest.quiet or all(map(self.rest.is_log, changed)))
+    def _has_settled(self, changed: list[str]) -> bool:
+        return not self.settling.unfinished and (self.settling.quiet or all(map(self.settling.is_log, changed)))
 
     def _copy(self, listing: Listing, changed: list[str], header: Changes, cuts_logs: bool) -> Draft | None:
-        """Leaves files that are being written for the next time."""
+        """Copies the changed files aside. Files that are still being written are left for the next time."""
         position, before = self.state.position, self.state.index
         sizes = self._sizes_at_save(listing, changed) if cuts_logs else {}
         recut = {name for name, _ in sizes.items() ^ before.sizes_at_save.items() if name in listing}
-        if not (names := {*changed, *recut}.difference(self.rest.unfinished)):
+        if not (names := {*changed, *recut}.difference(self.settling.unfinished)):
             return None
-        time.sleep(TICK)
-        torn = {name for name in map(self.scope.name_of, self.writes.suspect()) if not self.rest.is_log(name)}
+        time.sleep(writes.TICK)
+        torn = {name for name in map(self.scope.name_of, self.writes.suspect()) if not self.settling.is_log(name)}
         names -= self._held_back(names, torn, listing)
         new_key = functools.partial(catalog.new_key, self.run, position.stream, position.number + 1)
         copies, index = transfer.Copies(self.pending / f"draft-{uuid.uuid4().hex}", new_key), before.copy()
@@ -218,9 +238,9 @@ class NodeFiles:
         return Draft(copies.folder, index, size, saved, any(file.is_save for file in written.values()))
 
     def _held_back(self, names: set[str], torn: set[str], listing: Listing) -> set[str]:
-        """What goes with a save that is not whole: the removal of the one before, and its other files."""
-        is_save, stamps = self.scope.looks_like_a_save, self.state.index.stamps
-        broken = {name for name in (torn & names & listing.keys()).union(self.rest.unfinished) if is_save(name)}
+        """Returns what must wait for an unfinished checkpoint: its other files, and the removal of the last one."""
+        is_save, stamps = self.scope.is_checkpoint, self.state.index.stamps
+        broken = {name for name in (torn & names & listing.keys()).union(self.settling.unfinished) if is_save(name)}
         if not broken:
             return set()
         removed = set(filter(is_save, names - listing.keys()))
@@ -228,7 +248,9 @@ class NodeFiles:
         times = {name: stamp[2] for name in filter(is_save, names) if isinstance(stamp := listing.get(name), tuple)}
         ends = [times[name] for name in broken & torn & times.keys()]
         return held | {
-            name for name in times.keys() & stamps.keys() if any(0 <= end - times[name] < _ONE_SAVE for end in ends)
+            name
+            for name in times.keys() & stamps.keys()
+            if any(0 <= end - times[name] < _ONE_CHECKPOINT for end in ends)
         }
 
     def _copy_one(
@@ -241,7 +263,7 @@ class NodeFiles:
                 fields: dict[str, object] = {"is_folder": True} if stamp == FOLDER else {"link": stamp}
                 status = source.lstat()
             elif index.origins.get(name) == SUBMITTED and file_checksum(source) == replaces:
-                index.stamps[name] = stamp  # It may be a secret, and the script has only touched it.
+                index.stamps[name] = stamp  # The script has only touched this submitted file, which may be a secret.
                 return None
             elif self._is_copy_of_a_secret(source, stamp[0]):
                 index.stamps[name] = stamp
@@ -252,44 +274,44 @@ class NodeFiles:
                 if is_inside(name, SAVES):
                     stamp = stamp_of(status)  # The link has changed its inode, which no watch reports.
                     self.scope.distrust_watches()
-                elif stamp_of(status) != stamp and not self.rest.is_log(name):
+                elif stamp_of(status) != stamp and not self.settling.is_log(name):
                     self.scope.distrust_watches()
                     return None
         except FileNotFoundError:
             return None
-        is_save = self.scope.looks_like_a_save(name) or self.scope.is_synced(name)
+        is_save = self.scope.is_checkpoint(name) or self.scope.is_synced(name)
         file = SyncedFile(
             **fields,  # type: ignore[arg-type]
             mtime_ns=status.st_mtime_ns,
             mode=status.st_mode & 0o777,
             replaces=replaces,
-            # A resumed script may save again before its first step, and that is still training's file.
+            # A checkpoint that a resumed script rewrites before its first step does not become a set-up file.
             in_set_up=(since is None or status.st_ctime_ns < since) and index.is_from_set_up(name),
-            is_save=is_save and not (self.rest.is_log(name) or isinstance(stamp, str)),
+            is_save=is_save and not (self.settling.is_log(name) or isinstance(stamp, str)),
             size_at_save=size_at_save,
             shown_as=self.scope.shown_as(name),
         )
-        index.forget(name)
-        index.stamps[name], index.origins[name] = stamp, origin_of(file)
+        index.remember(name, stamp, origin_of(file))
         if size_at_save is not None:
             index.sizes_at_save[name] = size_at_save
         return file
 
     def _is_copy_of_a_secret(self, file: Path, size: int) -> bool:
-        """Scripts back their code and settings up in their output folder."""
+        """Compares contents, since scripts often copy their code and settings into their output folder."""
         alike = [name for name, its_size in self._secret_sizes.items() if size == its_size > 0]
         return bool(alike) and file_checksum(file) in map(self.submitted_checksum, alike)
 
     def _sizes_at_save(self, listing: Listing, changed: list[str]) -> dict[str, int]:
-        """None hold if the script may have saved in a way that its process could not see."""
+        """Returns each log's size at the last checkpoint, unless one was written that the worker's hooks missed."""
         unseen = (name for name in changed if name in listing and str(self.root / name) not in self.writes.writers)
-        if any(map(self.scope.looks_like_a_save, unseen)):
+        if any(map(self.scope.is_checkpoint, unseen)):
             self.writes.sizes_at_save.clear()
         return {self.scope.name_of(path): size for path, size in self.writes.sizes_at_save.items()}
 
     def _some_of(self, written: Files) -> tuple[str, ...]:
         names = sorted(
-            (n for n in written if not (self.rest.is_log(n) or written[n].is_folder)), key=lambda n: written[n].mtime_ns
+            (n for n in written if not (self.settling.is_log(n) or written[n].is_folder)),
+            key=lambda n: written[n].mtime_ns,
         )
         chosen = {*{kind_of(name): name for name in names}.values(), *{kind_of(n): n for n in names[::-1]}.values()}
         return tuple(name for name in names if name in chosen)[-_MOST_NAMED:]
@@ -302,6 +324,6 @@ class NodeFiles:
         self.state.index = draft.index
 
     def _highest_missing(self, name: str) -> str:
-        """Removing a folder also removes what other nodes wrote in it, as it would on a shared disk."""
+        """Finds the topmost removed folder, whose removal takes other nodes' files too, as on a shared disk."""
         parents = reversed(Path(name).parents[:-1])
         return next((str(parent) for parent in parents if not (self.root / parent).is_dir()), name)

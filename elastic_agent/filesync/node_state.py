@@ -1,4 +1,4 @@
-"""What a node knows about its files. It is kept on disk, since the node's workers share it and any of them may go."""
+"""What a node knows about its files. It is kept on disk, since the node's agents share it and any of them may die."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from elastic_agent.filesync.scope import Listing
+from elastic_agent.filesync.scope import Listing, Stamp
 from elastic_agent.protocol.versions import SyncedFile, Tree
 
-# Tells stored contents apart. A named tuple would make the index four times as slow to write.
+# An origin says where a file's contents are stored. A named tuple would make the index four times as slow to write.
 Origin = tuple[str, int | None, str | None, bool]
 SUBMITTED: Origin = "submitted", None, None, True
 
@@ -25,17 +25,21 @@ def origin_of(file: SyncedFile) -> Origin:
 
 @dataclass
 class Index:
-    """Each file as it was when it was last captured or restored."""
+    """Describes each file as it was when it was last staged or restored."""
 
     stamps: Listing = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
     sizes_at_save: dict[str, int] = field(default_factory=dict)
     submitted: frozenset[str] = frozenset()
-    provisional: frozenset[str] = frozenset()  # Captured before it was known whether the script calls `init()`.
+    provisional: frozenset[str] = frozenset()  # These were staged before the recovery mode was known.
 
     def is_from_set_up(self, name: str) -> bool:
         *_, in_set_up = self.origins.get(name, SUBMITTED)
         return in_set_up
+
+    def remember(self, name: str, stamp: Stamp | None, origin: Origin) -> None:
+        self.forget(name)
+        self.stamps[name], self.origins[name] = stamp or "", origin
 
     def forget(self, name: str) -> None:
         for known in (self.stamps, self.origins, self.sizes_at_save):
@@ -48,21 +52,21 @@ class Index:
 
 @dataclass
 class Position:
-    """The small part, which changes more often."""
+    """The rest of a node's state, which is stored apart from the index since it is small and changes more often."""
 
     launch: int = 0  # The driver's number for the last restore before a launch.
     launched_ns: int = 0
-    latest_save: str | None = None
+    latest_checkpoint: str | None = None
     set_up_undone: bool = False
-    tree: Tree = field(default_factory=Tree)  # The last one that was put in place whole.
+    tree: Tree = field(default_factory=Tree)  # The last tree that was restored in full.
     stream: int = 0
-    number: int = 0  # Of the stream's last change set.
+    number: int = 0  # The number of the stream's last change set.
     generation: int = 0
-    rank: int = 0  # The lowest on the node.
-    writes_as_follower: bool = False  # Ranks other than 0 write files too.
+    rank: int = 0  # The lowest rank on the node.
+    writes_as_follower: bool = False  # The node has written files while it did not have rank 0.
     call: tuple[int, int] | None = None
-    marks: dict[str, int] = field(default_factory=dict)  # The last set before each recent checkpoint or call.
-    indexes: int = 0  # How many have been written.
+    marks: dict[str, int] = field(default_factory=dict)  # The last change set before each recent checkpoint or call.
+    indexes: int = 0  # The number of the current index file.
 
 
 @contextlib.contextmanager
@@ -80,7 +84,7 @@ class NodeState:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Changes are kept only if the block ends well. To change the index, replace it with a copy."""
+        """Locks and loads the state, and stores it unless the block raises. To change the index, assign a copy."""
         with locked(self._folder / "state.lock"):
             stored = self.read_position()
             if stored.indexes != self._stored.indexes:
@@ -102,7 +106,7 @@ class NodeState:
         self._stored, self._stored_index = copy.deepcopy(self.position), self.index
 
     def read_position(self) -> Position:
-        """Needs no lock."""
+        """Needs no lock, since the file is replaced atomically."""
         try:
             position: Position = pickle.loads((self._folder / "position").read_bytes())
         except FileNotFoundError:

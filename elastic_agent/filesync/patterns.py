@@ -1,6 +1,6 @@
 """Picks files by name: gitignore-style patterns, and the names under which secrets are kept.
 
-Not pathspec or dulwich: both let `data/**` match `data` itself, which hides files that a later `!` keeps.
+It uses neither pathspec nor dulwich: both let `data/**` match `data` itself, hiding what a later `!` keeps.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _TOKEN = re.compile(r"\\.|\*+|\?|\[[!^]?\]?[^\]]*\]|.", re.DOTALL)
 
 
 def is_secret(relative_posix_path: str) -> bool:
-    """Whether a file is named as .env files, private keys and credentials are."""
+    """Tells whether a file is named as .env files, private keys and credentials are."""
     *folders, name = relative_posix_path.lower().split("/")
     return bool(_SECRET_NAME.fullmatch(name) or not _SECRET_FOLDERS.isdisjoint(folders)) and not _TEMPLATE.search(name)
 
@@ -56,7 +56,7 @@ class Patterns:
         return bool((parent and self._matches_folder(parent)) or self.verdict(relative_posix_path, is_dir))
 
     def verdict(self, relative_posix_path: str, is_dir: bool) -> bool | None:
-        """For this path alone, whatever holds for its parents. None if no pattern speaks of it."""
+        """Matches this path alone, without its parent folders. Returns None if no pattern matches it."""
         match = (self._folders if is_dir else self._files).fullmatch(relative_posix_path)
         return not self._negated[match.lastindex - 1] if match and match.lastindex else None
 

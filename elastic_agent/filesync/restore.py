@@ -15,30 +15,32 @@ from pathlib import Path
 
 from elastic_agent.filesync import transfer, writes
 from elastic_agent.filesync.catalog import Catalog
-from elastic_agent.filesync.node import TICK, NodeFiles
-from elastic_agent.filesync.node_state import SUBMITTED, Index, Origin, origin_of
-from elastic_agent.filesync.rest import differing
-from elastic_agent.filesync.scope import FOLDER, Listing, is_inside, stamp_of
+from elastic_agent.filesync.node import NodeFiles
+from elastic_agent.filesync.node_state import SUBMITTED, Index, Origin, Position, origin_of
+from elastic_agent.filesync.scope import FOLDER, Listing, Stamp, is_inside, stamp_of
+from elastic_agent.filesync.settling import differing
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.file_kinds import named_like_a_log, named_like_a_model
 from elastic_agent.protocol.versions import SAVES, Files, SyncedFile, Tree
 
 # While the loop runs, only rank 0's node waits for files that are larger than this, logs aside.
 _LARGE = 2**20
-_SAVE_FOLDER = re.compile(r"((checkpoint|ckpt|step|epoch|iter|save)[a-z]*[-_=]?)?\d+|.*\.(ckpt|dcp)", re.IGNORECASE)
+_CHECKPOINT_FOLDER = re.compile(
+    r"((checkpoint|ckpt|step|epoch|iter|save)[a-z]*[-_=]?)?\d+|.*\.(ckpt|dcp)", re.IGNORECASE
+)
 _RESUMED_FROM = re.compile(r"ckpt|checkpoint|last|latest|state|snapshot|resume", re.IGNORECASE)
 _WEIGHTS = re.compile(r"model|weights|net|epoch|step|iter|optim", re.IGNORECASE)
 _BY_PRODUCT = re.compile(r"best|(?<![a-z])(ema|swa)(?![a-z])[^/]*$", re.IGNORECASE)
-_SAVE_FOLDER_MARKS = (".metadata", "random_states_0.pkl", "trainer_state.json")
+_CHECKPOINT_FOLDER_MARKS = (".metadata", "random_states_0.pkl", "trainer_state.json")
 
 
 class Restorer:
     def __init__(self, node: NodeFiles) -> None:
         self._node, self._state, self._catalog = node, node.state, Catalog(node.storage, node.run)
-        self.overridden: list[str] = []  # Stored files that gave way to submitted ones.
+        self.overridden: set[str] = set()  # Stored files that gave way to newly submitted ones.
 
     def before_launch(self, order: m.Restore) -> str | None:
-        """No script runs on the node, and all that the last ones left unsaved is dropped. Gives the newest save."""
+        """Restores the tree while no worker runs, dropping unstored changes. Returns the newest checkpoint's path."""
         node = self._node
         with node.held():
             position = self._state.position
@@ -60,21 +62,21 @@ class Restorer:
                 if order.cuts_logs:
                     self._cut_logs(wanted, own)
                 node.log.unlink(missing_ok=True)
-                time.sleep(TICK)
-                (stamp_file := node.folder / "launched").write_text("")
+                time.sleep(writes.TICK)
+                (stamp_file := writes.launch_stamp_of(node.root)).write_text("")
                 os.utime(stamp_file)
-                self._state.position = type(position)(
+                self._state.position = Position(
                     launch=order.number,
                     launched_ns=stamp_file.stat().st_mtime_ns,
-                    latest_save=_latest_save(self._catalog.files(order.tree), order.trained),
+                    latest_checkpoint=_latest_checkpoint(self._catalog.files(order.tree), order.trained),
                     tree=order.tree,
                     stream=order.stream,
                     indexes=position.indexes,
                 )
-            return self._state.position.latest_save
+            return self._state.position.latest_checkpoint
 
     def undo_set_up(self) -> None:
-        """A restarted script's set-up may have emptied a log, or reset a best score, that training had written."""
+        """Puts back stored files that a restarted script's set-up has changed, such as a log that it emptied."""
         with self._node.held():
             position, index = self._state.position, self._state.index
             if not position.set_up_undone and not position.tree.empty:
@@ -83,27 +85,26 @@ class Restorer:
                 undone = {name for name in touched if name in wanted and not wanted[name].in_set_up}
                 self._make_equal(wanted, listing, {*listing, *wanted, *index.submitted} - undone, self._own())
                 index = self._state.index = self._state.index.copy()
-                for name in undone & index.provisional:  # The stream has the set-up's version.
+                for name in undone & index.provisional:  # The stream has what the set-up wrote, so stage it again.
                     index.stamps[name] = ""
             position.set_up_undone = True
 
     def advance(self, generation: int, rank: int) -> bool:
-        """A script has entered a generation. Says whether its node has a use for what other nodes wrote."""
+        """Notes that a worker has entered a generation. Returns whether this node needs what other nodes wrote."""
         with self._node.held():
             self._advance(generation, rank)
             return rank == 0 or self._state.position.writes_as_follower
 
-    def update(self, tree: Tree, stream: int, generation: int, rank: int, everything: bool) -> None:
-        """Adds what other nodes have stored, and undoes a call that is to run again. Scripts may be running."""
-        node = self._node
+    def update(self, given: m.TreeGiven, request: m.FetchFiles) -> None:
+        """Adds what other nodes have stored, and undoes a `job.every` call that will run again. Workers may be live."""
+        node, tree, stream, everything = self._node, given.tree, given.stream, request.everything or request.rank == 0
         with node.held():
             position = self._state.position
             if is_new := stream > position.stream:
-                position.generation, position.rank = generation, rank
-                node.begin_stream(stream)
+                position.generation, position.rank = request.generation, request.rank
             else:
-                self._advance(generation, rank)
-                node.capture_held(thorough=True)
+                self._advance(request.generation, request.rank)
+            node.continue_stream(stream)
             self._state.keep()
             undoes = tree.undoes(position.call) and position.number > position.marks.get(str(position.call), 0)
             others = tree.model_copy(update={"spans": {s: span for s, span in tree.spans.items() if s != stream}})
@@ -119,17 +120,17 @@ class Restorer:
                 position.call = None
 
     def prefetch(self, tree: Tree) -> None:
-        """On the node that would take over from rank 0, so that it then has little to wait for."""
+        """Downloads the tree's large files aside, so that a later restore has little to wait for."""
         files, origins = self._catalog.files(tree), self._state.index.origins
         large = [file for name, file in files.items() if _is_large(name, file) and origins.get(name) != origin_of(file)]
-        # It must never be what fills the disk.
+        # Prefetching must never be what fills the disk.
         roomy = shutil.disk_usage(self._node.folder).free > 4 * sum(file.size for file in large)
         transfer.prefetch(self._node.storage, large if roomy else [], self._node.folder / "prefetched")
 
     def _advance(self, generation: int, rank: int) -> None:
         position = self._state.position
         if generation > position.generation:
-            self._node.capture_held()  # These changes belong to the generation before.
+            self._node.stage_held()  # These changes belong to the generation before.
             position.generation, position.rank = generation, rank
         position.rank = min(position.rank, rank)
 
@@ -150,15 +151,15 @@ class Restorer:
         node, submitted, wanted = self._node, self._state.index.submitted, {}
         for name, file in self._catalog.files(tree).items():
             if name in submitted and file.replaces not in (None, checksum := node.submitted_checksum(name)):
-                if checksum != file.sha256 and name not in self.overridden:
-                    self.overridden.append(name)
-            # The set-up makes a link to this node's own disk again, and may fail if it is there.
+                if checksum != file.sha256:
+                    self.overridden.add(name)
+            # An absolute link is left to the set-up that made it, which may fail if the link is already there.
             elif not (node.scope.is_excluded(name) or (file.link and file.in_set_up and os.path.isabs(file.link))):
                 wanted[name] = file
         return wanted
 
     def _make_equal(self, wanted: Files, listing: Listing, keep: Collection[str], own: dict[str, bool]) -> None:
-        """`own` has the absolute paths that the job's scripts have written, and whether they created each."""
+        """Restores all but `keep`. `own` maps each absolute path that the job wrote to whether it created it."""
         node, index = self._node, self._state.index.copy()
         fetch, removed = {}, []
         held_open = {node.scope.name_of(path) for path in writes.open_for_writing()}
@@ -175,12 +176,12 @@ class Restorer:
             if stored and stored.is_folder:
                 with contextlib.suppress(FileExistsError, NotADirectoryError):
                     path.mkdir(parents=True, exist_ok=True)
-                index.stamps[name], index.origins[name] = FOLDER, origin_of(stored)
+                index.remember(name, FOLDER, origin_of(stored))
             elif stored:
                 fetch[name] = stored
             elif origin:
                 _copy_back(node.submitted / name, path)
-                index.stamps[name], index.origins[name] = _stamp_at(path) or "", SUBMITTED
+                index.remember(name, _stamp_at(path), SUBMITTED)
             elif name in held_open:
                 os.truncate(path, 0)
                 index.forget(name)
@@ -189,12 +190,12 @@ class Restorer:
                     path.unlink()  # On a shared disk, another node does the same.
                 index.forget(name)
                 removed.append(name)
-        # A script may take an empty folder for its newest save.
+        # A script may take an empty folder for its newest checkpoint.
         _remove_if_empty(
             node.root / folder
             for name in removed
             for folder in Path(name).parents
-            if _SAVE_FOLDER.fullmatch(folder.name)
+            if _CHECKPOINT_FOLDER.fullmatch(folder.name)
         )
         try:
             transfer.download(node.storage, fetch, node.root, held_open, node.folder / "prefetched")
@@ -202,15 +203,14 @@ class Restorer:
             # Files that have arrived must not pass for the script's own changes.
             for name in fetch:
                 if (stamp := _stamp_at(node.root / name)) and stamp != listing.get(name):
-                    index.stamps[name], index.origins[name] = stamp, origin_of(fetch[name])
+                    index.remember(name, stamp, origin_of(fetch[name]))
             self._state.index = index
             self._state.keep()
             raise
         for name, file in fetch.items():
-            index.forget(name)
-            index.stamps[name], index.origins[name] = _stamp_at(node.root / name) or "", origin_of(file)
+            index.remember(name, _stamp_at(node.root / name), origin_of(file))
         self._state.index = index
-        time.sleep(TICK * bool(fetch))
+        time.sleep(writes.TICK * bool(fetch))
 
     def _submitted_origin(self, name: str, index: Index) -> Origin | None:
         is_link = (
@@ -219,7 +219,7 @@ class Restorer:
         return SUBMITTED if name in index.submitted or is_link else None
 
     def _cut_logs(self, wanted: Files, own: dict[str, bool]) -> None:
-        """The script will do the steps since its last save again, and write their rows again."""
+        """Truncates logs to their size at the last checkpoint, since the script will write the later rows again."""
         for name, file in wanted.items():
             path = self._node.root / name
             if file.size_at_save is None or file.size_at_save >= file.size or (name[0] == "/" and not own.get(name)):
@@ -234,8 +234,7 @@ class Restorer:
         folders = []
         for parent, subfolders, _ in os.walk(node.root):
             names = {each: node.scope.name_of(f"{parent}/{each}") for each in subfolders}
-            skipped = {each for each, name in names.items() if name in node.scope.datasets}
-            subfolders[:] = [each for each in subfolders if each not in skipped]
+            subfolders[:] = [each for each, name in names.items() if name not in node.scope.datasets]
             folders += [
                 node.root / name
                 for name in names.values()
@@ -250,16 +249,16 @@ class Restorer:
 
 
 def _may_replace(path: Path, stored: SyncedFile | None, created: bool | None, unchanged: bool) -> bool:
-    """Of a path outside the working folder. `created` is None unless the job wrote it, and is going back in time."""
+    """Decides for a path outside the working folder. `created` is None unless the job wrote it and is rolling back."""
     if not os.path.lexists(path):
         return True
     if not stored:
         return bool(created)
     status = path.lstat()
     if (status.st_size, status.st_mtime_ns) == (stored.size, stored.mtime_ns):
-        return False  # It is this very file, on a disk that the nodes share.
+        return False  # The stored file is this very file, on a disk that the nodes share.
     if named_like_a_log(str(path)) and created is False:
-        return False  # It was there before, so others may be adding to it as well.
+        return False  # The log was there before the job, so others may be adding to it as well.
     # A copy that the job itself put there gives way to a later one.
     return created is not None or (unchanged and status.st_mtime_ns < stored.mtime_ns)
 
@@ -268,7 +267,7 @@ def _is_large(name: str, file: SyncedFile) -> bool:
     return file.size > _LARGE and not named_like_a_log(name)
 
 
-def _stamp_at(path: Path) -> tuple[int, int, int] | str | None:
+def _stamp_at(path: Path) -> Stamp | None:
     try:
         return os.readlink(path) if path.is_symlink() else stamp_of(path.stat())
     except (FileNotFoundError, NotADirectoryError):
@@ -289,28 +288,28 @@ def _remove_if_empty(folders: Iterable[Path]) -> None:
             folder.rmdir()
 
 
-def _latest_save(files: Files, trained: bool) -> str | None:
-    """What `{latest}` stands for: the newest file of tensors that the script has saved, or the folder of that save."""
-    saves = [
+def _latest_checkpoint(files: Files, trained: bool) -> str | None:
+    """Finds what `{latest}` stands for: the script's newest file of tensors, or the checkpoint folder around it."""
+    found = [
         name
         for name, file in files.items()
         if file.is_save and not (file.in_set_up and trained) and not is_inside(name, SAVES)
     ]
-    if not saves:
+    if not found:
         return None
-    latest = max(saves, key=lambda name: (*_likeness(name), files[name].mtime_ns))
+    latest = max(found, key=lambda name: (*_likeness(name), files[name].mtime_ns))
     for folder in Path(latest).parents[:2]:
-        if _is_named_like_one_save(folder) or any(f"{folder}/{mark}" in files for mark in _SAVE_FOLDER_MARKS):
+        if _names_one_checkpoint(folder) or any(f"{folder}/{mark}" in files for mark in _CHECKPOINT_FOLDER_MARKS):
             return str(folder)
     return latest
 
 
 def _likeness(name: str) -> tuple[bool, ...]:
-    """How much a file looks like what a script resumes from, and not like its predictions or its best weights."""
+    """Ranks a file by how much it looks like what a script resumes from, and not like predictions or best weights."""
     own_name = os.path.basename(name)
-    usual = _is_named_like_one_save(Path(name).parent) or _RESUMED_FROM.search(own_name)
+    usual = _names_one_checkpoint(Path(name).parent) or _RESUMED_FROM.search(own_name)
     return named_like_a_model(name), not _BY_PRODUCT.search(name), bool(usual), bool(_WEIGHTS.search(own_name))
 
 
-def _is_named_like_one_save(folder: Path) -> bool:
-    return bool(_SAVE_FOLDER.fullmatch(folder.name)) and not folder.name.isdigit()  # That may be a seed or a date.
+def _names_one_checkpoint(folder: Path) -> bool:
+    return bool(_CHECKPOINT_FOLDER.fullmatch(folder.name)) and not folder.name.isdigit()  # A number may be a seed.

@@ -1,6 +1,6 @@
-"""Tells submissions apart without giving their secrets away.
+"""Computes a submission's revision, which tells submissions apart without giving their secrets away.
 
-A plain digest of a PIN is undone by trying every PIN. Secrets are therefore digested with a key that is never sent.
+A plain digest of a PIN could be reversed by trying every PIN. Secrets therefore get an HMAC, whose key is never sent.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class Fingerprints:
     @cached_property
     def _key(self) -> bytes:
         file, new = home() / "fingerprint-key", secrets.token_bytes(32)
-        with contextlib.suppress(OSError):  # Without a home to keep it in, each submission has its own key.
+        with contextlib.suppress(OSError):  # Without a writable home folder, each submission has its own key.
             if not file.exists():
                 file.parent.mkdir(parents=True, exist_ok=True)
                 with tempfile.NamedTemporaryFile(dir=file.parent, buffering=0) as draft:
@@ -53,7 +53,7 @@ class Fingerprints:
 
 
 def revised(submission: Submission, inventory: Inventory, call: str = "") -> Submission:
-    """With the revision filled in. `call` is the fingerprint of a function and its arguments."""
+    """Returns the submission with its revision filled in. `call` fingerprints a function and its arguments."""
     spec = submission.spec
     facts = spec.script, spec.args, submission.requirements, inventory.public, inventory.private, inventory.env, call
     revision = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""Which files on a node are the job's, and a quick listing of them."""
+"""Decides which files on a node belong to the job, and lists them quickly by skipping folders that are unchanged."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.versions import OUTPUTS, OWN, SAVES
 from elastic_agent.storage.locations import on_own_disk
 
-# Starts the name of a file that is still being restored.
+# The name of a file that is still being restored begins with this.
 PARTIAL = ".elastic-train-"
 _CACHE = re.compile(
     r"__pycache__|\.?((hf|huggingface|torch|triton|inductor|pip|uv|numba|mypy|pytest|ruff|data(sets?)?)[-_])?cache"
@@ -31,7 +31,7 @@ _SETTINGS = re.compile(r"\.(ya?ml|toml|ini|cfg|conf|properties|py|sh)$|(config|s
 _CACHE_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg")
 _DATASETS = ("data", "dataset", "datasets")
 
-# The size, and when the contents and the inode last changed. A link has its target instead.
+# A file's stamp is its size and the times at which its contents and inode last changed. A link's is its target.
 Stamp = tuple[int, int, int] | str
 Listing = dict[str, Stamp]
 # The stamp of a folder that training has made or emptied. No link can have this target.
@@ -51,7 +51,7 @@ def stamp_of(status: os.stat_result) -> Stamp:
 
 
 class _Listed(NamedTuple):
-    """One folder, without what is below it."""
+    """The entries of one folder, without the contents of its subfolders."""
 
     folder: str
     since: int | None
@@ -61,22 +61,22 @@ class _Listed(NamedTuple):
 
 
 class Scope:
-    """Names are relative to the working folder, or else absolute."""
+    """A file's name here is its path from the working folder, or its absolute path if it lies outside."""
 
     def __init__(self, root: Path, spec: JobSpec, storage: str, inventory: Inventory | None) -> None:
         sync, exclude, inventory = spec.sync_paths, spec.exclude, inventory or Inventory()
-        # Settings that were kept from storage stay so, even if the script edits them.
+        # Private settings files are never stored, even if the script edits them.
         self.secret = {INVENTORY_FILE, *inventory.secret, *filter(_SETTINGS.search, inventory.private)}
         self.root, self._prefix, self._storage = root, f"{root}/", os.path.realpath(storage)
         self._sync = {self.name_of(os.path.realpath(root / os.path.expanduser(path))) for path in sync} - {"."}
         self._exclude = Patterns(tuple(exclude)) if exclude else None
-        self.roots = set(self._sync)  # Named by the user or by an adapter, or else linked to.
-        self.datasets: set[str] = set()  # Folders in which the last scan passed files over.
+        self.roots = set(self._sync)  # Extra folders to store, from --sync, an adapter or a link.
+        self.datasets: set[str] = set()  # Folders whose files from the set-up a scan has skipped.
         self.withheld: set[str] = set()  # Files that the script wrote, and that are taken for secrets.
         self._launched = 0
         self._models: set[str] = set()
         self._watches = FolderWatches()
-        self._listed: dict[int, _Listed] = {}  # By watch, for folders that have not changed since.
+        self._listed: dict[int, _Listed] = {}  # Listings that are still valid, by their inotify watch.
         self._on_own_disk = functools.lru_cache(maxsize=1024)(on_own_disk)
 
     def name_of(self, path: str) -> str:
@@ -86,25 +86,25 @@ class Scope:
         return any(is_inside(name, root) for root in self._sync)
 
     def shown_as(self, name: str) -> str | None:
-        """For a file outside the working folder: its path from the folder above the one that is watched."""
+        """Returns where a download puts an outside file: under the name of the stored folder that holds it."""
         if not name.startswith("/"):
             return None
         root = max((root for root in self.roots if is_inside(name, root)), key=len, default=os.path.dirname(name))
         return os.path.relpath(name, os.path.dirname(root))
 
-    def looks_like_a_save(self, name: str) -> bool:
+    def is_checkpoint(self, name: str) -> bool:
         return name in self._models or named_like_a_save(self.shown_as(name) or name.removeprefix(OWN))
 
     def is_excluded(self, name: str, is_folder: bool = False) -> bool:
-        """By --exclude."""
+        """Tells whether --exclude matches the name."""
         relative = name.removeprefix(f"{OUTPUTS}/").lstrip("/")
         return bool(self._exclude and not is_inside(name, SAVES) and self._exclude.matches(relative, is_folder))
 
     def scan(self, known: Set[str], writes: Writes, launched: int, trains_since: int | None) -> Listing:
-        """`known` files are listed wherever they are. Of others, those are left out that are not the script's work.
+        """Lists the `known` files wherever they are, and any others that are the script's work.
 
-        Those are files outside the working folder from before the script was `launched`, and datasets from before it
-        trained. Whatever vanishes meanwhile is left out too.
+        It leaves out files outside the working folder that are older than `launched`, datasets that are older than
+        `trains_since`, and whatever vanishes during the scan.
         """
         self.roots = self._sync | set(map(self.name_of, writes.kept))
         self._models, self._launched = set(map(self.name_of, writes.models)), launched
@@ -126,7 +126,7 @@ class Scope:
         return listing
 
     def distrust_watches(self) -> None:
-        """The next scan looks at every file."""
+        """Makes the next scan look at every file."""
         self._listed = {}
 
     def _visit(self, name: str, listing: Listing, known: Collection[str], since: int | None) -> None:
@@ -139,21 +139,22 @@ class Scope:
                 self._add(name, status, listing)
 
     def _may_add(self, name: str) -> bool:
-        """A file that is asked for by name is stored even if that looks like a secret's."""
+        """A file that --sync names is stored even if it is named like a secret."""
         return not (self.is_excluded(name) if name in self._sync else self._left_out(name, False))
 
     def _walk(
         self, folder: str, listing: Listing, known: Collection[str], since: int | None, trains_since: int | None
     ) -> None:
-        """New files count if they changed at `since` or later. With None, none does."""
-        watch = None if folder.startswith("/") else self._watches.watch(self.root / folder)  # Before it is listed.
+        """Lists a folder recursively. A new file is listed if it changed at `since` or later, and never with None."""
+        # The watch is set before the listing, so that no change falls between the two.
+        watch = None if folder.startswith("/") else self._watches.watch(self.root / folder)
         if not (listed := self._listed.get(watch or 0)) or (listed.folder, listed.since) != (folder, since):
             listed = self._list(folder, known, since)
             if watch:
                 self._listed[watch] = listed
         listing |= listed.files
         if folder[:1] not in ("", "/") and (
-            folder in known or (listed.is_empty and self._is_trainings(folder, trains_since))
+            folder in known or (listed.is_empty and self._made_by_training(folder, trains_since))
         ):
             listing[folder] = FOLDER
         for name in listed.subfolders:
@@ -162,8 +163,8 @@ class Scope:
                 below = trains_since if is_dataset else 0 if name in self.roots and name[0] != "/" else since
                 self._walk(name, listing, known, below, trains_since)
 
-    def _is_trainings(self, folder: str, trains_since: int | None) -> bool:
-        """A numbered one may be a save that has not begun, which a restarted script must not find."""
+    def _made_by_training(self, folder: str, trains_since: int | None) -> bool:
+        """Tells whether to store an empty folder. A restarted script could take a numbered one for a checkpoint."""
         if trains_since is None or folder[-1].isdigit() or is_inside(folder, SAVES):
             return False
         with contextlib.suppress(FileNotFoundError):
@@ -196,7 +197,7 @@ class Scope:
 
     def _add(self, name: str, status: os.stat_result, listing: Listing) -> None:
         if stat.S_ISREG(status.st_mode):
-            listing[name] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            listing[name] = stamp_of(status)
         elif stat.S_ISLNK(status.st_mode):
             with contextlib.suppress(FileNotFoundError):
                 target = os.readlink(path := self.root / name)
@@ -217,7 +218,7 @@ class Scope:
         return bool(is_cache) and name not in self.roots
 
     def _linked_folder(self, link: str, writes: Writes, launched: int) -> str | None:
-        """Only one that the script writes in, since a link to a dataset may lead to millions of files."""
+        """Returns the link's target only if the script writes in it, since a dataset may have millions of files."""
         target = os.path.realpath(self.root / link)
         if not os.path.isdir(target) or is_inside(target, str(self.root)) or is_inside(str(self.root), target):
             return None
@@ -225,7 +226,7 @@ class Scope:
         return target if written else None
 
     def _models_elsewhere(self, writes: Writes) -> set[str]:
-        """With what the script wrote beside them, such as a model's configuration."""
+        """Returns models saved outside the working folder, and what was written beside them, such as a config."""
         outside = [path for path in writes.writers if not path.startswith(self._prefix)]
         models = {path for path in outside if path in writes.models or named_like_a_save(os.path.basename(path))}
         folders = {folder for folder in set(map(os.path.dirname, models)) if self._on_own_disk(Path(folder))}

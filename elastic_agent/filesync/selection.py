@@ -56,7 +56,7 @@ def abridged(names: Iterable[str], most: int = 6) -> str:
 
 
 def grouped(private: Iterable[str], inventory: Inventory) -> set[str]:
-    """A folder stands for its files where it has several, and all are private."""
+    """Shortens a list of private files by naming each folder that has several of them and no public one."""
     mixed = {parent for name in inventory.public for parent in _parents(name)}
     groups: dict[str, list[str]] = {}
     for name in private:
@@ -75,7 +75,7 @@ class _Tree:
 
     @property
     def size(self) -> int:
-        """In an archive, which also has each name twice."""
+        """The size in a zip archive, which also holds each name twice."""
         return sum(self.sizes.values()) + sum(100 + 2 * len(name) for name in (*self.sizes, *self.folders))
 
 
@@ -89,11 +89,11 @@ def select(
     env: Mapping[str, str] | None = None,
     job_file: Path | None = None,
 ) -> Selection:
-    """The script is sent and stored whatever the rules say of it."""
+    """Chooses the files to send. The script itself is sent and stored, whatever the rules say of it."""
     survey = _Survey(root, Patterns(exclude), Patterns(without), storage)
     survey.walk("", gitignore.inherited(root))
     public, private = survey.public, survey.private
-    if job_file and _has_keys(job_file, "env"):  # Its values travel as variables, and `resume` asks for those.
+    if job_file and _has_keys(job_file, "env"):  # The file may hold secrets, and its values are sent as --env.
         for tree in (public, *private.values()):
             tree.sizes.pop(os.path.relpath(job_file.resolve(), root.resolve()), None)
     if script:
@@ -114,7 +114,7 @@ def select(
             continue
         reason = "too large" if tree.readable else "unreadable"
         left[name] = LeftOut(reason=reason, contents=(*tree.folders, *tree.sizes), unlisted=tuple(tree.unlisted))
-        if name in tree.folders and (root / name).is_symlink():  # Scripts write there without making it first.
+        if name in tree.folders and (root / name).is_symlink():  # Scripts expect a linked folder to exist.
             folders.append(name)
     inventory = Inventory(
         origin=str(root),
@@ -217,7 +217,7 @@ def _holds_secret(root: Path, name: str) -> bool:
 
 
 def _has_keys(file: Path, *keys: str) -> bool:
-    """Whether a YAML file has these at its top level, as a job file that sets variables does."""
+    """Tells whether a YAML file has these top-level keys, as a job file that sets variables does."""
     text = _if_small(file).replace(b"\0", b"") if file.suffix.lower() in (".yaml", ".yml") else b""
     return all(re.search(rb"(?im)^[\x80-\xff-]*%s\s*:" % key.encode(), text) for key in keys)
 
@@ -227,5 +227,5 @@ def _if_small(file: Path) -> bytes:
 
 
 def _parents(name: str) -> list[str]:
-    """The outermost first."""
+    """Returns the folders above the name, outermost first."""
     return [name[: slash.start()] for slash in re.finditer("/", name)]

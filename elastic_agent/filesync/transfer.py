@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import cast
 
 from elastic_agent.filesync import catalog
 from elastic_agent.filesync.scope import PARTIAL
@@ -25,7 +26,7 @@ _CHANGES = "changes.json"
 
 
 class Copies:
-    """One change set's files, set aside in a folder so that the script can go on writing."""
+    """Copies one change set's files into a folder, so that the script can go on writing during the upload."""
 
     def __init__(self, folder: Path, new_key: Callable[[], str]) -> None:
         folder.mkdir(parents=True)
@@ -33,7 +34,7 @@ class Copies:
         self._pack_key, self._pack = "", bytearray()
 
     def add(self, source: Path, size: int, link: bool) -> dict[str, object]:
-        """Gives the fields that say where the contents are. `link` is for a file that never changes."""
+        """Returns the `SyncedFile` fields that locate the contents. A file that never changes can be a hard `link`."""
         if size > SMALL:
             (os.link if link else shutil.copyfile)(source, target := self._local(key := self._new_key()))
             return {"key": key, "size": target.stat().st_size}
@@ -77,18 +78,18 @@ def upload(storage: Storage, folder: Path, key: str) -> None:
 def download(
     storage: Storage, files: Files, root: Path, held_open: Collection[str] = (), prefetched: Path | None = None
 ) -> None:
-    """Each file appears whole, with its mode and its time, since scripts look for their newest save.
+    """Puts each file in place atomically, with its mode and time, since scripts find their newest checkpoint by time.
 
-    One that is `held_open` is written in place, so that the script's handle still leads to it. Only the caller can
-    tell whether an absolute path is allowed.
+    A file that is `held_open` is overwritten instead, so that the script's handle still leads to it. The caller must
+    have checked that any absolute path is allowed.
     """
 
-    def place(name: str, write: Callable[[Path], object]) -> None:
+    def place(name: str, pack: memoryview | None = None) -> None:
         file, target = files[name], root / name
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_name(PARTIAL + uuid.uuid4().hex)
         try:
-            write(partial)
+            fetch(name, partial, pack)
             if name in held_open:
                 shutil.copyfile(partial, target)
             else:
@@ -102,13 +103,20 @@ def download(
         finally:
             partial.unlink(missing_ok=True)
 
-    def fetch_whole(name: str, partial: Path) -> None:
+    def fetch(name: str, partial: Path, pack: memoryview | None) -> None:
         file = files[name]
-        if prefetched and (cached := prefetched / os.path.basename(file.key)).exists():
-            shutil.move(cached, partial)
+        if not file.key:
+            return partial.symlink_to(cast(str, file.link))
+        if pack is not None:
+            partial.write_bytes(data := pack[file.offset :][: file.size])
+            intact = hashlib.sha256(data).hexdigest() == file.sha256
         else:
-            storage.download(file.key, partial)
-        if file.sha256 and file_checksum(partial) != file.sha256:
+            if prefetched and (cached := prefetched / os.path.basename(file.key)).exists():
+                shutil.move(cached, partial)
+            else:
+                storage.download(file.key, partial)
+            intact = not file.sha256 or file_checksum(partial) == file.sha256
+        if not intact:
             raise DamagedCheckpoint(f"{name} fails its checksum")
 
     def download_object(key: str) -> None:
@@ -116,13 +124,7 @@ def download(
         try:
             pack = None if files[names[0]].offset is None else memoryview(storage.get(key))
             for name in names:
-                if pack is None:
-                    place(name, lambda partial, name=name: fetch_whole(name, partial))  # type: ignore[misc]
-                    continue
-                file = files[name]
-                if hashlib.sha256(data := pack[file.offset :][: file.size]).hexdigest() != file.sha256:
-                    raise DamagedCheckpoint(f"{name} fails its checksum")
-                place(name, lambda partial, data=data: partial.write_bytes(data))  # type: ignore[misc]
+                place(name, pack)
         except MissingKey as error:
             raise DamagedCheckpoint(f"{names[0]} is missing") from error
 
@@ -133,9 +135,9 @@ def download(
     links = by_key.pop("", [])
     with ThreadPoolExecutor(_OBJECTS_AT_ONCE) as pool:
         list(pool.map(download_object, by_key))
-    for name in links:  # Last, so that nothing is written through one.
+    for name in links:  # Links come last, so that nothing is written through one.
         _check({name: files[name]}, root)
-        place(name, lambda partial, target=files[name].link: partial.symlink_to(target))  # type: ignore[misc]
+        place(name)
 
 
 def prefetch(storage: Storage, files: Collection[SyncedFile], folder: Path) -> None:
@@ -145,7 +147,7 @@ def prefetch(storage: Storage, files: Collection[SyncedFile], folder: Path) -> N
     for name in set(os.listdir(folder)) - wanted.keys():
         (folder / name).unlink(missing_ok=True)
     for name in wanted.keys() - set(os.listdir(folder)):
-        with contextlib.suppress(MissingKey):  # The script has replaced it since.
+        with contextlib.suppress(MissingKey):  # The script has replaced the file since.
             storage.download(wanted[name], partial := folder / PARTIAL)
             partial.replace(folder / name)
 

@@ -1,6 +1,6 @@
-"""A log of what the scripts on one node open for writing. It says what a look at the disk cannot: who wrote a file.
+"""A log of what the workers on one node open for writing. It tells what the disk cannot: who wrote a file.
 
-The scripts append to one file, a line of JSON for each record, and the node's workers read it.
+The workers append to one file, with a line of JSON for each record, and the node's agents read it.
 """
 
 from __future__ import annotations
@@ -11,21 +11,29 @@ import os
 from pathlib import Path
 from typing import Literal
 
+# File times are no finer than the kernel's tick, so a file that is written twice within one may look unchanged.
+TICK = 0.011
+
 Record = Literal[
     "creates",  # The process opens a path that does not exist.
-    "changes",  # It opens one that does.
-    "model",  # It saves tensors there.
-    "torn",  # It did not finish writing there.
-    "keeps",  # The folder is stored, wherever it is.
+    "changes",  # The process opens a path that exists.
+    "model",  # The process saves tensors at the path.
+    "torn",  # The process did not finish writing the path.
+    "keeps",  # The folder is to be stored, wherever it is.
     "trains",  # The set-up is over. The value is the time.
-    "saves",  # It has begun a save of its own.
-    "size",  # How long a log was when training went on after that save, or null if the log has been rewritten.
-    "ends",  # It is ending, and all that it has not called torn is whole.
+    "saves",  # The script has begun to write a checkpoint of its own.
+    "size",  # The value is a log's size when training went on after that checkpoint, or null if it was rewritten.
+    "ends",  # The process is ending, and all of its files that are not "torn" are whole.
 ]
 
 
 def log_of(working_dir: str | Path) -> Path:
     return Path(working_dir).with_name("writes")
+
+
+def launch_stamp_of(working_dir: str | Path) -> Path:
+    """Returns the file whose modification time separates restored files from those that the workers have written."""
+    return Path(working_dir).with_name("launched")
 
 
 def append(log: Path, pid: int, record: Record, path: str = "", value: int | None = None) -> None:
@@ -38,7 +46,7 @@ def append(log: Path, pid: int, record: Record, path: str = "", value: int | Non
 
 
 class Writes:
-    """What the log says so far. Paths are absolute."""
+    """Reads the log, and holds what it has said so far. Paths are absolute."""
 
     def __init__(self, log: Path) -> None:
         self._log, self._read = log, 0
@@ -57,13 +65,13 @@ class Writes:
             whole = file.read().rpartition(b"\n")[0]
             self._read += len(whole)
             for line in filter(None, whole.split(b"\n")):
-                with contextlib.suppress(ValueError):  # A full disk has cut it short.
+                with contextlib.suppress(ValueError):  # A full disk has cut the line short.
                     self._note(*json.loads(line))
 
     def suspect(self) -> set[str]:
-        """Paths that may hold half a file. A file that its writer's death closed looks like any other."""
+        """Returns the paths that may hold half a file, which include all that a killed process has written."""
         dead = {pid for pid in self._unended if not _has_descriptors(pid)}
-        self.catch_up()  # It may have ended well since the last look.
+        self.catch_up()  # A dead process may have recorded a clean end since the last read.
         dead &= self._unended
         return self._torn | ({path for path, pid in self.writers.items() if pid in dead} if dead else set())
 
@@ -102,7 +110,7 @@ def _has_descriptors(pid: int) -> bool:
 
 
 def open_for_writing(pids: list[int] | None = None) -> dict[str, bool]:
-    """The files that these processes, or any, have open for writing, and whether each is only appended to."""
+    """Maps each file that these processes, or any, have open for writing to whether it is only appended to."""
     found: dict[str, bool] = {}
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if pids is None else pids:
         for _, path, appends in descriptors(pid):
@@ -111,9 +119,9 @@ def open_for_writing(pids: list[int] | None = None) -> dict[str, bool]:
 
 
 def descriptors(pid: int) -> list[tuple[int, str, bool]]:
-    """Those through which the process writes to a file: the number, the path, and whether it appends."""
+    """Lists the descriptors through which the process writes to files: the number, the path, and if it appends."""
     found = []
-    # Not psutil's open_files(), which asks the file system about every descriptor.
+    # psutil's open_files() would be slower, since it asks the file system about every descriptor.
     with contextlib.suppress(OSError):
         for number in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The script's part in storing its files: noting what it writes, and keeping open files in step with the disk."""
+"""The worker's part in storing its files: it records what the script writes, and flushes the script's open files."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from typing import Any
 
 from elastic_agent.filesync import writes
 from elastic_agent.protocol import messages as m
+from elastic_agent.recovery import stacks
 
 _log: Path | None = None
 _send: Callable[[m.Message], None] | None = None
@@ -37,19 +38,19 @@ def tell(message: m.Message) -> None:
 
 
 def record(what: writes.Record, path: str = "", value: int | None = None) -> None:
-    """Does nothing without `elastic-train submit`."""
+    """Appends to the node's log of writes. It does nothing without `elastic-train submit`."""
     if _log:
         writes.append(_log, _pid, what, path, value)
 
 
 def begin_training() -> None:
-    """What the script has written until now came from its set-up, which every new process repeats."""
+    """Marks the end of the script's set-up. Files written before now are ones that every new worker writes again."""
     global _training
     if _log and not _training:
         _training = True
         for action in before_training:
             action()
-        time.sleep(0.011)  # File times are no finer than the kernel's tick.
+        time.sleep(writes.TICK)
         with contextlib.suppress(OSError):
             _log.touch()
             record("trains", value=_log.stat().st_mtime_ns)
@@ -60,15 +61,15 @@ def is_training() -> bool:
 
 
 def flush() -> None:
-    """Rows that wait in a buffer belong to the steps so far, and a capture sees only the disk."""
+    """Flushes the script's open files, since the agent stores only what is on the disk."""
     for handle in _open_handles():
-        with contextlib.suppress(OSError, ValueError, RuntimeError):  # It is closed, or the script will find out.
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # The script will meet any real error itself.
             handle.flush()
 
 
 @contextlib.contextmanager
 def following() -> Iterator[None]:
-    """A restore or another rank may have added rows to a text file that the script has open. It goes on after them."""
+    """Moves the script's open text files to their end after the block, in which a restore may add rows to them."""
     flush()
     yield
     for handle in _open_handles():
@@ -82,7 +83,7 @@ def _open_handles() -> list[Any]:
     descriptors, (known, references) = set(_descriptors()), _handles
     handles = [handle for reference in references if (handle := reference()) and not _is_closed(handle)]
     if descriptors and (descriptors != known or len(handles) < len(references)):
-        # All of it runs in C. Another thread would fail to finish a tuple while a list of all objects is alive.
+        # This runs wholly in C, so no other thread can: building a tuple fails while a list of all objects is alive.
         objects, same = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
         found, handles = list(itertools.compress(objects, map(_BUFFERED.__contains__, map(type, same)))), []
         for handle in found:
@@ -94,13 +95,13 @@ def _open_handles() -> list[Any]:
 
 
 def _is_closed(handle: Any) -> bool:
-    with contextlib.suppress(ValueError):  # It has been detached.
+    with contextlib.suppress(ValueError):  # The handle has been detached from its buffer.
         return bool(handle.closed)
     return True
 
 
 def _descriptors() -> list[tuple[int, str]]:
-    """Of the script's files. Its output has a place of its own."""
+    """Lists the descriptors of the files that the script is writing, other than its standard output and error."""
     found = writes.descriptors(os.getpid()) if _log else []
     output = {path for number, path, _ in found if number <= 2}
-    return [(number, path) for number, path, _ in found if path not in output and not path.endswith("/stacks")]
+    return [(number, path) for number, path, _ in found if path not in output and number != stacks.descriptor]

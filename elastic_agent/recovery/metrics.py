@@ -1,4 +1,4 @@
-"""The numbers that a script logs, on their way to the driver."""
+"""Collects the numbers that a script logs, and sends them to the driver in batches."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from elastic_agent.protocol.errors import UsageError
 _PERIOD = 0.2
 
 _rows: list[tuple[int, dict[str, float | None], int | None]] = []
-# Two, so that a step never waits for a message to be made or sent.
+# There are two locks, so that a step never waits for a message to be made or sent.
 _lock, _sending = threading.RLock(), threading.RLock()
 _send: Callable[[m.Message], None] | None = None
 
@@ -33,7 +33,7 @@ def as_numbers(metrics: Mapping[str, SupportsFloat], caller: str) -> dict[str, f
 
 
 def add(step: int, values: dict[str, float | None], total: int | None = None) -> None:
-    """`step` counts finished steps. With no values it only shows progress. Without a driver it does nothing."""
+    """Queues a row for `step` finished steps, if there is a driver. A row with no values only shows progress."""
     with _lock:
         if _send:
             if _rows and not _rows[-1][1]:
@@ -42,7 +42,7 @@ def add(step: int, values: dict[str, float | None], total: int | None = None) ->
 
 
 def flush() -> None:
-    """Due before each save: steps that it covers will not be logged again."""
+    """Sends the queued rows. Call it before each checkpoint, since the steps that one covers are not logged again."""
     with _sending:
         with _lock:
             rows, _rows[:] = _rows[:], []
@@ -51,7 +51,7 @@ def flush() -> None:
 
 
 def send_through(send: Callable[[m.Message], None]) -> None:
-    """On a timer, so that short steps cost no message each."""
+    """Sends rows through `send` from now on. They go on a timer, so that short steps do not cost a message each."""
     global _send
 
     def keep_flushing() -> None:

@@ -1,1 +1,1 @@
-"""Runs a script as a worker's process."""
+"""The worker's process: it waits as a spare, runs the user's script, and reports to its agent how that went."""

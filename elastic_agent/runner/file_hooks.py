@@ -1,4 +1,4 @@
-"""Watches what the script opens, renames and saves, and notes it in the node's log of writes."""
+"""Watches what the script opens, renames and saves, and records that in the node's log of writes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import ast
 import contextlib
 import errno
 import functools
-import importlib
 import inspect
 import io
 import os
@@ -15,7 +14,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from importlib.util import find_spec
 from traceback import walk_tb
 from typing import Any
 
@@ -23,6 +21,7 @@ import torch
 
 from elastic_agent.filesync import writes
 from elastic_agent.filesync.scope import in_a_cache, is_inside
+from elastic_agent.integrations.patching import Call, Framework
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.file_kinds import named_like_a_log, named_like_a_save
 from elastic_agent.protocol.spec import ScriptSetup
@@ -41,23 +40,25 @@ class FileHooks:
         self._synced = [os.path.realpath(os.path.expanduser(path)) for path in setup.run.spec.sync_paths]
         self._noted: dict[str, float] = {}
         self._models: set[str] = set()
-        self._created: set[str] = set()  # Outside the working folder.
+        self._created: set[str] = set()  # Paths outside the working folder that this process has created.
         self._logs = LogSizes() if os.environ.get("RANK") == "0" else None
         self._busy = threading.local()
         self.has_read_a_checkpoint = False
         files.record_in(self._root, send)
         _at_next_backward(files.begin_training)
-        torch.nn.Module.load_state_dict = self._loading(torch.nn.Module.load_state_dict)  # type: ignore[method-assign]
         sys.addaudithook(self._audit)
-        torch.save = self._saving(torch.save, "f")
-        torch.jit.save = self._saving(torch.jit.save, "f")
-        if find_spec("safetensors"):
-            module: Any = importlib.import_module("safetensors.torch")
-            module.save_file = self._saving(module.save_file, "filename")
+        Framework("torch", "").install(
+            {
+                ".nn:Module.load_state_dict": self._load,
+                ":save": self._save,
+                ".jit:save": self._save,
+                "safetensors.torch:save_file": self._save,
+            }
+        )
         os.mkdir = _excusing_restored_folders(os.mkdir, self._root)
 
     def note_exception(self, error: BaseException) -> None:
-        """A file that the exception has closed, or has left open, may hold half a save."""
+        """Records the files that the exception has closed or left open as torn, since each may be half written."""
         opened = [path for _, path, appends in writes.descriptors(self._pid) if not appends]
         for path in [*opened, *_closed_by(error)]:
             files.record("torn", os.path.realpath(path))
@@ -78,9 +79,9 @@ class FileHooks:
                 self._note_write(_real_path(arguments[0]), appends=bool(arguments[2] & os.O_APPEND))
             elif not self.has_read_a_checkpoint and not (name := os.fsdecode(arguments[0])).startswith(sys.prefix):
                 name = name.removeprefix(self._root)
-                in_a_save = name.endswith(".json") and named_like_a_save(os.path.dirname(name))
-                self.has_read_a_checkpoint = in_a_save or (named_like_a_save(name) and not in_a_cache(name))
-        except (OSError, TypeError, ValueError):  # The call itself is about to say what is wrong.
+                in_a_checkpoint = name.endswith(".json") and named_like_a_save(os.path.dirname(name))
+                self.has_read_a_checkpoint = in_a_checkpoint or (named_like_a_save(name) and not in_a_cache(name))
+        except (OSError, TypeError, ValueError):  # The script's own call is about to raise the same error.
             return
         finally:
             self._busy.now = False
@@ -103,69 +104,61 @@ class FileHooks:
             files.record("model", path)
         stored = is_model or named_like_a_save(path) or any(is_inside(path, folder) for folder in self._synced)
         if stored and not inside and last is None and os.getpid() == self._pid:
-            # The disk may outlive this node. From a thread, since a signal's handler may have interrupted a send.
+            # The driver must know, since the disk may outlive this node. A thread sends, because this may be a
+            # signal handler that has interrupted another send.
             telling = threading.Thread(target=self._send, args=(m.Writing(path=path, creates=not exists),), daemon=True)
             telling.start()
             telling.join(1)
 
-    def _loading(self, load: Callable[..., object]) -> Any:
-        @functools.wraps(load)
-        def hooked(*arguments: Any, **options: Any) -> object:
-            self.has_read_a_checkpoint = True
-            return load(*arguments, **options)
+    def _load(self, load: Call, /, *arguments: Any, **options: Any) -> object:
+        self.has_read_a_checkpoint = True
+        return load(*arguments, **options)
 
-        return hooked
-
-    def _saving(self, save: Callable[..., None], parameter: str) -> Any:
-        """These open their files in native code, where no audit hook sees it."""
-
-        @functools.wraps(save)
-        def hooked(*arguments: Any, **options: Any) -> None:
-            target = arguments[1] if len(arguments) > 1 else options.get(parameter)
-            name = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
-            path = _real_path(name) if isinstance(name, str | os.PathLike) else None
-            if path and in_a_cache(path) and files.is_training() and arguments and _holds_weights(arguments[0]):
-                files.record("keeps", path)  # No cache can make a trained model again.
-            if path:
-                self._note_write(path, appends=False, is_model=True)
-            elif self._logs and not agent_client.current:
-                self._logs.note_save()
-            try:
-                save(*arguments, **options)
-            except BaseException as error:
-                if path and os.path.isdir(folder := os.path.dirname(path)):
-                    files.record("torn", path)
-                    if isinstance(error, Exception) and shutil.disk_usage(folder).free < _NEARLY_FULL:
-                        raise OSError(errno.ENOSPC, "This worker's disk is full", path) from error
-                raise
-
-        return hooked
+    def _save(self, save: Call, /, *arguments: Any, **options: Any) -> None:
+        """Wraps the functions that save tensors. They open their files in native code, which no audit hook sees."""
+        target = arguments[1] if len(arguments) > 1 else options.get("f", options.get("filename"))
+        name = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
+        path = _real_path(name) if isinstance(name, str | os.PathLike) else None
+        if path and in_a_cache(path) and files.is_training() and arguments and _holds_weights(arguments[0]):
+            files.record("keeps", path)  # Unlike the rest of a cache, a trained model cannot be made again.
+        if path:
+            self._note_write(path, appends=False, is_model=True)
+        elif self._logs and not agent_client.current:
+            self._logs.note_checkpoint()
+        try:
+            save(*arguments, **options)
+        except BaseException as error:
+            if path and os.path.isdir(folder := os.path.dirname(path)):
+                files.record("torn", path)
+                if isinstance(error, Exception) and shutil.disk_usage(folder).free < _NEARLY_FULL:
+                    raise OSError(errno.ENOSPC, "This worker's disk is full", path) from error
+            raise
 
 
 class LogSizes:
-    """Notes how long rank 0's logs are when training goes on after a save, which is at the next backward pass.
+    """Notes how long rank 0's logs are when training goes on after a checkpoint, which is at the next backward pass.
 
-    A script that resumes from that save writes the later rows again, so a restore cuts them off.
+    A script that resumes from that checkpoint writes the later rows again, so a restore cuts them off.
     """
 
     def __init__(self) -> None:
         self._paths: set[str] = set()
         self._saves_tensors = False
         self._saving = False
-        self.note_save(certain=False)
+        self.note_checkpoint(certain=False)
 
-    def note_write(self, path: str, appends: bool, is_save: bool, inside: bool) -> None:
+    def note_write(self, path: str, appends: bool, is_checkpoint: bool, inside: bool) -> None:
         if not (appends or named_like_a_log(path)):
             # Until a script is seen to save tensors, any of its files may be what it resumes from.
-            if is_save or (inside and not self._saves_tensors):
-                self.note_save(certain=is_save)
+            if is_checkpoint or (inside and not self._saves_tensors):
+                self.note_checkpoint(certain=is_checkpoint)
         elif "tfevents" not in path and (path not in self._paths or not appends):
-            # One that is written anew does not begin with its old rows.
+            # A log that is rewritten does not begin with its old rows, so it has no size to go back to.
             size = _size(path) if appends or not os.path.exists(path) else None
             self._paths.add(path)
             files.record("size", path, None if self._saving else size)
 
-    def note_save(self, certain: bool = True) -> None:
+    def note_checkpoint(self, certain: bool = True) -> None:
         self._saves_tensors |= certain
         if not self._saving:
             self._saving = True
@@ -181,7 +174,7 @@ class LogSizes:
 
 
 def _at_next_backward(action: Callable[[], None]) -> None:
-    """The wrapper takes itself away again, so that steps pay nothing for it."""
+    """Calls `action` once, before the next backward pass. The wrapper then removes itself, so steps pay nothing."""
     backward, waiting = torch.autograd.backward, [action]
 
     @functools.wraps(backward)
@@ -197,7 +190,7 @@ def _at_next_backward(action: Callable[[], None]) -> None:
 
 def _excusing_restored_folders(mkdir: Callable[..., None], root: str) -> Any:
     """A script that makes its output folder without `exist_ok` must not fail because a restore has made it."""
-    launched = os.stat(os.path.join(os.path.dirname(root), "launched")).st_mtime_ns
+    launched = writes.launch_stamp_of(root).stat().st_mtime_ns
     excused: set[str] = set()
 
     @functools.wraps(mkdir)
@@ -207,7 +200,7 @@ def _excusing_restored_folders(mkdir: Callable[..., None], root: str) -> Any:
         except FileExistsError:
             folder = _real_path(path)
             restored = is_inside(folder, root) and os.path.isdir(folder) and os.stat(folder).st_mtime_ns < launched
-            if not restored or folder in excused or folder[-1].isdigit():  # It may be looking for a free number.
+            if not restored or folder in excused or folder[-1].isdigit():  # Scripts try for a free number.
                 raise
             excused.add(folder)
 
@@ -216,7 +209,7 @@ def _excusing_restored_folders(mkdir: Callable[..., None], root: str) -> Any:
 
 
 def _closed_by(error: BaseException) -> list[str]:
-    """The files of the `with` blocks that the exception came out of."""
+    """Returns the files that were written in the `with` blocks that the exception came out of."""
     paths = []
     for frame, line in walk_tb(error.__traceback__):
         handles = {

@@ -1,7 +1,7 @@
-"""Protects the files of a running job from the set-up of a script that starts beside it on the same node.
+"""Protects the files of a running job from the set-up of a worker that joins it later on the same node.
 
-Set-up cannot ask for its rank, so every process may open a log with "w" or clear the output folder. That is harmless at
-the job's start. Later it would wipe out what a neighbour has written since.
+A script's set-up does not know its rank, so every process may open a log with "w" or clear the output folder. That is
+harmless at the job's start. Later it would wipe out what another worker on the node has written since.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ import torch
 
 from elastic_agent.filesync import writes
 from elastic_agent.filesync.scope import is_inside
+from elastic_agent.integrations import patching
 from elastic_agent.recovery import files
 
 
@@ -33,7 +34,7 @@ class _Guard:
     def __init__(self, root: str, training_since: int) -> None:
         self._root, self._since, self._active = root, training_since, True
         self._diverted: list[tuple[weakref.ref[Any], str]] = []
-        self._originals: list[tuple[object, str, object]] = []
+        self._patches = contextlib.ExitStack()
         for module in (builtins, io):
             self._replace(module, "open", self._open)
         for module, name in ((os, "remove"), (os, "unlink"), (shutil, "rmtree"), (os, "mkdir")):
@@ -43,11 +44,12 @@ class _Guard:
 
     def _replace(self, module: object, name: str, hook: Callable[..., Any]) -> None:
         original = getattr(module, name)
-        self._originals.append((module, name, original))
-        setattr(module, name, _Hooked(lambda *a, **k: hook(original, *a, **k) if self._active else original(*a, **k)))
+        # Like the builtin that it replaces, a static method is not bound when a class holds it.
+        hooked = staticmethod(lambda *a, **k: hook(original, *a, **k) if self._active else original(*a, **k))
+        self._patches.enter_context(patching.changed(module, **{name: hooked}))
 
     def _is_in_use(self, path: object) -> bool:
-        """Whether training has written it, or something in it."""
+        """Tells whether training has written the file, or a file in the folder."""
         if not isinstance(path, str | os.PathLike) or not is_inside(real := os.path.realpath(path), self._root):
             return False
         with contextlib.suppress(OSError):
@@ -71,22 +73,11 @@ class _Guard:
             original(obj, f, *arguments, **options)
 
     def _end(self) -> None:
-        """A handle that the script has kept now leads to the end of the real file."""
+        """Removes the patches, and points each diverted handle that the script has kept at the end of its real file."""
         self._active = False
-        for module, name, original in reversed(self._originals):
-            setattr(module, name, original)
+        self._patches.close()
         for reference, path in self._diverted:
             if (handle := reference()) and not handle.closed:
                 handle.flush()
                 os.dup2(real := os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), handle.fileno(), False)
                 os.close(real)
-
-
-class _Hooked:
-    """Unlike a function, and like a builtin, it does not become a method where a class holds it."""
-
-    def __init__(self, call: Callable[..., Any]) -> None:
-        self._call = call
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self._call(*arguments, **options)

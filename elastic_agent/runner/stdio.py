@@ -1,4 +1,4 @@
-"""The script's output goes to files on its node, and a full disk there must not make `print` raise."""
+"""Keeps `print` from raising when the node's disk is full, since the script's output goes to files there."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Stops a script that looks for a file which `submit` left behind, and goes on without it.
+"""Fails a script that looks for a file which `submit` left behind, and would go on training without it.
 
-Looking is no fault in itself, since a script may then download the file, or be about to write it. So each look is
-noted, and judged at the next optimizer step and at the script's end: by then the script must have made the file.
+Looking is no fault in itself, since a script may then download the file, or be about to write it. Each lookup is
+therefore recorded, and judged at the next optimizer step and at the script's end. By then the file must exist.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from elastic_agent.data import streams
 from elastic_agent.filesync.inventory import Inventory
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
@@ -30,12 +31,13 @@ from elastic_agent.protocol.errors import ElasticError
 _GLOBS = {"glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"}
 _REMOVALS = {"os.remove", "shutil.rmtree"}
 _EVENTS = {"open", "os.listdir", "os.scandir", "os.walk", *_GLOBS, *_REMOVALS}
-# These look at paths for their own ends.
-_BYSTANDERS = re.compile(r"pkgutil|pkg_resources|linecache|_?(frozen_)?importlib.*|elastic_agent\.(?!.*streams).*")
-# These list an output folder only to name their own files in it, or to warn that it is not empty.
+# These modules look at paths for their own purposes, and not for the script.
+_BYSTANDERS = re.compile(r"pkgutil|pkg_resources|linecache|_?(frozen_)?importlib.*")
+# These libraries list an output folder only to name their own files in it, or to warn that it is not empty.
 _WRITERS = re.compile(r"(wandb|tensorboard|.*\.tensorboard|.*lightning.*\.loggers)[.:].*|.*:__warn_if_dir_not_empty")
 _BYSTANDER_FUNCTIONS = {"resolve", "realpath", "_joinrealpath", "_scandir", "makedirs", "mkdir"}
-_ANY = "\0"  # Stands for the name of whatever is in a folder that was too large to list.
+_OWN_MODULES = __name__.partition(".")[0] + "."
+_ANY = "\0"  # This name stands for whatever is in a folder that was too large to list.
 
 
 class UnsentFileGuard:
@@ -47,9 +49,9 @@ class UnsentFileGuard:
         self._left = {name: top for top, entry in left.items() for name in entry.contents}
         self._left |= {f"{folder}/{_ANY}": top for folder, top in self._unlisted.items()}
         self._sent = {*inventory.public, *inventory.private, *inventory.folders}
-        self._own: set[str] = set()  # What the script has written or removed.
+        self._own: set[str] = set()  # The paths that the script has written or removed.
         self._seen: set[tuple[str, str]] = set()
-        # A file, so that the processes which a DataLoader forks can add to it.
+        # The lookups are kept in a file, so that the processes which a DataLoader forks can add to it.
         self._notes, self._judged = tempfile.TemporaryFile("ab+", buffering=0), 0  # noqa: SIM115
 
     def install(self) -> None:
@@ -68,7 +70,7 @@ class UnsentFileGuard:
         notes = [json.loads(line) for line in lines]
         self._own |= {name for kind, name in notes if kind == "write"}
         for kind, name in notes:
-            if kind == "path" and not self._is_own(name) and not os.access(self._path(name), os.F_OK):
+            if kind == "path" and not self._is_own(name) and not os.access(f"{self._root}/{name}", os.F_OK):
                 self._refuse(name)
             elif kind in ("glob", "list") and (missed := self._missed_by(name, kind)):
                 self._refuse(missed)
@@ -84,7 +86,7 @@ class UnsentFileGuard:
         raise ElasticError(reason)
 
     def _missed_by(self, pattern: str, kind: str) -> str | None:
-        """A file that a listing lacked, unless the script has since made others like it, as an output folder has."""
+        """Returns a file that a listing lacked, unless the script has since made others like it, as its outputs."""
         parts = pattern.split("/")
         lacking = [name for name in self._left if _matches(parts, name.split("/")) and name not in self._sent]
         if lacking and self._own:
@@ -150,13 +152,13 @@ class UnsentFileGuard:
         self._notes.write(json.dumps([kind, name]).encode() + b"\n")
 
     def _top_of(self, name: str) -> str | None:
-        """The entry that was left out, if the submitting machine had or may have had this path in it."""
+        """Returns the left-out file or folder that held this path on the submitting machine, or may have."""
         if name in self._left or not self._unlisted:
             return self._left.get(name)
         return next((self._unlisted[str(up)] for up in Path(name).parents if str(up) in self._unlisted), None)
 
     def _name(self, path: object) -> str | None:
-        """The path from the working folder, or None for one outside it."""
+        """Returns the path from the working folder, or None for a path outside it."""
         if not isinstance(path, str | bytes | os.PathLike):
             return None
         try:
@@ -165,15 +167,12 @@ class UnsentFileGuard:
             return None
         return next((full[len(root) : -1] for root in self._roots if full.startswith(root)), None)
 
-    def _path(self, name: str) -> str:
-        return os.path.join(self._root, name)
-
 
 _watch: UnsentFileGuard | None = None
 
 
 def watch(working_dir: str, send: Callable[[m.Message], None]) -> None:
-    """A folder that was sent whole is not watched."""
+    """Starts the guard, unless the whole folder was sent."""
     global _watch
     if (inventory := Inventory.read(Path(working_dir))) and inventory.left_out:
         _watch = UnsentFileGuard(working_dir, inventory, send)
@@ -181,13 +180,13 @@ def watch(working_dir: str, send: Callable[[m.Message], None]) -> None:
 
 
 def check() -> None:
-    """For the script's end."""
+    """Judges the lookups since the last optimizer step. It is called when the script ends."""
     if _watch:
         _watch.check()
 
 
 def _library_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """The standard library's calls that led to an event, back to the first from other code."""
+    """Yields the standard library's frames that led to an event, and the first frame of other code."""
     while frame:
         yield frame
         module = frame.f_globals.get("__name__") or ""
@@ -202,8 +201,10 @@ def _is_bystander(frame: FrameType) -> bool:
     module, function = frame.f_globals.get("__name__") or "", frame.f_code.co_name
     if module == "glob":  # A glob is judged by its pattern, and not by the listings that it makes.
         return function != "glob"
-    if module == "shutil":  # It reads what it copies.
+    if module == "shutil":  # A copy reads for the script, and a removal does not.
         return "rmtree" in function
+    if module.startswith(_OWN_MODULES):  # Of our own code, only streams read files for the script.
+        return not module.startswith(streams.__name__)
     if _BYSTANDERS.fullmatch(module):
         return True
     return function in _BYSTANDER_FUNCTIONS and module.partition(".")[0] in sys.stdlib_module_names

@@ -22,7 +22,7 @@ class Forked:
         self._pid, self.logs, self._exit_file = pid, logs, exit_file
         self._killed = False
 
-    def script_pid(self) -> int:
+    def worker_pid(self) -> int:
         return self._pid
 
     def exit_code(self) -> int | None:

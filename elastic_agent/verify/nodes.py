@@ -11,7 +11,7 @@ from pathlib import Path
 from autoscaler.demand import Demand, Grant
 from autoscaler.notices import Notice
 from elastic_agent.agent.loop import AgentLoop, Host
-from elastic_agent.agent.script_run import Launcher, Process
+from elastic_agent.agent.supervisor import Launcher, Process
 from elastic_agent.control.actions import StartAgent
 from elastic_agent.control.events import Node, NodesSeen
 from elastic_agent.protocol.spec import Invitation, Run

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from autoscaler.notices import Notice
 from elastic_agent.agent.loop import Host
-from elastic_agent.agent.script_run import Launcher, Process
+from elastic_agent.agent.supervisor import Launcher, Process
 from elastic_agent.driver.journal import Journal, JournalRecord
 from elastic_agent.driver.loop import DriverLoop
 from elastic_agent.jobstore import download, runs

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from elastic_agent.agent.script_run import Launcher
+from elastic_agent.agent.supervisor import Launcher
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.verify import comparison, files
 from elastic_agent.verify.forks import Forks

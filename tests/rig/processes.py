@@ -43,7 +43,7 @@ def _main(command, env, folder):
 
 
 class ForkedScript:
-    """Stands in for ScriptProcess."""
+    """Stands in for WorkerProcess."""
 
     def __init__(self, command, env, folder, preload=()):
         self.logs = [folder / "stdout", folder / "stderr"]
@@ -53,7 +53,7 @@ class ForkedScript:
         with mock.patch.object(forkserver, "connect_to_new_process", _server(tuple(preload)).connect_to_new_process):
             self._process.start()
 
-    def script_pid(self):
+    def worker_pid(self):
         return self._process.pid
 
     def exit_code(self):

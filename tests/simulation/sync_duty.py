@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from elastic_agent.filesync.quiet import QUIET
+from elastic_agent.filesync.settling import QUIET
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.versions import Changes, SyncedFile
 from tests.simulation.clock import until

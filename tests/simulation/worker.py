@@ -1,4 +1,4 @@
-"""A worker and its script's process, after agent/loop.py, uplink.py and script_run.py."""
+"""A worker and its script's process, after agent/loop.py, uplink.py and supervisor.py."""
 
 import signal
 from functools import cache, partial

@@ -1,4 +1,4 @@
-"""When a worker takes itself for cut off, with the times scaled down."""
+"""When an agent decides that it is cut off from its driver, with the times scaled down."""
 
 import asyncio
 import socket
@@ -11,7 +11,7 @@ from elastic_agent.protocol.spec import Invitation
 
 @pytest.fixture
 def head(monkeypatch):
-    """A driver that accepts nothing, with room in its backlog for the worker's connection and one knock."""
+    """A driver that accepts nothing, with room in its backlog for the agent's connection and one knock."""
     monkeypatch.setattr(driver_client, "CUT_OFF_AFTER", 0.3)
     monkeypatch.setattr(driver_client, "_KNOCK_AFTER", 0.05)
     monkeypatch.setattr(driver_client, "_CONNECT_TIMEOUT", 0.2)

@@ -1,4 +1,4 @@
-"""A node's copy of the working folder: what is captured from it, and what a restore does to it."""
+"""A node's copy of the working folder: what is staged from it, and what a restore does to it."""
 
 import os
 import random
@@ -59,7 +59,7 @@ class Job:
     def store(self, node):
         self._numbers += 1
         Restorer(node).advance(self._numbers, 0)
-        node.capture()
+        node.stage()
         self.tree = self.tree.up_to(dict([node.upload()]))
         return {name for name, file in catalog.Catalog(self.storage, 1).files(self.tree).items() if file.key}
 

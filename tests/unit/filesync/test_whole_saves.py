@@ -1,10 +1,10 @@
-"""The rules for when a script's own save is whole."""
+"""The rules for when a checkpoint that a script writes for itself is whole."""
 
 import pytest
 
 from elastic_agent.control.restart.save_pattern import SavePattern
 from elastic_agent.filesync import catalog
-from elastic_agent.filesync.rest import Rest
+from elastic_agent.filesync.settling import SettleDetector
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.file_kinds import kind_of, named_like_a_save
 from elastic_agent.protocol.versions import Tree, Version, VersionInfo
@@ -18,44 +18,44 @@ def storage(tmp_path):
 
 class Folder:
     def __init__(self):
-        self.rest, self._listing, self.open = Rest(named_like_a_save, {}), {}, {}
+        self.settling, self._listing, self.open = SettleDetector(named_like_a_save, {}), {}, {}
 
     def write(self, *names):
         self._listing = self._listing | {name: (self._listing.get(name, (0,))[0] + 1, 0, 0) for name in names}
 
-    def at_rest(self, now):
-        self.rest.note(now, self._listing, self.open)
-        return self.rest.quiet and not self.rest.unfinished
+    def settled(self, now):
+        self.settling.note(now, self._listing, self.open)
+        return self.settling.quiet and not self.settling.unfinished
 
 
 def test_an_open_file_holds_a_save_up_and_a_log_does_not():
     folder = Folder()
     folder.open = {"events": True, "train.log": False, "model": False}
     folder.write(*folder.open)
-    assert [folder.at_rest(now) for now in (0, 9)] == [False, False]
+    assert [folder.settled(now) for now in (0, 9)] == [False, False]
     del folder.open["model"]
     folder.write("model")
-    assert [folder.at_rest(now) for now in (10, 10.9)] == [False, False]
+    assert [folder.settled(now) for now in (10, 10.9)] == [False, False]
     folder.write("events", "train.log")
-    assert folder.at_rest(11.1)
+    assert folder.settled(11.1)
 
 
-@pytest.mark.parametrize(("name", "at_rest"), [("step-{}.pt", True), ("model-0000{}-of-00009.bin", False)])
-def test_frequent_saves_are_taken_in_their_gaps_but_the_parts_of_one_are_not(name, at_rest):
+@pytest.mark.parametrize(("name", "settled"), [("step-{}.pt", True), ("model-0000{}-of-00009.bin", False)])
+def test_frequent_saves_are_taken_in_their_gaps_but_the_parts_of_one_are_not(name, settled):
     folder, seen = Folder(), []
     for tick in range(40):
         if tick % 5 == 0:
             folder.write(name.format(tick // 5))
-        seen.append(folder.at_rest(tick / 10))
-    assert any(seen) == at_rest
+        seen.append(folder.settled(tick / 10))
+    assert any(seen) == settled
 
 
 def test_a_file_that_never_stops_changing_holds_nothing_up():
     folder = Folder()
     for tick in range(70):
         folder.write("progress.json")
-        at_rest = folder.at_rest(tick / 10)
-    assert at_rest and folder.rest.is_log("progress.json")
+        settled = folder.settled(tick / 10)
+    assert settled and folder.settling.is_log("progress.json")
 
 
 def test_a_save_is_expected_to_have_the_parts_of_the_one_before():
@@ -103,11 +103,11 @@ def test_a_file_that_stays_open_through_saves_is_a_log():
     folder.open = {"state.db": False}
     for save in range(4):
         folder.write(f"step-{save}")
-        seen.append([folder.at_rest(10 * save + moment) for moment in range(3)][-1])
+        seen.append([folder.settled(10 * save + moment) for moment in range(3)][-1])
     assert seen == [False, False, False, True]
     folder.open = {}
-    folder.at_rest(50)
-    assert not folder.rest.is_log("state.db")
+    folder.settled(50)
+    assert not folder.settling.is_log("state.db")
 
 
 def test_logs_push_no_save_out(storage):

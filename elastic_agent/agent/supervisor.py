@@ -1,4 +1,4 @@
-"""One process of the script, as its worker sees it: its messages, its output and its files."""
+"""Supervises one worker process for the agent: passes on its messages and output, and stops it when told to."""
 
 from __future__ import annotations
 
@@ -13,25 +13,26 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-import psutil
-
+from elastic_agent import processes
 from elastic_agent.agent import activity, stacks
 from elastic_agent.agent.file_sync import FileSync
-from elastic_agent.agent.inplace_files import ScriptFiles
+from elastic_agent.agent.inplace_files import InPlaceFiles
 from elastic_agent.agent.log_tail import LogTail
 from elastic_agent.filesync import writes
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
 
 _POLL = 0.025
-# A script that has reported an exception gets this long for its own exit handlers.
+# A worker that has reported an exception gets this long for the script's exit handlers.
 _EXIT_GRACE = 5.0
 
 
 class Process(Protocol):
+    """A started worker: a `WorkerProcess` on Ray, and a forked process under `verify` and in tests."""
+
     logs: list[Path]
 
-    def script_pid(self) -> int | None: ...
+    def worker_pid(self) -> int | None: ...
 
     def exit_code(self) -> int | None: ...
 
@@ -43,33 +44,33 @@ class Process(Protocol):
 Launcher = Callable[[list[str], dict[str, str], Path], Process]
 
 
-class ScriptRun:
-    """The process starts as a spare, and runs the script once it is sent a Launch."""
+class Supervisor:
+    """The worker starts as a spare, and runs the script once it is sent a `Launch`."""
 
     def __init__(self, setup: ScriptSetup, sync: FileSync, send: Callable[[m.Message], None]) -> None:
         self._setup, self._sync, self._send = setup, sync, send
-        self._files = ScriptFiles(sync, send, self._tell)
-        self._held: list[m.Message] = []  # The launch and what follows it, until the files are in place.
+        self._files = InPlaceFiles(sync, send, self._tell)
+        self._held: list[m.Message] = []  # The launch and later orders wait here until the files are restored.
         self.pid: int | None = None
         self.launched_at: float | None = None
         self.started_at: float | None = None
         self.elastic = self.sharded = False
-        self._writers: list[asyncio.StreamWriter] = []  # `init()` opens a second one.
+        self._writers: list[asyncio.StreamWriter] = []  # The worker's connections. `init()` opens a second one.
         self._launch: m.Launch | None = None
         self._failing = self._lost_peer = False
         self._kill_at: float | None = None
-        self._finished = False  # It was killed after its main module had returned.
+        self._finished = False  # The worker was killed after the script had returned, so it counts as a success.
         self._activity = activity.ActivityMeter()
         self._stack_orders: asyncio.Queue[m.ShowStacks] = asyncio.Queue()
         self._stacks_due = 0
         self._terminate_by: float | None = None
-        self._terminated_mid_save: bool | None = None
+        self._terminated_mid_write: bool | None = None
 
     async def run(self, launcher: Launcher, env: dict[str, str]) -> m.Exited:
         spec = self._setup.run.spec
         with (
             tempfile.TemporaryDirectory(prefix="elastic-train-", ignore_cleanup_errors=True) as scratch,
-            # Not in the scratch folder, whose path may be too long for a socket.
+            # The scratch folder's path may be too long for a Unix socket.
             tempfile.TemporaryDirectory(prefix="et-", dir="/tmp") as private,
         ):
             setup = self._setup.model_copy(update={"socket": f"{private}/link", "stacks_file": f"{private}/stacks"})
@@ -77,7 +78,7 @@ class ScriptRun:
             command = [*["-m"] * spec.module, spec.script, *spec.args]
             process = launcher(command, env | {SETUP_VARIABLE: setup.to_json().decode()}, Path(scratch))
             self._tail = LogTail(process.logs)
-            helpers = [
+            tasks = [
                 asyncio.create_task(self._measure(process.logs)),
                 asyncio.create_task(self._show_stacks(setup.stacks_file)),
             ]
@@ -88,8 +89,8 @@ class ScriptRun:
             finally:
                 process.kill()
                 self._files.close()
-                for helper in helpers:
-                    helper.cancel()
+                for task in tasks:
+                    task.cancel()
                 server.close()
                 for writer in self._writers:
                     writer.close()
@@ -116,32 +117,32 @@ class ScriptRun:
     def idle(self) -> float:
         return self._activity.idle
 
-    def state(self) -> str:
-        """One of psutil's."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return psutil.Process(self.pid).status() if self.pid else psutil.STATUS_RUNNING
-        return psutil.STATUS_DEAD
+    def is_dead(self) -> bool:
+        return self.pid is not None and processes.state(self.pid) in "ZX"
+
+    def is_stopped(self) -> bool:
+        return self.pid is not None and processes.state(self.pid) == "T"
 
     async def _watch(self, process: Process) -> int:
         while (code := process.exit_code()) is None:
-            self.pid = self.pid or process.script_pid()
+            self.pid = self.pid or process.worker_pid()
             self._files.check()
             if self._held and self._sync.restored.is_set():
                 self._begin()
             if self._kill_at is not None and time.monotonic() >= self._kill_at and not self._stacks_due:
                 await asyncio.to_thread(self._kill, process)
-            elif self._terminate_by is not None and self.pid and self._terminated_mid_save is None:
+            elif self._terminate_by is not None and self.pid and self._terminated_mid_write is None:
                 await asyncio.to_thread(self._terminate, self.pid, time.monotonic() >= self._terminate_by)
             if self._launch:
                 self._forward_output()
             await self._pause()
-        while self._writers or self._stacks_due:  # Until its last messages have been read.
+        while self._writers or self._stacks_due:  # The worker's last messages have yet to be read.
             await asyncio.sleep(_POLL / 5)
         while self._forward_output(ended=True):
             await asyncio.sleep(0)
         if self._finished:
             code, self._kill_at = 0, None
-        if code >= 0 and self.pid:  # It may have ended with `os._exit`.
+        if code >= 0 and self.pid:  # The worker cannot record this itself, since it may have called `os._exit`.
             writes.append(self._sync.node.log, self.pid, "ends")
         finishing = asyncio.create_task(self._files.finish())
         try:
@@ -156,7 +157,7 @@ class ScriptRun:
     async def _measure(self, logs: list[Path]) -> None:
         while True:
             await asyncio.sleep(activity.PERIOD)
-            if self._launch and self.pid and self.state() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
+            if self._launch and self.pid and not self.is_dead():
                 await asyncio.to_thread(self._activity.look, self.pid, logs)
             else:
                 self._activity.idle = 0.0
@@ -168,11 +169,11 @@ class ScriptRun:
                 self._send(m.Stacks(request=order.request, text="\n".join(lines)))
             elif lines:
                 self._forward_output()
-                self._send(m.Output(lines=("\n".join(lines),)))  # As one entry, so that it is shown in one piece.
+                self._send(m.Output(lines=("\n".join(lines),)))  # One log entry keeps the stack in one piece.
             self._stacks_due -= 1
 
     async def _pause(self) -> None:
-        """A launch must not wait for the next look."""
+        """Sleeps until the next poll, or until the files that a held launch waits for are restored."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_POLL):
                 await (self._sync.restored.wait() if self._held else asyncio.Event().wait())
@@ -180,43 +181,37 @@ class ScriptRun:
     def _begin(self) -> None:
         (launch, *others), self._held = self._held, []
         assert isinstance(launch, m.Launch)
-        latest = self._sync.latest_save
+        latest = self._sync.latest_checkpoint
         args = [each.replace("{latest}", latest) for each in self._setup.run.spec.resume_args] if latest else []
         self._launch = m.Launch(env=launch.env | {m.RESUME_ARGS_VARIABLE: json.dumps(args)})
         for order in (self._launch, *others):
             self._tell(order)
 
     def _kill(self, process: Process) -> None:
-        """Of a script that is stopped first, it is known which files are unfinished."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if self.pid and self._launch and self.state() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
-                (script := psutil.Process(self.pid)).suspend()
-                self._note_end(script)
+        """Freezes the worker before killing it, so that the files it leaves unfinished can be recorded."""
+        with contextlib.suppress(ProcessLookupError):
+            if self.pid and self._launch and not self.is_dead():
+                os.kill(self.pid, signal.SIGSTOP)
+                self._sync.node.record_end(self.pid)
         process.kill()
 
     def _terminate(self, pid: int, insist: bool) -> None:
-        """SIGTERM in the middle of a write would leave half a file that looks finished."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            (script := psutil.Process(pid)).suspend()  # Or it could open one between the look and the signal.
-            writing = self._sync.node.is_saving(_family(script))
+        """Sends SIGTERM between writes if it can, since half a checkpoint would look like a finished one."""
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGSTOP)  # Otherwise the worker could open a file between the check and the signal.
+            writing = self._sync.node.is_writing(pid)
             if insist or not writing:
-                self._terminated_mid_save = writing
+                self._terminated_mid_write = writing
                 if not writing:
-                    self._note_end(script)
-                script.terminate()
-            script.resume()
-
-    def _note_end(self, script: psutil.Process) -> None:
-        node = self._sync.node
-        for path, appends in writes.open_for_writing(_family(script)).items():
-            if not (appends or node.rest.is_log(node.scope.name_of(path))):
-                writes.append(node.log, script.pid, "torn", path)
-        writes.append(node.log, script.pid, "ends")
+                    self._sync.node.record_end(pid)
+                os.kill(pid, signal.SIGTERM)
+            os.kill(pid, signal.SIGCONT)
 
     def _ended_tidily(self, code: int) -> bool:
-        if self._failing or self._terminated_mid_save:
+        """Tells whether the worker is known to have left no file half-written."""
+        if self._failing or self._terminated_mid_write:
             return False
-        return code >= 0 or self._lost_peer or (code == -signal.SIGTERM and self._terminated_mid_save is False)
+        return code >= 0 or self._lost_peer or (code == -signal.SIGTERM and self._terminated_mid_write is False)
 
     def _tell(self, message: m.Message) -> None:
         if self._writers and not self._writers[-1].is_closing():
@@ -263,7 +258,3 @@ class ScriptRun:
         if lines := self._tail.read(ended):
             self._send(m.Output(lines=tuple(lines)))
         return not self._tail.caught_up
-
-
-def _family(script: psutil.Process) -> list[int]:
-    return [script.pid, *(child.pid for child in script.children(recursive=True))]

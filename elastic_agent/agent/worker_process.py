@@ -1,6 +1,6 @@
-"""The script's process, started as torchelastic would start it.
+"""Starts a worker's process as torchelastic would, under a subreaper that leaves no descendant behind.
 
-Not by torchelastic itself: importing torch here too would hold up each new node for seconds.
+It does not use torchelastic itself, since importing torch in the agent would hold up each new node for seconds.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from pathlib import Path
 from autoscaler import subreaper
 
 
-class ScriptProcess:
+class WorkerProcess:
     def __init__(self, command: list[str], env: dict[str, str], folder: Path) -> None:
         self.logs = [folder / "stdout.log", folder / "stderr.log"]
         self._error_file = folder / "error.json"
@@ -28,7 +28,7 @@ class ScriptProcess:
                 start_new_session=True,
             )
 
-    def script_pid(self) -> int | None:
+    def worker_pid(self) -> int | None:
         process = subreaper.command_process(self._subreaper.pid)
         return process.pid if process else None
 
@@ -38,7 +38,7 @@ class ScriptProcess:
     def traceback(self) -> str | None:
         try:
             return str(json.loads(self._error_file.read_bytes())["message"]["extraInfo"]["py_callstack"])
-        except (OSError, ValueError):  # There is none, or the script was killed while it wrote it.
+        except (OSError, ValueError):  # There is no error file, or the worker was killed while writing it.
             return None
 
     def kill(self) -> None:
