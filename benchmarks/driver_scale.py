@@ -21,7 +21,7 @@ from autoscaler.demand import Demand, Grant
 from benchmarks import light_workers
 from elastic_agent.control.actions import StartAgent
 from elastic_agent.control.events import Node, NodesSeen
-from elastic_agent.control.inplace import generations
+from elastic_agent.control.state import JobPhase
 from elastic_agent.driver.journal import Journal, JournalRecord
 from elastic_agent.driver.loop import DriverLoop
 from elastic_agent.jobstore import runs
@@ -84,7 +84,7 @@ class Bench:
 
     async def _lose_one(self, rest: float) -> dict[str, float]:
         await asyncio.sleep(random.uniform(rest / 2, rest))  # So that it falls anywhere between two ticks.
-        victim, began, began_cpu = self._state.members[0], time.monotonic(), time.process_time()
+        victim, began, began_cpu = self._state.mode.members[0], time.monotonic(), time.process_time()
         self._nodes.remove(victim.node.id)
         figures = {"loss_seconds": await self._ask(victim.id), "loss_cpu_seconds": time.process_time() - began_cpu}
         await self._until(self._all_train)
@@ -92,7 +92,7 @@ class Bench:
         return figures
 
     def _all_train(self) -> bool:
-        return len(self._state.members) == len(self._nodes) and generations.settled(self._state)
+        return self._state.phase is JobPhase.TRAINING and self._state.announced_size == len(self._nodes)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():

@@ -1,1 +1,1 @@
-"""The driver's decisions: (state, event, time) -> actions. No Ray, torch, clock or I/O."""
+"""The driver's decisions: (state, event, time) -> actions, with no Ray, torch, clock or I/O. Start at machine.py."""

@@ -1,4 +1,4 @@
-"""What the driver can do."""
+"""What the state machine can ask for. driver/loop.py carries these out."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class StartAgent:
 
 @dataclass(frozen=True)
 class ReleaseAgent:
-    """Close its connection and end its actor. Nothing that it says afterwards is heard."""
+    """Close the agent's connection and end its actor. Nothing that it says afterwards is heard."""
 
     agent: int
 
@@ -29,7 +29,7 @@ class ReleaseAgent:
 class Send:
     agents: tuple[int, ...]
     message: Message
-    numbers: tuple[int, ...] = ()  # The message's, for each worker. The ledger fills them in.
+    numbers: tuple[int, ...] = ()  # The message's number for each agent. `DriverState` fills them in.
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,15 @@ class CommitVersion:
 
 @dataclass(frozen=True)
 class Report:
+    """Add rows to the job's metrics."""
+
     rows: tuple[Row, ...]
 
 
 @dataclass(frozen=True)
 class Record:
+    """Add an entry to the job's log."""
+
     topic: Topic
     text: str
 

@@ -1,4 +1,4 @@
-"""Stops a job while its budget still covers the stopping."""
+"""Stops a job while its budget still covers the stopping, and limits how long any cancelled job takes to stop."""
 
 from __future__ import annotations
 
@@ -14,13 +14,24 @@ BLIND_FOR = 300.0
 
 
 def time_to_stop(state: State) -> float:
-    """For the step and the upload that may be under way, and then the last checkpoint's."""
-    return max(CANCEL_DEADLINE, 2 * (state.step_time or 0) + 3 * state.saves.duration)
+    """Seconds for the step and the upload that may be under way, and then for a last checkpoint."""
+    return max(CANCEL_DEADLINE, 2 * (state.step_time or 0) + 3 * state.checkpoints.duration)
 
 
 def stop_allowance(state: State) -> float:
-    """A budget has paid for its stop, and a user who cancels is waiting."""
+    """A budget has set money aside for a slow stop, but a user who cancels is waiting."""
     return time_to_stop(state) if state.cancelled_for else CANCEL_DEADLINE
+
+
+def finish_cancel(context: Context) -> None:
+    """Ends a cancelled job that has nothing left to save, or no time left for it."""
+    state = context.state
+    if state.cancelled_at is None:
+        return
+    if not state.mode.has_unsaved_work:
+        context.finish("cancelled")
+    elif context.now - state.cancelled_at > (allowed := stop_allowance(state)):
+        context.finish("cancelled", f"No last checkpoint was saved within {allowed:.0f} s.")
 
 
 def note_spend(context: Context, seen: SpendSeen) -> None:

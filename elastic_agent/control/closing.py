@@ -1,17 +1,17 @@
-"""Once a job's outcome is known, its scripts are ended and their last files stored, whatever that outcome is."""
+"""Once a job has its outcome, whatever that is, ends its workers, stores their last files and releases the agents."""
 
 from __future__ import annotations
 
 from elastic_agent.control import events, files
-from elastic_agent.control.actions import ReleaseAgent, Send
+from elastic_agent.control.actions import ReleaseAgent
 from elastic_agent.control.budget import time_to_stop
 from elastic_agent.control.context import Context
-from elastic_agent.control.state import Agent, Closing, State
+from elastic_agent.control.state import Closing, JobPhase, State
 from elastic_agent.protocol import messages as m
 
 
 def handle(context: Context, closing: Closing, event: events.Event | None) -> None:
-    """`event` is None in the context that has ended the job."""
+    """`event` is None right after the event that has ended the job."""
     state = context.state
     match event:
         case None:
@@ -27,67 +27,55 @@ def handle(context: Context, closing: Closing, event: events.Event | None) -> No
             closing.lost |= event.agent in closing.agents
             _release(context, closing, event.agent)
         case events.VersionCommitted():
-            state.sync.committing -= 1
+            state.files.committing -= 1
         case events.DriverRestarted():
             for agent in closing.agents.values():
                 agent.heard = context.now
         case events.Tick():
-            silent = [a.id for a in closing.agents.values() if context.now - a.heard > 2 * state.spec.heartbeat_timeout]
-            for number in silent:
-                closing.lost = True
-                _release(context, closing, number)
+            for agent in list(closing.agents.values()):
+                if context.now - agent.heard > 2 * state.spec.heartbeat_timeout:
+                    closing.lost = True
+                    _release(context, closing, agent.id)
     _advance(context, closing)
 
 
 def _begin(context: Context, closing: Closing) -> None:
-    state, sync = context.state, context.state.sync
-    # A script that has trained to its end has stored its files before it said so.
-    due = not _succeeded(state) or (state.elastic and state.reference is None)
+    state, last = context.state, context.state.mode.last_files()
+    due = _may_store(state) and not (_succeeded(state) and last.stored_on_success)
     streams: dict[str, int] = {}
     for agent in sorted(closing.agents.values(), key=lambda agent: -agent.worker.stream):
-        if not (due and _may_store(state) and _has_files(state, agent)):
+        live = files.is_live(state, agent.worker.stream)
+        # A worker's files count if the tree goes on from them, or if the job has not trained and so has no others.
+        if not (due and agent.worker.launched and (live or not state.files.trained)):
             _release(context, closing, agent.id)
             continue
         if agent.node.id not in streams:
-            current = agent.worker.stream >= max(1, sync.tree.first_stream)
-            streams[agent.node.id] = agent.worker.stream if current else files.new_stream(state)
-        order = m.StoreLast(
-            stream=streams[agent.node.id],
-            round=0 if state.elastic else sync.captures + 1,
-            datasets_too=_succeeded(state) and not sync.trained,
-        )
-        context.actions.append(Send((agent.id,), order))
-
-
-def _has_files(state: State, agent: Agent) -> bool:
-    """Its script is one of those that the tree goes on with, or else the job has had no others."""
-    return agent.worker.launched and (
-        agent.worker.stream >= max(1, state.sync.tree.first_stream) or not state.sync.trained
-    )
+            streams[agent.node.id] = agent.worker.stream if live else files.new_stream(state)
+        datasets_too = _succeeded(state) and not state.files.trained
+        context.send([agent], m.StoreLast(stream=streams[agent.node.id], round=last.round, datasets_too=datasets_too))
 
 
 def _may_store(state: State) -> bool:
-    """What `download` has is not replaced with half a save, nor with the files of an earlier step."""
-    sync = state.sync
-    if _succeeded(state):
-        return True
-    gone_back = sync.trained and not (sync.in_memory or (not state.elastic and sync.gang_started))
-    return not (gone_back or files.guards_result(state) or (sync.held and sync.held.has_save) or state.saves.failing)
+    """What `download` has must not be replaced with half a save, nor with the files of an earlier step."""
+    gone_back, mid_save = state.files.trained and not state.files.current, state.mode.last_files().mid_save
+    return _succeeded(state) or not (gone_back or mid_save or files.guards_result(state) or state.checkpoints.failing)
 
 
 def _advance(context: Context, closing: Closing) -> None:
-    state, sync = context.state, context.state.sync
+    state, last = context.state, context.state.mode.last_files()
     if not closing.agents and not closing.listed:
         closing.listed = True
         if _succeeded(state) and closing.lost:
             state.outcome = "failed", "A worker was lost before its last files were stored. Submit the job again."
-        elif _succeeded(state) and not (sync.tree.empty and not sync.versions):
-            files.commit(context, final=True, resumable=not (state.elastic or sync.adapted))
+        elif _succeeded(state) and (state.files.versions or not state.files.tree.empty):
+            files.commit(context, final=True, resumable=last.resumable, generation=last.generation)
         elif files.is_unlisted(state) and _may_store(state):
-            files.commit(context, resumable=False)
+            files.commit(context, resumable=False, generation=last.generation)
     limit = state.spec.storage_timeout if _succeeded(state) else time_to_stop(state)
-    late = context.now - closing.since > limit or (not _succeeded(state) and (closing.trouble or state.saves.failing))
-    if closing.agents or sync.committing:
+    late = context.now - closing.since > limit or (
+        not _succeeded(state) and (closing.trouble or state.checkpoints.failing)
+    )
+    if closing.agents or state.files.committing:
         if not late:
             return
         why = f": {closing.trouble}" if closing.trouble else ""
@@ -98,6 +86,7 @@ def _advance(context: Context, closing: Closing) -> None:
     for number in list(closing.agents):
         _release(context, closing, number)
     state.closing = None
+    state.enter(JobPhase.ENDED)
 
 
 def _succeeded(state: State) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from elastic_agent.control.actions import Action, Record, ReleaseAgent, Send
-from elastic_agent.control.state import Agent, Closing, Phase, State
+from elastic_agent.control.state import Agent, Closing, JobPhase, Phase, State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.status import Outcome, Topic
 
@@ -24,17 +24,16 @@ class Context:
     def record(self, topic: Topic, text: str) -> None:
         self.actions.append(Record(topic, _sentence(text)))
 
-    def warn_once(self, text: str) -> None:
+    def warn_once(self, text: str, topic: Topic = "warning") -> None:
         if text not in self.state.said:
             self.state.said.add(text)
-            self.record("warning", text)
+            self.record(topic, text)
 
     def move(self, agent: Agent, phase: Phase) -> None:
         agent.phase, agent.since = phase, self.now
-        if phase is not Phase.MEMBER and agent.id in self.state.generations.roster:
-            self.state.generations.roster.remove(agent.id)
 
     def kill_workers(self, agents: list[Agent], show_stack: bool = False) -> None:
+        """Ends the workers' processes. Their agents stay, and are given new workers."""
         self.send([agent for agent in agents if not agent.worker.exited], m.Kill(show_stack=show_stack))
         for agent in agents:
             self.move(agent, Phase.IDLE if agent.worker.exited else Phase.KILLING)
@@ -45,14 +44,14 @@ class Context:
             self.actions.append(ReleaseAgent(agent.id))
 
     def finish(self, outcome: Outcome, reason: str | None = None) -> None:
-        """Every way out of a job comes through here. Its workers are then closing.py's to release."""
-        if self.state.outcome is None:
+        """Every way out of a job comes through here. closing.py then stores the last files and releases the agents."""
+        state = self.state
+        if state.outcome is None:
             if outcome == "cancelled":
-                reason = " ".join(filter(None, [self.state.cancelled_for, reason])) or None
-            self.state.outcome = outcome, reason and _sentence(reason)
-            self.state.closing = Closing(self.now, dict(self.state.agents))
-            self.state.agents.clear()
-            self.state.generations.roster.clear()
+                reason = " ".join(filter(None, [state.cancelled_for, reason])) or None
+            state.outcome = outcome, reason and _sentence(reason)
+            state.closing, state.agents = Closing(self.now, state.agents), {}
+            state.enter(JobPhase.CLOSING)
 
 
 def _sentence(text: str) -> str:

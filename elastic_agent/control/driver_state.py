@@ -1,7 +1,7 @@
 """What a driver must remember so that another can take its place: the state, and what is still under way.
 
-No action may be carried out, and no message confirmed, before a copy of the ledger that holds it is safe. A driver that
-starts from that copy has then forgotten only what nobody has seen, and what the workers will tell it again.
+No action may be carried out, and no message confirmed, before the journal has a copy that holds it. A driver that
+starts from that copy has then forgotten only what nobody has seen, and what the agents will tell it again.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from elastic_agent.control import actions, events, machine
-from elastic_agent.control.state import State
+from elastic_agent.control.state import JobPhase, State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.exchange import Exchange
 
@@ -17,11 +17,11 @@ from elastic_agent.protocol.exchange import Exchange
 @dataclass
 class DriverState:
     state: State
-    exchanges: dict[int, Exchange] = field(default_factory=dict)  # By worker, until it is released.
+    exchanges: dict[int, Exchange] = field(default_factory=dict)  # By agent, until it is released.
     commits: list[actions.Commit | actions.CommitVersion] = field(default_factory=list)  # They finish in this order.
 
     def is_new(self, agent: int, number: int, message: m.Message) -> bool:
-        """Whether a message from a worker is to be handled."""
+        """Whether a message from an agent is to be handled, and is not a repeat."""
         if not (exchange := self.exchanges.get(agent)):
             return False
         if isinstance(message, m.Beat):
@@ -34,7 +34,7 @@ class DriverState:
         return [self._note(action) for action in machine.decide(self.state, event, now)]
 
     def resume(self, now: float) -> list[actions.Action]:
-        """What a restarted driver does first. Messages follow as each worker connects again."""
+        """What a restarted driver does first. Unconfirmed messages follow as each agent connects again."""
         unfinished = () if self.state.over else tuple(self.commits)
         return [*unfinished, *self.handle(events.DriverRestarted(), now)]
 
@@ -44,8 +44,9 @@ class DriverState:
         if not state.outcome or (state.closing and state.outcome[0] == "succeeded"):
             state.outcome = "failed", reason
         state.closing = None
-        for known in (state.agents, state.generations.roster, self.exchanges):
-            known.clear()
+        state.enter(JobPhase.ENDED)
+        state.agents.clear()
+        self.exchanges.clear()
         return [actions.ReleaseAgent(agent) for agent in sorted(agents)]
 
     def _note(self, action: actions.Action) -> actions.Action:

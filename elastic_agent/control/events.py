@@ -1,4 +1,4 @@
-"""What the driver can learn."""
+"""What the state machine can be told. driver/loop.py turns what happens into these."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class VersionCommitted:
 class VersionsRead:
     versions: list[VersionInfo]
     damage: list[str]
-    checkpoint: CheckpointId | None = None  # The newest.
+    checkpoint: CheckpointId | None = None  # The newest checkpoint.
 
 
 @dataclass(frozen=True)

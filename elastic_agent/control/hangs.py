@@ -1,135 +1,119 @@
-"""Finds a rank whose process lives but does not train. It has started fewer collectives than those that wait for it."""
+"""Finds a worker whose process lives but does not train, in either mode. See --step-timeout.
+
+A worker that starts no collective for a while sends `Stalled` reports. The hung one has started fewer collectives than
+the peers that wait for it, or sends no report at all because it holds the GIL.
+"""
 
 from __future__ import annotations
 
-from elastic_agent.control import decay, faults
+from elastic_agent.control import faults
 from elastic_agent.control.context import Context
-from elastic_agent.control.restart.state import Gang
-from elastic_agent.control.state import Agent, Phase, State
+from elastic_agent.control.mode import HangWatch
+from elastic_agent.control.state import Agent, State, without
 from elastic_agent.protocol import messages as m
 
-_SHORTEST_TIMEOUT = 60.0
-# A gang's restart costs the steps since its last save. This is still within NCCL's own ten minutes.
-_SHORTEST_FOR_GANG = 300.0
 _STEPS_IN_TIMEOUT = 20
 # When all ranks stand still alike, a restart costs steps and the cause may be their data, so the default waits longer.
 _ALL_ALIKE = 10
 _REPORT_LASTS = 2.0
 _MISMATCH_SHOWS = 5.0
 
+Stalls = dict[Agent, m.Stalled]
+
 
 def timeout(state: State) -> float:
     """The default doubles after each hang, so that a step that is only slow gets through in the end."""
-    adaptive: float = max(_SHORTEST_TIMEOUT, _STEPS_IN_TIMEOUT * (state.step_time or _SHORTEST_TIMEOUT))
-    if state.gang:
-        step_times = [agent.worker.stall[1].step_time or 0 for agent in state.gang_members if agent.worker.stall]
-        adaptive = max(_SHORTEST_FOR_GANG, _STEPS_IN_TIMEOUT * max(step_times, default=0))
-    return state.spec.step_timeout or adaptive * float(2 ** min(len(state.recent_hangs), 5))
+    watched = state.mode.hang_watch()
+    default = max(watched.shortest_timeout, _STEPS_IN_TIMEOUT * watched.step_time)
+    return state.spec.step_timeout or default * float(2 ** min(len(state.recent_hangs), 5))
 
 
 def watch(context: Context) -> None:
-    state = context.state
-    if state.gang:
-        hung = _hung_in_gang(context, state.gang)
-    elif odd := _mismatched(state, context.now):
+    state, watched = context.state, context.state.mode.hang_watch()
+    since = max(context.now - _REPORT_LASTS, watched.since)
+    stalls = {each: each.worker.stall for each in watched.ranks if each.worker.stall and each.worker.stalled_at > since}
+    if not (stalls or (watched.ranks and state.spec.step_timeout)) or any(each.excused for each in stalls.values()):
+        return
+    if len(stalls) == len(watched.ranks) and not watched.regrouping and (odd := _mismatched(stalls)):
         advice = "Every rank must make the same collective calls, so none may stand under `if job.rank == 0`."
         return context.finish("failed", f"{odd} waits in a collective that its peers have not called. {advice}")
-    else:
-        # A cancel and a notice have deadlines. A halt to move the state out of a partition has none.
-        ending = state.loop_over or (state.halting and (state.cancelled_at is not None or state.notices))
-        hung = _hung(state, context.now) if state.generations.live and not ending else []
-    if not hung:
-        return
-    waited = timeout(state)
-    state.recent_hangs.append(decay.incident(state, context.now))
-    for agent in hung:
-        cause = f"it made no progress for {waited:g} s (--step-timeout)"
-        who = f"all scripts, because of {agent}" if state.gang else agent
-        context.record("loss", f"Restarting {who}{faults.at_step(state)}: {cause}. Its stack follows.")
-    faults.restart_hung(context, hung)
+    limit = timeout(state)
+    if hung := _hung(context, watched, stalls, limit):
+        state.recent_hangs.append(faults.incident(context))
+        for agent in hung:
+            who = f"all scripts, because of {agent}" if watched.opaque else agent
+            cause = f"it made no progress for {limit:g} s (--step-timeout)"
+            context.record("loss", f"Restarting {who}{faults.at_step(state)}: {cause}. Its stack follows.")
+        restart(context, hung, healthy=without(watched.ranks, hung))
 
 
-def _mismatched(state: State, now: float) -> Agent | None:
+def restart(context: Context, hung: list[Agent], healthy: list[Agent]) -> None:
+    context.kill_workers(hung, show_stack=True)
+    context.state.mode.interrupt(context)
+    for agent in {agent.node.id: agent for agent in hung}.values():
+        faults.strike(context, agent, healthy)
+    faults.count_setback(context, "Its scripts keep hanging: see their stacks in the log, or raise --step-timeout.")
+
+
+def _mismatched(stalls: Stalls) -> Agent | None:
     """Ranks whose collectives have the same number and are of different kinds would wait for each other for ever."""
-    if not state.generations.live or state.loop_over or any(agent.worker.left for agent in state.holders):
+    if any(stall.seconds < _MISMATCH_SHOWS for stall in stalls.values()):
         return None
-    stalls = {}
-    for agent in state.holders:
-        heard, stall = agent.worker.stall or (0.0, None)
-        if not stall or heard < now - _REPORT_LASTS or stall.excused or stall.seconds < _MISMATCH_SHOWS:
-            return None
-        if agent.worker.entered < state.generations.floor:
-            return None
-        stalls[agent] = stall
     sums = {stall.collectives for stall in stalls.values() if stall.summing}
     return next((agent for agent, stall in stalls.items() if not stall.summing and stall.collectives in sums), None)
 
 
-def _hung(state: State, now: float) -> list[Agent]:
-    ranks, limit = state.holders + state.in_phase(Phase.LEAVING), timeout(state)
-    unaware = any(max(agent.worker.arrived, agent.worker.entered) < state.generations.floor for agent in ranks)
-    if unaware and now - state.generations.ordered_at < limit:  # They may still report the wait for a lost rank.
+def _hung(context: Context, watched: HangWatch, stalls: Stalls, limit: float) -> list[Agent]:
+    """A --step-timeout is applied as given. The default restarts only workers that also show no sign of work."""
+    ranks, behind = watched.ranks, _behind(stalls)
+    if watched.regrouping and context.now - watched.since < limit:
         return []
-    since = max(now - _REPORT_LASTS, state.generations.ordered_at)
-    stalls = {agent.id: stall[1] for agent in ranks if (stall := agent.worker.stall) and stall[0] > since}
-    if any(stall.excused for stall in stalls.values()) or any(agent.worker.left for agent in ranks):
+    if watched.opaque and not _all_stand_still(ranks, stalls, context.now, limit):
         return []
-    if not stalls:  # They all hold the GIL.
-        mute = all(agent.worker.heard < now - limit - _REPORT_LASTS for agent in ranks)
-        return ranks if state.spec.step_timeout and mute else []
-    front = max(stall.collectives for stall in stalls.values())
-    if min(stall.seconds for stall in stalls.values() if stall.collectives == front) < limit:
-        return []
-    behind = [agent for agent in ranks if agent.id not in stalls or stalls[agent.id].collectives < front]
-    if state.spec.step_timeout:
-        return [a for a in behind or ranks if a.id not in stalls or stalls[a.id].seconds >= limit]
-    if behind:
-        return [agent for agent in behind if _idle(stalls.get(agent.id), limit)]
-    return ranks if all(_idle(stall, _ALL_ALIKE * limit) for stall in stalls.values()) else []
+    if not stalls:  # Every rank either trains or holds the GIL.
+        return ranks if all(context.now - agent.worker.heard > limit + _REPORT_LASTS for agent in ranks) else []
+    if any(stall.seconds < limit for agent, stall in stalls.items() if agent not in behind):
+        return []  # The others have not waited long enough.
+    suspects = [agent for agent in ranks if agent in behind or agent not in stalls]
+    if context.state.spec.step_timeout:
+        return [agent for agent in suspects or ranks if agent not in stalls or stalls[agent].seconds >= limit]
+    idle = [agent for agent in suspects if agent in stalls and stalls[agent].idle >= limit]
+    if watched.opaque:
+        return idle if idle == suspects and _are_in_a_step(context, idle, stalls) else []
+    return ranks if not suspects and all(stall.idle >= _ALL_ALIKE * limit for stall in stalls.values()) else idle
 
 
-def _hung_in_gang(context: Context, gang: Gang) -> list[Agent]:
-    """Nothing is known of the script's loop, so a rank is hung only while no rank makes progress."""
-    state, ranks = context.state, context.state.gang_members
-    if gang.launched_at is None or gang.trouble_at is not None or (gang.stop and gang.stop.deadline is not None):
-        return []
-    stalls = {a: a.worker.stall[1] for a in ranks if a.worker.stall and a.phase is Phase.SETTING_UP}
-    if len(stalls) < len(ranks) or any(s.excused for s in stalls.values()):
-        return []
-    limit, silences = timeout(state), {agent: context.now - agent.worker.heard for agent in ranks}
-    mute = [agent for agent in ranks if silences[agent] > _REPORT_LASTS]  # They hold the GIL.
-    still = [stall.seconds + (silences[agent] if agent in mute else 0) for agent, stall in stalls.items()]
-    if not any(stall.training for stall in stalls.values()) or min(still) < limit:
-        return []
-    awaited = _awaited({agent: stall for agent, stall in stalls.items() if agent not in mute})
-    if state.spec.step_timeout:
-        return mute + awaited or ranks
-    if mute or not awaited or not all(_idle(stalls[agent], limit) for agent in awaited):
-        return []
-    if all(stalls[agent].in_step for agent in awaited):
-        return awaited
-    context.warn_once(
-        f"{awaited[0]} keeps the others waiting and shows no sign of work. It is outside a training step, where it "
-        "may be waiting on purpose, so it is left until --idle-timeout. Give --step-timeout a time to restart it."
-    )
-    return []
-
-
-def _awaited(stalls: dict[Agent, m.Stalled]) -> list[Agent]:
-    """Those that are behind in some process group, and wait for nobody in another."""
+def _behind(stalls: Stalls) -> set[Agent]:
+    """The ranks that others wait for in some process group, and that wait for nobody themselves."""
+    counts = {agent: stall.groups or {"": stall.collectives} for agent, stall in stalls.items()}
     least: dict[str, int] = {}
     most: dict[str, int] = {}
-    for stall in stalls.values():
-        for group, count in stall.groups.items():
+    for groups in counts.values():
+        for group, count in groups.items():
             least[group], most[group] = min(count, least.get(group, count)), max(count, most.get(group, count))
-    return [
+    return {
         agent
-        for agent, stall in stalls.items()
-        if any(count < most[group] for group, count in stall.groups.items())
-        and all(count == least[group] for group, count in stall.groups.items())
-    ]
+        for agent, groups in counts.items()
+        if any(count < most[group] for group, count in groups.items())
+        and all(count == least[group] for group, count in groups.items())
+    }
 
 
-def _idle(stall: m.Stalled | None, seconds: float) -> bool:
-    """A rank that holds the GIL sends no report, and counts as busy."""
-    return stall is not None and stall.idle >= seconds
+def _all_stand_still(ranks: list[Agent], fresh: Stalls, now: float, limit: float) -> bool:
+    """In a loop that the driver knows nothing of, a rank counts as hung only while no rank makes progress."""
+    training = False
+    for agent in ranks:
+        stall, silence = agent.worker.stall, 0 if agent in fresh else now - agent.worker.heard
+        if not stall or stall.excused or stall.seconds + silence < limit:
+            return False
+        training |= stall.training
+    return training
+
+
+def _are_in_a_step(context: Context, idle: list[Agent], stalls: Stalls) -> bool:
+    if not (in_step := all(stalls[agent].in_step for agent in idle)):
+        context.warn_once(
+            f"{idle[0]} keeps the others waiting and shows no sign of work. It is outside a training step, where it "
+            "may be waiting on purpose, so it is left until --idle-timeout. Give --step-timeout a time to restart it."
+        )
+    return in_step

@@ -1,4 +1,4 @@
-"""Which nodes get a worker."""
+"""Decides which nodes get an agent, which agents the job has room for, and what it asks of the fleet."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ from collections import Counter
 from functools import lru_cache
 
 from autoscaler.demand import Demand, cpus_per_worker
-from elastic_agent.control import preemption
+from elastic_agent.control import notices
 from elastic_agent.control.actions import StartAgent
 from elastic_agent.control.context import Context
 from elastic_agent.control.events import Node
-from elastic_agent.control.state import Agent, Phase, State
+from elastic_agent.control.state import Agent, Phase, State, without
 from elastic_agent.protocol import messages as m
 
 OLDEST_TORCH = (2, 11)
 PAUSE_AFTER_FAILED_START = 3.0
-PAUSE_AFTER_PROBLEM = 60.0
+_PAUSE_AFTER_PROBLEM = 60.0
+EXCLUDED_FOR = 1800.0
 
 
 def place_agents(context: Context) -> None:
@@ -26,8 +27,8 @@ def place_agents(context: Context) -> None:
         context.finish("failed", grant.impossible)
     if state.outcome or state.loop_over or state.cancelled_at is not None:
         return
-    draining = preemption.draining(state, context.now) | grant.draining
-    # Workers on draining nodes are not counted, so that their replacements warm up beside them.
+    draining = notices.draining(state, context.now) | grant.draining
+    # Agents on draining nodes are not counted, so that their replacements warm up beside them.
     lasting = [agent for agent in state.agents.values() if agent.node.id not in draining]
     nodes = [
         node
@@ -52,12 +53,24 @@ def demand(state: State, now: float) -> Demand:
         gpus=state.spec.gpus_per_worker if state.gpus_per_worker is None else state.gpus_per_worker,
         cpus=state.spec.cpus_per_worker,
         on_demand_after=state.spec.on_demand_after,
-        draining=preemption.draining(state, now),
+        draining=notices.draining(state, now),
     )
 
 
+def choose(state: State, candidates: list[Agent], now: float) -> list[Agent]:
+    """The candidates with no notice that the job has room for, earlier ones first. On-demand ones only fill gaps."""
+    draining = notices.draining(state, now)
+    usable = [a for a in candidates if a.node.id not in state.network.excluded and a.node.id not in state.notices]
+    spot = [agent for agent in usable if agent.node.id not in state.grant.on_demand_nodes]
+    # A node that is only at risk keeps its place, and does not count toward the job's share of the fleet.
+    lasting = [agent for agent in spot if agent.node.id not in draining]
+    beyond_share = [] if state.grant.share is None else lasting[state.grant.share :]
+    chosen = without(spot, beyond_share)[: state.most_workers]
+    return chosen + without(usable, spot)[: max(0, state.fewest_workers - len(chosen))]
+
+
 def worker_shape(state: State) -> tuple[float, int]:
-    """CPUs, unless a node's GPUs decide that, and GPUs. The first worker settles whether the job uses GPUs."""
+    """The CPUs and GPUs that one worker needs. The first agent to be placed settles whether the job uses GPUs."""
     choices = state.gpus_per_worker, state.spec.gpus_per_worker, state.grant.gpus
     if (gpus := next((n for n in choices if n is not None), None)) is None:
         gpus = int(any(other.gpus for other in state.nodes.values()))
@@ -65,11 +78,10 @@ def worker_shape(state: State) -> tuple[float, int]:
 
 
 def _keep(context: Context, agents: list[Agent], limit: int, nodes: list[Node]) -> None:
-    """Start or release workers until there are `limit` of them."""
+    """Starts or releases agents until there are `limit` of them."""
     state = context.state
     if sum(agent.phase is not Phase.REQUESTED for agent in agents) >= limit:
-        # Those that train, or run a script whose ranks stand or fall together, leave by other roads.
-        spare = [Phase.READY, Phase.SETTING_UP, Phase.KILLING] * state.elastic + [Phase.IDLE, Phase.REQUESTED]
+        spare = state.mode.spare_phases  # Any other agent leaves when the mode changes the world size.
         ranked = sorted(agents, key=lambda agent: spare.index(agent.phase) if agent.phase in spare else -1)
         for agent in ranked[limit:]:
             if agent.phase in spare:
@@ -82,7 +94,7 @@ def _keep(context: Context, agents: list[Agent], limit: int, nodes: list[Node]) 
     _, gpus = worker_shape(state)
     for node in sorted(nodes, key=lambda node: node.id in state.unconfirmed_nodes):
         cpus = cpus_per_worker(state.spec.cpus_per_worker, gpus, node.cpus, node.gpus)
-        # Ray's count of free resources lags, so this job's own workers are counted as well.
+        # Ray's count of free resources lags, so this job's own agents are counted as well.
         if (slots := _fit(node.cpus, node.gpus, cpus, gpus) - placed[node.id]) <= 0:
             continue
         slots = min(slots, _fit(node.free_cpus, node.free_gpus, cpus, gpus) - requested[node.id])
@@ -99,11 +111,7 @@ def _keep(context: Context, agents: list[Agent], limit: int, nodes: list[Node]) 
 def greet(context: Context, agent: Agent, hello: m.Hello) -> None:
     state = context.state
     if problem := hello.problem or _torch_problem(hello.torch):
-        if state.has_trained:
-            bar(context, agent, f"{agent} {problem}", PAUSE_AFTER_PROBLEM)
-        else:
-            context.finish("failed", f"{agent} {problem}")
-        return
+        return refuse(context, agent, f"{agent} {problem}")
     others = {a.hello.torch for a in state.agents.values() if a.hello} | {state.spec.client_torch or hello.torch}
     for other in sorted(others):
         if _release_of(other) != _release_of(hello.torch):
@@ -111,16 +119,26 @@ def greet(context: Context, agent: Agent, hello: m.Hello) -> None:
                 f"Node {agent.node.address} has torch {hello.torch}, but torch {other} is in use too "
                 "(on another node, or where the job was submitted). Results may differ between them."
             )
-    agent.hello, state.failed_starts = hello, 0
+    agent.hello, agent.heard, state.failed_starts = hello, context.now, 0
     state.unconfirmed_nodes.discard(agent.node.id)
     context.move(agent, Phase.IDLE)
     if hello.watch:
-        preemption.note_watch(context, agent, hello.watch)
+        notices.note_report(context, agent, hello.watch)
 
 
-def bar(context: Context, agent: Agent, reason: str, seconds: float) -> None:
+def refuse(context: Context, agent: Agent, reason: str, pause: float = _PAUSE_AFTER_PROBLEM, advice: str = "") -> None:
+    """Releases an unfit agent, and tries its node again later. Before the job has trained, it fails instead."""
+    if not context.state.has_trained:
+        return context.finish("failed", reason + advice)
     context.record("warning", reason)
-    context.state.retry_at[agent.node.id] = context.now + seconds
+    context.state.retry_at[agent.node.id] = context.now + pause
+    context.release(agent)
+
+
+def exclude(context: Context, agent: Agent, reason: str, seconds: float = EXCLUDED_FOR) -> None:
+    """Releases an agent whose node is at fault, and has the fleet replace that node."""
+    context.record("warning", reason)
+    context.state.excluded_until[agent.node.id] = context.now + seconds
     context.release(agent)
 
 

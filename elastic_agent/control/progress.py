@@ -1,17 +1,24 @@
-"""How far the job has come, and the numbers that its script logs."""
+"""Records how far the job has come, and the numbers that its script logs."""
 
 from __future__ import annotations
 
 from elastic_agent.control.actions import Report
 from elastic_agent.control.context import Context
-from elastic_agent.control.state import Agent, State
+from elastic_agent.control.state import State, Worker
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.history import has_room
 
 
-def note_progress(state: State, agent: Agent, progress: m.Progress, now: float) -> None:
-    if not agent.worker.left:
-        agent.worker.position = progress.step, progress.started
+def announce(context: Context, size: int, when: str = "") -> None:
+    """Logs the world size of a generation that has begun to train."""
+    state, before = context.state, context.state.announced_size
+    context.record("resize", f"World size {f'{before} -> {size}' if before not in (0, size) else size}{when}.")
+    state.announced_size, state.has_trained = size, True
+
+
+def note_progress(state: State, worker: Worker, progress: m.Progress, now: float) -> None:
+    if not worker.left:
+        worker.position = progress.step, progress.started
     if state.timed_from is None or progress.step > state.timed_from[0]:
         if state.timed_from:
             # One slow step raises the estimate at once, and it comes down gradually.
@@ -21,44 +28,32 @@ def note_progress(state: State, agent: Agent, progress: m.Progress, now: float) 
     _advance(state, progress.step, now)
 
 
-def note_stalled(state: State, agent: Agent, stalled: m.Stalled, now: float) -> None:
-    worker = agent.worker
-    worker.stall, worker.progressed_at = (now, stalled), max(worker.progressed_at, now - stalled.seconds)
+def note_stalled(state: State, worker: Worker, stalled: m.Stalled, now: float) -> None:
+    worker.stall, worker.stalled_at = stalled, now
+    worker.progressed_at = max(worker.progressed_at, now - stalled.seconds)
     if stalled.since_step is not None:
         state.stepped_at = max(state.stepped_at or 0.0, now - stalled.since_step)
         if stalled.since_step < 1:
             worker.replaying = None
 
 
-def note_logged(context: Context, agent: Agent, logged: m.Logged) -> None:
-    if agent.worker.early_logs is None:
-        _report(context, logged)
-    else:
-        agent.worker.early_logs.append(logged)
+def report(context: Context, logged: m.Logged, sets_step: bool = False) -> None:
+    """Reports each metric once for a step, however many ranks log it and however often the step is redone.
 
-
-def report_early_logs(context: Context) -> None:
-    """All members have entered the generation, and each sent what it had logged before that."""
-    for agent in context.state.members:
-        early, agent.worker.early_logs = agent.worker.early_logs, None
-        for logged in early or ():
-            _report(context, logged)
-
-
-def _report(context: Context, logged: m.Logged) -> None:
-    """Each metric is reported once for a step, however many ranks log it and however often the step is redone."""
+    With `sets_step`, the rows also say how far the job has come.
+    """
     state, fresh = context.state, []
     for row in logged.rows:
         values = {}
         for name, value in row.values.items():
             if has_room(state.logged, name):
-                if row.step >= state.step or not state.gang:  # A Progress may have overtaken it.
+                if row.step >= state.step or not sets_step:  # A Progress may have overtaken the row.
                     state.metrics[name] = value
                 if row.step > state.logged.get(name, -1):
                     state.logged[name], values[name] = row.step, value
         if values:
             fresh.append(m.Row(step=row.step, values=values))
-        if state.gang:
+        if sets_step:
             state.total_steps = row.total or state.total_steps
             _advance(state, row.step, context.now)
     if fresh:

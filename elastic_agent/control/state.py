@@ -1,27 +1,54 @@
-"""Everything that the driver knows about its job."""
+"""What the driver knows about its job in either mode. What only one mode needs is in that mode's object."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from autoscaler.demand import Grant
 from elastic_agent.control.events import Node
 from elastic_agent.control.network.state import Network
-from elastic_agent.control.restart.state import Gang, Starts, Sync
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import Outcome
+from elastic_agent.protocol.versions import Tree, VersionInfo, resumable
+
+if TYPE_CHECKING:
+    from elastic_agent.control.mode import Mode
+
+
+class JobPhase(Enum):
+    """The job's states. A cancel is not one: it is a request (`cancelled_at`) that leads to CLOSING from any other."""
+
+    FORMING = auto()  # No generation trains yet, or the last one has ended.
+    TRAINING = auto()
+    FINISHING = auto()  # The training loop is over, and the script's code after it runs.
+    CLOSING = auto()  # The outcome is known, and the last files are being stored.
+    ENDED = auto()
+
+
+# Only a failure of the driver itself skips CLOSING.
+_TRANSITIONS = {
+    JobPhase.FORMING: {JobPhase.TRAINING, JobPhase.FINISHING, JobPhase.CLOSING, JobPhase.ENDED},
+    JobPhase.TRAINING: {JobPhase.FORMING, JobPhase.FINISHING, JobPhase.CLOSING, JobPhase.ENDED},
+    JobPhase.FINISHING: {JobPhase.FORMING, JobPhase.CLOSING, JobPhase.ENDED},
+    JobPhase.CLOSING: {JobPhase.ENDED},
+    JobPhase.ENDED: set(),
+}
 
 
 class Phase(Enum):
-    REQUESTED = "starting"
-    IDLE = "idle"
+    """The states of one agent and its worker. The values are what `status` shows."""
+
+    REQUESTED = "starting"  # The agent has not connected yet.
+    IDLE = "idle"  # The agent has no worker.
     SETTING_UP = "setting up"
-    READY = "ready"
+    READY = "ready"  # The worker waits to be admitted to a generation.
     MEMBER = "training"
-    LEAVING = "leaving"
+    LEAVING = "leaving"  # The worker trains until the next generation begins without it.
     KILLING = "restarting"
     DONE = "done"
 
@@ -29,61 +56,66 @@ class Phase(Enum):
 RUNNING = (Phase.SETTING_UP, Phase.READY, Phase.MEMBER, Phase.LEAVING)
 # Stands in for "as many as the cluster allows".
 _UNLIMITED = 100_000
-# Above this many workers, what they report is acted on together, at the next tick.
+# Above this many agents, their reports are acted on together, at the next tick.
 LARGE_JOB = 8
 
 
 @dataclass
 class Worker:
-    """One process of the script. A restart makes a new one."""
+    """One process that runs the user's script. A restart makes a new one."""
 
     launched: bool = False
-    stream: int = 0  # Of its node's change sets.
-    tree_wanted: int = 0  # A request that waits for its answer.
-    entered_at: int = 0  # The step at which it first held the state.
     pid: int | None = None
     rank: int | None = None
     generation: int | None = None
-    arrived: int = 0
-    entered: int = 0
-    early_logs: list[m.Logged] | None = None  # A newcomer's, until its peers have been heard up to where it came in.
-    position: tuple[int, bool] = (0, False)
-    left: bool = False
-    ended: m.Ended | None = None
-    failing: m.Failing | None = None
-    gpu_memory: int = 0
-    save_request: int = 0
-    heard: float = 0.0  # From the script itself, unlike a heartbeat.
-    stall: tuple[float, m.Stalled] | None = None
-    idle: float = 0.0  # As its worker measures it.
+    stream: int = 0  # The number of its node's stream of file changes.
+    heard: float = 0.0  # When the worker itself last reported. Heartbeats come from its agent.
     progressed_at: float = 0.0
-    returned: bool = False  # From its main module.
-    given_up_at: float | None = None
-    attached: bool = False
-    saved: m.Saved | None = None  # It waits for the answer.
+    idle: float = 0.0  # Seconds with no sign of work, as its agent measures them.
+    stall: m.Stalled | None = None
+    stalled_at: float = -math.inf
+    stacks_asked_at: float | None = None
     replaying: m.Replaying | None = None
+    returned: bool = False  # The script's main module has returned.
+    failing: m.Failing | None = None
     exited: m.Exited | None = None
+    # In-place mode:
+    arrived: int = 0  # The newest generation in which it has waited for its peers.
+    entered: int = 0  # The newest generation in which it has held the training state.
+    entered_at: int = 0  # The step at which it first held the state.
+    position: tuple[int, bool] = (0, False)  # Its finished steps, and whether it has started the next.
+    left: bool = False  # It has left the training loop early.
+    ended: m.Ended | None = None
+    early_logs: list[m.Logged] | None = None  # A newcomer's rows, held until its peers' earlier rows have come.
+    tree_wanted: int = 0  # The number of a request for the file tree that has not been answered.
+    gpu_memory: int = 0
+    # Restart mode:
+    group_launch: int = 0  # Which launch of a whole worker group started it.
+    attached: bool = False  # A framework's adapter is in the training loop, and saves on request.
+    saved: m.Saved | None = None  # It has written its part of a checkpoint, and waits.
 
     @property
     def raised(self) -> bool:
-        """By its own fault, and not because a peer went."""
+        """Whether the worker raised an exception by its own fault, and not because a peer was lost."""
         return bool(self.failing and self.failing.broken is None)
 
 
-@dataclass(eq=False)  # Lists of workers are searched after every event.
+@dataclass(eq=False)  # Lists of agents are searched after every event, so they compare by identity.
 class Agent:
+    """One actor, which holds a GPU or some CPUs and runs one worker at a time. Users see both as "worker N"."""
+
     id: int
     node: Node
     cpus: float
     since: float  # When it entered its phase.
     phase: Phase = Phase.REQUESTED
-    heard: float = 0.0
+    heard: float = 0.0  # When its last heartbeat came.
     hello: m.Hello | None = None
-    blind: str | None = None
-    warm: bool = False
+    blind: str | None = None  # Why its node cannot see preemption notices.
+    warm: bool = False  # It has a spare process that has imported torch.
     was_member: bool = False
-    activity: str = "clean"
-    restore: int = 0  # The last that it was ordered to do.
+    activity: str = "clean"  # What is happening to its node's files: see `m.Activity`.
+    restore: int = 0  # The number of the last restore of files that it was ordered to do.
     worker: Worker = field(default_factory=Worker)
 
     def __str__(self) -> str:
@@ -99,25 +131,7 @@ def without(agents: list[Agent], others: list[Agent]) -> list[Agent]:
 @dataclass
 class Preemption:
     deadline: float
-    slack: float
-
-
-@dataclass
-class Generations:
-    number: int = 0
-    # Generations below this were ended by a loss. Above `number`, there is no live one.
-    floor: int = 1
-    roster: list[int] = field(default_factory=list)
-    ordered_at: float = 0.0
-    announced: tuple[int, int] = (0, 0)  # The last generation that all members entered, and its size.
-    broken: tuple[float, str] | None = None  # A failed collective that no loss has explained yet.
-    posts: dict[int, dict[str, str]] = field(default_factory=dict)  # By generation, until they are passed on.
-    suspended: bool = False
-    outgrown: bool = False  # The job is sharded, and needs other members than these.
-
-    @property
-    def live(self) -> bool:
-        return self.number >= self.floor
+    slack: float  # The last seconds before the deadline, which the job does not count on.
 
 
 @dataclass(frozen=True)
@@ -129,14 +143,16 @@ class StorageTrouble:
 
 
 @dataclass
-class Saves:
+class Checkpoints:
+    """Requests for checkpoints, and the shards that answer them. See checkpointing.py."""
+
     requests: int = 0
     open: m.Save | None = None
     asked_at: float = 0.0
-    asked: set[int] = field(default_factory=set)  # Workers whose shard the open request may still need.
+    asked: set[int] = field(default_factory=set)  # The agents that have been sent the open request.
     due: float | None = None
-    duration: float = 0.0
-    pause: float = 0.0
+    duration: float = 0.0  # Of the last checkpoint, from its request to its commit.
+    pause: float = 0.0  # How long training stood still for it.
     shards: dict[tuple[CheckpointId, int], dict[int, m.ShardSaved]] = field(default_factory=dict)
     committing: dict[CheckpointId, int] = field(default_factory=dict)  # With the request that each answers.
     newest: CheckpointId | None = None
@@ -145,8 +161,34 @@ class Saves:
     failing: StorageTrouble | None = None
 
     def resume_from(self, step: int | None) -> None:
-        if step != self.step:  # An older checkpoint, whose age is not known.
+        if step != self.step:  # This is an older checkpoint, whose age is not known.
             self.step, self.committed_at = step, None
+
+
+@dataclass
+class JobFiles:
+    """Where the job's files are in storage. See files.py."""
+
+    tree: Tree = field(default_factory=Tree)
+    versions: list[VersionInfo] = field(default_factory=list)  # Newest first.
+    checkpoint: CheckpointId | None = None  # The checkpoint that the job would resume from.
+    # Each version stores these three: see `VersionInfo`.
+    adapted: bool = False
+    trained: bool = False
+    first_weights: int | None = None
+    current: bool = False  # Workers have trained on from this tree, so it is not to be rewound.
+    wrote: dict[str, bool] = field(default_factory=dict)  # The newest of the workers' `Writing` messages.
+    listed: tuple[int, float] = (0, -math.inf)  # Which tree the last version was made from, and when.
+    unlisted: bool = False  # A checkpoint has changes that no version has.
+    first_steps: dict[int, int] = field(default_factory=dict)  # The step at which each stream's first worker joined.
+    streams: int = 0
+    restores: int = 0
+    commits: int = 0
+    committing: int = 0
+
+    @property
+    def has_save(self) -> bool:
+        return any(version.has_save for version in resumable(self.versions))
 
 
 @dataclass(frozen=True)
@@ -158,7 +200,7 @@ class Incident:
 
 @dataclass
 class Closing:
-    """The job has its outcome, and these workers are kept until their last files are stored."""
+    """The job has its outcome, and these agents are kept until their last files are stored."""
 
     since: float
     agents: dict[int, Agent]
@@ -169,107 +211,95 @@ class Closing:
 
 @dataclass
 class State:
+    """`machine.new_state` makes one, with the mode that every job begins in."""
+
     spec: JobSpec
-    run: int = 1
-    gang: Gang | None = None
-    sync: Sync = field(default_factory=Sync)
-    starts: Starts = field(default_factory=Starts)
-    notes: dict[str, str] = field(default_factory=dict)
-    suited_sizes: tuple[int, ...] = ()  # If any, the script suits no other world size.
-    launches: int = 0  # Of gangs.
-    distributed: bool = False  # A gang has shown that it can use several workers.
-    nodes: dict[str, Node] = field(default_factory=dict)
-    agents: dict[int, Agent] = field(default_factory=dict)
-    generations: Generations = field(default_factory=Generations)
-    saves: Saves = field(default_factory=Saves)
-    network: Network = field(default_factory=Network)
+    run: int
+    mode: Mode = field(init=False)
+    phase: JobPhase = JobPhase.FORMING
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    files: JobFiles = field(default_factory=JobFiles)
+    last_tick: float | None = None
+    said: set[str] = field(default_factory=set)  # Texts that are logged only once.
+
+    # The cluster:
     surveyed: bool = False
+    nodes: dict[str, Node] = field(default_factory=dict)
+    grant: Grant = field(default_factory=Grant)
+    network: Network = field(default_factory=Network)
+    agents: dict[int, Agent] = field(default_factory=dict)
     last_agent: int = 0
     gpus_per_worker: int | None = None
-    unconfirmed_nodes: set[str] = field(default_factory=set)
-    retry_at: dict[str, float] = field(default_factory=dict)
-    strikes: list[tuple[str, float]] = field(default_factory=list)  # Where and when scripts hung or were killed.
-    excluded_until: dict[str, float] = field(default_factory=dict)
-    recent_hangs: list[Incident] = field(default_factory=list)
-    last_tick: float | None = None
-    elastic: bool = False  # The script calls init().
-    reference: m.Ready | None = None
-    longest_set_up: float = 0.0
+
+    # Nodes in trouble, by their ids:
+    notices: dict[str, Preemption] = field(default_factory=dict)
+    at_risk: dict[str, float] = field(default_factory=dict)  # When the cloud advised moving off the node.
+    unconfirmed_nodes: set[str] = field(default_factory=set)  # They have lost an agent, though Ray still lists them.
+    retry_at: dict[str, float] = field(default_factory=dict)  # No agent is started on the node before then.
+    excluded_until: dict[str, float] = field(default_factory=dict)  # Likewise, and the fleet replaces the node.
+    strikes: list[tuple[str, float]] = field(default_factory=list)  # Where and when workers hung or were killed.
+
+    # What the script has told of itself:
+    reference: m.Ready | None = None  # The first worker's data and batch plan, which all others must match.
+    suited_sizes: tuple[int, ...] = ()  # If any, the script suits no other world size.
+    distributed: bool = False  # The script has shown that it can use several workers.
+    returned: str | None = None  # The checksum of what the job's function returned.
+
+    # Progress:
+    has_trained: bool = False
+    announced_size: int = 0  # The world size that the log gave last.
     step: int = 0
     total_steps: int | None = None
     furthest_step: int = 0
-    logged: dict[str, int] = field(default_factory=dict)  # The last step that each metric was reported for.
-    metrics: dict[str, float | None] = field(default_factory=dict)
-    failures: int = 0
-    recent_failures: list[Incident] = field(default_factory=list)  # These count toward --max-failures.
-    given_up: tuple[float, str] | None = None  # When and why, while the scripts' stacks are on their way.
     stepped_at: float | None = None
-    retrying: bool = False
-    restarts: int = 0
-    failed_starts: int = 0  # In a row.
-    setbacks: int = 0  # Unexplained interruptions since the job last got further than before.
-    diverged_at: float | None = None
-    final: CheckpointId | None = None  # Being committed while the scripts wait.
-    loop_over: bool = False
-    cancelled_at: float | None = None
-    cancelled_for: str | None = None  # Unless the user asked.
-    unpriced_since: float | None = None
-    said: set[str] = field(default_factory=set)
-    grant: Grant = field(default_factory=Grant)
-    notices: dict[str, Preemption] = field(default_factory=dict)  # By node.
-    at_risk: dict[str, float] = field(default_factory=dict)
-    evacuees: set[int] = field(default_factory=set)  # They leave once a checkpoint is committed.
     step_time: float | None = None
     timed_from: tuple[int, float] | None = None  # A step, and when it was reported.
     trained_for: float = 0.0
-    total_losses: int = 0  # Unwarned ones.
+    logged: dict[str, int] = field(default_factory=dict)  # The last step that each metric was reported for.
+    metrics: dict[str, float | None] = field(default_factory=dict)
+
+    # Faults:
+    failures: int = 0
+    recent_failures: list[Incident] = field(default_factory=list)  # These count toward --max-failures.
+    recent_hangs: list[Incident] = field(default_factory=list)
+    restarts: int = 0
+    failed_starts: int = 0  # In a row.
+    setbacks: int = 0  # Unexplained interruptions since the job last got further than before.
+    total_losses: int = 0  # How often the state was lost with no notice.
+
+    # The end:
+    given_up: tuple[float, str] | None = None  # When and why, while the workers' stacks are on their way.
+    unpriced_since: float | None = None
+    cancelled_at: float | None = None
+    cancelled_for: str | None = None  # The reason, unless the user asked.
     outcome: tuple[Outcome, str | None] | None = None
     closing: Closing | None = None
-    returned: str | None = None  # The checksum of what the job's function returned.
+
+    def enter(self, phase: JobPhase) -> None:
+        # The policy that ended the job may run on for the rest of that event, which must not revive the job.
+        if phase is not self.phase and not (self.phase is JobPhase.CLOSING and phase is not JobPhase.ENDED):
+            assert phase in _TRANSITIONS[self.phase], f"A job cannot go from {self.phase.name} to {phase.name}."
+            self.phase = phase
+
+    @property
+    def loop_over(self) -> bool:
+        return self.phase is JobPhase.FINISHING
 
     @property
     def over(self) -> bool:
-        return bool(self.outcome) and not self.closing
+        return self.phase is JobPhase.ENDED
 
     def in_phase(self, *phases: Phase) -> list[Agent]:
         return [agent for agent in self.agents.values() if agent.phase in phases]
 
     @property
-    def members(self) -> list[Agent]:
-        """In rank order."""
-        return [self.agents[agent] for agent in self.generations.roster]
-
-    @property
-    def gang_members(self) -> list[Agent]:
-        """In rank order."""
-        return [self.agents[agent] for agent in self.gang.agents if agent in self.agents] if self.gang else []
-
-    @property
-    def gang_attached(self) -> bool:
-        return all(agent.worker.attached and agent.phase is Phase.SETTING_UP for agent in self.gang_members)
-
-    @property
-    def holders(self) -> list[Agent]:
-        return [agent for agent in self.members if agent.worker.entered]
-
-    @property
     def sharded(self) -> bool:
-        """The state lives only while all members do, so it reaches the next generation by a checkpoint."""
+        """Whether the state lives only while all members do, so that it reaches the next generation by a checkpoint."""
         return bool(self.reference and self.reference.sharded)
-
-    @property
-    def halting(self) -> bool:
-        """The members are to save at the next step boundary, and then stand still."""
-        ordered = self.saves.open and self.saves.open.halt
-        return self.cancelled_at is not None or bool(self.evacuees or self.generations.outgrown or ordered)
 
     @property
     def large(self) -> bool:
         return len(self.agents) > LARGE_JOB
-
-    @property
-    def has_trained(self) -> bool:
-        return self.generations.number > 0 or self.generations.announced[0] > 0
 
     @property
     def most_workers(self) -> int:
@@ -283,14 +313,14 @@ class State:
 
     @property
     def world_sizes(self) -> tuple[int, ...]:
-        """If any, no others are used."""
+        """The only world sizes that the job may use. Empty if any will do."""
         listed = self.spec.world_sizes
         return tuple(size for size in self.suited_sizes if size in listed or not listed) or self.suited_sizes or listed
 
     def expects(self, agent: Agent) -> bool:
-        """On a node that has just lost a worker, which Ray may go on listing, it must have been heard from."""
+        """Whether an agent is worth waiting for. On a node that may be dead, it must have connected first."""
         return bool(agent.hello) or agent.node.id not in self.unconfirmed_nodes
 
-    def allowed(self, agents: int) -> int:
+    def allowed(self, workers: int) -> int:
         """The largest world size that so many workers may form."""
-        return max((size for size in self.world_sizes if size <= agents), default=agents)
+        return max((size for size in self.world_sizes if size <= workers), default=workers)

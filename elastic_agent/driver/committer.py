@@ -1,4 +1,4 @@
-"""Everything that the driver does in storage: its lease, commits, pruning and the job's record."""
+"""Does the driver's work in storage: renews its lease, commits and prunes checkpoints, and stores the job's status."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from elastic_agent.storage import run_storage
 from elastic_agent.telemetry.job_log import Bookmarks, JobLog
 
 _RETRY = 1.0
-# With the job's storage timeout, longer than any live write stays unfinished or unlisted.
+# Added to the job's storage timeout, this is longer than any live write stays unfinished or unlisted.
 _SWEEP_EVERY = 24 * 3600.0
 
 
@@ -35,8 +35,8 @@ class Committer:
         self.orders: asyncio.Queue[actions.Commit | actions.CommitVersion] = asyncio.Queue()
         self.committing = asyncio.Lock()
 
-    def duties(self) -> list[Coroutine[Any, Any, None]]:
-        """They run until they are cancelled. An ElasticError from one ends the job."""
+    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+        """These coroutines run until they are cancelled. An ElasticError from one of them ends the job."""
         return [self._commit(), self._renew(), self._sweep_now_and_then()]
 
     async def read_versions(self) -> None:
@@ -60,7 +60,7 @@ class Committer:
         deadline = time.monotonic() + (self._run.spec.storage_timeout if result.state == "succeeded" else 0)
         while True:
             try:
-                # Before the result, since the next run may begin as soon as that is stored.
+                # The sweep comes first, since the next run may begin as soon as the result is stored.
                 await asyncio.to_thread(self.storage.confirm)
                 await self._sweep(None)
                 self.job_log.publish()
@@ -80,7 +80,7 @@ class Committer:
                     return result
 
     async def _renew(self) -> None:
-        """Apart from the record, so that a slow log does not look like a dead driver."""
+        """Renews the lease separately from the status, so that a slow log does not look like a dead driver."""
         while True:
             # An outage loses no lease: only another run's claim does.
             with contextlib.suppress(StorageError):

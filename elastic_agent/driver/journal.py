@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from elastic_agent.control.driver_state import DriverState
-from elastic_agent.control.state import State
+from elastic_agent.control.machine import new_state
 from elastic_agent.driver.server import Door
 from elastic_agent.protocol.spec import Run
 from elastic_agent.protocol.status import JobStatus
@@ -42,10 +42,10 @@ class JournalRecord:
     @classmethod
     def first(cls, run: Run, host: str, before: JobStatus | None = None) -> JournalRecord:
         """`before` is the last status of the run before, which knows the checkpoint's age."""
-        state = State(run.spec, run.number)
+        state = new_state(run.spec, run.number)
         if before and before.checkpoint_age is not None:
             age = before.checkpoint_age + max(0.0, time.time() - before.updated)
-            state.saves.step, state.saves.committed_at = before.checkpoint_step, time.monotonic() - age
+            state.checkpoints.step, state.checkpoints.committed_at = before.checkpoint_step, time.monotonic() - age
         return cls(run, Door(host), DriverState(state))
 
 

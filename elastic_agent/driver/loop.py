@@ -158,7 +158,13 @@ class DriverLoop:
             await self._channel.open()
         except Exception as error:
             self._crash(error)
-        for duty in (self._tick(), self._poll_nodes(), self._confirm(), self._narrate(), *self._committer.duties()):
+        for duty in (
+            self._tick(),
+            self._poll_nodes(),
+            self._confirm(),
+            self._narrate(),
+            *self._committer.background_tasks(),
+        ):
             self._spawn(duty)
         self._keep()
 
@@ -226,7 +232,7 @@ class DriverLoop:
             if isinstance(action, actions.Report):
                 self.job_log.add_rows(action.rows)
             elif isinstance(action, actions.Record):
-                self.job_log.add(action.topic, action.text, generation=self._state.generations.number)
+                self.job_log.add(action.topic, action.text, generation=self._state.mode.generation)
             else:
                 self._held.append(action)
         if self._held or (self._state.over and not self._decided.is_set()):
@@ -252,8 +258,7 @@ class DriverLoop:
             self._decided.set()
 
     def _act(self, action: actions.Action) -> None:
-        generation = self._state.generations.number if self._state.elastic else self._state.launches
-        debug.set_context(generation=generation, rank=None)
+        debug.set_context(generation=self._state.mode.generation, rank=None)
         if not isinstance(action, actions.Send):
             _log.debug("action %s", type(action).__name__)
         match action:

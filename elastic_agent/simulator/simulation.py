@@ -10,9 +10,10 @@ from functools import partial
 
 from autoscaler.capacity import Planner
 from autoscaler.demand import Demand
-from elastic_agent.control import actions, events, launching, machine, placement, preemption
-from elastic_agent.control.inplace import drain, generations
-from elastic_agent.control.state import Phase, State
+from elastic_agent.control import actions, events, machine, placement
+from elastic_agent.control.inplace import drain, joining, selection
+from elastic_agent.control.restart import worker_group
+from elastic_agent.control.state import Phase
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import JobSpec
@@ -22,7 +23,7 @@ from elastic_agent.simulator.scenario import Result, Scenario
 from elastic_agent.simulator.training import SimulatedTraining
 
 _JUST_AFTER = 1e-3
-_GATHERS = (launching.GATHER, generations.GATHER_AT_START, generations.GATHER_WHILE_TRAINING)
+_GATHERS = (worker_group.GATHER, joining.GATHER_AT_START, joining.GATHER_WHILE_TRAINING)
 _TORCH = ".".join(map(str, placement.OLDEST_TORCH))
 
 
@@ -38,7 +39,7 @@ class Simulation:
             on_demand_after=scenario.on_demand_after,
             heartbeat_timeout=math.inf,  # Nobody beats. A loss closes its connection.
         )
-        self._scenario, self._state, self.clock = scenario, State(spec), Clock()
+        self._scenario, self._state, self.clock = scenario, machine.new_state(spec), Clock()
         self._cloud = Cloud(scenario, self.clock, self._warn, self._lose)
         self._planner = Planner(self._cloud.node_types)
         self._training = SimulatedTraining(scenario, self.clock, self._say)
@@ -93,13 +94,13 @@ class Simulation:
     def _alarms(self) -> Iterator[float]:
         """When a policy may act though nothing has happened. The real driver asks 20 times a second instead."""
         state = self._state
-        yield state.saves.due or math.inf
+        yield state.checkpoints.due or math.inf
         for worker in state.agents.values():
             if worker.phase in (Phase.IDLE, Phase.READY):
                 yield from (worker.since + gather for gather in _GATHERS)
             elif warning := state.notices.get(worker.node.id):
                 yield warning.deadline - drain.LAST_MOMENT
-                yield from (preemption.leave_at(state, worker, saving_first) for saving_first in (False, True))
+                yield from (selection.leave_at(state, worker, saving_first) for saving_first in (False, True))
 
     def _settle(self) -> None:
         """Everything that happens at this moment."""

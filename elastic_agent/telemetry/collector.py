@@ -35,8 +35,8 @@ class MetricsCollector:
                 self._job_log.add("warning", f"A run keeps {limits}. The script logs others, which are left out.")
 
     def tick(self) -> None:
-        self._goodput.observe(self._state, now := time.monotonic())
-        self._job_log.add_moments(self._node_spans.resized(self._state, now, time.time()))
+        self._goodput.observe(self._state, time.monotonic())
+        self._job_log.add_moments(self._node_spans.resized(self._state, time.time()))
 
     def survey(self) -> None:
         self._job_log.add_moments(self._node_spans.changed(self._state, time.time()))
@@ -47,7 +47,7 @@ class MetricsCollector:
     def figures(self) -> dict[str, object]:
         """Fields of the job's status."""
         state, spent = self._state, self._goodput.spent
-        pace = self._goodput.step_time if status.is_formed(state, time.monotonic()) else None
+        pace = self._goodput.step_time if status.is_formed(state) else None
         plan, total = state.reference and state.reference.plan, state.total_steps
         # An epoch's last step may be short.
         batch = plan and (plan.samples / plan.steps_per_epoch if plan.samples else plan.global_batch)

@@ -27,7 +27,7 @@ class GoodputTracker:
     _stuck: bool = False
     _seen_at: float | None = None
     _step: int = 0
-    _group: tuple[int, int] = (0, 0)
+    _generation: int = 0
     _last_veteran: int = 0  # Workers with later numbers came after the last group.
     _recent: tuple[float, float] = (0.0, 0.0)  # Seconds and steps.
     _recent_size: int = 0
@@ -49,9 +49,9 @@ class GoodputTracker:
 
     def observe(self, state: State, now: float) -> None:
         passed, self._seen_at = 0.0 if self._seen_at is None else now - self._seen_at, now
-        group, formed = (state.generations.number, state.launches), status.is_formed(state, now)
-        self._disturbed |= group != self._group or not formed or self._stuck
-        self._group = group
+        generation, formed = state.mode.generation, status.is_formed(state)
+        self._disturbed |= generation != self._generation or not formed or self._stuck
+        self._generation = generation
         if formed:
             self._open += passed
             self._last_veteran = state.last_agent
@@ -79,7 +79,7 @@ class GoodputTracker:
     def _settle(self, state: State) -> None:
         steps, work = state.step - self._step, self._open
         if not self._disturbed:
-            self._note_pace(work, steps, state.generations.announced[1])
+            self._note_pace(work, steps, state.announced_size)
         elif self.step_time:
             work = min(work, steps * self.step_time)
         again = work * max(0, min(state.step, self.furthest) - self._step) / steps

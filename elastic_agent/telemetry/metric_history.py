@@ -37,11 +37,11 @@ class MetricHistory:
             self.early += logged.rows
             return []
         kept: list[Point | Rewind] = []
-        if state.gang and self.launches != state.launches:
-            self.launches = state.launches
-            kept += self._rewind(state.saves.step, time)
+        if agent.worker.group_launch > self.launches:
+            self.launches = agent.worker.group_launch
+            kept += self._rewind(state.checkpoints.step, time)
         rows = logged.rows
-        if self.early and all(member.worker.early_logs is None for member in state.members):
+        if self.early and all(member.worker.early_logs is None for member in state.mode.members):
             rows, self.early = (*self.early, *rows), []
         for row in rows:
             if values := {name: value for name, value in row.values.items() if self._is_news(name, row.step)}:

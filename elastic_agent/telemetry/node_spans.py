@@ -14,11 +14,8 @@ class NodeSpans:
     size: int = 0
     spans: dict[str, NodeSpan] = field(default_factory=dict)  # The open ones, by node.
 
-    def resized(self, state: State, now: float, time: float) -> list[WorldSize]:
-        if status.is_formed(state, now):
-            size = len(state.gang.agents) if state.gang else state.generations.announced[1]
-        else:
-            size = min(self.size, len(state.holders))
+    def resized(self, state: State, time: float) -> list[WorldSize]:
+        size = state.mode.world_size if status.is_formed(state) else min(self.size, len(state.mode.holders))
         before, self.size = self.size, size
         return [WorldSize(time=time, step=state.step, size=size)] if size != before else []
 

@@ -10,7 +10,7 @@ import textwrap
 import pytest
 import torch
 
-from elastic_agent.control.restart import worker_group
+from elastic_agent.control.restart import stopping
 from elastic_agent.filesync import catalog
 from elastic_agent.jobstore.history import reader
 from tests.jobs import torchrun
@@ -71,7 +71,7 @@ def test_a_notice_a_join_and_a_total_loss(s3_stage):
 
 def test_a_save_that_dies_half_written_is_rolled_back_on_the_survivors_too(stage):
     def stall_then_kill_the_script(stage, visit):
-        worker = stage._driver._state.gang_members[0]
+        worker = stage._driver._state.mode.members[0]
         wait_for(lambda: worker.activity == "writing", "the open file to be seen")
         stage.scripts["a"].signal(signal.SIGKILL)
 
@@ -83,7 +83,7 @@ def test_a_save_that_dies_half_written_is_rolled_back_on_the_survivors_too(stage
 
 def test_a_slow_ranks_file_belongs_to_the_same_version(stage):
     def once_rank_0_has_uploaded(stage, visit):
-        wait_for(lambda: stage._driver._state.sync.held, "rank 0's part")
+        wait_for(lambda: stage._driver._state.mode.held, "rank 0's part")
 
     slow = Cue(once_rank_0_has_uploaded, at="between files", step=5, rank=1)
     stage.run(SCRIPT, stored(3), slow, kill(at="between files", step=5, rank=1), nodes="ab")
@@ -158,7 +158,7 @@ def test_refusals(stage, tmp_path, text, reason):
 
 
 def test_with_no_save_to_wait_for_a_join_comes_at_the_limit_and_metrics_come_once(stage, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker_group, "NEXT_SAVE", 0.5)
+    monkeypatch.setattr(stopping, "NEXT_SAVE", 0.5)
     text = """
         import os, time, elastic_agent
         from tests.jobs.points import point

@@ -91,7 +91,7 @@ class Stage(LocalNodes):
         return self._call(self._driver.status)
 
     def is_committing(self):
-        return self._call(lambda: bool(self._driver._state.saves.committing))
+        return self._call(lambda: bool(self._driver._state.checkpoints.committing))
 
     def meanwhile(self, action):
         """For a cue that must let the job go on first."""

@@ -5,7 +5,7 @@ from functools import partial
 
 from elastic_agent.control import actions, events, placement
 from elastic_agent.control.driver_state import DriverState
-from elastic_agent.control.state import State
+from elastic_agent.control.machine import new_state
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.exchange import UNNUMBERED
 from elastic_agent.telemetry import status
@@ -22,7 +22,7 @@ class Driver:
             world,
             world.clock,
             world.random,
-            DriverState(State(spec)),
+            DriverState(new_state(spec)),
         )
         self.up, self.life = True, 1  # Connections, commits and Ray's reports belong to one life.
         self.doom = None  # The cue that it dies on, and what to call then.

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict, deque
 
 from elastic_agent.control import actions, events
+from elastic_agent.control.inplace.mode import InPlaceMode
 from elastic_agent.protocol import messages as m
 from tests.simulation.sync_duty import folders_of
 
@@ -139,7 +140,7 @@ class Invariants:
             elif isinstance(message, m.Generation):
                 assert message.planned or message.number == 1, "The driver's own trouble cost a step."
             elif isinstance(message, m.Launch):
-                if state.elastic:
+                if isinstance(state.mode, InPlaceMode):
                     growing = 0 < self._sharded_size < len(state.agents)
                     assert growing or worker not in self._launched, "The driver's own trouble restarted a script."
                 elif message.env["RANK"] == "0":
@@ -191,13 +192,13 @@ class Invariants:
             # After a loss the survivors regroup at once, even if they are about to shrink or to halt.
             if not ranks.keys() <= self._members or any(order.planned for order in ranks.values()):
                 self._check_size(len(ranks))
-            elif not self._world.state.halting:
+            elif not self._world.state.mode.halting:
                 self._check_listed(len(ranks))
             self._generation = number
             self._members |= ranks.keys()
 
     def _check_launches(self, launches):
-        if launches and not self._world.state.elastic:
+        if launches and not isinstance(self._world.state.mode, InPlaceMode):
             assert not self._running, "Two gangs run at once."
             assert [int(env["RANK"]) for _, env in launches] == list(range(int(launches[0][1]["WORLD_SIZE"])))
             self._check_size(len(launches))

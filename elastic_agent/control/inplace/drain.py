@@ -1,49 +1,60 @@
-"""Workers that leave on purpose: at a step boundary, or after a checkpoint if the rest could not carry on."""
+"""Releases workers that leave on purpose: at a step boundary, or after a checkpoint if the rest could not carry on."""
 
 from __future__ import annotations
 
-from elastic_agent.control.context import Context
-from elastic_agent.control.inplace import generations, selection
-from elastic_agent.control.state import Agent, Phase, without
+from typing import TYPE_CHECKING
 
-# So close to its deadline, a worker that has not reached a step boundary is dropped where it is.
+from elastic_agent.control import checkpointing
+from elastic_agent.control.context import Context
+from elastic_agent.control.inplace import selection
+from elastic_agent.control.state import Agent, without
+
+if TYPE_CHECKING:
+    from elastic_agent.control.inplace.mode import InPlaceMode
+
+# This close to its deadline, a worker that has not reached a step boundary is dropped where it is.
 LAST_MOMENT = 0.5
 
 
-def see_off(context: Context) -> None:
-    state = context.state
+def advance(context: Context, mode: InPlaceMode) -> None:
+    state, checkpoints = context.state, context.state.checkpoints
+    mode.evacuees &= {agent.id for agent in mode.members}
     if state.loop_over:
         return
-    if (leavers := state.in_phase(Phase.LEAVING)) and generations.settled(state):
+    if mode.holders and not selection.can_carry_on(mode, wanted := selection.wanted(mode, context.now)):
+        mode.evacuees |= {agent.id for agent in without(mode.members, wanted)}
+    if (leavers := mode.leavers) and mode.settled:
         for agent in leavers:
-            if not (state.saves.open and agent.worker.save_request == state.saves.open.request):  # Or it uploads.
+            if not (checkpoints.open and agent.id in checkpoints.asked):  # Or else it is still uploading its shard.
                 _dismiss(context, agent)
-    if state.notices and not state.halting:
-        for agent in state.members + state.in_phase(Phase.LEAVING):
-            warning = state.notices.get(agent.node.id)
-            due = warning and context.now >= warning.deadline - LAST_MOMENT and agent.id in state.agents
-            if due and any(holder.node.id not in state.notices for holder in state.holders):
-                needed = generations.depends_on(state, agent.phase)
-                _dismiss(context, agent)
-                if needed:
-                    generations.end_generation(context)
+    if state.notices and not mode.halting:
+        _drop_late_workers(context, mode)
+    if checkpoints.open and not checkpoints.asked <= {agent.id for agent in mode.connected}:
+        # A leaver has gone after its last step, but before its shard was stored.
+        if checkpoints.open.halt:
+            mode.end_generation(context)
+        else:
+            checkpointing.withdraw_request(context)
 
 
-def after_halt(context: Context) -> None:
-    """The checkpoint is committed and the members stand still. Ending the generation wakes those that stay."""
-    for agent in context.state.evacuees & context.state.agents.keys():
-        _dismiss(context, context.state.agents[agent])
-    context.state.evacuees.clear()
-    generations.end_generation(context)
+def after_halt(context: Context, mode: InPlaceMode) -> None:
+    """The checkpoint is committed and the members stand still. The next generation wakes those that stay."""
+    for number in mode.evacuees & context.state.agents.keys():
+        _dismiss(context, context.state.agents[number])
+    mode.evacuees.clear()
+    mode.end_generation(context)
 
 
-def plan_evacuation(context: Context) -> None:
+def _drop_late_workers(context: Context, mode: InPlaceMode) -> None:
     state = context.state
-    state.evacuees &= {agent.id for agent in state.members}
-    if state.holders and not state.loop_over:
-        wanted = selection.wanted(state, context.now)
-        if not selection.can_carry_on(state, wanted):
-            state.evacuees |= {agent.id for agent in without(state.members, wanted)}
+    for agent in mode.members + mode.leavers:
+        notice = state.notices.get(agent.node.id)
+        due = notice and context.now >= notice.deadline - LAST_MOMENT and agent.id in state.agents
+        if due and any(holder.node.id not in state.notices for holder in mode.holders):
+            needed = mode.depends_on(agent.phase)
+            _dismiss(context, agent)
+            if needed:
+                mode.end_generation(context)
 
 
 def _dismiss(context: Context, agent: Agent) -> None:

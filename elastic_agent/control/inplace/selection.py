@@ -1,56 +1,58 @@
-"""Who should be training: members come first, and warned or on-demand ones only fill gaps."""
+"""Chooses who should be training. Members come first, and those with a notice or on demand only fill gaps."""
 
 from __future__ import annotations
 
-from elastic_agent.control import preemption
+from typing import TYPE_CHECKING
+
+from elastic_agent.control import placement
 from elastic_agent.control.state import Agent, Phase, State
 
-# Workers that are due this close together leave together.
+if TYPE_CHECKING:
+    from elastic_agent.control.inplace.mode import InPlaceMode
+
+# Workers that are due to leave this close together leave together.
 _TOGETHER = 5.0
+# The seconds that a step and a checkpoint are assumed to take, until one has been measured.
+_UNKNOWN_STEP, _UNKNOWN_CHECKPOINT = 5.0, 15.0
 
 
-def choose(state: State, candidates: list[Agent], now: float) -> list[Agent]:
-    """The unwarned ones that the job has room for. Earlier candidates come first."""
-    draining = preemption.draining(state, now)
-    candidates = [agent for agent in candidates if agent.node.id not in state.network.excluded]
-    unwarned = [agent for agent in candidates if agent.node.id not in state.notices]
-    spot = [agent for agent in unwarned if agent.node.id not in state.grant.on_demand_nodes]
-    # A node that is only at risk keeps its place, and is no part of the fleet's sums.
-    lasting = [agent.id for agent in spot if agent.node.id not in draining]
-    beyond_share = set() if state.grant.share is None else set(lasting[state.grant.share :])
-    chosen = [agent for agent in spot if agent.id not in beyond_share][: state.most_workers]
-    on_demand = [agent for agent in unwarned if agent.node.id in state.grant.on_demand_nodes]
-    return chosen + on_demand[: max(0, state.fewest_workers - len(chosen))]
-
-
-def wanted(state: State, now: float) -> list[Agent]:
-    """In rank order."""
-    members = state.members
+def wanted(mode: InPlaceMode, now: float) -> list[Agent]:
+    """The members that the next generation should have, in rank order."""
+    state, members = mode.state, mode.members
     candidates = members + state.in_phase(Phase.READY)
-    chosen = choose(state, candidates, now)
+    chosen = placement.choose(state, candidates, now)
     on_demand = [a for a in candidates if a.node.id in state.grant.on_demand_nodes and a.node.id not in state.notices]
-    staying = _warned_with_time(state, now, saving_first=not can_carry_on(state, chosen))
+    staying = _draining_with_time(mode, now, saving_first=not can_carry_on(mode, chosen))
     gaps = max(len(members), state.fewest_workers) - len(chosen)
     if chosen and not state.sharded and not any(agent.worker.entered for agent in chosen):
-        # One stays to hand the state over, if there is room for it.
+        # One holder stays to hand the state over, if there is room for it.
         gaps, staying = max(gaps, 1), staying or [agent for agent in on_demand if agent.worker.entered]
     chosen += staying[: max(0, min(gaps, state.most_workers - len(chosen)))]
-    kept = {agent.id for agent in chosen[: state.allowed(len(chosen))]}
-    return [agent for agent in candidates if agent.id in kept]
+    kept = set(chosen[: state.allowed(len(chosen))])
+    return [agent for agent in candidates if agent in kept]
 
 
-def can_carry_on(state: State, roster: list[Agent]) -> bool:
-    if state.sharded and not {*state.members} <= {*roster}:
+def can_carry_on(mode: InPlaceMode, agents: list[Agent]) -> bool:
+    """Whether these agents could train on without loading a checkpoint."""
+    if mode.state.sharded and not {*mode.members} <= {*agents}:
         return False
-    return len(roster) >= state.fewest_workers and any(agent.worker.entered for agent in roster)
+    return len(agents) >= mode.state.fewest_workers and any(agent.worker.entered for agent in agents)
 
 
-def any_expected(state: State, starting: list[Agent]) -> bool:
-    """Whether one is worth waiting for."""
-    return any(map(state.expects, starting))
+def leave_at(state: State, agent: Agent, saving_first: bool) -> float:
+    """When an agent with a notice must leave: in time for two steps, and for two checkpoints if it saves first.
+
+    One of each may be in progress at that moment.
+    """
+    notice = state.notices[agent.node.id]
+    needed = 2 * (_UNKNOWN_STEP if state.step_time is None else state.step_time)
+    if saving_first:
+        needed += 2 * (state.checkpoints.duration or _UNKNOWN_CHECKPOINT)
+    return notice.deadline - notice.slack - needed
 
 
-def _warned_with_time(state: State, now: float, saving_first: bool) -> list[Agent]:
-    times = {a.id: preemption.leave_at(state, a, saving_first) for a in state.members if a.node.id in state.notices}
+def _draining_with_time(mode: InPlaceMode, now: float, saving_first: bool) -> list[Agent]:
+    """The members that have a notice and need not leave yet, with the latest first."""
+    times = {a: leave_at(mode.state, a, saving_first) for a in mode.members if a.node.id in mode.state.notices}
     cutoff = now + _TOGETHER * any(time <= now for time in times.values())
-    return [state.agents[agent] for agent in sorted(times, key=lambda a: -times[a]) if times[agent] > cutoff]
+    return [agent for agent in sorted(times, key=lambda a: -times[a]) if times[agent] > cutoff]

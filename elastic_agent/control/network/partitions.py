@@ -1,16 +1,15 @@
-"""Goes on with nodes that all reach each other. The rest are left out, and their workers stand by until they do."""
+"""Trains on with nodes that all reach each other. The others are excluded, and stand by until the network heals."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from elastic_agent.control import faults
+from elastic_agent.control import placement
 from elastic_agent.control.context import Context
-from elastic_agent.control.inplace import generations
 from elastic_agent.control.network import probing
 from elastic_agent.control.network.state import Pair
-from elastic_agent.control.state import Agent, Phase, State
+from elastic_agent.control.state import Agent, State
 
 # Time for a replacement to boot and be probed, which shows whether the fault is on the other side.
 STAND_BY_FOR = 300.0
@@ -22,10 +21,10 @@ def watch(context: Context) -> None:
     if not (failed := probing.watch(context)):
         return
     keep_connected(context)  # Before the ranks that wait are taken for hung.
-    # One round excuses a failed collective, which could be held against the script before a second had ended.
-    if probing.in_trouble(context.state) and _spans(probing.talkers(context.state), failed):
+    # One round is enough to excuse a failed collective, which could be blamed on the script before a second ended.
+    if probing.in_trouble(context.state) and spans(context.state.mode.connected, failed):
         context.record("warning", "A collective failed because of the network.")
-        _break_up(context, [])
+        context.state.mode.interrupt(context)
 
 
 def keep_connected(context: Context) -> None:
@@ -37,17 +36,9 @@ def keep_connected(context: Context) -> None:
     kept, better = _sides(state, agents)
     _note_changes(context, agents, kept)
     outside = [agent for agent in agents if agent.node.id not in kept]
-    if state.gang:  # One that is whole moves to a larger side as in any resize.
-        running = [agent for agent in probing.talkers(state) if agent.phase is Phase.SETTING_UP]
-        if _spans(running, network.cut) and not all(_is_moving(context, agent) for agent in running):
-            _break_up(context, [])
-    elif stranded := [agent for agent in outside if agent.phase in (Phase.MEMBER, Phase.LEAVING)]:
-        _break_up(context, stranded)
-    if better and not (state.halting or state.loop_over):
-        context.record("warning", "More workers are out of reach of the state than have it. It moves by a checkpoint.")
-        state.evacuees |= {agent.id for agent in state.holders}
+    state.mode.on_partition(context, outside, better)
     for agent in outside:
-        if context.now - network.excluded[agent.node.id] > STAND_BY_FOR and agent not in state.gang_members:
+        if context.now - network.excluded[agent.node.id] > STAND_BY_FOR and agent not in state.mode.members:
             _give_up(context, agent)
 
 
@@ -60,16 +51,18 @@ def news(state: State) -> str | None:
 
 
 def _sides(state: State, agents: list[Agent]) -> tuple[set[str], bool]:
-    """The nodes to keep, and whether a larger side has no copy of the state. Greedy: the least cut off come first."""
+    """The nodes to keep, and whether a larger side has no copy of the state.
+
+    A side is gathered greedily, starting with the nodes that are cut off from the fewest agents.
+    """
     room = Counter(agent.node.id for agent in agents if agent.node.id not in state.notices)
     cut_from: dict[str, set[str]] = defaultdict(set)
     for a, b in state.network.cut:
         cut_from[a].add(b)
         cut_from[b].add(a)
-    sound = (a for a in state.holders if not (a.worker.failing or a.worker.left))
-    holding = {agent.node.id for agent in sound} or {agent.node.id for agent in state.holders}
+    holding = state.mode.nodes_with_state
 
-    def promise(node: str) -> tuple[int, bool]:
+    def cost(node: str) -> tuple[int, bool]:
         return sum(room[other] for other in cut_from[node]) - room[node], node in state.network.excluded
 
     def gather(first: Collection[str]) -> set[str]:
@@ -82,8 +75,8 @@ def _sides(state: State, agents: list[Agent]) -> tuple[set[str], bool]:
     def size(side: set[str]) -> int:
         return state.allowed(min(sum(room[node] for node in side), state.most_workers))
 
-    nodes = sorted(dict.fromkeys(agent.node.id for agent in agents), key=promise)
-    staying, largest = gather(holding or {agent.node.id for agent in probing.talkers(state)}), gather(())
+    nodes = sorted(dict.fromkeys(agent.node.id for agent in agents), key=cost)
+    staying, largest = gather(holding or {agent.node.id for agent in state.mode.connected}), gather(())
     if size(largest) <= size(staying) or size(largest) < state.fewest_workers:
         return staying, False
     return (staying, True) if holding and holding.isdisjoint(largest) else (largest, False)
@@ -99,33 +92,14 @@ def _note_changes(context: Context, agents: list[Agent], kept: set[str]) -> None
     network.excluded = {node: network.excluded.get(node, context.now) for node in addresses if node not in kept}
 
 
-def _is_moving(context: Context, agent: Agent) -> bool:
-    """Open connections may work where new ones do not, and a restart would cost the steps since the last save."""
-    heard_at, report = agent.worker.stall or (0.0, None)
-    return report is not None and context.now - heard_at + report.seconds < context.state.spec.heartbeat_timeout
-
-
-def _spans(agents: list[Agent], pairs: set[Pair]) -> bool:
+def spans(agents: list[Agent], pairs: set[Pair]) -> bool:
+    """Whether the agents are on both nodes of any of these pairs."""
     nodes = {agent.node.id for agent in agents}
     return any(a in nodes and b in nodes for a, b in pairs)
 
 
-def _break_up(context: Context, stranded: list[Agent]) -> None:
-    state = context.state
-    if not state.gang:
-        needed = not stranded or any(generations.depends_on(state, agent.phase) for agent in stranded)
-        context.kill_workers(stranded)
-        if needed:
-            faults.interrupt(context)
-    elif not (state.gang.signalled or state.gang.halted):  # Or else it is ending anyway, perhaps with a save.
-        faults.restart_all(context)
-
-
 def _give_up(context: Context, agent: Agent) -> None:
-    state, node = context.state, agent.node
-    if state.excluded_until.get(node.id, context.now) <= context.now:
-        context.record(
-            "warning", f"Node {node.address} is still cut off. It is avoided for {EXCLUDED_FOR / 60:g} minutes."
-        )
-        state.excluded_until[node.id] = context.now + EXCLUDED_FOR
-    context.release(agent)
+    if context.state.excluded_until.get(agent.node.id, context.now) > context.now:
+        return context.release(agent)  # Another agent on its node has just been given up.
+    reason = f"Node {agent.node.address} is still cut off. It is avoided for {EXCLUDED_FOR / 60:g} minutes."
+    placement.exclude(context, agent, reason, EXCLUDED_FOR)

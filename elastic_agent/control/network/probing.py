@@ -1,4 +1,4 @@
-"""Finds out which nodes cannot reach each other. One worker on each node tries to connect to the others.
+"""Finds out which nodes cannot reach each other. One agent on each node tries to connect to the others.
 
 A job that takes steps is not probed. One that stands still may only be slow, so each node tries a few peers at a time.
 All pairs are tried only once something has failed.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from elastic_agent.control.context import Context
 from elastic_agent.control.network.state import Pair, ProbeRound
-from elastic_agent.control.state import Agent, Phase, State
+from elastic_agent.control.state import Agent, State
 from elastic_agent.protocol import messages as m
 
 FEW_PEERS = 16
@@ -18,11 +18,11 @@ _PAUSE = 1 / 6
 
 
 def watch(context: Context) -> set[Pair]:
-    """Gives the pairs in which one did not reach the other, if a round has just ended."""
+    """Begins and ends rounds of probes. Returns the pairs of nodes that failed in a round that has just ended."""
     state, network = context.state, context.state.network
-    if network.step != state.step or not talkers(state):
+    if network.step != state.step or not state.mode.connected:
         network.step, network.moved_at = state.step, context.now
-    since = state.generations.broken[0] if state.generations.broken else context.now
+    since = context.now if state.mode.broken_at is None else state.mode.broken_at
     network.trouble_at = (network.trouble_at or since) if in_trouble(state) else None
     # An ordinary loss explains a failed collective within the pause. A round from before it is too old to wait for.
     paused = context.now - _PAUSE * state.spec.heartbeat_timeout
@@ -44,17 +44,10 @@ def in_doubt(state: State) -> bool:
     return bool(state.network.round or state.network.failed - state.network.cut)
 
 
-def talkers(state: State) -> list[Agent]:
-    """Those that may be waiting for each other."""
-    if state.gang:
-        return state.gang_members if state.gang.launched_at is not None else []
-    return state.members + state.in_phase(Phase.LEAVING) if state.generations.live else []
-
-
 def in_trouble(state: State) -> bool:
-    """A collective has failed, and nothing has explained that yet."""
-    failings = (agent.worker.failing for agent in talkers(state))
-    return bool(state.generations.broken) or any(failing and failing.broken is not None for failing in failings)
+    """Whether a collective has failed, and nothing has explained that yet."""
+    failings = (agent.worker.failing for agent in state.mode.connected)
+    return state.mode.broken_at is not None or any(failing and failing.broken is not None for failing in failings)
 
 
 def _begin_if_due(context: Context, urgent: bool) -> None:
@@ -64,11 +57,10 @@ def _begin_if_due(context: Context, urgent: bool) -> None:
         return
     probers = {a.node.id: a for a in reversed(state.agents.values()) if a.hello and a.hello.probe_port}
     thorough = urgent or bool(network.failed) or any(a in probers and b in probers for a, b in network.cut)
-    forming = any(agent.worker.entered != state.generations.number for agent in state.members)
-    since = min(network.moved_at, state.generations.ordered_at) if forming else network.moved_at
-    # After a stall of the driver, the scripts know better how long they have stood still.
-    still = max([context.now - since, *(a.worker.stall[1].seconds for a in talkers(state) if a.worker.stall)])
-    waiting = still > period and len({agent.node.id for agent in talkers(state)}) > 1
+    since = min(network.moved_at, state.mode.forming_since)
+    # After a stall of the driver, the workers know better how long they have stood still.
+    still = max([context.now - since, *(a.worker.stall.seconds for a in state.mode.connected if a.worker.stall)])
+    waiting = still > period and len({agent.node.id for agent in state.mode.connected}) > 1
     if len(probers) > 1 and (thorough or waiting):
         _begin(context, sorted(probers.values(), key=lambda agent: agent.id), thorough)
     else:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-Pair = tuple[str, str]  # Of nodes, sorted.
+Pair = tuple[str, str]  # Two nodes, in sorted order.
 
 
 @dataclass
 class ProbeRound:
     number: int
-    asked: dict[int, str]  # Workers, with their nodes.
-    complete: bool  # Each tries all the others.
+    asked: dict[int, str]  # Agents, with their nodes.
+    complete: bool  # Every node tries all the others.
     answers: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
 
@@ -23,11 +23,11 @@ class Network:
     round: ProbeRound | None = None
     rounds: int = 0
     began_at: float = -math.inf
-    # Of the last round.
+    # The result of the last round:
     failed: set[Pair] = field(default_factory=set)
     was_complete: bool = False
     ended_at: float = -math.inf
-    # The reasons for the next.
+    # What may make the next round due:
     step: int | None = None
     moved_at: float = 0.0
     trouble_at: float | None = None

@@ -1,170 +1,175 @@
-"""Turns what restarted scripts write on their nodes into versions in storage.
+"""Turns the files that a script writes on its nodes into versions in storage, which a restart resumes from.
 
-Every node copies its changes aside. Only if all could, with no rank dead in mid-write, are they uploaded and
-made part of the next version.
+The driver leads a round, in which every node copies its changes aside. They are uploaded, and become part of the next
+version, only if all nodes could do so and no rank has died in mid-write.
 """
 
 from __future__ import annotations
 
-from elastic_agent.control import faults, files
-from elastic_agent.control.actions import CommitVersion
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from elastic_agent.control import checkpointing, files
 from elastic_agent.control.context import Context
 from elastic_agent.control.restart.save_pattern import by_save
-from elastic_agent.control.restart.state import FileRound, Gang, Held
+from elastic_agent.control.restart.worker_group import WorkerGroup
 from elastic_agent.control.state import Agent, Phase
 from elastic_agent.protocol import messages as m
 
-
-def capture_last(context: Context, gang: Gang) -> None:
-    if not context.state.sync.capture:
-        _begin(context, gang, "last")
+if TYPE_CHECKING:
+    from elastic_agent.control.restart.mode import RestartMode
 
 
-def advance(context: Context) -> None:
-    state, sync, gang = context.state, context.state.sync, context.state.gang
-    if capture := sync.capture:
-        orphaned = not capture.accepted and capture.gang is not gang
-        if orphaned or state.elastic or not capture.awaited <= state.agents.keys():
-            sync.capture = None
-            if capture.gang is gang:  # The other nodes may count their changes as stored.
-                faults.restart_all(context)
+@dataclass
+class FileRound:
+    number: int
+    group: WorkerGroup
+    purpose: m.Purpose
+    began_at: float
+    awaited: set[int]  # The agents whose copies are awaited, and then those whose uploads are.
+    saved: m.Saved | None  # Set if the round is for a checkpoint that an adapter has written.
+    accepted: bool = False
+    answers: dict[int, m.Captured] = field(default_factory=dict)
+    uploads: list[m.Position] = field(default_factory=list)
+
+
+def advance(context: Context, mode: RestartMode) -> None:
+    state, group, members = context.state, mode.launched, mode.members
+    if current := mode.round:
+        orphaned = not current.accepted and current.group is not group
+        if orphaned or not current.awaited <= state.agents.keys():
+            mode.round = None
+            if current.group is group:  # The other nodes may count their changes as stored.
+                mode.restart_all(context)
         return
-    if not gang or gang.launched_at is None or (gang.trouble_at is not None and not gang.signalled):
+    if not group or group.in_trouble:
         return
-    members = state.gang_members
-    saved = [question for agent in members if (question := agent.worker.saved)]
+    saved = [each for agent in members if (each := agent.worker.saved)]
     activities = {agent.activity for agent in members}
-    in_set_up = sync.tree.checkpoint and gang.started_at is None  # The script is expected to call init().
-    if len(saved) == len(gang.agents):
-        _begin(context, gang, "save", saved[0])
-    elif "writing" in activities or in_set_up or not _tidy(context) or all(a.phase is Phase.DONE for a in members):
+    in_set_up = state.files.tree.checkpoint and group.started_at is None  # The script is expected to call init().
+    if len(saved) == len(group.agents):
+        begin_round(context, mode, group, "save", saved[0])
+    elif "writing" in activities or in_set_up or not _tidy(mode) or all(a.phase is Phase.DONE for a in members):
         return
     elif "settled" in activities:
-        _begin(context, gang, "at rest")
-    elif sync.held and gang.pattern.overdue(context.now):
-        gang.pattern.end_save()
-        _commit_held(context)
+        # A checkpoint waits for a round to end, so a stream of logs must not keep beginning new ones ahead of it.
+        if not (mode.checkpoint_writers and checkpointing.is_due(state, context.now)):
+            begin_round(context, mode, group, "at rest")
+    elif mode.held and mode.pattern.overdue(context.now):
+        mode.pattern.end_save()
+        _commit_held(context, mode)
 
 
-def note_captured(context: Context, agent: Agent, captured: m.Captured) -> None:
-    state, capture = context.state, context.state.sync.capture
-    if not capture or captured.number != capture.number or capture.gang is not state.gang:
+def begin_round(
+    context: Context, mode: RestartMode, group: WorkerGroup, purpose: m.Purpose, saved: m.Saved | None = None
+) -> None:
+    members = mode.members
+    mode.rounds += 1
+    mode.round = FileRound(mode.rounds, group, purpose, context.now, {agent.id for agent in members}, saved)
+    # A script that ends well without having trained was not fetching a dataset to train on.
+    ended_well = not group.signalled and all(a.worker.exited and not a.worker.exited.code for a in members)
+    datasets_too = ended_well and not context.state.files.trained
+    for agent in members:
+        agent.activity = "clean"  # The agent reports anew after the round.
+        rank = group.in_charge.index(agent.id) if agent.id in group.in_charge else None
+        context.send([agent], m.Capture(number=mode.rounds, purpose=purpose, rank=rank, datasets_too=datasets_too))
+
+
+def note_captured(context: Context, mode: RestartMode, agent: Agent, captured: m.Captured) -> None:
+    state, current = context.state, mode.round
+    if not current or captured.number != current.number or current.group is not mode.group:
         return
-    capture.answers[agent.id] = captured
-    if not capture.awaited <= capture.answers.keys():
+    current.answers[agent.id] = captured
+    if not current.awaited <= current.answers.keys():
         return
-    gang, members = capture.gang, state.gang_members
-    whole = all(answer.whole for answer in capture.answers.values())
-    capture.accepted = whole and _tidy(context)
-    context.send(members, m.Verdict(number=capture.number, accepted=capture.accepted))
-    gang.captured_last = capture.purpose == "last" and whole
-    if not capture.accepted:
-        state.sync.capture = None
+    group, members = current.group, mode.members
+    whole = all(answer.whole for answer in current.answers.values())
+    current.accepted = whole and _tidy(mode)
+    context.send(members, m.Verdict(number=current.number, accepted=current.accepted))
+    group.captured_last = current.purpose == "last" and whole
+    if not current.accepted:
+        mode.round = None
         return
-    if capture.saved:
-        gang.halted = bool(gang.stop and 0 < gang.stop.request <= capture.saved.request)
-        gang.request = 0 if capture.saved.request >= gang.request else gang.request
-        state.saves.pause = capture.saved.seconds + context.now - capture.began_at
+    if current.saved:
+        state.checkpoints.pause = current.saved.seconds + context.now - current.began_at
+        if state.checkpoints.open and state.checkpoints.open.request <= current.saved.request:
+            group.halted = checkpointing.close_request(state)
         for member in members:
             member.worker.saved = None
-        if not gang.halted:
+        if not group.halted:
             context.send(members, m.Proceed())
-    capture.awaited = {agent for agent, answer in capture.answers.items() if answer.changed}
-    _merge_if_complete(context, capture)
+    current.awaited = {number for number, answer in current.answers.items() if answer.changed}
+    _end_if_uploaded(context, mode, current)
 
 
-def note_uploaded(context: Context, agent: Agent, uploaded: m.Uploaded) -> None:
-    if (capture := context.state.sync.capture) and uploaded.number == capture.number:
-        capture.uploads.append(uploaded.files)
-        capture.awaited.discard(agent.id)
-        _merge_if_complete(context, capture)
+def note_uploaded(context: Context, mode: RestartMode, agent: Agent, uploaded: m.Uploaded) -> None:
+    if (current := mode.round) and uploaded.number == current.number:
+        current.uploads.append(uploaded.files)
+        current.awaited.discard(agent.id)
+        _end_if_uploaded(context, mode, current)
 
 
-def note_committed(context: Context, commit: CommitVersion) -> None:
-    state, saves = context.state, context.state.saves
-    state.sync.committing -= 1
-    saves.failing = None
-    if commit.news:
-        saves.step, saves.committed_at, state.setbacks = commit.version.step, context.now, 0
-        context.record("checkpoint", f"Saved {commit.news}.")
+def _tidy(mode: RestartMode) -> bool:
+    """Whether no rank has ended in a way that could leave half a file."""
+    return all(a.worker.exited.tidy if a.worker.exited else not a.worker.raised for a in mode.members)
 
 
-def _begin(context: Context, gang: Gang, purpose: m.Purpose, saved: m.Saved | None = None) -> None:
-    sync, members = context.state.sync, context.state.gang_members
-    sync.captures += 1
-    capture = sync.capture = FileRound(
-        sync.captures, gang, purpose, context.now, {agent.id for agent in members}, saved
-    )
-    # A script that ends well without having trained was not fetching a dataset to train on.
-    well = not gang.signalled and all(agent.worker.exited and not agent.worker.exited.code for agent in members)
-    for agent in members:
-        agent.activity = "clean"  # It reports anew.
-        rank = gang.in_charge.index(agent.id) if agent.id in gang.in_charge else None
-        order = m.Capture(number=capture.number, purpose=purpose, rank=rank, datasets_too=well and not sync.trained)
-        context.send([agent], order)
-
-
-def _tidy(context: Context) -> bool:
-    """No rank has ended in a way that could leave half a file."""
-    workers = [agent.worker for agent in context.state.gang_members]
-    return all(s.exited.tidy if s.exited else not s.raised for s in workers)
-
-
-def _merge_if_complete(context: Context, capture: FileRound) -> None:
-    if capture.awaited:
+def _end_if_uploaded(context: Context, mode: RestartMode, ended: FileRound) -> None:
+    if ended.awaited:
         return
-    state, sync, gang = context.state, context.state.sync, capture.gang
-    sync.capture = None
-    if capture.uploads and not capture.saved:
-        _hold(context, capture)
-        if not state.gang_attached:
-            state.saves.duration = context.now - capture.began_at
-    for position in capture.uploads:
+    state, seconds = context.state, context.now - ended.began_at
+    mode.round = None
+    if ended.uploads and not ended.saved:
+        _hold(context, mode, ended)
+        if not mode.attached:
+            state.checkpoints.duration = seconds
+    for position in ended.uploads:
         files.note_stored(state, position)
-    if capture.saved:
-        state.saves.duration, sync.held = state.saves.pause + context.now - capture.began_at, None
-        _commit(context, f"a checkpoint at step {capture.saved.step}", has_save=True, step=capture.saved.step)
-    elif sync.adapted or gang.pattern.complete or (capture.purpose == "last" and _finished_its_save(context, gang)):
-        _commit_held(context)
+    if ended.saved:
+        state.checkpoints.duration, mode.held = state.checkpoints.pause + seconds, None
+        _commit(context, f"a checkpoint at step {ended.saved.step}", has_save=True, step=ended.saved.step)
+    elif state.files.adapted or mode.pattern.complete or (ended.purpose == "last" and _finished(mode, ended.group)):
+        _commit_held(context, mode)
 
 
-def _finished_its_save(context: Context, gang: Gang) -> bool:
-    """A script that ends by its own choice has, whatever its earlier saves were like."""
-    workers = [agent.worker for agent in context.state.gang_members if gang is context.state.gang]
+def _finished(mode: RestartMode, group: WorkerGroup) -> bool:
+    """A script that ends by its own choice has finished its save, whatever files its earlier saves had."""
+    workers = [agent.worker for agent in mode.members if group is mode.group]
     chose = any(worker.exited and worker.exited.code >= 0 and not worker.failing for worker in workers)
     # SIGTERM may reach one rank before a save and another after it.
     cut_short = any(worker.failing or (worker.exited and worker.exited.code < 0) for worker in workers)
-    return gang.halted or (chose and not gang.signalled_mid_save and not (cut_short and gang.pattern.sharded))
+    return group.halted or (chose and not group.signalled_mid_save and not (cut_short and mode.pattern.sharded))
 
 
-def _hold(context: Context, capture: FileRound) -> None:
-    sync, pattern = context.state.sync, capture.gang.pattern
-    answers = [capture.answers.get(agent) for agent in capture.gang.in_charge]
+def _hold(context: Context, mode: RestartMode, ended: FileRound) -> None:
+    """Keeps a round's uploads out of any version until the save that they belong to is complete."""
+    answers = [ended.answers.get(number) for number in ended.group.in_charge]
     has_save = any(answer and answer.has_save for answer in answers)
     # Pictures and the like are no part of a save, unless they come with one or while one is incomplete.
     named = [(node, path) for node, answer in enumerate(answers) if answer for path in answer.saved]
-    saves = by_save(named) if has_save or not pattern.complete else []
+    saves = by_save(named) if has_save or not mode.pattern.complete else []
     # With parts of several saves, some may be those that the held one still lacks.
-    if len(saves) == 1 and has_save and pattern.begins_another(saves[0], capture.began_at):
-        _commit_held(context)
+    if len(saves) == 1 and has_save and mode.pattern.begins_another(saves[0], ended.began_at):
+        _commit_held(context, mode)
     for parts in saves:
-        pattern.add(parts, capture.began_at, context.now)
-    sync.held = Held(has_save or bool(sync.held and sync.held.has_save))
+        mode.pattern.add(parts, ended.began_at, context.now)
+    mode.held = "save" if has_save or mode.held == "save" else "other files"
 
 
-def _commit_held(context: Context) -> None:
-    state, sync = context.state, context.state.sync
-    held, sync.held = sync.held, None
-    if held and sync.adapted:
-        if not files.guards_result(state):
+def _commit_held(context: Context, mode: RestartMode) -> None:
+    held, mode.held = mode.held, None
+    if held and context.state.files.adapted:
+        if not files.guards_result(context.state):
             _commit(context, resumable=False)
+    elif held == "save":
+        mode.saved_at = context.now
+        _commit(context, "a new version of the script's files", has_save=True)
     elif held:
-        sync.saved_at = context.now if held.has_save else sync.saved_at
-        _commit(context, "a new version of the script's files" if held.has_save else None, has_save=held.has_save)
+        _commit(context)
 
 
 def _commit(context: Context, news: str | None = None, **fields: object) -> None:
-    """The next version starts from this one."""
-    version, spans = files.commit(context, news, **fields), context.state.sync.tree.spans
+    """Commits a version, and makes later trees start from it."""
+    version, spans = files.commit(context, news, **fields), context.state.files.tree.spans
     spans = {stream: (last, last) for stream, (_, last) in spans.items()}
     files.change(context.state, version=(version.run, version.number), checkpoint=None, spans=spans)

@@ -1,4 +1,4 @@
-"""Which files make up one of the script's saves, so that a slow rank or a pause does not split one in two."""
+"""Learns which files make up one of the script's saves, so that a slow rank does not split a save in two."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ class SavePattern:
     """A save is expected to have the parts of the one before."""
 
     nodes: int = 1
-    # What an earlier gang showed, for the first save of this one. It had other ranks on other nodes.
+    # What an earlier worker group showed, for the first save of this one. That group had other ranks on other nodes.
     _on_every_node: bool = False
     _inherited: set[Part] = field(default_factory=set)
     _saves: int = 0
-    _captures: list[list[Part]] = field(default_factory=list)  # Of the newest save.
+    _captures: list[list[Part]] = field(default_factory=list)  # The parts of the newest save, by round.
     _expected: set[Part] = field(default_factory=set)
     _optional: set[Part] = field(default_factory=set)
     _added_at: float = -math.inf
@@ -47,7 +47,7 @@ class SavePattern:
     def sharded(self) -> bool:
         return any(is_of_one_rank(kind) for parts in self._captures for _, kind in parts)
 
-    def for_next_gang(self, nodes: int) -> SavePattern:
+    def for_next_group(self, nodes: int) -> SavePattern:
         parts = (self._expected or self._inherited.union(*self._captures)) - self._optional
         everywhere = any(node for node, _ in parts) if self.nodes > 1 and self._saves else self._on_every_node
         return SavePattern(nodes, everywhere, {part for part in parts if not (part[0] or is_of_one_rank(part[1]))})
@@ -63,7 +63,7 @@ class SavePattern:
         return self.overdue(now) or not set().union(*self._captures).isdisjoint(parts)
 
     def end_save(self) -> None:
-        """What has not come, such as the best model so far, is not waited for again."""
+        """Parts that have not come, such as the best model so far, are not waited for again."""
         self._optional |= self._expected.difference(*self._captures)
         self._ended = True
 
@@ -79,7 +79,7 @@ class SavePattern:
 
 
 def by_save(written: list[tuple[int, str]]) -> list[list[Part]]:
-    """Of paths by node. A slow rank's part of one save may come together with a quick rank's part of the next."""
+    """Splits (node, path) pairs by save: a slow rank's part of one may come with a quick rank's part of the next."""
     series = {path: re.sub(r"\d+", "#", path) for _, path in written if is_of_one_rank(kind_of(path))}
     newest = {series[path]: numbers_of(path) for path in sorted(series, key=numbers_of)}
     late = {path for path in series if numbers_of(path) < newest[series[path]]}
@@ -90,7 +90,7 @@ def by_save(written: list[tuple[int, str]]) -> list[list[Part]]:
 
 
 def _from_first_recurring(captures: list[list[Part]], recurring: set[Part]) -> set[Part]:
-    """What came before that, such as a configuration file, was no part of a save."""
+    """The parts from the first that recurs. Earlier ones, such as a configuration file, were no part of a save."""
     for index, parts in enumerate(captures):
         if first := next((part for part in parts if part in recurring), None):
             earlier = {part for part in parts[: parts.index(first)] if part[0] == first[0]}

@@ -1,246 +1,159 @@
-"""Scripts that have not called `init()`. Their ranks start together as a gang, and any change restarts them all."""
+"""Gathers a worker group, puts the job's newest files on its nodes, and launches it."""
 
 from __future__ import annotations
 
-import math
-import signal
+import json
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from elastic_agent.control import checkpointing, faults
-from elastic_agent.control.budget import stop_allowance
+from elastic_agent.control import checkpointing, files, launching, placement
 from elastic_agent.control.context import Context
-from elastic_agent.control.inplace import generations, selection
-from elastic_agent.control.restart import file_checkpoints, from_zero, restoring
-from elastic_agent.control.restart.state import Gang, Stop
-from elastic_agent.control.state import Agent, Phase, State
+from elastic_agent.control.state import RUNNING, Agent, Phase, State
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.spec import CANCEL_DEADLINE
+from elastic_agent.protocol.versions import resumable
 
-# How long a resize waits for the script's next save, and a joiner for others that are still starting.
-NEXT_SAVE = 60.0
-GATHER = 10.0
-# The share of the time left that SIGTERM may wait for a save in progress.
-_TIMEOUT = 0.4
-_NOTICE_LAG = 0.5
-_UNSAVED_WARNING = 600.0
+if TYPE_CHECKING:
+    from elastic_agent.control.restart.mode import RestartMode
+
+# How long idle agents wait for others that are still starting.
+GATHER = 5.0
 
 
-def hear(context: Context, gang: Gang, agent: Agent, message: m.Message) -> None:
+@dataclass
+class Stop:
+    """A planned end of a worker group."""
+
+    since: float
+    deadline: float | None = None
+    for_notice: bool = False
+
+
+@dataclass
+class WorkerGroup:
+    """Workers that start and stop together."""
+
+    agents: list[int]  # In rank order.
+    in_charge: list[int]  # One agent on each node, which handles that node's files.
+    restoring: set[int] = field(default_factory=set)
+    streams: dict[str, int] = field(default_factory=dict)  # By node, once the restore has been ordered.
+    as_submitted: bool = True  # No stored file is restored.
+    latest_save: str | None = None  # The path of the script's own newest save, among the restored files.
+    launched_at: float | None = None
+    started_at: float | None = None  # When the script showed that it trains.
+    resize_since: float | None = None
+    trouble_at: float | None = None  # When a rank failed, perhaps only because of a loss.
+    stop: Stop | None = None
+    signalled: bool = False  # The workers have been sent SIGTERM.
+    signalled_mid_save: bool = False
+    halted: bool = False  # The workers have saved on request, and stand still.
+    captured_last: bool = False
+
+    @property
+    def in_trouble(self) -> bool:
+        """Whether a rank has failed. An error after SIGTERM is no bug of the script's."""
+        return self.trouble_at is not None and not self.signalled
+
+    def note_trouble(self, now: float) -> None:
+        self.trouble_at = now if self.trouble_at is None else self.trouble_at
+
+
+def advance_launch(context: Context, mode: RestartMode) -> None:
     state = context.state
-    match message:
-        case m.Started():
-            _note_start(context, gang)
-            state.distributed |= message.distributed
-        case m.FirstStep():
-            state.sync.trained = True
-            if not agent.worker.attached:
-                from_zero.note_first_step(context, gang, message)
-        case m.Attached():
-            _note_start(context, gang)
-            agent.worker.attached, agent.worker.replaying = message.attached, None
-            state.sync.adapted = state.sync.trained = state.distributed = True
-        case m.Saved():
-            agent.worker.saved = message
-        case m.Note():
-            state.notes[message.name] = message.text
-        case m.StartOver():
-            restoring.start_over(context)
-        case m.WorldSizes():
-            _note_sizes(context, gang, message)
-        case m.Failing():
-            agent.worker.failing = message
-            _note_trouble(context, gang)
+    if mode.launched or not launching.may_launch(state):
+        return
+    if mode.group and not _still_fits(state, mode.group, len(mode.members)):
+        mode.group = None
+    if not (group := mode.group or _gather(context, mode)):
+        return
+    if not (group.streams or mode.round or state.files.committing):
+        _order_restore(context, mode, group)
+    if group.streams and not group.restoring:
+        _launch(context, mode, group)
 
 
-def dissolve(context: Context, gang: Gang) -> None:
-    """A script has called `init()`."""
+def note_restored(context: Context, mode: RestartMode, group: WorkerGroup, agent: Agent, restored: m.Restored) -> None:
+    if restored.number != agent.restore or agent.id not in group.restoring:
+        return
+    if restored.damage:
+        return _skip_version(context, mode, restored.damage)
+    group.restoring.remove(agent.id)
+    group.latest_save = restored.latest_save
+
+
+def start_over(context: Context, mode: RestartMode) -> None:
+    """The script has begun at step 0 among the files of later steps."""
+    context.record("info", "Restarting the scripts in the folder as it was submitted, since they begin at step 0.")
+    mode.restart_all(context)
+    files.rewind(context.state)
+    mode.round = mode.held = None
+    context.state.files.versions = [files.commit(context, is_empty=True)]
+
+
+def _still_fits(state: State, group: WorkerGroup, size: int) -> bool:
+    """A loss or a `scale` may come while the group's files are being restored."""
+    return state.fewest_workers <= size <= state.most_workers and len(group.agents) == size == state.allowed(size)
+
+
+def _gather(context: Context, mode: RestartMode) -> WorkerGroup | None:
     state = context.state
-    for agent in state.gang_members:
-        agent.worker.rank = agent.worker.generation = None
-    if gang.signalled:
-        faults.restart_all(context)
-    elif gang.trouble_at is not None:
-        _blame(context)
-    state.gang = None
+    idle = placement.choose(state, state.in_phase(Phase.IDLE), context.now)
+    if state.in_phase(*RUNNING, Phase.KILLING) or mode.round or len(idle) < state.fewest_workers:
+        return None
+    coming = any(map(state.expects, state.in_phase(Phase.REQUESTED)))
+    if coming and len(idle) < state.most_workers and context.now - min(agent.since for agent in idle) < GATHER:
+        return None
+    if mode.held == "save":
+        context.record("warning", "The newest save lacks files that earlier ones had, so the one before is used.")
+    nodes = launching.by_node(idle[: state.allowed(len(idle))])
+    mode.held, mode.pattern = None, mode.pattern.for_next_group(len(nodes))
+    mode.group = WorkerGroup([agent.id for node in nodes for agent in node], [node[0].id for node in nodes])
+    return mode.group
 
 
-def _note_sizes(context: Context, gang: Gang, suited: m.WorldSizes) -> None:
-    """Limits add up, and last for the run: a script that has got past one meets it again after a restart."""
-    state, listed, most = context.state, context.state.spec.world_sizes, context.state.spec.max_workers or math.inf
-    state.suited_sizes = tuple(size for size in suited.sizes if size in (state.suited_sizes or suited.sizes))
-    sizes = f"The script suits only a world size of {' or '.join(map(str, suited.sizes))}: {suited.reason.rstrip('.')}."
-    if not any(size <= most and (size in listed or not listed) for size in state.suited_sizes):
-        return context.finish("failed", f"{sizes} Give --workers one of those.")
-    if sizes not in state.said:
-        state.said.add(sizes)
-        context.record("info", sizes)
-    if len(gang.agents) not in state.suited_sizes:
-        faults.restart_all(context)
-
-
-def _note_start(context: Context, gang: Gang) -> None:
-    if gang.started_at is None:
-        state, gang.started_at = context.state, context.now
-        generations.announce(context, state.launches, len(gang.agents))
-        state.retrying, state.sync.gang_started = False, True
-
-
-def note_exit(context: Context, gang: Gang, agent: Agent, exited: m.Exited) -> None:
-    worker = agent.worker
-    if agent.node.id in context.state.notices and not gang.signalled:  # It may have had SIGTERM from its node.
-        _plan_stop(context, gang)
-        _signal(context, gang)
-    if -exited.code in (signal.SIGKILL, signal.SIGTERM) and not (gang.signalled or worker.failing):
-        return faults.note_crash(context, agent, exited)
-    worker.exited = exited
-    context.move(agent, Phase.DONE)
-    if exited.code:
-        _note_trouble(context, gang)
-
-
-def _note_trouble(context: Context, gang: Gang) -> None:
-    gang.trouble_at = context.now if gang.trouble_at is None else gang.trouble_at
-
-
-def _judge(context: Context, waited: float) -> None:
-    """A loss or a notice that explains the trouble may be heard of only after it."""
-    state, members = context.state, context.state.gang_members
-    storing = state.sync.capture or state.sync.committing  # The job may end here, and its last save must not.
-    own_fault = len(members) == 1 or any(agent.worker.raised for agent in members)
-    lost = state.gang and len(members) < len(state.gang.agents)
-    if lost or any(agent.node.id in state.notices for agent in members):
-        faults.restart_all(context)
-    elif waited > (_NOTICE_LAG if own_fault else state.spec.heartbeat_timeout + 1) and not storing:
-        _blame(context)
-
-
-def _blame(context: Context) -> None:
-    members = context.state.gang_members
-    crashed = [a for a in members if a.worker.exited and a.worker.exited.code and not a.worker.failing]
-    raised = [agent for agent in members if agent.worker.raised]
-    suspects = [*raised, *crashed, *(agent for agent in members if agent.worker.failing)]
-    if not suspects:
-        faults.restart_all(context)
-    elif failing := suspects[0].worker.failing:
-        faults.fail(context, suspects[0], "raised an exception", failing.traceback)
-    elif exited := suspects[0].worker.exited:
-        faults.note_crash(context, suspects[0], exited)
-
-
-def steer(context: Context) -> None:
-    state, gang = context.state, context.state.gang
-    if not gang or gang.launched_at is None:
-        return
-    members = state.gang_members
-    if len(members) < len(gang.agents) and not gang.captured_last:
-        return faults.restart_all(context)  # A rank that had exited took files with it.
-    if gang.trouble_at is not None and not gang.signalled:  # Being interrupted is no bug of the script's.
-        return _judge(context, context.now - gang.trouble_at)
-    if all(agent.phase is Phase.DONE for agent in members):
-        return _end(context, gang)
-    _plan_stop(context, gang)
-    if gang.stop:
-        _carry_out(context, gang, gang.stop)
-    elif state.gang_attached:
-        if state.saves.due is None:
-            state.saves.due = context.now + checkpointing.interval(state)
-        if context.now >= state.saves.due and not gang.request and not state.sync.capture:
-            _ask_to_save(context, gang)
-    elif gang.started_at is not None and context.now - gang.started_at > _UNSAVED_WARNING:
-        _warn_unsaved(context)
-
-
-def wanted(state: State, now: float) -> list[Agent]:
-    """Those that run the script come first, and only warm ones may join them."""
-    warm = [agent for agent in state.in_phase(Phase.IDLE) if agent.warm]
-    chosen = selection.choose(state, state.gang_members + warm, now)
-    return chosen[: state.allowed(len(chosen))]
-
-
-def _plan_stop(context: Context, gang: Gang) -> None:
-    state, members = context.state, context.state.gang_members
-    running = [agent for agent in members if agent.phase is not Phase.DONE]
-    if warned := [agent for agent in running if agent.node.id in state.notices]:
-        if not (gang.stop and gang.stop.warned):
-            context.record("loss", f"Stopping all scripts, ahead of the preemption of {warned[0]}.")
-        _set_stop(context, gang, min(state.notices[agent.node.id].deadline for agent in warned), warned=True)
-    if state.cancelled_at is not None:
-        _set_stop(context, gang, state.cancelled_at + stop_allowance(state))
-    if gang.stop or len(running) < len(gang.agents):
-        return
-    chosen = wanted(state, context.now)
-    if from_zero.forbids_growth(state) and len(chosen) > len(members) >= state.fewest_workers:
-        chosen = members
-    if {agent.id for agent in chosen} == set(gang.agents) and len(chosen) >= state.fewest_workers:
-        gang.resize_since = None
-        return
-    gang.resize_since = context.now if gang.resize_since is None else gang.resize_since
-    waited, growing = context.now - gang.resize_since, len(chosen) > len(members)
-    cold = [agent for agent in state.in_phase(Phase.REQUESTED, Phase.IDLE) if not agent.warm]
-    if growing and len(chosen) < state.most_workers and waited < GATHER and selection.any_expected(state, cold):
-        return
-    if state.gang_attached or state.sync.saved_at > gang.resize_since or waited >= NEXT_SAVE:
-        context.record("info", f"Stopping all scripts, to go from {len(members)} to {len(chosen)} workers.")
-        _set_stop(context, gang, None)
-
-
-def _set_stop(context: Context, gang: Gang, deadline: float | None, warned: bool = False) -> None:
-    stop = gang.stop = gang.stop or Stop(context.now)
-    stop.deadline = min((time for time in (stop.deadline, deadline) if time is not None), default=None)
-    stop.warned |= warned
-
-
-def _carry_out(context: Context, gang: Gang, stop: Stop) -> None:
-    state, sync = context.state, context.state.sync
-    if gang.halted:
-        if not sync.capture:
-            faults.restart_all(context)
-    elif stop.deadline is not None and context.now >= stop.deadline:
-        context.record("warning", "The scripts did not stop in time, and are killed.")
-        faults.restart_all(context)
-    elif gang.signalled or any(agent.worker.saved for agent in state.gang_members):
-        return
-    elif state.gang_attached:
-        if not stop.request:
-            stop.request = _ask_to_save(context, gang)
+def _order_restore(context: Context, mode: RestartMode, group: WorkerGroup) -> None:
+    """With nothing to fetch, the launch need not wait for an answer, since each agent obeys its orders in sequence."""
+    state, known = context.state, context.state.files
+    versions = resumable(known.versions)
+    if known.checkpoint and known.checkpoint.run >= max((each.run for each in versions if each.has_save), default=0):
+        files.rewind(state, checkpoint=known.checkpoint)
     else:
-        if stop.deadline is None:
-            stop.deadline = context.now + CANCEL_DEADLINE
-        writing = any(agent.activity == "writing" for agent in state.gang_members)
-        if not (writing or sync.held) or context.now - stop.since >= _TIMEOUT * (stop.deadline - stop.since):
-            _signal(context, gang)
-
-
-def _signal(context: Context, gang: Gang) -> None:
-    assert gang.stop and gang.stop.deadline is not None
-    sync, stirring = context.state.sync, any(agent.activity != "clean" for agent in context.state.gang_members)
-    gang.signalled, gang.signalled_mid_save = True, bool(stirring or sync.capture or sync.held)
-    patience = _TIMEOUT * (gang.stop.deadline - context.now)
-    context.send(context.state.in_phase(Phase.SETTING_UP), m.Terminate(patience=patience))
-
-
-def _ask_to_save(context: Context, gang: Gang) -> int:
-    saves = context.state.saves
-    saves.requests += 1
-    gang.request, saves.asked_at, saves.due = saves.requests, context.now, None
-    context.send(context.state.gang_members, m.Save(request=gang.request, halt=False))
-    return gang.request
-
-
-def _end(context: Context, gang: Gang) -> None:
-    """Every rank has exited: by itself, or after SIGTERM."""
-    sync = context.state.sync
-    if not gang.captured_last:
-        file_checkpoints.capture_last(context, gang)
-    elif gang.signalled:
-        if not sync.capture:
-            faults.restart_all(context)
-    elif not (sync.capture or sync.committing):
-        context.finish("succeeded")
-
-
-def _warn_unsaved(context: Context) -> None:
-    if not context.state.sync.has_save:
-        context.warn_once(
-            f"The script has made no save in {_UNSAVED_WARNING / 60:g} minutes. Unless it saves to storage of its own, "
-            "a preemption would cost all of its steps."
+        files.rewind(state, version=next(iter(versions), None))
+    known.restores += 1
+    group.as_submitted = known.tree.empty or any(version.is_empty for version in versions[:1])
+    group.restoring = set() if known.tree.empty else set(group.agents)
+    group.streams = {state.agents[number].node.id: files.new_stream(state) for number in group.in_charge}
+    for agent in mode.members:
+        agent.restore = known.restores
+        fields = {"stream": group.streams[agent.node.id], "watch": agent.id in group.in_charge}
+        context.send(
+            [agent], files.restore_order(state, agent.restore, known.tree, cuts_logs=not known.adapted, **fields)
         )
+
+
+def _skip_version(context: Context, mode: RestartMode, damage: str) -> None:
+    known = context.state.files
+    known.versions.remove(resumable(known.versions)[0])
+    if known.has_save:
+        context.record("warning", f"Skipped the newest stored version of the job's files: {damage}.")
+        mode.restart_all(context)
+    else:
+        context.finish("failed", f"Every stored version of the job's files is damaged: {damage}. {files.START_OVER}")
+
+
+def _launch(context: Context, mode: RestartMode, group: WorkerGroup) -> None:
+    state, members = context.state, mode.members
+    version = next((each for each in state.files.versions if (each.run, each.number) == state.files.tree.version), None)
+    if version and version.step is not None:
+        context.record("resume", f"Resumed from the checkpoint at step {version.step}.")
+    elif version and group.latest_save:
+        context.record("resume", f"Starting with the job's stored files. The newest save is {group.latest_save}.")
+    if not state.files.tree.checkpoint:
+        state.checkpoints.resume_from(version.step if version else None)
+    checkpointing.reset_timer(state)
+    mode.generation += 1
+    state.step, state.metrics, group.launched_at = (version and version.step) or 0, {}, context.now
+    env = {m.NOTES_VARIABLE: json.dumps(mode.notes), m.AS_SUBMITTED_VARIABLE: str(int(group.as_submitted))}
+    launching.launch(context, members, env)
+    for rank, agent in enumerate(members):
+        agent.worker.rank, agent.worker.stream = rank, group.streams[agent.node.id]
+        agent.worker.generation = agent.worker.group_launch = mode.generation

@@ -9,7 +9,7 @@ from autoscaler.demand import Demand
 from autoscaler.node_types import CONFIG_VARIABLE, NodeType, NodeTypes, read_node_types
 from autoscaler.trace import BadTrace, read_trace
 from elastic_agent.control import checkpointing
-from elastic_agent.control.state import State
+from elastic_agent.control.machine import new_state
 from elastic_agent.protocol.spec import JobSpec
 
 TYPES = NodeTypes(
@@ -113,13 +113,13 @@ def test_the_shipped_cluster_file_gives_the_fleet_its_node_types(monkeypatch, re
 
 
 def test_the_automatic_checkpoint_interval_follows_cost_and_risk():
-    state = State(JobSpec(name="job", script="job.py"))
+    state = new_state(JobSpec(name="job", script="job.py"))
     assert checkpointing.interval(state) == 30
-    state.saves.pause, state.saves.duration = 1, 10
+    state.checkpoints.pause, state.checkpoints.duration = 1, 10
     assert checkpointing.interval(state) == 240
     state.total_losses = 3
     assert checkpointing.interval(state) == 120
-    state.saves.pause = 1000
+    state.checkpoints.pause = 1000
     assert checkpointing.interval(state) == 900
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from elastic_agent.control import actions, events, machine
-from elastic_agent.control.state import Phase, State
+from elastic_agent.control.state import Phase
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
 from elastic_agent.protocol.manifest import CheckpointId
@@ -23,7 +23,7 @@ def node(name, cpus=1, gpus=0):
 
 class Driver:
     def __init__(self, *nodes, **spec):
-        self.state, self.now, self.actions = State(JobSpec(name="job", script="job.py", **spec)), 0.0, []
+        self.state, self.now, self.actions = machine.new_state(JobSpec(name="job", script="job.py", **spec)), 0.0, []
         self.see(*nodes)
 
     def __call__(self, event):
@@ -52,8 +52,8 @@ class Driver:
         return self
 
     def enter(self):
-        generation = self.state.generations.number
-        for worker in list(self.state.generations.roster):
+        generation = self.state.mode.generation
+        for worker in self.members:
             self.hear(m.Entered(generation=generation, step=0, source="kept"), worker)
 
     def wait(self, seconds, silent=()):
@@ -67,6 +67,10 @@ class Driver:
 
     def sent(self, kind):
         return [(send.agents, send.message) for send in self.did(actions.Send) if isinstance(send.message, kind)]
+
+    @property
+    def members(self):
+        return [agent.id for agent in self.state.mode.members]
 
     @property
     def status(self):
@@ -145,7 +149,7 @@ def test_a_leaver_stays_if_all_others_are_lost_together(nodes):
     if len(nodes) == 2:
         driver(events.AgentGone(1, "killed"))
     driver.wait(3.2, silent=[1, 2])
-    assert driver.state.generations.roster == [3]
+    assert driver.members == [3]
 
 
 @pytest.mark.parametrize("exited", [False, True])
@@ -157,7 +161,7 @@ def test_a_rank_that_a_silent_loss_throws_out_of_the_loop_has_not_diverged(exite
     driver.hear(m.Failing(traceback="PeerLost", broken=1), 1)
     driver.hear(m.Exited(code=1), *[1] * exited)
     driver.wait(4, silent=[3])
-    assert (driver.state.outcome, driver.state.failures, driver.state.generations.roster) == (None, 0, [2])
+    assert (driver.state.outcome, driver.state.failures, driver.members) == (None, 0, [2])
 
 
 def test_a_leaver_that_a_silent_loss_throws_out_of_the_loop_has_not_failed():
@@ -167,7 +171,7 @@ def test_a_leaver_that_a_silent_loss_throws_out_of_the_loop_has_not_failed():
     driver.hear(m.Failing(traceback="PeerLost", broken=1), 3)
     driver.hear(m.Exited(code=1), 3)
     driver.wait(4, silent=[2])
-    assert (driver.state.outcome, driver.state.failures, driver.state.generations.roster[0]) == (None, 0, 1)
+    assert (driver.state.outcome, driver.state.failures, driver.members[0]) == (None, 0, 1)
 
 
 def test_a_start_on_a_silent_node_does_not_hold_up_its_replacement():
@@ -188,13 +192,13 @@ def test_a_survivor_that_misses_the_regroup_deadline_is_restarted_unless_it_alon
     driver.hear(m.Arrived(generation=2), 1)
     driver.wait(0.1)
     assert driver.sent(m.Kill) == [((2,), m.Kill())]
-    assert (driver.state.generations.roster, driver.status.failures) == ([1], 0)
+    assert (driver.members, driver.status.failures) == ([1], 0)
 
 
 def test_a_group_that_keeps_failing_with_no_loss_ends_the_job():
     driver = Driver(node("a"), node("b")).train(1, 2)
     for _ in range(30):
-        driver.hear(m.Broken(generation=driver.state.generations.number, reason="Connection refused."), 1)
+        driver.hear(m.Broken(generation=driver.state.mode.generation, reason="Connection refused."), 1)
         driver.wait(3.2)
     assert driver.status.state == "failed"
     assert "Connection refused. Check that the nodes can reach each other" in driver.status.reason
@@ -226,7 +230,7 @@ def test_a_script_that_never_calls_init_succeeds_when_every_rank_exits_0():
     driver.hear(m.Exited(code=0), 1)
     assert driver.status.state == "running"
     driver.hear(m.Exited(code=0), 2)
-    driver.hear(m.Captured(number=driver.state.sync.captures, whole=True), *driver.state.agents)
+    driver.hear(m.Captured(number=driver.state.mode.rounds, whole=True), *driver.state.agents)
     assert (driver.status.state, driver.state.agents) == ("succeeded", {})
 
 
@@ -257,7 +261,7 @@ def test_a_newcomer_that_peers_cannot_reach_is_put_aside():
     driver.hear(READY, 2)
     driver.hear(m.Broken(generation=2, reason="Connection timed out."), 1)
     driver.wait(3.2)
-    assert (driver.state.generations.roster, list(driver.state.agents)) == ([1], [1])
+    assert (driver.members, list(driver.state.agents)) == ([1], [1])
 
 
 def test_one_storage_error_does_not_end_the_job_an_hour_later():
@@ -277,7 +281,7 @@ def test_an_outage_of_minutes_is_sat_out_and_one_of_an_hour_is_not():
 
     driver = Driver(node("a")).train(1)
     outage(59)
-    driver.state.saves.committing[saved := CheckpointId(run=1, generation=1, step=3)] = 0
+    driver.state.checkpoints.committing[saved := CheckpointId(run=1, generation=1, step=3)] = 0
     driver(events.Committed(saved))
     outage(59)
     assert (driver.status.state, driver.status.checkpoint_age) == ("running", 59 * 60)
@@ -300,13 +304,13 @@ def swap_in_progress():
 def test_a_leaver_is_recalled_if_it_is_the_last_to_have_the_state():
     driver = swap_in_progress()
     driver(events.AgentGone(1, "killed"))
-    assert [worker.id for worker in driver.state.holders] == [2]
+    assert [worker.id for worker in driver.state.mode.holders] == [2]
 
 
 def test_a_member_and_a_leaver_may_go_silent_together():
     driver = swap_in_progress()
     driver.wait(3.2, silent=[1, 2])
-    assert (driver.state.outcome, driver.state.generations.roster) == (None, [3])
+    assert (driver.state.outcome, driver.members) == (None, [3])
 
 
 def test_a_save_is_asked_for_again_if_a_leaver_goes_without_storing_its_shard():
@@ -337,7 +341,7 @@ def test_a_failure_is_forgotten_once_the_job_has_long_saved_past_it(saved_step, 
             driver.wait(0.1)
             driver.state.trained_for += hours * 3600
             if saved_step:
-                driver.state.saves.step, driver.state.saves.committed_at = saved_step, driver.now
+                driver.state.checkpoints.step, driver.state.checkpoints.committed_at = saved_step, driver.now
             driver.wait(0.1)
     assert (driver.state.outcome or [None])[0] == outcome
     assert driver.status.failures == 2

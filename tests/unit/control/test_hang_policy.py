@@ -113,7 +113,8 @@ def test_a_rank_that_waits_in_a_subgroup_is_not_named():
 def test_a_rank_of_a_gang_that_holds_the_gil(step_timeout, named):
     driver = running(step_timeout=step_timeout)
     stand(driver, 0, {1: 7, 2: 7})
-    driver.state.agents[2].worker.heard -= 1000
+    worker = driver.state.agents[2].worker
+    worker.heard = worker.stalled_at = driver.now - 1000
     assert stand(driver, 1000, {1: 8}) == named
 
 
@@ -134,7 +135,7 @@ def test_a_gang_that_keeps_hanging_loses_the_node_or_else_ends():
 @pytest.mark.parametrize(("peers_count", "fails"), [(8, True), (9, False)])
 def test_a_collective_that_one_rank_alone_calls_ends_the_job(peers_count, fails):
     driver = training()
-    driver.hear(m.Stalled(collectives=8, seconds=6, idle=6), 1)
+    stall(driver, 6, {1: 8})
     stall(driver, 6, {2: peers_count}, summing=True)
     assert bool(driver.state.outcome) == fails
     assert not fails or "a collective that its peers have not called" in driver.state.outcome[1]

@@ -60,4 +60,4 @@ def test_a_loss_that_ends_a_script_before_the_next_tick_is_not_its_failure():
     driver.hear(m.Exited(code=1), 2)
     driver.wait(0.1)
     assert driver.state.failures == 0
-    assert [worker.id for worker in driver.state.holders] == list(WORKERS[2:])
+    assert [worker.id for worker in driver.state.mode.holders] == list(WORKERS[2:])

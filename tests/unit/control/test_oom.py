@@ -32,7 +32,7 @@ def test_the_advice_under_plain_python(monkeypatch, capsys):
 @pytest.mark.parametrize(("checkpoint", "advice"), [(None, "submit it again"), (5, "under another --name")])
 def test_the_advice_can_be_followed(checkpoint, advice):
     driver = Driver(node("a"), max_failures=0).train(1)
-    driver.state.saves.step = checkpoint
+    driver.state.checkpoints.step = checkpoint
     driver.hear(OUT_OF_MEMORY, 1)
     assert driver.status.state == "failed"
     assert all(words in driver.status.reason for words in ("ran out of GPU memory", "Lower micro_batch", advice))
@@ -50,6 +50,6 @@ def test_a_small_gpu_is_left_out_if_larger_ones_can_go_on(sizes, fewest, left_ou
     driver.see(*nodes)
     driver.wait(5)
     assert len(driver.did(actions.StartAgent)) == 3
-    assert (driver.status.failures, [worker.id for worker in driver.state.holders]) == (
+    assert (driver.status.failures, [worker.id for worker in driver.state.mode.holders]) == (
         (0, [2, 3]) if left_out else (1, [])
     )

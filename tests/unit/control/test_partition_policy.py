@@ -33,7 +33,7 @@ class Network(Driver):
         super().greet(*workers, probe_port=1)
 
     def enter(self):
-        self.hear(m.Arrived(generation=self.state.generations.number), *self.state.generations.roster)
+        self.hear(m.Arrived(generation=self.state.mode.generation), *self.members)
         super().enter()
 
     def arrive(self, *nodes):
@@ -48,7 +48,7 @@ class Network(Driver):
                 self._answers.remove(answer)
                 self.hear(answer[2], answer[1])
             if self.stepping:
-                self.hear(m.Progress(step=self.state.step + 1), self.state.holders[0].id)
+                self.hear(m.Progress(step=self.state.step + 1), self.state.mode.holders[0].id)
             super().wait(0.1, silent)
 
     def restart(self, *workers):
@@ -57,7 +57,7 @@ class Network(Driver):
 
     @property
     def training(self):
-        return "".join(worker.node.id for worker in self.state.members)
+        return "".join(worker.node.id for worker in self.state.mode.members)
 
     @property
     def killed(self):
@@ -210,7 +210,7 @@ def test_state_that_a_larger_side_cannot_reach_moves_by_a_checkpoint():
     assert driver.sent(m.Save) == [((1,), m.Save(request=1, halt=True))]
     checkpoint = CheckpointId(run=1, generation=2, step=0, final=False)
     driver.restart(3)
-    driver.state.saves.committing[checkpoint] = 1
+    driver.state.checkpoints.committing[checkpoint] = 1
     driver(events.Committed(checkpoint))
     assert (driver.training, list(driver.state.agents)) == ("bc", [2, 3])
 
@@ -223,7 +223,7 @@ def test_a_gang_is_restarted_on_a_connected_set_and_not_blamed(rejects):
     driver.hear(m.Failing(traceback="Connection reset", broken=0), *[2] * rejects)
     driver.wait(7.5)
     driver.hear(m.Exited(code=-9), 1, 2, 3)
-    assert ([worker.id for worker in driver.state.gang_members], driver.status.failures) == ([2, 3], 0)
+    assert ([worker.id for worker in driver.state.mode.members], driver.status.failures) == ([2, 3], 0)
 
 
 def test_a_gang_whose_open_connections_still_work_is_not_restarted():

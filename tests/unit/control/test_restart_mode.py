@@ -19,10 +19,10 @@ def running(nodes="ab", **spec):
 
 def answer_sync(driver):
     """As nodes with empty folders would."""
-    while (gang := driver.state.gang) and (gang.restoring or driver.state.sync.capture):
-        sync = driver.state.sync
-        answer = m.Restored(number=sync.restores) if gang.restoring else m.Captured(number=sync.captures, whole=True)
-        driver.hear(answer, *gang.agents)
+    mode, restores = driver.state.mode, lambda: driver.state.files.restores
+    while (group := mode.group) and (group.restoring or mode.round):
+        answer = m.Restored(number=restores()) if group.restoring else m.Captured(number=mode.rounds, whole=True)
+        driver.hear(answer, *group.agents)
 
 
 def add(driver, names):
@@ -124,9 +124,9 @@ def test_trouble_is_not_judged_by_time_in_which_the_driver_did_not_listen(first)
 
 def save(driver, paths_by_worker, upload=True):
     """Answers the capture that is open, or else brings one about."""
-    if not driver.state.sync.capture:
+    if not driver.state.mode.round:
         driver.hear(m.Activity(state="settled"), 1)
-    number = driver.state.sync.captures
+    number = driver.state.mode.rounds
     for worker in (1, 2):
         paths = paths_by_worker.get(worker, ())
         driver.hear(
@@ -140,7 +140,7 @@ def test_a_budget_waits_for_as_long_an_upload_as_the_script_has_had():
     driver = running(budget=1)
     save(driver, {1: ("model.pt",)}, upload=False)
     driver.wait(100)
-    driver.hear(m.Uploaded(number=driver.state.sync.captures, files=(1, 1)), 1)
+    driver.hear(m.Uploaded(number=driver.state.mode.rounds, files=(1, 1)), 1)
     driver(events.SpendSeen(Spending(known=1)))
     driver.wait(290)
     assert driver.status.state == "stopping"
@@ -205,7 +205,7 @@ def test_the_last_failure_waits_for_a_save_that_is_on_its_way():
     driver.hear(m.Failing(traceback="a bug", broken=None), 1)
     driver.wait(10)
     assert not driver.state.outcome
-    driver.hear(m.Uploaded(number=driver.state.sync.captures, files=(1, 1)), 1)
+    driver.hear(m.Uploaded(number=driver.state.mode.rounds, files=(1, 1)), 1)
     for commit in driver.did(actions.CommitVersion):
         driver(events.VersionCommitted(commit))
     assert driver.state.outcome[0] == "failed"
@@ -218,7 +218,7 @@ def test_a_notice_before_init_restarts_the_scripts_and_is_no_failure():
     driver.hear(m.Initialized(), 1)
     driver.hear(m.Exited(code=-9), 1)
     driver.hear(READY, 1, 2)
-    assert (driver.state.failures, driver.state.generations.roster) == (0, [1, 2])
+    assert (driver.state.failures, driver.members) == (0, [1, 2])
 
 
 def test_what_a_rank_left_as_it_died_in_mid_write_is_not_stored():
@@ -226,7 +226,7 @@ def test_what_a_rank_left_as_it_died_in_mid_write_is_not_stored():
     driver.hear(m.NoticeReport(seconds_left=100), 2)
     driver.hear(m.Exited(code=0), 1)
     driver.hear(m.Exited(code=-15, tidy=False), 2)
-    driver.hear(m.Captured(number=driver.state.sync.captures, whole=True, changed=True), 1, 2)
+    driver.hear(m.Captured(number=driver.state.mode.rounds, whole=True, changed=True), 1, 2)
     assert not driver.sent(m.Verdict)[-1][1].accepted
     answer_sync(driver)
     assert world_sizes(driver) == [2, 1]
@@ -241,8 +241,8 @@ def test_a_script_that_makes_no_save_is_warned_of():
 def restart(driver, seconds=1, save_found=None, **first_step):
     """The script trains, is killed, and begins again."""
     driver.wait(seconds)
-    driver.hear(m.Exited(code=-9), *driver.state.gang.agents)
-    driver.state.gang.latest_save = save_found
+    driver.hear(m.Exited(code=-9), *driver.state.mode.group.agents)
+    driver.state.mode.group.latest_save = save_found
     driver.hear(m.FirstStep(**{"weights": 1, "loaded_a_save": False} | first_step), 1)
 
 

@@ -80,7 +80,7 @@ def test_a_minimum_that_is_out_of_reach_saves_first(driver):
 
 def test_an_unwarned_loss_restarts_the_rest_is_no_failure_and_brings_checkpoints_closer(driver):
     driver.state.spec = driver.state.spec.model_copy(update={"checkpoint_every": None})
-    driver.state.saves.pause = 5
+    driver.state.checkpoints.pause = 5
     before = checkpointing.interval(driver.state)
     driver(events.AgentGone(2, "killed"))
     assert killed(driver) == [1, 3]

@@ -36,7 +36,7 @@ def test_a_missing_or_damaged_journal_is_none(tmp_path):
 def test_a_resumed_run_knows_the_age_of_the_checkpoint_that_it_goes_on_from():
     before = JobStatus(name="job", state="cancelled", checkpoint_step=7, checkpoint_age=5, updated=time.time() - 3600)
     state = JournalRecord.first(RUN, "127.0.0.1", before).driver_state.state
-    state.saves.resume_from(7)
+    state.checkpoints.resume_from(7)
     assert status.status(state, time.monotonic()).checkpoint_age == pytest.approx(3605, abs=100)
-    state.saves.resume_from(4)
+    state.checkpoints.resume_from(4)
     assert status.status(state, time.monotonic()).checkpoint_age is None

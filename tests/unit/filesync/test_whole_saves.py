@@ -84,7 +84,7 @@ def test_a_gangs_first_save_goes_by_file_names_and_by_the_gang_before():
     named.add([(0, "rank0.pt")], 0, 0)
     assert not named.complete
     plain.add([(0, "model"), (0, "optimizer"), (1, "rng_#")], 0, 0)
-    following, complete = plain.for_next_gang(1).for_next_gang(3), []
+    following, complete = plain.for_next_group(1).for_next_group(3), []
     for part in [(0, "model"), (1, "rng_#"), (2, "rng_#"), (0, "optimizer")]:
         following.add([part], 1, 1)
         complete.append(following.complete)

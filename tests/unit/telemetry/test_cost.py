@@ -136,7 +136,7 @@ def test_a_budget_covers_the_slowest_last_save_and_nodes_that_come_meanwhile(lat
 
 def test_a_budget_leaves_time_and_money_for_a_long_upload():
     job = Job(node("a"), before=Spending(known=1.2), budget=2, max_workers=1).train(1)
-    job.state.saves.duration = 200
+    job.state.checkpoints.duration = 200
     while job.state.cancelled_at is None:
         job.spend(10)
     job.spend(590, every=2)

@@ -63,7 +63,7 @@ class Chronicled(Driver):
         self.hear(m.Initialized(), *workers)
         self.hear(READY, *workers)
         source = "checkpoint" if step else "set-up"
-        self.hear(m.Entered(generation=self.state.generations.number, step=step, source=source), *workers)
+        self.hear(m.Entered(generation=self.state.mode.generation, step=step, source=source), *workers)
         return self
 
     def log(self, step, *workers, **values):
@@ -139,7 +139,7 @@ def test_a_script_that_resumes_by_itself_shows_where_by_what_it_logs(run):
     for step in (0, 3):
         job.log(step, 1, loss=2)
     job.store()
-    assert job.state.launches == 2
+    assert job.state.mode.generation == 2
     assert job.metrics() == job.shown() == {"loss": [(0, 1), (1, 1), (2, 1), (3, 2)]}
 
 

@@ -1,0 +1,365 @@
+"""In-place mode: after a loss, the surviving workers keep their processes and their state.
+
+Workers train in numbered generations, each with its own ranks and rendezvous. When a node dies:
+
+1. The driver releases its agent and calls `on_loss`, which ends the generation.
+2. In the same decision, `admit` sends each survivor a `Generation` message with its new rank. That aborts the
+   collective that the survivor waits in.
+3. The survivors meet through `Post` messages, which the driver relays, and agree among themselves where to go on.
+4. Each reports `Entered`, and the job is training again.
+
+A join is planned instead. The newcomer sets up alone and reports `Ready`, and the next generation begins at a step
+boundary that the members agree on.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from elastic_agent.control import checkpointing, launching, progress
+from elastic_agent.control.context import Context
+from elastic_agent.control.inplace import drain, ending, file_streams, joining, selection, troubles
+from elastic_agent.control.mode import HangWatch, LastFiles, Mode, Place
+from elastic_agent.control.state import RUNNING, Agent, JobPhase, Phase, State, without
+from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.manifest import CheckpointId
+
+_SHORTEST_HANG_TIMEOUT = 60.0
+
+
+class InPlaceMode(Mode):
+    spare_phases = (Phase.READY, Phase.SETTING_UP, Phase.KILLING, Phase.IDLE, Phase.REQUESTED)
+    acts_at_ticks = True
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self.floor = 1  # Generations below this number have been ended. Above `generation`, none is live.
+        self.ordered_at = 0.0
+        self._roster: list[Agent] = []  # The newest generation as it was ordered, with those that have since gone.
+        self._announced = 0  # The last generation that all members entered.
+        self._entries: dict[int, dict[str, str]] = {}  # Rendezvous entries by generation, until they are relayed.
+        self._suspended = False
+        self.retrying = False  # The workers are restarting after a failure of the script.
+        self.outgrown = False  # The job is sharded, and needs other members than these.
+        self.evacuees: set[int] = set()  # These agents leave once a checkpoint is committed.
+        self.longest_set_up = 0.0
+        self.broken_reason = ""
+        self.diverged_at: float | None = None
+        self.final: CheckpointId | None = None  # The final checkpoint, while the workers wait for its commit.
+
+    @property
+    def live(self) -> bool:
+        return self.generation >= self.floor
+
+    @property
+    def members(self) -> list[Agent]:
+        member = Phase.MEMBER  # Looking it up for each of 1,000 agents would be slow.
+        return [] if self.state.outcome else [agent for agent in self._roster if agent.phase is member]
+
+    @property
+    def holders(self) -> list[Agent]:
+        return [agent for agent in self.members if agent.worker.entered]
+
+    @property
+    def leavers(self) -> list[Agent]:
+        return self.state.in_phase(Phase.LEAVING)
+
+    @property
+    def connected(self) -> list[Agent]:
+        return self.members + self.leavers if self.live else []
+
+    @property
+    def settled(self) -> bool:
+        """Whether all members have entered the newest generation."""
+        return all(agent.worker.entered == self.generation for agent in self.members)
+
+    # A loss ends the generation.
+
+    def on_loss(self, context: Context, phase: Phase) -> None:
+        if self.depends_on(phase):
+            self.interrupt(context)
+        elif phase in RUNNING and self.state.in_phase(Phase.DONE):
+            self.restart_all(context)
+
+    def depends_on(self, phase: Phase) -> bool:
+        """Whether the members' collectives may be waiting for a worker in this phase."""
+        if phase is Phase.LEAVING:
+            return any(agent.worker.arrived != self.generation for agent in self.members)
+        return phase is Phase.MEMBER
+
+    def interrupt(self, context: Context) -> None:
+        state = self.state
+        if state.loop_over:
+            # The lost rank's part of that code is undone, and the others have skipped it.
+            context.record("info", "The code after the loop runs again on every worker.")
+            return self.restart_all(context)
+        if state.sharded and self.holders:
+            context.record("info", "The model is sharded, so every script restarts from the last checkpoint.")
+        context.kill_workers([agent for agent in self.members if agent.worker.left])  # Only the loop can regroup.
+        # If the remaining holders may be lost too, those on their way out are the last to have the state.
+        silent_since = context.now - state.spec.heartbeat_timeout / 2
+        if all(agent.node.id in state.unconfirmed_nodes or agent.heard < silent_since for agent in self.holders):
+            self.recall_leavers(context)
+        self.end_generation(context)
+
+    def end_generation(self, context: Context) -> None:
+        """The workers hear nothing of this until `admit` orders the next generation."""
+        if self.state.sharded:
+            context.kill_workers(self.members)
+        for agent in self.leavers:
+            context.release(agent)
+        self.floor, self.outgrown = self.generation + 1, False
+        self.broken_at = self.final = self.state.timed_from = None
+        checkpointing.withdraw_request(context)
+        self.state.enter(JobPhase.FORMING)
+
+    def recall_leavers(self, context: Context) -> None:
+        for agent in self.leavers:
+            context.move(agent, Phase.MEMBER)
+            self._roster.insert(0, agent)
+
+    # The next generation is ordered.
+
+    def admit(self, context: Context) -> None:
+        for agent in self.state.in_phase(Phase.IDLE) if launching.may_launch(self.state) else []:
+            if file_streams.restore_before_launch(context, self, agent):
+                launching.launch(context, [agent], {})
+        # With no holder left, the next generation must load the checkpoint that is about to be committed.
+        loading_too_soon = self.state.checkpoints.committing and not self.holders
+        if not (self.state.loop_over or loading_too_soon or any(agent.worker.left for agent in self.members)):
+            wanted = selection.wanted(self, context.now)
+            (self._plan_change if self.live else self._regroup)(context, wanted)
+        self._relay_entries(context)
+
+    def _regroup(self, context: Context, wanted: list[Agent]) -> None:
+        """Orders a generation when none is live: at the start, and after a loss."""
+        state, members = self.state, self.members
+        newcomers = without(wanted, members)
+        if state.sharded and joining.awaits_old_members(self, context.now):
+            return
+        if len(members) >= state.fewest_workers or (self.holders and self.halting):
+            # Newcomers would make the survivors wait for a state transfer, so they join in a later generation.
+            if self.halting or state.allowed(len(members)) == len(members):
+                self._order(context, members, planned=False)
+            else:
+                self._order_allowed_size(context, members + newcomers)
+        elif len(members + newcomers) >= state.fewest_workers:
+            if members or not joining.is_gathering(self, newcomers, context.now):
+                self._order_allowed_size(context, members + newcomers)
+        elif members and not self._suspended:
+            self._suspended = True
+            context.send(members, m.Suspend())
+
+    def _plan_change(self, context: Context, wanted: list[Agent]) -> None:
+        """Orders a generation that takes over from the live one at a step boundary, if the members are to change."""
+        members = self.members
+        newcomers, leaving = without(wanted, members), without(members, wanted)
+        if not leaving and (not newcomers or joining.is_gathering(self, newcomers, context.now)):
+            return
+        if not self.settled or self.halting or not selection.can_carry_on(self, wanted):
+            return
+        if self.state.sharded:
+            self.outgrown = True
+            return
+        for agent in leaving:
+            context.move(agent, Phase.LEAVING)
+        context.send(leaving, m.Depart(generation=self.generation + 1))
+        self._order(context, wanted, planned=True)
+
+    def _order_allowed_size(self, context: Context, agents: list[Agent]) -> None:
+        """Members for whom no allowed world size has room restart, and then stand by."""
+        size = self.state.allowed(min(len(agents), self.state.most_workers))
+        surplus = sorted(agents, key=lambda agent: not agent.worker.entered)[size:]
+        context.kill_workers([agent for agent in surplus if agent.phase is Phase.MEMBER])
+        self._order(context, without(agents, surplus), planned=False)
+
+    def _order(self, context: Context, agents: list[Agent], planned: bool) -> None:
+        self.generation += 1
+        self._roster, self.ordered_at = agents, context.now
+        self._suspended, self.retrying, self.state.has_trained = False, False, True
+        for rank, agent in enumerate(agents):
+            context.move(agent, Phase.MEMBER)
+            agent.was_member, agent.worker.rank, agent.worker.generation = True, rank, self.generation
+            order = m.Generation(number=self.generation, rank=rank, world_size=len(agents), planned=planned)
+            context.send([agent], order)
+
+    # The members meet, and enter the generation.
+
+    def on_message(self, context: Context, agent: Agent, message: m.Message) -> None:
+        worker = agent.worker
+        match message:
+            case m.Logged() if worker.early_logs is not None:
+                worker.early_logs.append(message)
+            case m.Logged():
+                progress.report(context, message)
+            case m.Post():
+                self._entries.setdefault(message.generation, {})[message.key] = message.value
+                if not self.state.large:
+                    self._relay_entries(context)
+            case m.Arrived():
+                worker.arrived, worker.stall = message.generation, None
+            case m.Entered():
+                file_streams.note_entry(self, agent, message)
+                self._note_entry(context, agent, message)
+            case m.Ready():
+                joining.accept_ready(context, self, agent, message)
+            case m.TreeWanted():
+                worker.tree_wanted = message.request
+            case m.Broken():
+                troubles.note_broken(context, self, message)
+            case m.Failing():
+                troubles.note_failing(context, self, agent, message)
+            case m.Left():
+                worker.left, worker.position = True, (message.step, message.started)
+            case m.Ended():
+                ending.note_ended(context, self, agent, message)
+            case m.Exited():
+                ending.note_exit(context, self, agent, message)
+
+    def _relay_entries(self, context: Context) -> None:
+        """Every rank needs every other's rendezvous entries, so in a large job those of one tick share a message."""
+        for number, values in self._entries.items():
+            if number >= self.floor:
+                # A leaver still trains in the generation before, which may be opening a process group.
+                context.send(self.members + self.leavers, m.Posts(generation=number, values=values))
+        self._entries = {}
+
+    def _note_entry(self, context: Context, agent: Agent, entered: m.Entered) -> None:
+        state = self.state
+        if entered.source == "peer" and not agent.worker.entered:
+            agent.worker.early_logs = []
+        agent.worker.entered = entered.generation
+        if entered.source in ("checkpoint", "set-up"):
+            if entered.source == "checkpoint":
+                context.record("resume", f"Resumed from the checkpoint at step {entered.step}.")
+                state.checkpoints.resume_from(entered.step)
+                state.checkpoints.failing = None
+            elif state.step:
+                context.record("resume", "Started again from step 0: there was no checkpoint yet.")
+            state.step, state.metrics = entered.step, {}
+            state.furthest_step = max(state.furthest_step, entered.step)
+        if not (self.live and self.settled):
+            return
+        for member in self.members:  # Each has sent its earlier rows before its `Entered`.
+            early, member.worker.early_logs = member.worker.early_logs, None
+            for logged in early or ():
+                progress.report(context, logged)
+        if self._announced != self.generation:
+            self._announced = self.generation
+            progress.announce(context, len(self.members), f" at step {entered.step}")
+            state.enter(JobPhase.TRAINING)
+
+    # The rest of the interface, which mode.py documents. A plain loss needs none of it.
+
+    def on_tick(self, context: Context) -> None:
+        troubles.watch(context, self)
+
+    def on_failure(self, context: Context, phase: Phase) -> None:
+        if self.members and phase not in (Phase.MEMBER, Phase.LEAVING):
+            # Only a newcomer has failed. The other newcomers would fail alike, and count again.
+            context.kill_workers(self.state.in_phase(Phase.SETTING_UP))
+        else:
+            self.retrying = True
+            self.restart_all(context)
+
+    def on_scale(self, context: Context) -> None:
+        if len(self.members) < self.state.fewest_workers and self.live and not self.state.loop_over:
+            # Too few members are left to train on. They keep the state in memory, or save it if it is sharded.
+            if self.state.sharded and self.holders:
+                self.outgrown = True
+            else:
+                self.end_generation(context)
+
+    def on_partition(self, context: Context, excluded: list[Agent], move_state: bool) -> None:
+        stranded = [agent for agent in excluded if agent.phase in (Phase.MEMBER, Phase.LEAVING)]
+        needed = any(self.depends_on(agent.phase) for agent in stranded)
+        context.kill_workers(stranded)
+        if needed:
+            self.interrupt(context)
+        if move_state and not (self.halting or self.state.loop_over):
+            text = "More workers are out of reach of the state than have it. It moves by a checkpoint."
+            context.record("warning", text)
+            self.evacuees |= {agent.id for agent in self.holders}
+
+    def recover(self, context: Context) -> None:
+        troubles.restart_casualties(context, self)
+        ending.check(context, self)
+
+    def drain(self, context: Context) -> None:
+        drain.advance(context, self)
+
+    def store_files(self, context: Context) -> None:
+        file_streams.serve(context, self)
+
+    @property
+    def checkpoint_writers(self) -> list[Agent]:
+        if not (self.live and self.holders) or self.state.loop_over:
+            return []
+        return self.members + ([] if self.settled else self.leavers)
+
+    @property
+    def halting(self) -> bool:
+        ordered = self.state.checkpoints.open and self.state.checkpoints.open.halt
+        return self.state.cancelled_at is not None or bool(self.evacuees or self.outgrown or ordered)
+
+    def on_committed(self, context: Context, checkpoint: CheckpointId, halted: bool) -> None:
+        if halted:
+            drain.after_halt(context, self)
+        elif checkpoint == self.final:
+            self.final = None
+            context.send(self.members, m.Proceed())
+
+    @property
+    def has_unsaved_work(self) -> bool:
+        return bool(self.holders or self.state.files.committing) and not (self.state.loop_over and self.final is None)
+
+    def postpone(self, later: Callable[[float], float]) -> None:
+        self.ordered_at = later(self.ordered_at)
+        self.broken_at = self.broken_at and later(self.broken_at)
+        self.diverged_at = self.diverged_at and later(self.diverged_at)
+
+    def hang_watch(self) -> HangWatch:
+        state, ranks = self.state, self.holders + self.leavers
+        # A cancel and a notice have deadlines of their own. A halt to move the state out of a partition has none.
+        ending = state.loop_over or (self.halting and (state.cancelled_at is not None or state.notices))
+        if ending or not self.live or any(agent.worker.left for agent in ranks):
+            ranks = []
+        regrouping = any(max(agent.worker.arrived, agent.worker.entered) < self.floor for agent in ranks)
+        step_time = state.step_time or _SHORTEST_HANG_TIMEOUT
+        return HangWatch(ranks, step_time, _SHORTEST_HANG_TIMEOUT, self.ordered_at, regrouping)
+
+    def awaited(self) -> tuple[list[Agent], Place]:
+        if self.state.loop_over:
+            return self.members, "after its loop"
+        if not self.live:
+            return self.state.in_phase(Phase.SETTING_UP), "before its loop"
+        return self.members, "before its loop" if all(agent.worker.left for agent in self.holders) else "in its loop"
+
+    def last_files(self) -> LastFiles:
+        return LastFiles(stored_on_success=self.state.reference is not None, generation=self.generation)
+
+    def describe(self, now: float) -> str | None:
+        if not self.live or self.state.loop_over:
+            return None
+        if not self.holders:
+            return "Loading the job's state."
+        if self.state.sharded and self.halting:
+            return "Saving a checkpoint, to restart with other workers."
+        if (late := troubles.stragglers(self)) and now - self.ordered_at > self.state.spec.heartbeat_timeout:
+            return f"Waiting for {late[0]} to regroup: it is still in the script's own code."
+        return None
+
+    @property
+    def forming_since(self) -> float:
+        return math.inf if self.settled else self.ordered_at
+
+    @property
+    def nodes_with_state(self) -> set[str]:
+        healthy = [agent for agent in self.holders if not (agent.worker.failing or agent.worker.left)]
+        return {agent.node.id for agent in healthy or self.holders}
+
+    @property
+    def memory_advice(self) -> str:
+        reference = self.state.reference
+        return super().memory_advice if reference and not reference.plan else troubles.memory_advice(self.state)
