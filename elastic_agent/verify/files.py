@@ -21,6 +21,7 @@ _ABOUT_TIME = re.compile(
 )
 # Files and keys in which a framework describes the process that saved, or that process's place in its loop.
 _BOOKKEEPING = re.compile(r"rng_state|random_states|(^|/)wandb/|^(loops|log_history|train_batch_size)(\.|$)|dirpath")
+_PEFT_SETS = ("target_modules", "exclude_modules", "feedforward_modules")
 _NUMBER = re.compile(r"(-?\d+\.?\d*(?:e[-+]?\d+)?)")
 _PATH = re.compile(r"/\S*/")
 
@@ -61,6 +62,9 @@ def _load(path: Path) -> Any:
             return torch.from_numpy(numpy.load(path))
         if not zipfile.is_zipfile(path):
             text = path.read_text()
+            if path.name == "adapter_config.json":  # PEFT writes its sets of module names as lists, in any order.
+                config = json.loads(text)
+                return config | {key: sorted(config[key]) for key in _PEFT_SETS if isinstance(config.get(key), list)}
             return json.loads(text) if path.suffix == ".json" else _lines(text)
         with contextlib.suppress(Exception):
             return torch.load(path, map_location="cpu", weights_only=True)

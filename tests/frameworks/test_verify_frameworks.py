@@ -1,9 +1,11 @@
 """`verify` with the real Lightning, Trainer and Accelerate."""
 
 import functools
+import json
 
 import pytest
 
+from elastic_agent.verify import files
 from elastic_agent.verify.trial import TrialScript
 from elastic_agent.verify.verification import Request, compare_runs
 from tests.rig.processes import ForkedScript
@@ -38,3 +40,14 @@ def test_state_that_the_framework_does_not_save_is_named(tmp_path, framework, na
     report = verify(tmp_path, framework, "forgetful")
     assert not report.matches
     assert name in report.text()
+
+
+@pytest.mark.parametrize(
+    ("file", "modules", "differs"),
+    [("adapter_config.json", "vq", False), ("adapter_config.json", "vk", True), ("labels.json", "vq", True)],
+)
+def test_only_the_order_of_pefts_sets_of_modules_is_ignored(tmp_path, file, modules, differs):
+    for run, names in (("calm", "qv"), ("disturbed", modules)):
+        (tmp_path / run).mkdir()
+        (tmp_path / run / file).write_text(json.dumps({"target_modules": list(names)}))
+    assert bool(files.differences(tmp_path / "calm", tmp_path / "disturbed", lambda name: False)) == differs
