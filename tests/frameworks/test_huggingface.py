@@ -100,6 +100,13 @@ def test_an_unchanged_trainer_keeps_its_first_global_batch(s3_stage, tmp_path):
     assert_trainer_finished(stage, tmp_path, expected, evaluated=[8, 16, 24])
 
 
+def test_a_trainer_that_adds_up_its_micro_batches_keeps_the_first_generations_scale(stage):
+    stage.run(SCRIPTS / "trainer_job.py", notice(step=2, rank=0), args=("summed",), nodes="ab", **RARELY)
+    # Under torchrun, the Trainer would add up two micro-batches on each of two workers.
+    expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True, scale=4)
+    assert_follows(stage, expected, [2, 1])
+
+
 def test_an_exact_trainer_counts_tokens_as_one_process_does(stage, tmp_path):
     cues = (
         notice(at="evaluate", step=5, rank=1),
@@ -350,6 +357,11 @@ def test_a_trainer_with_a_random_collator_or_its_own_loader_ends_as_a_calm_one(s
     story(calm, "trainer_habits.py", args=(form,), min_workers=workers, max_workers=workers)
     story(stage, "trainer_habits.py", notice(step=6, rank=0), args=(form,), min_workers=workers, max_workers=workers)
     assert results(stage, tmp_path) == results(calm, tmp_path)
+
+
+def test_a_trainers_own_loss_that_ignores_the_count_of_items_has_the_scale_of_plain_python(stage, tmp_path):
+    story(stage, "trainer_habits.py", notice(step=3), args=("own loss",))
+    assert results(stage, tmp_path) == alone(tmp_path, "trainer_habits.py", "own loss")
 
 
 def test_a_model_that_a_restart_could_not_put_back_stops_a_trainer(stage):

@@ -1,4 +1,8 @@
-"""Weighs the Trainer's micro-batches, so that a step's loss is the mean over its samples or over its tokens."""
+"""Weighs the Trainer's micro-batches, so that a step has the same loss at any world size.
+
+That loss is the mean over the step's samples or tokens, times the factor by which the first generation's Trainer would
+have scaled it.
+"""
 
 from __future__ import annotations
 
@@ -35,8 +39,11 @@ class _WatchedCount(torch.Tensor):
 class Losses:
     """Wraps the methods of the Trainer and its Accelerator that fetch a step's batches and run them."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, always_mean: bool) -> None:
+        self._trainer, self.always_mean = trainer, always_mean
+        self.first_world_size = 1
+        self._rounds = 1  # How many micro-batches this step had on each of the first generation's workers.
+        self._passes_count = False  # Whether the Trainer's own `compute_loss` gets the count of tokens.
         self.source: Iterator[tuple[Any, Part]] = iter(())
         self._weights: deque[float] = deque()
         self._by_tokens: bool | None = None
@@ -48,6 +55,7 @@ class Losses:
         for batch, part in itertools.islice(self.source, num_batches):
             step.append(batch)
             self._weights.append(part.weight)
+            self._rounds = part.rounds
         self.loss = 0.0
         return original(iter(step), num_batches, device)
 
@@ -66,12 +74,18 @@ class Losses:
         if self._by_tokens is None and isinstance(count, torch.Tensor):
             _WatchedCount.used = False
             count = count.as_subclass(_WatchedCount)
-        self._micro_batch = weight, count
+        self._micro_batch, self._passes_count = (weight, count), False
+        self._across_devices = trainer.args.average_tokens_across_devices
         # With this off, the Trainer leaves it to us to make up for DDP's averaging.
         with changed(trainer.args, average_tokens_across_devices=False):
             loss = original(model, inputs, count) * self._scale(weight, count)
         self._micro_batch, self.loss = None, self.loss + loss
         return loss
+
+    def compute_loss(self, original: Call, *args: Any, **kwargs: Any) -> Any:
+        """Wraps the base class's method, which a subclass's own `compute_loss` may or may not call."""
+        self._passes_count = kwargs.get("num_items_in_batch", args[4] if len(args) > 4 else None) is not None
+        return original(*args, **kwargs)
 
     def backward(self, original: Call, loss: torch.Tensor, **kwargs: Any) -> None:
         original(loss * self._scale(*self._micro_batch) if self._micro_batch else loss, **kwargs)
@@ -90,8 +104,11 @@ class Losses:
         undivided = self._scales_itself()
         if undivided is None:
             undivided = (trainer.model_accepts_loss_kwargs and count is not None) or trainer.compute_loss_func
-        share = bool(weight) if self._by_tokens else weight
+        share = float(bool(weight)) if self._by_tokens else weight
         divided = not undivided or (self._scales_itself() and not self._by_tokens)
+        if not (divided or self._by_tokens or self.always_mean):
+            # The Trainer takes this mean for a part of the step's loss, so it adds the parts up and undoes DDP's mean.
+            share *= self._rounds * (self.first_world_size if self._passes_count and self._across_devices else 1)
         return float(share * trainer.args.world_size * (trainer.current_gradient_accumulation_steps if divided else 1))
 
     def _check_exact(self) -> None:

@@ -33,10 +33,12 @@ _SETTINGS = ("max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha", "
 
 class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._losses = trainer, Losses(trainer)
-        self._job = job = restart_client.current()
+        self._trainer, job = trainer, restart_client.current()
+        self._job = job
         self._name = f"train-{(number := next(_numbers))}"
         self._folder, self._saved = (job.newest(self._name), job.load(self._name)) if job else (None, {})
+        # Older releases always took the mean, and a job keeps the scale that it began with.
+        self._losses = Losses(trainer, self._saved.get("always_mean", bool(self._saved or batches.wanted)))
         self._followed = bool(job and job.newest(f"train-{number + 1}"))
         self._unsaved = self._followed  # Once a later training has a checkpoint, this one must make none.
         self._undo = contextlib.ExitStack()
@@ -56,6 +58,7 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
             "trainer:get_batch_samples": self._losses.get_batch_samples,
             "trainer:_get_num_items_in_batch": self._losses.count_items,
             "trainer:training_step": self._losses.training_step,
+            ".trainer:Trainer.compute_loss": self._losses.compute_loss,
             "trainer:accelerator.backward": self._losses.backward,
             "trainer:_maybe_log_save_evaluate": self._after_step_or_epoch,
             "trainer:_load_best_model": self._load_best_model,
@@ -103,6 +106,7 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
         terms = feed.settle(loader, self._trainer.accelerator, accumulation, saved)
         self._feed = (OwnShares if problem else feed.BatchFeed)(loader, terms, args.process_index, args.world_size)
         self._feed.agree_on_order()
+        self._losses.first_world_size = terms.workers
         self._length = self._held_length(args)
         self._undo.enter_context(changed(args, gradient_accumulation_steps=self._feed.per_step, **self._length))
         if not (self._generations or problem):
@@ -294,6 +298,7 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
             position=(self._epoch, self._done),
             stopped_at=self._stopped_at,
             loss=loss,
+            always_mean=self._losses.always_mean,
             tallies={name: getattr(trainer, name) for name in _LOSS_SUMS if hasattr(trainer, name)},
             callbacks={name: each.state().get("attributes", {}) for name, each in self._exportable().items()},
             **owed,

@@ -31,14 +31,14 @@ def ramp(step, warmup=WARMUP, total=STEPS):
     return step / warmup if step < warmup else max(0.0, (total - step) / (total - warmup))
 
 
-def plain_pytorch(model, data, shuffle=False):
+def plain_pytorch(model, data, shuffle=False, scale=1):
     """One process, and nothing of elastic_agent or Hugging Face. Gives the learning rate and loss of each step."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=LR, weight_decay=0)
     schedule, steps = torch.optim.lr_scheduler.LambdaLR(optimizer, ramp), []
     for epoch in range(EPOCHS):
         order = torch.randperm(len(data), generator=torch.Generator().manual_seed(SEED + epoch))
         for batch in torch.utils.data.DataLoader(data, GLOBAL_BATCH, sampler=order.tolist() if shuffle else None):
-            loss = model(**batch)["loss"]
+            loss = scale * model(**batch)["loss"]
             optimizer.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -14,7 +14,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from tests.jobs.frameworks import accelerate_recipe as recipe
 
 parser = argparse.ArgumentParser()
-parser.add_argument("form", choices=["plain", "adalora", "masked", "own loader", "rebound", "counted"])
+parser.add_argument("form", choices=["plain", "adalora", "masked", "own loader", "own loss", "rebound", "counted"])
 parser.add_argument("--steps", type=int, default=14)
 parser.add_argument("--lr", type=float, default=0.05)
 parser.add_argument("--batch", type=int, default=2)
@@ -82,6 +82,12 @@ class OwnLoader(Trainer):
         return torch.utils.data.DataLoader(data, args.batch, sampler=sampler)
 
 
+class OwnLoss(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        output = model(**inputs)
+        return (output["loss"], output) if return_outputs else output["loss"]
+
+
 def masked(rows):
     batch = torch.utils.data.default_collate(rows)
     return batch | {"x": batch["x"] * torch.rand(batch["x"].shape).round()}
@@ -94,6 +100,7 @@ settings = TrainingArguments(
     learning_rate=args.lr,
     per_device_train_batch_size=args.batch,
     per_device_eval_batch_size=2,
+    gradient_accumulation_steps=2 if args.form == "own loss" else 1,
     eval_strategy="epoch",
     save_strategy="epoch",
     save_total_limit=2,
@@ -104,7 +111,7 @@ settings = TrainingArguments(
     disable_tqdm=True,
     **best,
 )
-habits, kind = Habits(), OwnLoader if args.form == "own loader" else Trainer
+habits, kind = Habits(), {"own loader": OwnLoader, "own loss": OwnLoss}.get(args.form, Trainer)
 collator = masked if args.form == "masked" else None
 trainer = kind(net, settings, collator, train_dataset=data, eval_dataset=data[:6], callbacks=[habits])
 trainer.train()

@@ -1,4 +1,4 @@
-"""A Trainer script. Usage: trainer_job.py unchanged|exact|reference"""
+"""A Trainer script. Usage: trainer_job.py unchanged|summed|exact|reference"""
 
 import json
 import sys
@@ -41,6 +41,7 @@ if kind == "exact":
     options = {"per_device_train_batch_size": 5, "train_sampling_strategy": "sequential", "use_cpu": True}
 else:
     model, data = recipe.Regressor(), recipe.regression(96)
+    model.accepts_loss_kwargs = kind == "summed"  # The Trainer then adds up the micro-batches' losses.
     options = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
 
 args = TrainingArguments(

@@ -40,6 +40,7 @@ def train(steps, *callbacks):
 
 
 model = recipe.Regressor()
+model.accepts_loss_kwargs = False
 train(recipe.STEPS, Story())
 points.where["step"] = None
 points.point("between")
