@@ -41,6 +41,10 @@ class TimeSpent(Frozen):
     starting: float = 0.0
 
     @property
+    def total(self) -> float:
+        return self.training + self.redone + self.stalled + self.waiting + self.starting
+
+    @property
     def goodput(self) -> float | None:
         able = self.training + self.redone + self.stalled
         return self.training / able if able else None

@@ -1,8 +1,9 @@
-"""A job's figures in words. What is not known is left out, so a phrase may be empty."""
+"""Puts a job's figures into words. What is not known is left out, so a phrase may be empty."""
 
 from __future__ import annotations
 
 import math
+import time
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -28,6 +29,29 @@ def span(seconds: float) -> str:
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
+def duration(seconds: float) -> str:
+    """Like `span`, with fractions of a second, since a stall is often that short."""
+    if 0 < seconds < 0.01:
+        return "<0.01 s"
+    return f"{seconds:.2g} s" if seconds < 10 else span(seconds)
+
+
+def moment(when: float, form: str = "%b %-d, %H:%M:%S") -> str:
+    return time.strftime(form, time.localtime(when))
+
+
+def dollars(amount: float | None) -> str:
+    return "unknown" if amount is None else f"${amount:,.2f}"
+
+
+def percent(share: float) -> str:
+    return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+
+
 def time_left(status: JobStatus) -> str:
     return "" if status.seconds_left is None or status.ended else f"{span(status.seconds_left)} left"
 
@@ -48,12 +72,12 @@ def speed(status: JobStatus) -> str:
 def spend(status: JobStatus) -> str:
     if status.spend is None and status.budget is None and status.spending is None:
         return ""
-    text = "unknown" if status.spend is None else f"${status.spend:,.2f}"
+    text = dollars(status.spend)
     if status.spend is None and status.spending and status.spending.known:
-        text += f", at least ${status.spending.known:,.2f}"
+        text += f", at least {dollars(status.spending.known)}"
     if status.budget is not None:
-        text += f", budget ${status.budget:,.2f}"
-    return text if status.on_demand_spend is None else f"{text} (${status.on_demand_spend:,.2f} on demand)"
+        text += f", budget {dollars(status.budget)}"
+    return text if status.on_demand_spend is None else f"{text} ({dollars(status.on_demand_spend)} on demand)"
 
 
 def checkpoint(status: JobStatus) -> str:

@@ -37,7 +37,8 @@ class Parsed(HTMLParser):
         self.tags.append((tag, dict(attributes)))
 
     def handle_data(self, data):
-        self.text += data
+        if data.strip():  # The rest is the template's indentation.
+            self.text += data
 
     def paths(self, kind):
         return [found["d"] for tag, found in self.tags if tag == "path" and found["class"] == kind]

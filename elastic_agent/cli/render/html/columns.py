@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 
 class Columns(NamedTuple):
-    """Those that hold a value, from left to right."""
+    """The columns that hold at least one value, from left to right."""
 
     places: NDArray[np.float64]
     lows: NDArray[np.float64]

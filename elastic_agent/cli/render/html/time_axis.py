@@ -1,4 +1,4 @@
-"""The axis that all charts share. The time between runs is cut out, or a weekend's pause would be most of it."""
+"""The time axis that all charts share. The time between runs is cut out, or a weekend's pause would be most of it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from elastic_agent.cli.render.html import words
+from elastic_agent.cli.render import phrases
 from elastic_agent.cli.render.html.past import Past
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
@@ -20,7 +20,7 @@ _TICK_SECONDS = (
     *(_HOUR * each for each in (1, 2, 3, 6, 12)),
     *(_DAY * 2**each for each in range(13)),
 )
-# As shares of the axis. Labels that are this far apart fit on a phone.
+# These are shares of the axis. Labels that are `_LABEL_ROOM` apart fit on a phone.
 _PAUSE, _ALL_PAUSES, _LABEL_ROOM = 0.025, 0.15, 0.17
 
 
@@ -41,22 +41,19 @@ class TimeAxis:
         widths = [width for start, end in self._stretches for width in (pause, (end - start) * scale)]
         self._times = np.ravel(self._stretches)
         self._places = np.cumsum(widths) - pause
+        pairs = itertools.pairwise(self._stretches)
+        self.pauses = [Pause(self.place(end), self.place(start), start - end) for (_, end), (start, _) in pairs]
 
     def places(self, times: ArrayLike) -> NDArray[np.float64]:
-        """From 0 to 1."""
+        """Where the times lie on the axis, from 0 to 1."""
         places: NDArray[np.float64] = np.interp(np.asarray(times, float), self._times, self._places)
         return places.clip(0, 1)
 
     def place(self, when: float) -> float:
         return float(self.places([when])[0])
 
-    @property
-    def pauses(self) -> list[Pause]:
-        pairs = itertools.pairwise(self._stretches)
-        return [Pause(self.place(end), self.place(start), start - end) for (_, end), (start, _) in pairs]
-
     def ticks(self) -> list[tuple[float, str, str]]:
-        """Each has a place, a time of day, and the date if that is new."""
+        """Each tick has a place, a time of day, and the date if that differs from the last tick's."""
         apart = next((each for each in _TICK_SECONDS if each >= self._seconds * _LABEL_ROOM), _TICK_SECONDS[-1])
         form = "%H:%M:%S" if apart < _MINUTE else "%H:%M"
         ticks: list[tuple[float, str, str]] = []
@@ -66,21 +63,21 @@ class TimeAxis:
             round_times = range(math.ceil((start + zone) / apart) * apart - zone, math.floor(end) + 1, apart)
             for when in round_times or [start]:
                 if not ticks or self.place(when) - ticks[-1][0] >= _LABEL_ROOM * (1 - _ALL_PAUSES):
-                    date = words.moment(when, "%b %-d")
-                    ticks.append((self.place(when), words.moment(when, form), date * (date != last_date)))
+                    date = phrases.moment(when, "%b %-d")
+                    ticks.append((self.place(when), phrases.moment(when, form), date * (date != last_date)))
                     last_date = date
         return ticks
 
 
 def _stretches(past: Past) -> list[tuple[float, float]]:
-    """When some run was alive, in order."""
+    """The periods in which some run was alive, in order."""
     timeline = past.timeline
     signs: dict[int, list[float]] = defaultdict(list)
     for entry in timeline.events:
         signs[entry.run].append(entry.time)
     for run, status in timeline.runs.items():
         if status.updated:
-            spent = sum(status.time_spent.model_dump().values()) if status.time_spent else 0
+            spent = status.time_spent.total if status.time_spent else 0
             signs[run] += status.updated - spent, status.updated
     spans = [(min(times), max(times)) for times in signs.values()]
     spans += ((span.start, span.end or span.start) for span in timeline.nodes)

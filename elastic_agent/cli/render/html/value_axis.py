@@ -16,7 +16,7 @@ _TOWERING = 20
 
 @dataclass(frozen=True)
 class ValueAxis:
-    low: float  # These are exponents, if `logarithmic`.
+    low: float  # If the axis is logarithmic, these three are exponents.
     high: float
     apart: float
     logarithmic: bool = False
@@ -39,7 +39,7 @@ class ValueAxis:
         return cls(0, max(1, math.ceil(most / apart)) * apart, apart)
 
     def heights(self, values: ArrayLike) -> NDArray[np.float64]:
-        """From 0 to 1."""
+        """Where the values lie on the axis, from 0 to 1."""
         plain = np.asarray(values, float)
         levels: NDArray[np.float64] = np.log10(plain) if self.logarithmic else plain
         return (levels - self.low) / (self.high - self.low)
