@@ -73,13 +73,13 @@ def job_spec(
         world_sizes=sizes,
         gpus_per_worker=gpus,
         cpus_per_worker=cpus,
-        checkpoint_every=_unless("auto", "--checkpoint-every", given.get("checkpoint_every", "auto")),
-        step_timeout=_unless("auto", "--step-timeout", given.get("step_timeout", "auto"), least=1),
-        idle_timeout=_unless("never", "--idle-timeout", given.get("idle_timeout", "15m"), least=1),
+        checkpoint_every=duration_unless("auto", "--checkpoint-every", given.get("checkpoint_every", "auto")),
+        step_timeout=duration_unless("auto", "--step-timeout", given.get("step_timeout", "auto"), least=1),
+        idle_timeout=duration_unless("never", "--idle-timeout", given.get("idle_timeout", "15m"), least=1),
         heartbeat_timeout=duration("--heartbeat-timeout", given.get("heartbeat_timeout", 3), least=0.5),
         storage_timeout=duration("--storage-timeout", given.get("storage_timeout", 3600), least=1),
         max_failures=failures,
-        on_demand_after=None if patience is None else _unless("never", "--on-demand-after", patience, least=0),
+        on_demand_after=None if patience is None else duration_unless("never", "--on-demand-after", patience, least=0),
         budget=budget(given.get("budget")),
         client_torch=_torch_version(),
     )
@@ -94,7 +94,7 @@ def _several(given: str | Sequence[str] | None) -> list[str]:
     return [os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given or ())]
 
 
-def _unless(word: str, option: str, given: str | float, least: float = 0.001) -> float | None:
+def duration_unless(word: str, option: str, given: str | float, least: float = 0.001) -> float | None:
     return None if str(given).strip().lower() == word else duration(option, given, least)
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from elastic_agent.simulator.scenario import Result
 
 _TITLES = {"spot": "spot only", "fallback": "spot, on-demand fallback", "on_demand": "on-demand only"}
+_FORMS = {"goodput": ".1%", "paid_share": ".1%", "spot_hours": ",.1f", "on_demand_hours": ",.1f", "cost": ",.2f"}
 
 
 def _time(text: str) -> Any:
@@ -63,7 +65,6 @@ def simulate(
     step = options.duration("--step-time", step_time)
     given = {"stall": stall, "resize": resize, "save": save, "restore": restore, "boot": boot, "set-up": set_up}
     delays = {name.replace("-", "_"): options.duration(f"--{name}", text, 0) for name, text in given.items()}
-    auto = checkpoint_every.strip().lower() == "auto"
     scenario = Scenario(
         trace=part,
         notice=options.duration("--notice", notice, 0) / speed,
@@ -74,7 +75,7 @@ def simulate(
         fewest=fewest,
         most=most or max(part.nodes),
         sizes=sizes,
-        checkpoint_every=None if auto else options.duration("--checkpoint-every", checkpoint_every, least=1),
+        checkpoint_every=options.duration_unless("auto", "--checkpoint-every", checkpoint_every, least=1),
         on_demand_after=options.duration("--on-demand-after", on_demand_after, 0),
     )
     results = compare(scenario)
@@ -116,22 +117,16 @@ def _figures(result: "Result", cost: float | None) -> dict[str, float | None]:
 
 
 def _table(rows: dict[str, dict[str, float | None]]) -> str:
-    def shown(value: float | None, form: str, otherwise: str = "-") -> str:
-        return otherwise if value is None else format(value, form)
+    from elastic_agent.cli.render import listings
 
-    lines = [["", "time to finish", "goodput", "paid share", "spot hours", "on-demand hours", "cost"]]
-    for name, row in rows.items():
-        lines.append(
-            [
-                _TITLES[name],
-                "does not finish" if row["seconds"] is None else _span(row["seconds"]),
-                *(shown(row[key], ".1%") for key in ("goodput", "paid_share")),
-                *(shown(row[key], ",.1f") for key in ("spot_hours", "on_demand_hours")),
-                shown(row["cost"], ",.2f", "unknown"),
-            ]
-        )
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join([title.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for title, *rest in lines)
+    def cells(name: str, row: dict[str, float | None]) -> Iterator[str]:
+        yield _TITLES[name]
+        yield "does not finish" if row["seconds"] is None else _span(row["seconds"])
+        for key, form in _FORMS.items():
+            yield format(row[key], form) if row[key] is not None else "unknown" if key == "cost" else "-"
+
+    header = "", "time to finish", "goodput", "paid share", "spot hours", "on-demand hours", "cost"
+    return listings.table(header, ([*cells(*each)] for each in rows.items()), figures_right=True)
 
 
 def _span(seconds: float) -> str:

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import heapq
+import io
 import itertools
 import json
 import math
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
-from elastic_agent.cli.render.display import LogPrinter, complain, say
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from elastic_agent.cli.render import phrases
+from elastic_agent.cli.render.display import LogPrinter, as_text, complain, say
 from elastic_agent.jobstore.history.series import Series
 from elastic_agent.protocol.status import JobStatus, LogEntry
 
 _LINES_AT_ONCE = 1000
+_ANY_WIDTH = 10**9
 
 
 class JsonPrinter(LogPrinter):
@@ -46,13 +52,13 @@ def jobs(statuses: list[JobStatus]) -> str:
             job.state,
             f"{job.step}/{job.total_steps}" if job.total_steps else str(job.step),
             str(job.world_size),
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(job.updated)) if job.updated else "",
+            phrases.moment(job.updated, "%Y-%m-%d %H:%M") if job.updated else "",
             job.storage or "",
         )
         for job in statuses
     ]
     header = "NAME", "STATE", "STEP", "WORKERS", "UPDATED", "STORAGE"
-    return _table([header, *rows]) if rows else "There are no jobs here. For others, give their --address or --storage."
+    return table(header, rows) if rows else "There are no jobs here. For others, give their --address or --storage."
 
 
 def metrics(found: dict[str, Series]) -> str:
@@ -62,7 +68,7 @@ def metrics(found: dict[str, Series]) -> str:
         figures = (f"{value:.5g}" for value in (series.values[-1], min(finite), max(finite)))
         rows.append((name, str(len(series.steps)), str(series.steps[-1]), *figures))
     header = "METRIC", "VALUES", "LAST STEP", "LAST", "LOWEST", "HIGHEST"
-    return _table([header, *rows]) if rows else "The job has logged no numbers. Call job.log() or elastic_agent.log()."
+    return table(header, rows) if rows else "The job has logged no numbers. Call job.log() or elastic_agent.log()."
 
 
 def metric_lines(found: dict[str, Series]) -> Iterator[str]:
@@ -76,7 +82,11 @@ def metric_lines(found: dict[str, Series]) -> Iterator[str]:
         yield text
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    cells = [[" ".join(cell.split()) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], figures_right: bool = False) -> str:
+    """Plain text with one whole line for each row, however narrow the terminal, so that grep and awk can read it."""
+    columns = (Column(title, justify="right" if figures_right and at else "left") for at, title in enumerate(header))
+    drawn = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        drawn.add_row(*(Text(as_text(" ".join(cell.split()))) for cell in row))  # Rich reads markup in a plain string.
+    Console(file=(output := io.StringIO()), width=_ANY_WIDTH, force_terminal=False, color_system=None).print(drawn)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())

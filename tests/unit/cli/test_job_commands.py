@@ -15,6 +15,7 @@ from elastic_agent.agent import log_tail
 from elastic_agent.cli import lookup
 from elastic_agent.cli.commands import jobs
 from elastic_agent.cli.parameters import find_job
+from elastic_agent.cli.render import listings
 from elastic_agent.cli.render.display import LogPrinter
 from elastic_agent.cli.render.merging import merged
 from elastic_agent.client.jobs_api import Client
@@ -79,6 +80,17 @@ def test_stored_jobs_are_read_with_no_cluster(command, tmp_path):
     assert [json.loads(line)["text"] for line in lines] == ["hello", "\x1b[2J\x9b"]
     assert command("metrics new").splitlines()[1].split() == ["a", "b", "2", "2", "nan", "2", "2"]
     assert json.loads(command("metrics new --json").splitlines()[1]) == {"step": 2, "values": {"a\nb": None, "c": 1}}
+
+
+def test_a_table_has_one_whole_plain_line_for_each_row(monkeypatch):
+    for name, value in {"COLUMNS": "20", "FORCE_COLOR": "1", "TERM": "dumb"}.items():
+        monkeypatch.setenv(name, value)
+    rows = [("[red]:x:[/]", "long " * 100 + "end"), ("精度\n\x1b[2J", "")]
+    assert listings.table(("A", "B"), rows).split("\n") == [
+        "A            B",
+        "[red]:x:[/]  " + "long " * 100 + "end",
+        "精度 \ufffd[2J",
+    ]
 
 
 @pytest.mark.parametrize("name", ["elastic", "synced"])
