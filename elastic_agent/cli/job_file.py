@@ -99,8 +99,7 @@ def _compose(file: Path) -> yaml.MappingNode:
     except yaml.reader.ReaderError:
         raise ElasticError(f"The job file {file} is not UTF-8 text. Save it as UTF-8.") from None
     except yaml.YAMLError as error:
-        problem = yaml_text.explain(error, data.decode(errors="replace"))
-        raise ElasticError(f"The job file {file} {problem}. Correct it.") from None
+        raise ElasticError(f"The job file {file} {yaml_text.explain(error, data)}. Correct it.") from None
     if len(documents) > 1:
         raise ElasticError(f"{file}, line {_line(documents[1])}: a second document begins. Remove the --- above it.")
     if not documents or not isinstance(documents[0], yaml.MappingNode):

@@ -1,8 +1,8 @@
-"""YAML that people write: its parser, and what to tell them when it fails."""
+"""Parses YAML that people write, and tells them at which line it is wrong."""
 
 from __future__ import annotations
 
-import re
+import contextlib
 from collections import Counter
 from typing import cast
 
@@ -11,12 +11,6 @@ import yaml
 # Unlike the parser in Python, libyaml allows tabs wherever YAML does, such as after a colon.
 Loader = yaml.CSafeLoader
 _MOST_CHARACTERS, _DEEPEST = 2**21, 50
-# What typing and pasting leave behind. The parser's own words for these help nobody, and may name another line.
-_SLIPS = {
-    r"^ *\t\s*[^\s#]": "it is indented with a tab, and YAML takes only spaces",
-    r"^[^#]*:\xa0|^[ -]*\xa0": "it has a no-break space, as text copied from a web page does",
-    r"^\s*```": "a code fence was copied along",
-}
 
 
 def check_size(text: str | bytes) -> None:
@@ -36,14 +30,16 @@ def check_size(text: str | bytes) -> None:
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=cast(yaml.Mark, event.start_mark))
 
 
-def explain(error: Exception, text: str) -> str:
+def explain(error: Exception, text: str | bytes) -> str:
     """The end of a sentence that begins with the file's name. It quotes no line, since one may hold a secret."""
     if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
         return "is not valid YAML"
-    for number, line in enumerate(text.splitlines()[: error.problem_mark.line + 1], 1):
-        if slip := next((slip for pattern, slip in _SLIPS.items() if re.search(pattern, line)), None):
-            return f"is not valid YAML at line {number}: {slip}"
     if error.context_mark and error.context in ("while scanning a simple key", "while scanning a quoted scalar"):
         cause = "a key needs a colon and a space after it" if "key" in error.context else error.problem
         return f"is not valid YAML at line {error.context_mark.line + 1}: {cause}"
-    return f"is not valid YAML at line {error.problem_mark.line + 1}: {error.problem}"
+    first = last = error.problem_mark.line + 1
+    if str(error.problem).startswith("mapping values"):  # A key whose colon lacks its space runs on to the next key.
+        with contextlib.suppress(yaml.YAMLError):
+            for event in yaml.parse(text, Loader):
+                first = cast(yaml.Mark, event.start_mark).line + 1
+    return f"is not valid YAML at {f'lines {first} to {last}' if first < last else f'line {last}'}: {error.problem}"
