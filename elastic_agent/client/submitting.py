@@ -23,7 +23,7 @@ from elastic_agent.client.handle import Handle
 from elastic_agent.driver import lookup
 from elastic_agent.filesync import revision, selection
 from elastic_agent.protocol.errors import ElasticError
-from elastic_agent.protocol.spec import Submission
+from elastic_agent.protocol.spec import FUNCTION_MODULE, Submission
 from elastic_agent.storage.environment import default_storage
 
 Target = str | os.PathLike[str] | Callable[..., object]
@@ -69,9 +69,7 @@ def pack(
         raise ElasticError("args and requirements are lists, not strings.")
     if callable(target):
         script, folder = None, paths.folder(given) if given else _home_of(target)
-        spec = options.job_spec(
-            "elastic_agent.client.call", True, (), getattr(target, "__name__", "job"), settings, True
-        )
+        spec = options.job_spec(FUNCTION_MODULE, True, (), getattr(target, "__name__", "job"), settings, True)
     elif kwargs:
         raise ElasticError("kwargs is for functions. Give a script its options in args, as on a command line.")
     else:

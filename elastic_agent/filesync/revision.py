@@ -18,7 +18,7 @@ from pathlib import Path
 
 from elastic_agent import debug
 from elastic_agent.filesync.inventory import Inventory
-from elastic_agent.protocol.spec import Submission
+from elastic_agent.protocol.spec import EARLIER_FUNCTION_MODULE, FUNCTION_MODULE, Submission
 from elastic_agent.storage.environment import home
 
 
@@ -55,6 +55,8 @@ class Fingerprints:
 def revised(submission: Submission, inventory: Inventory, call: str = "") -> Submission:
     """Returns the submission with its revision filled in. `call` fingerprints a function and its arguments."""
     spec = submission.spec
-    facts = spec.script, spec.args, submission.requirements, inventory.public, inventory.private, inventory.env, call
+    # Checkpoints hold the revision, so it must not change when the module that calls a function moves.
+    script = EARLIER_FUNCTION_MODULE if spec.script == FUNCTION_MODULE else spec.script
+    facts = script, spec.args, submission.requirements, inventory.public, inventory.private, inventory.env, call
     revision = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
     return submission.model_copy(update={"spec": spec.model_copy(update={"revision": revision})})

@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
 from elastic_agent.protocol.base import Frozen, Stored
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.status import Spending
+
+# The script of a job that was submitted as a function, and the name under which earlier releases stored it.
+FUNCTION_MODULE, EARLIER_FUNCTION_MODULE = "elastic_agent.client.call", "elastic_agent.api.call"
 
 
 def is_name(name: str) -> bool:
@@ -66,6 +69,11 @@ class JobSpec(Frozen):
         if isinstance(fields, dict) and fields.get("sync") and "sync_paths" not in fields:
             return fields | {"sync_paths": (fields["sync"],)}
         return fields
+
+    @field_validator("script")
+    @classmethod
+    def _read_earlier_function_module(cls, script: str) -> str:
+        return FUNCTION_MODULE if script == EARLIER_FUNCTION_MODULE else script
 
 
 class Submission(Frozen):

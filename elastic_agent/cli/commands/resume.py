@@ -17,7 +17,7 @@ from elastic_agent.filesync.patterns import Patterns
 from elastic_agent.filesync.selection import Selection, abridged, grouped
 from elastic_agent.jobstore import run_changes, stored_code
 from elastic_agent.protocol.errors import ElasticError
-from elastic_agent.protocol.spec import Submission
+from elastic_agent.protocol.spec import FUNCTION_MODULE, Submission
 from elastic_agent.storage import job_storage
 
 
@@ -32,6 +32,11 @@ def stored_package(
 ) -> JobPackage:
     """The stored code is unpacked into `scratch`. Files that were never stored come from `working_dir`."""
     code, before = stored_code.fetch(job_storage(storage, name), scratch, complain)
+    if code.spec.script == FUNCTION_MODULE:
+        raise ElasticError(
+            f"Job {name} was submitted as a function, which is not stored. "
+            "To resume it, call elastic_agent.submit() again with the same name and storage."
+        )
     changes: dict[str, object] = {"name": name, "storage": storage}  # It may have been copied to another region.
     if workers is not None:
         changes |= zip(("min_workers", "max_workers", "world_sizes"), options.workers(workers), strict=True)

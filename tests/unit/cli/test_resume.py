@@ -4,13 +4,15 @@ import pytest
 
 from elastic_agent.agent.redaction import Secrets
 from elastic_agent.checkpoint import catalog
+from elastic_agent.cli import lookup
 from elastic_agent.cli.commands.resume import stored_package
-from elastic_agent.jobstore import runs as record
-from elastic_agent.jobstore import stored_code
+from elastic_agent.filesync import revision
+from elastic_agent.filesync.inventory import Inventory
+from elastic_agent.jobstore import runs, stored_code
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Manifest
-from elastic_agent.protocol.spec import JobSpec, Run, Submission
+from elastic_agent.protocol.spec import FUNCTION_MODULE, JobSpec, Run, Submission
 from elastic_agent.protocol.status import JobStatus
 from elastic_agent.storage import job_storage
 
@@ -54,7 +56,7 @@ SAVED = {"state": "failed", "step": 5, "checkpoint_step": 5, "saves": True}
 
 
 @pytest.mark.parametrize(
-    ("runs", "chosen"),
+    ("earlier", "chosen"),
     [
         ([SAVED, REFUSED, REFUSED], 1),
         ([SAVED, SAVED | {"saves": False}], 1),
@@ -64,19 +66,40 @@ SAVED = {"state": "failed", "step": 5, "checkpoint_step": 5, "saves": True}
         ([REFUSED, REFUSED], 2),
     ],
 )
-def test_resume_passes_over_code_that_failed_before_it_trained(tmp_path, capsys, runs, chosen):
+def test_resume_passes_over_code_that_failed_before_it_trained(tmp_path, capsys, earlier, chosen):
     (tmp_path / "project").mkdir()
     storage = job_storage(location := str(tmp_path / "store"), "job")
-    for number, facts in enumerate(runs, 1):
+    for number, facts in enumerate(earlier, 1):
         spec = JobSpec(name="job", script=f"{number}.py")
         run = Run(spec=spec, storage=location, number=number, id="")
         stored_code.store(storage, run, Submission(spec=spec), tmp_path / "project")
-        record.write_status(storage, run, JobStatus(name="job", **facts))
+        runs.write_status(storage, run, JobStatus(name="job", **facts))
         if facts.get("saves"):
             saved = CheckpointId(run=number, generation=1, step=5)
             catalog.commit(storage, Manifest(checkpoint=saved, layout=Layout(tree="", tensors=()), shards=()))
     assert stored_package("job", location, None, {}, tmp_path / "out").submission.spec.script == f"{chosen}.py"
-    assert (f"code and options of run {chosen}" in capsys.readouterr().err) == (chosen != len(runs))
+    assert (f"code and options of run {chosen}" in capsys.readouterr().err) == (chosen != len(earlier))
+
+
+def test_a_function_job_that_was_stored_under_its_modules_earlier_name_is_the_same_job(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (project := tmp_path / "project").mkdir()
+    storage = job_storage(location := str(tmp_path / "store"), "job")
+    spec = JobSpec(name="job", script=FUNCTION_MODULE, module=True)
+    earlier = spec.model_copy(update={"script": "elastic_agent.api.call"})
+    stored_code.store(storage, run := runs.claim_run(storage, earlier, location), Submission(spec=earlier), project)
+    runs.write_status(storage, run, JobStatus(name="job", state="cancelled"))
+    assert b"elastic_agent.api.call" in storage.get("code/run-000001.json")
+
+    assert [status.state for status in lookup.find_all(None, location)] == ["cancelled"]
+    with pytest.raises(ElasticError, match="submitted as a function"):
+        stored_package("job", location, None, {}, tmp_path / "out")
+    changes = stored_code.store(storage, runs.claim_run(storage, spec, location), Submission(spec=spec), project)
+    assert changes == []
+    # This is what the release that used the earlier name computed.
+    assert (
+        revision.revised(Submission(spec=spec), Inventory(), "call").spec.revision == "4f6408c098a3af0b756ef2a26cac1074"
+    )
 
 
 def test_secrets_are_hidden_however_a_script_prints_them():
