@@ -9,6 +9,7 @@ import typer
 
 from elastic_agent.cli.commands import init, jobs, report, results, running, simulate, starting, verify
 from elastic_agent.cli.configurable import ConfigurableCommand
+from elastic_agent.cli.parameters import with_where
 from elastic_agent.cli.render.display import OutputLost, complain, say
 from elastic_agent.protocol.errors import ElasticError, StorageError
 
@@ -21,18 +22,18 @@ app = typer.Typer(
 app.command(cls=ConfigurableCommand)(starting.submit)
 app.command()(starting.resume)
 app.command()(verify.verify)
-app.command("list")(jobs.list_jobs)
-app.command()(running.status)
-app.command()(jobs.logs)
-app.command()(jobs.events)
-app.command()(jobs.metrics)
-app.command()(running.stacks)
+app.command("list")(with_where(jobs.list_jobs))
+app.command()(with_where(running.status))
+app.command()(with_where(jobs.logs))
+app.command()(with_where(jobs.events))
+app.command()(with_where(jobs.metrics))
+app.command()(with_where(running.stacks))
 app.command()(running.scale)
-app.command()(running.cancel)
-app.command()(results.download)
-app.command()(results.export)
-app.command()(report.report)
-app.command()(jobs.delete)
+app.command()(with_where(running.cancel))
+app.command()(with_where(results.download))
+app.command()(with_where(results.export))
+app.command()(with_where(report.report))
+app.command()(with_where(jobs.delete))
 app.command()(init.init)
 app.command()(simulate.simulate)
 

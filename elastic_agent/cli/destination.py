@@ -42,16 +42,6 @@ def stay_local() -> None:
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 
 
-def settle_credentials(address: str | None, cluster: Path | None, local: bool) -> None:
-    """For a command that reads only storage, and so can do without a broken ./cluster.yaml."""
-    try:
-        choose(address, cluster, local)
-    except ElasticError:
-        if address or cluster:
-            raise
-        stay_local()
-
-
 @contextlib.contextmanager
 def reach(destination: str | Path | None) -> Iterator[Remote | None]:
     if isinstance(destination, Path):

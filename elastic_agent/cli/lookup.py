@@ -44,6 +44,10 @@ class FoundJob:
     relay: str = ""
     remote: Remote | None = None
 
+    @property
+    def cluster_option(self) -> str:
+        return self.remote.option if self.remote else "--local"
+
     def again(self) -> FoundJob:
         return find(self.status.name, self.remote, self.storage)
 

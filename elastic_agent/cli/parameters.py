@@ -1,10 +1,13 @@
 """The parameters that commands share, and the job that they name."""
 
 import contextlib
+import functools
+import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -37,26 +40,63 @@ Address = Annotated[str | None, typer.Option(metavar="URL", help="A Ray cluster'
 Cluster = Annotated[Path | None, typer.Option(metavar="FILE", help="What `ray up` was given. [default: cluster.yaml]")]
 Local = Annotated[bool, typer.Option("--local", help="Use this machine, whatever other cluster there is.")]
 Storage = Annotated[str | None, typer.Option(metavar="PLACE", help="s3://BUCKET/PREFIX, or a folder.")]
+Json = Annotated[bool, typer.Option("--json", help="For programs.")]
 
 
-@contextlib.contextmanager
-def find_job(
-    name: str, address: str | None, cluster: Path | None, local: bool, storage: str | None
-) -> Iterator["FoundJob"]:
-    name, where = check_name(name), destination.choose(address, cluster, local)
-    if where and storage and storage.strip().startswith("~"):
-        raise ElasticError(
-            f"--storage {storage} could be on this machine or on the cluster's head. Give its full path."
-        )
-    location = options.storage(storage, on_this_machine=True)
-    from elastic_agent.cli import lookup
+@dataclass(frozen=True)
+class Where:
+    """The options that say where to look for a job. A command gets them through `with_where`."""
 
-    with contextlib.ExitStack() as stack:
-        try:
-            job = lookup.find(name, stack.enter_context(destination.reach(where)), location)
-        except ElasticError as error:
-            if not (where and location) or isinstance(error, lookup.NoSuchJob | StorageError):
-                raise
-            complain(f"Reading {location} without the cluster. {error}")
-            job = lookup.find(name, None, location)
-        yield job
+    address: Address = None
+    cluster: Cluster = None
+    local: Local = False
+    storage: Storage = None
+
+    def destination(self) -> str | Path | None:
+        return destination.choose(self.address, self.cluster, self.local)
+
+    def location(self) -> str | None:
+        return options.storage(self.storage, on_this_machine=True)
+
+    def storage_alone(self) -> str | None:
+        """The --storage, for a command that then needs no cluster and so can do without a broken ./cluster.yaml."""
+        if location := self.location():
+            try:
+                self.destination()  # This settles where credentials may come from.
+            except ElasticError:
+                if self.address or self.cluster:
+                    raise
+                destination.stay_local()
+        return location
+
+    @contextlib.contextmanager
+    def find(self, name: str) -> Iterator["FoundJob"]:
+        name, cluster = check_name(name), self.destination()
+        if cluster and self.storage and self.storage.strip().startswith("~"):
+            raise ElasticError(
+                f"--storage {self.storage} could be on this machine or on the cluster's head. Give its full path."
+            )
+        location = self.location()
+        from elastic_agent.cli import lookup
+
+        with contextlib.ExitStack() as stack:
+            try:
+                job = lookup.find(name, stack.enter_context(destination.reach(cluster)), location)
+            except ElasticError as error:
+                if not (cluster and location) or isinstance(error, lookup.NoSuchJob | StorageError):
+                    raise
+                complain(f"Reading {location} without the cluster. {error}")
+                job = lookup.find(name, None, location)
+            yield job
+
+
+def with_where(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of `Where` as options, in place of the command's first parameter."""
+    own, shared = inspect.signature(command).parameters, inspect.signature(Where).parameters
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(Where(**{name: given.pop(name) for name in shared}), **given)
+
+    run.__signature__ = inspect.Signature([*own.values(), *shared.values()][1:])  # type: ignore[attr-defined]
+    return run

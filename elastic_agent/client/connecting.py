@@ -34,8 +34,7 @@ def connect(spec: JobSpec) -> tuple[JobSpec, dict[str, str]]:
     if not (_embedded and ray.get_runtime_context().gcs_address == f"127.0.0.1:{_embedded.port}"):
         return spec, {}
     spec = local_cluster.fit_to_machine(spec).model_copy(update={"storage": spec.storage or default_storage()})
-    # The head has a home of its own, but the driver needs the user's for ~/.aws.
-    return spec, {"HOME": os.path.expanduser("~")}
+    return spec, local_cluster.actor_environment()
 
 
 def _start_embedded(spec: JobSpec) -> LocalCluster:

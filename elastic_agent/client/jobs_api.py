@@ -25,15 +25,7 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobSubmissionClient
 
 from elastic_agent.client import bundle
-from elastic_agent.client.relay_terms import (
-    ANSWER_PREFIX,
-    ARCHIVE_PREFIX,
-    NAME_KEY,
-    REACHED_KEY,
-    REFUSAL_KEY,
-    STATUS_KEY,
-    TASK_KEY,
-)
+from elastic_agent.client.relay_terms import ANSWER_PREFIX, NAME_KEY, REACHED_KEY, REFUSAL_KEY, STATUS_KEY, TASK_KEY
 from elastic_agent.jobstore import stored_code
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import CANCEL_DEADLINE, Submission
@@ -105,7 +97,7 @@ class Client:
         newest = max(relays, key=lambda r: (not r.status.is_terminal(), _had_driver(r), r.start_time or 0))
         last = _published(newest)
         if newest.status.is_terminal() and _had_driver(newest) and not (last and last.ended):
-            relay = self._start_relay("attach", _submission_of(newest, last.storage if last else None), {})
+            relay = self._start_relay("attach", _submission_of(newest, storage=last.storage if last else None), {})
             self.wait_until_accepted(relay)
             return relay
         return newest.submission_id
@@ -122,10 +114,8 @@ class Client:
     def log(self, name: str, storage: str | None) -> Iterator[LogEntry]:
         """So far, over all of the job's runs on this cluster."""
         for relay in self._relays(name):
-            if not (status := _published(relay)) or status.storage != storage:
-                continue
-            with self._errors():
-                yield from _entries(self._jobs.get_job_logs(str(relay.submission_id)).splitlines())
+            if (status := _published(relay)) and status.storage == storage:
+                yield from _entries(self._output(str(relay.submission_id)))
 
     def follow(self, relay: str, shape: Shape = iter) -> Iterator[LogEntry]:
         """Until the relay ends. After a broken connection it starts over, so entries may repeat.
@@ -137,8 +127,7 @@ class Client:
                 for lines in self._tail(relay):
                     yield from shape(_entries(lines))
             if self._details_patiently(relay).status.is_terminal():
-                with self._errors():  # The tail may close before it has sent the last lines.
-                    yield from shape(_entries(self._jobs.get_job_logs(relay).splitlines()))
+                yield from shape(_entries(self._output(relay)))  # The tail may have closed before the last lines.
                 return
             time.sleep(1)
 
@@ -154,27 +143,19 @@ class Client:
 
     def download(self, relay: str, storage: str, folder: Path, checkpoint: bool) -> None:
         """For storage that only the cluster can read."""
-        lines = self._run_errand(
-            "checkpoint" if checkpoint else "outputs", _submission_of(self._details(relay), storage)
-        )
-        parts = [
-            base64.b64decode(line.removeprefix(ARCHIVE_PREFIX)) for line in lines if line.startswith(ARCHIVE_PREFIX)
-        ]
-        stored_code.extract(zipfile.ZipFile(io.BytesIO(b"".join(parts))), folder)
+        archive = self._run_task("checkpoint" if checkpoint else "outputs", relay, storage)
+        stored_code.extract(zipfile.ZipFile(io.BytesIO(archive)), folder)
 
     def scale(self, relay: str, storage: str | None, fewest: int, most: int | None, sizes: tuple[int, ...]) -> None:
-        sent = _submission_of(self._details(relay), storage)
-        spec = sent.spec.model_copy(update={"min_workers": fewest, "max_workers": most, "world_sizes": sizes})
-        self._run_errand("scale", sent.model_copy(update={"spec": spec}))
+        self._run_task("scale", relay, storage, min_workers=fewest, max_workers=most, world_sizes=sizes)
 
     def stacks(self, relay: str, storage: str | None) -> str:
-        lines = self._run_errand("stacks", _submission_of(self._details(relay), storage))
-        return "".join(json.loads(line.removeprefix(ANSWER_PREFIX)) for line in lines if line.startswith(ANSWER_PREFIX))
+        return str(json.loads(self._run_task("stacks", relay, storage)))
 
     def delete(self, relay: str, name: str, storage: str | None) -> None:
         """From the storage, and from the cluster's list of jobs."""
         if storage:
-            self._run_errand("delete", _submission_of(self._details(relay), storage))
+            self._run_task("delete", relay, storage)
         for each in self._relays(name):
             if each.status.is_terminal() and (not (status := _published(each)) or status.storage in (storage, None)):
                 with self._errors():
@@ -184,17 +165,21 @@ class Client:
         with self._errors():
             return {_metadata(each)[NAME_KEY] for each in self._jobs.list_jobs() if STATUS_KEY in _metadata(each)}
 
-    def _run_errand(self, task: str, submission: Submission) -> list[str]:
-        """A short relay, and what it printed."""
-        errand = self._start_relay(task, submission, {})
-        while not (details := self._details(errand)).status.is_terminal():
+    def _run_task(self, task: str, relay: str, storage: str | None, **settings: object) -> bytes:
+        """Runs a short-lived relay for the job that `relay` follows, and returns its answer."""
+        started = self._start_relay(task, _submission_of(self._details(relay), storage=storage, **settings), {})
+        while not (details := self._details(started)).status.is_terminal():
             time.sleep(_POLL)
+        answer = [line.removeprefix(ANSWER_PREFIX) for line in self._output(started) if line.startswith(ANSWER_PREFIX)]
         with self._errors():
-            lines = self._jobs.get_job_logs(errand).splitlines()
-            self._jobs.delete_job(errand)
+            self._jobs.delete_job(started)
         if details.status != "SUCCEEDED":
             raise _failure_of(details)
-        return lines
+        return b"".join(map(base64.b64decode, answer))
+
+    def _output(self, relay: str) -> list[str]:
+        with self._errors():
+            return self._jobs.get_job_logs(relay).splitlines()
 
     def _start_relay(self, task: str, submission: Submission, runtime_env: dict[str, Any]) -> str:
         name, storage = submission.spec.name, submission.spec.storage
@@ -301,10 +286,9 @@ def _starting(details: JobDetails) -> str:
     return "Waiting for the driver to check the storage, and that no other cluster runs this job."
 
 
-def _submission_of(details: JobDetails, storage: str | None) -> Submission:
-    """With the storage that the driver chose, if the user named none."""
+def _submission_of(details: JobDetails, **settings: object) -> Submission:
     sent = Submission.from_json(base64.b64decode((details.runtime_env or {})["env_vars"][SUBMISSION_VARIABLE]))
-    return sent.model_copy(update={"spec": sent.spec.model_copy(update={"storage": storage})})
+    return sent.with_settings(**settings)
 
 
 def _failure_of(details: JobDetails) -> ElasticError:

@@ -49,6 +49,11 @@ def autoscaling(spec: JobSpec) -> Autoscaling:
     return Autoscaling(cpus, gpus, len(gpus) or _MOST_NODES)
 
 
+def actor_environment() -> dict[str, str]:
+    """The embedded head has a home folder of its own, but the driver needs the user's for ~/.aws."""
+    return {"HOME": os.path.expanduser("~")}
+
+
 def fit_to_machine(spec: JobSpec) -> JobSpec:
     gpus = len(local_gpus())
     per_worker = int(gpus > 0) if spec.gpus_per_worker is None else spec.gpus_per_worker

@@ -28,6 +28,13 @@ def writable_folder(option: str, folder: Path) -> None:
         raise ElasticError(f"You may not write in {nearest}. Give {option} a folder of yours.")
 
 
+def output_file(target: Path, suffixes: tuple[str, ...], kind: str) -> None:
+    if str(target).lower().startswith("s3:/"):  # It would become a folder named `s3:`.
+        raise ElasticError("--output takes a file on this machine. Write one, and copy it to S3 afterwards.")
+    if os.path.isdir(target) or target.suffix.lower() not in suffixes:
+        raise ElasticError(f"--output takes the name of {kind} file, not {target}.")
+
+
 def requirements(file: Path | None, including: tuple[Path, ...] = ()) -> list[str]:
     """Ray takes the lines and not the file, so other files that it names are read here."""
     if file is None:

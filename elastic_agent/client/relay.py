@@ -24,14 +24,7 @@ from typing import Any
 import ray
 
 from autoscaler import ray_private
-from elastic_agent.client.relay_terms import (
-    ANSWER_PREFIX,
-    ARCHIVE_PREFIX,
-    MOST_RELAYED_BYTES,
-    REACHED_KEY,
-    REFUSAL_KEY,
-    STATUS_KEY,
-)
+from elastic_agent.client.relay_terms import ANSWER_PREFIX, MOST_RELAYED_BYTES, REACHED_KEY, REFUSAL_KEY, STATUS_KEY
 from elastic_agent.driver import lookup
 from elastic_agent.jobstore import deletion, download, runs
 from elastic_agent.protocol.errors import ElasticError, StorageError
@@ -41,6 +34,7 @@ from elastic_agent.storage import job_storage
 from elastic_agent.storage.environment import NAMESPACE, SUBMISSION_VARIABLE, adopt_aws_settings
 
 _POLL = 0.2
+_LINE_BYTES = 2**18
 
 
 def main(task: str, relay_id: str) -> int:
@@ -52,19 +46,10 @@ def main(task: str, relay_id: str) -> int:
     spec = submission.spec
     adopt_aws_settings(submission.env)
     try:
-        if task in ("outputs", "checkpoint"):
-            return _send_archive(submission, task == "checkpoint")
-        if task == "delete":
-            assert spec.storage
-            deletion.delete_job(job_storage(spec.storage, spec.name), spec.name)
-            return 0
-        if task in ("scale", "stacks"):
-            if not (actor := lookup.find(spec.name)):
-                raise ElasticError(f"Job {spec.name} is not running.")
-            if task == "scale":
-                ray.get(actor.scale.remote(spec.min_workers, spec.max_workers, spec.world_sizes))
-            else:
-                print(ANSWER_PREFIX + json.dumps(ray.get(actor.stacks.remote())), flush=True)
+        if task not in ("start", "attach"):
+            answer = _run_task(task, spec)
+            for start in range(0, len(answer), _LINE_BYTES):
+                print(ANSWER_PREFIX + base64.b64encode(answer[start : start + _LINE_BYTES]).decode(), flush=True)
             return 0
         ray_private.set_job_metadata(relay_id, REACHED_KEY, "yes")
         actor = lookup.start(submission, {}, lifetime="detached") if task == "start" else lookup.find(spec.name)
@@ -104,21 +89,29 @@ def _poll(actor: Any, last: JobStatus, seen: int) -> tuple[JobStatus, list[LogEn
     return last.model_copy(update={"state": "failed", "workers": (), "world_size": 0, "reason": reason}), []
 
 
-def _send_archive(submission: Submission, checkpoint: bool) -> int:
-    assert submission.spec.storage
+def _run_task(task: str, spec: JobSpec) -> bytes:
+    if task in ("scale", "stacks"):
+        if not (actor := lookup.find(spec.name)):
+            raise ElasticError(f"Job {spec.name} is not running.")
+        if task == "stacks":
+            return json.dumps(ray.get(actor.stacks.remote())).encode()
+        ray.get(actor.scale.remote(spec.min_workers, spec.max_workers, spec.world_sizes))
+        return b""
+    assert spec.storage
+    storage = job_storage(spec.storage, spec.name)
+    if task == "delete":
+        deletion.delete_job(storage, spec.name)
+        return b""
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "files")).mkdir()
-        download.fetch(job_storage(submission.spec.storage, submission.spec.name), folder, checkpoint, print)
+        download.fetch(storage, folder, task == "checkpoint", print)
         if sum(path.stat().st_size for path in folder.rglob("*")) > MOST_RELAYED_BYTES:
             raise ElasticError(
                 f"At most {MOST_RELAYED_BYTES // 2**20} MB can be downloaded through the cluster. "
-                f"Run `elastic-train download {submission.spec.name} --local --storage "
-                f"{shlex.quote(submission.spec.storage)}` where that can be read."
+                f"Run `elastic-train download {spec.name} --local --storage "
+                f"{shlex.quote(spec.storage)}` where that can be read."
             )
-        with open(shutil.make_archive(str(folder), "zip", folder), "rb") as archive:
-            while chunk := archive.read(2**18):
-                print(ARCHIVE_PREFIX + base64.b64encode(chunk).decode(), flush=True)
-    return 0
+        return Path(shutil.make_archive(str(folder), "zip", folder)).read_bytes()
 
 
 if __name__ == "__main__":

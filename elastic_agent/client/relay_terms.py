@@ -6,5 +6,5 @@ REACHED_KEY = "elastic-train.reached"  # From here on, there may be a driver.
 STATUS_KEY = "elastic-train.status"
 REFUSAL_KEY = "elastic-train.refusal"
 
-ANSWER_PREFIX, ARCHIVE_PREFIX = "answer ", "archive "
+ANSWER_PREFIX = "answer "  # Marks the lines of a relay's output that hold its answer, in base64.
 MOST_RELAYED_BYTES = 256 * 2**20

@@ -59,4 +59,4 @@ def revised(submission: Submission, inventory: Inventory, call: str = "") -> Sub
     script = EARLIER_FUNCTION_MODULE if spec.script == FUNCTION_MODULE else spec.script
     facts = script, spec.args, submission.requirements, inventory.public, inventory.private, inventory.env, call
     revision = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
-    return submission.model_copy(update={"spec": spec.model_copy(update={"revision": revision})})
+    return submission.with_settings(revision=revision)

@@ -83,8 +83,8 @@ class ElasticTrial(tune.Trainable):
         if packed.objects:
             packed = dataclasses.replace(packed, objects=packed.objects | {"config": payload.put(config)})
         flags = () if packed.objects else tuple(_flags(config))
-        spec = spec.model_copy(update={"name": self._name, "args": (*spec.args, *flags)})
-        return dataclasses.replace(packed, submission=packed.submission.model_copy(update={"spec": spec}))
+        submission = packed.submission.with_settings(name=self._name, args=(*spec.args, *flags))
+        return dataclasses.replace(packed, submission=submission)
 
 
 def _flags(config: Mapping[str, Any], prefix: str = "--") -> Iterator[str]:

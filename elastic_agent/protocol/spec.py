@@ -83,6 +83,10 @@ class Submission(Frozen):
     env: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
     requirements: tuple[str, ...] = ()
 
+    def with_settings(self, **changes: object) -> Submission:
+        """A copy in which these fields of the spec are changed."""
+        return self.model_copy(update={"spec": self.spec.model_copy(update=changes)})
+
 
 class Run(Stored):
     """One submission of a job. Resuming a job starts its next run."""

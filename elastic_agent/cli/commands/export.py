@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 from elastic_agent.checkpoint import catalog, extract
 from elastic_agent.cli.render.display import complain
+from elastic_agent.client.paths import output_file
 from elastic_agent.filesync import catalog as versions
 from elastic_agent.jobstore import runs
 from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError
@@ -95,10 +96,7 @@ def _check_flat(chosen: dict[str, Any]) -> None:
 
 
 def _check_target(target: Path, force: bool) -> None:
-    if str(target).startswith("s3:/"):  # It would become a folder named `s3:`.
-        raise ElasticError("--output takes a file on this machine. Write one, and copy it to S3 afterwards.")
-    if os.path.isdir(target) or target.suffix.lower() not in (_SAFETENSORS, ".pt", ".pth"):
-        raise ElasticError(f"--output takes the name of a .safetensors or .pt file, not {target}.")
+    output_file(target, (_SAFETENSORS, ".pt", ".pth"), "a .safetensors or .pt")
     if os.path.lexists(target) and not force:
         raise ElasticError(f"{target} exists already. Give another --output, or --force to replace it.")
 

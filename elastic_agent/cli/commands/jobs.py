@@ -2,50 +2,39 @@
 
 import json
 import sys
-import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from elastic_agent.cli import destination
-from elastic_agent.cli.parameters import Address, Cluster, Local, Name, Storage, find_job
+from elastic_agent.cli.parameters import Json, Name, Where
+from elastic_agent.cli.render import phrases
 from elastic_agent.cli.render.display import LogPrinter, complain, say
-from elastic_agent.client import options
 from elastic_agent.protocol.errors import ElasticError
 
 if TYPE_CHECKING:
     from elastic_agent.client.jobs_api import Shape
 
-Json = Annotated[bool, typer.Option("--json", help="For programs.")]
 JsonLines = Annotated[bool, typer.Option("--json", help="For programs: one object a line.")]
 
 
-def list_jobs(
-    as_json: Json = False,
-    address: Address = None,
-    cluster: Cluster = None,
-    local: Local = False,
-    storage: Storage = None,
-) -> None:
+def list_jobs(where: Where, as_json: Json = False) -> None:
     """Show the jobs of a cluster, or those in a --storage."""
-    where, location = destination.choose(address, cluster, local), options.storage(storage, on_this_machine=True)
+    cluster, location = where.destination(), where.location()
     from elastic_agent.cli import lookup
     from elastic_agent.cli.render import listings
 
-    with destination.reach(None if location else where) as remote:
+    with destination.reach(None if location else cluster) as remote:
         jobs = lookup.find_all(remote, location)
     say(json.dumps([job.model_dump() for job in jobs], indent=2) if as_json else listings.jobs(jobs))
 
 
 def logs(
+    where: Where,
     name: Name,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends; exit as submit does.")] = False,
     rank: Annotated[int | None, typer.Option(min=0, help="Only what this rank printed.")] = None,
     as_json: JsonLines = False,
-    address: Address = None,
-    cluster: Cluster = None,
-    local: Local = False,
-    storage: Storage = None,
 ) -> None:
     """Print a job's output and events, those of lost nodes included."""
     from elastic_agent.cli.render import following, listings
@@ -53,60 +42,47 @@ def logs(
 
     printer = listings.JsonPrinter() if as_json else LogPrinter()
     shape: Shape = listings.OfRank(rank) if rank is not None else iter if as_json else merged
-    with find_job(name, address, cluster, local, storage) as job:
+    with where.find(name) as job:
         job.show_log(printer, shape)
         if follow:
-            raise typer.Exit(following.found(job, printer, shape))
+            raise typer.Exit(following.follow(job, printer, shape))
     if isinstance(shape, listings.OfRank) and not shape.found:
         complain(f"Rank {rank} of job {name} has printed nothing. Leave out --rank for the whole log.")
 
 
-def events(
-    name: Name,
-    as_json: JsonLines = False,
-    address: Address = None,
-    cluster: Cluster = None,
-    local: Local = False,
-    storage: Storage = None,
-) -> None:
+def events(where: Where, name: Name, as_json: JsonLines = False) -> None:
     """Print what happened to a job: notices, losses, resizes, resumes and failures."""
     from elastic_agent.cli.render.merging import merged
 
-    with find_job(name, address, cluster, local, storage) as job:
+    with where.find(name) as job:
         entries = job.events()
     for entry in entries if as_json else merged(entries):
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.time))
+        when = phrases.moment(entry.time, "%Y-%m-%d %H:%M:%S")
         say(entry.to_json().decode() if as_json else f"{when}  run {entry.run}  {entry.topic:<10}  {entry.text}")
 
 
 def metrics(
+    where: Where,
     name: Name,
     as_json: Annotated[bool, typer.Option("--json", help="Every value: one object for each step.")] = False,
-    address: Address = None,
-    cluster: Cluster = None,
-    local: Local = False,
-    storage: Storage = None,
 ) -> None:
     """Show the numbers that a job has logged. This machine must be able to read its storage."""
     from elastic_agent.cli.render import listings
 
-    with find_job(name, address, cluster, local, storage) as job:
+    with where.find(name) as job:
         found = job.metrics()
     for text in listings.metric_lines(found) if as_json else [listings.metrics(found)]:
         say(text)
 
 
 def delete(
+    where: Where,
     name: Name,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     as_json: Json = False,
-    address: Address = None,
-    cluster: Cluster = None,
-    local: Local = False,
-    storage: Storage = None,
 ) -> None:
     """Remove a job that has ended: its checkpoints, outputs, code, logs and metrics."""
-    with find_job(name, address, cluster, local, storage) as job:
+    with where.find(name) as job:
         if not job.status.ended:
             raise ElasticError(f"Job {name} is {job.status.state}. End it first, with `elastic-train cancel {name}`.")
         if not (yes or _agrees(f"Delete job {name} from {job.storage or 'the cluster'}, checkpoints included? [y/N]")):

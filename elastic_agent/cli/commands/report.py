@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastic_agent.cli import destination
-from elastic_agent.cli.parameters import Address, Cluster, Local, Name, Storage, find_job
+from elastic_agent.cli.parameters import Name, Where
 from elastic_agent.cli.render.display import complain, say
-from elastic_agent.client import options, paths
+from elastic_agent.client import paths
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import check_name
 
@@ -20,25 +19,20 @@ if TYPE_CHECKING:
 
 
 def report(
+    where: Where,
     name: Name,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An .html file. [default: NAME.html]")] = None,
-    address: Address = None,
-    cluster: Cluster = None,
-    local: Local = False,
-    storage: Storage = None,
 ) -> None:
     """Write one HTML page of a job's metrics, preemptions, time and cost. With --storage, it needs no cluster."""
     from elastic_agent.cli import lookup
     from elastic_agent.cli.render.html.document import OPENING, render
 
-    name, location = check_name(name), options.storage(storage, on_this_machine=True)
-    target = Path(os.path.expanduser(output or f"{name}.html"))
+    target = Path(os.path.expanduser(output or f"{check_name(name)}.html"))
     _check_target(target, OPENING.encode())
-    if location:
-        destination.settle_credentials(address, cluster, local)
-        past = _read(lookup.find(name, None, location))
+    if location := where.storage_alone():
+        past = _read(lookup.find(check_name(name), None, location))
     else:
-        with find_job(name, address, cluster, local, None) as job:
+        with where.find(name) as job:
             past = _read(job)
     for warning in past.damage:
         complain(warning)
@@ -64,10 +58,7 @@ def _read(job: "FoundJob") -> "Past":
 
 def _check_target(target: Path, opening: bytes) -> None:
     """An earlier report is replaced, and nothing else."""
-    if str(target).lower().startswith("s3:/"):  # It would become a folder named `s3:`.
-        raise ElasticError("--output takes a file on this machine. Write one, and copy it to S3 afterwards.")
-    if os.path.isdir(target) or target.suffix.lower() not in (".html", ".htm"):
-        raise ElasticError(f"--output takes the name of an .html file, not {target}.")
+    paths.output_file(target, (".html", ".htm"), "an .html")
     paths.writable_folder("--output", target.parent)
     if os.path.isfile(target):
         with target.open("rb") as file:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastic_agent.cli.parameters import Address, Cluster, Local, Name, Storage, find_job
+from elastic_agent.cli.parameters import Address, Cluster, Json, Local, Name, Where
 from elastic_agent.cli.render.display import complain, describe, describe_cancelled, say
 from elastic_agent.client import options
 from elastic_agent.protocol.errors import ElasticError
@@ -21,29 +21,24 @@ _TIME_TO_PLAN = 3.0
 
 
 def status(
+    where: Where,
     name: Name,
-    as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False,
+    as_json: Json = False,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Until the job ends; exit as submit does.")] = False,
-    address: Address = None,
-    cluster: Cluster = None,
-    local: Local = False,
-    storage: Storage = None,
 ) -> None:
     """Show what a job is doing."""
-    with find_job(name, address, cluster, local, storage) as job:
+    with where.find(name) as job:
         if not watch:
             say(json.dumps(job.status.model_dump(), indent=2) if as_json else describe(job.status))
             return
-        from elastic_agent.cli.render import watch as watching
+        from elastic_agent.cli.render import following
 
-        raise typer.Exit(watching.as_json(job) if as_json else watching.found(job))
+        raise typer.Exit(following.watch_as_json(job) if as_json else following.watch(job))
 
 
-def stacks(
-    name: Name, address: Address = None, cluster: Cluster = None, local: Local = False, storage: Storage = None
-) -> None:
+def stacks(where: Where, name: Name) -> None:
     """Show where each of a running job's scripts is, thread by thread. The job is not disturbed."""
-    with find_job(name, address, cluster, local, storage) as job:
+    with where.find(name) as job:
         if job.status.ended:
             raise ElasticError(f"Job {name} is not running. If it was stuck, its stacks are in `elastic-train logs`.")
         if not job.client:
@@ -62,7 +57,7 @@ def scale(
 ) -> None:
     """Change how many workers a running job has."""
     fewest, most, sizes = options.workers(workers, f"scale {name}")
-    with find_job(name, address, cluster, local, None) as job:
+    with Where(address, cluster, local).find(name) as job:
         if job.status.ended or not job.client:
             raise ElasticError(_cannot_scale(job, workers))
         job.client.scale(job.relay, job.storage, fewest, most, sizes)
@@ -75,15 +70,8 @@ def _cannot_scale(job: "FoundJob", workers: str) -> str:
     name = job.status.name
     if not job.status.ended:
         return f"No cluster answers for job {name}. If it is only starting, try again. If not, give its --address."
-    words = [
-        "elastic-train",
-        "resume",
-        name,
-        "--workers",
-        workers,
-        *(["--storage", job.storage] if job.storage else []),
-    ]
-    command = " ".join([shlex.join(words), job.remote.option if job.remote else "--local"])
+    storage = f" --storage {shlex.quote(job.storage)}" if job.storage else ""
+    command = f"elastic-train resume {name} --workers {shlex.quote(workers)}{storage} {job.cluster_option}"
     return f"Job {name} is not running: its state is {job.status.state}. To go on with it: {command}"
 
 
@@ -96,16 +84,14 @@ def _warn_if_short(job: "FoundJob", fewest: int) -> None:
         old = f"{before.min_workers}:{before.max_workers}" if before.max_workers else "MIN:MAX"
         complain(
             f"Warning: it makes no steps until it has {fewest} workers, and keeps its nodes meanwhile. {after.reason}\n"
-            f"To go back: elastic-train scale {after.name} {old} {job.remote.option if job.remote else '--local'}"
+            f"To go back: elastic-train scale {after.name} {old} {job.cluster_option}"
         )
 
 
-def cancel(
-    name: Name, address: Address = None, cluster: Cluster = None, local: Local = False, storage: Storage = None
-) -> None:
+def cancel(where: Where, name: Name) -> None:
     """Save a checkpoint and stop a job. Submitting its name again resumes it."""
     from elastic_agent.cli import lookup
 
-    with find_job(name, address, cluster, local, storage) as job:
+    with where.find(name) as job:
         ended = job.status if job.status.ended else lookup.cancel(job)
     say(describe_cancelled(ended) if ended.state == "cancelled" else f"Job {name} has already {ended.state}.")

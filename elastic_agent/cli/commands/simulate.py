@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from autoscaler.trace import Trace
+from elastic_agent.cli.parameters import Json
 from elastic_agent.cli.render.display import say
 from elastic_agent.client import options, paths
 from elastic_agent.protocol.errors import ElasticError
@@ -49,7 +50,7 @@ def simulate(
     set_up: Annotated[str, _time("From then until the script could take a step.")] = "15s",
     ticks: Annotated[str | None, typer.Option(metavar="FIRST:LAST", help="Only these, counted from 0.")] = None,
     speed: Annotated[float, typer.Option(help="Shortens the ticks and the notice, as for --replay.")] = 1,
-    as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Estimate a job's time and cost on a spot trace: spot only, with on-demand fallback, and on-demand only."""
     from elastic_agent.simulator.comparison import compare

@@ -2,13 +2,12 @@
 
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
 from elastic_agent.cli import destination
 from elastic_agent.cli.parameters import Address, Cluster, Env, Local, Module, Name, Script, Storage, Without
-from elastic_agent.cli.render.display import complain
 from elastic_agent.client import options, paths
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import Submission, check_name
@@ -16,6 +15,7 @@ from elastic_agent.storage.environment import default_storage
 
 
 def submit(
+    context: typer.Context,
     script: Script,
     args: Annotated[list[str] | None, typer.Argument(metavar="-- SCRIPT_ARGS", help="Passed to the script.")] = None,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of SCRIPT and options.")] = None,
@@ -68,25 +68,7 @@ def submit(
     _check_detach(detach, where)
     target, file, folder = paths.target(script, module, working_dir)
     title = file.stem if file else target
-    settings = options.JobOptions(
-        name=name,
-        workers=workers,
-        gpus_per_worker=gpus_per_worker,
-        cpus_per_worker=cpus_per_worker,
-        storage=storage,
-        sync=sync,
-        exclude=exclude,
-        ignore=ignore,
-        resume_args=resume_args,
-        checkpoint_every=checkpoint_every,
-        heartbeat_timeout=heartbeat_timeout,
-        step_timeout=step_timeout,
-        idle_timeout=idle_timeout,
-        storage_timeout=storage_timeout,
-        max_failures=max_failures,
-        on_demand_after=on_demand_after,
-        budget=budget,
-    )
+    settings = cast(options.JobOptions, {key: context.params[key] for key in options.JobOptions.__annotations__})
     spec = options.job_spec(target, module, args or (), title, settings, on_this_machine=where is None)
     if (trace := paths.trace(replay, speed, spec.min_workers)) and not spec.max_workers:
         spec = spec.model_copy(update={"max_workers": max(trace.nodes)})
@@ -109,11 +91,7 @@ def submit(
     from elastic_agent.cli.commands import submit as submitting
 
     package = submitting.JobPackage(revision.revised(submission, chosen.inventory), chosen)
-    _qualify_budget(submission, detach, where)
-    with destination.reach(where) as remote:
-        if remote:
-            raise typer.Exit(submitting.submit_remote(package, remote, detach))
-        raise typer.Exit(submitting.submit_embedded(package, submitting.Faults(period, trace, speed)))
+    raise typer.Exit(submitting.run(package, where, detach, submitting.Faults(period, trace, speed)))
 
 
 def resume(
@@ -150,22 +128,8 @@ def resume(
     with tempfile.TemporaryDirectory() as folder:
         package = stored_package(name, location or default_storage(), workers, variables, Path(folder), source, dropped)
         if budget is not None:
-            spec = package.submission.spec.model_copy(update={"budget": dollars})
-            package = package.with_spec(spec)
-        _qualify_budget(package.submission, detach, where)
-        with destination.reach(where) as remote:
-            if remote:
-                raise typer.Exit(submitting.submit_remote(package, remote, detach))
-            raise typer.Exit(submitting.submit_embedded(package, submitting.Faults(None, None, 1)))
-
-
-def _qualify_budget(submission: Submission, detach: bool, where: str | Path | None) -> None:
-    """Whoever detaches will not see the driver's own warning."""
-    if submission.spec.budget and detach and isinstance(where, str):
-        complain(
-            "Warning: --budget stops the job only if `ray up` started this cluster on AWS. "
-            "If `elastic-train status` shows its spend as unknown, see `elastic-train logs`."
-        )
+            package = package.with_settings(budget=dollars)
+        raise typer.Exit(submitting.run(package, where, detach, submitting.Faults()))
 
 
 def _check_detach(detach: bool, where: str | Path | None) -> None:

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autoscaler.trace import Trace
-from elastic_agent.cli.destination import Remote
-from elastic_agent.cli.render import watch
+from elastic_agent.cli.destination import Remote, reach
+from elastic_agent.cli.render import following, phrases
 from elastic_agent.cli.render.display import LogPrinter, OutputLost, complain, say
 from elastic_agent.client import bundle, local_cluster, paths
 from elastic_agent.client.chaos import FaultInjector
 from elastic_agent.client.jobs_api import Client
 from elastic_agent.filesync.selection import Selection
-from elastic_agent.protocol.spec import JobSpec, Submission
+from elastic_agent.protocol.spec import Submission
 from elastic_agent.storage.environment import default_storage
 
 _INTERRUPTED = 130
@@ -31,8 +31,8 @@ class JobPackage:
     submission: Submission
     selection: Selection
 
-    def with_spec(self, spec: JobSpec) -> JobPackage:
-        return dataclasses.replace(self, submission=self.submission.model_copy(update={"spec": spec}))
+    def with_settings(self, **changes: object) -> JobPackage:
+        return dataclasses.replace(self, submission=self.submission.with_settings(**changes))
 
     def send(self, client: Client, env: dict[str, str]) -> str:
         say(self.selection.summary())
@@ -43,9 +43,21 @@ class JobPackage:
 
 @dataclass(frozen=True)
 class Faults:
-    chaos: float | None
-    trace: Trace | None
-    speed: float
+    chaos: float | None = None
+    trace: Trace | None = None
+    speed: float = 1
+
+
+def run(package: JobPackage, cluster: str | Path | None, detach: bool, faults: Faults) -> int:
+    """Returns the command's exit code."""
+    if package.submission.spec.budget and detach and isinstance(cluster, str):
+        # A user who detaches will not see the driver's own warning.
+        complain(
+            "Warning: --budget stops the job only if `ray up` started this cluster on AWS. "
+            "If `elastic-train status` shows its spend as unknown, see `elastic-train logs`."
+        )
+    with reach(cluster) as remote:
+        return submit_remote(package, remote, detach) if remote else submit_embedded(package, faults)
 
 
 def submit_remote(package: JobPackage, remote: Remote, detach: bool) -> int:
@@ -59,7 +71,7 @@ def submit_remote(package: JobPackage, remote: Remote, detach: bool) -> int:
         if detach:
             say(come_back)
             return 0
-        return watch.submitted(client, name, relay, LogPrinter())
+        return following.submitted(client, name, relay, LogPrinter())
     except KeyboardInterrupt:
         say(f"\nDetached. The job goes on. {come_back}")
         return _INTERRUPTED
@@ -73,8 +85,8 @@ def submit_embedded(package: JobPackage, faults: Faults) -> int:
     if not (storage := spec.storage or default_storage()).startswith("s3://"):
         paths.writable_folder("--storage", Path(os.path.expanduser(storage)))
     spec = spec.model_copy(update={"storage": storage})
-    package = package.with_spec(spec)
-    nodes = f"{spec.max_workers} {'GPU' if spec.gpus_per_worker else 'CPU'} node{'s' * (spec.max_workers != 1)}"
+    package = package.with_settings(**dict(spec))
+    nodes = phrases.count(spec.max_workers or 0, "GPU node" if spec.gpus_per_worker else "CPU node")
     say(f"Job {spec.name} runs on this machine, in an embedded cluster of {nodes}. It is stored in {spec.storage}.")
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) is not signal.SIG_IGN:  # As under nohup.
@@ -84,8 +96,7 @@ def submit_embedded(package: JobPackage, faults: Faults) -> int:
         client, printer = cluster.client, LogPrinter()
         if faults.trace:
             cluster.cloud.set_capacity(0)  # Until the replay begins.
-        # The head has a home of its own, but the driver needs the user's for ~/.aws.
-        relay = package.send(client, {"HOME": os.path.expanduser("~")})
+        relay = package.send(client, local_cluster.actor_environment())
         client.wait_until_accepted(relay, say)
         injector, plans = FaultInjector(cluster.cloud), list[Callable[[], None]]()
         if faults.chaos:
@@ -94,16 +105,16 @@ def submit_embedded(package: JobPackage, faults: Faults) -> int:
             plans.append(functools.partial(injector.replay, faults.trace, faults.speed))
         try:
             with injector.running(plans):
-                return watch.submitted(client, spec.name, relay, printer)
+                return following.submitted(client, spec.name, relay, printer)
         except (KeyboardInterrupt, OutputLost):
             client.cancel(relay)
-            return _see_out(client, spec.name, relay, printer) and _INTERRUPTED
+            return _follow_until_stopped(client, spec.name, relay, printer) and _INTERRUPTED
 
 
-def _see_out(client: Client, name: str, relay: str, printer: LogPrinter) -> int:
+def _follow_until_stopped(client: Client, name: str, relay: str, printer: LogPrinter) -> int:
     """The cluster must outlast the last checkpoint, though Ctrl-C has also ended `tee`, or the terminal has closed."""
     with contextlib.suppress(OutputLost):
         say("\nSaving a checkpoint and stopping. Press Ctrl-C again to stop at once.")
     while True:
         with contextlib.suppress(OutputLost):
-            return watch.submitted(client, name, relay, printer)
+            return following.submitted(client, name, relay, printer)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import sys
-import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TextIO
 
@@ -110,7 +109,7 @@ def describe(status: JobStatus) -> str:
 
 
 def _line(entry: LogEntry) -> str:
-    clock = time.strftime("%H:%M:%S", time.localtime(entry.time))
+    clock = phrases.moment(entry.time, "%H:%M:%S")
     if entry.topic != "output" or entry.worker is None:
         return f"{clock} {entry.text}"
     source = f"worker {entry.worker}" if entry.rank is None else f"rank {entry.rank}, generation {entry.generation}"

@@ -8,13 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from elastic_agent.agent import log_tail
 from elastic_agent.cli import lookup
-from elastic_agent.cli.commands import jobs
-from elastic_agent.cli.parameters import find_job
+from elastic_agent.cli.app import app
+from elastic_agent.cli.parameters import Where
 from elastic_agent.cli.render import listings
 from elastic_agent.cli.render.display import LogPrinter
 from elastic_agent.cli.render.merging import merged
@@ -49,9 +48,6 @@ def store(location, name, state, age=0):
 def command(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setattr(runs, "STATUS_PERIOD", 0.01)
-    app = typer.Typer()
-    for function in (jobs.list_jobs, jobs.logs, jobs.events, jobs.metrics, jobs.delete):
-        app.command(function.__name__.removesuffix("_jobs"))(function)
 
     def run(text, answer=None):
         args = [*text.split(), "--local", "--storage", str(tmp_path)]
@@ -147,14 +143,14 @@ def cluster(monkeypatch):
 def test_storage_chooses_between_jobs_of_one_name(cluster, tmp_path):
     store(tmp_path, "job", "succeeded")
     for cluster.storage, state in (("s3://other", "succeeded"), (str(tmp_path), "running")):
-        with find_job("job", "127.0.0.1:1", None, False, str(tmp_path)) as job:
+        with Where("127.0.0.1:1", storage=str(tmp_path)).find("job") as job:
             assert job.status.state == state
-    with pytest.raises(ElasticError, match="Give its full path"), find_job("job", "127.0.0.1:1", None, False, "~/x"):
+    with pytest.raises(ElasticError, match="Give its full path"), Where("127.0.0.1:1", storage="~/x").find("job"):
         pass
 
 
 def test_storage_counts_while_the_clusters_job_has_none_yet(cluster, tmp_path):
-    with find_job("job", "127.0.0.1:1", None, False, str(tmp_path)) as job:
+    with Where("127.0.0.1:1", storage=str(tmp_path)).find("job") as job:
         assert job.location() == str(tmp_path)
 
 
@@ -169,7 +165,7 @@ def test_cancel_outlasts_its_relay(cluster):
     relays = iter(["first", "second"])
     cluster.find, cluster.cancel = lambda name: next(relays), lambda relay: None
     cluster.status = lambda relay: JobStatus(name="job", state="stopping" if relay == "first" else "cancelled")
-    with find_job("job", "127.0.0.1:1", None, False, None) as job:
+    with Where("127.0.0.1:1").find("job") as job:
         assert lookup.cancel(job).state == "cancelled"
 
 
@@ -179,7 +175,7 @@ def test_storage_is_read_when_the_cluster_is_gone(tmp_path, monkeypatch, capsys)
 
     store(tmp_path, "job", "succeeded")
     monkeypatch.setattr(lookup, "Client", gone)
-    with find_job("job", "127.0.0.1:1", None, False, str(tmp_path)) as job:
+    with Where("127.0.0.1:1", storage=str(tmp_path)).find("job") as job:
         assert job.status.state == "succeeded"
     assert "without the cluster. No Ray dashboard" in capsys.readouterr().err
 
@@ -187,7 +183,7 @@ def test_storage_is_read_when_the_cluster_is_gone(tmp_path, monkeypatch, capsys)
 def test_a_log_includes_the_runs_on_earlier_clusters(cluster, tmp_path, capsys):
     runs.write_log(store(tmp_path, "job", "failed"), said((0, "first")))
     cluster.storage = str(tmp_path)
-    with find_job("job", "127.0.0.1:1", None, False, None) as job:
+    with Where("127.0.0.1:1").find("job") as job:
         job.show_log(LogPrinter())
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["first", "second"]
 

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from elastic_agent.cli.destination import Remote
 from elastic_agent.cli.lookup import FoundJob
-from elastic_agent.cli.render import display, live, panel, watch
+from elastic_agent.cli.render import display, following, live, panel
 from elastic_agent.protocol.status import JobStatus, LogEntry, WorkerStatus
 
 BARE = JobStatus(name="run", state="running", step=7)
@@ -114,7 +114,7 @@ def test_the_view_finds_the_relay_that_replaces_a_dead_one():
     cluster = SimpleNamespace(
         status={"dead": BARE, "new": BARE.model_copy(update={"step": 8})}.get, find=lambda _: "new"
     )
-    feed = watch._RelayFeed(cluster, "run", "dead")
+    feed = following._RelayFeed(cluster, "run", "dead")
     assert [feed().step for _ in range(12)] == [7] * 11 + [8]
 
 
@@ -123,7 +123,7 @@ def test_watching_shows_only_new_lines_and_ends_with_the_cost(capsys):
     end = BARE.model_copy(update={"state": "succeeded", "spend": 1.5, "on_demand_spend": 4})
     cluster = SimpleNamespace(follow=lambda _, shape: entries, status=lambda _: end)
     job = FoundJob(BARE.model_copy(update={"updated": 2}), None, cluster, "relay", Remote("", None, "", ""))
-    assert watch.found(job) == 0
+    assert following.watch(job) == 0
     out = capsys.readouterr().out
     assert out.startswith("Job run: running\n") and "at 1" not in out
     assert out.endswith("at 3\nJob run succeeded after 7 steps.\nIt cost $1.50 ($4.00 on demand).\n")

@@ -146,7 +146,7 @@ def test_a_closed_pipe_does_not_cost_the_last_checkpoint(monkeypatch):
     os.close(reader)
     with open(writer, "w") as pipe, monkeypatch.context() as patched:
         patched.setattr(sys, "stdout", pipe)
-        assert submit._see_out(cluster := Cluster(), "run", "relay", display.LogPrinter()) == 1
+        assert submit._follow_until_stopped(cluster := Cluster(), "run", "relay", display.LogPrinter()) == 1
     assert cluster.ended
 
 
