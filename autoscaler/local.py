@@ -70,15 +70,8 @@ class LocalNode:
         folder.mkdir()
         self._log = folder / "start.log"
         command = [
-            *(
-                python,
-                "-u",
-                "-P",
-                str(Path(__file__).with_name("ray_private.py")),
-                "start",
-                "--block",
-                "--disable-usage-stats",
-            ),
+            *(python, "-u", "-P", str(Path(__file__).with_name("ray_private.py"))),
+            *("start", "--block", "--disable-usage-stats"),
             *("--node-ip-address=127.0.0.1", f"--temp-dir={folder}", "--object-store-memory=100000000"),
             *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
             *("--include-log-monitor=false", *options),
@@ -133,7 +126,7 @@ class LocalCluster:
         )
         self._names = itertools.count(1)
         self._env = node_environment(os.environ if env is None else env, self.token)
-        self.port, dashboard, client = _free_ports(3)
+        self.port, dashboard, client = free_ports(3)
         self.url = f"http://127.0.0.1:{dashboard}"
         # The head asks the clouds' metadata services where it is, unless its home holds this file.
         config = self.folder / "ray_bootstrap_config.yaml"
@@ -236,7 +229,7 @@ def loopback_bypasses_proxy(env: Mapping[str, str]) -> dict[str, str]:
     return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     ports = [server.getsockname()[1] for server in servers]
     for server in servers:

@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import IO
 
 from autoscaler import subreaper
+from autoscaler.local import free_ports
 from elastic_agent.aws import cluster_file, head
 from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.storage.environment import home
 
 _TIMEOUT = 20.0
 _RETRY_AFTER = 1.0
@@ -29,7 +31,7 @@ def connect(file: Path) -> Iterator[tuple[str, str | None]]:
     target, token = head.find(file, config), head.token(config)
     if not shutil.which("ssh"):
         raise ElasticError("There is no `ssh` on the PATH to reach the cluster with. Install OpenSSH's client.")
-    port = _free_port()
+    (port,) = free_ports(1)
     with tempfile.TemporaryFile() as log, contextlib.closing(_Ssh(_command(target, port), log)) as ssh:
         if not ssh.wait_for(port):
             log.seek(0)
@@ -86,7 +88,7 @@ class _Ssh:
 
 
 def _command(target: head.Head, port: int) -> list[str]:
-    known_hosts = Path.home() / ".elastic-train" / "known_hosts"
+    known_hosts = home() / "known_hosts"
     known_hosts.parent.mkdir(parents=True, exist_ok=True)
     options = {
         "BatchMode": "yes",
@@ -108,9 +110,3 @@ def _command(target: head.Head, port: int) -> list[str]:
     forward = f"127.0.0.1:{port}:127.0.0.1:8265"
     settings = [f"-o{name}={value}" for name, value in options.items()]
     return ["ssh", "-N", "-L", forward, "-i", str(target.key), "-l", target.user, *settings, target.ip]
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

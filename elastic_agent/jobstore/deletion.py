@@ -6,6 +6,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 from elastic_agent.jobstore import lease, runs
+from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.storage import Storage
 from elastic_agent.storage.locations import remove_empty_folders
 
@@ -27,7 +28,7 @@ _OWN = {
 def delete_job(storage: Storage, name: str) -> None:
     last = max(lease.runs(storage), default=0)
     if runs.is_alive(storage, last):
-        raise runs.still_running(name)
+        raise ElasticError(f"Job {name} is still running. End it first, with `elastic-train cancel {name}`.")
     leased = lease.LeasedStorage(storage, last)  # So it stops if the job is submitted again meanwhile.
     keys = {folder: [key for key in storage.keys(folder) if _is_own(key)] for folder in _OWN}
     for write in storage.unfinished():

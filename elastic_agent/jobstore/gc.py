@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
 
-from elastic_agent.storage import Storage
+from elastic_agent.storage import Storage, output_index
 from elastic_agent.storage.base import Unfinished
 
 # Patterns are narrow, since a job's prefix may also hold the user's files or other jobs.
 _PROBE = re.compile(r"runs/\d+/probe-[0-9a-f]{32}")
-_OUTPUT = re.compile(r"outputs/[0-9a-f]{32}")
 _FOLDERS = ("checkpoints/", "logs/", "metrics/", "outputs/", "runs/", "synced/", "timeline/")
 
 Orphans = set[str | Unfinished]
 
 
-def sweep(storage: Storage, outputs: Collection[str], seen_before: Orphans | None = None) -> Orphans:
+def sweep(storage: Storage, seen_before: Orphans | None = None) -> Orphans:
     """`outputs` are the keys in use. Gives what it left.
 
     While workers run, their writes look like debris. Then only `seen_before`, left by a sweep long ago, is removed.
     """
+    in_use = set(output_index.read(storage).values())
     keys = {key for key in storage.keys("runs") if _PROBE.fullmatch(key)}
-    keys |= {key for key in storage.keys("outputs") if _OUTPUT.fullmatch(key)} - set(outputs)
+    keys |= {key for key in storage.keys("outputs") if output_index.KEY.fullmatch(key)} - in_use
     storage.delete(sorted(keys if seen_before is None else keys & seen_before))
     # Last, since listing them takes a permission of its own.
     writes = {write for write in storage.unfinished() if write.key.startswith(_FOLDERS)}

@@ -11,7 +11,7 @@ import re
 import time
 import uuid
 from collections.abc import Iterable
-from pathlib import Path
+from typing import Any
 
 from elastic_agent.protocol.errors import ElasticError, KeyExists, MissingKey
 from elastic_agent.protocol.spec import Run
@@ -74,7 +74,6 @@ class LeasedStorage:
     """
 
     def __init__(self, storage: Storage, run: int, run_id: str | None = None) -> None:
-        self.url = storage.url
         self._storage, self._run, self._run_id = storage, run, run_id
         self._deleted = False
 
@@ -123,23 +122,6 @@ class LeasedStorage:
         self.confirm()
         self._storage.abort(write)
 
-    def put_chunks(self, key: str, chunks: Iterable[bytes | memoryview], most: int) -> None:
-        self._storage.put_chunks(key, chunks, most)
-
-    def get(self, key: str) -> bytes:
-        return self._storage.get(key)
-
-    def get_range(self, key: str, offset: int, length: int) -> bytes:
-        return self._storage.get_range(key, offset, length)
-
-    def upload(self, key: str, file: Path) -> None:
-        self._storage.upload(key, file)
-
-    def download(self, key: str, file: Path) -> None:
-        self._storage.download(key, file)
-
-    def keys(self, folder: str) -> list[str]:
-        return self._storage.keys(folder)
-
-    def unfinished(self) -> list[Unfinished]:
-        return self._storage.unfinished()
+    def __getattr__(self, name: str) -> Any:
+        """Reads and uploads need no lease, since an upload counts only once a commit names it."""
+        return getattr(self._storage, name)

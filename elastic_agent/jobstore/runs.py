@@ -35,17 +35,10 @@ def already_running(name: str) -> ElasticError:
     )
 
 
-def still_running(name: str) -> ElasticError:
-    return ElasticError(f"Job {name} is still running. End it first, with `elastic-train cancel {name}`.")
-
-
 def is_alive(storage: Storage, run: int) -> bool:
-    """For a run that has stored no result, it takes as long as a takeover would."""
-    return (
-        bool(run)
-        and not _has_ended(storage, run)
-        and lease.is_renewed(storage, run, _PERIODS_TO_TAKE_OVER * STATUS_PERIOD)
-    )
+    """If the run has stored no result, this watches its lease for as long as a takeover would."""
+    term = _PERIODS_TO_TAKE_OVER * STATUS_PERIOD
+    return bool(run) and not _has_ended(storage, run) and lease.is_renewed(storage, run, term)
 
 
 def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
@@ -89,7 +82,7 @@ def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
 def sweep(storage: Storage, run: int, seen_before: gc.Orphans | None = None) -> gc.Orphans:
     if seen_before is None:  # No worker is running.
         versions.Catalog(storage, run).prune()
-    return gc.sweep(storage, output_index.read(storage).values(), seen_before)
+    return gc.sweep(storage, seen_before)
 
 
 def announce_cut_off(storage: lease.LeasedStorage, run: int) -> None:

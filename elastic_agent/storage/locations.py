@@ -13,9 +13,9 @@ from elastic_agent.protocol.errors import StorageError
 def folder_names(location: str) -> list[str]:
     """Of what is directly in it, which need not all be jobs."""
     if location.startswith("s3://"):
-        from elastic_agent.storage.s3_location import S3Location
+        from elastic_agent.storage.s3 import S3Storage
 
-        return S3Location(location, timeout=30).folders()
+        return S3Storage(location, timeout=30).folders()
     try:
         return sorted(path.name for path in Path(location).iterdir() if path.is_dir())
     except FileNotFoundError:

@@ -117,13 +117,14 @@ class S3Storage:
             self._client.download_file(self._bucket, self._prefix + key, str(file), Config=_TRANSFER)
 
     def keys(self, folder: str) -> list[str]:
-        with self._errors("list", folder):
-            pages = self._client.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/"
-            )
-            return sorted(
-                entry["Key"].removeprefix(self._prefix) for page in pages for entry in page.get("Contents", ())
-            )
+        pages = self._pages(folder, Prefix=f"{self._prefix}{folder}/")
+        return sorted(entry["Key"].removeprefix(self._prefix) for page in pages for entry in page.get("Contents", ()))
+
+    def folders(self) -> list[str]:
+        """The names of the folders directly below the URL."""
+        prefix = self._prefix.lstrip("/")  # A whole bucket has an empty prefix.
+        pages = self._pages("", Prefix=prefix, Delimiter="/")
+        return [each["Prefix"][len(prefix) : -1] for page in pages for each in page.get("CommonPrefixes", ())]
 
     def delete(self, keys: Iterable[str]) -> None:
         # One at a time: the batch request carries a checksum that some stores refuse.
@@ -156,6 +157,10 @@ class S3Storage:
             return self._session.client("s3", config=self._config)
         except (BotoCoreError, ValueError) as error:
             raise StorageError(f"cannot connect to {self.url} ({error})") from error
+
+    def _pages(self, folder: str, **query: Any) -> Iterator[Any]:
+        with self._errors("list", folder):
+            yield from self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, **query)
 
     def _open_range(self, key: str, offset: int, length: int) -> StreamingBody | io.BytesIO:
         span = f"bytes={offset}-{offset + length - 1}"

@@ -39,17 +39,7 @@ class S3Files(S3Storage):
             raise changed(file) from error
 
     def _list(self, prefix: str, just_one: bool = False) -> list[File]:
-        with self._errors("list", ""):
-            pages = self._client.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket, Prefix=prefix, PaginationConfig={"MaxItems": 1} if just_one else {}
-            )
-            return [
-                File(
-                    entry["Key"].removeprefix(prefix),
-                    f"s3://{self._bucket}/{entry['Key']}",
-                    entry["Size"],
-                    entry["ETag"].strip('"'),
-                )
-                for page in pages
-                for entry in page.get("Contents", ())
-            ]
+        pages = self._pages("", Prefix=prefix, PaginationConfig={"MaxItems": 1} if just_one else {})
+        found = ((entry["Key"], entry["Size"], entry["ETag"]) for page in pages for entry in page.get("Contents", ()))
+        root = f"s3://{self._bucket}"
+        return [File(key.removeprefix(prefix), f"{root}/{key}", size, tag.strip('"')) for key, size, tag in found]
