@@ -62,7 +62,7 @@ def within(kind: Callable[[str], float], least: float, most: float) -> Callable[
 
 
 def stay_on_this_machine() -> None:
-    """No process is to ask a cloud's metadata service anything, or to find the user's cluster, account or proxy."""
+    """Clears the environment, so that no process uses a metadata service or the user's cluster, account or proxy."""
     for name in [
         name for name in os.environ if re.match(r"(?i)AWS_|RAY_|GCE_|ELASTIC_TRAIN_|TORCHFT_|.*_proxy$", name)
     ]:
@@ -83,7 +83,7 @@ def earlier_results(file: Path, work: Workload) -> Results:
 
 
 def carry_out(run: runs.Run, work: Workload, peers_python: str, results: Results, file: Path) -> bool:
-    """Figures are stored as they come, so that a run which fails or is interrupted keeps those that it has."""
+    """Makes one run and returns whether it finished. Figures are stored as they come, so a failure keeps them."""
     logs = file.parent / "logs" / run.name
     shutil.rmtree(logs, ignore_errors=True)
     logs.mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""A checkpoint of three ranks: its pause beside `dcp.async_save`, and its rates to MinIO beside boto3's own."""
+"""Measures a three-rank checkpoint: its pause against `dcp.async_save`, and its rates to MinIO against boto3's."""
 
 import contextlib
 import dataclasses
@@ -34,7 +34,7 @@ _BUCKET = "bench"
 _WIDER = 1.825  # Makes the 10M-parameter model's state 400 MB.
 # The CRT client ignores a custom endpoint.
 _TRANSFER = TransferConfig(preferred_transfer_client="classic")
-# As elastic-train's own client, so that boto3 is not slowed by hashes of its own.
+# These match elastic-train's own client, so that boto3 is not slowed by computing checksums.
 _CLIENT = Config(
     request_checksum_calculation="when_required",
     response_checksum_validation="when_required",
@@ -64,7 +64,7 @@ class _Rank:
     def __init__(self, work: Workload, scratch: Path, rank: int) -> None:
         dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=NODES)
         self._rank, self._scratch, self._staging = rank, scratch, Staging()
-        # Kept between saves, so that it can reuse its buffers as ours does.
+        # The stager is kept between saves, so that it can reuse its buffers as ours does.
         self._stager = DefaultStager(StagingOptions(False, False, False, False))
         work = dataclasses.replace(work, width=round(work.width * _WIDER))
         self._model, self._optimizer, data = work.build()
@@ -90,7 +90,7 @@ class _Rank:
             shutil.rmtree(self._scratch / "dcp")
 
     def move(self) -> None:
-        """In MB/s. All ranks upload a third each, and one restores the whole, as after losing every node."""
+        """Measures MB/s. Each rank uploads a third, and one rank restores the whole, as after losing every node."""
         storage, client = job_storage(f"s3://{_BUCKET}", "job"), boto3.client("s3", config=_CLIENT)
         checkpoint, snapshot = CheckpointId(run=1, generation=1, step=1), self._snapshot()
         third = b"".join(copy.data for _, copy in snapshot.copies)

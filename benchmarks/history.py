@@ -1,4 +1,4 @@
-"""What happened in one run, and the figures that follow from it. Every system is judged by this code alone."""
+"""Computes stalls and goodput from the steps that a run's nodes logged. The same code judges every system."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-# A change may slow this many steps on either side of it, and this many more say what a normal step is.
+# A resize may slow _NEAR steps on either side of it. The _NORMAL steps beyond those give the normal step time.
 _NEAR, _NORMAL = 2, 8
 SETTLED_STEPS = 1 + _NEAR + _NORMAL
 
 
 class Step(NamedTuple):
-    """As one node saw it. `samples` are those of all ranks."""
+    """One step, as one node logged it. `samples` counts those of all ranks."""
 
     ended: float
     index: int
@@ -25,7 +25,7 @@ class Step(NamedTuple):
 
 @dataclass
 class Life:
-    """A node's. It is `ready` once a script there could take a step."""
+    """The lifetime of one node. It is `ready` from when its script could take a step."""
 
     started: float
     ready: float = math.inf
@@ -37,7 +37,7 @@ class Stall(NamedTuple):
     seconds: float
     redone: int
     normal_step: float
-    until_settled: float  # The same as `seconds`, over all steps since the event.
+    until_settled: float  # Like `seconds`, but the longest of all gaps since the event.
 
 
 class Goodput(NamedTuple):
@@ -47,7 +47,7 @@ class Goodput(NamedTuple):
 
 
 def stall(survivor: Life, event: float) -> Stall:
-    """The longest gap around the resizes since `event`, less a normal step: the slower of before and after."""
+    """Measures the longest gap near the resizes since `event`, less the slower of a normal step before and after."""
     pairs = list(itertools.pairwise(survivor.steps))
     gaps = [later.ended - earlier.ended for earlier, later in pairs]
     breaks = [at for at, (earlier, later) in enumerate(pairs) if later.ended > event and not _follows(earlier, later)]
@@ -70,7 +70,7 @@ def time_to_first_step(life: Life) -> float:
 
 
 def goodput(lives: list[Life], start: float, end: float) -> Goodput:
-    """The samples that ended up in the model, as a share of what the nodes could have trained between two times.
+    """Measures the samples that ended up in the model, as a share of what the nodes could have trained.
 
     Both are counted in node time, at the run's median step for each world size. So an idle node counts in full even
     where nodes share cores, and more of them train no faster. The run must go on past `end`, to show what was kept.

@@ -35,7 +35,7 @@ from tests.rig.s3 import CREDENTIALS, s3_server
 BUCKET, WIDTH = "large", 1024
 CHECKPOINT = CheckpointId(run=1, generation=1, step=1)
 UPLOAD, RESTORE, RAW_UP, RAW_DOWN = "Upload, 1 rank", "Restore, 1 of 2 ranks reads", "boto3 upload", "boto3 download"
-# By how much a ratio may exceed the sizes' before it counts as more than noise.
+# A stage fails when its cost grows by more than this factor times the growth of the state.
 TOLERANCE = 1.2
 
 
@@ -45,7 +45,7 @@ class Figure(NamedTuple):
 
 
 class Rank:
-    """One process. It takes its part in each stage, and notes what that cost it."""
+    """One process of the benchmark. It takes part in each stage, and records its time and peak memory."""
 
     def __init__(self, rank: int, world_size: int, size: int, store: str) -> None:
         torch.set_num_threads(1)
@@ -57,7 +57,7 @@ class Rank:
     @contextlib.contextmanager
     def measuring(self, stage: str) -> Iterator[None]:
         self.group.table([0])
-        Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the kernel's record of peak memory.
         began = time.monotonic()
         yield
         self.group.table([0])
@@ -152,7 +152,7 @@ def measure(size: int, scratch: str) -> dict[str, Figure]:
 
 
 def report(sizes: list[float], small: dict[str, Figure], large: dict[str, Figure]) -> list[str]:
-    """Gives the stages that grew faster than the state."""
+    """Prints the table, and returns the stages whose cost grew faster than the state."""
     growth, columns = sizes[1] / sizes[0], "".join(f"{size:>8g} GB" for size in sizes) + f"{'Ratio':>8}"
     print(f"\n{'':28}{'Time':>30}{'Peak memory of a rank':>30}\n{'':28}{columns}{columns}")
     steep = []

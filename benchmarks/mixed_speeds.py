@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import elastic_agent
 
-SECONDS = (0.1, 0.2, 0.1)  # For a micro-batch, by rank.
+SECONDS = (0.1, 0.2, 0.1)  # The time for one micro-batch, by rank.
 MICRO_BATCHES, STEPS = 20, 40
 IDEAL, EVEN = 8 * SECONDS[0], 7 * SECONDS[1]  # Splits of 8, 4, 8 and of 7, 7, 6.
 

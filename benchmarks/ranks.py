@@ -1,4 +1,4 @@
-"""Runs functions in processes of their own, which take turns through one barrier."""
+"""Runs functions as ranks, each in a process of its own, with one barrier that they share."""
 
 import multiprocessing
 from collections.abc import Callable, Sequence
@@ -23,12 +23,13 @@ def run_together(functions: Sequence[Callable[[], T]]) -> list[T]:
                     raise RunFailed(f"A rank raised {error!r}.{error.__cause__ or ''}")
             return [call.result() for call in calls]
         finally:
-            for child in multiprocessing.active_children():  # After an error, the others would wait.
+            # After an error, the other ranks would wait at the barrier.
+            for child in multiprocessing.active_children():
                 child.kill()
 
 
 def meet() -> None:
-    """Waits for all of the functions to call it."""
+    """Waits until all of the ranks have called it."""
     _barrier.wait(_TIMEOUT)
 
 

@@ -1,4 +1,4 @@
-"""The targets, and the results as Markdown."""
+"""Defines the performance targets, and formats the results against them as Markdown."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ NAMES = {
     "boto3": "boto3",
 }
 _PEERS = ("torchft", "torchrun", "ray-train")
-# By a measure's name up to its comma: the factor and the unit that it is shown with.
+# The factor and the unit that a measure is shown with, keyed by the part of its name before the comma.
 _UNITS = {
     **dict.fromkeys(["stall", "longest gap", "first step", "normal step", "seconds between kills"], (1, " s")),
     **dict.fromkeys(["step", "pause"], (1000, " ms")),
@@ -32,7 +32,7 @@ _UNITS = {
 
 @dataclass(frozen=True)
 class Target:
-    """With a `peer`, the bound is a multiple of that peer's median."""
+    """A bound on the median of one measure. With a `peer`, the bound is a multiple of that peer's median."""
 
     title: str
     measure: str

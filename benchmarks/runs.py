@@ -22,7 +22,7 @@ Figures = Iterator[tuple[str, str, float]]  # Measure, system and value.
 
 @dataclass(frozen=True)
 class Entrant:
-    """`cycle` is about how many seconds it takes, on two cores, to lose a node and have it replaced."""
+    """A system to measure. `cycle` is about how many seconds it takes, on two cores, to lose and replace a node."""
 
     system: type[System]
     cycle: float

@@ -1,4 +1,4 @@
-"""What is done to a system's nodes. Each scenario gives its figures as they come."""
+"""The scenarios that add, warn and kill a system's nodes. Each yields its figures as they are measured."""
 
 import random
 import time
@@ -13,7 +13,7 @@ Figures = Iterator[tuple[str, float]]
 
 
 def faults(system: System, kinds: Sequence[str], events: int, kill_every: float) -> Figures:
-    """One of three nodes is lost, and is replaced once the others have settled. The kills also give a goodput."""
+    """Repeatedly loses one of three nodes, and replaces it once the others have settled. Kills also give a goodput."""
     chance = random.Random(0)
     for _ in range(NODES):
         system.add()

@@ -1,6 +1,6 @@
-"""A step with no faults, beside plain DDP. The two take short turns, so that the machine's drift meets both alike.
+"""Measures a step with no faults against plain DDP. The two take short turns, so that drift affects both alike.
 
-Both run as under torchrun. So the agreement on each step is measured, and a worker's heartbeats are not.
+Both run as under torchrun. So the all-reduces that end each step are measured, and an agent's heartbeats are not.
 """
 
 import dataclasses
@@ -34,7 +34,7 @@ def measure(work: Workload, events: int) -> Iterator[tuple[str, str, float]]:
 
 
 def _rank(work: Workload, events: int, system: str, rank: int, port: int) -> list[float]:
-    """The mean step of each event, so that work which comes only now and then counts."""
+    """Returns the mean step time of each event. Unlike a median, it includes work that is done only now and then."""
     os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(NODES), TORCHELASTIC_RUN_ID="bench")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     if system == "ddp":
@@ -54,7 +54,7 @@ def _rank(work: Workload, events: int, system: str, rank: int, port: int) -> lis
 
 
 def _take_turn(steps: Iterator[object]) -> list[float]:
-    next(steps)  # Brings the ranks into step.
+    next(steps)  # An untimed step synchronizes the ranks.
     times = []
     for _ in range(_STEPS_A_TURN):
         began = time.perf_counter()

@@ -1,4 +1,4 @@
-"""A window of a capacity trace, as the times at which nodes come, are warned and go."""
+"""Turns a window of a capacity trace into the times at which nodes are added, warned and killed."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Window:
 
 
 def read_window(text: str, most_nodes: int) -> Window:
-    """From `FILE:FIRST-LAST`. Both ticks are part of the window."""
+    """Reads the window `FILE:FIRST-LAST`, which includes both of those ticks."""
     if not (found := re.fullmatch(r"(.+):\s*(\d{1,9})\s*[-\u2013]\s*(\d{1,9})\s*", text)):
         raise BadTrace(f"{text!r} is not a trace window. Give FILE:FIRST-LAST, such as trace.json:1949-1972.")
     file, first, last = Path(found[1]).expanduser(), int(found[2]), int(found[3])
@@ -46,7 +46,7 @@ def read_window(text: str, most_nodes: int) -> Window:
 
 
 def plan(name: str, trace: Trace) -> Window:
-    """The same nodes are taken from every system."""
+    """Schedules a trace's changes. The seed is fixed, so that every system loses the same nodes."""
     chance, numbers = random.Random(0), itertools.count()
     changes: list[Change] = []
     added: dict[int, float] = {}

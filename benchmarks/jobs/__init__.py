@@ -1,1 +1,1 @@
-"""What runs on the nodes. The peers' scripts run in an environment without elastic-train."""
+"""The training scripts that run on the nodes. The peers' scripts run in an environment without elastic-train."""

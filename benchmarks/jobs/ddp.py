@@ -34,7 +34,7 @@ def steps(
 
 
 def train_until(agreed_to_stop: Callable[[], bool]) -> None:
-    """From the last save, and with another at the end."""
+    """Trains from the last checkpoint until the ranks agree to stop, and then saves one."""
     work = Workload.of_this_node()
     model, optimizer, data = work.build()
     note_ready()
@@ -60,7 +60,7 @@ def main() -> None:
     dist.init_process_group("gloo", timeout=START_TIMEOUT)
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     train_until(any_terminated)
-    sys.exit("Saved after SIGTERM.")  # torchrun would take 0 for the end of the job.
+    sys.exit("Saved after SIGTERM.")  # torchrun would take exit code 0 for the end of the job.
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from benchmarks.jobs.workload import Workload, note_ready, note_step
 
 
 def steps(work: Workload, on_ready: Callable[[], None] = lambda: None) -> Iterator[tuple[int, int]]:
-    """Gives each finished step's index and world size."""
+    """Trains, and yields each finished step's index and world size."""
     job = elastic_agent.init()
     model, optimizer, data = work.build()
     job.track(model=job.replicate(model), optimizer=optimizer)

@@ -14,9 +14,9 @@ from benchmarks.jobs.workload import Workload
 
 
 def train() -> None:
-    """It saves as the other peers do, which spares it the barrier and the copy of `ray.train.report`."""
+    """Saves as the other peers do, which spares Ray Train the barrier and the copy in `ray.train.report`."""
     ddp.train_until(lambda: ray.train.get_preemption_info() is not None)
-    barrier()  # Or the first rank to raise would end rank 0 in mid-save.
+    barrier()  # Otherwise the first rank to raise would end rank 0 while it saves.
     raise RuntimeError("Saved after a notice.")  # A return would end the job.
 
 
@@ -36,7 +36,7 @@ def main(port: int, storage: str) -> None:
     for attempt in itertools.count():
         try:
             trainer(f"bench-{attempt}", storage).fit()
-        except ray.train.ControllerError:  # It does not retry every error that a loss during a restart can cause.
+        except ray.train.ControllerError:  # Ray Train does not retry every error that a loss during a restart causes.
             traceback.print_exc()
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints for the scripts that save for themselves. As elastic-train's do, they pause training only for a copy."""
+"""Checkpoints for the scripts that save for themselves. Like elastic-train's, they pause training only for a copy."""
 
 import copy
 import os
@@ -28,7 +28,7 @@ class Saves:
         self._optimizer.load_state_dict(state["optimizer"])
 
     def restore(self) -> int:
-        """Gives the index of the next step."""
+        """Loads the checkpoint if there is one, and returns the index of the next step."""
         if not self._file.exists():
             return 0
         next_step, state = torch.load(self._file)
@@ -36,7 +36,7 @@ class Saves:
         return next_step
 
     def save_if_due(self, next_step: int, rank: int) -> None:
-        """The schedule goes by the clock, so it holds when another node becomes rank 0."""
+        """Saves in the background. The schedule follows the clock, so it holds when another node becomes rank 0."""
         before, self._slot = self._slot, time.time() // self._period
         if rank == 0 and self._slot > before:
             self._finish_writing()

@@ -14,7 +14,7 @@ from benchmarks.jobs.workload import Workload, note_ready, note_step
 
 
 def flat_gradients(model: torch.nn.Module) -> torch.Tensor:
-    """For one all-reduce with no copy. torchft's own DDP wrapper crashes when a gloo peer dies."""
+    """Makes all gradients views of one tensor to all-reduce. torchft's DDP wrapper crashes when a gloo peer dies."""
     parameters = list(model.parameters())
     sizes = [parameter.numel() for parameter in parameters]
     flat = torch.zeros(sum(sizes))
@@ -62,11 +62,12 @@ def main(lighthouse: str, tuned: bool) -> None:
         manager.allreduce(gradients, reduce_op=dist.ReduceOp.SUM).wait()
         if manager.should_commit():
             optimizer.step()
-            if rank is not None:  # It is None while a replica heals in the background.
+            if rank is not None:  # The rank is None while a replica heals in the background.
                 note_step(index, world_size, work.global_batch)
                 saves.save_if_due(index + 1, rank)
         elif tuned:
-            group.abort()  # Closes its sockets, or a survivor that waits for this one would wait out the timeout.
+            # Close the sockets, or a survivor that waits for this replica would wait for the whole timeout.
+            group.abort()
     manager.shutdown()  # Before the save, so that the others do not wait for it.
     saves.save_now(manager.current_step())
 

@@ -1,4 +1,4 @@
-"""The work that every system is given, and the lines in which each notes its progress."""
+"""Defines the training work that every system is given, and the log in which each records its progress."""
 
 from __future__ import annotations
 
@@ -44,23 +44,23 @@ class Workload:
         return model, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), data
 
     def share(self, data: torch.Tensor, step: int, rank: int, world_size: int) -> tuple[torch.Tensor, ...]:
-        """A rank's micro-batches. The global batch is the same at any world size."""
+        """Returns a rank's micro-batches. The global batch is the same at any world size."""
         first = step * self.global_batch % len(data)
         return data[first : first + self.global_batch].split(self.micro_batch)[rank::world_size]
 
     def loss(self, model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
         time.sleep(self.sleep)
-        # A target that is never reached, since vanishing gradients would turn into slow denormal numbers.
+        # The model can never reach this target. Vanishing gradients would turn into slow denormal numbers.
         return nn.functional.mse_loss(model(batch), batch)
 
 
 def note_ready() -> None:
-    """The script has imported and built all that it needs, so this node could take a step."""
+    """Logs that the script has imported and built all that it needs, so that this node could take a step."""
     _note()
 
 
 def note_step(index: int, world_size: int, samples: int) -> None:
-    """`samples` are those of all ranks."""
+    """Logs a finished step. `samples` counts those of all ranks."""
     _note(index, world_size, samples)
 
 

@@ -1,1 +1,1 @@
-"""Each starts one system, and gives it nodes and takes them away."""
+"""One module for each system under test, which starts the system and adds and removes its nodes."""

@@ -1,4 +1,4 @@
-"""The verbs that every system offers, and the record of what its nodes did."""
+"""The operations that every system under test offers, and the record of what its nodes did."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class System(ABC):
 
     @abstractmethod
     def launch(self, node: int, env: Mapping[str, str]) -> int:
-        """Starts a node with these further variables, and gives its keeper's pid."""
+        """Starts a node with `env` added to its environment, and returns the pid of its subreaper."""
 
     def add(self) -> int:
         node = len(self.lives)
@@ -70,7 +70,7 @@ class System(ABC):
         return node
 
     def warn(self, node: int, seconds: float) -> None:
-        """The caller kills the node when the time is up."""
+        """Gives a node `seconds` of notice. The caller kills the node when the time is up."""
 
         def terminate() -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -104,7 +104,7 @@ class System(ABC):
         return [node for node, life in enumerate(self.lives) if life.lost > time.time()]
 
     def wait_for(self, condition: Callable[[], object], what: str) -> None:
-        """Brings `lives` up to date meanwhile."""
+        """Waits until `condition` holds, and keeps `lives` up to date meanwhile."""
         deadline = time.monotonic() + _TIMEOUT
         while True:
             self._read_notes()
@@ -115,7 +115,7 @@ class System(ABC):
             time.sleep(0.25)
 
     def spawn(self, name: str, command: list[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
-        """Under a keeper, which ends all that it started when the run or this program ends."""
+        """Starts a command under a subreaper, which ends all of its descendants when the run or this program ends."""
         with (self.setting.logs / f"{name}.log").open("wb") as log:
             process = subprocess.Popen(
                 subreaper.kept(command),

@@ -21,7 +21,7 @@ class Ours(System):
     options: tuple[str, ...] = ()
 
     def start(self) -> None:
-        # Relative, so that a script which saves for itself does so in its own node's folder.
+        # The path is relative, so that a script which saves for itself does so in its own node's folder.
         self._cluster = LocalCluster(self.env | {CHECKPOINT: "checkpoints/last.pt"})
         self.cleanup.callback(self._cluster.close)
         self._cluster.head.wait_until_up()

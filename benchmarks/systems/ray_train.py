@@ -1,6 +1,6 @@
 """Tuned Ray Train, on the same kind of Ray nodes as elastic-train.
 
-It sees nodes come and go only every 20 s, which no setting changes.
+Ray Train sees nodes come and go only every 20 s, which no setting changes.
 """
 
 import shlex
@@ -26,7 +26,7 @@ _TUNING = {
 
 class RayTrain(System):
     def start(self) -> None:
-        # A local cluster drops Ray's variables from its environment, so its Python sets them.
+        # A local cluster drops Ray's variables from its environment, so a wrapper around Python sets them.
         python = self.setting.scratch / "python"
         tuned = ["env", *map("=".join, _TUNING.items()), self.setting.peers_python]
         python.write_text(f'#!/bin/sh\nexec {shlex.join(tuned)} "$@"\n')
@@ -38,7 +38,7 @@ class RayTrain(System):
         storage = str(self.setting.scratch / "storage")
         command = [str(python), "-m", "benchmarks.jobs.ray_train_driver", str(self._cluster.port), storage]
         env = node_environment({}, self._cluster.token) | {"RAY_TMPDIR": str(self._cluster.folder / "head")}
-        # Before there is another node for it to attach to: the controller runs on the driver's.
+        # The controller runs on the driver's node, so connect the driver while the head is the only node.
         self.wait_for_line("driver", self.spawn("driver", command, env), "Connected.")
 
     def launch(self, node: int, env: Mapping[str, str]) -> int:
