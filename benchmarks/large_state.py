@@ -6,7 +6,6 @@ One rank saves, so its shard is the whole state. Three quarters of that are one 
 import argparse
 import contextlib
 import mmap
-import multiprocessing
 import os
 import re
 import shutil
@@ -14,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ import torch
 import torch.distributed as dist
 from boto3.s3.transfer import TransferConfig
 
+from benchmarks.ranks import run_together
 from elastic_agent.checkpoint import catalog, restore, shards, tree
 from elastic_agent.checkpoint.staging import Staging
 from elastic_agent.comm.process_group import Group
@@ -128,16 +128,9 @@ def take_part(work: Callable[[Rank], None], rank: int, world_size: int, size: in
 
 
 def run(work: Callable[[Rank], None], world_size: int, size: int, scratch: str) -> dict[str, Figure]:
-    """The highest figures of any rank."""
+    """Runs `work` on every rank, and returns the highest figures of any rank for each stage."""
     store = f"{scratch}/{work.__name__}-{size}"
-    with ProcessPoolExecutor(world_size, multiprocessing.get_context("spawn")) as pool:
-        try:
-            ranks = [pool.submit(take_part, work, rank, world_size, size, store) for rank in range(world_size)]
-            found = [rank.result() for rank in as_completed(ranks)]
-        except BaseException:
-            for child in multiprocessing.active_children():  # The others would wait for the one that failed.
-                child.kill()
-            raise
+    found = run_together([partial(take_part, work, rank, world_size, size, store) for rank in range(world_size)])
     return {stage: Figure(*map(max, zip(*(each[stage] for each in found), strict=True))) for stage in found[0]}
 
 

@@ -41,10 +41,8 @@ def read_state(storage: Storage, checkpoint: CheckpointId, allocate: Allocate = 
 def read_rows(storage: Storage, manifest: Manifest, wanted: Sequence[RowRange]) -> list[torch.Tensor]:
     """Returns a new CPU tensor for each row range. Only the pieces that hold those rows are fetched and verified."""
     entries = [manifest.layout.tensors[rows.tensor] for rows in wanted]
-    tensors = [
-        torch.empty(entry.shape and (rows.count, *entry.shape[1:]), dtype=tree.dtype_named(entry.dtype), device="cpu")
-        for rows, entry in zip(wanted, entries, strict=True)
-    ]
+    shapes = [entry.shape and (rows.count, *entry.shape[1:]) for rows, entry in zip(wanted, entries, strict=True)]
+    tensors = list(map(tree.empty, entries, shapes))
     _read_into(storage, manifest, list(zip(wanted, tensors, strict=True)))
     return tensors
 

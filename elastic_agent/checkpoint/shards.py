@@ -95,22 +95,11 @@ def take_snapshot(state: FlatState, rank: int, world_size: int, staging: Staging
     for index, tensor in enumerate(state.tensors):
         if is_sharded(tensor):
             share.append((RowRange.of_rank(index, tensor.shape, rank, world_size), held(tensor)))
-    return _snapshot_of(state.layout, share, rank, world_size, staging)
-
-
-def _snapshot_of(
-    layout: Layout,
-    share: Sequence[tuple[RowRange, torch.Tensor]],
-    rank: int,
-    world_size: int,
-    staging: Staging | None = None,
-) -> Snapshot:
-    """Copies `share`, in which each tensor holds only the rows named beside it, into the staging memory."""
     began = time.monotonic()
     pieces = [piece for each in share for piece in _pieces_of(*each)]
     copies, overwritten = (staging or Staging()).fill([values for _, values in pieces])
     placed = [(rows, copy) for (rows, _), copy in zip(pieces, copies, strict=True)]
-    return Snapshot(rank, world_size, layout, placed, overwritten, time.monotonic() - began)
+    return Snapshot(rank, world_size, state.layout, placed, overwritten, time.monotonic() - began)
 
 
 def write_shard(storage: Storage, checkpoint: CheckpointId, snapshot: Snapshot) -> Shard:

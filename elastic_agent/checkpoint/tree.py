@@ -50,7 +50,18 @@ def join(layout: Layout, tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def allocate(layout: Layout) -> list[torch.Tensor]:
-    return [torch.empty(entry.shape, dtype=dtype_named(entry.dtype), device="cpu") for entry in layout.tensors]
+    return [empty(entry, entry.shape) for entry in layout.tensors]
+
+
+def empty(entry: TensorEntry, shape: Sequence[int]) -> torch.Tensor:
+    """Returns an uninitialized CPU tensor of the entry's dtype."""
+    return torch.empty(shape, dtype=dtype_named(entry.dtype), device="cpu")
+
+
+def is_numpy(value: object) -> bool:
+    """Whether `value` is a NumPy array or scalar. NumPy is optional, so this does not import it."""
+    numpy = sys.modules.get("numpy")
+    return bool(numpy and isinstance(value, numpy.ndarray | numpy.generic))
 
 
 def is_sharded(value: object) -> bool:

@@ -49,7 +49,7 @@ def survive_losses(restart: Callable[[str], None]) -> None:
 def wait_for_aborts() -> None:
     """Waits until aborted communicators have left the GPU, and restarts the process if the GPU no longer works."""
     for communicator in [each for each in _in_use if each.aborted.is_set()]:
-        communicator.life.join(ABORT_DEADLINE + _LAUNCH_TIMEOUT)
+        communicator.thread.join(ABORT_DEADLINE + _LAUNCH_TIMEOUT)
         with _restarting_on_errors():
             # Kernels that were queued behind an aborted collective have run on garbage, which can trip an assertion.
             torch.cuda.synchronize(communicator.device)
@@ -75,8 +75,8 @@ class Communicator:
         self._backend: Any = None
         self._latest: Any = None
         self._launching = threading.Lock()
-        self.life = threading.Thread(target=self._live, args=(create,), daemon=True)
-        self.life.start()
+        self.thread = threading.Thread(target=self._run, args=(create,), daemon=True)
+        self.thread.start()
 
     def launch(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Starts a collective on NCCL's own stream, so that when the latest one has finished, all of them have."""
@@ -119,7 +119,7 @@ class Communicator:
             self._fail(_one_line(error))
             raise PeerLost(_one_line(error)) from error
 
-    def _live(self, create: Callable[[], Any]) -> None:
+    def _run(self, create: Callable[[], Any]) -> None:
         try:
             torch.cuda.set_device(self.device)
             wait_for_aborts()  # An abort waits for the whole device, which would include this communicator's kernels.
@@ -147,8 +147,8 @@ class Communicator:
 
     def _limit_abort(self) -> None:
         self.aborted.wait()
-        self.life.join(ABORT_DEADLINE)
-        if self.life.is_alive():
+        self.thread.join(ABORT_DEADLINE)
+        if self.thread.is_alive():
             _restart(f"NCCL's abort took over {ABORT_DEADLINE:g} s.")
 
     def _abort(self) -> None:

@@ -51,7 +51,7 @@ class Group(dist.ProcessGroup):
         self._pending: set[HostWork] = set()
         self._gloo: Any = None
         self._nccl: nccl.Communicator | None = None
-        self._tally = tree_allreduce.TreeAllreduce(store, rank, size)
+        self._tree = tree_allreduce.TreeAllreduce(store, rank, size)
         self._connections: set[gloo_sockets.Connection] = set()
         self._failure: str | None = None
         self._collectives = 0
@@ -105,7 +105,7 @@ class Group(dist.ProcessGroup):
             return total
         self._begin(summing=True)
         try:
-            return self._tally.sum(values)
+            return self._tree.sum(values)
         except OSError as error:
             self._fail(str(error))
             raise PeerLost(self._failure) from None
@@ -218,7 +218,7 @@ class Group(dist.ProcessGroup):
             before = gloo_sockets.listeners()
             device = torch_private.gloo_device(self._address)
             opened = gloo_sockets.listeners() - before
-            self._tally.listen(self._address or min(opened)[0])
+            self._tree.listen(self._address or min(opened)[0])
         self._store.set(f"listener/{self.rank()}", json.dumps(sorted(opened)))
         endpoints = {
             (host, port)
@@ -228,7 +228,7 @@ class Group(dist.ProcessGroup):
         store = dist.PrefixStore("gloo", self._store)
         gloo = torch_private.gloo_backend(store, self.rank(), self.size(), device, _CONNECT_TIMEOUT)
         torch_private.set_timeout(gloo, _COLLECTIVE_TIMEOUT)
-        self._tally.connect(_CONNECT_TIMEOUT.total_seconds())
+        self._tree.connect(_CONNECT_TIMEOUT.total_seconds())
         connections = gloo_sockets.connections_with(endpoints)
         with self._lock:
             if not self.aborted:
@@ -274,7 +274,7 @@ class Group(dist.ProcessGroup):
 
     def _close_once_aborted(self) -> None:
         self._aborted.wait()
-        self._tally.close()
+        self._tree.close()
         gloo_sockets.cut(self._connections)
         self._gloo = None  # Gloo's destructor waits for gloo's threads, so this method runs in its own thread.
         _open_groups.discard(self)

@@ -43,12 +43,12 @@ class TreeAllreduce:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             self._listener = self._own(socket.create_server((host, 0), family=family))
             self._store.set(
-                f"tally/{self._rank}", json.dumps([host, self._listener.getsockname()[1], self._token.hex()])
+                f"tree/{self._rank}", json.dumps([host, self._listener.getsockname()[1], self._token.hex()])
             )
 
     def connect(self, timeout: float) -> None:
         if self._rank:
-            host, port, token = json.loads(self._store.get(f"tally/{(self._rank - 1) // _CHILDREN}"))
+            host, port, token = json.loads(self._store.get(f"tree/{(self._rank - 1) // _CHILDREN}"))
             self._parent = _ready(self._own(socket.create_connection((host, port), timeout)))
             self._parent.sendall(_GREETING.pack(bytes.fromhex(token), self._rank))
         if self._listener:
@@ -72,10 +72,10 @@ class TreeAllreduce:
         total = _values_in(message, values).copy_(values)
         with self._in_use:
             for child in self._children:
-                total += _values_in(_hear(child, message), values)
+                total += _values_in(_receive(child, message), values)
             if self._parent:
                 self._parent.sendall(message)
-                message[:] = _hear(self._parent, message)
+                message[:] = _receive(self._parent, message)
             for child in self._children:
                 child.sendall(message)
         return total.clone()
@@ -106,15 +106,15 @@ def _ready(connection: socket.socket) -> socket.socket:
     return connection
 
 
-def _hear(peer: socket.socket, own: bytearray) -> bytearray:
+def _receive(peer: socket.socket, own: bytearray) -> bytearray:
     """Receives a peer's message, which must be as long as this rank's `own`."""
     message = bytearray(len(own))
-    heard = _receive_into(peer, memoryview(message), least=_LENGTH.size)
+    received = _receive_into(peer, memoryview(message), least=_LENGTH.size)
     if message[: _LENGTH.size] != own[: _LENGTH.size]:
         raise UsageError(
             "The workers have come to different places in the job. Each must run the same steps and functions."
         )
-    _receive_into(peer, memoryview(message)[heard:], least=len(own) - heard)
+    _receive_into(peer, memoryview(message)[received:], least=len(own) - received)
     return message
 
 
@@ -123,9 +123,9 @@ def _values_in(message: bytearray, like: torch.Tensor) -> torch.Tensor:
 
 
 def _receive_into(peer: socket.socket, room: memoryview, least: int) -> int:
-    heard = 0
-    while heard < least:
-        if not (count := peer.recv_into(room[heard:])):
+    received = 0
+    while received < least:
+        if not (count := peer.recv_into(room[received:])):
             raise ConnectionError("Connection closed by peer")
-        heard += count
-    return heard
+        received += count
+    return received

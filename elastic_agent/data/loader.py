@@ -16,7 +16,7 @@ from elastic_agent.data.load_balance import Portion
 
 
 @dataclass(frozen=True)
-class _Ticket:
+class _LoadRequest:
     """Asks for one micro-batch: the keys of its samples, and the seed to load them with."""
 
     seed: int
@@ -29,22 +29,22 @@ class _Fetcher(Dataset[Any]):
     def __init__(self, feed: Feed, collate: Collate) -> None:
         self._feed, self._collate = feed, collate
 
-    def __getitem__(self, ticket: _Ticket) -> Any:
-        if not ticket.keys:
+    def __getitem__(self, request: _LoadRequest) -> Any:
+        if not request.keys:
             return None
-        seeds.seed_host(ticket.seed)
-        seeds.seed_gpus(ticket.seed)
-        return self._feed.fetch(ticket.keys, self._collate)
+        seeds.seed_host(request.seed)
+        seeds.seed_gpus(request.seed)
+        return self._feed.fetch(request.keys, self._collate)
 
 
-class _Tickets(Sampler[_Ticket]):
+class _LoadRequests(Sampler[_LoadRequest]):
     """Yields a request for each of one rank's micro-batches, from the step in `start` to the end of the job."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
         self.start: tuple[int, Portion] | None = None
 
-    def __iter__(self) -> Iterator[_Ticket]:
+    def __iter__(self) -> Iterator[_LoadRequest]:
         if self.start is None:
             return
         feed, (step, portion) = self._feed, self.start
@@ -52,11 +52,11 @@ class _Tickets(Sampler[_Ticket]):
             micro_batches = feed.outline(step).micro_batches
             numbers = portion.numbers(len(micro_batches))
             for number in numbers:
-                yield _Ticket(
+                yield _LoadRequest(
                     seeds.derive(feed.plan.seed, step, "load", number), feed.keys(step, micro_batches[number])
                 )
             if not numbers:  # Without a placeholder, a rank that has no share would prefetch through all of the data.
-                yield _Ticket(0, [])
+                yield _LoadRequest(0, [])
             step += 1
 
 
@@ -68,13 +68,13 @@ class Loader:
     ) -> None:
         self.feed, self._device, self.in_background = feed, device, num_workers > 0
         self._fetcher = _Fetcher(feed, collate)
-        self._tickets = _Tickets(feed)
+        self._requests = _LoadRequests(feed)
         self._background: DataLoader[Any] | None = None
         if num_workers:
             self._background = DataLoader(
                 self._fetcher,
                 batch_size=None,
-                sampler=self._tickets,
+                sampler=self._requests,
                 collate_fn=_unchanged,
                 num_workers=num_workers,
                 prefetch_factor=prefetch_factor,
@@ -91,7 +91,7 @@ class Loader:
         """Yields this rank's micro-batches of the step with their numbers. A redo or a new portion loads them anew."""
         self.feed.forget_before(step)
         if self._next != (step, portion):
-            self._tickets.start = (step, portion)
+            self._requests.start = (step, portion)
             self._stream = self._open()
         self._next = None
         numbers = portion.numbers(len(self.feed.outline(step).micro_batches))
@@ -111,7 +111,7 @@ class Loader:
     def _open(self) -> Iterator[Any]:
         if self._background is not None:
             return iter(self._background)
-        return map(self._fetcher.__getitem__, self._tickets)
+        return map(self._fetcher.__getitem__, self._requests)
 
 
 def _unchanged(batch: Any) -> Any:

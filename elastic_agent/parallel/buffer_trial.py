@@ -7,6 +7,8 @@ trained buffer again, and leave a cache as it is.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 
 from elastic_agent import torch_private
@@ -15,10 +17,14 @@ from elastic_agent.checkpoint.fingerprint import fingerprint, is_plain, sample
 _SMALL = 4096
 
 
+def saved_ids(modules: Iterable[torch.nn.Module]) -> set[int]:
+    """Returns the ids of the modules' parameters and persistent buffers."""
+    return {id(value) for module in modules for value in module.state_dict(keep_vars=True).values()}
+
+
 def unsaved_buffers(modules: list[torch.nn.Module]) -> dict[str, tuple[torch.nn.Module, str]]:
     """Maps a path that is the same in every process to the module and name of each non-persistent buffer."""
-    seen = {id(value) for module in modules for value in module.state_dict(keep_vars=True).values()}
-    found = {}
+    seen, found = saved_ids(modules), {}
     for number, module in enumerate(modules):
         for path, part in module.named_modules(prefix=str(number)):
             for name, buffer in part.named_buffers(recurse=False):

@@ -14,11 +14,11 @@ import torch
 
 from elastic_agent import torch_private
 from elastic_agent.comm.process_group import Group
-from elastic_agent.parallel.buffer_trial import BufferTrial, unsaved_buffers
+from elastic_agent.parallel.buffer_trial import BufferTrial, saved_ids, unsaved_buffers
 from elastic_agent.protocol.errors import UsageError
 
 
-class _Norm:
+class _NormStatistics:
     """Combines a BatchNorm's statistics. A rank's micro-batches map them from r to a*r + b, and such maps compose."""
 
     def __init__(self, module: Any) -> None:
@@ -62,7 +62,7 @@ class _Norm:
         self._module.num_batches_tracked.copy_(count)
 
 
-class _Other:
+class _OtherBuffer:
     """Combines a buffer that is not a BatchNorm's, by collecting and then undoing each micro-batch's change to it."""
 
     def __init__(self, module: torch.nn.Module, name: str) -> None:
@@ -118,27 +118,27 @@ class Buffers:
     """Tracks the modules' buffers through a step, and then applies all ranks' changes or rolls this rank's back."""
 
     def __init__(self, modules: list[torch.nn.Module]) -> None:
-        saved = {id(value) for module in modules for value in module.state_dict(keep_vars=True).values()}
+        saved = saved_ids(modules)
         self._unsaved = unsaved_buffers(modules)
         self.trial = BufferTrial(dict(self._unsaved))
-        self._norms: list[_Norm] = []
-        self._others: list[_Other] = []
+        self._norms: list[_NormStatistics] = []
+        self._others: list[_OtherBuffer] = []
         for part in dict.fromkeys(part for module in modules for part in module.modules()):
             if isinstance(part, torch_private.BatchNorm) and part.track_running_stats:
-                self._norms.append(_Norm(part))
+                self._norms.append(_NormStatistics(part))
                 continue
             for name, buffer in part.named_buffers(recurse=False):
                 if id(buffer) in saved:
                     saved.remove(id(buffer))  # A shared buffer counts once.
-                    self._others.append(_Other(part, name))
-        self._all: list[_Norm | _Other] = [*self._norms, *self._others]
-        self._active: list[tuple[_Norm | _Other, list[int], int]] = []
+                    self._others.append(_OtherBuffer(part, name))
+        self._all: list[_NormStatistics | _OtherBuffer] = [*self._norms, *self._others]
+        self._active: list[tuple[_NormStatistics | _OtherBuffer, list[int], int]] = []
 
     def begin(self, trained: list[str]) -> None:
         """Notes the values at the start of a step. `trained` names non-persistent buffers that are combined too."""
         for path in trained:
             if path in self._unsaved:
-                self._others.append(_Other(*self._unsaved.pop(path)))
+                self._others.append(_OtherBuffer(*self._unsaved.pop(path)))
                 self._all.append(self._others[-1])
         for entry in self._all:
             entry.begin()

@@ -89,7 +89,7 @@ class Replicas:
         self._wrapped: list[tuple[int, torch.dtype, torch.device]] = []
         self._group: Group
         self._reduced = self._interrupted = False
-        self._witness: torch.nn.Parameter | None = None
+        self._first_with_grad: torch.nn.Parameter | None = None
 
     def prepare_ahead(self) -> None:
         """Builds the DDP wrapper early, so that a joining worker does not do it while its peers wait.
@@ -124,7 +124,7 @@ class Replicas:
             self._prepare()
         else:
             self.release()
-        self._group, self._reduced, self._interrupted, self._witness = group, False, True, None
+        self._group, self._reduced, self._interrupted, self._first_with_grad = group, False, True, None
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
         """Accumulates a micro-batch's gradient. The `last` backward pass also runs the step's one reduction."""
@@ -133,8 +133,8 @@ class Replicas:
             self._reduced = True
             loss = self._ddp(loss)
         loss.backward()
-        if self._witness is None:
-            self._witness = next((p for p in self.parameters if p.grad is not None), None)
+        if self._first_with_grad is None:
+            self._first_with_grad = next((p for p in self.parameters if p.grad is not None), None)
 
     def finish(self) -> None:
         """Joins the reduction if no backward pass has, as on a rank that had no micro-batch."""
@@ -161,9 +161,9 @@ class Replicas:
         self._ddp, self._trained, self._wrapped, self._interrupted = None, [], [], False
 
     def _check_gradients(self) -> None:
-        if self._witness is not None and self._witness.grad is None:
+        if self._first_with_grad is not None and self._first_with_grad.grad is None:
             raise UsageError("Do not call zero_grad() in the inner loop: it clears gradients when it starts.")
-        if self._witness is None and any(parameter.grad is not None for parameter in self.parameters):
+        if self._first_with_grad is None and any(parameter.grad is not None for parameter in self.parameters):
             raise UsageError("Call step.backward(loss), not loss.backward(): it weights and reduces the gradient.")
 
 

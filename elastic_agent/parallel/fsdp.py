@@ -45,9 +45,9 @@ class Sharding:
     ) -> None:
         self.module, self._policy, self._meta = module, _policy_of(mixed_precision), MetaInit(init, seed)
         self._wrap = list(wrap) if isinstance(wrap, Iterable) and not isinstance(wrap, str) else [wrap]
-        self.survey()
+        self.find_units()
 
-    def survey(self) -> None:
+    def find_units(self) -> None:
         """Divides the module into units. Call it again after the set-up, which may swap a head or add adapters."""
         root = self.module
         _check_shardable(root)
@@ -68,7 +68,7 @@ class Sharding:
             sharded.set_gradient_divide_factor(1.0)  # Each loss is already scaled by its share of the step.
             sharded.set_force_sum_reduction_for_comms(True)
             for old, slot in dict(zip(before, slots, strict=True)).items():
-                _Superseded.turn(old, getattr(*slot))
+                _Superseded.convert(old, getattr(*slot))
 
 
 class _Superseded(nn.Parameter):
@@ -77,7 +77,7 @@ class _Superseded(nn.Parameter):
     successor: nn.Parameter
 
     @classmethod
-    def turn(cls, old: Any, successor: nn.Parameter) -> None:
+    def convert(cls, old: Any, successor: nn.Parameter) -> None:
         old.data = old.new_empty(0)
         old.__class__, old.successor = cls, successor
 

@@ -39,7 +39,7 @@ class ShardedGradients(Replicas):
                     "Use one that goes element by element, such as AdamW."
                 )
         for sharding in shardings:
-            sharding.survey()
+            sharding.find_units()
         self._units = [unit for sharding in shardings for unit in sharding.units]
         self._shardings, self._tracked, self._device = shardings, tracked, device
         self._trainable: list[bool] = []
@@ -73,7 +73,7 @@ class ShardedGradients(Replicas):
     def begin(self, group: Group) -> None:
         for parameter in self.parameters:
             parameter.grad = None
-        self._witness = None
+        self._first_with_grad = None
         self._used.clear()
         if (trained := [parameter.requires_grad for parameter in self.parameters]) != self._trainable:
             self._trainable = trained
@@ -83,7 +83,7 @@ class ShardedGradients(Replicas):
 
     def finish(self) -> None:
         self._check_gradients()
-        self._meet(1, "the end of the inner loop")
+        self._check_same_place(1, "the end of the inner loop")
 
     def ballot(self) -> torch.Tensor:
         self._trained = self.parameters
@@ -93,13 +93,13 @@ class ShardedGradients(Replicas):
         slots = {getattr(*slot): slot for slot in unit.slots()}
 
         def before_backward(gathered: list[torch.Tensor], _: torch.Tensor) -> None:
-            self._meet(-mark, f"the backward pass of {unit.name}")
+            self._check_same_place(-mark, f"the backward pass of {unit.name}")
             for parameter in gathered:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
 
         def before_forward(*_: Any) -> None:
-            self._meet(mark, f"the forward pass of {unit.name}")
+            self._check_same_place(mark, f"the forward pass of {unit.name}")
 
         def after_forward(module: nn.Module, inputs: Any, output: Any) -> None:
             if outputs := [tensor for tensor in torch_private.tensors_in(output) if tensor.requires_grad]:
@@ -118,7 +118,7 @@ class ShardedGradients(Replicas):
             gathered.register_post_accumulate_grad_hook(lambda _: self._used.add(own))
         return gathered
 
-    def _meet(self, mark: int, place: str) -> None:
+    def _check_same_place(self, mark: int, place: str) -> None:
         """Raises unless all ranks are at `place`. The sum has the shape of `job.every`'s, to catch a rank there too."""
         size = self._group.size()
         if size > 1 and self._group.sum(torch.tensor([mark], dtype=torch.float64, device="cpu")).item() != mark * size:

@@ -41,10 +41,7 @@ def start_alike(tracked: Tracked, group: Group) -> None:
     """Copies rank 0's unsharded state to all ranks, since each set-up may have read a clock or drawn a random id."""
 
     def allocate(layout: Layout) -> list[torch.Tensor]:
-        return [
-            torch.empty((0,) if entry.sharded else entry.shape, dtype=tree.dtype_named(entry.dtype), device="cpu")
-            for entry in layout.tensors
-        ]
+        return [tree.empty(entry, (0,) if entry.sharded else entry.shape) for entry in layout.tensors]
 
     tracked.check_savable()
     layout, tensors = tracked.capture()

@@ -63,8 +63,8 @@ class Weighing:
         slots = [_slots(values, len(self._sizes)) for values in (self.losses, self._weights)]
         return torch.cat([torch.tensor(calls, dtype=torch.float64, device="cpu"), *slots])
 
-    def outcome(self, tally: torch.Tensor) -> Outcome:
-        (weighted, unweighted), (losses, weights) = tally[:2].tolist(), tally[2:].view(2, -1).tolist()
+    def outcome(self, summed: torch.Tensor) -> Outcome:
+        (weighted, unweighted), (losses, weights) = summed[:2].tolist(), summed[2:].view(2, -1).tolist()
         unit = self._agreed_unit()
         if not weighted:
             mean = sum(loss * (size / self._samples) for loss, size in zip(losses, self._sizes, strict=True))

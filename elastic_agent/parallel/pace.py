@@ -15,8 +15,8 @@ from elastic_agent.parallel.stopwatch import Stopwatch
 class Pace:
     """Times each step and chooses this rank's portion of the next one. If `adapts` is false, the split stays even."""
 
-    def __init__(self, count: int, stopwatch: Stopwatch, remark: Callable[[str], None], adapts: bool = True) -> None:
-        self._count, self._remark, self._adapts = count, remark, adapts
+    def __init__(self, count: int, stopwatch: Stopwatch, warn: Callable[[str], None], adapts: bool = True) -> None:
+        self._count, self._warn, self._adapts = count, warn, adapts
         self.stopwatch = stopwatch
         self._group: Callable[[], Group | None] = lambda: None
 
@@ -32,11 +32,11 @@ class Pace:
         seconds[self._rank] = self.stopwatch.seconds()
         return seconds
 
-    def observe(self, sizes: list[int], tally: torch.Tensor) -> None:
+    def observe(self, sizes: list[int], seconds: torch.Tensor) -> None:
         """Records the ranks' times. After a loss they are the old group's, whose split `begin` will discard."""
         before = self._split.counts
         if self._adapts:
-            self._split.observe(sizes, tally.tolist())
+            self._split.observe(sizes, seconds.tolist())
         if self._rank == 0 and self._split.counts != before:
             counts = ", ".join(map(str, self._split.counts))
-            self._remark(f"To suit their speeds, the workers now take {counts} of a step's micro-batches.")
+            self._warn(f"To suit their speeds, the workers now take {counts} of a step's micro-batches.")

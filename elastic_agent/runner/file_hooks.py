@@ -31,6 +31,8 @@ _MOVES = ("os.rename", "os.link")
 _NEARLY_FULL = 2**20
 # A path that is opened again within this many seconds is not noted again.
 _REPEAT_AFTER = 1.0
+# Writes to files directly in these folders are not the script's. `verify` keeps its records there.
+unwatched_folders: set[str] = set()
 
 
 class FileHooks:
@@ -87,6 +89,8 @@ class FileHooks:
             self._busy.now = False
 
     def _note_write(self, path: str, appends: bool, is_model: bool = False, may_create: bool = True) -> None:
+        if os.path.dirname(path) in unwatched_folders:
+            return
         inside = is_inside(path, self._root)
         if in_a_cache(path) or (not inside and any(is_inside(path, other) for other in self._not_the_scripts)):
             return

@@ -45,9 +45,14 @@ class Place:
     put: Callable[[Any], None] | None = None
 
     @property
+    def spelling(self) -> str:
+        """The name without the " in FUNCTION" that tells two variables of one name apart."""
+        return self.name.partition(" in ")[0]
+
+    @property
     def last_word(self) -> str:
         """The variable, attribute or key that the name ends with."""
-        return self.name.partition(" in ")[0] if self.name == self.root else re.findall(r"\w+", self.name)[-1]
+        return self.spelling if self.name == self.root else re.findall(r"\w+", self.name)[-1]
 
 
 class ScriptVariables:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from elastic_agent.verify.records import FIRST, HEIR, PAIR, Moment, Reading, Variable, noise
+from elastic_agent.verify.records import FIRST, PAIR, REPLACEMENT, Moment, Reading, Variable, noise
 
 Phase = Literal["set-up", "repeat", "restore", "loss", "resize", "ranks"]
 Ignored = Callable[[str], bool]
 
 _ROUNDINGS = 16
-_RECORD = re.compile(r"best|lowest|highest", re.IGNORECASE)
+_BEST_SCORE = re.compile(r"best|lowest|highest", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     """Where the runs first differ in what they train."""
 
     step: int
@@ -35,7 +35,7 @@ class Parting:
 
 
 @dataclass(frozen=True)
-class Lost:
+class LostVariable:
     """A variable that was reset when all nodes were lost. Unless `certain`, it may be only for display."""
 
     variable: Variable
@@ -43,7 +43,7 @@ class Lost:
     certain: bool
 
 
-def first_parting(calm: list[Moment], disturbed: list[Moment], ignored: Ignored) -> Parting | None:
+def first_divergence(calm: list[Moment], disturbed: list[Moment], ignored: Ignored) -> Divergence | None:
     expected = {(moment.step, moment.edge): moment for moment in calm}
     # A framework runs some steps with two workers and then with one. Check the latter first, as its mismatch says more.
     for moment in sorted(disturbed, key=lambda each: bool(each.framework) and each.node in PAIR):
@@ -58,17 +58,17 @@ def first_parting(calm: list[Moment], disturbed: list[Moment], ignored: Ignored)
             checks.append(("ranks", [*_tracked(peer, moment, None)]))
         for phase, differences in checks:
             if kept := [each for each in differences if not ignored(each.name)]:
-                return Parting(moment.step, phase, kept)
+                return Divergence(moment.step, phase, kept)
     return None
 
 
-def lost_variables(calm: list[Moment], disturbed: list[Moment], ignored: Ignored) -> list[Lost]:
+def lost_variables(calm: list[Moment], disturbed: list[Moment], ignored: Ignored) -> list[LostVariable]:
     """Finds the variables that agreed in both runs until all nodes were lost, and have differed ever since.
 
     This leaves out timers, and values that each step computes anew. A best score counts even if it agrees again, since
     in the first steps every score is the best so far.
     """
-    after = [moment for moment in disturbed if moment.node == HEIR and moment.world_size == 1]
+    after = [moment for moment in disturbed if moment.node == REPLACEMENT and moment.world_size == 1]
     ends = [moment for moment in after if moment.edge == "end"]
     if not ends:
         return []
@@ -80,7 +80,7 @@ def lost_variables(calm: list[Moment], disturbed: list[Moment], ignored: Ignored
     fresh, last = after[0], ends[-1]
     before = [moment for moment in disturbed if moment.node == FIRST]
     roots = {variable.root for variable in fresh.variables.values()}
-    lost: list[Lost] = []
+    lost: list[LostVariable] = []
     for key, variable in last.variables.items():
         wanted = expected[last.step, "end"].variables.get(key)
         if not wanted or variable.root not in roots or ignored(variable.name):
@@ -88,22 +88,22 @@ def lost_variables(calm: list[Moment], disturbed: list[Moment], ignored: Ignored
         if not all(agrees(key, moment) for moment in before) or agrees(key, fresh):
             continue
         start, had = fresh.variables.get(key), expected[fresh.step, fresh.edge].variables.get(key)
-        if start and had and _is_a_record(start, had):
-            lost.append(Lost(variable, _both(had.reading, start.reading), True))
+        if start and had and _is_best_score(start, had):
+            lost.append(LostVariable(variable, _both(had.reading, start.reading), True))
         elif not any(agrees(key, each) for each in ends):
             counts = variable.kind == "integer" and len({_digest(moment, key) for moment in after}) > 1
             certain = counts or variable.kind in ("object", "generator", "tensor")
             if not any(_covers(earlier, variable, certain) for earlier in lost):
-                lost.append(Lost(variable, _both(wanted.reading, variable.reading), certain))
+                lost.append(LostVariable(variable, _both(wanted.reading, variable.reading), certain))
     return lost
 
 
-def dormant_strays(calm: list[Moment], ignored: Ignored) -> list[Variable]:
+def dormant_state(calm: list[Moment], ignored: Ignored) -> list[Variable]:
     """Finds untracked schedulers and averaged models that have not changed yet, so no fault can show their loss."""
     return [
         variable
         for key, variable in calm[-1].variables.items()
-        if variable.stray and not ignored(variable.name) and len({_digest(moment, key) for moment in calm}) == 1
+        if variable.untracked and not ignored(variable.name) and len({_digest(moment, key) for moment in calm}) == 1
     ]
 
 
@@ -115,9 +115,9 @@ def unseeded_generators(calm: list[Moment], disturbed: list[Moment]) -> list[str
     ]
 
 
-def _is_a_record(start: Variable, had: Variable) -> bool:
+def _is_best_score(start: Variable, had: Variable) -> bool:
     """Whether the variable looks like a best score, by its name or because it starts at infinity."""
-    named = _RECORD.search(start.name) and start.type != "str" and had.reading.shown
+    named = _BEST_SCORE.search(start.name) and start.type != "str" and had.reading.shown
     return bool(named) or start.reading.shown in ("inf", "-inf")
 
 
@@ -127,7 +127,7 @@ def _phase(moment: Moment, disturbed: list[Moment]) -> Phase:
     if moment.world_size > 1:
         return "resize"
     # A framework's step is first recorded after its backward pass, when the script's own code has run too.
-    first = not moment.framework and moment is next(each for each in disturbed if each.node == HEIR)
+    first = not moment.framework and moment is next(each for each in disturbed if each.node == REPLACEMENT)
     return "restore" if first else "loss"
 
 
@@ -177,7 +177,7 @@ def _both(calm: Reading, found: Reading) -> str:
     return f"{calm.shown} against {found.shown}" if calm.shown and found.shown else ""
 
 
-def _covers(earlier: Lost, variable: Variable, certain: bool) -> bool:
+def _covers(earlier: LostVariable, variable: Variable, certain: bool) -> bool:
     """Whether an earlier finding stands for this variable too: as its holder, or as another tensor of one average."""
     named = earlier.variable
     inside = variable.name.startswith((f"{named.name}.", f"{named.name}["))

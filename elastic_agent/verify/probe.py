@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from elastic_agent.filesync.scope import in_a_cache
-from elastic_agent.integrations import import_hook as hooks
+from elastic_agent.integrations import import_hook
 from elastic_agent.integrations.patching import Call, Framework
 from elastic_agent.protocol.file_kinds import named_like_a_save
 from elastic_agent.recovery.agent_client import AgentClient
+from elastic_agent.runner import file_hooks
 from elastic_agent.training import job
 from elastic_agent.verify import records
 from elastic_agent.verify.recorder import Recorder
@@ -67,14 +68,10 @@ def _main() -> None:
         watcher.close()
         return WatchedJob(seed, link, recorder)
 
-    def note_write(note: Call, hooks: Any, path: str, *args: Any, **options: Any) -> None:
-        """The probe's own files are not the script's, and must not be stored with them."""
-        if os.path.dirname(path) not in (orders.folder, orders.sums):
-            note(hooks, path, *args, **options)
-
-    Framework("elastic_agent.runner.file_hooks", "").install({":FileHooks._note_write": note_write})
+    # The probe's own files are not the script's, and must not be stored with them.
+    file_hooks.unwatched_folders.update((orders.folder, orders.sums))
     watcher = WatchedFramework(recorder, refuse)
-    hooks.when_adapted(Shortening(orders, watcher).adapt)
+    import_hook.when_adapted(Shortening(orders, watcher).adapt)
     job.Job = watched_job  # type: ignore[assignment, misc]
     _protect_saves(recorder)
     del sys.argv[0]

@@ -11,7 +11,7 @@ from elastic_agent.protocol.base import Frozen
 
 ORDERS_VARIABLE, NODE_VARIABLE = "ELASTIC_TRAIN_VERIFY", "ELASTIC_TRAIN_VERIFY_NODE"
 # The node that a run starts on, the one that replaces it after all nodes are lost, and the one that then joins.
-FIRST, HEIR, NEWCOMER = "first", "heir", "joiner"
+FIRST, REPLACEMENT, NEWCOMER = "first", "heir", "joiner"
 # The two nodes on which a framework's script takes a few steps, after the first node and before its replacement.
 PAIR = (NEWCOMER, "partner")
 # Marker files: verify cannot go on; a framework's script is waiting to be killed; the pair has taken its steps.
@@ -61,7 +61,7 @@ class Reading(Frozen):
 class Variable(Frozen):
     """A value that the script holds, in or below the variable `root`.
 
-    `stray` means that its class exists to keep training state, and that no tracked object holds it.
+    `untracked` means that its class exists to keep training state, and that no tracked object holds it.
     """
 
     name: str
@@ -69,7 +69,7 @@ class Variable(Frozen):
     kind: Kind
     type: str
     reading: Reading
-    stray: bool = False
+    untracked: bool = False
 
 
 class Gap(Frozen):
@@ -108,7 +108,7 @@ def leave(path: Path, data: bytes) -> None:
 
 def read_moments(folder: Path) -> list[Moment]:
     """Reads all of a run's records, sorted by step and then by node."""
-    nodes = [FIRST, HEIR, *PAIR]
+    nodes = [FIRST, REPLACEMENT, *PAIR]
     found = (Moment.from_json(path.read_bytes()) for path in folder.glob("*.json"))
     return sorted(found, key=lambda moment: (moment.step, moment.edge == "end", nodes.index(moment.node)))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from elastic_agent.verify.comparison import Difference, Lost, Parting, Phase
+from elastic_agent.verify.comparison import Difference, Divergence, LostVariable, Phase
 from elastic_agent.verify.records import Kind, Orders, Variable
 
 _MOST_LISTED = 6
@@ -62,8 +62,8 @@ class VerifyReport:
     """
 
     orders: Orders
-    parting: Parting | None
-    lost: list[Lost]
+    divergence: Divergence | None
+    lost: list[LostVariable]
     dormant: list[Variable]
     unseeded: list[str]
     failure: str | None
@@ -74,7 +74,7 @@ class VerifyReport:
     @property
     def matches(self) -> bool:
         lost = any(each.certain for each in self.lost)
-        return not (self.parting or self.failure or self.dormant or lost or self.files)
+        return not (self.divergence or self.failure or self.dormant or lost or self.files)
 
     def text(self) -> str:
         return "\n".join(self._match() if self.matches else self._mismatch())
@@ -94,28 +94,28 @@ class VerifyReport:
         yield from self._doubts()
 
     def _mismatch(self) -> Iterator[str]:
-        parting, keep = self.parting, _KEEP_IN.get(self.orders.framework)
-        blamed = parting is not None and parting.phase in ("restore", "loss")
+        divergence, keep = self.divergence, _KEEP_IN.get(self.orders.framework)
+        blamed = divergence is not None and divergence.phase in ("restore", "loss")
         causes = [each for each in self.lost if each.certain] or (self.lost if blamed else [])
-        if parting:
-            yield f"Mismatch at step {parting.step}, {_WHEN[parting.phase]}:"
-            yield from _listed([_line(each) for each in _one_of_each(parting.differences)])
-            if parting.phase in ("set-up", "repeat") and self.unseeded:
+        if divergence:
+            yield f"Mismatch at step {divergence.step}, {_WHEN[divergence.phase]}:"
+            yield from _listed([_line(each) for each in _one_of_each(divergence.differences)])
+            if divergence.phase in ("set-up", "repeat") and self.unseeded:
                 yield f"No seed is given to {', '.join(self.unseeded)}."
-            if not (parting.phase == "loss" and causes):
-                yield _FRAMEWORK_REMEDIES[parting.phase].format(keep) if keep else _REMEDIES[parting.phase]
+            if not (divergence.phase == "loss" and causes):
+                yield _FRAMEWORK_REMEDIES[divergence.phase].format(keep) if keep else _REMEDIES[divergence.phase]
         if causes:
-            also = "Also, the" if parting and not blamed else "The"
-            opening = f"{also} total loss" if parting else f"Mismatch at step {self.orders.lose_at}. The total loss"
+            also = "Also, the" if divergence and not blamed else "The"
+            opening = f"{also} total loss" if divergence else f"Mismatch at step {self.orders.lose_at}. The total loss"
             yield f"{opening} reset what is not tracked:"
             yield from _listed([f"{_describe(each)}. {keep or _LOST_REMEDIES[each.variable.kind]}" for each in causes])
             if not blamed:
                 yield "If one of these is only for display, pass --ignore with its name."
         if self.dormant:
-            opening = "A" if parting or causes else "Mismatch to come. A"
+            opening = "A" if divergence or causes else "Mismatch to come. A"
             yield f"{opening} restart would reset these, which are not tracked and have not changed yet:"
             yield from _listed([f"{each.name} ({each.type}). {_LOST_REMEDIES['object']}" for each in self.dormant])
-        earlier = parting or causes or self.dormant
+        earlier = divergence or causes or self.dormant
         if self.files:
             yield f"{'Also,' if earlier else 'Mismatch:'} the two runs saved different files:"
             yield from _listed([_line(each) for each in self.files])
@@ -148,7 +148,7 @@ def _line(difference: Difference) -> str:
     return f"{difference.name} ({difference.detail})" if difference.detail else difference.name
 
 
-def _describe(lost: Lost) -> str:
+def _describe(lost: LostVariable) -> str:
     return _line(Difference(lost.variable.name, lost.detail or lost.variable.type))
 
 

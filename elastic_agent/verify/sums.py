@@ -15,6 +15,7 @@ import torch.utils.deterministic
 
 from elastic_agent.checkpoint import tree
 from elastic_agent.checkpoint.shards import RowRange
+from elastic_agent.parallel.buffer_trial import saved_ids
 from elastic_agent.verify.readings import whole
 from elastic_agent.verify.records import Gap, noise
 
@@ -68,7 +69,7 @@ def _gradients(modules: Mapping[str, torch.nn.Module]) -> Tensors:
 
 
 def _buffers(modules: Mapping[str, torch.nn.Module]) -> Tensors:
-    saved = {id(value) for module in modules.values() for value in module.state_dict(keep_vars=True).values()}
+    saved = saved_ids(modules.values())
     named = (pair for prefix, module in modules.items() for pair in module.named_buffers(prefix))
     return {name: buffer for name, buffer in named if id(buffer) in saved and buffer.is_floating_point()}
 

@@ -23,7 +23,7 @@ from elastic_agent.protocol.status import DriverStatus
 from elastic_agent.storage import job_storage
 from elastic_agent.verify import records
 from elastic_agent.verify.nodes import LOOPBACK, LocalNodes
-from elastic_agent.verify.records import FIRST, HEIR, NEWCOMER, Edge, Moment, Orders
+from elastic_agent.verify.records import FIRST, NEWCOMER, REPLACEMENT, Edge, Moment, Orders
 
 # An interval so long that no checkpoint, restart or dropped worker happens unless the trial causes it.
 _NEVER = 10**6
@@ -120,9 +120,9 @@ class Trial(LocalNodes):
             await self._reach(orders.lose_at, "start", FIRST)
             await self._until(lambda: self._driver.status().checkpoint_step == orders.lose_at)
             self._kill([FIRST])
-            self._add(HEIR)
+            self._add(REPLACEMENT)
         if orders.grow_at is not None and not orders.framework:
-            await self._reach(orders.grow_at - 1, "end", HEIR)
+            await self._reach(orders.grow_at - 1, "end", REPLACEMENT)
             self._add(NEWCOMER)
         await self._until(lambda: False)
 
@@ -134,7 +134,7 @@ class Trial(LocalNodes):
             await asyncio.wait_for(stored, None if held.read_text() else _OWN_SAVE)
         await self._replace(records.PAIR)
         await self._until((self.folder / records.RESIZED).exists)
-        await self._replace([HEIR])
+        await self._replace([REPLACEMENT])
 
     async def _replace(self, nodes: Iterable[str]) -> None:
         self._kill(list(self._nodes))

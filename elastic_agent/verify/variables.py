@@ -46,9 +46,14 @@ class Variables(ScriptVariables):
             # Any object may be here, half built or on the meta device. Skip those that cannot be read.
             with contextlib.suppress(Exception):
                 kind, reading = _read(value)
-                stray = isinstance(value, _STATEFUL) and id(value) not in held
+                untracked = isinstance(value, _STATEFUL) and id(value) not in held
                 found[place.key] = Variable(
-                    name=place.name, root=place.root, kind=kind, type=type(value).__name__, reading=reading, stray=stray
+                    name=place.name,
+                    root=place.root,
+                    kind=kind,
+                    type=type(value).__name__,
+                    reading=reading,
+                    untracked=untracked,
                 )
         return found
 

@@ -15,13 +15,13 @@ from elastic_agent.agent.supervisor import Launcher
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.verify import comparison, files
 from elastic_agent.verify.forks import Forks
-from elastic_agent.verify.records import FIRST, HEIR, PAIR, Orders
+from elastic_agent.verify.records import FIRST, PAIR, REPLACEMENT, Orders
 from elastic_agent.verify.report import VerifyReport
 from elastic_agent.verify.trial import Trial, TrialOutcome, TrialScript
 
 # verify needs one step before all nodes are lost, one after that, and one after the resize.
 _FEWEST_STEPS = 3
-_AFTER = {FIRST: "before any fault", HEIR: "after the total loss"} | dict.fromkeys(PAIR, "after the resize")
+_AFTER = {FIRST: "before any fault", REPLACEMENT: "after the total loss"} | dict.fromkeys(PAIR, "after the resize")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,14 +80,14 @@ def compare_runs(
     resized = any(moment.world_size > 1 for moment in disturbed.moments)
     return VerifyReport(
         orders if resized else orders.model_copy(update={"grow_at": None}),
-        comparison.first_parting(*both, request.ignores),
+        comparison.first_divergence(*both, request.ignores),
         comparison.lost_variables(*both, request.ignores),
-        [] if framework else comparison.dormant_strays(calm.moments, request.ignores),
+        [] if framework else comparison.dormant_state(calm.moments, request.ignores),
         comparison.unseeded_generators(*both) if disturbed.moments else [],
         _shortfall(disturbed, orders, ends_well=not calm.failure),
         max(gaps, default=0.0),
         files.differences(calm.files, disturbed.files, request.ignores) if calm.files and disturbed.files else None,
-        min((moment.step for moment in disturbed.moments if moment.node == HEIR), default=orders.lose_at or 0),
+        min((moment.step for moment in disturbed.moments if moment.node == REPLACEMENT), default=orders.lose_at or 0),
     )
 
 

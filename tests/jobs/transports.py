@@ -4,6 +4,7 @@ TRANSPORT is "nccl", "gloo" for a stand-in that sends CUDA tensors over gloo, or
 """
 
 import contextlib
+import contextvars
 import os
 import runpy
 import sys
@@ -18,9 +19,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from elastic_agent import torch_private
 from elastic_agent.comm import nccl, process_group
+from elastic_agent.comm.process_group import Group
 
 TRANSPORT = os.environ["TRANSPORT"]
 _kept = []  # Gloo's destructor would wait for a silent peer.
+_on_host = contextvars.ContextVar("on_host", default=False)
 
 
 class StandIn:
@@ -91,10 +94,22 @@ class WithPoints:
         return getattr(self._backend, name)
 
 
+def on_host(method):
+    """Marks a method whose collectives carry the library's own CPU tensors, which a real job never gives to NCCL."""
+
+    def marked(*args, **options):
+        token = _on_host.set(True)
+        try:
+            return method(*args, **options)
+        finally:
+            _on_host.reset(token)
+
+    return marked
+
+
 def gpu_of(args):
-    """All tensors but the library's ballots would be on the GPU."""
-    ballot = sys._getframe(3).f_code.co_qualname in ("Group.sum", "Group.spread")
-    return torch.device("cpu") if args and not ballot else None
+    """Pretends that every tensor is on a GPU, except in the methods that `on_host` has marked."""
+    return torch.device("cpu") if args and not _on_host.get() else None
 
 
 _create = torch_private.nccl_backend if TRANSPORT == "nccl" else StandIn
@@ -104,5 +119,6 @@ if TRANSPORT == "cpu":
     cuda = mock.Mock()
     cuda.default_stream = cuda.current_stream
     nccl.torch, process_group._gpu_of = SimpleNamespace(cuda=cuda, zeros=torch.zeros), gpu_of
+    Group.sum, Group.spread = on_host(Group.sum), on_host(Group.spread)
 sys.argv = sys.argv[1:]
 runpy.run_path(str(Path(__file__).parent / sys.argv[0]), run_name="__main__")

@@ -93,7 +93,7 @@ def test_all_that_is_left_out_of_track_is_named_even_before_it_has_an_effect(ver
         """
     )
     assert not report.matches
-    assert (report.parting.step, report.parting.phase) == (2, "loss")
+    assert (report.divergence.step, report.divergence.phase) == (2, "loss")
     named = {each.variable.name for each in report.lost if each.certain}
     assert named == {"optimizer", "cosine", "ema", "shadow['weight']", "counts['updates']", "dice"}
     assert "cosine (CosineAnnealingLR). Give it to job.track()." in report.text()
@@ -110,7 +110,7 @@ def test_state_with_no_effect_yet_is_a_mismatch_and_a_short_script_is_compared_t
         """,
         steps=8,
     )
-    assert not report.matches and not report.parting
+    assert not report.matches and not report.divergence
     assert report.text().startswith("Mismatch at step 1.") and "done (3 against 2)" in report.text()
     assert [each.name for each in report.dormant] == ["each_epoch"]
     assert "ends after 3 steps" in verify.said[1] and "no resize" in verify.said[2]
@@ -182,7 +182,7 @@ def test_faint_unseeded_noise_is_found_and_so_is_a_crash_that_only_a_restart_bri
             job.log(gain=first - step.loss)
         """
     )
-    assert (report.parting.step, report.parting.phase, report.unseeded) == (0, "repeat", ["dice"])
+    assert (report.divergence.step, report.divergence.phase, report.unseeded) == (0, "repeat", ["dice"])
     assert "failed after the total loss" in report.text() and report.text().endswith("'first' is not defined")
     assert report.text().count("  File ") == 1
 

@@ -11,11 +11,11 @@ from elastic_agent import waits
 from elastic_agent.data import seeds
 from elastic_agent.data.feed import Collate, Feed, Outline, Unusable, marks_match
 from elastic_agent.data.shuffle import Permutation
-from elastic_agent.data.streams.iterable import Iterated, summarize
+from elastic_agent.data.streams.iterable import IterableSource, summarize
 from elastic_agent.data.streams.opening import open_source
 from elastic_agent.data.streams.outages import OutagePolicy
 from elastic_agent.data.streams.reader import Reader
-from elastic_agent.data.streams.sampling import Sampler
+from elastic_agent.data.streams.sampling import BatchBuilder
 from elastic_agent.data.streams.source import Cursor, Stream, Window
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
 from elastic_agent.protocol.errors import UsageError
@@ -62,15 +62,15 @@ class StreamFeed(Feed):
         plan: BatchPlan,
         total: int | None,
         epochs: int,
-        patience: OutagePolicy,
+        outages: OutagePolicy,
         ahead: bool,
     ) -> None:
-        source = open_source(stream, plan.seed, plan.shuffle, patience)
-        self._source, self._sampler, self._patience = source, Sampler(source, stream), patience
+        source = open_source(stream, plan.seed, plan.shuffle, outages)
+        self._source, self._builder, self._outages = source, BatchBuilder(source, stream), outages
         self.plan, self.total, self._epochs = plan.model_copy(update={"stream": source.description}), total, epochs
         self._identity = source.identity()
         self._identity_mark = float(zlib.crc32(self._identity.encode()))
-        self._reader = Reader(source, patience, ahead)
+        self._reader = Reader(source, outages, ahead)
         # These are keyed by step, and reach from the current step to the furthest one that has been prefetched.
         self._starts = {0: _Position(Cursor(0))}
         self._batches: dict[int, _Batch] = {}
@@ -89,19 +89,19 @@ class StreamFeed(Feed):
         return list(map(self._batch(step).row, positions))
 
     def fetch(self, keys: list[Any], collate: Collate) -> Any:
-        return self._sampler.micro_batch(keys, collate)
+        return self._builder.micro_batch(keys, collate)
 
     @waits.declared("waiting")
     def explain(self, unusable: Unusable) -> UsageError:
         """Names the file and line of the rows that failed, which may take reading most of a file."""
-        places = self._patience.persist(lambda: " and ".join(map(self._source.locate, unusable.keys)))
+        places = self._outages.persist(lambda: " and ".join(map(self._source.locate, unusable.keys)))
         return UsageError(f"{places}: {unusable.cause}")
 
     def digest(self) -> DataDigest:
         return self._source.digest()
 
     def mark(self, step: int) -> float:
-        if not isinstance(self._source, Iterated):
+        if not isinstance(self._source, IterableSource):
             # Sharded ranks get no state from each other, so nothing else compares their files.
             return self._identity_mark
         if self.over(step):
@@ -140,7 +140,7 @@ class StreamFeed(Feed):
     def _batch(self, step: int) -> _Batch:
         if step not in self._batches:
             batch, end = self._cut(self._start(step))
-            if isinstance(self._source, Iterated):
+            if isinstance(self._source, IterableSource):
                 self._note_mark(step, batch)
             self._batches[step], self._starts[step + 1] = batch, end
         return self._batches[step]

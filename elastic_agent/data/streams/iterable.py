@@ -7,7 +7,6 @@ import hashlib
 import io
 import itertools
 import pickle
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 
 from elastic_agent import waits
 from elastic_agent.checkpoint import tree
+from elastic_agent.checkpoint.stateful import has_state_dict
 from elastic_agent.data import seeds
 from elastic_agent.data.streams.source import Cursor, Source, Window
 from elastic_agent.protocol.batches import DataDigest
@@ -27,14 +27,14 @@ _COMPARED_ITEMS = 64
 _Row = tuple[int, bytes]
 
 
-class Iterated(Source):
+class IterableSource(Source):
     def __init__(self, dataset: Any, buffer_rows: int, seed: int, shuffle: bool) -> None:
         self._buffer_rows, self._seed, self._shuffle = buffer_rows, seed, shuffle
         # A Hugging Face dataset reports the state of its latest iterator, which may be the script's, so use a copy.
         self._hugging_face = hasattr(dataset, "_ex_iterable")
         self._dataset = copy.deepcopy(dataset) if self._hugging_face else dataset
         self._name = type(dataset).__name__
-        self.replays = not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict"))
+        self.replays = not has_state_dict(dataset)
         self._fresh = {} if self._hugging_face else self._state()
         self._open: tuple[tuple[int, int], Iterator[Any]] | None = None
 
@@ -42,7 +42,7 @@ class Iterated(Source):
     def description(self) -> str:
         return f"an iterable {'without' if self.replays else 'with'} state_dict and buffer_rows={self._buffer_rows}"
 
-    def try_out(self) -> None:
+    def rehearse_resume(self) -> None:
         """Rehearses a resume on a few rows, and raises UsageError if a real one would repeat or skip rows."""
 
         def summary(window: Window) -> DataDigest:
@@ -166,7 +166,6 @@ def summarize(rows: list[_Row]) -> DataDigest:
 
 
 def _leaves(value: Any) -> Iterator[float | int | str | bytes]:
-    numpy = sys.modules.get("numpy")
     if isinstance(value, float | int | str | bytes):
         yield value
     elif isinstance(value, Mapping):
@@ -175,7 +174,7 @@ def _leaves(value: Any) -> Iterator[float | int | str | bytes]:
     elif isinstance(value, list | tuple):
         for item in value[:: 1 + len(value) // _COMPARED_ITEMS]:
             yield from _leaves(item)
-    elif isinstance(value, torch.Tensor) or (numpy and isinstance(value, numpy.ndarray | numpy.generic)):
+    elif isinstance(value, torch.Tensor) or tree.is_numpy(value):
         flat = (value.to_dense() if isinstance(value, torch.Tensor) else value).reshape(-1)
         yield from _leaves(flat[:: 1 + len(flat) // _COMPARED_ITEMS].tolist())
 

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 from torch.utils.data import IterableDataset
 
-from elastic_agent.data.streams.iterable import Iterated
+from elastic_agent.data.streams.iterable import IterableSource
 from elastic_agent.data.streams.jsonl import JsonLines
 from elastic_agent.data.streams.outages import OutagePolicy
 from elastic_agent.data.streams.source import Source, Stream
@@ -23,10 +23,10 @@ _COMPRESSED = r"\.(gz|zst|zstd|bz2|xz|lz4|zip)"
 _SHARD = re.compile(rf"\.(parquet|jsonl|ndjson|(jsonl?|ndjson){_COMPRESSED})$", re.IGNORECASE)
 
 
-def open_source(stream: Stream, seed: int, shuffle: bool, patience: OutagePolicy) -> Source:
+def open_source(stream: Stream, seed: int, shuffle: bool, outages: OutagePolicy) -> Source:
     if isinstance(stream.source, str | os.PathLike):
         _refuse("buffer_rows", stream.buffer_rows, "an IterableDataset")
-        return patience.persist(lambda: _open_shards(stream, seed if shuffle else None))
+        return outages.persist(lambda: _open_shards(stream, seed if shuffle else None))
     if not isinstance(stream.source, IterableDataset):
         raise UsageError(
             "elastic_agent.stream() takes a folder, a file, a pattern or an IterableDataset, "
@@ -35,10 +35,10 @@ def open_source(stream: Stream, seed: int, shuffle: bool, patience: OutagePolicy
     _refuse("buffer_bytes", stream.buffer_bytes, "shards")
     _refuse("substitute", stream.substitute, "shards")
     _refuse("columns", stream.columns, "Parquet")
-    source = Iterated(stream.source, stream.buffer_rows or _BUFFER_ROWS, seed, shuffle)
-    patience.persist(source.try_out)
+    source = IterableSource(stream.source, stream.buffer_rows or _BUFFER_ROWS, seed, shuffle)
+    outages.persist(source.rehearse_resume)
     if source.replays:
-        patience.warn(
+        outages.warn(
             f"{type(stream.source).__name__} has no state_dict() and load_state_dict(), so after each join or resume "
             "it is read again from the start of the epoch, while training waits."
         )

@@ -16,29 +16,29 @@ from elastic_agent.data.streams.source import Cursor, Source, Window
 
 
 class Reader:
-    def __init__(self, source: Source, patience: OutagePolicy, ahead: bool) -> None:
-        self._source, self._patience = source, patience
+    def __init__(self, source: Source, outages: OutagePolicy, ahead: bool) -> None:
+        self._source, self._outages = source, outages
         self._latest: tuple[Cursor, Window] | None = None
-        self._ahead = _Ahead(source) if ahead else None
+        self._prefetcher = _Prefetcher(source) if ahead else None
 
     def window(self, cursor: Cursor) -> Window:
         if self._latest is None or self._latest[0][:2] != cursor[:2]:
             self._latest = None
-            window = self._ahead.take(cursor) if self._ahead else None
+            window = self._prefetcher.take(cursor) if self._prefetcher else None
             if window is None:  # If the prefetching process failed, reading again here retries or raises its error.
-                window = self._patience.persist(lambda: self._source.read(cursor))
-            if self._ahead:
-                self._ahead.order(window.following)
+                window = self._outages.persist(lambda: self._source.read(cursor))
+            if self._prefetcher:
+                self._prefetcher.order(window.following)
             self._latest = cursor, window
         return self._latest[1]
 
     def close(self) -> None:
-        if self._ahead:
-            self._ahead.close()
-        self._ahead = self._latest = None
+        if self._prefetcher:
+            self._prefetcher.close()
+        self._prefetcher = self._latest = None
 
 
-class _Ahead:
+class _Prefetcher:
     """Prefetches a window in a process. In a thread, a dataset's draws would disturb the step's random generators."""
 
     def __init__(self, source: Source) -> None:
@@ -48,7 +48,7 @@ class _Ahead:
         self._process.start()
         far_end.close()
         self._ordered: Cursor | None = None
-        self._in_place = False  # False at first and after a failure, when the process may have to seek.
+        self._positioned = False  # False at first and after a failure, when the process may have to seek.
 
     def order(self, cursor: Cursor) -> None:
         self._ordered = cursor
@@ -56,8 +56,8 @@ class _Ahead:
             self._pipe.send_bytes(pickle.dumps(cursor))
 
     def take(self, cursor: Cursor) -> Window | None:
-        window = self._receive() if self._in_place and self._is_ordered(cursor) else self._seek(cursor)
-        self._in_place = window is not None
+        window = self._receive() if self._positioned and self._is_ordered(cursor) else self._seek(cursor)
+        self._positioned = window is not None
         return window
 
     def close(self) -> None:

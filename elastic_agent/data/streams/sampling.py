@@ -14,7 +14,7 @@ from elastic_agent.oom import exhausted
 _MALFORMED = "Mend the file and start over, or resume with a row in its place: elastic_agent.stream(substitute=)."
 
 
-class Sampler:
+class BatchBuilder:
     def __init__(self, source: Source, stream: Stream) -> None:
         self._source, self._stream = source, stream
 

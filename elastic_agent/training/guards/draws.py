@@ -34,7 +34,7 @@ class Draws:
         for watched, before in zip(self._generators, self._before, strict=True):
             if (state := watched.mark()) == before:
                 continue
-            seed = watched.generator.initial_seed() if isinstance(watched.generator, torch.Generator) else None
+            seed = watched.value.initial_seed() if isinstance(watched.value, torch.Generator) else None
             last_state, last_seed = self._ends.setdefault(watched.place.name, (state, seed))
             # A generator that the script reseeds each time does not depend on earlier draws.
             if last_state != state and last_seed == seed:

@@ -73,8 +73,7 @@ class Latecomers:
                 self._new.add(value)
             elif isinstance(value, _STATEFUL) or not all(map(covered, _tensors(value))):
                 whole = next((each for name, each in self._empty.items() if is_ignored(place.name, [name])), place)
-                name = re.findall(r"[A-Za-z_]\w*", whole.name.partition(" in ")[0])[-1]
-                advice = self._advice.format(name=name, value=whole.name.partition(" in ")[0])
+                advice = self._advice.format(name=re.findall(r"[A-Za-z_]\w*", whole.spelling)[-1], value=whole.spelling)
                 raise refusal(
                     whole, "is made during training", f"Make it in the set-up, change it in place, and {advice}"
                 )
@@ -89,10 +88,9 @@ class Latecomers:
 
 def refusal(place: Place, fact: str, remedy: str) -> UsageError:
     """Builds the error for a script's variable that a lost worker would reset."""
-    name = place.name.partition(" in ")[0]
     return UsageError(
-        f"The script's `{name}` {fact}, so a lost worker would change what the job trains. {remedy}. "
-        f"If it may start again after a restart, submit with --ignore {shlex.quote(name)}."
+        f"The script's `{place.spelling}` {fact}, so a lost worker would change what the job trains. {remedy}. "
+        f"If it may start again after a restart, submit with --ignore {shlex.quote(place.spelling)}."
     )
 
 

@@ -111,7 +111,7 @@ class StepChecks:
             return False
         if abs(loss - first) > gap / 1000:
             return True
-        self._object(
+        self._report(
             f"Step {expected.step} ran again after a resume, and its loss is {loss:.6g}, not {expected.loss:.6g} as "
             f"before. {_CAUSE}, or check that the data is the same. `elastic-train verify` helps to find it. "
             f"If the difference is meant, submit with --ignore {LOSS}."
@@ -141,12 +141,12 @@ class StepChecks:
         if RATES in self._ignore or any(map(math.isnan, rates)):
             return
         if odd := [rank for rank, rate in enumerate(rates) if not math.isclose(rate, rates[0], rel_tol=1e-6)]:
-            self._object(
+            self._report(
                 f"The workers took step {step} at different learning rates: they add up to {rates[0]:.6g} on rank 0 "
                 f"and to {rates[odd[0]]:.6g} on rank {odd[0]}. {_CAUSE}, and change the rates alike on every rank."
             )
 
-    def _object(self, difference: str) -> None:
+    def _report(self, difference: str) -> None:
         """Raises, or only warns if a variable that the user has passed to `--ignore` may be the cause."""
         if not self._excuses:
             raise ElasticError(difference)
@@ -164,7 +164,7 @@ class StepChecks:
         if expected and name in expected.rates and expected.world_size == self.world_size and RATES not in self._ignore:
             now, before = list(map(float, rates)), expected.rates[name]
             if len(now) != len(before) or not all(map(functools.partial(math.isclose, rel_tol=1e-6), now, before)):
-                self._object(
+                self._report(
                     f"Step {expected.step} ran again after a resume, and the learning rate of `{name}` is "
                     f"{_shown(now)}, not {_shown(before)} as before. {_CAUSE}, or compute the rate from the step's "
                     f"index. If the difference is meant, submit with --ignore {RATES}."

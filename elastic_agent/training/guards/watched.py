@@ -44,37 +44,33 @@ class Watched(ABC):
     def load(self, state: Any) -> None: ...
 
 
-class WatchedGenerator(Watched):
-    def __init__(self, place: Place, generator: Any) -> None:
-        super().__init__(place)
-        self.generator = generator
-
-    def mark(self) -> object:
-        return self.save()
-
-    def save(self) -> Any:
-        return generator_state(self.generator)
-
-    def load(self, state: Any) -> None:
-        set_generator_state(self.generator, state)
-
-
 class WatchedObject(Watched):
     """An object with `state_dict()`, other than a module. A module's tensors are watched one by one."""
 
     def __init__(self, place: Place, value: Any) -> None:
         super().__init__(place)
-        self._value = value
+        self.value = value
 
     def mark(self) -> object:
         layout, tensors = tree.split(self.save())
         return layout.tree, fingerprint(map(sample, tensors), ())
 
     def save(self) -> Any:
-        return self._value.state_dict()
+        return self.value.state_dict()
 
     def load(self, state: Any) -> None:
-        self._value.load_state_dict(state)
+        self.value.load_state_dict(state)
+
+
+class WatchedGenerator(WatchedObject):
+    def mark(self) -> object:
+        return self.save()
+
+    def save(self) -> Any:
+        return generator_state(self.value)
+
+    def load(self, state: Any) -> None:
+        set_generator_state(self.value, state)
 
 
 class WatchedTensor(Watched):

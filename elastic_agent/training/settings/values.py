@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from elastic_agent.checkpoint.tree import is_numpy
+
 Path = tuple[Any, ...]
 
 
@@ -73,8 +75,7 @@ def _common_keys(old: Any, new: Any) -> list[Any] | range | None:
 
 
 def _is_array(value: Any) -> bool:
-    numpy = sys.modules.get("numpy")
-    return isinstance(value, (torch.Tensor, numpy.ndarray, numpy.generic) if numpy else torch.Tensor)
+    return isinstance(value, torch.Tensor) or is_numpy(value)
 
 
 def _mapped(value: Any, convert: Callable[[Any], Any]) -> Any:

@@ -39,7 +39,7 @@ def test_small_sums_are_the_same_bits_everywhere_and_end_when_the_group_is_left(
     monkeypatch.setattr(tree_allreduce, "_CHILDREN", 2)  # So that six ranks make three levels.
     store, values = dist.HashStore(), torch.randn(6, 2, 500, generator=torch.Generator().manual_seed(0))
     first = Group(store, 0, 6, "127.0.0.1")
-    with socket.create_connection(tuple(json.loads(store.get("tally/0"))[:2])) as stranger:
+    with socket.create_connection(tuple(json.loads(store.get("tree/0"))[:2])) as stranger:
         stranger.sendall(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
     groups = [first, *(Group(store, rank, 6, "127.0.0.1") for rank in range(1, 6))]
     with ThreadPoolExecutor(6) as ranks:
@@ -95,7 +95,7 @@ def test_nccl_is_aborted_under_a_deadline_though_an_exiting_python_starts_no_thr
     communicator.created.wait()
     with mock.patch("threading.Thread.start", side_effect=RuntimeError("can't create new thread")):
         aborted.set()
-        communicator.life.join()
+        communicator.thread.join()
     assert (backend.abort.call_count, restarted.is_set()) == (1, stuck)
 
 

@@ -21,7 +21,7 @@ from elastic_agent.data.load_balance import Portion
 from elastic_agent.data.loader import Loader
 from elastic_agent.data.streams import jsonl, reader
 from elastic_agent.data.streams.feed import StreamFeed
-from elastic_agent.data.streams.iterable import Iterated
+from elastic_agent.data.streams.iterable import IterableSource
 from elastic_agent.data.streams.outages import OutagePolicy
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import ElasticError, StorageError, UsageError
@@ -32,10 +32,10 @@ CPU = torch.device("cpu")
 
 
 class Run:
-    def __init__(self, data, shuffle=True, total=None, epochs=1, num_workers=0, patience=5, collate=list):
+    def __init__(self, data, shuffle=True, total=None, epochs=1, num_workers=0, timeout=5, collate=list):
         plan = BatchPlan(samples=0, global_batch=7, micro_batch=2, shuffle=shuffle, seed=0)
         self.warnings = []
-        self.feed = StreamFeed(data, plan, total, epochs, OutagePolicy(self.warnings.append, patience), num_workers > 0)
+        self.feed = StreamFeed(data, plan, total, epochs, OutagePolicy(self.warnings.append, timeout), num_workers > 0)
         self.loader = Loader(self.feed, CPU, collate, num_workers, 2)
         self.tracked = Tracked({}, self.feed, CPU)
 
@@ -173,22 +173,22 @@ def test_a_package_named_datasets_need_not_be_hugging_faces():
 
 
 def test_waiting_for_a_replay_in_the_reading_process_is_no_hang(monkeypatch):
-    def receive(ahead, receive=reader._Ahead._receive):
+    def receive(ahead, receive=reader._Prefetcher._receive):
         doing.append(waits.reason_of(threading.get_ident()))
         return receive(ahead)
 
     doing = []
-    monkeypatch.setattr(reader._Ahead, "_receive", receive)
+    monkeypatch.setattr(reader._Prefetcher, "_receive", receive)
     Run(stream(Plain(), buffer_rows=40), num_workers=1).rows()
     assert doing == ["long work", None]
 
-    def fail_once_in_the_reading_process(source, cursor, read=Iterated.read):
+    def fail_once_in_the_reading_process(source, cursor, read=IterableSource.read):
         if os.getpid() != parent and cursor.number == 1:
             raise StorageError
         return read(source, cursor)
 
     doing, parent = [], os.getpid()
-    monkeypatch.setattr(Iterated, "read", fail_once_in_the_reading_process)
+    monkeypatch.setattr(IterableSource, "read", fail_once_in_the_reading_process)
     assert len(Run(stream(Plain(), buffer_rows=16), num_workers=1).rows()) == 60
     assert doing == ["long work", None, "long work", None]
 
@@ -361,7 +361,7 @@ def test_shards_in_s3(tmp_path, proxy, bucket):
     assert sorted(Run(stream(f"s3://{name}/data/0.parquet", id_of)).rows()) == list(range(4))
     with pytest.raises(UsageError, match="NoSuchBucket"):
         Run(stream(f"s3://{name}-not/data"))
-    run = Run(stream(f"s3://{name}/data/0.parquet"), patience=0)
+    run = Run(stream(f"s3://{name}/data/0.parquet"), timeout=0)
     proxy.rule = lambda method, path: 403
     with pytest.raises(StorageError, match=r"has been failing for 0 s: cannot read from .* \(AccessDenied\)"):
         run.rows()
