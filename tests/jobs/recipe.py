@@ -61,7 +61,7 @@ class Data(torch.utils.data.Dataset):
         return x + self.noise * torch.randn(4, dtype=torch.float64), x.sum(0, keepdim=True).sin(), index
 
 
-class TreeAllreduce:
+class RunningTotals:
     """State that grows, has integer keys, and changes before the inner loop."""
 
     def __init__(self):
@@ -82,7 +82,7 @@ def build(recipe, device="cpu"):
     model = Net(recipe).double().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 10))
-    return model, optimizer, schedule, TreeAllreduce()
+    return model, optimizer, schedule, RunningTotals()
 
 
 def mean_loss(model, x, y, ids):

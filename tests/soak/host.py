@@ -1,4 +1,4 @@
-"""A machine that runs one command, with its own address, processes, home and small /tmp."""
+"""A stand-in for a machine that runs one command, with its own address, processes, home and small /tmp."""
 
 import contextlib
 import errno
@@ -17,7 +17,7 @@ from tests.cloud import network
 from tests.rig.ray_stage import is_gone
 from tests.rig.story import wait_for
 
-_TITLES = {"ray::Driver": "driver", "ray::Fleet": "fleet", "ray::Worker": "worker"}
+_TITLES = {"ray::Driver": "driver", "ray::Fleet": "fleet", "ray::AgentActor": "worker"}
 _MODULES = {"elastic_agent.client.relay": "relay", "elastic_agent.runner": "script"}
 _numbers = itertools.count(1)
 
@@ -50,7 +50,7 @@ class Host:
             )
         theirs = f"/proc/{self._process.pid}/ns/net"
         wait_for(lambda: os.readlink(theirs) != os.readlink("/proc/self/ns/net"), f"the network of {self}", 30)
-        # Held open, so that the cable and the firewall are there whenever the command ends.
+        # Hold the namespace open, so that its link and firewall can still be removed after the command has ended.
         self._network = os.open(theirs, os.O_RDONLY)
         network.plug_in(self._process.pid, self.name, self.address)
         self.on = True
@@ -71,7 +71,7 @@ class Host:
 
     def freeze(self):
         self.frozen = True
-        for _ in range(2):  # One may have forked meanwhile.
+        for _ in range(2):  # A process may have forked during the first pass.
             send(signal.SIGSTOP, *self.processes())
 
     def wake(self):
@@ -84,7 +84,7 @@ class Host:
         partial.replace(self.folder / "notice.json")
 
     def power_off(self, silently=True):
-        """If not silently, peers see its connections close."""
+        """Kills the host. Unless `silently`, its peers see its connections close."""
         if not self.on:
             return
         self.on, processes = False, self.processes()
@@ -99,7 +99,7 @@ class Host:
 
     @contextlib.contextmanager
     def firewall(self, rule):
-        """For incoming packets."""
+        """Applies an nftables rule to the host's incoming packets during the block."""
         table = f"inet fault{next(_numbers)}"
         self._nft(f"table {table} {{\nchain input {{\ntype filter hook input priority 0\n{rule}\n}}\n}}")
         yield
@@ -112,7 +112,7 @@ class Host:
 
     @contextlib.contextmanager
     def full_disk(self):
-        # Nameless, so that closing it frees the room.
+        # The file has no name, so closing it frees the space.
         filler = os.open(f"/proc/{self._process.pid}/root/tmp", os.O_TMPFILE | os.O_WRONLY)
         assert os.fstat(filler).st_dev != os.stat("/tmp").st_dev, f"{self} has no /tmp of its own yet."
         try:
@@ -126,7 +126,7 @@ class Host:
 
 
 def role_of(process):
-    """Which of the product's processes this is, if any."""
+    """Returns which of elastic-train's processes this is, such as "driver", or None."""
     with contextlib.suppress(psutil.NoSuchProcess):
         words = " ".join(process.cmdline()).split() or [""]
         module = words[words.index("-m") + 1] if "-m" in words[:3] else None

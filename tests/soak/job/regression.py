@@ -1,4 +1,4 @@
-"""Ridge regression, in which rounding errors die out, and a tally in which a wrong step never does."""
+"""The soak job's model: ridge regression, where rounding errors die out, with totals that keep any wrong step."""
 
 import torch
 from torch import nn
@@ -12,7 +12,7 @@ def data():
     return torch.utils.data.TensorDataset(x, (x.cumsum(1).sin() + noise)[:, :4], torch.arange(SAMPLES))
 
 
-class TreeAllreduce:
+class RunningTotals:
     def __init__(self):
         self.steps, self.weights = 0, 0.0
 
@@ -31,11 +31,11 @@ def build():
     model = nn.Linear(8, 4).double()
     for parameter in model.parameters():
         nn.init.zeros_(parameter)
-    return model, torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.8, weight_decay=0.01), TreeAllreduce()
+    return model, torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.8, weight_decay=0.01), RunningTotals()
 
 
 def plain_pytorch(steps):
-    """One process, and nothing of elastic_agent."""
+    """Trains the reference result in one process, without elastic_agent."""
     model, optimizer, tally = build()
     batches, losses, samples = list(torch.utils.data.DataLoader(data(), GLOBAL_BATCH)), [], []
     for index in range(steps):
