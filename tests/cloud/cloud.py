@@ -1,4 +1,4 @@
-"""The account as the test sees it: commands to run, hosts to disturb, and a job that trains at a gentle pace."""
+"""The test's view of a fake AWS account: it runs the user's commands, boots the hosts, and paces the job's steps."""
 
 import subprocess
 import threading
@@ -34,9 +34,9 @@ class Cloud:
         print(f"[{time.monotonic() - self._start:5.1f} s] {text}", flush=True)
 
     def run(self, *command, check=True):
-        """Gives the exit code and the screen."""
+        """Runs a command to its end, and returns its exit code and its output."""
         self.note(" ".join(command))
-        # A file, since SSH connections that linger would hold a pipe open.
+        # The output goes to a file, since SSH connections that linger would hold a pipe open.
         with (self._folder.parent / "screen").open("w+") as screen:
             done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=screen, stderr=screen, timeout=180)
             screen.seek(0)
@@ -46,7 +46,7 @@ class Cloud:
         return done.returncode, text
 
     def start(self, *command):
-        """Runs the job's command in the background. If it ends early, so does the test."""
+        """Runs the job's command in the background. If that ends early, `until` fails the test."""
         self.note(" ".join(command))
         with (self._folder.parent / "job-screen").open("w") as screen:
             self._background = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=screen, stderr=screen)
@@ -59,7 +59,7 @@ class Cloud:
         def holds():
             assert not self.ec2.errors
             assert self._hurry.is_set() or self._background.poll() is None, f"The job ended before {what}."
-            time.sleep(0.2)  # The hosts need the processor more.
+            time.sleep(0.2)  # Poll slowly, to leave the processor to the hosts.
             return condition()
 
         value = wait_for(holds, what, seconds)

@@ -11,13 +11,13 @@ from tests.cloud.cloud import AWS_SETTINGS, Cloud
 
 @pytest.fixture
 def cloud(tmp_path, monkeypatch):
-    """An empty AWS account, and a user in an empty folder who has its keys."""
+    """Provides an empty AWS account, and moves the test to an empty folder with that account's keys set."""
     network.make_bridge()
     own = {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "PYTHONPATH": str(Path(__file__).parents[2]),
         "PYTHONUNBUFFERED": "1",
-        "TMPDIR": str(tmp_path),  # Where Ray caches the subnets and keys that it found.
+        "TMPDIR": str(tmp_path),  # Ray caches the subnets and keys that it found there.
     }
     for name, value in (AWS_SETTINGS | own).items():
         monkeypatch.setenv(name, value)

@@ -1,4 +1,4 @@
-"""moto's server, changed so that an instance is a real host and a launch can be refused."""
+"""A fake EC2: moto's server, changed so that each instance is a running `Host` and a launch can be refused."""
 
 import contextlib
 import logging
@@ -27,7 +27,7 @@ class Launch:
 
 class Ec2:
     def __init__(self, monkeypatch, boot):
-        """`boot(instance, public_key)` gives a Host."""
+        """`boot(instance, public_key)` must start and return a Host."""
         self.sold_out, self.launches, self.hosts, self.errors = set(), [], {}, []
         self._boot, self._booting, self._lock = boot, True, threading.RLock()
         self._backend = ec2_backends[DEFAULT_ACCOUNT_ID][REGION]
@@ -38,7 +38,7 @@ class Ec2:
         self._server.start()
 
     def instances(self, kind=None):
-        """All that still cost money, stopped ones included. `kind` is head or worker."""
+        """Lists the instances that still cost money, stopped ones included. `kind` is "head" or "worker"."""
         with self._lock:
             return [
                 instance
@@ -54,7 +54,7 @@ class Ec2:
 
     @contextlib.contextmanager
     def slow_boots(self):
-        """Instances that are launched meanwhile come up only afterwards."""
+        """Instances that are launched inside the block boot only when it ends."""
         self._booting = False
         yield
         with self._lock:
@@ -74,7 +74,7 @@ class Ec2:
                 result = call(request)
                 try:
                     self._match_hosts()
-                except Exception as error:  # Or only the caller would hear of it, and try again.
+                except Exception as error:  # Otherwise only Ray would see the error, and it would retry.
                     self.errors.append(error)
                 return result
 
@@ -85,7 +85,7 @@ class Ec2:
         self.launches.append(Launch(time.monotonic(), instance_type, instance_type in self.sold_out))
         if instance_type in self.sold_out:
             raise EC2ClientError("InsufficientInstanceCapacity", f"There is no {instance_type} capacity in this zone.")
-        # EC2 gives as many as it can, and moto as few as it may.
+        # EC2 launches as many instances as it can, but moto launches only MinCount.
         request.params["MinCount"] = request.params["MaxCount"]
 
     def _match_hosts(self):

@@ -1,4 +1,4 @@
-"""What stands in for an EC2 instance: its own network, processes, home and /tmp, with sshd and a metadata service."""
+"""A stand-in for an EC2 instance, with its own network, processes, home and /tmp, an sshd and a metadata service."""
 
 import os
 import subprocess
@@ -20,9 +20,9 @@ PermitRootLogin prohibit-password
 PermitUserEnvironment yes
 """
 _SETTINGS = {
-    # What `ray up` copies there. A real node has this in its own venv, but the hosts share the test's.
+    # `ray up` copies the code there. A real node installs it in its own venv, but the hosts share the test's.
     "PYTHONPATH": f"{_HOME}/elastic-train",
-    # The head reports once that statistics are off. This is no URL, so nothing is sent.
+    # The head sends one report to say that statistics are off. This value is not a URL, so nothing is sent.
     "RAY_USAGE_STATS_REPORT_URL": "off",
     # All hosts share one small machine.
     "RAY_enable_worker_prestart": "0",
@@ -33,13 +33,13 @@ _SETTINGS = {
 
 class Host:
     def __init__(self, instance, public_key, folder, env, cues):
-        """`instance` is moto's. The host can see `folder`, and keeps its own files in a part of it."""
+        """Boots a host for moto's `instance`. The host can see `folder`, and keeps its own files in a subfolder."""
         self.id, self.address, self.folder = instance.id, instance.private_ip, folder / instance.id
         self._cable = self.id[:15]
         name = "ip-" + self.address.replace(".", "-")
         (self.folder / "tmp").mkdir(parents=True)
         (self.folder / "ubuntu/.ssh").mkdir(parents=True)
-        # The image's user is root by another name, since this machine's Python may be for root's eyes only.
+        # The user "ubuntu" is root by another name, since this machine's Python may be readable only by root.
         self._write("passwd", f"ubuntu:*:0:0::{_HOME}:/bin/bash\n" + Path("/etc/passwd").read_text())
         self._write("hosts", f"127.0.0.1 localhost\n{self.address} {name}\n")
         self._write("sshd_config", _SSHD_CONFIG)
@@ -76,7 +76,7 @@ class Host:
         return "Server listening" in log
 
     def power_off(self):
-        """The cable goes first: peers of a terminated instance hear nothing more, not even a reset."""
+        """Unplugs the host before killing it, since peers of a terminated instance hear nothing, not even a reset."""
         network.unplug(self._cable)
         self._process.kill()
         self._process.wait()

@@ -1,4 +1,4 @@
-"""S3 for the hosts and the user alike."""
+"""Runs the MinIO server that both the hosts and the user reach as S3."""
 
 import contextlib
 import os

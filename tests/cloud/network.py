@@ -1,4 +1,4 @@
-"""The one network of the rig: a bridge in the range of moto's default VPC, with no route to anything else."""
+"""The test network: a bridge with the address range of moto's default VPC, and no route to anything else."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,7 @@ import ipaddress
 import os
 import subprocess
 
-GATEWAY = "172.31.0.1"  # The user's machine, and where AWS answers.
+GATEWAY = "172.31.0.1"  # The address of the user's machine, where the fake AWS answers too.
 _CLONE_NEWNET = 0x40000000
 
 
@@ -17,14 +17,14 @@ def ip(command):
 def make_bridge():
     assert os.environ.get("CLOUD_RIG_ISOLATED") and not ip("route"), "Start this test with tests/cloud/run."
     ip("link set lo up")
-    # With no address of its own, a bridge borrows a port's, and changes it when that host ends.
+    # Without a MAC address of its own, a bridge borrows a port's, and changes it when that host ends.
     ip("link add vpc address 02:00:00:00:00:01 type bridge")
     ip(f"address add {GATEWAY}/16 dev vpc")
     ip("link set vpc up")
 
 
 def plug_in(pid, cable, address):
-    # Fixed by the address, which a later instance may get while peers still remember the first.
+    # Derive the MAC from the IP address, which a later instance may reuse while peers still cache the first one's MAC.
     hardware = "02:00:" + ipaddress.ip_address(address).packed.hex(":")
     ip(f"link add {cable} type veth peer name eth0 address {hardware} netns {pid}")
     ip(f"link set {cable} master vpc up")
@@ -39,7 +39,7 @@ def unplug(cable):
 
 @contextlib.contextmanager
 def network_of(pid):
-    """Sockets, threads and processes that this thread makes meanwhile stay in that process's network."""
+    """Moves this thread into a process's network namespace. What it creates in the block stays in that namespace."""
     with open("/proc/thread-self/ns/net") as ours, open(f"/proc/{pid}/ns/net") as theirs:
         _enter(theirs)
         try:

@@ -1,4 +1,4 @@
-"""Workers that reach the driver but not each other. No Ray."""
+"""Tests of workers that can reach the driver but not each other. They use network namespaces, and no Ray."""
 
 import pytest
 import torch

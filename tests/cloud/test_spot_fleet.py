@@ -1,4 +1,4 @@
-"""From an empty account to a trained model and back, with the commands that a user types."""
+"""Goes from an empty AWS account to a trained model and back, with the commands that a user types."""
 
 import json
 import re
@@ -36,18 +36,18 @@ def test_a_job_outlives_its_spot_instances_and_leaves_none_behind(cloud):
     name = re.search(r"Job (\S+) runs", cloud.screen)[1]
     assert json.loads(cloud.run("elastic-train", "status", name, "--json")[1])["world_size"] == 2
 
-    # One is warned. It leaves of its own accord, so that nobody notices its end.
+    # One instance gets a notice. Its worker leaves before the deadline, so no step is redone.
     deadline = ec2.hosts[first].metadata.interrupt(60)
     cloud.until(lambda: has_left(trace, first), "the warned worker left", deadline - time.time())
     ec2.terminate(first)
     (third,) = set(two_train(cloud, without=[first])) - {second}
     assert {row["attempt"] for row in trace.rows()} == {0}
 
-    # One is terminated with no warning.
+    # One instance is terminated with no notice.
     ec2.terminate(second)
     (fourth,) = set(two_train(cloud, without=[second])) - {third}
 
-    # All are warned, and nothing takes their place in time.
+    # All instances get a notice, and no replacement boots in time.
     with ec2.slow_boots():
         deadline = max(ec2.hosts[node].metadata.interrupt(15) for node in (third, fourth))
         cloud.until(lambda: time.time() > deadline, "the deadline of all workers")
@@ -81,12 +81,13 @@ def set_up(cloud):
         shutil.copy(JOBS / module, module)
     choices = ["--region", REGION, "--gpu-types", f"{SOLD_OUT},{IN_STOCK}", "--max-nodes", "2"]
     image = boto3.client("ec2").describe_images()["Images"][0]["ImageId"]  # moto lists no Deep Learning image.
-    # MinIO takes neither a public access block nor a rule for uploads, so it gets a plain twin of moto's bucket.
+    # MinIO supports neither a public access block nor a rule for uploads. So `init` makes its bucket in moto, and MinIO
+    # gets a plain bucket of the same name.
     cloud.run("env", "-u", "AWS_ENDPOINT_URL_S3", "elastic-train", "init", *choices, "--image", image, "--yes")
     (bucket,) = boto3.client("s3", endpoint_url=URL).list_buckets()["Buckets"]
     boto3.client("s3").create_bucket(Bucket=bucket["Name"])
 
-    # The only changes to the file: there is no package index, and there are no public addresses.
+    # The file needs only these changes: the rig has no package index and no public addresses.
     config = yaml.safe_load(Path("cluster.yaml").read_text())
     config["setup_commands"] = [f"ln -sfn {sys.prefix} ~/venv"]
     config["worker_setup_commands"] = []
@@ -95,7 +96,7 @@ def set_up(cloud):
 
 
 def assert_second_type_is_soon_requested(cloud):
-    launches = cloud.ec2.launches  # The first is the head's.
+    launches = cloud.ec2.launches  # The first launch is the head's.
     granted = cloud.until(lambda: [launch for launch in launches[1:] if not launch.refused], "a worker was launched")[0]
     assert (launches[1].instance_type, granted.instance_type) == (SOLD_OUT, IN_STOCK)
     delay = granted.time - launches[1].time
@@ -104,7 +105,7 @@ def assert_second_type_is_soon_requested(cloud):
 
 
 def two_train(cloud, without=()):
-    """Gives the instances, by rank, once two have taken a step together."""
+    """Waits until two instances have taken a step together, and returns their ids by rank."""
 
     def pair():
         rows = sorted(cloud.trace.rows()[-2:], key=lambda row: row["rank"])
@@ -115,7 +116,7 @@ def two_train(cloud, without=()):
 
 
 def has_left(trace, node):
-    """Its own row for a step may come late, but not after another's row for the step that follows."""
+    """Whether the job is two steps past the node's last row. One is not enough, since a row may be written late."""
     return trace.rows()[-1]["step"] >= trace.of(node)[-1]["step"] + 2
 
 

@@ -1,4 +1,4 @@
-"""A Stage whose nodes each have a network namespace, with nftables between them. Workers run in threads."""
+"""A Stage whose nodes each have a network namespace, with nftables between them. Each agent runs in a thread."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ class WiredStage(stage.Stage):
     def __init__(self, folder, cleanup):
         super().__init__(folder)
         self._cleanup, self._pids, self._served = cleanup, {}, set()
-        # The first fork waits for imports, and would hold up a worker's heartbeats.
+        # Start the fork server now. The first fork waits for imports, and would hold up an agent's heartbeats.
         (folder / "empty.py").touch()
         run_alone(folder, folder / "empty.py")
         network.make_bridge()
@@ -46,7 +46,7 @@ class WiredStage(stage.Stage):
             cleanup.enter_context(patch)
 
     def block(self, *ways, how="drop"):
-        """A way such as "ab" is that of packets from a to b."""
+        """Blocks packets in each of `ways`, where "ab" means from node a to node b."""
         for source, target in ways:
             self._nft(target, f"add rule ip wall in ip saddr {_ADDRESSES[source]} ip protocol tcp {how}")
 
@@ -76,7 +76,7 @@ class WiredStage(stage.Stage):
             await asyncio.sleep(0.02)
 
     def _serve_cues(self, node):
-        """Scripts look for the director on their own loopback."""
+        """Serves the director's port in the node's namespace, since scripts look for it on their own loopback."""
         if node not in self._served:
             self._served.add(node)
             director = self._director._server

@@ -4,7 +4,7 @@ import resource
 
 @contextlib.contextmanager
 def full_disk():
-    """No file of this process may grow past 1 KB, so writes fail halfway."""
+    """Simulates a full disk: no file of this process may grow past 1 KB, so writes fail halfway."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1024, limits[1]))
     try:

@@ -1,4 +1,4 @@
-"""Records that only earlier releases write."""
+"""Writes records that only earlier releases wrote, for tests that they can still be read."""
 
 from elastic_agent.storage.output_index import OutputIndex
 

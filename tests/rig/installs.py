@@ -1,4 +1,4 @@
-"""Virtual environments made from links to what is installed here, so that no test downloads anything."""
+"""Makes virtual environments from links to the installed packages, so that no test downloads anything."""
 
 import sysconfig
 import venv
@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 
 def bare_python(folder, *requirements):
-    """A Python that has these packages, what they need, and nothing else."""
+    """Returns the path of a Python that has these packages, their dependencies, and nothing else."""
     venv.create(folder, symlinks=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     wanted, seen = list(map(Requirement, requirements)), set()

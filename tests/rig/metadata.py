@@ -39,7 +39,7 @@ class MetadataMock:
         self._tokens.clear()
 
     def fail(self, status=500, body="", path=None, delay=0):
-        """Until `recover`, gives this answer after `delay` seconds to every request, or to those for `path`."""
+        """Until `recover`, answers every request, or those for `path`, with `status` after `delay` seconds."""
         self._fault = (status, body, path, delay)
 
     def junk(self, body="<html>junk</html>", path=None):
@@ -65,7 +65,7 @@ class MetadataMock:
         return self.serve(method, path, headers)
 
     def serve(self, method, path, headers):
-        """The healthy answer. Override it to play another cloud."""
+        """Returns the status and body of a healthy service. Override it to play another cloud."""
         if (method, path) == ("PUT", TOKEN):
             life = headers.get("X-aws-ec2-metadata-token-ttl-seconds", "")
             if "X-Forwarded-For" in headers:

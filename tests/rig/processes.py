@@ -1,4 +1,4 @@
-"""Real script processes, forked from one that has imported torch, so that each starts in milliseconds."""
+"""Starts real worker processes in milliseconds, by forking them from a process that has already imported torch."""
 
 import atexit
 import contextlib
@@ -26,7 +26,7 @@ def _server(preload):
 def _main(command, env, folder):
     from elastic_agent.runner.script import main
 
-    gc.freeze()  # Or the first collection would copy all of the parent's memory.
+    gc.freeze()  # Otherwise the first garbage collection would copy all of the parent's memory.
     os.setsid()
     os.environ.clear()
     os.environ.update(env)

@@ -1,4 +1,4 @@
-"""Every boto3 session would read its list of services and endpoints from disk again, which slows the fault tests."""
+"""Importing this caches boto3's lists of services and endpoints, which each session would otherwise read from disk."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Jobs on a real Ray cluster, through the real command line."""
+"""Runs jobs on a real Ray cluster, through the real command line."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ COMMAND = [str(Path(sys.executable).with_name("elastic-train"))]
 
 
 def cli(*args, env=None, cwd=None, command=COMMAND):
-    """Gives the exit code and the screen: both streams, in the order written."""
+    """Runs `elastic-train`, and returns its exit code and its output: both streams, in the order written."""
     done = subprocess.run(
         [*command, *map(str, args)],
         env=os.environ | (env or {}),
@@ -33,7 +33,7 @@ def cli(*args, env=None, cwd=None, command=COMMAND):
 
 
 class Background:
-    """A command whose screen can be read while it runs."""
+    """An `elastic-train` command in the background, whose output can be read from `screen` while it runs."""
 
     def __init__(self, folder, *args, env=None):
         self._screen = folder / f"screen-{uuid.uuid4().hex[:6]}"
@@ -44,7 +44,7 @@ class Background:
                 stdout=screen,
                 stderr=screen,
                 start_new_session=True,
-                # A shell starts background jobs, such as this test run may be, with Ctrl-C ignored.
+                # This test run may be a shell's background job, which inherits Ctrl-C as ignored.
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
@@ -62,7 +62,7 @@ class Background:
 
 
 class RayStage:
-    """The same verbs as Stage, on a head that outlives the test. The nodes are this test's own."""
+    """Offers Stage's methods on real Ray. The head is shared between tests, and the nodes are this test's own."""
 
     def __init__(self, cluster, folder, storage):
         self.cluster, self.folder, self.location = cluster, folder, storage
@@ -106,7 +106,7 @@ class RayStage:
         self.cluster.kill_node(self.nodes.pop(node))
 
     def kill_all(self):
-        for node in self.nodes:  # Or the last to die would have time to regroup and go on.
+        for node in self.nodes:  # Freeze all first, or the last to die could regroup and go on.
             self.freeze(node)
         for node in list(self.nodes):
             self.kill(node)

@@ -25,7 +25,7 @@ CODES = {
 
 @contextlib.contextmanager
 def s3_server(folder):
-    """MinIO where it is installed, and moto elsewhere."""
+    """Runs an S3 server and yields its URL. The server is MinIO if that is installed, and moto otherwise."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     if shutil.which("minio"):
@@ -55,9 +55,10 @@ def s3_server(folder):
 
 
 class FaultyProxy:
-    """`rule(method, path)` may block. It gives a status to answer with, or None to pass the request on.
+    """A proxy for S3 that injects faults.
 
-    Requests that are signed with `expired_key` are refused.
+    Set `rule(method, path)` to return an HTTP status to answer with, or None to pass the request on. The rule may
+    block. Requests that are signed with `expired_key` are refused.
     """
 
     def __init__(self, upstream, host="127.0.0.1"):

@@ -1,4 +1,4 @@
-"""Short scripts written inside a test."""
+"""Lets a test write a short training script inline. `PREAMBLE` gives the script a job, data and a few functions."""
 
 import textwrap
 
@@ -45,6 +45,6 @@ def write_script(folder, body):
 
 
 def run_alone(folder, script, *args):
-    """As `python script` would. Gives the exit code and the output; files land in `folder`/alone/outputs."""
+    """Runs a script with no driver, and returns its exit code and output. Its files go to `folder`/alone/outputs."""
     (folder / "alone").mkdir()
     return ForkedScript([str(script), *args], {}, folder / "alone").wait()

@@ -1,4 +1,4 @@
-"""The real driver and workers with real script processes, but no Ray: a fault test takes seconds here."""
+"""Runs the real driver, agents and worker processes without Ray, so that a fault test takes only seconds."""
 
 import asyncio
 import itertools
@@ -24,7 +24,10 @@ from tests.rig.story import JOBS, Director, arguments, assert_matches_plain_pyto
 
 
 class Stage(LocalNodes):
-    """Runs one job."""
+    """Runs a job on nodes named by letters. Call `train` or `run` with cues, and then assert on the result.
+
+    `result` is the job's final status, and `trace` has the steps that its workers took.
+    """
 
     def __init__(self, folder, storage=None):
         super().__init__(folder)
@@ -38,17 +41,19 @@ class Stage(LocalNodes):
 
     @property
     def scripts(self):
-        """Each node's script: not its spare, which is younger."""
+        """Each node's running worker process. A node's spare process is younger, and is left out."""
         alive = {
             node: [each for each in started if each.exit_code() is None] for node, started in self.processes.items()
         }
         return {node: (alive[node] or started[-1:])[0] for node, started in self.processes.items() if started}
 
     def train(self, recipe, *cues, **options):
+        """Runs the standard job, tests/jobs/train.py, with this recipe."""
         self.recipe = recipe
         return self.run(JOBS / "train.py", *cues, args=arguments(recipe), **options)
 
     def run(self, script, *cues, nodes="abc", args=(), **spec):
+        """Runs a script until the job ends, and fails if a cue did not fire. `spec` holds fields of JobSpec."""
         spec = JobSpec(name="job", script=str(script), args=args, **spec)
         self._begin(runs.claim_run(self.storage, spec, self.location), nodes)
         self._director = Director(self, cues, self.folder)
@@ -69,6 +74,7 @@ class Stage(LocalNodes):
         return [{"step": row.step, **row.values} for row in self._driver.job_log.rows_after(0)[0]]
 
     def said(self, *topics):
+        """Returns the text of the job's log, or of its entries on these topics."""
         return "\n".join(entry.text for entry in self.log(*topics))
 
     def download(self, folder, checkpoint=False):
@@ -85,7 +91,7 @@ class Stage(LocalNodes):
         assert self.result.step == (steps or self.recipe.steps)
         assert_matches_plain_pytorch(self.output(), self.trace, self.recipe, steps)
 
-    # What cues do, from threads of their own.
+    # The methods below are for cues, which call them from threads of their own.
 
     def status(self):
         return self._call(self._driver.status)
@@ -94,21 +100,21 @@ class Stage(LocalNodes):
         return self._call(lambda: bool(self._driver._state.checkpoints.committing))
 
     def meanwhile(self, action):
-        """For a cue that must let the job go on first."""
+        """Runs `action(stage)` in a thread, for a cue that must let the job go on first."""
         threading.Thread(target=action, args=(self,), daemon=True).start()
 
     def cancel(self):
         self._call(self._driver.cancel)
 
     def add(self, *nodes):
-        """At once, or the driver could see the first alone and start without the rest."""
+        """Adds the nodes all at once, or the driver could see the first alone and start without the rest."""
         self._call(lambda: self._nodes.update(nodes))
 
     def kill(self, *nodes):
         self._call(lambda: self._kill(nodes))
 
     def kill_driver(self, for_good=False):
-        """If `for_good`, the run ends when its workers have, and its result is the driver's last status."""
+        """Kills the driver. If `for_good`, the run ends when its agents do, with the driver's last status as result."""
         self._call(self._driving.cancel)
         self._driver_is_dead = for_good
         if for_good:
@@ -123,7 +129,7 @@ class Stage(LocalNodes):
         self._call(lambda: self._driver.scale(*workers))
 
     def warn(self, *nodes, seconds):
-        """The nodes are killed at the deadline."""
+        """Gives the nodes a preemption notice, and kills them at its deadline."""
         for node in nodes:
             self.notices[node] = Notice(deadline=time.time() + seconds, source="the test")
         self._call(lambda: self._loop.call_later(seconds, self._kill, nodes))
@@ -132,7 +138,7 @@ class Stage(LocalNodes):
         self.kill(*self._nodes)
 
     def freeze(self, node):
-        """The worker hears nothing more, as on a silent node, so its script outlives being dropped."""
+        """Makes a node silent: its worker is stopped and cannot be killed, so it outlives being dropped."""
         script = self.scripts[node]
         self._call(lambda: self._nodes.discard(node))
         script.kill = lambda: None
@@ -159,7 +165,7 @@ class Stage(LocalNodes):
                 script.signal(signal.SIGKILL)
 
     async def _keep_driving(self):
-        """As Ray would."""
+        """Runs the driver, and restarts it from its journal after a kill, as Ray would."""
         folder, memory, earlier = (
             self.folder / f"journal-{self._run.id}",
             JournalRecord.first(self._run, "127.0.0.1"),

@@ -1,4 +1,8 @@
-"""A fault test is a schedule of cues. A cue fires when the job reaches its point, and the job waits for it."""
+"""The vocabulary of fault tests, each of which is a list of cues such as `kill(rank=0, step=5)`.
+
+A test job calls `point(name)` from tests/jobs/points.py at named places. If a cue matches that visit, the test runs the
+cue's action, and the job waits until the action has returned.
+"""
 
 import json
 import socketserver
@@ -26,7 +30,8 @@ def wait_for(condition, what, seconds=150):
 
 @dataclass
 class Cue:
-    action: Callable  # Of the stage and the visit. Its result is the job's answer.
+    """An action to run when a worker visits the point `at`. A `step`, `rank` or `node` of None matches any."""
+    action: Callable  # Called with the stage and the visit. A string that it returns is sent to the worker.
     at: str = "forward"
     step: int | None = None
     rank: int | None = None
@@ -48,11 +53,12 @@ def freeze(**where):
 
 
 def answer(text, **where):
+    """A cue that only sends `text` to the worker, as the result of its `point()` call."""
     return Cue(lambda stage, visit: text, **where)
 
 
 def join(*nodes, size=None, **where):
-    """The nodes take part from the next step on, or the one after it."""
+    """A cue that adds nodes, which take part from the next step on, or from the one after it."""
 
     def action(stage, visit):
         last = (size or visit.world_size + len(nodes)) - 1
@@ -64,7 +70,7 @@ def join(*nodes, size=None, **where):
 
 
 def notice(seconds=60, **where):
-    """For a restarted script. It goes on once an adapter's save is due, or SIGTERM has come."""
+    """A cue that gives a notice in restart mode. The worker goes on once a checkpoint is due or on SIGTERM."""
 
     def action(stage, visit):
         stage.warn(visit.node, seconds=seconds)
@@ -74,7 +80,7 @@ def notice(seconds=60, **where):
 
 
 def grow(*nodes, **where):
-    """For a script that an adapter saves for: it goes on once the save before the resize is due."""
+    """A cue that adds nodes to a framework's job. The worker goes on once the checkpoint before the resize is due."""
 
     def action(stage, visit):
         stage.add(*nodes)
@@ -85,7 +91,7 @@ def grow(*nodes, **where):
 
 
 def replace_all(*nodes, **where):
-    """Every node is killed, and new ones come once the job waits."""
+    """A cue that kills every node, and adds `nodes` once the job is waiting for capacity."""
 
     def action(stage, visit):
         stage.kill_all()
@@ -101,7 +107,7 @@ def checkpoint(step, committed=True):
     def wait(stage, visit):
         wait_for(lambda: stage.status().checkpoint_step == step, f"the checkpoint at step {step}")
 
-    # A newcomer may hold an order that its peers served just before it joined, and must wait for the next too.
+    # A newcomer may hold an order that its peers served just before it joined, so it must wait for a newer one.
     served, last = [], {"step": step - 1, "times": float("inf")}
     ordered = [
         Cue(lambda stage, visit: served.append(visit.served), at="before", **last),
@@ -111,6 +117,7 @@ def checkpoint(step, committed=True):
 
 
 class Director:
+    """The server that workers call at their points. It runs the matching cues, and `check` raises their errors."""
     def __init__(self, stage, cues, folder):
         self.cues, self.errors, self.trace = cues, [], Trace(folder / "trace.jsonl")
         lock, director = threading.Lock(), self
@@ -131,7 +138,7 @@ class Director:
 
         self._server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)
         self._server.daemon_threads = True
-        self._server.handle_error = lambda *_: None  # The visitor has often been killed by now.
+        self._server.handle_error = lambda *_: None  # The calling worker has often been killed by now.
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
         self.env = {
             "STORY_POINTS": json.dumps([[cue.at, cue.step] for cue in cues]),
@@ -150,6 +157,7 @@ class Director:
 
 
 class Trace:
+    """The file to which a test job's workers append a JSON row for each step that they finish."""
     def __init__(self, path):
         self.path = path
         path.write_text("")
@@ -165,12 +173,12 @@ class Trace:
         return [size for index, size in enumerate(sizes) if sizes[index - 1 : index] != [size]]
 
     def assert_undisturbed(self, node, steps):
-        """One process took every step, once."""
+        """Asserts that one process on `node` took every step, once."""
         assert [row["step"] for row in self.of(node)] == list(range(steps))
         assert len({row["pid"] for row in self.of(node)}) == 1
 
     def assert_replicas_agree(self):
-        """For runs in which no step is redone."""
+        """Asserts that all ranks had the same weights, rate and loss in each step. No step may have been redone."""
         facts = {(row["step"], row["weights"], row["lr"], row["loss"]) for row in self.rows()}
         assert len(facts) == len({fact[0] for fact in facts})
 

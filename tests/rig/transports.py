@@ -1,10 +1,10 @@
-"""Runs jobs through tests/jobs/transports.py."""
+"""Runs jobs through tests/jobs/transports.py, which sends their collectives over NCCL or a stand-in for it."""
 
 from tests.rig.story import JOBS, arguments
 
 
 def run_over(transport, stage, script, *cues, args=(), env=None, **spec):
-    """No retry may hide a failure."""
+    """Runs a script that must succeed with --max-failures 0, so that no restart can hide a failure."""
     stage.gpu = None if transport == "cpu" else "0"
     # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
     shared = {"TRANSPORT": transport, "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_DEBUG": "WARN"}

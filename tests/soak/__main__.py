@@ -104,7 +104,7 @@ def inflict(scene, fault, title):
 
 
 def finish(scene):
-    """Gives what the job saved."""
+    """Tells the job to stop, and returns the result that it saved."""
     scene.note("the job is told to stop")
     scene.tended = False
     (scene.folder / "stop").touch()
@@ -121,7 +121,7 @@ def dump(scene):
         roles = [f"{role} ({each.status()})" for each in host.processes() if (role := role_of(each))]
         print(f"{host} runs {', '.join(roles) or 'nothing of ours'}")
     scene.log.read()
-    for entry in runs.read_log(scene.storage):  # What no relay was there to print.
+    for entry in runs.read_log(scene.storage):  # This adds the entries that no relay was running to print.
         scene.log.add(entry)
     status = runs.read_status(scene.storage)
     print("\nStored status:", status and f"{scene.clock(status.updated)} {status.to_json().decode()}")

@@ -12,7 +12,8 @@ from tests.soak.host import Host
 class Cluster:
     def __init__(self, folder, s3_url):
         self._folder, token = folder, secrets.token_hex(32)
-        own = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "AWS_ENDPOINT_URL": s3_url}  # The first: not only loopback.
+        # The first lets Ray listen on more than loopback.
+        own = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "AWS_ENDPOINT_URL": s3_url}
         self._env = node_environment(os.environ, token) | own
         self.nodes = []
         self.head = self._start("head", "--head", "--num-cpus=0", "--dashboard-host=0.0.0.0")
@@ -31,7 +32,7 @@ class Cluster:
         return self.nodes[-1]
 
     def live_nodes(self):
-        """Oldest first."""
+        """Returns the nodes that are powered on, oldest first."""
         return [node for node in self.nodes if node.on]
 
     def hosts(self):

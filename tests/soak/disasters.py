@@ -1,4 +1,4 @@
-"""Faults after which the job goes on from storage. They begin with the job at rest, and check where it goes on."""
+"""Faults after which the job resumes from storage. Each starts with a settled job, and checks where it resumes."""
 
 import signal
 import time
@@ -10,13 +10,13 @@ from tests.soak.host import send
 
 
 def _lose_all_nodes(scene):
-    """Gives the checkpoints, newest first."""
+    """Powers off every node, and returns the committed checkpoints, newest first."""
     nodes = scene.cluster.live_nodes()
-    for node in nodes:  # Or the last to die would have time to regroup and go on.
+    for node in nodes:  # Freeze all first, or the last to die could regroup and go on.
         node.freeze()
     for node in nodes:
         node.power_off()
-    scene.wait(3)  # For a commit that was under way. The new nodes take longer than this.
+    scene.wait(3)  # Let a commit that was under way finish. The new nodes take longer than this.
     return catalog.committed(scene.storage)
 
 
@@ -78,7 +78,7 @@ def head_lost(scene, rng):
 
 
 def takeover(scene, rng):
-    """The old driver wakes while its workers still train, and a second cluster has the job."""
+    """A second cluster takes the job over from a frozen driver, which then wakes while its workers still train."""
     new = scene.new_cluster()
     old, run, starts = scene.cluster, max(runs(scene.storage)), len(scene.trace.starts)
     send(signal.SIGSTOP, driver := scene.process("driver"))

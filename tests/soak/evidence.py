@@ -1,4 +1,4 @@
-"""What the job has done so far: the steps in its trace, and its log. Both are read as they grow."""
+"""Follows what the job has done, by reading its trace of steps and its log as they grow."""
 
 import contextlib
 import json
@@ -27,10 +27,10 @@ class Trace:
         self.steps = self.redone = 0
         self.starts = []  # The first step of each script.
         self._latest = {}  # The last step of each script, which is a host's name and a process id.
-        self._current = set()  # Those heard from since the job last went back.
+        self._current = set()  # The scripts that have reported a step since the job last went back.
 
     def read(self, hosts):
-        """Only `hosts` make progress: a cluster that has lost the job may still be training."""
+        """Reads new rows. Only those of `hosts` count as progress, as a cluster that lost the job may still train."""
         for row in map(json.loads, self._tail.new_lines(self._path)):
             self.rows.append(row)
             if row["host"] not in hosts:
@@ -47,11 +47,11 @@ class Trace:
             self.steps = max(self.steps, step + 1)
 
     def scripts(self):
-        """Those that took part in the last steps."""
+        """Returns the scripts that took part in the last steps."""
         return {script for script in self._current if self._latest[script] >= self.steps - 2}
 
     def greatest_difference(self, result):
-        """From plain PyTorch, over the model, the tally and the loss of every step that any script took."""
+        """Compares the model, the running totals and every step's loss with plain PyTorch. Returns the largest gap."""
         steps = result["tally"]["steps"]
         assert steps == self.steps, f"The job counted {steps} steps, and its trace ends after {self.steps}."
         missing = set(range(steps)) - {row["step"] for row in self.rows}
@@ -70,7 +70,7 @@ class Trace:
 
 
 class Log:
-    """From the relays' output on the heads' disks, which can be read during any fault."""
+    """The job's log, read from the relays' output on the heads' disks, which stays readable during any fault."""
 
     def __init__(self, folder, clock):
         self._folder, self._clock, self._tail = folder, clock, Tail()

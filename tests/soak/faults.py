@@ -1,6 +1,7 @@
-"""Faults that cost no step. Each takes the scene and a random generator, and gives the nodes whose scripts it may cost.
+"""Faults that must cost no step.
 
-The oldest node is spared whatever would end its script, so that one lives long enough for a leak to show.
+Each takes the scene and a random generator, and returns the nodes whose scripts it may end. No fault ends the oldest
+node's script, so that one script lives long enough for a leak to show.
 """
 
 import contextlib
@@ -125,7 +126,7 @@ def driver_stalled(scene, rng):
 
 
 def machine_stalled(scene, rng):
-    # In one sweep, as a real stall would be: listing each host's processes in between would take too long.
+    # List all processes first. Listing each host's in between would stop the hosts too far apart for one stall.
     processes = [process for host in scene.cluster.hosts() if not host.frozen for process in host.processes()]
     send(signal.SIGSTOP, *processes)
     time.sleep(_too_long(rng))
@@ -135,7 +136,7 @@ def machine_stalled(scene, rng):
 
 @contextlib.contextmanager
 def _storage_rule(scene, rule):
-    """On top of any others."""
+    """Adds a rule to the storage proxy for the block, on top of the rules of any overlapping faults."""
     over, below = threading.Event(), scene.proxy.rule
     scene.proxy.rule = ours = lambda *request: (not over.is_set() and rule(over)) or below(*request)
     yield
@@ -145,7 +146,7 @@ def _storage_rule(scene, rule):
 
 
 def _storage_seconds(scene, rng):
-    """Now and then for longer than a request's time limit."""
+    """Picks how long a storage fault lasts, which is now and then longer than a request's timeout."""
     return 40 if rng.random() < 0.1 and not scene.alone else rng.uniform(3, 7)
 
 
@@ -156,7 +157,7 @@ def storage_503(scene, rng):
 
 
 def storage_hangs(scene, rng):
-    """The requests are carried out in the end, perhaps long after their senders gave up."""
+    """Holds storage requests, and carries them out in the end, perhaps long after their senders gave up."""
     scene.hold(_storage_seconds(scene, rng), _storage_rule(scene, lambda over: over.wait() and None))
     return []
 
@@ -203,7 +204,7 @@ def replica_diverged(scene, rng):
 
 
 def _partition(scene, rng, both_ways):
-    """The job chooses whom to go on with."""
+    """Cuts the link between two nodes. The job chooses which to keep, so either may lose its script."""
     nodes = scene.until(lambda: len(training := scene.training()) > 1 and training, "two workers")
     one, other = rng.sample(nodes[1:] if len(nodes) > 2 else nodes, 2)
     scene.note(f"    {one} does not hear {other}" + ", nor the reverse" * both_ways)
@@ -221,7 +222,7 @@ def partition_one_way(scene, rng):
 
 
 def partition_from_head(scene, rng):
-    """Now and then for so long that the worker takes the head for lost."""
+    """Cuts a node off from the head, now and then for so long that its agent takes the head for lost."""
     node, head = _victim(scene, rng), scene.cluster.head
     seconds = 30 if rng.random() < 0.3 and not scene.alone else _too_long(rng)
     scene.hold(seconds, node.firewall(f"ip saddr {head.address} drop"), head.firewall(f"ip saddr {node.address} drop"))

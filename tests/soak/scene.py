@@ -1,4 +1,4 @@
-"""The job and its cluster. Whenever the test waits, this ends faults, replaces nodes and watches the job."""
+"""The soak job and its cluster. Whenever the test waits, the scene ends faults, replaces nodes and checks the job."""
 
 import contextlib
 import math
@@ -20,14 +20,14 @@ _OPTIONS = [
     *("--heartbeat-timeout", f"{HEARTBEAT_TIMEOUT}s", "--step-timeout", "12s"),
 ]
 _TIMEOUT = 240
-_UNUSED_FOR = 100  # Longer than the job bars a node after a problem.
+_UNUSED_FOR = 100  # Longer than the job excludes a node after a problem.
 _INSPECT_EVERY = 3
 
 
 class Scene:
     def __init__(self, folder, proxy):
         self.folder, self.proxy, self._began = folder, proxy, time.time()
-        self.storage = job_storage(STORAGE, NAME)  # Not through the proxy.
+        self.storage = job_storage(STORAGE, NAME)  # The test reaches storage directly, without the faulty proxy.
         self.trace, self.log, self.usage = Trace(folder / "trace.jsonl"), Log(folder, self.clock), Usage()
         self.cluster = self.status = None
         self.tended = False  # Whether the job should be running on `cluster`.
@@ -68,7 +68,7 @@ class Scene:
         return command.screen
 
     def training(self):
-        """The sound nodes that took part in the last steps, oldest first."""
+        """Returns the healthy nodes that took part in the last steps, oldest first."""
         names = {name for name, _ in self.trace.scripts()}
         return [node for node in self.cluster.live_nodes() if node.name in names and not (node.frozen or node.warned)]
 
@@ -76,7 +76,7 @@ class Scene:
         return self.until(lambda: self.cluster.head.find(role), f"a {role} process")
 
     def hold(self, seconds, *faults):
-        """Each fault is a context. If no other overlaps, the job must make steps before they end."""
+        """Keeps `faults`, which are context managers, for `seconds`. If no other overlaps, the job must train on."""
         stack = contextlib.ExitStack()
         for fault in faults:
             stack.enter_context(fault)
@@ -104,7 +104,7 @@ class Scene:
         self.until(steady, "the job to settle")
 
     def await_steps(self, what, workers=1):
-        """Several, since one may have been all but over, and a script that has gone shows only after two."""
+        """Waits for several steps, since one may be almost over, and a lost script is noticed only after two."""
         self._pulse()
         before = self.trace.steps + self.trace.redone
         self.until(lambda: self.trace.steps + self.trace.redone > before + 3 and len(self.training()) >= workers, what)
@@ -142,7 +142,7 @@ class Scene:
             stack.close()
 
     def _replace_nodes(self):
-        """As an autoscaler would."""
+        """Replaces dead, unused and excluded nodes, as an autoscaler would."""
         now, training = time.monotonic(), self.training()
         for node in self.cluster.live_nodes():
             if node in training or not training or node not in self._used_at:

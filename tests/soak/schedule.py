@@ -1,4 +1,4 @@
-"""Which faults come, in which order. The seed fixes that, and the machine's timing decides the rest."""
+"""Chooses the soak test's faults and their order from a seed. The machine's timing decides the rest."""
 
 import random
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tests.soak import disasters, faults
 
-# The cheap ones are common. A node's start costs about 15 s of processor time, and a script's about 5.
+# Cheap faults are drawn more often. Starting a node costs about 15 s of processor time, and a script about 5.
 _WEIGHTS = {
     faults.node_killed: 4,
     faults.node_silent: 4,
@@ -46,13 +46,13 @@ KINDS = {action.__name__.replace("_", "-"): action for action in [*_WEIGHTS, *DI
 class Fault:
     kind: str
     action: Callable
-    alone: bool  # The job is at rest before it, and what is promised for it is checked.
-    hasty: bool  # It does not wait for the job to recover from the one before.
+    alone: bool  # The job settles before this fault, and the fault's own guarantees are checked.
+    hasty: bool  # This fault does not wait for the job to recover from the one before.
     seed: int
 
 
 def schedule(seed, count, kinds):
-    """Each kind comes at least once if `count` allows, and once alone."""
+    """Returns `count` faults. If `count` allows, each kind comes at least once, and once alone."""
     rng = random.Random(seed)
     chosen = rng.sample(kinds, min(count, len(kinds)))
     common = [kind for kind in kinds if KINDS[kind] in _WEIGHTS] or kinds
@@ -66,7 +66,7 @@ def schedule(seed, count, kinds):
 
 
 def _place(kind, rng):
-    """From 0 to 1. Most of the run is left to one script, and a third of it to one driver, for leaks to show."""
+    """Places a fault in the run, from 0 to 1. Restarts cluster at the ends, so long-lived processes can show leaks."""
     if KINDS[kind] in DISASTERS:
         return rng.uniform(0.8, 1.1) % 1
     if kind.startswith("driver-killed"):

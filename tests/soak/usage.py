@@ -1,4 +1,4 @@
-"""Descriptors, threads, memory and stored objects, against their bounds."""
+"""Samples the job's descriptors, threads, memory and stored objects, and compares them with bounds to find leaks."""
 
 import contextlib
 import time
@@ -34,7 +34,7 @@ class Usage:
         self._peaks[name] = max(self._peaks[name], value)
 
     def against_bounds(self, storage):
-        """Rows of a name, a value and its bound."""
+        """Returns a row with a name, a value and its bound for each measure."""
         rows = []
         for role in ("driver", "fleet", "relay", "worker", "script"):
             lives = [samples for (each, _), samples in self._samples.items() if each == role]
@@ -53,7 +53,7 @@ class Usage:
 
 
 def _gain(life, index):
-    """From the most in its first minute to the least in its last, so that a passing peak is no leak."""
+    """Subtracts a process's peak in its first minute from its low in its last, so that a passing peak is no leak."""
     early = [values[index] for at, values in life if at <= life[0][0] + _WINDOW]
     late = [values[index] for at, values in life if at >= life[-1][0] - _WINDOW]
     return max(0, min(late) - max(early))

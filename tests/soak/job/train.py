@@ -1,4 +1,4 @@
-"""The job of the soak test. Its argument is the folder that has its trace, and in which files give it orders."""
+"""The soak test's job. Its argument is the folder for its trace, where files tell it to hang, diverge or stop."""
 
 import json
 import os
@@ -40,7 +40,7 @@ for step in job.steps(data(), global_batch=GLOBAL_BATCH, micro_batch=MICRO_BATCH
     row = {"host": HOST, "pid": os.getpid(), "step": step.index, "world_size": job.world_size, "loss": step.loss}
     with (FOLDER / "trace.jsonl").open("a") as trace:
         trace.write(json.dumps(row | {"ids": used.get(step.attempt, [])}) + "\n")
-    # Just before a comparison and with a majority against it, so that it gives no wrong gradient.
+    # Diverge just before the replicas are compared, and only as a minority, so that no wrong gradient results.
     if (step.index + 1) % COMPARED_EVERY == 0 and job.world_size >= 3 and ordered_to("diverge"):
         model.bias.data += 1e-3
     if (FOLDER / "stop").exists():
