@@ -56,11 +56,11 @@ class Rank:
 
     @contextlib.contextmanager
     def measuring(self, stage: str) -> Iterator[None]:
-        self.group.table([0])
+        self.group.gather_rows([0])
         Path("/proc/self/clear_refs").write_text("5")  # Resets the kernel's record of peak memory.
         began = time.monotonic()
         yield
-        self.group.table([0])
+        self.group.gather_rows([0])
         self.figures[stage] = Figure(time.monotonic() - began, memory("VmHWM") - self._idle)
 
     def save(self) -> None:

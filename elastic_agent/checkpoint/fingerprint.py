@@ -1,4 +1,4 @@
-"""A cheap check that the replicas are still equal, bit for bit."""
+"""Computes cheap checksums of tensors, to check that replicas are still equal or that a tensor has not changed."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def fingerprint(
     parameters: Iterable[torch.Tensor], optimizers: Iterable[torch.optim.Optimizer], finite: bool = True
 ) -> int:
-    """A checksum that is the same on any device. It is never 0, and is negative if the replica is not `finite`."""
+    """Returns a checksum that is the same on any device. It is never 0, and is negative unless `finite`."""
     values: list[object] = [*parameters]
     for optimizer in optimizers:
         for group in optimizer.param_groups:
@@ -36,15 +36,15 @@ def fingerprint(
 
 
 def sample(tensor: torch.Tensor) -> torch.Tensor:
-    """A small tensor whole, or values from all over a large one. Of a sharded one, only this rank's rows count."""
-    own = tree.held(tensor).detach()
+    """Returns all of a small tensor, or evenly spaced values of a large one. Only this rank's rows are read."""
+    own = tree.local_part(tensor).detach()
     if own.numel() <= _READ_WHOLE:
         return own
     return own.take(torch.arange(0, own.numel(), own.numel() // _SAMPLED | 1, device=own.device))
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Lazy, sparse, sharded and quantized tensors cannot be read as bits."""
+    """Whether the tensor can be read as bits, which lazy, meta, sparse, sharded and quantized ones cannot."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized:
         return False
     return tensor.layout == torch.strided and type(tensor.detach()) is torch.Tensor

@@ -14,7 +14,7 @@ import torch
 
 from elastic_agent.checkpoint.catalog import key_of
 from elastic_agent.checkpoint.staging import Copy, Staging
-from elastic_agent.checkpoint.tree import FlatState, held, is_sharded
+from elastic_agent.checkpoint.tree import FlatState, is_sharded, local_part
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Piece, Shard
 from elastic_agent.storage import Storage
 
@@ -94,7 +94,7 @@ def take_snapshot(state: FlatState, rank: int, world_size: int, staging: Staging
     share = [(rows, rows.of(replicated)) for rows in portion(replicated, rank, world_size)]
     for index, tensor in enumerate(state.tensors):
         if is_sharded(tensor):
-            share.append((RowRange.of_rank(index, tensor.shape, rank, world_size), held(tensor)))
+            share.append((RowRange.of_rank(index, tensor.shape, rank, world_size), local_part(tensor)))
     began = time.monotonic()
     pieces = [piece for each in share for piece in _pieces_of(*each)]
     copies, overwritten = (staging or Staging()).fill([values for _, values in pieces])

@@ -49,7 +49,7 @@ def _filled(present: Any, loaded: Any) -> Any:
     elif isinstance(present, list) and isinstance(loaded, list):
         present[:] = [_filled(present[at] if at < len(present) else None, each) for at, each in enumerate(loaded)]
     elif isinstance(present, torch.Tensor) and isinstance(loaded, torch.Tensor) and _alike(present, loaded):
-        tree.held(present).detach().copy_(tree.held(loaded))
+        tree.local_part(present).detach().copy_(tree.local_part(loaded))
     elif is_array(present) and is_array(loaded) and _alike(present, loaded):
         present[...] = loaded
     else:

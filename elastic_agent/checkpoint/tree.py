@@ -70,7 +70,7 @@ def is_sharded(value: object) -> bool:
     return bool(module and isinstance(value, module.DTensor) and tuple(value.placements) == (module.Shard(0),))
 
 
-def held(tensor: Any) -> torch.Tensor:
+def local_part(tensor: Any) -> torch.Tensor:
     """Returns this rank's rows of a sharded tensor, or any other tensor as it is."""
     local: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
     return local

@@ -110,15 +110,15 @@ class Group(dist.ProcessGroup):
             self._fail(str(error))
             raise PeerLost(self._failure) from None
 
-    def table(self, row: list[int]) -> list[list[int]]:
+    def gather_rows(self, row: list[int]) -> list[list[int]]:
         """Gathers one row of integers from every rank, in rank order."""
         rows = torch.zeros(self.size(), len(row), dtype=torch.int64, device="cpu")
         rows[self.rank()] = torch.tensor(row, dtype=torch.int64, device="cpu")
         return self.sum(rows).tolist()
 
-    def spread(self, values: torch.Tensor, root: int) -> torch.Tensor:
+    def broadcast_vector(self, values: torch.Tensor, root: int) -> torch.Tensor:
         """Broadcasts the root's vector. The other ranks need not know its length, and pass any vector of its dtype."""
-        length = self.table([len(values)])[root][0]
+        length = self.gather_rows([len(values)])[root][0]
         copy = values.clone() if self.rank() == root else values.new_empty(length)
         if length:
             options = dist.BroadcastOptions()
@@ -126,10 +126,10 @@ class Group(dist.ProcessGroup):
             self.broadcast([copy], options).wait()
         return copy
 
-    def spread_bytes(self, data: bytes, root: int) -> bytes:
+    def broadcast_bytes(self, data: bytes, root: int) -> bytes:
         """Returns the root's bytes on every rank."""
         # torch.frombuffer refuses an empty buffer.
-        received = self.spread(torch.frombuffer(bytearray(data + b" "), dtype=torch.uint8), root)
+        received = self.broadcast_vector(torch.frombuffer(bytearray(data + b" "), dtype=torch.uint8), root)
         return ctypes.string_at(received.data_ptr(), len(received) - 1)
 
     def run_on_gloo(self, action: Callable[[Any], object]) -> None:

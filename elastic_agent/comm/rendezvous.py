@@ -68,14 +68,14 @@ class Rendezvous:
         self.ended: str | None = None
         self.everyone = self._open(order.rank, order.world_size)
 
-    def part(self, ranks: list[int]) -> Group:
+    def subgroup(self, ranks: list[int]) -> Group:
         """Opens a group of only these ranks, which must include this one."""
         name = hashlib.sha256(str(ranks).encode()).hexdigest()[
             :16
         ]  # It is in every key, so it must not grow with them.
         return self._open(ranks.index(self.everyone.rank()), len(ranks), name)
 
-    def drop_parts(self) -> None:
+    def abort_subgroups(self) -> None:
         with self._lock:
             for group in self._groups[1:]:
                 group.abort_with("The newcomers have been admitted.")

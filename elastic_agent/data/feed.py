@@ -37,7 +37,7 @@ class Feed(ABC):
     start_method: str | None = None  # The multiprocessing start method that the loading processes need.
 
     @abstractmethod
-    def over(self, step: int) -> bool:
+    def ends_before(self, step: int) -> bool:
         """Whether the job ends before this step."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Feed(ABC):
     @abstractmethod
     def load(self, state: dict[str, Any], step: int) -> None: ...
 
-    def survey(self) -> None:  # noqa: B027
+    def compare_samples(self) -> None:  # noqa: B027
         """Reads many more samples than `digest`, raises if they differ from the loaded state's, and records them."""
 
     def mark(self, step: int) -> float:

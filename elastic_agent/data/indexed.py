@@ -26,7 +26,7 @@ LARGEST_TABLE = 10_000_000
 # `--ignore dataset` lets a job resume with other samples.
 DATASET = "dataset"
 _MOST_VALUES, _PARTS = 2**22, 64
-# `survey` reads up to this many samples, in groups of this size, for at most this many seconds.
+# `compare_samples` reads up to this many samples, in groups of this size, for at most this many seconds.
 _SURVEYED, _GROUP, _SURVEY_SECONDS = 4096, 32, 1.0
 
 
@@ -42,7 +42,7 @@ class IndexedFeed(Feed):
         self._computed = plan.shuffle and plan.samples > LARGEST_TABLE
         self._table: tuple[int, torch.Tensor | None] | None = None
 
-    def over(self, step: int) -> bool:
+    def ends_before(self, step: int) -> bool:
         return step >= self.total
 
     def outline(self, step: int) -> Outline:
@@ -83,7 +83,7 @@ class IndexedFeed(Feed):
             self._known = DataDigest(exact=exact, sums=sum((each.sums for each in whole), first.sums))
         return self._known
 
-    def survey(self) -> None:
+    def compare_samples(self) -> None:
         if not self._known or _columns(self.dataset)[type(self.dataset) is Subset :]:
             return
         order = Permutation(self.plan.samples, 0)

@@ -48,7 +48,7 @@ class _LoadRequests(Sampler[_LoadRequest]):
         if self.start is None:
             return
         feed, (step, portion) = self._feed, self.start
-        while not feed.over(step):
+        while not feed.ends_before(step):
             micro_batches = feed.outline(step).micro_batches
             numbers = portion.numbers(len(micro_batches))
             for number in numbers:

@@ -31,7 +31,7 @@ class _NormStatistics:
     def activity(self) -> int:
         return int(self._module.num_batches_tracked - self._start_count)
 
-    def ballot(self, calls: list[int], rank: int) -> torch.Tensor:
+    def allreduce_input(self, calls: list[int], rank: int) -> torch.Tensor:
         if self._module.momentum is None:
             seen = self._start_count
             return (seen + calls[rank]) * self._statistics() - seen * self._start  # type: ignore[no-any-return]
@@ -92,7 +92,7 @@ class _OtherBuffer:
     def activity(self) -> int:
         return self._samples
 
-    def ballot(self, changed: list[int], rank: int) -> torch.Tensor:
+    def allreduce_input(self, changed: list[int], rank: int) -> torch.Tensor:
         return torch.zeros_like(self._start, dtype=torch.float64) if self._sum is None else self._sum
 
     def apply(self, total: torch.Tensor, changed: list[int], samples: int) -> None:
@@ -162,16 +162,16 @@ class Buffers:
                     entry.collect(samples)
 
     @torch.no_grad()
-    def ballots(self, group: Group) -> list[torch.Tensor]:
+    def allreduce_inputs(self, group: Group) -> list[torch.Tensor]:
         """Returns this rank's all-reduce inputs for the buffers that any rank changed. All ranks must call it."""
-        self._active, ballots = [], []
+        self._active, inputs = [], []
         if self._all:
-            table = group.table([entry.activity() for entry in self._all])
+            table = group.gather_rows([entry.activity() for entry in self._all])
             for entry, column in zip(self._all, map(list, zip(*table, strict=True)), strict=True):
                 if any(column):
-                    ballots.append(entry.ballot(column, group.rank()).flatten().cpu())
-                    self._active.append((entry, column, len(ballots[-1])))
-        return ballots
+                    inputs.append(entry.allreduce_input(column, group.rank()).flatten().cpu())
+                    self._active.append((entry, column, len(inputs[-1])))
+        return inputs
 
     @torch.no_grad()
     def apply(self, totals: torch.Tensor, samples: int) -> None:

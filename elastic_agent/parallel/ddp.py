@@ -143,7 +143,7 @@ class Replicas:
             with torch.enable_grad():
                 self._ddp(0.0).backward()
 
-    def ballot(self) -> torch.Tensor:
+    def allreduce_input(self) -> torch.Tensor:
         """Returns flags for the trained parameters that this rank used. Call it only after a complete reduction."""
         self._interrupted = False
         used = self._tap.used[: len(self._trained)]

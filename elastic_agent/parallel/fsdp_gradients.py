@@ -46,7 +46,7 @@ class ShardedGradients(Replicas):
         self._watched: dict[nn.Parameter, torch.Tensor] = {}  # Maps a sharded parameter to its gathered one.
         self._used: set[nn.Parameter] = set()
 
-    def cut(self, group: Group, resuming: bool) -> DeviceMesh:
+    def shard(self, group: Group, resuming: bool) -> DeviceMesh:
         """Shards the modules over `group`, which must be the default group. A process can do this only once."""
         self._group, mesh = group, DeviceMesh.from_group(group, self._device.type)
         loaded = self._tracked.covers() if resuming else lambda tensor: False
@@ -85,7 +85,7 @@ class ShardedGradients(Replicas):
         self._check_gradients()
         self._check_same_place(1, "the end of the inner loop")
 
-    def ballot(self) -> torch.Tensor:
+    def allreduce_input(self) -> torch.Tensor:
         self._trained = self.parameters
         return torch.tensor([each in self._used for each in self._trained], dtype=torch.float64, device="cpu")
 

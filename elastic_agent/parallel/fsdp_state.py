@@ -47,7 +47,7 @@ def start_alike(tracked: Tracked, group: Group) -> None:
     layout, tensors = tracked.capture()
     rows = {entry.name: tensor for entry, tensor in zip(layout.tensors, tensors, strict=True) if entry.sharded}
     if group.rank() == 0:
-        whole = [tree.held(tensor).new_empty(0) if tree.is_sharded(tensor) else tensor for tensor in tensors]
+        whole = [tree.local_part(tensor).new_empty(0) if tree.is_sharded(tensor) else tensor for tensor in tensors]
         state_transfer.send_state(group, [0], FlatState(layout, whole))
     else:
         layout, tensors = state_transfer.receive_state(group, [0], allocate)

@@ -33,7 +33,7 @@ class Outcome:
     empty: bool = False
 
 
-class Weighing:
+class LossWeights:
     """Collects the losses and weights of one attempt at a step. Without a `unit`, the ranks agree on one first."""
 
     def __init__(self, sizes: list[int], group: Group, unit: float | None) -> None:
@@ -57,7 +57,7 @@ class Weighing:
         self._offer(0.0)
         self._agreed_unit()
 
-    def ballot(self) -> torch.Tensor:
+    def allreduce_input(self) -> torch.Tensor:
         # Each micro-batch has its own slot, so that the total does not depend on which rank computed which.
         calls = [len(self._weights), len(self.losses) - len(self._weights)]
         slots = [_slots(values, len(self._sizes)) for values in (self.losses, self._weights)]

@@ -42,7 +42,7 @@ class FiniteCheck:
         return next((fault for fault in self._faults() if fault not in self._allowed), None)
 
     def _faults(self) -> Iterator[str]:
-        local = (each._replace(tensor=tree.held(each.tensor)) for each in self._watched())
+        local = (each._replace(tensor=tree.local_part(each.tensor)) for each in self._watched())
         watched = [each for each in local if _can_overflow(each.tensor)]
         # A sum needs no copy, and is finite only if all its terms are. One that overflows costs a closer look.
         sums = [each.tensor.detach().sum() for each in watched]

@@ -104,7 +104,7 @@ class Session:
             everyone = rendezvous.everyone
             self.client.send(m.Arrived(generation=rendezvous.number))
             try:
-                rows = everyone.table([*me.position(admitting, self._state.step)])
+                rows = everyone.gather_rows([*me.position(admitting, self._state.step)])
                 self.client.retire_before(rendezvous)
                 plan = protocol.plan_regroup([RankPosition(*row) for row in rows], self.kind)
                 _log.debug("Generation %d has met: %s", rendezvous.number, plan)
@@ -117,7 +117,7 @@ class Session:
                         self._hand_over(rendezvous, plan)
                         return None
                     case protocol.CatchUp():
-                        shared_sum = everyone.spread(self._last_sum, plan.ahead)
+                        shared_sum = everyone.broadcast_vector(self._last_sum, plan.ahead)
             except PeerLost:
                 continue  # The driver orders another generation.
             if isinstance(plan, protocol.CatchUp) and (verdict := me.catch_up(plan, admitting)) != "wait":
@@ -136,7 +136,7 @@ class Session:
 
     def _hand_over(self, rendezvous: Rendezvous, plan: protocol.Admit) -> None:
         everyone = rendezvous.everyone
-        rendezvous.drop_parts()
+        rendezvous.abort_subgroups()
         if everyone.rank() not in plan.holders:
             self._state.load(state_transfer.receive_state(everyone, plan.holders, self._state.allocate))
         elif len(plan.holders) < everyone.size():
@@ -149,7 +149,7 @@ class Session:
     def _enter(self, rendezvous: Rendezvous, holders: list[int]) -> None:
         """While newcomers wait for a step boundary, the holders train in a group of their own."""
         whole = len(holders) == rendezvous.everyone.size()
-        self._use(rendezvous, rendezvous.everyone if whole else rendezvous.part(holders))
+        self._use(rendezvous, rendezvous.everyone if whole else rendezvous.subgroup(holders))
         entered = m.Entered(
             generation=self.generation,
             step=self._state.step,

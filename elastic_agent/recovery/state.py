@@ -276,7 +276,7 @@ def _marks(flat: FlatState) -> dict[str, object]:
     for entry, tensor in zip(flat.layout.tensors, flat.tensors, strict=True):
         if tensor.nbytes > _LARGEST_COPIED:
             values = fingerprint([sample(tensor)], ())
-            marks[entry.name] = tree.held(tensor).data_ptr(), torch_private.write_count(tensor), values
+            marks[entry.name] = tree.local_part(tensor).data_ptr(), torch_private.write_count(tensor), values
     return marks
 
 

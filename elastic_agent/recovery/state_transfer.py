@@ -66,10 +66,10 @@ def broadcast_state(group: Group, root: int, state: FlatState | None) -> FlatSta
 
 
 def _share_layout(group: Group, holders: list[int], layout: Layout | None) -> Layout:
-    digests = group.table([layout.digest if layout else 0])
+    digests = group.gather_rows([layout.digest if layout else 0])
     if len({digests[rank][0] for rank in holders}) > 1:
         raise UsageError(UNEQUAL_STATE)
-    text = group.spread_bytes(layout.to_json() if layout and group.rank() == holders[0] else b"", holders[0])
+    text = group.broadcast_bytes(layout.to_json() if layout and group.rank() == holders[0] else b"", holders[0])
     return layout or Layout.from_json(text)
 
 

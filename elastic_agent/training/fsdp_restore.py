@@ -22,9 +22,9 @@ def shard_and_read(
     """Collective. Returns None if the job has no checkpoint."""
     # All ranks use rank 0's list, since a commit may come between two listings.
     listed = checkpointer.retrying(catalog.committed) if group.rank() == 0 else []
-    folders = group.spread_bytes(" ".join(each.folder for each in listed).encode(), 0).decode().split()
+    folders = group.broadcast_bytes(" ".join(each.folder for each in listed).encode(), 0).decode().split()
     checkpoints = [*filter(None, map(CheckpointId.from_folder, folders))]
-    mesh = shards.cut(group, resuming=bool(checkpoints))
+    mesh = shards.shard(group, resuming=bool(checkpoints))
     if not checkpoints:
         return None
 
@@ -35,8 +35,8 @@ def shard_and_read(
             state = checkpointer.retrying(lambda storage: fsdp_state.read_own(storage, checkpoint, tracked, mesh))
         except DamagedCheckpoint as error:
             damage = str(error).encode()
-        if finders := [rank for rank, (length,) in enumerate(group.table([len(damage)])) if length]:
-            raise DamagedCheckpoint(group.spread_bytes(damage, finders[0]).decode())
+        if finders := [rank for rank, (length,) in enumerate(group.gather_rows([len(damage)])) if length]:
+            raise DamagedCheckpoint(group.broadcast_bytes(damage, finders[0]).decode())
         checkpointer.loaded = checkpoint
         return state
 

@@ -219,7 +219,7 @@ class Job:
 
         shards = fsdp_gradients.ShardedGradients(self._shardings, tracked, self.device)
         if not self._client:
-            return shards, Standalone(tracked, shard=lambda group: shards.cut(group, resuming=False))
+            return shards, Standalone(tracked, shard=lambda group: shards.shard(group, resuming=False))
         read = functools.partial(fsdp_restore.shard_and_read, shards, tracked)
         return shards, Session(tracked, self._client, StateKind.SHARDED, read)
 

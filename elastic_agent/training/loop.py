@@ -14,8 +14,8 @@ from elastic_agent.checkpoint.shards import Snapshot
 from elastic_agent.data import seeds
 from elastic_agent.data.loader import Loader
 from elastic_agent.parallel import ddp
+from elastic_agent.parallel.balancer import LoadBalancer
 from elastic_agent.parallel.buffers import Buffers
-from elastic_agent.parallel.pace import Pace
 from elastic_agent.parallel.stopwatch import Stopwatch
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost, UsageError
@@ -53,7 +53,7 @@ class Loop:
             loader,
             replicas,
             Buffers(modules),
-            Pace(plan.most_micro_batches, stopwatch, session.warn, adapts=not replicas.sharded),
+            LoadBalancer(plan.most_micro_batches, stopwatch, session.warn, adapts=not replicas.sharded),
             tracked,
             self._seed,
             self._start,
@@ -117,14 +117,14 @@ class Loop:
         world_size = int(os.environ.get("WORLD_SIZE", 1)) if ScriptVariables.running().mentions("WORLD_SIZE") else None
         length = {"the number of steps": feed.total}
         guards = Safeguards(tracked, session.client, session.checkpointer, world_size, length, feed.dataset)
-        guards.untracked.latecomers.batch_sizes |= {feed.plan.micro_batch, feed.plan.global_batch}
+        guards.untracked.late_state.batch_sizes |= {feed.plan.micro_batch, feed.plan.global_batch}
 
         def on_restore(checkpoint: CheckpointId | None) -> None:
             if checkpoint:
                 guards.restored(tracked.finished and self._done())
             if not checkpoint or checkpoint.run != session.client.setup.run.number:
                 with guards.untracked.generators_kept():
-                    feed.survey()
+                    feed.compare_samples()
 
         session.on_restore = on_restore
         return guards
@@ -220,7 +220,7 @@ class Loop:
         return self._guards is None or self._guards.steps.accepts(loss, devices_alike)
 
     def _done(self) -> bool:
-        return self._tracked.stopped or self._feed.over(self._tracked.step)
+        return self._tracked.stopped or self._feed.ends_before(self._tracked.step)
 
     def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._refuse_unfinished_step()

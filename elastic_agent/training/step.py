@@ -11,10 +11,10 @@ import torch
 
 from elastic_agent.data.load_balance import Padded
 from elastic_agent.data.loader import Loader
+from elastic_agent.parallel.balancer import LoadBalancer
 from elastic_agent.parallel.buffers import Buffers
 from elastic_agent.parallel.ddp import Replicas
-from elastic_agent.parallel.loss_scaling import Outcome, Weighing, as_weight, nothing_if_weightless
-from elastic_agent.parallel.pace import Pace
+from elastic_agent.parallel.loss_scaling import LossWeights, Outcome, as_weight, nothing_if_weightless
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery.session import Session
@@ -36,7 +36,7 @@ class StepParts:
     loader: Loader
     replicas: Replicas
     buffers: Buffers
-    pace: Pace
+    balancer: LoadBalancer
     tracked: Tracked
     seed: Callable[..., None]
     on_start: Callable[[], None]
@@ -61,7 +61,7 @@ class Step:
         self._samples = sum(self._sizes)
         self._started = False
         self._outcome: Outcome | None = None
-        self._weighing: Weighing
+        self._weights: LossWeights
         self._number: int | None = None
         self._mine = range(0)
         self._backward_due = False
@@ -104,9 +104,9 @@ class Step:
         self._backward_due = False
         try:
             if number in self._mine:
-                weighted = (scaler.scale(loss) if scaler else loss) * self._weighing.add(number, loss, weight)
+                weighted = (scaler.scale(loss) if scaler else loss) * self._weights.add(number, loss, weight)
             else:  # Padding.
-                self._weighing.prepare()
+                self._weights.prepare()
                 weighted, weight = loss * 0, 0
             with nothing_if_weightless(weighted, weight):
                 self._parts.replicas.backward(weighted, last=number == self._mine.stop - 1)
@@ -127,10 +127,10 @@ class Step:
         trial.begin_step(trained + caches)
         while True:
             group = parts.session.group
-            self._weighing = Weighing(self._sizes, group, parts.tracked.weight_unit if self.index else None)
+            self._weights = LossWeights(self._sizes, group, parts.tracked.weight_unit if self.index else None)
             parts.buffers.begin(trained)
             parts.replicas.begin(group)
-            portion = parts.pace.begin(group)
+            portion = parts.balancer.begin(group)
             self._mine = portion.numbers(len(self._sizes))
             if parts.replicas.sharded:
                 portion = Padded(portion.rank, portion.costs)
@@ -150,7 +150,7 @@ class Step:
                 parts.buffers.after_micro_batch(self._sizes[number])
             if (sums := self._commit()) is not None:
                 uses, weights, seconds, changes, devices, buffers = sums.split(self._lengths)
-                outcome = self._weighing.outcome(weights)
+                outcome = self._weights.outcome(weights)
                 if trial.is_over(changes, trained, caches) and parts.accepts(outcome.loss, _are_alike(devices)):
                     break
             parts.buffers.roll_back()
@@ -158,7 +158,7 @@ class Step:
             self.attempt += 1
         parts.replicas.drop_unused(uses)
         self._correct_gradients(outcome.correction)
-        parts.pace.observe(self._sizes, seconds)
+        parts.balancer.observe(self._sizes, seconds)
         parts.buffers.apply(buffers, self._samples)
         parts.tracked.weight_unit, self._outcome = outcome.unit, outcome
         parts.seed(self.index, "after")
@@ -166,16 +166,20 @@ class Step:
     def _commit(self) -> torch.Tensor | None:
         """Finishes the gradient's all-reduce and passes the step's commit point. None means: redo the step."""
         parts, group = self._parts, self._parts.session.group
-        parts.pace.stopwatch.stop()
+        parts.balancer.stopwatch.stop()
         try:
             if not group.aborted:
-                self._weighing.prepare()
+                self._weights.prepare()
                 parts.replicas.finish()
             group.confirm()
-            inputs = [parts.replicas.ballot(), self._weighing.ballot(), parts.pace.ballot()]
+            inputs = [
+                parts.replicas.allreduce_input(),
+                self._weights.allreduce_input(),
+                parts.balancer.allreduce_input(),
+            ]
             powers = [parts.device_code**power for power in range(3)]
             inputs += [parts.buffers.trial.changes(), torch.tensor(powers, dtype=torch.float64, device="cpu")]
-            buffers = parts.buffers.ballots(group)
+            buffers = parts.buffers.allreduce_inputs(group)
         except RuntimeError as error:
             if not group.aborted:
                 raise

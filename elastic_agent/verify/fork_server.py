@@ -37,7 +37,7 @@ def _serve() -> tuple[list[str], dict[str, str], Path]:
         print(script, flush=True)
         code = os.waitstatus_to_exitcode(os.waitpid(script, 0)[1])
         with contextlib.suppress(FileNotFoundError):  # A killed worker's folder is removed at once.
-            records.leave(Path(folder, "exit-code"), str(code).encode())
+            records.write_atomically(Path(folder, "exit-code"), str(code).encode())
         os._exit(0)
     sys.exit()
 

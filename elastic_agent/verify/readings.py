@@ -13,7 +13,7 @@ import torch
 from elastic_agent.checkpoint import tree
 from elastic_agent.verify.records import Reading
 
-_SAMPLES, _GLANCE = 64, 4096
+_SAMPLES, _DIGESTED = 64, 4096
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype)
 _LONGEST_SHOWN = 40
 
@@ -42,17 +42,17 @@ def read(value: Any) -> Reading:
     return Reading(digest=_digest(flat), shown=shown, samples=samples, epsilon=torch.finfo(flat.dtype).eps)
 
 
-def glance(value: Any) -> Reading:
+def read_sample(value: Any) -> Reading:
     """Returns a reading of only a sample of the value or container, since an untracked value may be a whole dataset."""
-    digests = (f"{name}={_glance(leaf)}" for name, leaf in _leaves("", value))
+    digests = (f"{name}={_digest_sample(leaf)}" for name, leaf in _leaves("", value))
     return Reading(digest=_hash(" ".join(digests).encode(errors="replace")))
 
 
-def _glance(value: Any) -> str:
+def _digest_sample(value: Any) -> str:
     if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
-        return _hash(value.flat[:: max(1, value.size // _GLANCE)].tobytes())
+        return _hash(value.flat[:: max(1, value.size // _DIGESTED)].tobytes())
     if isinstance(value, torch.Tensor):
-        return _digest(_spread(tree.held(value).detach(), _GLANCE))
+        return _digest(_spread(tree.local_part(value).detach(), _DIGESTED))
     # Any other object's repr might hold its address.
     return repr(value) if isinstance(value, (*_PLAIN, list, numpy.generic)) else type(value).__name__
 

@@ -21,10 +21,10 @@ class Recorder:
 
     def record(self, step: int, edge: Edge, **facts: Any) -> None:
         moment = Moment(step=step, edge=edge, node=self.node, **facts)
-        records.leave(records.moment_file(Path(self.orders.folder), step, edge, self.node), moment.to_json())
+        records.write_atomically(records.moment_file(Path(self.orders.folder), step, edge, self.node), moment.to_json())
 
     def mark(self, name: str, text: str = "") -> None:
-        records.leave(Path(self.orders.folder, name), text.encode())
+        records.write_atomically(Path(self.orders.folder, name), text.encode())
 
     def refuse(self, reason: str) -> NoReturn:
         self.mark(records.REFUSED, reason)

@@ -99,7 +99,7 @@ def moment_file(folder: Path, step: int, edge: Edge, node: str) -> Path:
     return folder / f"{step}-{edge}-{node}.json"
 
 
-def leave(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes) -> None:
     """Writes a file atomically, since the trial acts as soon as it sees the file."""
     partial = path.with_suffix(f".{os.getpid()}")
     partial.write_bytes(data)

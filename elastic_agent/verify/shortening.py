@@ -92,7 +92,9 @@ class Shortening:
         from elastic_agent.integrations import batches
 
         if not (note := Path(self._orders.sums, name)).exists():
-            records.leave(note, str(steps * (batches.wanted.global_batch if batches.wanted else batch)).encode())
+            records.write_atomically(
+                note, str(steps * (batches.wanted.global_batch if batches.wanted else batch)).encode()
+            )
         samples = int(note.read_text())
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or len(dataset) <= samples:
             return dataset

@@ -44,7 +44,7 @@ def adopt(modules: Mapping[str, torch.nn.Module], file: Path, rank: int, world_s
     def take(own: torch.Tensor, calm: torch.Tensor) -> tuple[float, float]:
         distances = _distances(whole(own).cpu(), calm)
         rows = RowRange.of_rank(0, calm.shape, rank, world_size).of([calm]) if tree.is_sharded(own) else calm
-        tree.held(own).copy_(rows)
+        tree.local_part(own).copy_(rows)
         return distances
 
     gradients, buffers = _gradients(modules), _buffers(modules)

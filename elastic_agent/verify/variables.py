@@ -65,15 +65,15 @@ class Variables(ScriptVariables):
 def _read(value: Any) -> tuple[Kind, Reading]:
     if isinstance(value, torch.Tensor | numpy.ndarray | numpy.generic):
         if any(size != 1 for size in value.shape):
-            return "tensor", readings.glance(value)
+            return "tensor", readings.read_sample(value)
         value = value.item()
     if isinstance(value, int | itertools.count) and not isinstance(value, bool):
         return "integer", readings.read(value)
     if isinstance(value, bool | float | None):
         return "other", readings.read(value)
     if (state := generator_state(value)) is not None:
-        return "generator", readings.glance(state)
+        return "generator", readings.read_sample(state)
     if hasattr(type(value), "state_dict"):
-        return "object", readings.glance(value.state_dict())
+        return "object", readings.read_sample(value.state_dict())
     size = f"length {len(value)}" if isinstance(value, (*SEQUENCES, set)) else ""
     return "other", Reading(digest=size, shown=size)

@@ -106,7 +106,7 @@ class WatchedFramework:
         else:
             gaps = sums.adopt(modules, Path(orders.sums, f"{step}.pt"), 0, _world_size())
         # Two workers draw other numbers than one, so their gradient is compared only if the step has drawn none.
-        if _world_size() > 1 and self._random != readings.glance(generators.get_state()):
+        if _world_size() > 1 and self._random != readings.read_sample(generators.get_state()):
             gaps = ()
         self._record("start", tracked, gaps)
 
@@ -124,7 +124,7 @@ class WatchedFramework:
             modules = {name: each for name, each in self._objects.items() if isinstance(each, torch.nn.Module)}
             self._record("end", readings.read_tracked(modules))
         self._step += 1
-        self._random = readings.glance(generators.get_state())
+        self._random = readings.read_sample(generators.get_state())
         # A schedule that depends on the workers shows in the second step's rate.
         if node in records.PAIR and self._step in (self._first + 2, orders.steps):
             if os.environ["RANK"] == "0":

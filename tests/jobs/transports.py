@@ -119,6 +119,6 @@ if TRANSPORT == "cpu":
     cuda = mock.Mock()
     cuda.default_stream = cuda.current_stream
     nccl.torch, process_group._gpu_of = SimpleNamespace(cuda=cuda, zeros=torch.zeros), gpu_of
-    Group.sum, Group.spread = on_host(Group.sum), on_host(Group.spread)
+    Group.sum, Group.broadcast_vector = on_host(Group.sum), on_host(Group.broadcast_vector)
 sys.argv = sys.argv[1:]
 runpy.run_path(str(Path(__file__).parent / sys.argv[0]), run_name="__main__")

@@ -31,6 +31,7 @@ def wait_for(condition, what, seconds=150):
 @dataclass
 class Cue:
     """An action to run when a worker visits the point `at`. A `step`, `rank` or `node` of None matches any."""
+
     action: Callable  # Called with the stage and the visit. A string that it returns is sent to the worker.
     at: str = "forward"
     step: int | None = None
@@ -118,6 +119,7 @@ def checkpoint(step, committed=True):
 
 class Director:
     """The server that workers call at their points. It runs the matching cues, and `check` raises their errors."""
+
     def __init__(self, stage, cues, folder):
         self.cues, self.errors, self.trace = cues, [], Trace(folder / "trace.jsonl")
         lock, director = threading.Lock(), self
@@ -158,6 +160,7 @@ class Director:
 
 class Trace:
     """The file to which a test job's workers append a JSON row for each step that they finish."""
+
     def __init__(self, path):
         self.path = path
         path.write_text("")

@@ -76,7 +76,7 @@ class StreamFeed(Feed):
         self._batches: dict[int, _Batch] = {}
         self._marks: dict[int, float] = {}
 
-    def over(self, step: int) -> bool:
+    def ends_before(self, step: int) -> bool:
         if self.total is not None:
             return step >= self.total
         return self._start(step).cursor.epoch >= self._epochs
@@ -104,7 +104,7 @@ class StreamFeed(Feed):
         if not isinstance(self._source, IterableSource):
             # Sharded ranks get no state from each other, so nothing else compares their files.
             return self._identity_mark
-        if self.over(step):
+        if self.ends_before(step):
             return 0.0
         self._batch(step)
         return self._marks[step]

@@ -1,4 +1,4 @@
-"""Waits out trouble with the storage that holds a stream."""
+"""Keeps a job alive through an outage of the storage that holds its stream."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class OutagePolicy:
+    """Retries reads that raise StorageError for up to `seconds`, and calls `warn` at the first failure."""
+
     warn: Callable[[str], None]
     seconds: float
 

@@ -60,7 +60,7 @@ class ElasticRun:
         """Collective. Goes back to the last commit. False means that every worker is as it was set up."""
         state, group = self._state, self._session.group
         set_up_for, self._set_up_for = self._set_up_for, None
-        rows = group.table([world.local_rank(), set_up_for != (group.rank(), group.size())])
+        rows = group.gather_rows([world.local_rank(), set_up_for != (group.rank(), group.size())])
         world.move_to(group, [local_rank for local_rank, _ in rows])
         state.load(state.last.state)  # This comes after the move, since a sampler splits its rest by the new rank.
         state.step = self._entered_at = self._synced_at = state.last.step
@@ -147,7 +147,7 @@ class ElasticRun:
         """Collective. Returns whether untracked values have changed. Those are part of the state from now on."""
         self._state.current()
         changes = self._guards.changes(state_leaves=True)
-        if width := max(count for (count,) in world.group().table([len(changes)])):
+        if width := max(count for (count,) in world.group().gather_rows([len(changes)])):
             self._guards.untracked.adopt([list(map(int, row)) for row in _gathered(changes, width)])
         return width > 0
 

@@ -16,7 +16,7 @@ from elastic_agent.recovery.state_transfer import broadcast_state
 def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
     collectives.meet_at_root("hvd.broadcast_object", root_rank, name)
     is_root = world.rank() == root_rank
-    data = world.group().spread_bytes(pickle.dumps(obj) if is_root else b"", root_rank)
+    data = world.group().broadcast_bytes(pickle.dumps(obj) if is_root else b"", root_rank)
     return obj if is_root else pickle.loads(data)
 
 

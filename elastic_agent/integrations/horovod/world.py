@@ -92,9 +92,9 @@ def meet(call: str, *notes: int, details: object = None) -> list[list[int]]:
     Gloo pairs collectives by their order alone. Ones that differ would abort the process, or mix unrelated tensors.
     """
     peers = group()
-    rows = peers.table([zlib.crc32(repr((call, details)).encode()), *notes, *[0] * (_NOTES - len(notes))])
+    rows = peers.gather_rows([zlib.crc32(repr((call, details)).encode()), *notes, *[0] * (_NOTES - len(notes))])
     if odd := next((number for number, row in enumerate(rows) if row[0] != rows[0][0]), None):
-        first, other = (peers.spread_bytes(call.encode(), root).decode() for root in (0, odd))
+        first, other = (peers.broadcast_bytes(call.encode(), root).decode() for root in (0, odd))
         raise UsageError(
             f"Rank 0 is at {first}, but rank {odd} is at {other}{' with other tensors' * (first == other)}. "
             "Every worker must make the same Horovod calls in the same order, and so have as many batches."

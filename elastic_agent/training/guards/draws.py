@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.training.guards.latecomers import refusal
+from elastic_agent.training.guards.late_state import refusal
 from elastic_agent.training.guards.watched import WatchedGenerator
 from elastic_agent.training.variables import Place
 

@@ -58,7 +58,7 @@ class Safeguards:
         if not horovod:
             self.untracked.watch_plain_values(found, source)
         # An elastic function creates its local variables again each time that it is entered.
-        self.untracked.latecomers.new_variables_count = not horovod
+        self.untracked.late_state.new_variables_count = not horovod
         self.finite = FiniteCheck(tracked.objects)
         self._settings = TrainingSettings(self.objects(), spec, world_size or 1, length)
         self.steps = StepChecks(checkpointer, self._settings.revision, spec.ignore, self._counters.harmless, self._warn)
@@ -141,7 +141,7 @@ class Safeguards:
         if not (self._looking or state_leaves):
             return []
         self._looking = False
-        self.untracked.latecomers.check()
+        self.untracked.late_state.check()
         return self.untracked.changes()
 
     def is_complete(self) -> bool:

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from elastic_agent.checkpoint import tree
 from elastic_agent.checkpoint.stateful import InPlace, generator_state, has_state_dict
 from elastic_agent.recovery.state import Tracked
-from elastic_agent.training.guards.latecomers import Latecomers, refusal
+from elastic_agent.training.guards.late_state import LateStateCheck, refusal
 from elastic_agent.training.guards.plain import WatchedHistory, WatchedNumber, outline
 from elastic_agent.training.guards.source import SourceCode
 from elastic_agent.training.guards.watched import (
@@ -56,7 +56,7 @@ class Untracked:
         self._adopted: dict[str, Watched] = {}
         # This includes those inside a tracked object of the script's, since their settings are compared too.
         self.trainers = {place.name: value for place, value in found if _is_trainer(value)}
-        self.latecomers = Latecomers(script, found, tracked, ignore, advice)
+        self.late_state = LateStateCheck(script, found, tracked, ignore, advice)
         found = [(place, value) for place, value in found if not is_ignored(place.name, ignore)]
         self._track_trainers(found)
         self._watch(found)

@@ -120,7 +120,7 @@ class WatchedTensor(Watched):
         if isinstance(present, torch.Tensor) and (state["replaced"] or self.replaced()):
             present.data = values.to(present.device, copy=True)  # Its memory may be shared with another tensor.
         elif not self.replaced() or present.base is None:
-            tree.held(self.tensor()).detach().copy_(tree.held(values))
+            tree.local_part(self.tensor()).detach().copy_(tree.local_part(values))
 
     def _note(self, value: Any) -> None:
         tensor = _as_tensor(value)
@@ -153,7 +153,7 @@ def is_tensor(value: Any) -> bool:
 def memory_of(value: Any) -> Any:
     """Returns an object that stays alive for as long as anything uses the memory of this tensor or array."""
     if isinstance(value, torch.Tensor):
-        return tree.held(value).untyped_storage()
+        return tree.local_part(value).untyped_storage()
     return value if value.base is None or not is_array(value.base) else value.base
 
 

@@ -44,7 +44,7 @@ class Run:
 
     def steps(self, count=None):
         taken = []
-        while len(taken) != count and not self.feed.over(self.tracked.step):
+        while len(taken) != count and not self.feed.ends_before(self.tracked.step):
             taken.append(self.step())
             self.tracked.step += 1
             self.feed.mark(self.tracked.step)

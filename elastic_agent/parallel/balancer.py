@@ -12,7 +12,7 @@ from elastic_agent.data.load_balance import Portion, Split
 from elastic_agent.parallel.stopwatch import Stopwatch
 
 
-class Pace:
+class LoadBalancer:
     """Times each step and chooses this rank's portion of the next one. If `adapts` is false, the split stays even."""
 
     def __init__(self, count: int, stopwatch: Stopwatch, warn: Callable[[str], None], adapts: bool = True) -> None:
@@ -27,7 +27,7 @@ class Pace:
         self.stopwatch.start()
         return self._split.portion(self._rank)
 
-    def ballot(self) -> torch.Tensor:
+    def allreduce_input(self) -> torch.Tensor:
         seconds = torch.zeros(len(self._split.counts), dtype=torch.float64, device="cpu")
         seconds[self._rank] = self.stopwatch.seconds()
         return seconds

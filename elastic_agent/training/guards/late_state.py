@@ -21,7 +21,7 @@ from elastic_agent.training.variables import Place, ScriptVariables, held_by, is
 _STATEFUL = torch.optim.Optimizer | LRScheduler | torch.amp.GradScaler | AveragedModel
 
 
-class Latecomers:
+class LateStateCheck:
     """Looks for new optimizers, schedulers and copies of weights in the script's variables.
 
     `found` is what the script held when its set-up ended. `advice` is a template that says how to track `{name}`.
