@@ -41,8 +41,6 @@ class Connection:
                 if isinstance(order := m.decode(line), m.ShowStacks):
                     stacks.dump()
                     continue
-                if isinstance(order, m.Generation) and not order.planned:
-                    debug.set_context(generation=order.number, rank=order.rank)
                 debug.log_message(_log, "order", order)
                 with self.changed:
                     obey(order)
