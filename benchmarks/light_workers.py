@@ -1,4 +1,4 @@
-"""Many workers in one process. Each has a connection of its own, and sends what a real one and its script would."""
+"""Many agents in one process. Each has its own connection, and sends what a real agent and its worker would."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ from elastic_agent.protocol.spec import Invitation
 STEP = 0.05
 BEAT_PERIOD, _REPORT_PERIOD, _STALL_PERIOD = 0.25, 0.2, 0.5
 _PLAN = BatchPlan(samples=10**9, global_batch=10**6, micro_batch=1, shuffle=True, seed=0)
-_CONFIRM, _POSTS = b'["Confirm"', b'["Post'
+_CONFIRM, _ENTRIES = b'["Confirm"', b'["StoreEntries"'
 
 
 def serve(driver: Connection) -> None:
-    """Takes an Invitation, a worker's number to lose it, or "beats" to count them. It ends with the driver."""
+    """Takes an Invitation, an agent's number to lose it, or "beats" to count them. It ends with the driver."""
     with contextlib.suppress(ConnectionError, EOFError):
         Crowd(driver).run()
 
@@ -38,11 +38,11 @@ def serve(driver: Connection) -> None:
 class Crowd:
     def __init__(self, driver: Connection) -> None:
         self.driver, self.selector = driver, selectors.DefaultSelector()
-        self.workers: dict[int, LightWorker] = {}
+        self.agents: dict[int, LightAgent] = {}
         self.beats = 0
-        self._told: dict[int, list[tuple[LightWorker, m.Generation]]] = defaultdict(list)
+        self._told: dict[int, list[tuple[LightAgent, m.Generation]]] = defaultdict(list)
         self._lost_at: float | None = None
-        self._timers: list[tuple[float, int, float, LightWorker, Callable[[], None]]] = []
+        self._timers: list[tuple[float, int, float, LightAgent, Callable[[], None]]] = []
         self._order, self._began = itertools.count(), time.monotonic()
 
     @property
@@ -61,18 +61,18 @@ class Crowd:
             for _ in range(100):  # Then it reads again, even if it is behind.
                 if not self._timers or self._timers[0][0] > now:
                     break
-                _, _, period, worker, action = heapq.heappop(self._timers)
-                if worker.id in self.workers:
+                _, _, period, agent, action = heapq.heappop(self._timers)
+                if agent.id in self.agents:
                     action()
-                    heapq.heappush(self._timers, (now + period, next(self._order), period, worker, action))
+                    heapq.heappush(self._timers, (now + period, next(self._order), period, agent, action))
 
-    def every(self, period: float, worker: LightWorker, action: Callable[[], None]) -> None:
+    def every(self, period: float, agent: LightAgent, action: Callable[[], None]) -> None:
         first = time.monotonic() + random.uniform(0, period)
-        heapq.heappush(self._timers, (first, next(self._order), period, worker, action))
+        heapq.heappush(self._timers, (first, next(self._order), period, agent, action))
 
-    def note_told(self, worker: LightWorker, order: m.Generation) -> None:
-        """They answer once all have heard, or this one process would hold up the later ones' news."""
-        self._told[order.number].append((worker, order))
+    def note_told(self, agent: LightAgent, order: m.Generation) -> None:
+        """Agents answer only once all have heard, or this one process would delay the news for the later ones."""
+        self._told[order.number].append((agent, order))
         if len(self._told[order.number]) == order.world_size:
             if self._lost_at:
                 self.driver.send(time.monotonic() - self._lost_at)
@@ -81,16 +81,16 @@ class Crowd:
 
     def _obey(self, command: Invitation | int | str) -> None:
         if isinstance(command, Invitation):
-            self.workers[command.worker] = LightWorker(self, command)
+            self.agents[command.worker] = LightAgent(self, command)
         elif isinstance(command, int):
             self._lost_at = time.monotonic()
-            self.selector.unregister(lost := self.workers.pop(command).socket)
+            self.selector.unregister(lost := self.agents.pop(command).socket)
             lost.close()
         else:
             self.driver.send(self.beats)
 
 
-class LightWorker:
+class LightAgent:
     def __init__(self, crowd: Crowd, invitation: Invitation) -> None:
         self._crowd, self.id = crowd, invitation.worker
         self.socket = socket.create_connection((invitation.host, invitation.port))
@@ -104,15 +104,15 @@ class LightWorker:
         self._logged: int | None = None  # The last step, while it trains.
 
     def read(self) -> None:
-        if self.id not in self._crowd.workers:
+        if self.id not in self._crowd.agents:
             return
         if not (data := self.socket.recv(2**18)):
             raise ConnectionError
         *lines, self._unread = (self._unread + data).split(b"\n")
         for number, line in map(unframe, lines):
             self._received = number or self._received
-            if line.startswith(_POSTS):  # Only counted: one process could not parse what a thousand do.
-                self._count_posts(line.count(b"everyone/"))
+            if line.startswith(_ENTRIES):  # Only counted: one process could not parse what a thousand do.
+                self._count_entries(line.count(b"everyone/"))
             elif not line.startswith(_CONFIRM):
                 self._obey(m.decode(line))
             elif not self._greeted:
@@ -146,22 +146,22 @@ class LightWorker:
             self._send(m.Broken(generation=self._order.number, reason="A collective failed: Connection reset by peer"))
         self._order, self._awaited, self._logged = order, 2 * order.world_size, None
         self._send(m.Arrived(generation=order.number))
-        self._post(order, f"everyone/listener/{order.rank}", b'[["10.0.%d.%d", 40000]]' % divmod(self.id, 256))
+        self._set_entry(order, f"everyone/listener/{order.rank}", b'[["10.0.%d.%d", 40000]]' % divmod(self.id, 256))
 
-    def _count_posts(self, count: int) -> None:
+    def _count_entries(self, count: int) -> None:
         order = self._order
         assert order
         before, self._awaited = self._awaited, self._awaited - count
         if before > order.world_size >= self._awaited:
             # As gloo's: a host name, an address with some stray bytes in its padding, and a number for each peer.
             address = b"ip-10-0-0-%d" % self.id + random.randbytes(48) + bytes(104)
-            self._post(order, f"everyone/gloo/0/{order.rank}", address + _numbers(order.world_size - 1))
+            self._set_entry(order, f"everyone/gloo/0/{order.rank}", address + _numbers(order.world_size - 1))
         if before > 0 == self._awaited:
             self._logged = self._crowd.step
             self._send(m.Entered(generation=order.number, step=self._logged, source="kept"))
 
-    def _post(self, order: m.Generation, key: str, value: bytes) -> None:
-        self._send(m.Post(generation=order.number, key=key, value=store_codec.pack(value)))
+    def _set_entry(self, order: m.Generation, key: str, value: bytes) -> None:
+        self._send(m.StoreEntries(generation=order.number, values={key: store_codec.pack(value)}))
 
     def _beat(self) -> None:
         self._crowd.beats += 1

@@ -211,11 +211,11 @@ class FileSync:
         ):
             if new := sorted(names - self._mentioned):
                 self._mentioned.update(new)
-                self._send(m.Aside(text=text.format(", ".join(new[:5]) + ", ..." * (len(new) > 5))))
+                self._send(m.Warn(text=text.format(", ".join(new[:5]) + ", ..." * (len(new) > 5)), once=True))
         for folder in scope.datasets - self._mentioned if self.node.writes.training_since else ():
             self._mentioned.add(folder)
             text = f"What the script's set-up put in {folder}/ is taken for a dataset that each node fetches for itself"
-            self._send(m.Aside(text=f"{text}, and is not stored. To store it, give --sync {folder}."))
+            self._send(m.Warn(text=f"{text}, and is not stored. To store it, give --sync {folder}.", once=True))
 
 
 def _unusable(error: OSError) -> str:

@@ -48,7 +48,7 @@ async def _probe(order: m.Probe) -> m.Probed:
     try:
         # The timeout is split into short waits, so that a stall of this machine uses up only one of them.
         for _ in range(_LOOKS if attempts else 0):
-            await asyncio.wait(attempts.values(), timeout=order.patience / _LOOKS)
+            await asyncio.wait(attempts.values(), timeout=order.timeout / _LOOKS)
         unreached = tuple(agent for agent, attempt in attempts.items() if not attempt.done() or attempt.result())
         return m.Probed(number=order.number, unreached=unreached)
     finally:

@@ -105,7 +105,7 @@ class Supervisor:
             self._stacks_due += 1
             self._stack_orders.put_nowait(order)
         elif isinstance(order, m.Terminate):
-            self._terminate_by = time.monotonic() + order.patience
+            self._terminate_by = time.monotonic() + order.timeout
         elif isinstance(order, m.Launch):
             self.launched_at, self._held = time.monotonic(), [order]
         elif self._held:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from elastic_agent.comm.process_group import Group
 from elastic_agent.protocol import store_codec
 from elastic_agent.protocol.errors import PeerLost
-from elastic_agent.protocol.messages import Broken, Generation, Message, Post
+from elastic_agent.protocol.messages import Broken, Generation, Message, StoreEntries
 
 
 class ChannelStore(dist.Store):
@@ -61,7 +61,7 @@ class Rendezvous:
 
     def __init__(self, order: Generation, address: str, send: Callable[[Message], None]) -> None:
         self.number = order.number
-        self.store = ChannelStore(lambda key, value: send(Post(generation=order.number, key=key, value=value)))
+        self.store = ChannelStore(lambda key, value: send(StoreEntries(generation=order.number, values={key: value})))
         self._address, self._send = address, send
         self._lock = threading.RLock()
         self._groups: list[Group] = []

@@ -32,7 +32,7 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import JobSpec, worker_range
 
 # These are frequent, so the policies wait for the next tick to act on them.
-_ROUTINE = {m.Beat, m.Post, m.Progress, m.Arrived, m.Output, m.Logged, m.Stalled, m.Probed, m.Replaying}
+_ROUTINE = {m.Beat, m.StoreEntries, m.Progress, m.Arrived, m.Output, m.Logged, m.Stalled, m.Probed, m.Replaying}
 
 
 def new_state(spec: JobSpec, run: int = 1) -> State:
@@ -171,7 +171,7 @@ def _hear_agent(context: Context, agent: Agent, message: m.Message) -> None:
             context.send([agent], m.FilesNoted(tree=state.files.tree))
         case m.Writing():
             files.note_writing(state, message)
-        case m.Aside():
+        case m.Warn(once=True):
             context.warn_once(message.text)
         case m.Warn():
             context.record("warning", f"{agent}: {message.text}")

@@ -1,1 +1,1 @@
-"""What crosses a process boundary or is stored. No Ray, no torch."""
+"""The messages and records that cross a process boundary or are stored. They need neither Ray nor torch."""

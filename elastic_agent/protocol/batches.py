@@ -15,7 +15,7 @@ class BatchPlan(Frozen):
     micro_batch: int
     shuffle: bool
     seed: int
-    stream: str = ""  # Its kind, and the options that decide its order.
+    stream: str = ""  # The stream's kind, and the options that decide its order.
 
     @property
     def steps_per_epoch(self) -> int:
@@ -26,7 +26,7 @@ class BatchPlan(Frozen):
         return math.ceil(min(self.global_batch, self.samples or self.global_batch) / self.micro_batch)
 
     def micro_batches(self, step: int) -> list[range]:
-        """Positions in the epoch's order."""
+        """The step's micro-batches, as positions in the epoch's order."""
         start = step % self.steps_per_epoch * self.global_batch
         end = min(start + self.global_batch, self.samples)
         return [range(at, min(at + self.micro_batch, end)) for at in range(start, end, self.micro_batch)]
@@ -49,7 +49,10 @@ def share(count: int, rank: int, world_size: int) -> range:
 
 
 class DataDigest(Frozen):
-    """A few samples in brief. Floats are compared loosely, since processors round differently."""
+    """A summary of a few samples, to tell whether two nodes have the same data.
+
+    Floats are compared loosely, since processors round differently.
+    """
 
     exact: str
     sums: tuple[float, ...]

@@ -48,7 +48,7 @@ _EXTRAS = {
 
 
 def name_missing_extra(error: Exception) -> Exception:
-    """Another try would not bring a missing framework."""
+    """Turns the import error of a missing framework into an ElasticError, since a retry would not install it."""
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
     if missing == "horovod":
         return ElasticError("Horovod is not installed. Write `import elastic_agent.horovod as hvd` instead.")

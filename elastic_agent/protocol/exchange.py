@@ -1,4 +1,4 @@
-"""Messages between a worker and its driver arrive once and in order, even if the driver is restarted."""
+"""Makes the messages between an agent and its driver arrive once and in order, even if the driver is restarted."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ UNNUMBERED = 0
 
 @dataclass
 class Exchange:
-    """One end. After a new connection it sends all of `unconfirmed` again, and the other end drops what it has had."""
+    """One end of the exchange. On a new connection it sends `unconfirmed` again, and the other end drops repeats."""
 
     sent: int = 0
     received: int = 0
@@ -25,7 +25,7 @@ class Exchange:
         return self.sent
 
     def confirm(self, received: int) -> None:
-        """The other end has so many, and will not forget them."""
+        """The other end has received so many messages, and will not forget them."""
         if self.unconfirmed:
             del self.unconfirmed[: bisect.bisect(self.unconfirmed, received, key=lambda numbered: numbered[0])]
 

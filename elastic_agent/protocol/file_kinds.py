@@ -24,19 +24,19 @@ def named_like_a_model(path: str) -> bool:
 
 
 def named_like_a_save(path: str) -> bool:
-    """Whether a script may resume from it. `path` starts at the folder in which the script is known to write."""
+    """Whether a script may resume from the file. `path` starts at the folder in which the script is known to write."""
     if _NO_SAVE.search(path) or named_like_a_log(path):
         return False
     return named_like_a_model(path) or bool(_SAVE.search(path))
 
 
 def kind_of(path: str) -> str:
-    """The same for one file of each save: `step-10/rank1.pt` and `step-20/rank1.pt`, but not `step-10/rank2.pt`."""
+    """The path without its save's number: `step-10/rank1.pt` and `step-20/rank1.pt` match, but not `rank2.pt`."""
     return _NUMBER.sub(lambda match: match[1] or "#", path)
 
 
 def numbers_of(path: str) -> list[int]:
-    """Those that `kind_of` leaves out."""
+    """The numbers that `kind_of` leaves out."""
     return [int(match[0]) for match in _NUMBER.finditer(path) if not match[1]]
 
 

@@ -25,7 +25,7 @@ class Point(NamedTuple):
 
 
 class Rewind(NamedTuple):
-    """The scripts have started from `step` finished steps. Unless `certain`, only their first numbers say so."""
+    """The workers have started from `step` finished steps. Unless `certain`, that is inferred from their first row."""
 
     time: float
     step: int
@@ -39,7 +39,7 @@ class WorldSize(Frozen):
 
 
 class Machine(Frozen):
-    """What a node is. None is what the cluster does not say."""
+    """What kind of machine a node is. A field is None if the cluster does not say."""
 
     instance_type: str | None = None
     zone: str | None = None
@@ -48,7 +48,7 @@ class Machine(Frozen):
 
 
 class NodeSpan(Machine):
-    """From the job's first worker on a node to its last. A node that was `preempted` gave notice."""
+    """The time from the job's first agent on a node to its last. A node that was `preempted` gave notice."""
 
     node: str
     address: str

@@ -1,4 +1,4 @@
-"""The control channel: one JSON object a line, between script, worker and driver."""
+"""The messages between a worker, its agent and the driver. Each travels as one line of JSON."""
 
 from __future__ import annotations
 
@@ -32,16 +32,16 @@ class Message(Frozen):
         return b'["%s",%s]\n' % (type(self).__name__.encode(), self.to_json())
 
 
-# From a worker to the driver.
+# From an agent to the driver.
 
 
 class NoticeReport(Message):
-    """What the node's notice watcher sees, or the script's word of a SIGTERM."""
+    """What the node's notice watcher sees, or that the worker has had SIGTERM. See control/notices.py."""
 
     seconds_left: float | None = None
     source: str | None = None
-    rebalance: bool = False
-    blind: str | None = None
+    rebalance: bool = False  # The node is at risk, with no deadline yet.
+    blind: str | None = None  # Why the watcher cannot see notices.
 
 
 class Hello(Message):
@@ -57,8 +57,8 @@ class Hello(Message):
 
 class Beat(Message):
     script_pid: int | None = None
-    received: int = 0
-    idle: float = 0.0  # For so many seconds, the script's processes have shown no sign of work.
+    received: int = 0  # How many of the driver's messages the agent has had.
+    idle: float = 0.0  # For so many seconds, the worker's processes have shown no sign of work.
 
 
 class Warm(Message):
@@ -89,12 +89,6 @@ class Stacks(Message):
     text: str
 
 
-class Aside(Message):
-    """For the job's log, once, however many workers say it."""
-
-    text: str
-
-
 class Exited(Message):
     """`detail` is the error file's traceback, or else the last output. If `tidy`, no file is half-written."""
 
@@ -105,7 +99,7 @@ class Exited(Message):
 
 
 class Restored(Message):
-    """`damage` is the stored version's, and `problem` the node's."""
+    """A `Restore` has ended. `damage` is a fault of the stored version, and `problem` one of the node."""
 
     number: int
     latest_save: str | None = None
@@ -114,13 +108,13 @@ class Restored(Message):
 
 
 class Activity(Message):
-    """Of the files on one node: "settled" once their changes look like a finished save."""
+    """What is happening to one node's files. They are "settled" once their changes look like a finished save."""
 
     state: Literal["clean", "writing", "settled"]
 
 
 class Captured(Message):
-    """If `whole`, the node has a copy of its changes. `saved` names some of them, oldest first, less logs."""
+    """If `whole`, the node has a copy of its changes. `saved` names some changed files but no logs, oldest first."""
 
     number: int
     whole: bool
@@ -139,7 +133,7 @@ class Probed(Message):
     unreached: tuple[int, ...]
 
 
-# From a script to the driver, through its worker.
+# From a worker to the driver, through its agent.
 
 
 class Initialized(Message):
@@ -169,13 +163,13 @@ class Arrived(Message):
 
 
 class Entered(Message):
-    """The script holds the job's state and trains in this generation."""
+    """The worker holds the job's state and trains in this generation."""
 
     generation: int
     step: int
     source: Literal["kept", "peer", "checkpoint", "set-up"]
-    checkpoint: CheckpointId | None = None  # The one that it has loaded, if that is the source.
-    unit: int = 0  # How many units of work have ended since the state was loaded.
+    checkpoint: CheckpointId | None = None  # The checkpoint that it has loaded, if that is the source.
+    unit: int = 0  # How many commit points it has passed since the state was loaded.
 
 
 class Broken(Message):
@@ -198,7 +192,7 @@ class Progress(Message):
 
 
 class Stalled(Message):
-    """The script has started no collective for `seconds`, and shown no sign of work for `idle`.
+    """The worker has started no collective for `seconds`, and shown no sign of work for `idle`.
 
     It is `excused` while it waits for the driver, for storage or for a regroup.
     """
@@ -207,8 +201,8 @@ class Stalled(Message):
     seconds: float
     idle: float
     excused: bool = False
-    summing: bool = False  # The last collective was one of the job's own small sums.
-    # The rest is from a script that has not called `init()`, for which an optimizer's step is progress too.
+    summing: bool = False  # The last collective was one of the job's own small all-reduces.
+    # The other fields are for restart mode, in which an optimizer's step counts as progress too.
     groups: dict[str, int] = {}  # noqa: RUF012 (the collectives that it has started in each process group)
     training: bool = False  # Its set-up is over.
     in_step: bool = False  # It is idle in a loader, a module, a backward pass or an optimizer.
@@ -225,12 +219,12 @@ class ShardSaved(Message):
     layout_digest: int
     layout: Layout | None
     pause: float = 0.0
-    files: Position | None = None  # Where its node's files stood at that step. The worker fills it in.
+    files: Position | None = None  # Where its node's files stood at that step. The agent fills it in.
 
 
 class StorageFailed(Message):
     reason: str
-    own_disk: bool = False  # It is the node's disk that fails.
+    own_disk: bool = False  # The node's disk fails, and not the job's storage.
 
 
 class Writing(Message):
@@ -258,7 +252,7 @@ class Replaying(Message):
 
 
 class Left(Message):
-    """The script left the steps loop early, by `break` or by an exception: it cannot tell which."""
+    """The script left the steps loop early, by `break` or by an exception. The worker cannot tell which."""
 
     step: int
     started: bool
@@ -289,6 +283,7 @@ class Refused(Message):
 
 class Warn(Message):
     text: str
+    once: bool = False  # The job's log gets the text only once, however many send it, and does not name the sender.
 
 
 class Row(Frozen):
@@ -303,7 +298,7 @@ class Logged(Message):
     rows: tuple[Row, ...]
 
 
-# From a script that has not called `init()`.
+# From a worker in restart mode.
 
 
 class Started(Message):
@@ -327,14 +322,14 @@ class FirstStep(Message):
 
 
 class WorldSizes(Message):
-    """The script suits only these."""
+    """The script suits only these world sizes."""
 
     sizes: tuple[int, ...]
     reason: str = ""
 
 
 class Note(Message):
-    """For the run's later scripts, which find the newest of each name in their environment."""
+    """Text for the run's later workers, which find the newest of each name in their environment."""
 
     name: str
     text: str
@@ -352,7 +347,7 @@ class Saved(Message):
     seconds: float = 0.0
 
 
-# Between a script and its worker.
+# Between a worker and its agent.
 
 
 class StoreFiles(Message):
@@ -364,11 +359,11 @@ class StoreFiles(Message):
     number: int = 0
     until: Literal["copied", "stored", "noted"]
     label: str = ""
-    call: tuple[int, int] | None = None  # The generation and unit of a call that is about to begin.
+    call: tuple[int, int] | None = None  # The generation and commit point of a call that is about to begin.
 
 
 class FetchFiles(Message):
-    """The script has entered a generation, perhaps `moved` to another rank, or has come to the end of its loop."""
+    """The worker has entered a generation, perhaps `moved` to another rank, or has come to the end of its loop."""
 
     number: int = 0
     generation: int
@@ -392,35 +387,27 @@ class UndoSetUp(Message):
     """An adapter is about to train. The answer is `Proceed`, once stored files that the set-up changed are back."""
 
 
-# Between the scripts of one generation, through the driver.
+# Between the workers of one generation, through the driver.
 
 
-class Post(Message):
-    """An entry in the generation's rendezvous store. The value is packed: see posts.py."""
-
-    generation: int
-    key: str
-    value: str
-
-
-class Posts(Message):
-    """Entries as the driver passes them on."""
+class StoreEntries(Message):
+    """Entries of a generation's rendezvous store, which the driver relays to all ranks. See store_codec.py."""
 
     generation: int
     values: dict[str, str]
 
 
-# From the driver to a worker.
+# From the driver to an agent.
 
 
 class Confirm(Message):
-    """The driver lives, and its journal holds so many of the worker's messages."""
+    """The driver lives, and its journal holds so many of the agent's messages."""
 
     received: int
 
 
 class Dismiss(Message):
-    """The worker is no part of the job."""
+    """The agent is no longer part of the job, and is to end."""
 
 
 class Launch(Message):
@@ -428,7 +415,7 @@ class Launch(Message):
 
 
 class Kill(Message):
-    """End the script's process. The worker stays."""
+    """End the worker's process. The agent stays."""
 
     show_stack: bool = False
     as_finished: bool = False  # It then counts as having exited with code 0.
@@ -441,28 +428,28 @@ class ShowStacks(Message):
 
 
 class Terminate(Message):
-    """Send the script SIGTERM, after waiting up to `patience` seconds for it to finish a save."""
+    """Send the worker SIGTERM, after waiting up to `timeout` seconds for it to finish a save."""
 
-    patience: float
+    timeout: float
 
 
 class Probe(Message):
-    """Try for `patience` seconds to connect to each of these workers."""
+    """Try for `timeout` seconds to connect to each of these agents."""
 
     number: int
     peers: dict[int, tuple[str, int]]
-    patience: float
+    timeout: float
 
 
 class Restore(Message):
-    """Put the tree in place before a launch. The first of a node's workers to get this number does it for all."""
+    """Put the tree in place before a launch. The first of a node's agents to get this number does it for all."""
 
     number: int
     tree: Tree
     trained: bool = False
-    rewinds: bool = True  # No script holds a later state than the tree's.
+    rewinds: bool = True  # No worker holds a later state than the tree's.
     wrote: dict[str, bool] = {}  # noqa: RUF012 (see Writing)
-    # The rest is for scripts that restart together.
+    # The other fields are for restart mode.
     stream: int = 0
     watch: bool = False
     cuts_logs: bool = False
@@ -471,7 +458,7 @@ class Restore(Message):
 class Capture(Message):
     """Copy the node's changes aside: "at rest", all of them or none, and otherwise those that are finished.
 
-    One worker on each node does the work, and is told the node's `rank`.
+    One agent on each node does the work, and is told the node's `rank`.
     """
 
     number: int
@@ -481,7 +468,7 @@ class Capture(Message):
 
 
 class StoreLast(Message):
-    """The job is over. End the script, and store the files that it has finished."""
+    """The job is over. End the worker, and store the files that it has finished."""
 
     stream: int
     round: int = 0
@@ -508,11 +495,11 @@ class Verdict(Message):
     accepted: bool
 
 
-# From the driver to a script, through its worker.
+# From the driver to a worker, through its agent.
 
 
 class Generation(Message):
-    """A planned generation begins at an agreed step boundary; any other ends the old one at once."""
+    """A planned generation begins at an agreed step boundary. Any other aborts the old generation at once."""
 
     number: int
     rank: int
@@ -521,7 +508,7 @@ class Generation(Message):
 
 
 class Depart(Message):
-    """This planned generation goes on without the script, which votes for it like the others."""
+    """This planned generation goes on without the worker, which still helps to agree on when it begins."""
 
     generation: int
 
@@ -531,6 +518,8 @@ class Suspend(Message):
 
 
 class Save(Message):
+    """Take a checkpoint at the next step boundary. With `halt`, stand still after it."""
+
     request: int
     halt: bool
 

@@ -1,4 +1,4 @@
-"""What the user asked for."""
+"""What the user asked for, and what the driver's agents and workers are told when they start."""
 
 from __future__ import annotations
 
@@ -105,7 +105,7 @@ class Run(Stored):
 
 
 class ScriptSetup(Frozen):
-    """What a worker tells its script's process, through the environment."""
+    """What an agent tells its worker, through the environment."""
 
     run: Run
     address: str

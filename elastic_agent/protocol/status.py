@@ -1,4 +1,4 @@
-"""What a job shows to people."""
+"""The status and the log entries that a job shows to people."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class DriverStatus(Frozen):
 
 
 class TimeSpent(Frozen):
-    """In seconds. See docs/reference/monitoring.md."""
+    """Where a run's time went, in seconds. See docs/reference/monitoring.md."""
 
     training: float = 0.0
     redone: float = 0.0
@@ -51,10 +51,10 @@ class TimeSpent(Frozen):
 
 
 class Spending(Frozen):
-    """In dollars, over all of a job's runs so far."""
+    """What a job has spent, in dollars, over all of its runs so far."""
 
     known: float = 0.0
-    whole: bool = True  # Or else some time had no price, and `known` leaves it out.
+    whole: bool = True  # If not, some time had no price, and `known` leaves it out.
     on_demand: float | None = 0.0
     reserve: float = 0.0  # What stopping may cost.
 

@@ -12,7 +12,7 @@ _WORD = 64
 
 
 def pack(value: bytes) -> str:
-    """Hexadecimal."""
+    """Compresses the value, and returns it in hexadecimal."""
     number = int.from_bytes(value)
     return zlib.compress((number ^ number >> _WORD).to_bytes(len(value))).hex()
 

@@ -1,6 +1,6 @@
 """The description of a job's files. See docs/reference/formats.md.
 
-Each node stores what its scripts change as a numbered stream of change sets. The driver knows only how far each stream
+Each node stores what its workers change as a numbered stream of change sets. The driver knows only how far each stream
 has come. A version is the whole list of files at one moment, made from the version before and the change sets since.
 """
 
@@ -43,14 +43,14 @@ Files = dict[str, SyncedFile]
 
 
 class Changes(Sealed):
-    """What one node's scripts did between two captures. `removed` names files and whole folders.
+    """What one node's workers did between two captures. `removed` names files and whole folders.
 
     Sets are applied by `round`, and within a round the lowest `rank` wins.
     """
 
     round: int
     rank: int
-    call: tuple[int, int] | None = None  # The generation and unit of the last `every` call that had begun.
+    call: tuple[int, int] | None = None  # The generation and commit point of the last `every` call begun.
     from_set_up: bool = False  # Every new process repeats the set-up, which must not undo what training wrote.
     written: Files = {}  # noqa: RUF012 (pydantic copies defaults)
     removed: tuple[str, ...] = ()
@@ -63,8 +63,8 @@ class VersionInfo(Frozen):
     number: int
     generation: int = 0
     step: int | None = None  # Of the save that a framework's adapter made.
-    has_save: bool = True  # Or else only logs and other such files set it apart.
-    resumable: bool = True  # Or else it is only for `download`.
+    has_save: bool = True  # If not, it differs from the version before only in logs and the like.
+    resumable: bool = True  # If not, it is only for `download`.
     is_empty: bool = False  # The script has started over.
     final: bool = False  # The job succeeded with these files.
     adapted: bool = False  # An adapter saves for the script, so only those saves are resumed from.
@@ -101,13 +101,13 @@ class Version(Sealed, VersionInfo):
 class Tree(Frozen):
     """The job's files at one moment: those of a version or a checkpoint, and then some change sets."""
 
-    serial: int = 0  # Higher for each later one in a run.
-    first_stream: int = 0  # Earlier ones were given up when the job went back to a save.
+    serial: int = 0  # Each later tree of a run has a higher number.
+    first_stream: int = 0  # Earlier streams were given up when the job went back to a save.
     version: tuple[int, int] | None = None
     checkpoint: CheckpointId | None = None
     # For each stream, the last set that is part of the version or checkpoint, and the last set that counts.
     spans: dict[int, tuple[int, int]] = {}  # noqa: RUF012 (pydantic copies defaults)
-    # A call that began before one of these generations, in that unit or a later one, was run again.
+    # A call that began before one of these generations, at that commit point or a later one, was run again.
     regroups: tuple[tuple[int, int], ...] = ()
 
     @property
@@ -119,7 +119,7 @@ class Tree(Frozen):
         return not (self.version or self.checkpoint or self.changed)
 
     def up_to(self, positions: dict[int, int]) -> Self:
-        """With these streams ending at these sets."""
+        """A copy of the tree in which these streams end at these change sets."""
         ends = {stream: (first := self.spans.get(stream, (0, 0))[0], max(first, n)) for stream, n in positions.items()}
         return self.model_copy(update={"spans": {s: span for s, span in (self.spans | ends).items() if span[1]}})
 
@@ -131,20 +131,20 @@ Info = TypeVar("Info", bound=VersionInfo)
 
 
 def resumable(versions: list[Info]) -> list[Info]:
-    """Of versions from the newest to the oldest, those that a restarted script may begin with."""
+    """The versions that a restarted script may begin with. Both lists run from the newest to the oldest."""
     adapted = any(version.adapted for version in versions)
     return [version for version in versions if version.resumable and not (adapted and version.step is None)]
 
 
 def worth_keeping(versions: list[Info]) -> list[Info]:
-    """The newest, the one to resume from, and the last few saves to fall back on."""
+    """Keeps the newest version, the one to resume from, and the last few saves to fall back on."""
     candidates = resumable(versions)
     kept = versions[:1] + candidates[:1] + [version for version in candidates if version.has_save][:KEPT]
     return [version for version in versions if version in kept]
 
 
 def applied(files: Files, sets: Iterable[Changes]) -> Files:
-    """Within a round, a write wins over another node's removal of its folder."""
+    """The files after these change sets. Within a round, a write wins over another node's removal of its folder."""
     result, written_in = dict(files), dict[str, tuple[int, int]]()
     for changes in sorted(sets, key=lambda each: (each.round, -each.rank)):
         spared = {path for path, file in result.items() if not file.in_set_up} if changes.from_set_up else set()

@@ -197,7 +197,7 @@ class AgentClient:
                 self._departure = order.generation
             case m.Suspend():
                 self._end_all()
-            case m.Posts() if order.generation in self._rendezvous_by_number:
+            case m.StoreEntries() if order.generation in self._rendezvous_by_number:
                 self._rendezvous_by_number[order.generation].store.receive(order.values)
             case m.Save():
                 self.save_order = order

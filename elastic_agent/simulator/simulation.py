@@ -50,7 +50,7 @@ class Simulation:
         self._best = (0, 0.0)  # The most steps that the model has had, and when.
         # The trace repeats, so a job that gains no step in this long never will.
         waits = *astuple(scenario.delays), scenario.step_time, scenario.on_demand_after or 0, max(_GATHERS)
-        self._patience = 2 * (scenario.trace.seconds + sum(waits))
+        self._timeout = 2 * (scenario.trace.seconds + sum(waits))
 
     def run(self) -> Result:
         scenario, clock, training, cloud = self._scenario, self.clock, self._training, self._cloud
@@ -121,7 +121,7 @@ class Simulation:
         now, steps = self.clock.now, self._training.steps
         if steps > self._best[0]:
             self._best = steps, now
-        return now - self._best[1] > self._patience
+        return now - self._best[1] > self._timeout
 
     def _say(self, worker: int, message: m.Message) -> None:
         def arrive() -> None:

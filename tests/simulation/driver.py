@@ -13,7 +13,7 @@ from tests.simulation.worker import Worker
 
 ANY_ACTION = "any action"
 _TICK, _TICK_PERIOD = events.Tick(), 0.05
-_NOISE = (m.Beat, m.Post, m.Posts, m.Progress, m.Stalled)
+_NOISE = (m.Beat, m.StoreEntries, m.Progress, m.Stalled)
 
 
 class Driver:

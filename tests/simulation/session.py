@@ -21,7 +21,7 @@ class Rendezvous:
     def open(self, name, rank, size):
         keys = {f"{name}/{poster}" for poster in range(min(size, _MOST_POSTS))}
         if rank < _MOST_POSTS:
-            self._script.send(m.Post(generation=self.number, key=f"{name}/{rank}", value=""))
+            self._script.send(m.StoreEntries(generation=self.number, values={f"{name}/{rank}": ""}))
         group = Group(self._script, (self.number, name), rank, size, lambda: keys <= self.posts, self._failed)
         self.groups.append(group)
         if self.ended:
@@ -63,7 +63,7 @@ class Session:
                     self._current = rendezvous
             case m.Depart():
                 self._departure = order.generation
-            case m.Posts() if order.generation in self._rendezvous_by_number:
+            case m.StoreEntries() if order.generation in self._rendezvous_by_number:
                 self._rendezvous_by_number[order.generation].posts.update(order.values)
             case m.Save():
                 self.save_order = order

@@ -82,7 +82,7 @@ class Worker(Process):
 
         unreached = tuple(peer for peer in order.peers if not reaches(self.world.workers[peer]))
         answer = m.Probed(number=order.number, unreached=unreached)
-        self.later(order.patience if unreached else 0, partial(self.send, answer))
+        self.later(order.timeout if unreached else 0, partial(self.send, answer))
 
     def close(self):
         if self.alive:
@@ -162,7 +162,7 @@ class Script(Process):
         if isinstance(order, m.Kill):
             self.later(5 if self.failing else 0.02, lambda: self.exit(-signal.SIGKILL))
         elif isinstance(order, m.Terminate):
-            self.spawn(self._terminate(self.clock.now + order.patience), 0.02)
+            self.spawn(self._terminate(self.clock.now + order.timeout), 0.02)
         elif self.alive:
             self.hear(order)
             self.poke()

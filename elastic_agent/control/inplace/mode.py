@@ -5,7 +5,7 @@ Workers train in numbered generations, each with its own ranks and rendezvous. W
 1. The driver releases its agent and calls `on_loss`, which ends the generation.
 2. In the same decision, `admit` sends each survivor a `Generation` message with its new rank. That aborts the
    collective that the survivor waits in.
-3. The survivors meet through `Post` messages, which the driver relays, and agree among themselves where to go on.
+3. The survivors meet through `StoreEntries`, which the driver relays, and agree among themselves where to go on.
 4. Each reports `Entered`, and the job is training again.
 
 A join is planned instead. The newcomer sets up alone and reports `Ready`, and the next generation begins at a step
@@ -193,8 +193,8 @@ class InPlaceMode(Mode):
                 worker.early_logs.append(message)
             case m.Logged():
                 progress.report(context, message)
-            case m.Post():
-                self._entries.setdefault(message.generation, {})[message.key] = message.value
+            case m.StoreEntries():
+                self._entries.setdefault(message.generation, {}).update(message.values)
                 if not self.state.large:
                     self._relay_entries(context)
             case m.Arrived():
@@ -222,7 +222,7 @@ class InPlaceMode(Mode):
         for number, values in self._entries.items():
             if number >= self.floor:
                 # A leaver still trains in the generation before, which may be opening a process group.
-                context.send(self.members + self.leavers, m.Posts(generation=number, values=values))
+                context.send(self.members + self.leavers, m.StoreEntries(generation=number, values=values))
         self._entries = {}
 
     def _note_entry(self, context: Context, agent: Agent, entered: m.Entered) -> None:

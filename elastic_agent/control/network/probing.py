@@ -77,7 +77,7 @@ def _begin(context: Context, probers: list[Agent], thorough: bool) -> None:
     for place, agent in enumerate(probers):
         peers = (probers[(place + distance) % len(probers)] for distance in distances)
         addresses = {peer.id: (peer.node.address, peer.hello.probe_port) for peer in peers if peer.hello}
-        context.send([agent], m.Probe(number=network.rounds, peers=addresses, patience=_TIMEOUT * timeout))
+        context.send([agent], m.Probe(number=network.rounds, peers=addresses, timeout=_TIMEOUT * timeout))
 
 
 def _overdue(context: Context) -> bool:

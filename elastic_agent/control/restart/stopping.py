@@ -61,7 +61,7 @@ def send_sigterm(context: Context, mode: RestartMode, group: WorkerGroup) -> Non
     writing = any(agent.activity != "clean" for agent in mode.members)
     group.signalled, group.signalled_mid_save = True, bool(writing or mode.round or mode.held)
     timeout = _SHARE_FOR_SAVE * (group.stop.deadline - context.now)
-    context.send(context.state.in_phase(*RUNNING), m.Terminate(patience=timeout))
+    context.send(context.state.in_phase(*RUNNING), m.Terminate(timeout=timeout))
 
 
 def _plan_resize(context: Context, mode: RestartMode, group: WorkerGroup) -> None:

@@ -10,7 +10,7 @@ def test_a_closed_port_is_unreached_and_neither_a_busy_peer_nor_a_stall_is():
     async def probe(peers):
         answers = asyncio.Queue()
         with Prober("127.0.0.1", answers.put_nowait) as prober:
-            prober.orders.put_nowait(m.decode(m.Probe(number=7, peers=peers, patience=0.15).encode()))
+            prober.orders.put_nowait(m.decode(m.Probe(number=7, peers=peers, timeout=0.15).encode()))
             running = asyncio.create_task(prober.run())
             while not prober.orders.empty():
                 await asyncio.sleep(0)

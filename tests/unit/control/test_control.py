@@ -128,9 +128,9 @@ def test_a_silent_worker_is_dropped_at_the_timeout_and_then_ignored():
     driver.wait(0.2, silent=[1])
     assert driver.did(actions.ReleaseAgent) == [actions.ReleaseAgent(1)]
     assert driver.sent(m.Generation)[-1] == ((2,), m.Generation(number=2, rank=0, world_size=1, planned=False))
-    for message in (m.Refused(reason="no"), m.Post(generation=2, key="k", value=""), m.Exited(code=1)):
+    for message in (m.Refused(reason="no"), m.StoreEntries(generation=2, values={"k": ""}), m.Exited(code=1)):
         assert driver.hear(message, 1) == []
-    assert driver.hear(m.Post(generation=1, key="k", value=""), 2) == []
+    assert driver.hear(m.StoreEntries(generation=1, values={"k": ""}), 2) == []
 
 
 def test_a_stall_of_the_driver_drops_nobody():

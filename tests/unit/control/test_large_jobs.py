@@ -27,23 +27,23 @@ def test_workers_that_are_lost_together_cost_one_generation():
     assert {(order.number, order.world_size) for _, order in driver.sent(m.Generation)} == {(1, 20), (2, 12)}
 
 
-def test_the_posts_of_one_tick_share_a_message_unless_a_loss_has_ended_their_generation():
+def test_the_store_entries_of_one_tick_share_a_message_unless_a_loss_has_ended_their_generation():
     driver = large_job()
     for worker in WORKERS:
-        driver.hear(m.Post(generation=1, key=str(worker), value="00"), worker)
+        driver.hear(m.StoreEntries(generation=1, values={str(worker): "00"}), worker)
     driver.wait(0.1)
-    driver.hear(m.Post(generation=1, key="late", value="00"), 2)
+    driver.hear(m.StoreEntries(generation=1, values={"late": "00"}), 2)
     driver(events.AgentGone(1, "its connection closed"))
     driver.wait(0.1)
     values = {str(worker): "00" for worker in WORKERS}
-    assert driver.sent(m.Posts) == [(tuple(WORKERS), m.Posts(generation=1, values=values))]
+    assert driver.sent(m.StoreEntries) == [(tuple(WORKERS), m.StoreEntries(generation=1, values=values))]
 
 
-def test_a_worker_that_is_to_leave_still_gets_the_posts_of_the_generation_that_it_trains_in():
+def test_a_worker_that_is_to_leave_still_gets_the_store_entries_of_the_generation_that_it_trains_in():
     driver = Driver(node("a"), node("b")).train(1, 2)
     driver(events.ScaleRequested(1, 1))
     assert driver.sent(m.Depart) == [((2,), m.Depart(generation=2))]
-    [relayed] = driver.hear(m.Post(generation=1, key="everyone/nccl/0", value="00"), 1)
+    [relayed] = driver.hear(m.StoreEntries(generation=1, values={"everyone/nccl/0": "00"}), 1)
     assert relayed.agents == (1, 2)
 
 

@@ -24,7 +24,7 @@ class Network(Driver):
             if isinstance(send, actions.Send) and isinstance(probe := send.message, m.Probe):
                 here = self.state.agents[send.agents[0]].node.id
                 unreached = tuple(peer for peer, (there, _) in probe.peers.items() if here + there in self.blocked)
-                due = self.now + probe.patience * bool(unreached and not self.rejects)
+                due = self.now + probe.timeout * bool(unreached and not self.rejects)
                 if here not in self.mute:
                     self._answers.append((due, *send.agents, m.Probed(number=probe.number, unreached=unreached)))
         return decided
