@@ -70,9 +70,8 @@ class Rendezvous:
 
     def subgroup(self, ranks: list[int]) -> Group:
         """Opens a group of only these ranks, which must include this one."""
-        name = hashlib.sha256(str(ranks).encode()).hexdigest()[
-            :16
-        ]  # It is in every key, so it must not grow with them.
+        # The name is in every store key, so it must not grow with the number of ranks.
+        name = hashlib.sha256(str(ranks).encode()).hexdigest()[:16]
         return self._open(ranks.index(self.everyone.rank()), len(ranks), name)
 
     def abort_subgroups(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import field_validator, model_validator
@@ -135,3 +136,8 @@ class Invitation(Frozen):
     port: int
     secret: str
     threads: int
+
+
+def is_ignored(name: str, ignore: Iterable[str]) -> bool:
+    """Whether `--ignore` names this variable, or a variable that it is part of."""
+    return any(name == each or name.startswith((f"{each}.", f"{each}[", f"{each} in ")) for each in ignore)

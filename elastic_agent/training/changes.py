@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from elastic_agent.checkpoint.fingerprint import fingerprint, is_plain
 from elastic_agent.checkpoint.stateful import generator_state
 from elastic_agent.protocol.errors import UsageError
+from elastic_agent.protocol.spec import is_ignored
 from elastic_agent.training import variables
 
 _ATOMS = (type(None), bool, int, float, str)
@@ -196,7 +197,7 @@ class ChangedState:
         found, _ = self._read()
         for name, state in saved.items():
             owner = found.get(_owner(name) or "")
-            if variables.is_ignored(name, self._ignore):
+            if is_ignored(name, self._ignore):
                 continue
             if owner is None and name not in found:
                 if holds_array(state.get("value")):
@@ -225,7 +226,7 @@ class ChangedState:
 
         for place, value in self._reach.walk(closed):
             name = place.name
-            if variables.is_ignored(name, self._ignore) or getattr(value, "__class__", None) is type:
+            if is_ignored(name, self._ignore) or getattr(value, "__class__", None) is type:
                 continue
             if id(value) in self._known or self._names.get(id(value), name) != name:
                 continue

@@ -191,11 +191,6 @@ def is_data(value: object) -> bool:
     )
 
 
-def is_ignored(name: str, ignore: Iterable[str]) -> bool:
-    """`--ignore NAME` covers the parts of NAME too."""
-    return any(name == each or name.startswith((f"{each}.", f"{each}[", f"{each} in ")) for each in ignore)
-
-
 def _variables_of(frame: types.FrameType) -> dict[str, Any]:
     variables = dict(cached := frame.f_locals)
     # Before Python 3.13 the frame caches this copy of its locals, which would keep the step's activations alive.

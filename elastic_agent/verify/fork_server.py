@@ -31,11 +31,11 @@ def _serve() -> tuple[list[str], dict[str, str], Path]:
         if os.fork():
             continue
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        if not (script := os.fork()):
+        if not (worker := os.fork()):
             return command, env, Path(folder)
-        os.setpgid(script, script)
-        print(script, flush=True)
-        code = os.waitstatus_to_exitcode(os.waitpid(script, 0)[1])
+        os.setpgid(worker, worker)
+        print(worker, flush=True)
+        code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
         with contextlib.suppress(FileNotFoundError):  # A killed worker's folder is removed at once.
             records.write_atomically(Path(folder, "exit-code"), str(code).encode())
         os._exit(0)

@@ -41,7 +41,7 @@ class LocalNodes(ABC):
 
     def _begin(self, run: Run, nodes: Iterable[str]) -> None:
         self._run, self._nodes = run, set(nodes)
-        self._workers: dict[int, asyncio.Task[None]] = {}
+        self._agents: dict[int, asyncio.Task[None]] = {}
         self._tasks: defaultdict[str, list[asyncio.Task[None]]] = defaultdict(list)
 
     def _working_dir(self, node: str) -> Path:
@@ -50,13 +50,13 @@ class LocalNodes(ABC):
     def _kill(self, nodes: Iterable[str]) -> None:
         for node in nodes:
             self._nodes.discard(node)
-            for script in self.processes[node]:
-                script.kill()
+            for worker in self.processes[node]:
+                worker.kill()
             for task in self._tasks[node]:
                 task.cancel()
 
     async def adopt(self) -> list[int]:
-        return [worker for worker, task in self._workers.items() if not task.done()]
+        return [agent for agent, task in self._agents.items() if not task.done()]
 
     async def withdraw(self) -> None:
         self.demand = None
@@ -69,21 +69,21 @@ class LocalNodes(ABC):
 
     async def run_agent(self, order: StartAgent, invitation: Invitation) -> str:
         def launch(command: list[str], env: dict[str, str], folder: Path) -> Process:
-            self.processes[order.node].append(script := self._launch(command, env, folder))
-            return script
+            self.processes[order.node].append(worker := self._launch(command, env, folder))
+            return worker
 
         if order.node not in self._nodes:
             return "no such node"
         (folder := self._working_dir(order.node)).mkdir(parents=True, exist_ok=True)
         host = self._host(order.node, launch, folder)
-        worker = AgentLoop(self._run, self._environment(order.node), invitation, host)
-        task = self._workers[order.agent] = asyncio.create_task(worker.run())
+        agent = AgentLoop(self._run, self._environment(order.node), invitation, host)
+        task = self._agents[order.agent] = asyncio.create_task(agent.run())
         self._tasks[order.node].append(task)
         await asyncio.wait([task])
         return "killed" if task.cancelled() else task.result() or "ended"
 
-    async def stop_agent(self, worker: int) -> None:
-        if task := self._workers.get(worker):
+    async def stop_agent(self, agent: int) -> None:
+        if task := self._agents.get(agent):
             await asyncio.wait([task], timeout=3)
             task.cancel()
             await asyncio.wait([task])

@@ -106,7 +106,7 @@ class Trial(LocalNodes):
         finally:
             self._driving.cancel()
             self._kill(list(self._nodes))
-            await asyncio.gather(self._driving, *self._workers.values(), return_exceptions=True)
+            await asyncio.gather(self._driving, *self._agents.values(), return_exceptions=True)
         return None if self._driving.cancelled() else self._failure()
 
     async def _direct(self) -> None:

@@ -17,7 +17,7 @@ from elastic_agent.training.variables import SEQUENCES, ScriptVariables, held_by
 from elastic_agent.verify import readings
 from elastic_agent.verify.records import Kind, Reading, Variable
 
-# These are often stepped once an epoch, and so not at all in the first steps.
+# Schedulers and averaged models are often stepped once an epoch, and so not at all in the first steps.
 _STATEFUL = torch.optim.lr_scheduler.LRScheduler | torch.optim.swa_utils.AveragedModel
 # torchmetrics recomputes these attributes from a metric's state.
 _CACHE = re.compile(r"\._(computed|forward_cache)\b")

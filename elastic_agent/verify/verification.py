@@ -13,6 +13,7 @@ from typing import Any
 
 from elastic_agent.agent.supervisor import Launcher
 from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.spec import is_ignored
 from elastic_agent.verify import comparison, files
 from elastic_agent.verify.forks import Forks
 from elastic_agent.verify.records import FIRST, PAIR, REPLACEMENT, Orders
@@ -32,7 +33,7 @@ class Request:
     ignore: Collection[str] = ()
 
     def ignores(self, name: str) -> bool:
-        return any(name == each or name.startswith((f"{each}.", f"{each}[", f"{each} in ")) for each in self.ignore)
+        return is_ignored(name, self.ignore)
 
 
 def verify(request: Request, say: Callable[[str], None]) -> VerifyReport:

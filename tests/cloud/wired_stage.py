@@ -71,8 +71,8 @@ class WiredStage(stage.Stage):
 
         return await asyncio.to_thread(work, super().run_agent(order, invitation))
 
-    async def stop_agent(self, worker):
-        while worker in self._workers and not self._workers[worker].done():
+    async def stop_agent(self, agent):
+        while agent in self._agents and not self._agents[agent].done():
             await asyncio.sleep(0.02)
 
     def _serve_cues(self, node):

@@ -180,7 +180,7 @@ class Stage(LocalNodes):
             await self._restart.wait()
             self._restart.clear()
             if self._driver_is_dead:
-                await asyncio.wait(self._workers.values())
+                await asyncio.wait(self._agents.values())
                 return self._driver.status()
             memory, earlier = Journal(folder).read()
 

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from elastic_agent.protocol.errors import UsageError
+from elastic_agent.protocol.spec import is_ignored
 from elastic_agent.training.guards.source import SourceCode
-from elastic_agent.training.variables import Place, is_ignored
+from elastic_agent.training.variables import Place
 
 _REMEDY = (
     "Compute it from step.index, or keep it in a dictionary that the set-up makes, as in "

@@ -15,8 +15,9 @@ from torch.utils.data import DataLoader
 
 from elastic_agent.checkpoint.stateful import has_state_dict
 from elastic_agent.protocol.errors import UsageError
+from elastic_agent.protocol.spec import is_ignored
 from elastic_agent.recovery.state import Tracked
-from elastic_agent.training.variables import Place, ScriptVariables, held_by, is_data, is_ignored
+from elastic_agent.training.variables import Place, ScriptVariables, held_by, is_data
 
 _STATEFUL = torch.optim.Optimizer | LRScheduler | torch.amp.GradScaler | AveragedModel
 

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from elastic_agent.checkpoint import tree
 from elastic_agent.checkpoint.stateful import InPlace, generator_state, has_state_dict
+from elastic_agent.protocol.spec import is_ignored
 from elastic_agent.recovery.state import Tracked
 from elastic_agent.training.guards.late_state import LateStateCheck, refusal
 from elastic_agent.training.guards.plain import WatchedHistory, WatchedNumber, outline
@@ -33,7 +34,7 @@ from elastic_agent.training.guards.watched import (
     is_tensor,
 )
 from elastic_agent.training.settings.schedule import parts_of
-from elastic_agent.training.variables import Place, ScriptVariables, held_by, is_data, is_ignored
+from elastic_agent.training.variables import Place, ScriptVariables, held_by, is_data
 
 
 class Untracked:
