@@ -1,1 +1,1 @@
-"""Nodes and their processes. Imports nothing of `elastic_agent`."""
+"""Gets nodes for jobs, prices them, and watches for preemption notices. It imports nothing of `elastic_agent`."""

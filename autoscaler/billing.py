@@ -28,7 +28,7 @@ class Product(NamedTuple):
 
 @dataclass(frozen=True)
 class Quote:
-    """Each change is a time and the price from then on, oldest first. Any up to `as_of` are listed."""
+    """A product's prices until `as_of`. Each change is a time and the price from then on, oldest first."""
 
     changes: tuple[tuple[float, float], ...]
     as_of: float = math.inf
@@ -38,7 +38,7 @@ class Quote:
         return self.changes[-1][1]
 
     def cost(self, start: float, end: float) -> float:
-        """Of one instance, for the part of that time that has a price."""
+        """What one instance costs between the two times, as far as prices are known."""
         dollars = 0.0
         for since, price in reversed(self.changes):  # The time asked about is mostly recent.
             if since < end:

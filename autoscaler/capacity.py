@@ -1,4 +1,4 @@
-"""Which nodes to ask for, and each job's share of those that exist. No Ray, clock or I/O.
+"""Decides which nodes to ask for, and each job's share of those that exist. It uses no Ray, clock or I/O.
 
 Ray's autoscaler retries a refused node type for ever, so the choice of type is made here.
 """
@@ -114,7 +114,7 @@ class Planner:
         return [self._types[name] for key, name in seen.booting.items() if key not in slow and name in self._types]
 
     def _note_failed_boots(self, seen: Observation, now: float) -> None:
-        """Ray reports no error for these. An instance just stops booting, and no node of its type arrives."""
+        """Ray reports no error for a failed boot. The instance just stops booting, and no node of its type arrives."""
         booting = Counter(name for name, _ in self._boots.values())
         typed = {node.id: node.type for node in seen.nodes if node.type}
         self._arrivals = (self._arrivals + Counter(typed[node] for node in typed.keys() - self._known)) & booting

@@ -1,4 +1,4 @@
-"""What a job tells the fleet, and what it is told."""
+"""The messages between a job's driver and the fleet actor: a job's demand for nodes, and the fleet's answer."""
 
 from __future__ import annotations
 

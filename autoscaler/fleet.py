@@ -1,4 +1,7 @@
-"""The fleet actor: one for the cluster, since Ray keeps a single resource request, which outlives its caller."""
+"""The fleet actor, which asks Ray's autoscaler for the nodes of all jobs.
+
+A cluster has one, since Ray keeps a single resource request, which outlives its caller.
+"""
 
 from __future__ import annotations
 
@@ -107,7 +110,7 @@ class Fleet:
 
 
 def _request_for(plan: Plan, seen: Observation) -> tuple[list[dict[str, float]], list[dict[str, str]]] | None:
-    """One bundle for each node that is missing. Live nodes need none: their worker actors hold them."""
+    """One bundle for each node that is missing. Live nodes need none: their agents hold them."""
     bundles, selectors = [], []
     not_live = {"ray.io/node-id": f"!in({','.join(sorted(node.id for node in seen.nodes))})"}
     for kind in plan.wanted.elements():
@@ -117,7 +120,7 @@ def _request_for(plan: Plan, seen: Observation) -> tuple[list[dict[str, float]],
 
 
 class FleetLink:
-    """A driver's way to the fleet, which it starts if there is none."""
+    """A driver's connection to the fleet actor. It starts the actor if there is none."""
 
     def __init__(self, namespace: str) -> None:
         self._namespace = namespace
@@ -140,7 +143,7 @@ class FleetLink:
             await asyncio.sleep(_PERIOD)
 
     async def withdraw(self, job: str) -> None:
-        with contextlib.suppress(ray.exceptions.RayError, TimeoutError):  # Its lease runs out anyway.
+        with contextlib.suppress(ray.exceptions.RayError, TimeoutError):  # The job's demand expires anyway.
             if self._actor:
                 await asyncio.wait_for(self._actor.withdraw.remote(job), 5)
 

@@ -62,7 +62,7 @@ class RayStartFailed(Exception):
 
 
 class LocalNode:
-    """One `ray start`, with all that it spawns. `hold` stays open until they are all gone."""
+    """One `ray start` and the processes that it spawns. The file `hold` stays open until they have all ended."""
 
     def __init__(
         self, folder: Path, options: list[str], env: Mapping[str, str], python: str, hold: IO[bytes] | None = None
@@ -77,9 +77,9 @@ class LocalNode:
             *("--include-log-monitor=false", *options),
         ]
         with self._log.open("wb") as log:
-            # A session of its own, so that Ctrl-C reaches only the program that owns the cluster.
+            # The node gets its own session, so that Ctrl-C reaches only the program that owns the cluster.
             self._subreaper = subprocess.Popen(
-                subreaper.kept(command),
+                subreaper.wrapped(command),
                 env={**env, "RAY_TMPDIR": str(folder)},
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
@@ -114,7 +114,7 @@ class LocalCluster:
         self._python = python
         self.token = secrets.token_hex(32)
         self.nodes: list[LocalNode] = []
-        # Not $TMPDIR: Ray's socket paths must stay under 108 bytes.
+        # $TMPDIR is not used, since Ray's socket paths must stay under 108 bytes.
         self.folder = Path(tempfile.mkdtemp(prefix="et-", dir="/tmp"))
         # If this process is killed, the pipe closes with the last node, and the folder goes.
         self._sweeper = subprocess.Popen(

@@ -34,7 +34,7 @@ class AwsCluster:
 
 @dataclass(frozen=True)
 class NodeTypes:
-    """In order of preference. Ray allows `max_nodes`; what is above `working_nodes` is room for replacements."""
+    """The types in order of preference. Ray allows `max_nodes`. Those beyond `working_nodes` are for replacements."""
 
     types: tuple[NodeType, ...] = ()
     max_nodes: int = 0
@@ -44,7 +44,7 @@ class NodeTypes:
 
 
 def read_node_types() -> NodeTypes:
-    """On the head, from the file that `ray up` left there. A cluster started by hand has none."""
+    """Reads the file that `ray up` left on the head. A cluster that was started by hand has no node types."""
     file = Path(os.environ.get(CONFIG_VARIABLE, "~/ray_bootstrap_config.yaml")).expanduser()
     config = yaml.safe_load(file.read_bytes()) if file.is_file() else None
     if not config or "available_node_types" not in config:

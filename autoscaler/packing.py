@@ -10,7 +10,7 @@ from autoscaler.demand import Demand, cpus_per_worker
 
 
 class Room:
-    """What is left of one node."""
+    """The CPUs and GPUs that are still free on one node."""
 
     def __init__(self, cpus: float, gpus: float) -> None:
         self._size = self._free = cpus, gpus
@@ -27,7 +27,7 @@ Grow = Callable[[Demand], Room | None]
 
 
 def seat(rooms: list[Room], demand: Demand, workers: int, grow: Grow = lambda demand: None) -> int:
-    """How many of the workers fit. `grow` gives one more node with room for one, if it can."""
+    """Places the workers in `rooms`, and returns how many fit. `grow` adds a node that fits a worker, if it can."""
     for seated in range(workers):
         while not any(room.take(demand) for room in rooms):
             if (room := grow(demand)) is None:
@@ -37,7 +37,7 @@ def seat(rooms: list[Room], demand: Demand, workers: int, grow: Grow = lambda de
 
 
 def share_out(rooms: list[Room], demands: Sequence[Demand], grow: Grow | None = None) -> Counter[str]:
-    """Minimums first, oldest job first. Then a worker at a time to whichever job has the fewest."""
+    """Gives each job its minimum, oldest job first, and then one worker at a time to the job that has the fewest."""
     shares: Counter[str] = Counter()
     grow_or_not = grow or (lambda demand: None)
     # Part of a minimum trains nothing, so a job that cannot have all of it gets only what is left over.

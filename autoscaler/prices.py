@@ -74,7 +74,7 @@ class PriceBook:
     def _instances(self) -> Iterator[Instance]:
         wanted = {"tag:ray-cluster-name": [self._cluster.name], "instance-state-name": ["pending", "running"]}
         filters = [{"Name": name, "Values": values} for name, values in wanted.items()]
-        products: dict[Product, Product] = {}  # One of each, since drivers pickle the list often.
+        products: dict[Product, Product] = {}  # Equal products share one object, which pickles smaller.
         for found in self._ask("ec2", "describe_instances", Filters=filters).search("Reservations[].Instances[]"):
             market, zone = found.get("InstanceLifecycle"), found["Placement"]["AvailabilityZone"]
             terms = found.get("PlatformDetails", LINUX) if market in (None, "spot") else market
@@ -96,7 +96,7 @@ class PriceBook:
         return Quote(((-math.inf, self._on_demand_price(product)),))
 
     def _spot_changes(self, product: Product, since: float) -> tuple[tuple[float, float], ...]:
-        """EC2 adds the last change before `since`."""
+        """The price changes since that time. EC2 includes the last change before it."""
         pages = self._ask(
             "ec2",
             "describe_spot_price_history",

@@ -18,18 +18,18 @@ HEAD_RESOURCE = "node:__internal_head__"
 
 
 def free_resources() -> dict[str, dict[str, float]]:
-    """By node id."""
+    """The resources that no actor or task holds, by node id."""
     free: dict[str, dict[str, float]] = state.available_resources_per_node()
     return free
 
 
 def draining_nodes() -> dict[str, float | None]:
-    """By node id, the time at which it goes, if Ray knows one."""
+    """The nodes that Ray is draining, each with its deadline if Ray knows one."""
     return {node: deadline / 1000 or None for node, deadline in state.state.get_draining_nodes().items()}
 
 
 def session_folder() -> Path:
-    """Ray's own, on this node."""
+    """The folder of Ray's session on this node."""
     node: Any = ray._private.worker._global_node
     return Path(node.get_session_dir_path())
 
@@ -54,7 +54,7 @@ def set_job_metadata(submission: str, key: str, value: str) -> None:
 
 
 def upload_code(working_dir: Path, modules: list[Path], scratch: str) -> dict[str, Any]:
-    """A runtime environment that an actor can have. Only a Ray job's may name local files."""
+    """Uploads the code, and returns a runtime environment for an actor. Only a Ray job's may name local files."""
     from ray._private.runtime_env.py_modules import upload_py_modules_if_needed
     from ray._private.runtime_env.working_dir import upload_working_dir_if_needed
 
@@ -83,11 +83,11 @@ def _stay_on_loopback() -> None:
 
 
 def _run_ray_command_on_loopback() -> None:
-    """Ray's own command line."""
+    """Runs Ray's own command line, such as `ray start`."""
     from ray.scripts.scripts import main
 
     _stay_on_loopback()
-    # Only for this process, which would otherwise refuse to add a node. Its children stay on loopback.
+    # This is set only for this process, which would otherwise refuse to add a node. Its children stay on loopback.
     ray_constants.ENABLE_RAY_CLUSTER = True
     main()
 

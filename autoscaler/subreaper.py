@@ -25,15 +25,15 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _BLOCKED = {signal.SIGCHLD, signal.SIGHUP, signal.SIGTERM, signal.SIGINT}
 
 
-def kept(command: list[str]) -> list[str]:
+def wrapped(command: list[str]) -> list[str]:
     """The command line that runs `command` under subreapers owned by this process."""
     return [sys.executable, "-m", "autoscaler.subreaper", str(os.getpid()), *command]
 
 
-def command_process(keeper: int) -> psutil.Process | None:
-    """The process that runs the kept command, once it has started."""
+def command_process(pid: int) -> psutil.Process | None:
+    """The process that runs the command below the outer subreaper `pid`, or None until it has started."""
     with contextlib.suppress(psutil.NoSuchProcess, ValueError):
-        process = psutil.Process(keeper)
+        process = psutil.Process(pid)
         for _ in range(2):
             process = min(process.children(), key=lambda child: child.create_time())
         return process
@@ -41,12 +41,12 @@ def command_process(keeper: int) -> psutil.Process | None:
 
 
 def kill_tree(pid: int) -> None:
-    """Kills a keeper and all below it. If this is interrupted, the keeper finishes the work itself."""
+    """Kills a subreaper and all its descendants. If this is interrupted, the subreaper finishes the work itself."""
     with contextlib.suppress(psutil.NoSuchProcess):
         outer = psutil.Process(pid)
         deadline = time.monotonic() + 15
         while outer.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-            outer.send_signal(signal.SIGHUP)  # Again and again: under nohup, one that is still starting ignores it.
+            outer.send_signal(signal.SIGHUP)  # It is repeated, since under nohup a starting process ignores it.
             outer.resume()
             time.sleep(0.005)
 
@@ -77,23 +77,23 @@ def _watch(owner: int, child: int) -> int:
         if pid == child:
             return os.waitstatus_to_exitcode(status)
         if not pid:
-            # Only as a sleep: after a SIGSTOP, Python may report a signal that never came.
+            # The result is ignored, since after a SIGSTOP Python may report a signal that never came.
             signal.sigtimedwait({signal.SIGCHLD}, 0.05)
     return -signal.SIGKILL
 
 
-def _keep(owner: int, command: list[str], subreapers: int) -> None:
+def _supervise(owner: int, command: list[str], subreapers: int) -> None:
     prctl = ctypes.CDLL(None).prctl
     if not subreapers:
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         os.execvp(command[0], command)
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)  # A stopped keeper could not clean up.
+    prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)  # A stopped subreaper could not clean up.
     signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
     me = os.getpid()
     if not (child := os.fork()):
-        _keep(me, command, subreapers - 1)
+        _supervise(me, command, subreapers - 1)
     code = _watch(owner, child)
     _kill_descendants(me)
     with contextlib.suppress(ChildProcessError):
@@ -109,4 +109,4 @@ def _keep(owner: int, command: list[str], subreapers: int) -> None:
 
 
 if __name__ == "__main__":
-    _keep(int(sys.argv[1]), sys.argv[2:], subreapers=2)
+    _supervise(int(sys.argv[1]), sys.argv[2:], subreapers=2)

@@ -1,4 +1,4 @@
-"""The file in which the workers of a node share the latest look, and the lock that lets one look at a time."""
+"""The file in which a node's agents share the cloud's latest answer, and the lock that lets one ask at a time."""
 
 import fcntl
 import hashlib
@@ -16,9 +16,11 @@ from autoscaler.notices.notice import Notice
 
 @dataclass(frozen=True)
 class Look:
+    """The outcome of asking the cloud once for a notice."""
+
     notice: Notice = field(default_factory=Notice)
     began: float = float("-inf")  # By time.monotonic(), which the processes of a machine share.
-    failures: int = 0  # In a row, whoever looked.
+    failures: int = 0  # How many attempts in a row have failed, by any agent.
 
 
 class Board:
@@ -38,8 +40,8 @@ class Board:
         draft.replace(self._path(".json"))
 
     @contextmanager
-    def turn(self) -> Iterator[bool]:
-        """Whether the lock is ours. It is held for one look only, so an idle worker keeps nobody waiting."""
+    def try_lock(self) -> Iterator[bool]:
+        """Yields whether the lock was free. It is held for one look only, so an idle agent keeps nobody waiting."""
         with self._path(".lock").open("a") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -52,7 +54,7 @@ class Board:
                 fcntl.flock(lock, fcntl.LOCK_UN)  # Closing is not enough if a data loader forked meanwhile.
 
     def _path(self, suffix: str) -> Path:
-        # Checked each time, since temporary folders get swept. Whoever can write here can forge a notice.
+        # This is checked each time, since temporary folders get swept. Whoever can write here can forge a notice.
         folder = Path(tempfile.gettempdir(), f"elastic-train-notices-{os.getuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)
         found = folder.lstat()

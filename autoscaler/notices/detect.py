@@ -1,4 +1,4 @@
-"""Chooses the source with no network probe: off a cloud, anything might answer at the metadata address."""
+"""Finds out which cloud this is without using the network, since elsewhere anything might answer as the cloud."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path

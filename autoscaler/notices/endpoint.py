@@ -1,4 +1,4 @@
-"""Requests to a metadata service, by `http.client` because it uses no proxy and follows no redirect."""
+"""Makes requests to a metadata service. It uses `http.client`, which takes no proxy and follows no redirect."""
 
 import socket
 import threading
@@ -18,8 +18,8 @@ class MetadataRefused(Exception):
         self.status = status
 
 
-class Visit:
-    """The requests of one look, which share one time limit. Only resolving a host name can overrun it."""
+class MetadataClient:
+    """Makes requests that share one time limit. Only resolving a host name can overrun it."""
 
     def __init__(self, url: str) -> None:
         self._url = urlsplit(url if "://" in url else f"http://{url}")

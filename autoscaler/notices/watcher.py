@@ -1,4 +1,4 @@
-"""One stream of questions to the cloud for each node, however many workers run there."""
+"""Polls the cloud for preemption notices once a second for each node, however many agents run there."""
 
 import os
 import time
@@ -16,7 +16,7 @@ _STALE_AFTER = 6.0  # Well over two looks that both time out.
 
 
 class NodeWatcher:
-    """Each worker makes one. Those with the same `node_id` take turns to look, and share what they see."""
+    """Each agent makes a watcher. Watchers with the same `node_id` take turns to ask, and share the answers."""
 
     def __init__(self, node_id: str, env: Mapping[str, str] = os.environ) -> None:
         self._source = find_source(env)
@@ -29,7 +29,7 @@ class NodeWatcher:
         source = self._source
         if source is None or self._last.notice.deadline is not None:
             return self._last.notice
-        if isinstance(source, NoticeFile):  # As cheap to read as the board would be.
+        if isinstance(source, NoticeFile):  # The file is as cheap to read as the board would be.
             self._look(source)
             return self._last.notice
         try:
@@ -44,13 +44,13 @@ class NodeWatcher:
         return seen
 
     def close(self) -> None:
-        """Stops looking. The board stays, so that the node's next worker knows of a notice at once."""
+        """Stops looking. The board stays, so that the node's next agent knows of a notice at once."""
         self._source = None
 
     def _share(self, source: NoticeSource) -> None:
-        with self._board.turn() as ours:
+        with self._board.try_lock() as ours:
             posted = self._board.read()
-            newer = self._last.began < posted.began <= time.monotonic()  # The future is from before a reboot.
+            newer = self._last.began < posted.began <= time.monotonic()  # A future time is from before a reboot.
             if newer or posted.notice.deadline is not None:
                 self._last = posted
             if ours and self._due():

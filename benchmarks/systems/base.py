@@ -118,7 +118,7 @@ class System(ABC):
         """Starts a command under a subreaper, which ends all of its descendants when the run or this program ends."""
         with (self.setting.logs / f"{name}.log").open("wb") as log:
             process = subprocess.Popen(
-                subreaper.kept(command),
+                subreaper.wrapped(command),
                 env={**self.env, **env},
                 cwd=self.setting.scratch,
                 stdin=subprocess.DEVNULL,

@@ -20,7 +20,7 @@ class WorkerProcess:
         self._error_file = folder / "error.json"
         with self.logs[0].open("wb") as stdout, self.logs[1].open("wb") as stderr:
             self._subreaper = subprocess.Popen(
-                subreaper.kept([sys.executable, "-u", "-m", "elastic_agent.runner", *command]),
+                subreaper.wrapped([sys.executable, "-u", "-m", "elastic_agent.runner", *command]),
                 env=os.environ | env | {"TORCHELASTIC_ERROR_FILE": str(self._error_file)},
                 cwd=folder,  # `python -m` would otherwise import from the submitted folder, and not from its copy.
                 stdout=stdout,

@@ -1,4 +1,4 @@
-"""Calls to AWS that fail within seconds, and with a message for the user."""
+"""Makes AWS clients whose calls fail within seconds, and turns their errors into messages for the user."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from botocore.config import Config
 
 from elastic_agent.protocol.errors import ElasticError
 
-_IMPATIENT = Config(connect_timeout=4, read_timeout=15, retries={"mode": "standard", "total_max_attempts": 2})
+_SHORT_TIMEOUTS = Config(connect_timeout=4, read_timeout=15, retries={"mode": "standard", "total_max_attempts": 2})
 _BAD_CREDENTIALS = {"AuthFailure", "ExpiredToken", "InvalidClientTokenId", "RequestExpired", "SignatureDoesNotMatch"}
 _SIGN_IN = "Run `aws configure` or `aws sso login`, or set AWS_PROFILE."
 
@@ -29,12 +29,12 @@ class Aws:
 
     def client(self, service: str) -> Any:
         if service not in self._clients:
-            self._clients[service] = self._session.client(service, config=_IMPATIENT)
+            self._clients[service] = self._session.client(service, config=_SHORT_TIMEOUTS)
         return self._clients[service]
 
 
 def unless(absent: str, call: Callable[..., Any], **arguments: Any) -> Any:
-    """The answer, or None if AWS gives the error code `absent`."""
+    """Returns the call's answer, or None if AWS gives the error code `absent`."""
     try:
         return call(**arguments)
     except exceptions.ClientError as error:

@@ -1,4 +1,4 @@
-"""What the account lacks. Looking changes nothing, so the list can be shown before it is applied."""
+"""Lists the changes that an AWS account needs. Listing only reads, so the user can agree before any is applied."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def whose(aws: Aws) -> Account:
 
 
 def needed(aws: Aws, account: Account, bucket: str) -> list[Change]:
-    # A policy for each bucket and region, so that setting up another takes nothing from a running cluster.
+    # Each bucket and region has its own policy, so that setting up another takes nothing from a running cluster.
     storage = {f"storage-{bucket}": (f"read and write s3://{bucket}", policies.storage(account, bucket))}
     launching = f"launch and terminate this cluster's nodes in {aws.region}"
     autoscaling = {f"autoscaling-{aws.region}": (launching, policies.autoscaling(account, aws.region))}
@@ -54,7 +54,7 @@ def _bucket(s3: Any, account: Account, name: str, region: str) -> Iterator[Chang
         block = unless("NoSuchPublicAccessBlockConfiguration", s3.get_public_access_block, Bucket=name)
         lifecycle = unless("NoSuchLifecycleConfiguration", s3.get_bucket_lifecycle_configuration, Bucket=name)
     else:
-        # S3 refuses to be told its original region.
+        # S3 refuses us-east-1 as a LocationConstraint, since that is its default.
         place = {} if region == "us-east-1" else {"CreateBucketConfiguration": {"LocationConstraint": region}}
         yield Change(f"Create the bucket s3://{name}", partial(s3.create_bucket, Bucket=name, **place))
     if not block or block["PublicAccessBlockConfiguration"] != _PRIVATE:

@@ -1,4 +1,4 @@
-"""Finds and reads the file that a cluster was started from. Quick, since it imports neither Ray nor boto3."""
+"""Finds and reads the file that a cluster was started from. It imports neither Ray nor boto3, which are slow."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def read(file: Path) -> str:
 
 
 def _parse(file: Path) -> dict[str, Any]:
-    import yaml  # Slow, and most commands have no cluster file.
+    import yaml  # It is slow to import, and most commands have no cluster file.
 
     from elastic_agent.client import yaml_text
 
@@ -54,7 +54,7 @@ def _parse(file: Path) -> dict[str, Any]:
     try:
         yaml_text.check_size(text)
         config = yaml.load(text, yaml_text.Loader)
-    except (yaml.YAMLError, ValueError) as error:  # The latter for what looks like a date and is none.
+    except (yaml.YAMLError, ValueError) as error:  # A value that looks like a date but is none raises ValueError.
         raise ElasticError(f"The cluster file {file} {yaml_text.explain(error, text)}. {_REPAIR}") from None
     if not isinstance(config, dict):
         raise ElasticError(f"The cluster file {file} holds no settings. {_REPAIR}")
@@ -62,7 +62,7 @@ def _parse(file: Path) -> dict[str, Any]:
 
 
 def _placeholders(config: dict[str, Any]) -> list[str]:
-    return sorted(set(PLACEHOLDER.findall(repr(config))))  # Not in the text, where comments would count.
+    return sorted(set(PLACEHOLDER.findall(repr(config))))  # In the file's text, comments would count too.
 
 
 def _at(config: Any, key: str) -> Any:

@@ -57,7 +57,7 @@ def find(file: Path, config: dict[str, Any]) -> Head:
 
 
 def token(config: dict[str, Any]) -> str | None:
-    """From the source that `ray up` shipped it from, in Ray's order."""
+    """Reads the cluster's token from where `ray up` took it, trying the same places in the same order."""
     if config.get("auth_mode") == "disabled":
         return None
     mounts = config.get("file_mounts")

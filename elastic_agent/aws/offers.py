@@ -1,4 +1,4 @@
-"""What a region offers: GPU instance types, their zones, an image, and the account's spot quota."""
+"""Looks up what a region offers: GPU instance types, their zones, an image, and the account's spot quota."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from elastic_agent.aws.template import DEFAULT_TYPES, GpuType
 from elastic_agent.protocol.errors import ElasticError
 
 IMAGE_PARAMETER = "/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
-# By the start of a type's name. The first match counts.
+# Quota codes by the start of an instance type's name. The first match counts.
 _SPOT_QUOTAS = {"g": "L-3819A6DF", "p5": "L-C4BD4855", "p": "L-7212CCBC"}
 
 

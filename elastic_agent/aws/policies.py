@@ -1,4 +1,4 @@
-"""What the nodes may do."""
+"""The IAM policies of a cluster's nodes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def storage(account: Account, bucket: str) -> Policy:
 
 
 def autoscaling(account: Account, region: str) -> Policy:
-    """Ray's autoscaler, and prices. The key pair and security group are made by `ray up`, as the user."""
+    """Lets the head run Ray's autoscaler and read prices. `ray up` makes the key pair and security group."""
     ec2, iam = f"arn:{account.partition}:ec2:{region}", f"arn:{account.partition}:iam::{account.id}"
     instances, ours = [f"{ec2}:{account.id}:instance/*"], f"{CLUSTER_NAME}*"
     parts = ("image", "key-pair", "network-interface", "security-group", "spot-instances-request", "subnet", "volume")

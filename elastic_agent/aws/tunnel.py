@@ -72,9 +72,9 @@ class _Ssh:
         self._process.wait()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        # In its own session: after Ctrl-C, the tunnel is still needed to cancel the job.
+        # ssh gets its own session, since after Ctrl-C the tunnel is still needed to cancel the job.
         return subprocess.Popen(
-            subreaper.kept(self._command),
+            subreaper.wrapped(self._command),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=self._log,

@@ -1,4 +1,4 @@
-"""`submit --config`: a job file's entries become options ahead of those typed, so any option can be one."""
+"""`submit --config`: puts a job file's entries ahead of the typed options, so that a file can hold any option."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class ConfigurableCommand(TyperCommand):
         try:
             return super().parse_args(ctx, args if ctx.resilient_parsing else self._with_file(ctx, args))
         except typer.TyperException as error:
-            if hasattr(error, "possibilities"):  # An unknown option.
+            if hasattr(error, "possibilities"):  # Only the error for an unknown option has this.
                 ctx.fail(f"{error.format_message()}. If it is the script's, put -- before it.")
             raise
 
@@ -87,7 +87,7 @@ class ConfigurableCommand(TyperCommand):
 
 
 def _displaced(typed: Mapping[str, Any]) -> set[str]:
-    """The keys that would clash with what was typed."""
+    """The job file's keys that are ignored, because they would clash with the typed options."""
     keys = {"script", "module"} if typed.get("script") else set()
     if typed.keys() & _REMOTE:
         keys |= _REMOTE | _LOCAL | {"speed"}

@@ -1,4 +1,4 @@
-"""Which cluster a command talks to."""
+"""Chooses the cluster that a command talks to, and connects to it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Remote:
     url: str
     token: str | None
     description: str
-    option: str  # What to type to reach it again.
+    option: str  # What the user types to reach this cluster again.
 
 
 def choose(address: str | None, cluster: Path | None, local: bool) -> str | Path | None:
@@ -37,7 +37,7 @@ def choose(address: str | None, cluster: Path | None, local: bool) -> str | Path
 
 
 def stay_local() -> None:
-    """Nothing here is to ask a cloud's metadata service for credentials, unless the user says so."""
+    """Keeps boto3 from asking a cloud's metadata service for credentials, unless the user has configured that."""
     if "AWS_EC2_METADATA_SERVICE_ENDPOINT" not in os.environ:
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 

@@ -1,4 +1,4 @@
-"""Reads a job file. Each value stays the text that was typed, where YAML would make 128 of 2:8 and False of no."""
+"""Reads a job file. Each value stays the text that was typed, since YAML would read 2:8 as 128 and no as False."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Entry:
         return [Entry(self.file, f"each item of {self.key}", _line(node), node).text() for node in nodes]
 
     def words(self) -> list[str]:
-        """A list, or one line that is split as a shell would."""
+        """Reads a list, or one line that is split into words as a shell would split it."""
         if isinstance(self.node, yaml.MappingNode):
             raise self.error(f"{self.key} takes a list or a line, such as `{self.key}: --lr 1e-3`.")
         if isinstance(self.node, yaml.SequenceNode):
@@ -66,7 +66,7 @@ class Entry:
             raise self.error(f"{self.key} cannot be split into words ({error}). Write it as a list.") from None
 
     def settings(self) -> list[str]:
-        """A list, or a mapping whose items become NAME=VALUE."""
+        """Reads a list, or a mapping whose items become NAME=VALUE. `A=1 B=2` is refused, or A would get it all."""
         if isinstance(self.node, yaml.ScalarNode) and re.search(r"\s\w+=", self.text(folded=True)):
             raise self.error(f"{self.key} seems to hold several settings. Give each a line, as `NAME: VALUE`.")
         if not isinstance(self.node, yaml.MappingNode):

@@ -52,7 +52,7 @@ class FoundJob:
         return find(self.status.name, self.remote, self.storage)
 
     def show_log(self, printer: LogPrinter, shape: Shape = merged, after: tuple[int, int] = (0, 0)) -> tuple[int, int]:
-        """Gives the run and the number of the last entry, to go on from."""
+        """Returns the run and the number of the last entry, which the next call takes as `after`."""
 
         def entries() -> Iterator[LogEntry]:
             nonlocal after
@@ -71,7 +71,7 @@ class FoundJob:
                 yield entry
 
     def _stored_log(self, after: tuple[int, int], first_on_cluster: int) -> Iterator[LogEntry]:
-        """Earlier runs may have had other clusters."""
+        """A cluster has only the log of the runs that it ran, so the earlier runs are read from storage."""
         if self.storage and not self.remote:
             yield from runs.read_log(self.stored(), after=after)
         elif first_on_cluster > 1:
@@ -110,7 +110,7 @@ class FoundJob:
         local_cluster.forget(self.status.name, self.storage or "")
 
     def download(self, target: Path, checkpoint: bool, force: bool = False) -> list[str]:
-        """Through a scratch folder, so that a failure leaves the target as it was."""
+        """Downloads to a scratch folder first, so that a failure leaves the target as it was."""
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             self._fetch(folder, checkpoint)
@@ -148,12 +148,12 @@ def find(name: str, remote: Remote | None, storage: str | None) -> FoundJob:
         storage = storage or note.storage
         if storage == note.storage:
             # Another cluster may have resumed it since, in which case its status is still being rewritten.
-            return _on_embedded_cluster(name, note) if running else _in_storage(name, storage, patience=2)
+            return _on_embedded_cluster(name, note) if running else _in_storage(name, storage, silent_periods=2)
     return _in_storage(name, storage or default_storage())
 
 
 def find_all(remote: Remote | None, location: str | None) -> list[JobStatus]:
-    """The most recent first. With neither argument, the jobs that this machine has submitted or stores."""
+    """Lists jobs, most recent first. With neither argument, lists those that this machine has submitted or stores."""
 
     def look(name: str) -> JobStatus | None:
         try:
@@ -201,13 +201,13 @@ def _on_embedded_cluster(name: str, note: local_cluster.LocalJob) -> FoundJob:
     return FoundJob(JobStatus(name=name, state="starting", reason=_STARTING), note.storage)
 
 
-def _in_storage(name: str, location: str, patience: int = 5) -> FoundJob:
+def _in_storage(name: str, location: str, silent_periods: int = 5) -> FoundJob:
     if not (status := runs.read_status(job_storage(location, name))):
         raise NoSuchJob(
             f"There is no job named {name} in {location}. Give the --address or --storage that it was submitted with."
         )
-    if not status.ended and (silence := time.time() - status.updated) > patience * runs.STATUS_PERIOD:
+    if not status.ended and (silence := time.time() - status.updated) > silent_periods * runs.STATUS_PERIOD:
         reason = f"Its driver has been silent for {phrases.span(silence)}. Submit again with --name {name} to resume."
         status = status.model_copy(update={"state": "failed", "reason": reason, "workers": (), "world_size": 0})
-    # A copy's record names the original.
+    # If the job's folder was copied, its stored status still has the original's name and place.
     return FoundJob(status.model_copy(update={"name": name, "storage": location}), location)

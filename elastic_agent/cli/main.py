@@ -1,4 +1,4 @@
-"""Where the command starts. It imports nothing up front, so that it is ready for an early Ctrl-C."""
+"""The command's entry point. It imports nothing up front, so that an early Ctrl-C gives no traceback."""
 
 
 def main() -> None:

@@ -43,5 +43,5 @@ def place(fetched: Path, target: Path, force: bool) -> list[Path]:
 def _same(fetched: Path, local: Path) -> bool:
     if not local.is_file():
         return False
-    filecmp.clear_cache()  # It trusts sizes and times.
+    filecmp.clear_cache()  # The cache trusts sizes and modification times.
     return filecmp.cmp(fetched, local, shallow=False)

@@ -1,4 +1,4 @@
-"""What `submit` sends to the cluster: the script's folder, and this package with what it needs."""
+"""Packs what `submit` sends to the cluster: the script's folder, and this package with what it needs."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def packages(scratch: Path, storage: str | None) -> list[Path]:
 
 def _copy_package(name: str, into: Path) -> Path:
     def unwanted(folder: str, names: list[str]) -> set[str]:
-        if Path(folder).parts[-2:] == ("botocore", "data"):  # Hundreds of other services.
+        if Path(folder).parts[-2:] == ("botocore", "data"):  # It describes hundreds of services that jobs never use.
             return {name for name in names if Path(folder, name).is_dir()} - _BOTO3_SERVICES
         return {".git", "__pycache__"}
 

@@ -1,4 +1,4 @@
-"""The script of a job that was submitted as a function."""
+"""The script that workers run for a job that was submitted as a function. It loads the function and calls it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def main() -> None:
 
 
 def _load(file: Path) -> Any:
-    # Mapped, so that a large model is read only as it is used, and once for all of a node's workers.
+    # The file is mapped, so that a large model is read only as it is used, and once for all of a node's workers.
     return torch.load(file, map_location="cpu", mmap=True, weights_only=False)
 
 

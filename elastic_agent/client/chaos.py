@@ -1,4 +1,4 @@
-"""Faults for the embedded cluster: `--chaos` at random, and `--replay` from a capacity trace."""
+"""Injects faults into the embedded cluster: `--chaos` at random, and `--replay` from a capacity trace."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LONGEST_CHAOS_NOTICE = 30.0
 
 
 class FaultInjector:
-    """Runs in the background until its context ends."""
+    """Runs `chaos` and `replay` in background threads, for as long as the `running` block lasts."""
 
     def __init__(self, cloud: LocalCloud) -> None:
         self._cloud = cloud
@@ -73,10 +73,10 @@ class FaultInjector:
         threading.Thread(target=take_at_the_deadline, daemon=True).start()
 
     def _wait_for_step_beyond(self, step: int, status: Callable[[], JobStatus]) -> int | None:
-        """A job that got no further between faults would never end. One that counts no steps must have saved."""
+        """Waits for progress, or the faults could keep a job from ending. With no step count, a save is progress."""
         began = time.monotonic()
         while not self._over.wait(0.2):
-            with contextlib.suppress(ElasticError):  # Following the job reports a lost cluster.
+            with contextlib.suppress(ElasticError):  # The main thread reports a lost cluster.
                 now = status()
                 age = math.inf if now.checkpoint_age is None else now.checkpoint_age
                 saved = not now.step and age < time.monotonic() - began

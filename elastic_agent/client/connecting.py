@@ -1,4 +1,4 @@
-"""Which Ray cluster a program submits to."""
+"""Connects a Python program to its Ray cluster, and starts an embedded one if it has none."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _embedded: LocalCluster | None = None
 
 
 def connect(spec: JobSpec) -> tuple[JobSpec, dict[str, str]]:
-    """Gives the spec as it fits the cluster, and the environment for its actors."""
+    """Returns the spec, fitted to the cluster, and the environment variables for the job's actors."""
     global _embedded
     address = os.environ.get("RAY_ADDRESS", "").strip()
     if not ray.is_initialized() and address:
@@ -46,5 +46,5 @@ def _start_embedded(spec: JobSpec) -> LocalCluster:
         raise ElasticError(str(error)) from error
     os.environ.update(node_environment(os.environ, cluster.token))
     ray_private.connect_on_loopback(cluster.port, log_to_driver=False, logging_level=logging.ERROR)
-    atexit.register(ray.shutdown)  # Before the cluster goes.
+    atexit.register(ray.shutdown)  # This runs before `cluster.close`, which was registered earlier.
     return cluster

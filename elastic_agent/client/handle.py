@@ -1,4 +1,4 @@
-"""A job, as the program that submitted it sees it."""
+"""The object that `elastic_agent.submit()` returns. A thread of its own follows the job's driver."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Handle:
         threading.Thread(target=self._follow, args=(payload,), daemon=True).start()
 
     def status(self) -> JobStatus:
-        """With the fields of `elastic-train status --json`."""
+        """The job's latest status, with the fields of `elastic-train status --json`."""
         return self._status
 
     def metrics(self) -> Iterator[dict[str, float]]:
@@ -84,7 +84,7 @@ class Handle:
                 if not (update := ray.get(self._driver.poll.remote(entry_count))):
                     raise ElasticError("Its driver has died, and its journal is lost.")
                 status, entries = update
-                if status.driver != self._status.driver:  # A restarted one has lost it.
+                if status.driver != self._status.driver:  # A restarted driver has lost the payload.
                     self._driver.start.remote(payload)
                 rows, row_count = ray.get(self._driver.rows.remote(row_count))
                 for entry in entries:
@@ -98,7 +98,7 @@ class Handle:
             if status.state == "succeeded":
                 self._fetch_returned()
             lookup.end(self._driver)
-        except Exception as error:  # Whoever waits must hear of it.
+        except Exception as error:  # Threads that wait for the job must learn of any failure here.
             cause = "Its driver is gone." if isinstance(error, ray.exceptions.RayActorError) else str(error)
             reason = f"{cause} Submit again with name={self.name!r} to resume from the newest checkpoint."
             status = self._status.model_copy(update={"state": "failed", "reason": reason, "workers": ()})

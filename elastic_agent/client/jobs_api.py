@@ -1,4 +1,4 @@
-"""Reaches jobs through a cluster's Jobs API, by way of relay jobs."""
+"""Reaches jobs through a cluster's Jobs API, by way of the relay jobs that relay.py describes."""
 
 from __future__ import annotations
 
@@ -50,6 +50,7 @@ _CHECK_PYTHON = (
     "sys.exit('The cluster has Python %s, and elastic-train needs 3.11 or newer.' % sys.version.split()[0])"
 )
 
+# Merges or filters log entries before they are printed.
 Shape = Callable[[Iterable[LogEntry]], Iterable[LogEntry]]
 
 
@@ -90,10 +91,10 @@ class Client:
         return status
 
     def find(self, name: str) -> str | None:
-        """The relay of the newest job of that name. A job that has lost its relay gets a new one."""
+        """Returns the relay of the newest job of that name. A job that has lost its relay gets a new one."""
         if not (relays := self._relays(name)):
             return None
-        # One that has no status may be a duplicate that was refused, or is about to be.
+        # A relay that has no status may be a duplicate that was refused, or is about to be.
         newest = max(relays, key=lambda r: (not r.status.is_terminal(), _had_driver(r), r.start_time or 0))
         last = _published(newest)
         if newest.status.is_terminal() and _had_driver(newest) and not (last and last.ended):
@@ -112,13 +113,13 @@ class Client:
             self._jobs.stop_job(relay)
 
     def log(self, name: str, storage: str | None) -> Iterator[LogEntry]:
-        """So far, over all of the job's runs on this cluster."""
+        """Yields the log so far, over all of the job's runs on this cluster."""
         for relay in self._relays(name):
             if (status := _published(relay)) and status.storage == storage:
                 yield from _entries(self._output(str(relay.submission_id)))
 
     def follow(self, relay: str, shape: Shape = iter) -> Iterator[LogEntry]:
-        """Until the relay ends. After a broken connection it starts over, so entries may repeat.
+        """Yields the log until the relay ends. After a broken connection it starts over, so entries may repeat.
 
         Entries that come together go through `shape` together.
         """
@@ -126,12 +127,12 @@ class Client:
             with contextlib.suppress(RuntimeError, OSError, aiohttp.ClientError):
                 for lines in self._tail(relay):
                     yield from shape(_entries(lines))
-            if self._details_patiently(relay).status.is_terminal():
+            if self._details_after_outage(relay).status.is_terminal():
                 yield from shape(_entries(self._output(relay)))  # The tail may have closed before the last lines.
                 return
             time.sleep(1)
 
-    def _details_patiently(self, relay: str) -> JobDetails:
+    def _details_after_outage(self, relay: str) -> JobDetails:
         deadline = time.monotonic() + _RECONNECT_FOR
         while True:
             try:
@@ -142,7 +143,7 @@ class Client:
             time.sleep(1)
 
     def download(self, relay: str, storage: str, folder: Path, checkpoint: bool) -> None:
-        """For storage that only the cluster can read."""
+        """Downloads through the cluster, for storage that this machine cannot read."""
         archive = self._run_task("checkpoint" if checkpoint else "outputs", relay, storage)
         stored_code.extract(zipfile.ZipFile(io.BytesIO(archive)), folder)
 
@@ -153,7 +154,7 @@ class Client:
         return str(json.loads(self._run_task("stacks", relay, storage)))
 
     def delete(self, relay: str, name: str, storage: str | None) -> None:
-        """From the storage, and from the cluster's list of jobs."""
+        """Deletes the job from storage, and its relays from the cluster's list of jobs."""
         if storage:
             self._run_task("delete", relay, storage)
         for each in self._relays(name):
@@ -201,7 +202,7 @@ class Client:
             )
 
     def _relays(self, name: str) -> list[JobDetails]:
-        """Oldest first."""
+        """The relays that started or followed a job of that name, oldest first."""
         with self._errors():
             listed = self._jobs.list_jobs()
         relays = [
@@ -230,7 +231,7 @@ class Client:
         coming: asyncio.Future[str | None] | None = None
 
         async def next_batch() -> str:
-            """Ray sends ten lines at a time. Empty once the log has ended or fallen silent."""
+            """Joins Ray's chunks of ten lines. Returns nothing once the log has ended or fallen silent."""
             nonlocal coming
             coming = coming or asyncio.ensure_future(anext(chunks, None))
             await asyncio.wait([coming], timeout=_SILENCE)
@@ -275,7 +276,7 @@ def _published(details: JobDetails) -> JobStatus | None:
 
 
 def _had_driver(details: JobDetails) -> bool:
-    """Or may have had, if it died before it could say."""
+    """Whether the relay reached a driver. One that died before it could say is taken to have done so."""
     keys = _metadata(details)
     return STATUS_KEY in keys or (REACHED_KEY in keys and REFUSAL_KEY not in keys and details.status.is_terminal())
 

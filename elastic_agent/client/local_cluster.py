@@ -1,4 +1,4 @@
-"""The cluster that `submit --local` runs, and the note through which other commands find it."""
+"""The cluster that `submit --local` runs, and the file in ~/.elastic-train through which other commands find it."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class EmbeddedCluster:
 
 
 def autoscaling(spec: JobSpec) -> Autoscaling:
-    """One node for each worker, so that each can be lost alone."""
+    """Gives each worker a node of its own, so that each can be lost alone."""
     gpus = local_gpus() if spec.gpus_per_worker else []
     cpus = spec.cpus_per_worker or (max(1, (os.cpu_count() or 1) // len(gpus)) if gpus else 1)
     return Autoscaling(cpus, gpus, len(gpus) or _MOST_NODES)
@@ -68,7 +68,7 @@ def fit_to_machine(spec: JobSpec) -> JobSpec:
 
 
 def local_gpus() -> list[str]:
-    """As entries for CUDA_VISIBLE_DEVICES. Asks nvidia-smi, since importing torch would take seconds."""
+    """The GPUs, as entries for CUDA_VISIBLE_DEVICES. This asks nvidia-smi, since importing torch would take seconds."""
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
@@ -103,7 +103,7 @@ def start(spec: JobSpec) -> Iterator[EmbeddedCluster]:
 
 
 def find_local_job(name: str) -> tuple[LocalJob, bool] | None:
-    """The note, and whether the `submit` that wrote it still runs."""
+    """Returns the job's record on this machine, and whether the `submit` that wrote it is still running."""
     note = _note_path(name)
     if not note.exists():
         return None

@@ -53,7 +53,7 @@ def job_spec(
     if unknown := given.keys() - JobOptions.__optional_keys__:
         raise ElasticError(f"There is no option {min(unknown)!r}. There are {', '.join(JobOptions.__annotations__)}.")
     fewest, most, sizes = workers(given.get("workers"))
-    name, patience = given.get("name"), given.get("on_demand_after")
+    name, fallback = given.get("name"), given.get("on_demand_after")
     gpus, cpus, failures = given.get("gpus_per_worker"), given.get("cpus_per_worker"), given.get("max_failures", 2)
     if gpus not in (None, 0, 1) or (cpus is not None and cpus < 1) or failures < 0:
         raise ElasticError("A worker has 0 or 1 GPUs and at least 1 CPU, and --max-failures is at least 0.")
@@ -79,7 +79,7 @@ def job_spec(
         heartbeat_timeout=duration("--heartbeat-timeout", given.get("heartbeat_timeout", 3), least=0.5),
         storage_timeout=duration("--storage-timeout", given.get("storage_timeout", 3600), least=1),
         max_failures=failures,
-        on_demand_after=None if patience is None else duration_unless("never", "--on-demand-after", patience, least=0),
+        on_demand_after=None if fallback is None else duration_unless("never", "--on-demand-after", fallback, least=0),
         budget=budget(given.get("budget")),
         client_torch=_torch_version(),
     )
@@ -101,7 +101,7 @@ def duration_unless(word: str, option: str, given: str | float, least: float = 0
 def _torch_version() -> str | None:
     try:
         return version("torch")
-    except PackageNotFoundError:  # A head needs none.
+    except PackageNotFoundError:  # A cluster's head may have no torch.
         return None
 
 
@@ -119,7 +119,7 @@ def duration(option: str, given: str | float, least: float = 0.001) -> float:
 
 
 def budget(given: str | float | None) -> float | None:
-    """In dollars. A comma must set off thousands, since 1,50 may mean one and a half."""
+    """Returns dollars. A comma must set off thousands, since 1,50 may mean one and a half."""
     if (text := str(given).strip()).lower() == "none":
         return None
     amount = r"((?:[1-9]\d{0,2}(?:,\d{3}){1,3}|\d{1,12})(?:\.\d{0,20})?|\.\d{1,20})"
@@ -131,7 +131,7 @@ def budget(given: str | float | None) -> float | None:
 
 
 def workers(given: str | int | None, option: str = "--workers") -> tuple[int, int | None, tuple[int, ...]]:
-    """The fewest, the most, and the only world sizes if those are listed."""
+    """Returns the minimum, the maximum, and the allowed world sizes if the user listed them."""
     if given is None:
         return 1, None, ()
     text = str(given)

@@ -20,7 +20,7 @@ _NOT_SCRIPTS = {
 
 
 def writable_folder(option: str, folder: Path) -> None:
-    """It need not exist yet."""
+    """Checks that the folder can be written in, or can be made if it does not exist yet."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     if not nearest.is_dir():
         raise ElasticError(f"{nearest} is a file. Give {option} a folder.")
@@ -83,7 +83,7 @@ def trace(file: Path | None, speed: float, fewest: int) -> Trace | None:
 
 
 def target(script: Path, is_module: bool, working_dir: Path | None) -> tuple[str, Path | None, Path]:
-    """What the workers run, its file unless it is a module, and the working folder."""
+    """Returns the script or module that workers run, the script's file if there is one, and the working folder."""
     if is_module:
         root = folder(working_dir or Path())
         return _module(str(script)), None, root

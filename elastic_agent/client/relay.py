@@ -1,7 +1,7 @@
 """`python -m elastic_agent.client.relay TASK`: the Ray job that stands between a client and a driver.
 
-Clients have only the Jobs API. So this prints the job's log, keeps the job's status in its own metadata,
-and turns `stop` into a cancel. The driver does not depend on it.
+Clients have only the Jobs API. So the tasks `start` and `attach` print the job's log, keep its status in the relay's
+metadata, and turn `stop` into a cancel. The other tasks do one thing and print an answer. The driver needs no relay.
 """
 
 from __future__ import annotations

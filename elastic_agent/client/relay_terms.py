@@ -1,8 +1,8 @@
-"""What a client and its relay job agree on."""
+"""The metadata keys and the output format that a client and its relay job agree on."""
 
 NAME_KEY = "elastic-train.name"
 TASK_KEY = "elastic-train.task"
-REACHED_KEY = "elastic-train.reached"  # From here on, there may be a driver.
+REACHED_KEY = "elastic-train.reached"  # Once the relay has set this, the job may have a driver.
 STATUS_KEY = "elastic-train.status"
 REFUSAL_KEY = "elastic-train.refusal"
 

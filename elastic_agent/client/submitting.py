@@ -101,7 +101,7 @@ def _home_of(function: Callable[..., object]) -> Path | None:
     name = getattr(getattr(function, "func", function), "__module__", None) or "__main__"
     module = sys.modules.get(name)
     if not (file := getattr(module, "__file__", None)) or not os.path.isfile(file):
-        return Path.cwd()  # A notebook.
+        return Path.cwd()  # The function was defined in a notebook.
     path = Path(file).resolve()
     if any(path.is_relative_to(Path(sysconfig.get_path(kind)).resolve()) for kind in ("purelib", "stdlib")):
         return None

@@ -1,4 +1,4 @@
-"""Ray Tune trials that are elastic jobs. See docs/reference/python.md."""
+"""Runs each Ray Tune trial as an elastic job. See docs/reference/python.md."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class ElasticTrial(tune.Trainable):
         return next(self._results, {RESULT_DUPLICATE: True})
 
     def save_checkpoint(self, checkpoint_dir: str) -> dict[str, Any]:
-        """The model is in the job's own checkpoints."""
+        """Saves only what has been reported, since the model is in the job's own checkpoints."""
         return {"job": self._name, "reported": self._reported}
 
     def load_checkpoint(self, checkpoint: dict[str, Any] | None) -> None:

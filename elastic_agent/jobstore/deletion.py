@@ -10,8 +10,8 @@ from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.storage import Storage
 from elastic_agent.storage.locations import remove_empty_folders
 
-# Narrow, since a job's prefix may also hold the user's files or other jobs. The runs go last, so that a deletion which
-# breaks off can be repeated.
+# The patterns are narrow, since a job's prefix may also hold the user's files or other jobs. The runs are deleted last,
+# so that a deletion which breaks off can be repeated.
 _OWN = {
     "checkpoints": r"step-\d+-run\d+-gen\d+[^/]*/[^/]+",
     "synced": r"versions/\d+-\d+\.json|files/\d+-\d+-[0-9a-f]{32}",
@@ -29,12 +29,12 @@ def delete_job(storage: Storage, name: str) -> None:
     last = max(lease.runs(storage), default=0)
     if runs.is_alive(storage, last):
         raise ElasticError(f"Job {name} is still running. End it first, with `elastic-train cancel {name}`.")
-    leased = lease.LeasedStorage(storage, last)  # So it stops if the job is submitted again meanwhile.
+    leased = lease.LeasedStorage(storage, last)  # The deletion stops if the job is submitted again meanwhile.
     keys = {folder: [key for key in storage.keys(folder) if _is_own(key)] for folder in _OWN}
     for write in storage.unfinished():
         if _is_own(write.key) or (not write.upload and write.key.partition("/")[0] in _OWN):
             leased.abort(write)
-    # Manifests first, or what is left after an error would look like damage.
+    # Manifests are deleted first, or what is left after an error would look like damage.
     leased.delete([key for key in keys["checkpoints"] if key.endswith("/manifest.json")])
     records = keys.pop("runs")
     with ThreadPoolExecutor(8) as pool:

@@ -18,10 +18,10 @@ from elastic_agent.storage import Storage, output_index
 
 
 def fetch(storage: Storage, folder: Path, checkpoint: bool, warn: Callable[[str], None]) -> None:
-    """Into an empty folder."""
+    """Downloads into `folder`, which must be empty."""
 
     def copy_checkpoint(storage: Storage, chosen: CheckpointId) -> bool:
-        for leftover in folder.iterdir():  # From a damaged checkpoint that was tried first.
+        for leftover in folder.iterdir():  # A damaged checkpoint may have been tried first.
             leftover.unlink()
         manifest = catalog.read_manifest(storage, chosen)
         for shard in manifest.shards:
@@ -87,7 +87,7 @@ def _skip(damage: list[str], storage: Storage, warn: Callable[[str], None], some
 
 
 def _as_downloaded(files: Files, warn: Callable[[str], None]) -> Files:
-    """By path in the download. A link to a file becomes a copy of it, since it may mean something else there."""
+    """Keys the files by their path in the download. A link becomes a copy, since its target may be missing there."""
     stored = {name: file for name, file in files.items() if file.key and not is_inside(name, SAVES)}
     linked: Files = {}
     for name, file in files.items():
@@ -101,7 +101,7 @@ def _as_downloaded(files: Files, warn: Callable[[str], None]) -> Files:
             elif inside:
                 warn(f"{name} is a link to the folder {file.link}, and is left out.")
     placed: Files = {}
-    # If two come to one path, that of job.output_dir has it, and then that of the working folder.
+    # If files come to the same path, one from job.output_dir wins, and then one from the working folder.
     for name, file in sorted((stored | linked).items(), key=lambda item: _precedence(*item)):
         path = name.removeprefix(f"{OUTPUTS}/") if not _precedence(name, file)[1] else str(file.shown_as or name)
         placed[f"other/{name.lstrip('/.')}" if path in placed else path.lstrip("/")] = file

@@ -15,15 +15,15 @@ Orphans = set[str | Unfinished]
 
 
 def sweep(storage: Storage, seen_before: Orphans | None = None) -> Orphans:
-    """`outputs` are the keys in use. Gives what it left.
+    """Removes orphaned objects, and returns those that it left for the next sweep.
 
-    While workers run, their writes look like debris. Then only `seen_before`, left by a sweep long ago, is removed.
+    While workers run, their writes look orphaned too. Then only `seen_before`, from a sweep long ago, is removed.
     """
     in_use = set(output_index.read(storage).values())
     keys = {key for key in storage.keys("runs") if _PROBE.fullmatch(key)}
     keys |= {key for key in storage.keys("outputs") if output_index.KEY.fullmatch(key)} - in_use
     storage.delete(sorted(keys if seen_before is None else keys & seen_before))
-    # Last, since listing them takes a permission of its own.
+    # Unfinished writes come last, since listing them takes a permission of its own.
     writes = {write for write in storage.unfinished() if write.key.startswith(_FOLDERS)}
     for write in writes if seen_before is None else writes & seen_before:
         storage.abort(write)

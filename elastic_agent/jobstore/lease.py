@@ -1,4 +1,4 @@
-"""One writer a job: the run with the highest number holds it. See docs/reference/checkpoints.md.
+"""The lease that gives a job one writer: the run with the highest number. See docs/reference/checkpoints.md.
 
 A number is taken by a write that fails if the key exists, and only `delete` removes such keys. No other condition
 is needed, so folders do as well as S3. Time decides only when a takeover is tried, and safety does not rest on it.
@@ -34,7 +34,7 @@ def runs(storage: Storage) -> list[int]:
 
 
 def require_conditional_writes(storage: Storage) -> None:
-    """The key stays, so that two drivers can test at once."""
+    """Tests the store with a key that is then left in place, so that two drivers can test at once."""
     try:
         for _ in range(2):
             storage.put(WRITE_TEST, uuid.uuid4().hex.encode(), replace=False)
@@ -45,7 +45,7 @@ def require_conditional_writes(storage: Storage) -> None:
 
 
 def _sign_of_life(storage: Storage, run: int) -> list[bytes]:
-    """Changes while the run's driver lives. Releases that had no lease rewrite only the status."""
+    """Reads what a live driver keeps rewriting. Releases that had no lease rewrite only the status."""
     found = []
     for file in ("lease", "status.json"):
         with contextlib.suppress(MissingKey):
@@ -58,7 +58,7 @@ def is_renewed(storage: Storage, run: int, term: float) -> bool:
     first, deadline = _sign_of_life(storage, run), time.monotonic() + term
     while True:
         time.sleep(term / 32)
-        last_look = time.monotonic() >= deadline  # Before the read, whose answer may be long on its way.
+        last_look = time.monotonic() >= deadline  # The clock is read first, since the answer may be slow.
         if _sign_of_life(storage, run) != first:
             return True
         if last_look:
@@ -78,7 +78,7 @@ class LeasedStorage:
         self._deleted = False
 
     def confirm(self) -> None:
-        # A listing, since NFS remembers for a while that a name was missing.
+        # This lists the keys and does not read one, since NFS remembers for a while that a name was missing.
         if (newest := max(runs(self._storage), default=0)) < self._run or self._name_is_reused():
             self._deleted = True
             raise LeaseLost(

@@ -48,7 +48,7 @@ def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
     ended = not last or _has_ended(storage, last)
     term = _PERIODS_TO_TAKE_OVER * STATUS_PERIOD
     if not ended and lease.is_renewed(storage, last, term):
-        ended = _has_ended(storage, last)  # Its last write may have been its result.
+        ended = _has_ended(storage, last)  # The write that was seen may have been the run's result.
         if not ended:
             raise already_running(spec.name)
     before, status = _read_run(storage, last), read_run_status(storage, last)
@@ -86,13 +86,13 @@ def sweep(storage: Storage, run: int, seen_before: gc.Orphans | None = None) -> 
 
 
 def announce_cut_off(storage: lease.LeasedStorage, run: int) -> None:
-    """Before workers commit. They may outlive their run's end, so the next run must write a fence even then."""
+    """Call it before cut-off workers commit. They may outlive their run, so the next run must write a fence."""
     storage.put(run_key(run, _CUT_OFF), b"")
-    storage.confirm()  # That run either exists by now, or will find the key.
+    storage.confirm()  # The next run either exists by now, or will find the key.
 
 
 def check_access(storage: Storage, run: Run) -> None:
-    """From a worker: everything that it will need to do, and that it sees what the driver wrote."""
+    """Checks that an agent's node can write, delete and list, and that it sees what the driver wrote."""
     probe = run_key(run.number, f"probe-{uuid.uuid4().hex}")
     storage.put(probe, b"")
     storage.delete([probe])
@@ -129,14 +129,14 @@ def read_run_status(storage: Storage, run: int) -> JobStatus | None:
 
 
 def write_log(storage: Storage, entries: list[LogEntry]) -> int:
-    """Gives the object's size."""
+    """Returns the number of bytes stored."""
     key = _log_key(entries[0].run, entries[0].number)
     storage.put(key, data := b"".join(entry.to_json() + b"\n" for entry in entries))
     return len(data)
 
 
 def read_log(storage: Storage, run: int | None = None, after: tuple[int, int] = (0, 0)) -> Iterator[LogEntry]:
-    """`after` is an entry's run and number."""
+    """Yields the entries after the one whose run and number are `after`."""
     last, wanted = after, re.compile(rf"logs/{'[0-9]+' if run is None else f'{run:06d}'}-\d+\.jsonl")
     keys = list(filter(wanted.fullmatch, storage.keys("logs")))
     for key in keys[max(0, bisect.bisect(keys, _log_key(*after)) - 1) :]:
@@ -158,7 +158,7 @@ def _read_run(storage: Storage, run: int) -> Run | None:
 
 
 def _spent_through(storage: Storage, run: int) -> Spending | None:
-    """A run may have died before it stored a status."""
+    """What runs up to this one spent, from the newest that has a status. A run may die before it stores one."""
     statuses = (read_run_status(storage, number) for number in range(run, 0, -1))
     return next((status.spending for status in statuses if status), None)
 

@@ -1,4 +1,4 @@
-"""What `resume` needs besides the checkpoints: the working folder, the options, and the names of the secrets."""
+"""Stores what `resume` needs besides the checkpoints: the working folder, the options, and the secrets' names."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def store(storage: Storage, run: Run, submission: Submission, folder: Path) -> l
     with tempfile.TemporaryDirectory() as scratch:
         with zipfile.ZipFile(archive := Path(scratch, "code.zip"), "w") as packed:
             for name in sorted(inventory.public):
-                entry = zipfile.ZipInfo(name)  # With no time in it, so that the same code is stored once.
+                entry = zipfile.ZipInfo(name)  # It has no time, so that the same code is stored once.
                 entry.external_attr = (folder / name).stat().st_mode << 16
                 packed.writestr(entry, (folder / name).read_bytes(), zipfile.ZIP_DEFLATED, 1)
         storage.upload(_archive_key(checksum := file_checksum(archive)), archive)
@@ -58,7 +58,7 @@ def store(storage: Storage, run: Run, submission: Submission, folder: Path) -> l
 
 
 def fetch(storage: Storage, folder: Path, warn: Callable[[str], None]) -> tuple[StoredCode, Inventory]:
-    """The newest run's, unless that one failed before it trained. Its public files are unpacked into `folder`."""
+    """Unpacks into `folder` the public files of the newest run, passing over runs that failed before they trained."""
     if not (runs := _runs(storage)):
         raise ElasticError(f"There is no stored code in {storage.url}. Check the name and --storage. Or else: {_AGAIN}")
     if (run := _last_that_counts(storage, runs)) != runs[-1]:
@@ -127,7 +127,7 @@ def extract(archive: zipfile.ZipFile, folder: Path) -> None:
 
 
 def _failed_untrained(storage: Storage, run: int) -> bool:
-    """Such code may never have fitted the job's state. Of a restarted script, only a save tells that it trained."""
+    """Whether the run failed before it trained. In restart mode, only a stored save shows that a run trained."""
     status = read_run_status(storage, run)
     if not status or status.state != "failed" or status.step > (status.checkpoint_step or 0):
         return False

@@ -26,7 +26,7 @@ def job_storage(location: str, name: str, timeout: float = 30.0, in_use: bool = 
 
 
 def run_storage(run: Run) -> Storage:
-    # A request must time out well before the job's patience with storage does.
+    # A request must time out well before the job's --storage-timeout does.
     return job_storage(run.storage, run.spec.name, min(30.0, run.spec.storage_timeout / 5), in_use=True)
 
 

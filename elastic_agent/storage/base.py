@@ -1,3 +1,5 @@
+"""The interface that S3 and folders both implement."""
+
 from __future__ import annotations
 
 from collections.abc import Iterable
@@ -23,15 +25,15 @@ class Storage(Protocol):
         """Without `replace`, raises KeyExists if the key holds other bytes."""
 
     def put_chunks(self, key: str, chunks: Iterable[bytes | memoryview], most: int) -> None:
-        """Of `most` bytes or fewer. A chunk is copied before the next is taken. If that raises, nothing is stored.
+        """Stores at most `most` bytes. Each chunk is copied before the next is taken. An error stores nothing.
 
-        The store does not verify them, so the caller must keep a checksum.
+        The store does not verify the bytes, so the caller must keep a checksum.
         """
 
     def get(self, key: str) -> bytes: ...
 
     def get_range(self, key: str, offset: int, length: int) -> bytes:
-        """Fewer bytes if the object ends sooner."""
+        """Returns fewer bytes if the object ends sooner."""
 
     def upload(self, key: str, file: Path) -> None: ...
 

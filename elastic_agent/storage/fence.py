@@ -1,4 +1,4 @@
-"""What counts of a run that was taken over before it had ended.
+"""Fences off the late writes of a run that was taken over before it had ended.
 
 Its driver may only be frozen, and storage cannot refuse the write that it was about to make. So the run that takes
 over records where the job stood, and whatever earlier runs add after that point is void for every reader.
@@ -44,7 +44,7 @@ class Fence(Sealed):
 def read_fence(storage: Storage) -> Fence:
     for key in reversed(storage.keys("runs")):
         if re.fullmatch(r"runs/\d+/fence\.json", key):
-            # Without it, a late checkpoint counts. That one is whole, and ranks below all of the later run's.
+            # If the fence is damaged, a late checkpoint counts. It is whole, and ranks below all of the later run's.
             with contextlib.suppress(DamagedCheckpoint):
                 return Fence.unseal(storage.get(key))
     return Fence()

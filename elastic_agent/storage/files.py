@@ -16,7 +16,7 @@ _SAMPLED = 4096
 
 
 class File(NamedTuple):
-    name: str  # Below the place that was listed, so that the data may move.
+    name: str  # Relative to the place that was listed, so that the data may move.
     url: str
     size: int
     checksum: str  # The same on every node.
@@ -25,7 +25,7 @@ class File(NamedTuple):
 
 class Files(Protocol):
     def find(self, wanted: Callable[[str], bool]) -> list[File]:
-        """The files with wanted names below the place. If the place is a file, that one."""
+        """The files with wanted names below the place. A place that is itself a file gives that file."""
 
     def read(self, file: File, start: int, stop: int) -> bytes: ...
 

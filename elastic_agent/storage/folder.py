@@ -24,10 +24,10 @@ _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 class FolderStorage:
     def __init__(self, root: Path, in_use: bool = False) -> None:
-        """A folder that is `in_use` has been made already. If it is missing it is away, and is not made again."""
+        """With `in_use`, the folder should exist already. If it is missing, its disk is taken to be unmounted."""
         self.url = str(root)
         self._root, self._in_use = root, in_use
-        self._seen: tuple[float, object] | None = None  # When it was last there, and which folder held it.
+        self._seen: tuple[float, object] | None = None  # When the folder was last seen, and its parent's inode.
 
     def put(self, key: str, data: bytes, *, replace: bool = True) -> None:
         try:
@@ -77,7 +77,7 @@ class FolderStorage:
                 (self._root / check_key(key)).unlink(missing_ok=True)
             except OSError as error:
                 raise self._error("delete from", error) from error
-            # Only a checkpoint's own folder: another process may be about to write in any other.
+            # Only a checkpoint's folder is removed, since another process may be about to write in any other.
             if key.startswith("checkpoints/"):
                 with contextlib.suppress(OSError):
                     (self._root / key).parent.rmdir()
@@ -130,7 +130,10 @@ class FolderStorage:
             raise self._error("read from", error) from error
 
     def _check_there(self) -> bool:
-        """Whether the folder is in use and there. A job that is long gone from a place that is not was deleted."""
+        """Whether the folder is in use and exists. If it is missing, this raises, unless the job has been deleted.
+
+        A job counts as deleted once its folder has been gone for a while from a parent that is still the same.
+        """
         if not self._in_use:
             return False
         holder = None

@@ -1,4 +1,4 @@
-"""A location as a whole: the folder or prefix that has one part for each job."""
+"""Works on a whole storage location: the folder or S3 prefix that has a subfolder for each job."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from elastic_agent.protocol.errors import StorageError
 
 
 def folder_names(location: str) -> list[str]:
-    """Of what is directly in it, which need not all be jobs."""
+    """The names of the location's subfolders, which need not all be jobs."""
     if location.startswith("s3://"):
         from elastic_agent.storage.s3 import S3Storage
 
@@ -25,7 +25,7 @@ def folder_names(location: str) -> list[str]:
 
 
 def remove_empty_folders(url: str, names: Iterable[str]) -> None:
-    """Those in and of these names, and then the whole if nothing else is there."""
+    """Removes the named subfolders as far as they are empty, and then the job's folder if that is empty."""
     if url.startswith("s3://"):
         return
     inner = [folder for name in names for folder, _, _ in os.walk(os.path.join(url, name), topdown=False)]

@@ -21,7 +21,7 @@ class OutputIndex(Stored):
 
 
 class LastOutputs(OutputIndex):
-    """What cut-off workers added to their run's index. Each counts while the index still has what it `replaces`."""
+    """What cut-off workers added to their run's index. An entry counts while the index has the key that it replaces."""
 
     replaces: dict[str, str]
 

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # The CRT client ignores a custom endpoint and would contact AWS itself.
 _TRANSFER = TransferConfig(preferred_transfer_client="classic")
-# Matched against the text, since boto3's transfers keep nothing else of an error. The answer to a HEAD has no code.
+# This matches an error's text, since boto3's transfers keep nothing else. The answer to a HEAD has only a status.
 _CREDENTIAL_TROUBLE = re.compile(r"Token|[Cc]redential|InvalidAccessKeyId|\(40[03]\)")
 # Signing a body takes one more SHA-256 of it at each end.
 _UNSIGNED_BODIES = Config(s3={"payload_signing_enabled": False})
@@ -74,7 +74,7 @@ class S3Storage:
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
         )
-        # Kept, or each new look for credentials would parse another 12 MB of them.
+        # The loader is kept, or each reconnection would parse another 12 MB of service models.
         self._models = botocore.loaders.create_loader()
         self._client, self._reconnect = self._connect(), False
 
@@ -127,14 +127,14 @@ class S3Storage:
         return [each["Prefix"][len(prefix) : -1] for page in pages for each in page.get("CommonPrefixes", ())]
 
     def delete(self, keys: Iterable[str]) -> None:
-        # One at a time: the batch request carries a checksum that some stores refuse.
+        # Keys are deleted one at a time, since the batch request carries a checksum that some stores refuse.
         for key in keys:
             with self._errors("delete from", key):
                 self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
 
     def unfinished(self) -> list[Unfinished]:
         with self._errors("list the unfinished uploads in", ""):
-            # The whole bucket's, since MinIO takes a prefix for a whole key.
+            # This lists the whole bucket, since MinIO takes a prefix for a whole key.
             pages = self._client.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket)
             return [
                 Unfinished(entry["Key"].removeprefix(self._prefix), entry["UploadId"])

@@ -35,7 +35,7 @@ class S3Files(S3Storage):
             with self._errors("read from", ""):
                 span, tag = f"bytes={start}-{stop - 1}", f'"{file.checksum}"'
                 return self._client.get_object(Bucket=self._bucket, Key=key, Range=span, IfMatch=tag)["Body"].read()
-        except (MissingKey, KeyExists) as error:  # The second is any failed precondition.
+        except (MissingKey, KeyExists) as error:  # Any failed precondition raises KeyExists.
             raise changed(file) from error
 
     def _list(self, prefix: str, just_one: bool = False) -> list[File]:

@@ -45,7 +45,7 @@ class Forks:
         self._errors = folder / "errors"
         with self._errors.open("w") as errors:
             self._server = subprocess.Popen(
-                subreaper.kept([sys.executable, "-u", "-m", "elastic_agent.verify.fork_server"]),
+                subreaper.wrapped([sys.executable, "-u", "-m", "elastic_agent.verify.fork_server"]),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

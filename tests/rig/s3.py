@@ -38,7 +38,7 @@ def s3_server(folder):
         **dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off"),
     }
     server = subprocess.Popen(
-        subreaper.kept(command), env=os.environ | settings, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        subreaper.wrapped(command), env=os.environ | settings, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
 
     def answers():

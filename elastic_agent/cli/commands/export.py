@@ -25,7 +25,7 @@ _SAFETENSORS = ".safetensors"
 
 
 def export(name: str, location: str, target: Path, step: int | None, objects: list[str], force: bool) -> str:
-    """Says what it wrote."""
+    """Returns a sentence that says what was written."""
 
     def read(storage: Storage, checkpoint: CheckpointId) -> tuple[str, Any]:
         manifest = catalog.read_manifest(storage, checkpoint)
@@ -108,16 +108,16 @@ def _write(state: Any, target: Path, force: bool) -> None:
             (partial := Path(scratch, "state")).touch()
             mode = partial.stat().st_mode
             if target.suffix.lower() == _SAFETENSORS:
-                save_file(state, partial, metadata={"format": "pt"})  # transformers asks for this.
+                save_file(state, partial, metadata={"format": "pt"})  # transformers requires this metadata.
                 partial.chmod(mode)  # The library's own file ignores the umask.
             else:
                 torch.save(state, partial)
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
-            _check_target(target, force)  # Again, since the reading may have taken minutes.
+            _check_target(target, force)  # Checked again, since the reading may have taken minutes.
             partial.replace(target)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError.
         cause = str(error).partition("\n")[0]
         raise ElasticError(f"Cannot write {target} ({cause}). Check its folder, and that its disk has room.") from error
-    except (SafetensorError, KeyError) as error:  # The second is for a dtype that it does not know.
+    except (SafetensorError, KeyError) as error:  # safetensors raises KeyError for an unknown dtype.
         raise ElasticError(f"Cannot write {target} ({error}). Check that its disk has room, or try .pt.") from error

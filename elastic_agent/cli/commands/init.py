@@ -1,4 +1,4 @@
-"""`elastic-train init`: the one-time set-up of an AWS account. boto3 is imported once the options are good."""
+"""`elastic-train init`: the one-time set-up of an AWS account. boto3 is imported after the options are checked."""
 
 import os
 import re
@@ -87,7 +87,7 @@ def _image_in(old: str, region: str) -> str | None:
 def _ask() -> None:
     try:
         agreed = typer.confirm("Go ahead?")
-    except typer.Abort:  # Also when there is no terminal to answer from.
+    except typer.Abort:  # Typer also raises this when there is no terminal.
         agreed = False
     if not agreed:
         raise ElasticError("Nothing was changed. Answer y, or give --yes, to go ahead.")

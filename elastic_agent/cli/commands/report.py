@@ -1,4 +1,4 @@
-"""`elastic-train report`: a job's past as one HTML page."""
+"""`elastic-train report`: writes a job's history as one HTML page."""
 
 import os
 import time
@@ -57,7 +57,7 @@ def _read(job: "FoundJob") -> "Past":
 
 
 def _check_target(target: Path, opening: bytes) -> None:
-    """An earlier report is replaced, and nothing else."""
+    """Refuses to overwrite any file but an earlier report."""
     paths.output_file(target, (".html", ".htm"), "an .html")
     paths.writable_folder("--output", target.parent)
     if os.path.isfile(target):

@@ -37,12 +37,12 @@ def stored_package(
             f"Job {name} was submitted as a function, which is not stored. "
             "To resume it, call elastic_agent.submit() again with the same name and storage."
         )
-    changes: dict[str, object] = {"name": name, "storage": storage}  # It may have been copied to another region.
+    changes: dict[str, object] = {"name": name, "storage": storage}  # The job may have been copied elsewhere.
     if workers is not None:
         changes |= zip(("min_workers", "max_workers", "world_sizes"), options.workers(workers), strict=True)
     dropped = Patterns(without)
     private = [file for file in before.private if not dropped.matches(file, False)]
-    if not before.origin:  # An earlier release stored these too.
+    if not before.origin:  # An earlier release stored the private files too.
         working_dir = scratch
     missing = [variable for variable in code.env_names if variable not in env]
     if sys.stdin.isatty():

@@ -1,4 +1,4 @@
-"""`elastic-train simulate`."""
+"""`elastic-train simulate`: estimates a job's time and cost from a trace of spot capacity."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""`submit`: starts a job on a remote or an embedded cluster, and follows it."""
+"""Does the work of `submit` and `resume`: starts a job on a remote or an embedded cluster, and follows it."""
 
 from __future__ import annotations
 
@@ -89,13 +89,13 @@ def submit_embedded(package: JobPackage, faults: Faults) -> int:
     nodes = phrases.count(spec.max_workers or 0, "GPU node" if spec.gpus_per_worker else "CPU node")
     say(f"Job {spec.name} runs on this machine, in an embedded cluster of {nodes}. It is stored in {spec.storage}.")
     for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) is not signal.SIG_IGN:  # As under nohup.
+        if signal.getsignal(stop) is not signal.SIG_IGN:  # nohup ignores SIGHUP, and that must stay so.
             signal.signal(stop, lambda *_: signal.raise_signal(signal.SIGINT))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with local_cluster.start(spec) as cluster:
         client, printer = cluster.client, LogPrinter()
         if faults.trace:
-            cluster.cloud.set_capacity(0)  # Until the replay begins.
+            cluster.cloud.set_capacity(0)  # No node may launch until the replay begins.
         relay = package.send(client, local_cluster.actor_environment())
         client.wait_until_accepted(relay, say)
         injector, plans = FaultInjector(cluster.cloud), list[Callable[[], None]]()
@@ -112,7 +112,7 @@ def submit_embedded(package: JobPackage, faults: Faults) -> int:
 
 
 def _follow_until_stopped(client: Client, name: str, relay: str, printer: LogPrinter) -> int:
-    """The cluster must outlast the last checkpoint, though Ctrl-C has also ended `tee`, or the terminal has closed."""
+    """Keeps the cluster up for the last checkpoint, even if Ctrl-C has ended `tee` or the terminal has closed."""
     with contextlib.suppress(OutputLost):
         say("\nSaving a checkpoint and stopping. Press Ctrl-C again to stop at once.")
     while True:

@@ -33,7 +33,7 @@ def verify(
     from elastic_agent.filesync import selection
     from elastic_agent.verify import trial, verification
 
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # So that these clean up as Ctrl-C does.
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # These signals must clean up as Ctrl-C does.
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, signal.default_int_handler)
     files = list(selection.select(folder, file).files.values())

@@ -1,4 +1,4 @@
-"""What the commands print. Plain lines: a script's output must never be read as markup or terminal codes."""
+"""Prints logs and statuses as plain lines, since a script's output must never be read as markup or terminal codes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Prints a job's log until the job ends, and then its result."""
+"""Follows a job to its end, for `submit`, `logs --follow` and `status --watch`. Each function returns an exit code."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from elastic_agent.storage import job_storage
 
 
 def follow(job: FoundJob, printer: LogPrinter, shape: Shape = merged) -> int:
+    """Prints the log and then the result. A remote cluster streams the log, and any other source is polled."""
     if job.client and job.remote:
         return _through_relay(job.client, job.status.name, job.relay, printer, shape)
     took, last = 0.0, (0, 0)
@@ -38,7 +39,7 @@ def submitted(client: Client, name: str, relay: str, printer: LogPrinter) -> int
 
 
 def watch(job: FoundJob) -> int:
-    """Only the log's new lines are shown."""
+    """Shows the live view, with the log's new lines above it."""
     name = job.status.name
     if job.status.ended or not live.possible():
         say(describe(job.status))
@@ -47,14 +48,14 @@ def watch(job: FoundJob) -> int:
 
     def stored() -> JobStatus | None:
         status = runs.read_status(job_storage(job.storage, name)) if job.storage else None
-        return None if status and status.ended else status  # That may be an earlier run's.
+        return None if status and status.ended else status  # An ended status may be an earlier run's.
 
     with live.view(job.status, _RelayFeed(job.client, name, job.relay) if job.client else stored):
         return follow(job, LogPrinter(since=job.status.updated))
 
 
 def watch_as_json(job: FoundJob) -> int:
-    """A line each second."""
+    """Prints the job's status as a line of JSON each second."""
     while True:
         say(json.dumps(job.status.model_dump()))
         if job.status.ended:
@@ -72,7 +73,7 @@ class _RelayFeed:
     def __call__(self) -> JobStatus:
         status = self._client.status(self._relay)
         self._last, self._repeats = status, self._repeats + 1 if status == self._last else 0
-        if self._repeats >= 10:  # The relay may have died. Whoever follows the log has by now started another.
+        if self._repeats >= 10:  # The relay may have died. The log's follower has by now started another.
             self._relay, self._repeats = self._client.find(self._name) or self._relay, 0
         return status
 

@@ -1,4 +1,4 @@
-"""Jobs, logs and metrics as tables and as JSON lines."""
+"""Formats jobs, logs and metrics as tables and as JSON lines."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ class JsonPrinter(LogPrinter):
 
 @dataclass
 class OfRank:
+    """Passes on only one rank's log entries, and notes whether there were any."""
+
     rank: int
     found: bool = False
 
@@ -72,7 +74,7 @@ def metrics(found: dict[str, Series]) -> str:
 
 
 def metric_lines(found: dict[str, Series]) -> Iterator[str]:
-    """Many lines at a time."""
+    """Yields a line of JSON for each step. The lines are joined in batches, since each print is flushed."""
     columns = (zip(each.steps, itertools.repeat(name), each.values) for name, each in found.items())
     lines = (
         json.dumps({"step": step, "values": {name: None if math.isnan(value) else value for _, name, value in row}})

@@ -1,6 +1,6 @@
 """Keeps a job's status at the foot of a terminal, below whatever is printed meanwhile.
 
-Rich draws it, but not with `rich.live`. That erases by counting lines upwards, and leaves debris once a narrowed
+Rich draws it, but not with `rich.live`. That erases by counting lines upwards, and leaves stray text once a narrowed
 window has wrapped them. Here the cursor rests on an empty line above the view, and all below it is erased.
 """
 
@@ -51,9 +51,9 @@ def view(status: JobStatus, feed: Callable[[], JobStatus | None]) -> Iterator[No
         stack.enter_context(contextlib.redirect_stdout(_Above(screen)))
         if sys.stderr.isatty():
             stack.enter_context(contextlib.redirect_stderr(_Above(screen)))
-        # Apart, so that a cluster that does not answer cannot freeze the view.
-        for duty in ((lambda: screen.update(feed()), 1.0), (screen.draw, 0.25)):
-            threading.Thread(target=repeat, args=duty, daemon=True).start()
+        # Each has its own thread, so that a cluster that does not answer cannot freeze the view.
+        for task in ((lambda: screen.update(feed()), 1.0), (screen.draw, 0.25)):
+            threading.Thread(target=repeat, args=task, daemon=True).start()
         screen.draw()
         yield
 
@@ -79,7 +79,7 @@ class Screen:
                 self._write(_ERASE_BELOW + above + self._frame)
 
     def suspend(self) -> None:
-        """Ctrl-Z: the shell's prompt must not land on the view."""
+        """Handles Ctrl-Z. The view is erased first, or the shell's prompt would land on it."""
         with self._lock:
             os.write(self.terminal.fileno(), _ERASE_BELOW.encode())  # A signal may have interrupted `write`.
             self._source = None
@@ -94,7 +94,7 @@ class Screen:
                 self._write(_ERASE_BELOW)
 
     def _render(self) -> bool:
-        """Whether there was anything new."""
+        """Draws the frame again if anything in it has changed, and returns whether it did."""
         status, (width, height) = self._status, self._console.size
         age = time.monotonic() - self._heard
         silence = int(age) if status.updated and age > _WORRYING_SILENCE else None
@@ -111,7 +111,7 @@ class Screen:
         return True
 
     def _in_background(self) -> bool:
-        """The screen is then the shell's."""
+        """Whether the command is a background job, in which case the shell owns the screen."""
         try:
             return os.tcgetpgrp(self.terminal.fileno()) != os.getpgrp()
         except OSError:  # No shell controls this terminal.

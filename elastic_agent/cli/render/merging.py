@@ -1,4 +1,4 @@
-"""Shows once what several workers say at about the same time."""
+"""Merges the log lines that several workers print at about the same time into one line."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from dataclasses import dataclass, field
 from elastic_agent.protocol.status import LogEntry
 
 _WINDOW = 2.0
-_REMARK = re.compile(r"Worker (\d+) \([^()]*\): (.*)", re.DOTALL)
+_WARNING = re.compile(r"Worker (\d+) \([^()]*\): (.*)", re.DOTALL)
 
 
 @dataclass
-class _Chorus:
+class _SharedLine:
     first: LogEntry
     key: object
-    ranks: dict[int, int | None] = field(default_factory=dict)  # Of those that repeat it, by worker.
+    ranks: dict[int, int | None] = field(default_factory=dict)  # The rank of each other worker that printed it.
 
     def entry(self) -> LogEntry:
         if not (self.ranks and self.first.text.strip()):
@@ -31,33 +31,33 @@ class _Chorus:
 
 def merged(entries: Iterable[LogEntry]) -> Iterator[LogEntry]:
     """A line that one worker prints twice is still shown twice."""
-    held: deque[_Chorus] = deque()
-    alike: dict[object, deque[_Chorus]] = {}
+    held: deque[_SharedLine] = deque()
+    alike: dict[object, deque[_SharedLine]] = {}
     for entry in entries:
         while held and abs(entry.time - held[0].first.time) > _WINDOW:
             alike[(oldest := held.popleft()).key].popleft()
             if not alike[oldest.key]:
                 del alike[oldest.key]
             yield oldest.entry()
-        worker, text = _speech(entry)
+        worker, text = _worker_and_text(entry)
         earlier = alike.setdefault(key := (entry.run, entry.topic, entry.generation, text), deque())
-        # From the newest, back to the last that this worker took part in.
-        unsung = [*itertools.takewhile(lambda each: _lacks(each, worker), reversed(earlier))]  # noqa: B023
-        if worker is not None and unsung:
-            unsung[-1].ranks[worker] = entry.rank
+        # The entry joins the oldest equal line that came after this worker last printed the same.
+        joinable = [*itertools.takewhile(lambda each: _lacks(each, worker), reversed(earlier))]  # noqa: B023
+        if worker is not None and joinable:
+            joinable[-1].ranks[worker] = entry.rank
         else:
-            held.append(_Chorus(entry, key))
+            held.append(_SharedLine(entry, key))
             earlier.append(held[-1])
-    yield from (chorus.entry() for chorus in held)
+    yield from (line.entry() for line in held)
 
 
-def _speech(entry: LogEntry) -> tuple[int | None, str]:
-    remark = _REMARK.fullmatch(entry.text) if entry.topic == "warning" else None
-    return (int(remark[1]), remark[2]) if remark else (entry.worker, entry.text)
+def _worker_and_text(entry: LogEntry) -> tuple[int | None, str]:
+    warning = _WARNING.fullmatch(entry.text) if entry.topic == "warning" else None
+    return (int(warning[1]), warning[2]) if warning else (entry.worker, entry.text)
 
 
-def _lacks(chorus: _Chorus, worker: int | None) -> bool:
-    return worker not in chorus.ranks and worker != _speech(chorus.first)[0]
+def _lacks(line: _SharedLine, worker: int | None) -> bool:
+    return worker not in line.ranks and worker != _worker_and_text(line.first)[0]
 
 
 def _ranges(numbers: list[int]) -> str:

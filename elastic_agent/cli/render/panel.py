@@ -1,4 +1,4 @@
-"""What the live view shows: a few rows however large the job is, the most urgent first."""
+"""Lays out the live view: a few rows however large the job is, the most urgent first."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def _notices(status: JobStatus) -> list[str]:
 
 
 def _workers(status: JobStatus) -> list[str]:
-    """By node while there are few, and otherwise by instance type."""
+    """Groups the workers by node while there are few nodes, and otherwise by instance type."""
     nodes = _grouped(status.workers, lambda worker: worker.node).values()
     if len(nodes) <= _MOST_GROUPS:
         return [f"{group[0].address} {phrases.machine(group[0])}".strip() + f": {_states(group)}" for group in nodes]

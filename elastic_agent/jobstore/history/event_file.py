@@ -1,4 +1,4 @@
-"""TensorBoard's event files. They are written by hand, since a head has no package that knows the format."""
+"""Encodes TensorBoard's event files. This is done by hand, since a head has no package that knows the format."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def event(item: Point | Rewind) -> bytes:
 
 
 def _single(value: float | None) -> bytes:
-    # Through ctypes, which makes too large a number infinite where struct refuses it.
+    # ctypes turns too large a number into infinity, where struct would raise.
     return struct.pack("<f", ctypes.c_float(math.nan if value is None else value).value)
 
 

@@ -22,7 +22,7 @@ Warn = Callable[[str], None]
 class Timeline:
     """Each list is oldest first. Where a run has no end, its last sign of life stands in for it."""
 
-    runs: dict[int, JobStatus]  # The last status of each.
+    runs: dict[int, JobStatus]  # The last status of each run.
     events: list[LogEntry]
     world_sizes: list[WorldSize]
     nodes: list[NodeSpan]
@@ -38,7 +38,7 @@ class Timeline:
 
 
 def read_metrics(storage: Storage, warn: Warn) -> dict[str, Series]:
-    """By name. Steps that were rolled back are left out."""
+    """Returns the metrics by name. Steps that were rolled back are left out."""
     metrics: dict[str, Series] = {}
     for key, data in _objects(storage, "metrics", "bin"):
         try:

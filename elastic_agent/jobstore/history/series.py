@@ -34,7 +34,7 @@ class Series:
 
 
 class _Stretch(Frozen):
-    """Of training with no rollback in it. It voids all that came after step `rewind`."""
+    """A stretch of training with no rollback in it. It voids the earlier values for steps after `rewind`."""
 
     rewind: int | None
     lengths: dict[str, int]
@@ -66,7 +66,7 @@ def encode(items: Iterable[Point | Rewind]) -> bytes:
 
 
 def extend(metrics: dict[str, Series], data: bytes) -> None:
-    """Adds an object to those before it. A damaged one raises ValueError, and adds nothing."""
+    """Appends one stored object's values to `metrics`. A damaged object raises ValueError, and adds nothing."""
     line, _, packed = data.partition(b"\n")
     header = _Header.from_json(line)
     try:

@@ -156,14 +156,14 @@ def test_with_no_source_nothing_is_touched(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_node_asks_once_a_second_however_many_workers_it_has(ec2, later):
-    workers = [watch(**{EC2: ec2.url}) for _ in range(4)]
+def test_a_node_asks_once_a_second_however_many_agents_it_has(ec2, later):
+    agents = [watch(**{EC2: ec2.url}) for _ in range(4)]
     for _ in range(3):
-        for one in workers * 4:
+        for one in agents * 4:
             assert later(one, 1 / 16) == Notice()
     assert ec2.requests.count(("GET", INTERRUPTION)) == 3
     deadline = ec2.interrupt(120)
-    assert {later(one).deadline for one in workers} == {deadline}
+    assert {later(one).deadline for one in agents} == {deadline}
     assert ec2.requests.count(("GET", INTERRUPTION)) == 4
     ec2.items.clear()
     assert watch("another node", **{EC2: ec2.url}).poll() == Notice()
@@ -173,7 +173,7 @@ def test_a_stuck_holder_is_reported_and_a_dead_one_replaced(ec2, later, tmp_path
     holds = (
         f"import sys, tempfile; tempfile.tempdir = {str(tmp_path)!r}\n"
         "from autoscaler.notices.board import Board\n"
-        "with Board('node').turn() as ours: print(ours, flush=True); sys.stdin.read()"
+        "with Board('node').try_lock() as ours: print(ours, flush=True); sys.stdin.read()"
     )
     one = watch(**{EC2: ec2.url})
     deadline = ec2.interrupt(120)

@@ -96,10 +96,8 @@ def test_a_function_job_that_was_stored_under_its_modules_earlier_name_is_the_sa
         stored_package("job", location, None, {}, tmp_path / "out")
     changes = stored_code.store(storage, runs.claim_run(storage, spec, location), Submission(spec=spec), project)
     assert changes == []
-    # This is what the release that used the earlier name computed.
-    assert (
-        revision.revised(Submission(spec=spec), Inventory(), "call").spec.revision == "4f6408c098a3af0b756ef2a26cac1074"
-    )
+    resubmitted = revision.revised(Submission(spec=spec), Inventory(), "call").spec
+    assert resubmitted.revision == "4f6408c098a3af0b756ef2a26cac1074"  # As computed under the earlier name.
 
 
 def test_secrets_are_hidden_however_a_script_prints_them():

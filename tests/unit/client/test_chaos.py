@@ -17,7 +17,7 @@ from tests.rig.story import wait_for
 
 @pytest.fixture
 def cloud(tmp_path):
-    processes = [subprocess.Popen(subreaper.kept(["sleep", "600"])) for _ in range(3)]
+    processes = [subprocess.Popen(subreaper.wrapped(["sleep", "600"])) for _ in range(3)]
     for number, process in enumerate(processes):
         (tmp_path / f"n{number}").mkdir()
         (tmp_path / f"n{number}/pid").write_text(str(process.pid))

@@ -58,7 +58,7 @@ def test_a_file_in_the_folders_place_is_named(tmp_path):
         runs.claim_run(job_storage(str(tmp_path / "file"), "job"), SPEC, "")
 
 
-def test_a_worker_with_a_private_folder_is_noticed(tmp_path):
+def test_a_node_with_a_private_folder_is_noticed(tmp_path):
     run = runs.claim_run(job_storage(str(tmp_path / "head"), "job"), SPEC, "")
     with pytest.raises(StorageError, match="does not see what the driver wrote"):
         runs.check_access(job_storage(str(tmp_path / "worker"), "job"), run)
@@ -94,7 +94,7 @@ def abandon_a_write(location, folder):
         Path(location, folder, f"{0:032x}.partial").touch()
 
 
-def test_the_next_run_removes_debris_and_nothing_else(location):
+def test_the_next_run_removes_orphaned_objects_and_nothing_else(location):
     location += "/debris"  # MinIO lists the uploads of other tests' buckets too.
     storage, used, stray = job_storage(location, "job"), f"outputs/{1:032x}", f"outputs/{2:032x}"
     run = runs.claim_run(storage, SPEC, "")
@@ -112,7 +112,7 @@ def test_the_next_run_removes_debris_and_nothing_else(location):
     assert len(job_storage(location, "job2").unfinished()) == 1
 
 
-def test_a_running_job_removes_only_what_was_debris_at_the_sweep_before(tmp_path):
+def test_a_running_job_removes_only_what_was_orphaned_at_the_sweep_before(tmp_path):
     storage, (stray, slow, fresh) = job_storage(str(tmp_path), "job"), (f"outputs/{n:032x}" for n in range(3))
     run = runs.claim_run(storage, SPEC, "")
     storage.put(stray, b"")

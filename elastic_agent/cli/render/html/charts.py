@@ -37,7 +37,7 @@ class Charts:
         self.rules = set(_x(axis.places([span.end or span.start for span in preemptions] if self.few_marks else [])))
         sizes = [(each.time, each.size) for each in past.timeline.world_sizes]
         if sizes and not past.status.ended and (size := past.status.world_size):
-            sizes[-1] = axis.end, size  # The reader ends every run with a 0.
+            sizes[-1] = axis.end, size  # The stored timeline ends even a running job with a size of 0.
         self._resized = np.maximum.accumulate(axis.places([when for when, _ in sizes]))
         self._sizes = np.array([size for _, size in sizes], float)
         self.idle = self._idle_spans()
