@@ -38,6 +38,8 @@ def explain(error: Exception, text: str | bytes) -> str:
         cause = "a key needs a colon and a space after it" if "key" in error.context else error.problem
         return f"is not valid YAML at line {error.context_mark.line + 1}: {cause}"
     first = last = error.problem_mark.line + 1
+    if error.context == "while scanning for the next token":
+        return f"is not valid YAML at line {last}: it has a character that is not allowed there, such as a tab or ```"
     if str(error.problem).startswith("mapping values"):  # A key whose colon lacks its space runs on to the next key.
         with contextlib.suppress(yaml.YAMLError):
             for event in yaml.parse(text, Loader):
