@@ -1,4 +1,4 @@
-"""The real driver loop, journal and channel, with 1,000 light workers on as many nodes. It needs no Ray.
+"""The real driver loop, journal and channel, with 1,000 light agents on as many nodes. It needs no Ray.
 
 python -m benchmarks.driver_scale [WORKERS]
 """
@@ -59,9 +59,9 @@ class Bench:
         # Beats are as frequent as by default. The long timeout keeps a busy machine from costing workers.
         spec = JobSpec(name="job", script="job.py", max_workers=workers, checkpoint_every=10, heartbeat_timeout=60)
         location = str(folder / "storage")
-        memory = JournalRecord.first(runs.claim_run(job_storage(location, spec.name), spec, location), "127.0.0.1")
-        self._state = memory.driver_state.state
-        self._driver = DriverLoop(memory, Journal(folder / "journal"), self, DriverStatus(pid=0, node="head"))
+        record = JournalRecord.first(runs.claim_run(job_storage(location, spec.name), spec, location), "127.0.0.1")
+        self._state = record.driver_state.state
+        self._driver = DriverLoop(record, Journal(folder / "journal"), self, DriverStatus(pid=0, node="head"))
 
     async def run(self, seconds: float, losses: int) -> dict[str, list[float]]:
         driving = asyncio.create_task(self._driver.run())
@@ -119,7 +119,7 @@ class Bench:
     async def withdraw(self) -> None:
         pass
 
-    async def stop_agent(self, worker: int) -> None:
+    async def stop_agent(self, agent: int) -> None:
         pass
 
     async def adopt(self) -> Collection[int]:

@@ -51,7 +51,7 @@ class Driver:
             self._payload.set_result({})
         if found := self._journal.read():
             self._drive(*found)
-        else:  # Its starter may have died, or its journal be lost.
+        else:  # The client may die before it calls `start`, or this may be a restart whose journal is lost.
             self._ending = self._end_in(_START_TIMEOUT / (4 if context.was_current_actor_reconstructed else 1))
 
     async def start(self, payload: Payload) -> str | None:
@@ -68,7 +68,7 @@ class Driver:
                 self._ending = self._end_in(_START_TIMEOUT / 4)
 
     async def forget(self) -> None:
-        """The job has ended and its reader is done."""
+        """Removes the journal, once the job has ended and its client has read the result."""
         self._journal.remove()
 
     async def _start(self, payload: Payload) -> str | None:
@@ -96,7 +96,7 @@ class Driver:
         return None
 
     async def poll(self, after: int) -> tuple[JobStatus, list[LogEntry]] | None:
-        """None until the job has started."""
+        """The status and the log entries after that number, or None until the job has started."""
         return (self._loop.status(), self._loop.job_log.after(after)) if self._loop else None
 
     async def rows(self, after: int) -> tuple[list[Row], int]:
@@ -104,7 +104,7 @@ class Driver:
         return self._loop.job_log.rows_after(after)
 
     async def returned_checksum(self) -> str | None:
-        """Of the file that holds what the job's function returned."""
+        """The checksum of the file that holds what the job's function returned."""
         assert self._loop
         return self._loop.returned
 
@@ -147,5 +147,5 @@ class Driver:
             stack.callback(asyncio.create_task(prometheus.keep_exporting(loop.status)).cancel)
             await loop.run()
             await asyncio.sleep(_LINGER)
-            while self._readers:  # It ends this actor itself, as its owner.
+            while self._readers:  # A client that reads the returned value owns this actor, and ends it itself.
                 await asyncio.sleep(_LINGER)

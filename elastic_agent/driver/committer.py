@@ -17,7 +17,7 @@ from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError, Stora
 from elastic_agent.protocol.spec import Run
 from elastic_agent.protocol.status import JobStatus
 from elastic_agent.storage import run_storage
-from elastic_agent.telemetry.job_log import Bookmarks, JobLog
+from elastic_agent.telemetry.job_log import JobLog, TelemetryState
 
 _RETRY = 1.0
 # Added to the job's storage timeout, this is longer than any live write stays unfinished or unlisted.
@@ -26,7 +26,11 @@ _SWEEP_EVERY = 24 * 3600.0
 
 class Committer:
     def __init__(
-        self, run: Run, handle: Callable[[events.Event], None], marks: Bookmarks, earlier: Mapping[str, Iterable[Any]]
+        self,
+        run: Run,
+        handle: Callable[[events.Event], None],
+        marks: TelemetryState,
+        earlier: Mapping[str, Iterable[Any]],
     ) -> None:
         self._run, self._handle = run, handle
         self.storage = LeasedStorage(run_storage(run), run.number, run.id)

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from elastic_agent.control.driver_state import DriverState
 from elastic_agent.control.machine import new_state
-from elastic_agent.driver.server import Door
+from elastic_agent.driver.server import DriverAddress
 from elastic_agent.protocol.spec import Run
 from elastic_agent.protocol.status import JobStatus
-from elastic_agent.telemetry.job_log import MOST_ENTRIES, Bookmarks, JobLog, RingBuffer
+from elastic_agent.telemetry.job_log import MOST_ENTRIES, JobLog, RingBuffer, TelemetryState
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -30,12 +30,12 @@ _RETRY = 30.0
 
 @dataclass
 class JournalRecord:
-    """All that is written each time. The log and the metrics are too long for that, and are only added to."""
+    """What each write replaces whole. The log and the metrics are too long for that, and are only added to."""
 
     run: Run
-    door: Door
+    address: DriverAddress
     driver_state: DriverState
-    bookmarks: Bookmarks = field(default_factory=Bookmarks)
+    telemetry: TelemetryState = field(default_factory=TelemetryState)
     began: float = field(default_factory=time.monotonic)
     result: JobStatus | None = None
 
@@ -46,7 +46,7 @@ class JournalRecord:
         if before and before.checkpoint_age is not None:
             age = before.checkpoint_age + max(0.0, time.time() - before.updated)
             state.checkpoints.step, state.checkpoints.committed_at = before.checkpoint_step, time.monotonic() - age
-        return cls(run, Door(host), DriverState(state))
+        return cls(run, DriverAddress(host), DriverState(state))
 
 
 class Journal:
@@ -56,19 +56,19 @@ class Journal:
         self._failed_at: float | None = None
 
     def read(self) -> tuple[JournalRecord, dict[str, list[object]]] | None:
-        """With the items of each backlog. None if there is no whole journal."""
+        """Returns the record and the items of each of the job log's buffers, or None if there is no whole journal."""
         found: dict[str, list[object]] = {}
         with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(self._folder / "db")) as database:
             for kind, value in database.execute("SELECT kind, value FROM items ORDER BY kind, number").fetchall():
                 found.setdefault(kind, []).append(pickle.loads(value))
-        record = found.pop("memory", [None])[0]
+        record = found.pop("record", [None])[0]
         return (record, found) if isinstance(record, JournalRecord) else None
 
     def write(self, record: JournalRecord, job_log: JobLog) -> None:
-        """If that fails the job goes on, and there is no journal rather than an old one."""
+        """If the write fails, the job goes on with no journal, since an old one would mislead a restarted driver."""
         if self._failed_at is None or time.monotonic() - self._failed_at > _RETRY:
             try:
-                self._write(record, job_log.backlogs)
+                self._write(record, job_log.buffers)
                 self._failed_at = None
             except (sqlite3.Error, OSError) as error:
                 self.remove()
@@ -89,18 +89,18 @@ class Journal:
         self.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _write(self, record: JournalRecord, backlogs: dict[str, RingBuffer[object]]) -> None:
+    def _write(self, record: JournalRecord, buffers: dict[str, RingBuffer[object]]) -> None:
         fresh = not self._database
         if not self._database:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             self._database = sqlite3.connect(self._folder / "db")
             self._database.executescript(_SCHEMA)
         with self._database as database:
-            database.execute("REPLACE INTO items VALUES ('memory', 0, ?)", [pickle.dumps(record)])
-            for kind, backlog in backlogs.items():
-                if items := backlog.between(0 if fresh else backlog.published, backlog.count):
-                    numbered = enumerate(items, backlog.count - len(items) + 1)
+            database.execute("REPLACE INTO items VALUES ('record', 0, ?)", [pickle.dumps(record)])
+            for kind, buffer in buffers.items():
+                if items := buffer.between(0 if fresh else buffer.published, buffer.count):
+                    numbered = enumerate(items, buffer.count - len(items) + 1)
                     rows = [(kind, number, pickle.dumps(item)) for number, item in numbered]
                     database.executemany("REPLACE INTO items VALUES (?, ?, ?)", rows)
-                    oldest = backlog.count - MOST_ENTRIES
+                    oldest = buffer.count - MOST_ENTRIES
                     database.execute("DELETE FROM items WHERE kind = ? AND number <= ?", [kind, oldest])

@@ -12,7 +12,7 @@ _INTRODUCTION_BYTES, _INTRODUCTION_SECONDS = 100, 30.0
 
 
 class LineReader(asyncio.BufferedProtocol):
-    """The first line goes to `on_introduction`. The rest wait for `listen`."""
+    """The first line goes to `on_introduction`. Later lines wait until `listen` is called."""
 
     transport: asyncio.Transport
 
@@ -24,7 +24,7 @@ class LineReader(asyncio.BufferedProtocol):
         self._unread = bytearray()
 
     def listen(self, on_line: Callable[[bytes], None], on_end: Callable[[], None]) -> None:
-        """Neither is called before this returns."""
+        """Neither callback is called before this returns."""
         self._on_line, self._on_end = on_line, on_end
         self.transport.resume_reading()
         asyncio.get_running_loop().call_soon(self._deliver, on_line)
@@ -35,10 +35,10 @@ class LineReader(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._impatience = asyncio.get_running_loop().call_later(_INTRODUCTION_SECONDS, transport.close)
+        self._timeout = asyncio.get_running_loop().call_later(_INTRODUCTION_SECONDS, transport.close)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._impatience.cancel()
+        self._timeout.cancel()
         self._on_end()
 
     def eof_received(self) -> None:
@@ -57,7 +57,7 @@ class LineReader(asyncio.BufferedProtocol):
         elif self._on_line:
             self._deliver(self._on_line)
         else:
-            self._impatience.cancel()
+            self._timeout.cancel()
             self.transport.pause_reading()
             line, _, self._unread = unread.partition(b"\n")
             self._on_introduction(self, bytes(line))
@@ -68,6 +68,6 @@ class LineReader(asyncio.BufferedProtocol):
         try:
             for line in lines:
                 on_line(line)
-        except Exception:  # Or the lines after it would be skipped in silence.
+        except Exception:  # Otherwise the lines after the failed one would be skipped in silence.
             self.transport.abort()
             raise

@@ -56,7 +56,7 @@ def find(name: str) -> Any:
 
 
 def end(actor: Any) -> None:
-    """For one whose job has ended."""
+    """Ends a driver whose job has ended."""
     with contextlib.suppress(ray.exceptions.RayActorError):
         ray.get(actor.forget.remote())
     ray.kill(actor)

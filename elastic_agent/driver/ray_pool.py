@@ -1,4 +1,4 @@
-"""A job's nodes and worker actors on Ray."""
+"""Lists a job's nodes, and starts and stops its agent actors, on Ray."""
 
 from __future__ import annotations
 
@@ -15,17 +15,18 @@ from autoscaler import ray_private
 from autoscaler.billing import Instance
 from autoscaler.demand import Demand
 from autoscaler.fleet import FleetLink
+from autoscaler.node_types import MARKET_LABEL
 from elastic_agent.agent.actor import AgentActor, actor_names
 from elastic_agent.agent.payload import Payload
 from elastic_agent.control.actions import StartAgent
 from elastic_agent.control.events import Node, NodesSeen
-from elastic_agent.driver import machines
+from elastic_agent.protocol.history import Machine
 from elastic_agent.protocol.spec import SIGTERM_GRACE, Invitation, Run
 from elastic_agent.storage.environment import NAMESPACE
 
-# Time for a worker to end its script and remove its files before it is killed.
+# Time for an agent to end its worker and remove its files before it is killed.
 _STOP_GRACE = 3.0
-# The driver of a job that was submitted from Python is not detached, so its code would go with its last worker.
+# The driver of a job that was submitted from Python is not detached, so its code would go with its last agent.
 _KEEP_CODE_FOR = 1800
 
 
@@ -64,7 +65,7 @@ class RayPool:
                 free_cpus=free[node["NodeID"]].get("CPU", 0),
                 free_gpus=free[node["NodeID"]].get("GPU", 0),
                 drains_in=draining.get(node["NodeID"]),
-                machine=machines.describe(self._instances.get(node["NodeManagerAddress"]), node.get("Labels", {})),
+                machine=describe_machine(self._instances.get(node["NodeManagerAddress"]), node.get("Labels", {})),
             )
             for node in listed
             if node["Alive"] and node["NodeID"] in free
@@ -105,3 +106,12 @@ class RayPool:
             if name.startswith(self._prefix):
                 with contextlib.suppress(ValueError):  # It has just ended.
                     self._agents[int(name.removeprefix(self._prefix))] = ray.get_actor(name, NAMESPACE)
+
+
+def describe_machine(instance: Instance | None, labels: dict[str, str]) -> Machine:
+    """What a node is, from the fleet's list of instances on AWS, or else from its Ray labels."""
+    if instance:
+        kind, spot = instance.product.instance_type, instance.product.spot_zone is not None
+        return Machine(instance_type=kind, zone=instance.zone, spot=spot, launched=instance.launched)
+    market = (labels.get(MARKET_LABEL) or labels.get("ray.io/market-type") or "").lower()
+    return Machine(zone=labels.get("ray.io/availability-zone"), spot={"spot": True, "on-demand": False}.get(market))

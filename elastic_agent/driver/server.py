@@ -1,4 +1,4 @@
-"""The driver's end of the control channel."""
+"""The driver's end of its connections to the agents: a TCP server that admits only those that know its secret."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from elastic_agent.protocol.spec import Invitation
 # While no driver listened, an outgoing connection may have taken its port. TCP holds on to one for a minute.
 _PORT_TIMEOUT = 90.0
 _DISMISS = frame(UNNUMBERED, m.Dismiss().encode())
-# Most lines are a beat like its worker's last, or a report that every rank sends alike.
+# Most lines are a beat like its agent's last, or a report that every rank sends alike.
 _SHORT = 1000
 _decode_short = lru_cache(maxsize=4096)(m.decode)
 
 
 @dataclass
-class Door:
-    """Where workers find the driver, and any that takes its place."""
+class DriverAddress:
+    """Where agents find the driver. A restarted driver listens at the same address."""
 
     host: str
     port: int = 0
@@ -37,14 +37,14 @@ class Door:
 class Channel:
     def __init__(
         self,
-        door: Door,
+        address: DriverAddress,
         exchanges: Mapping[int, Exchange],
-        keep: Callable[[], None],
+        flush: Callable[[], None],
         on_message: Callable[[int, int, m.Message], None],
         on_close: Callable[[int], None],
     ) -> None:
-        """`keep` writes the journal, which must hold whatever a worker is told."""
-        self._door, self._exchanges, self._keep = door, exchanges, keep
+        """`flush` writes the journal, which must hold whatever an agent is told."""
+        self._address, self._exchanges, self._flush = address, exchanges, flush
         self._on_message, self._on_close = on_message, on_close
         self._server: asyncio.Server | None = None
         self._connections: dict[int, LineReader] = {}
@@ -52,26 +52,26 @@ class Channel:
         self._closed = False
 
     async def open(self) -> None:
-        door, deadline = self._door, time.monotonic() + _PORT_TIMEOUT
+        address, deadline = self._address, time.monotonic() + _PORT_TIMEOUT
         scratch = memoryview(bytearray(2**18))
         while not self._server:
             try:
                 self._server = await asyncio.get_running_loop().create_server(
                     partial(LineReader, scratch, self._check),
-                    door.host,
-                    door.port,
-                    backlog=socket.SOMAXCONN,  # Each worker's knock waits there while the driver is stalled.
+                    address.host,
+                    address.port,
+                    backlog=socket.SOMAXCONN,  # Agents' connections wait there while the driver is stalled.
                     start_serving=False,
                 )
             except OSError as error:
-                if not door.port or time.monotonic() > deadline:
+                if not address.port or time.monotonic() > deadline:
                     raise ElasticError(f"The driver cannot listen for its workers: {error.strerror}.") from error
                 await asyncio.sleep(0.2)
-        door.port = self._server.sockets[0].getsockname()[1]
+        address.port = self._server.sockets[0].getsockname()[1]
         await self._server.start_serving()
 
     def close(self) -> None:
-        """Workers are told nothing."""
+        """Drops all connections without dismissing the agents, so that they wait for a restarted driver."""
         self._closed = True
         if self._server:
             self._server.close()
@@ -79,8 +79,8 @@ class Channel:
             self._connections.popitem()[1].transport.abort()
 
     def invite(self, agent: int, threads: int) -> Invitation:
-        door = self._door
-        return Invitation(worker=agent, host=door.host, port=door.port, secret=door.secret, threads=threads)
+        address = self._address
+        return Invitation(worker=agent, host=address.host, port=address.port, secret=address.secret, threads=threads)
 
     def send(self, order: actions.Send) -> None:
         line = order.message.encode()
@@ -92,7 +92,7 @@ class Channel:
             self._write(agent, frame(UNNUMBERED, m.Confirm(received=self._exchanges[agent].received).encode()))
 
     def drop(self, agent: int) -> None:
-        self._write(agent, _DISMISS)  # If this is lost, the worker connects again and is told then.
+        self._write(agent, _DISMISS)  # If this is lost, the agent connects again and is told then.
         if connection := self._connections.pop(agent, None):
             connection.transport.abort()
 
@@ -101,17 +101,17 @@ class Channel:
             connection.write(data)
 
     def _check(self, connection: LineReader, introduction: bytes) -> None:
-        secret = self._door.secret.encode()
+        secret = self._address.secret.encode()
         if not secrets.compare_digest(introduction[: len(secret)], secret):
             return connection.transport.close()
         self._arrivals.append((int(introduction[len(secret) :]), connection))
-        if len(self._arrivals) == 1:  # Those that come together share one write of the journal.
+        if len(self._arrivals) == 1:  # Agents that connect together share one write of the journal.
             asyncio.get_running_loop().call_soon(self._admit)
 
     def _admit(self) -> None:
         arrivals, self._arrivals = self._arrivals, []
         if not self._closed:
-            self._keep()
+            self._flush()
         for agent, connection in arrivals:
             if self._closed:
                 connection.transport.close()

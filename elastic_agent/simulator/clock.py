@@ -1,4 +1,4 @@
-"""Virtual time."""
+"""A virtual clock, which runs scheduled actions in the order of their times."""
 
 from __future__ import annotations
 

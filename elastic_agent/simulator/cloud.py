@@ -15,7 +15,7 @@ from elastic_agent.simulator.scenario import Scenario
 
 # As in cluster.yaml.
 _IDLE_TIMEOUT = 120.0
-# Of a tick. It keeps rounding from putting a look at the trace on the wrong side of a tick's edge.
+# This share of a tick keeps rounding from putting a look at the trace on the wrong side of the tick's edge.
 _PAST_THE_EDGE = 1e-6
 
 
@@ -44,9 +44,9 @@ class Cloud:
         on_demand = NodeType("on-demand", 1, 1, room, on_demand=True, label="on-demand")
         self.node_types = NodeTypes((spot, on_demand) if scenario.spot else (on_demand,), room, scenario.most)
         self.instances: dict[str, SimulatedInstance] = {}
-        self.changed = True  # Since it was last observed.
+        self.changed = True  # Whether anything has changed since `observe` was last called.
         self.usable, self.preemptions = 0.0, 0
-        self.paid = {False: 0.0, True: 0.0}  # By whether it is on demand.
+        self.paid = {False: 0.0, True: 0.0}  # Seconds, by whether the node is on demand.
         self._random, self._launches, self._capacity = random.Random(0), 0, 0
         self._refused: dict[str, float] = {}
         if scenario.spot:
@@ -93,7 +93,7 @@ class Cloud:
             self._terminate(instance)
 
     def _follow_trace(self) -> None:
-        """As `--replay` does: a drop counts from when its notices go out."""
+        """As with `--replay`, a drop in capacity counts from when its notices go out."""
         trace, notice, now = self._scenario.trace, self._scenario.notice, self._clock.now
         at = now + _PAST_THE_EDGE * trace.gap
         capacity = trace.least_between(at, at + notice)

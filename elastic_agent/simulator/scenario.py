@@ -17,8 +17,8 @@ class Delays:
     pause: float  # Likewise for a checkpoint's copy.
     save: float  # From that copy to the commit.
     restore: float
-    boot: float  # From a node's launch until its worker greets the driver.
-    set_up: float  # From then until its script could take a step.
+    boot: float  # From a node's launch until its agent greets the driver.
+    set_up: float  # From then until its worker could take a step.
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Scenario:
     trace: Trace
     notice: float
     delays: Delays
-    step_time: float  # On one worker.
+    step_time: float  # Of a whole step on one worker.
     micro_batches: int | None  # In a step. With None, a step divides evenly among any number of workers.
     steps: int | None  # None trains until the trace ends.
     fewest: int

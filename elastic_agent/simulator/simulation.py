@@ -1,4 +1,4 @@
-"""One job from start to end. The driver's state machine and the fleet's planner decide, and models obey."""
+"""Simulates one job. The real state machine and planner decide, and models of the cloud and of training obey."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ class Simulation:
             world_sizes=scenario.sizes,
             checkpoint_every=scenario.checkpoint_every,
             on_demand_after=scenario.on_demand_after,
-            heartbeat_timeout=math.inf,  # Nobody beats. A loss closes its connection.
+            heartbeat_timeout=math.inf,  # No heartbeats are simulated: a lost agent's connection closes.
         )
         self._scenario, self._state, self.clock = scenario, machine.new_state(spec), Clock()
-        self._cloud = Cloud(scenario, self.clock, self._warn, self._lose)
+        self._cloud = Cloud(scenario, self.clock, self._give_notice, self._lose)
         self._planner = Planner(self._cloud.node_types)
         self._training = SimulatedTraining(scenario, self.clock, self._say)
-        self._workers: dict[int, SimulatedInstance] = {}
-        self._scripts: dict[int, m.Launch] = {}
+        self._agents: dict[int, SimulatedInstance] = {}
+        self._launches: dict[int, m.Launch] = {}
         self._demand: Demand | None = None
         self._tick_due = False
         self._best = (0, 0.0)  # The most steps that the model has had, and when.
@@ -60,8 +60,8 @@ class Simulation:
         while not training.finished and clock.now < end and not self._hopeless():
             alarm = min((at for at in self._alarms() if at + _JUST_AFTER > clock.now), default=math.inf) + _JUST_AFTER
             clock.now = min(clock.next, alarm, end)
-            for time, worker, progress in training.reports(clock.now):
-                machine.decide(self._state, events.Received(worker, progress), time)
+            for time, agent, progress in training.reports(clock.now):
+                machine.decide(self._state, events.Received(agent, progress), time)
             if clock.now == alarm:
                 self.tick()
             self._settle()
@@ -92,18 +92,18 @@ class Simulation:
         self._handle(events.NodesSeen(nodes, plan.grants[demand.job]))
 
     def _alarms(self) -> Iterator[float]:
-        """When a policy may act though nothing has happened. The real driver asks 20 times a second instead."""
+        """The times at which a policy may act with no event. The real driver ticks 20 times a second instead."""
         state = self._state
         yield state.checkpoints.due or math.inf
-        for worker in state.agents.values():
-            if worker.phase in (Phase.IDLE, Phase.READY):
-                yield from (worker.since + gather for gather in _GATHERS)
-            elif warning := state.notices.get(worker.node.id):
-                yield warning.deadline - drain.LAST_MOMENT
-                yield from (selection.leave_at(state, worker, saving_first) for saving_first in (False, True))
+        for agent in state.agents.values():
+            if agent.phase in (Phase.IDLE, Phase.READY):
+                yield from (agent.since + gather for gather in _GATHERS)
+            elif notice := state.notices.get(agent.node.id):
+                yield notice.deadline - drain.LAST_MOMENT
+                yield from (selection.leave_at(state, agent, saving_first) for saving_first in (False, True))
 
     def _settle(self) -> None:
-        """Everything that happens at this moment."""
+        """Handles everything that happens at this moment."""
         clock, state = self.clock, self._state
         while True:
             if clock.next <= clock.now:
@@ -123,10 +123,10 @@ class Simulation:
             self._best = steps, now
         return now - self._best[1] > self._timeout
 
-    def _say(self, worker: int, message: m.Message) -> None:
+    def _say(self, agent: int, message: m.Message) -> None:
         def arrive() -> None:
-            if worker in self._workers:
-                self._handle(events.Received(worker, message))
+            if agent in self._agents:
+                self._handle(events.Received(agent, message))
 
         self.clock.after(0, arrive)
 
@@ -140,60 +140,60 @@ class Simulation:
             match action:
                 case actions.StartAgent():
                     self._start(action.agent, action.node)
-                case actions.ReleaseAgent() if action.agent in self._workers:
-                    self._cloud.note_idle(self._workers.pop(action.agent))
-                    self._end_script(action.agent)
+                case actions.ReleaseAgent() if action.agent in self._agents:
+                    self._cloud.note_idle(self._agents.pop(action.agent))
+                    self._end_worker(action.agent)
                 case actions.Commit(manifest=manifest):
                     self._training.saved_step = manifest.checkpoint.step
                     self.clock.after(0, partial(self._handle, events.Committed(manifest.checkpoint)))
                 case actions.Send(message=m.Generation() as order):
                     ranks = [*ranks[: order.rank], *action.agents]
-                    if len(ranks) == order.world_size and self._workers.keys() >= set(ranks):
+                    if len(ranks) == order.world_size and self._agents.keys() >= set(ranks):
                         self._training.regroup(order.number, ranks, order.planned)
                 case actions.Send():
                     self._obey(action.agents, action.message)
 
-    def _obey(self, workers: tuple[int, ...], order: m.Message) -> None:
+    def _obey(self, agents: tuple[int, ...], order: m.Message) -> None:
         if isinstance(order, m.Save):
             self._training.order_save(order)
         elif isinstance(order, m.Suspend):
             self._training.suspend()
-        for worker in workers:
+        for agent in agents:
             if isinstance(order, m.Launch):
-                self._scripts[worker] = order
-                self._say(worker, m.Initialized())
-                self.clock.after(self._scenario.delays.set_up, partial(self._end_set_up, worker, order))
+                self._launches[agent] = order
+                self._say(agent, m.Initialized())
+                self.clock.after(self._scenario.delays.set_up, partial(self._end_set_up, agent, order))
             elif isinstance(order, m.Kill | m.Terminate):
-                self._end_script(worker)
-                self._say(worker, m.Exited(code=-signal.SIGKILL))
+                self._end_worker(agent)
+                self._say(agent, m.Exited(code=-signal.SIGKILL))
 
-    def _start(self, worker: int, node: str) -> None:
+    def _start(self, agent: int, node: str) -> None:
         if not (instance := self._cloud.instances.get(node)):
-            return self.clock.after(0, partial(self._handle, events.AgentGone(worker, "its node is gone")))
-        self._workers[worker], instance.idle_since = instance, None
-        self._say(worker, m.Hello(worker=worker, pid=0, torch=_TORCH, watch=self._watch(instance)))
+            return self.clock.after(0, partial(self._handle, events.AgentGone(agent, "its node is gone")))
+        self._agents[agent], instance.idle_since = instance, None
+        self._say(agent, m.Hello(worker=agent, pid=0, torch=_TORCH, watch=self._notice(instance)))
 
-    def _end_set_up(self, worker: int, launch: m.Launch) -> None:
-        if self._scripts.get(worker) is launch and worker in self._workers:
-            self._cloud.note_ready(self._workers[worker])
-            self._say(worker, m.Ready())
+    def _end_set_up(self, agent: int, launch: m.Launch) -> None:
+        if self._launches.get(agent) is launch and agent in self._agents:
+            self._cloud.note_ready(self._agents[agent])
+            self._say(agent, m.Ready())
 
-    def _end_script(self, worker: int) -> None:
-        self._scripts.pop(worker, None)
-        self._training.lose(worker)
+    def _end_worker(self, agent: int) -> None:
+        self._launches.pop(agent, None)
+        self._training.lose(agent)
 
-    def _watch(self, instance: SimulatedInstance) -> m.NoticeReport:
+    def _notice(self, instance: SimulatedInstance) -> m.NoticeReport:
         return m.NoticeReport(seconds_left=None if instance.deadline is None else instance.deadline - self.clock.now)
 
-    def _warn(self, instance: SimulatedInstance) -> None:
-        for worker in self._on(instance):
-            self._say(worker, self._watch(instance))
+    def _give_notice(self, instance: SimulatedInstance) -> None:
+        for agent in self._on(instance):
+            self._say(agent, self._notice(instance))
 
     def _lose(self, instance: SimulatedInstance) -> None:
-        for worker in self._on(instance):
-            del self._workers[worker]
-            self._end_script(worker)
-            self.clock.after(0, partial(self._handle, events.AgentGone(worker, "its connection closed")))
+        for agent in self._on(instance):
+            del self._agents[agent]
+            self._end_worker(agent)
+            self.clock.after(0, partial(self._handle, events.AgentGone(agent, "its connection closed")))
 
     def _on(self, instance: SimulatedInstance) -> list[int]:
-        return [worker for worker, host in self._workers.items() if host is instance]
+        return [agent for agent, host in self._agents.items() if host is instance]

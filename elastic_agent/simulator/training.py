@@ -1,4 +1,4 @@
-"""The scripts of a job as one: they train at a steady rate, and obey the driver at step boundaries."""
+"""A model of a job's workers together: they train at a steady rate, and obey the driver at step boundaries."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from elastic_agent.simulator.clock import Clock
 from elastic_agent.simulator.scenario import Scenario
 
 _LAYOUT, _SHARD = Layout(tree="{}", tensors=()), Shard(file="", size=0, sha256="", pieces=())
-# The driver's estimate of a step's time has settled after so many reports. From then on the newest will do.
+# The driver's estimate of a step's time has settled after so many reports. After them, only the newest is sent.
 _SETTLING_STEPS = 32
 _ROUNDING = 1e-6  # Of a step.
 
@@ -23,18 +23,18 @@ class SimulatedTraining:
         self.saved_step: int | None = None
         self.restores = 0
         self.stopped_at = 0.0
-        self.finished = False  # Its last checkpoint included.
+        self.finished = False  # This includes the last checkpoint.
         self._group: list[int] = []  # In rank order.
         self._holders: set[int] = set()
         self._generation = 0
-        # Steps done, with a part of the next, at a time from which it trains. That is infinity while it does not.
+        # The steps done, with a fraction of the next, and the time from which training goes on (infinity if never).
         self._position, self._since = 0.0, math.inf
         self._step_time = scenario.step_time
         self._reported = self._settled_from = 0
         self._planned: tuple[int, list[int]] | None = None
         self._order: m.Save | None = None
         self._served, self._uploading = 0, False
-        self._stops = 0  # What was to follow is void once this has moved on.
+        self._stops = 0  # Each stop cancels the actions that were scheduled before it.
 
     @property
     def running(self) -> bool:
@@ -42,11 +42,11 @@ class SimulatedTraining:
 
     @property
     def steps(self) -> int:
-        """In the model, were the job to end now."""
+        """The steps that the model would have if the job ended now."""
         return int(self._position_at(self._clock.now) + _ROUNDING) if self._holders else self.saved_step or 0
 
     def reports(self, until: float) -> Iterator[tuple[float, int, m.Progress]]:
-        """When, who and what, for the steps that have ended since the last call."""
+        """The time, sender and report of the steps that have ended since the last call."""
         newest = int(self._position_at(until) + _ROUNDING) if self.running else self._reported
         while self._reported < newest:
             step = self._reported = self._reported + 1 if self._reported < self._settled_from else newest
@@ -134,9 +134,9 @@ class SimulatedTraining:
     def _expect_boundary(self) -> None:
         if self.running and (self._planned or (self._order and not self._uploading)):
             step = int(self._position_at(self._clock.now) + _ROUNDING) + 1
-            self._unless_stopped(self._time_of(step), partial(self._vote, step))
+            self._unless_stopped(self._time_of(step), partial(self._reach_boundary, step))
 
-    def _vote(self, step: int) -> None:
+    def _reach_boundary(self, step: int) -> None:
         if step == self._scenario.steps:
             return
         self._stop()

@@ -1,4 +1,4 @@
-"""What a run spends: its share of each of the cluster's instances, at the prices of the time.
+"""Measures what a run spends: its share of each of the cluster's instances, at the prices of the time.
 
 See docs/reference/spot.md.
 """
@@ -21,14 +21,14 @@ from elastic_agent.protocol.status import Spending
 _STALE_LIST, _STALE_PRICE = 120.0, 3600.0
 # A change of price may be published late, so the newest time is priced again at each reading.
 _FIRM_AFTER = 900.0
-# Ray counts a released worker's resources as used for a few seconds.
+# Ray counts a released agent's resources as used for a few seconds.
 _RELEASE_LAG = 10.0
 # For a new instance to be listed, and for Ray to act on an idle one.
 _REACTION = 60.0
 
 
 @dataclass
-class Tab:
+class InstanceTime:
     """Instance time, kept as such until its price is firm. A price that comes late thus loses nothing."""
 
     firm: float = 0.0
@@ -42,7 +42,7 @@ class Tab:
             uses.append((start, end, instances))
 
     def settle(self, quotes: Mapping[Product, Quote]) -> None:
-        # Not a set's order, which would round equal bills differently.
+        # A set's order would vary, and round equal bills differently.
         for product in [each for each in self.open if each in quotes]:
             quote = quotes[product]
             until = quote.as_of - _FIRM_AFTER
@@ -66,18 +66,18 @@ class Tab:
 
 @dataclass
 class Meter:
-    before: Spending | None = None  # Of the earlier runs.
+    before: Spending | None = None  # What the earlier runs spent.
     billing: Billing | None = None
-    elsewhere: bool = False  # The nodes may cost something, and nobody says what.
+    elsewhere: bool = False  # The cluster is neither local nor on AWS, so its cost is unknown.
     began: float | None = None
-    paid: Tab = field(default_factory=Tab)
-    on_demand: Tab = field(default_factory=Tab)
+    paid: InstanceTime = field(default_factory=InstanceTime)
+    on_demand: InstanceTime = field(default_factory=InstanceTime)
     _read_at: float = 0.0
     _reserve: float | None = None
     _shares: dict[str, float] = field(default_factory=dict)  # By instance, at the last reading.
     _last_use: dict[str, tuple[float, float]] = field(default_factory=dict)  # The share then, and when it was ours.
     _closed: bool = False
-    # Each tab's total at the last reading, since the status is asked for far more often.
+    # The totals at the last reading, since the status is asked for far more often.
     _paid: tuple[float, Set[Product]] = (0.0, frozenset())
     _on_demand: tuple[float, Set[Product]] = (0.0, frozenset())
 
@@ -95,7 +95,7 @@ class Meter:
 
     @property
     def spending(self) -> Spending | None:
-        """Over all runs. None if none has had anything to count."""
+        """The spend over all runs, or None if none of them has had anything to count."""
         before = self.before or Spending()
         if self.elsewhere:
             return before.model_copy(update={"whole": False, "on_demand": None})
@@ -146,7 +146,7 @@ class Meter:
             self._note_reserve(state, billing)
 
     def _share(self, state: State, instance: Instance, node: Node | None, ours: list[Agent], time: float) -> float:
-        """A node in use is paid for by use, an idle one by who used it last, and the rest by all jobs alike."""
+        """Jobs share a busy node by their use of it, an idle one as they last used it, and any other evenly."""
         evenly = 1 / state.grant.jobs
         if instance.head:
             return evenly

@@ -1,4 +1,4 @@
-"""Where a run's time goes, and how fast it trains. It is told the state at each tick, and no step waits for it."""
+"""Tracks where a run's time goes and how fast it trains, by looking at the driver's state at each tick."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from elastic_agent.control.state import State
 from elastic_agent.protocol.status import TimeSpent
 from elastic_agent.telemetry import status
 
-# The pace is that of about this many seconds, or steps if they take longer.
+# The pace is averaged over about this many seconds, or this many steps if they take longer.
 _RECENT_SECONDS, _RECENT_STEPS = 30.0, 10
 
 
@@ -28,7 +28,7 @@ class GoodputTracker:
     _seen_at: float | None = None
     _step: int = 0
     _generation: int = 0
-    _last_veteran: int = 0  # Workers with later numbers came after the last group.
+    _last_veteran: int = 0  # Agents with higher numbers have come since the job last trained.
     _recent: tuple[float, float] = (0.0, 0.0)  # Seconds and steps.
     _recent_size: int = 0
 
@@ -55,7 +55,7 @@ class GoodputTracker:
         if formed:
             self._open += passed
             self._last_veteran = state.last_agent
-            # Also the time that it took to notice.
+            # When a standstill is first seen, the time that it took to notice counts as stalled too.
             stuck, before = idleness.stuck_for(state, now) or 0.0, self._stuck
             lost, self._stuck = min(self._open, passed if stuck and before else stuck), bool(stuck)
             self.stalled, self._open = self.stalled + lost, self._open - lost

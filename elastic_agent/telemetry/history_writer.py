@@ -21,33 +21,33 @@ T = TypeVar("T")
 OBJECT_VALUES, _PAGE_MOMENTS = 16_384, 512
 
 
-class Shelf(Generic[T]):
-    """Objects end at the same items whenever they are written, so a restarted driver repeats nothing."""
+class ObjectSeries(Generic[T]):
+    """Stores a buffer as objects that always end at the same items, so that a restarted driver repeats nothing."""
 
     def __init__(
         self,
-        backlog: RingBuffer[T],
+        buffer: RingBuffer[T],
         write: Callable[[int, list[T]], None],
         room: int,
         sealed: dict[str, int],
         name: str,
     ) -> None:
-        self._backlog, self._write, self._room, self._sealed, self._name = backlog, write, room, sealed, name
+        self._buffer, self._write, self._room, self._sealed, self._name = buffer, write, room, sealed, name
         self._stored = sealed.setdefault(name, 0)
         self._writing = asyncio.Lock()
         self.dropped = 0
 
     @property
     def sealed(self) -> int:
-        """So many items are in objects that will not be written again."""
+        """How many items are in objects that will not be written again."""
         return self._sealed[self._name]
 
     async def store(self) -> None:
-        last = self._backlog.published
+        last = self._buffer.published
         async with self._writing:
-            while self._stored < last and (items := self._backlog.between(self.sealed, last)):
+            while self._stored < last and (items := self._buffer.between(self.sealed, last)):
                 before = last - len(items)
-                totals = enumerate(itertools.accumulate(map(self._backlog.weigh, items)), 1)
+                totals = enumerate(itertools.accumulate(map(self._buffer.weigh, items)), 1)
                 full = next((count for count, total in totals if total >= self._room), None)
                 await asyncio.to_thread(self._write, before + 1, items := items[:full])
                 self.dropped += max(0, before - self._stored)
@@ -55,7 +55,7 @@ class Shelf(Generic[T]):
                 self._sealed[self._name] = self._stored if full else before
 
 
-class Writer:
+class HistoryWriter:
     def __init__(
         self,
         storage: Storage,
@@ -65,14 +65,14 @@ class Writer:
         sealed: dict[str, int],
     ) -> None:
         self._storage, self._run, self._points, self._moments = storage, run, points, moments
-        self.metrics = Shelf(points, self._write_metrics, OBJECT_VALUES, sealed, "metrics")
-        self._event_files = Shelf(points, self._write_event_file, OBJECT_VALUES, sealed, "event files")
-        self._timeline = Shelf(moments, self._write_page, _PAGE_MOMENTS, sealed, "timeline")
+        self.metrics = ObjectSeries(points, self._write_metrics, OBJECT_VALUES, sealed, "metrics")
+        self._event_files = ObjectSeries(points, self._write_event_file, OBJECT_VALUES, sealed, "event files")
+        self._timeline = ObjectSeries(moments, self._write_page, _PAGE_MOMENTS, sealed, "timeline")
         self._encoded: tuple[int, list[bytes]] = 0, []
 
     async def store(self) -> None:
-        for shelf in (self.metrics, self._timeline, self._event_files):
-            await shelf.store()
+        for each in (self.metrics, self._timeline, self._event_files):
+            await each.store()
         self._points.forget(min(self.metrics.sealed, self._event_files.sealed))
         self._moments.forget(self._timeline.sealed)
 

@@ -1,4 +1,4 @@
-"""What the driver keeps for people to read: the log and the metrics."""
+"""Holds the job's log, metrics and timeline in memory for clients to read, and writes them to storage."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from elastic_agent.protocol.status import JobStatus, LogEntry, Topic
 from elastic_agent.storage import Storage
 from elastic_agent.telemetry.cost import Meter
 from elastic_agent.telemetry.goodput import GoodputTracker
-from elastic_agent.telemetry.history_writer import Writer
+from elastic_agent.telemetry.history_writer import HistoryWriter
 from elastic_agent.telemetry.metric_history import MetricHistory
 from elastic_agent.telemetry.node_spans import NodeSpans
 from elastic_agent.telemetry.ring_buffer import RingBuffer
@@ -29,45 +29,45 @@ _LOG_OBJECT_BYTES = 128 * 2**10
 
 
 @dataclass
-class Bookmarks:
-    """The small part of a job_log."""
+class TelemetryState:
+    """The small part of telemetry, which the journal keeps whole. The counts say how many items each buffer has had."""
 
     entries: int = 0
     rows: int = 0
-    sealed_entries: int = 0  # They are in objects that will not be written again.
+    sealed_entries: int = 0  # So many entries are in objects that will not be written again.
     points: int = 0
     moments: int = 0
     sealed: dict[str, int] = field(default_factory=dict)  # Like `sealed_entries`, for each part of the history.
-    lineage: MetricHistory = field(default_factory=MetricHistory)
+    metric_history: MetricHistory = field(default_factory=MetricHistory)
     goodput: GoodputTracker = field(default_factory=GoodputTracker)
-    holdings: NodeSpans = field(default_factory=NodeSpans)
+    node_spans: NodeSpans = field(default_factory=NodeSpans)
     meter: Meter = field(default_factory=Meter)
 
 
 class JobLog:
     """Readers see only what is published, so that a restarted driver never gives a number to something else."""
 
-    def __init__(self, storage: Storage, run: Run, marks: Bookmarks, earlier: Mapping[str, Iterable[Any]]) -> None:
-        self._storage, self._run, self.marks = storage, run, marks
-        self.backlogs: dict[str, RingBuffer[Any]] = {}
+    def __init__(self, storage: Storage, run: Run, kept: TelemetryState, earlier: Mapping[str, Iterable[Any]]) -> None:
+        self._storage, self._run, self.kept = storage, run, kept
+        self.buffers: dict[str, RingBuffer[Any]] = {}
 
-        def backlog(name: str, count: int, *bound: Any) -> RingBuffer[Any]:
-            return self.backlogs.setdefault(name, RingBuffer(earlier.get(name, ()), count, MOST_ENTRIES, *bound))
+        def buffer(name: str, count: int, *bound: Any) -> RingBuffer[Any]:
+            return self.buffers.setdefault(name, RingBuffer(earlier.get(name, ()), count, MOST_ENTRIES, *bound))
 
-        self._entries: RingBuffer[LogEntry] = backlog("entries", marks.entries, _characters, _MOST_CHARACTERS)
-        self._rows: RingBuffer[Row] = backlog("rows", marks.rows, _values, MOST_VALUES)
-        self._points: RingBuffer[Point | Rewind] = backlog("points", marks.points, _values, MOST_VALUES)
-        self._moments: RingBuffer[Moment] = backlog("moments", marks.moments)
-        self._history = Writer(storage, run.number, self._points, self._moments, marks.sealed)
+        self._entries: RingBuffer[LogEntry] = buffer("entries", kept.entries, _characters, _MOST_CHARACTERS)
+        self._rows: RingBuffer[Row] = buffer("rows", kept.rows, _values, MOST_VALUES)
+        self._points: RingBuffer[Point | Rewind] = buffer("points", kept.points, _values, MOST_VALUES)
+        self._moments: RingBuffer[Moment] = buffer("moments", kept.moments)
+        self._history = HistoryWriter(storage, run.number, self._points, self._moments, kept.sealed)
         self._stored_entries = 0
 
     @property
     def has_news(self) -> bool:
-        return any(backlog.published < backlog.count for backlog in self.backlogs.values())
+        return any(buffer.published < buffer.count for buffer in self.buffers.values())
 
     def publish(self) -> None:
-        for backlog in self.backlogs.values():
-            backlog.published = backlog.count
+        for buffer in self.buffers.values():
+            buffer.published = buffer.count
 
     def add(
         self,
@@ -77,7 +77,7 @@ class JobLog:
         rank: int | None = None,
         generation: int | None = None,
     ) -> None:
-        self.marks.entries = self._entries.add(
+        self.kept.entries = self._entries.add(
             entry := LogEntry(
                 run=self._run.number,
                 number=self._entries.count + 1,
@@ -89,23 +89,23 @@ class JobLog:
                 generation=generation,
             )
         )
-        if entry.is_event:  # Apart from the output, of which there may be gigabytes.
+        if entry.is_event:  # The timeline has events without the output, of which there may be gigabytes.
             self.add_moments([entry])
 
     def add_points(self, points: Iterable[Point | Rewind]) -> None:
-        self.marks.points = self._points.add(*points)
+        self.kept.points = self._points.add(*points)
 
     def add_moments(self, moments: Iterable[Moment]) -> None:
-        self.marks.moments = self._moments.add(*moments)
+        self.kept.moments = self._moments.add(*moments)
 
     def after(self, number: int) -> list[LogEntry]:
         return self._entries.between(number, self._entries.published)
 
     def add_rows(self, rows: tuple[Row, ...]) -> None:
-        self.marks.rows = self._rows.add(*rows)
+        self.kept.rows = self._rows.add(*rows)
 
     def rows_after(self, number: int) -> tuple[list[Row], int]:
-        """With the number to ask for next time."""
+        """The rows after that number, and the number to ask for next time."""
         return self._rows.between(number, self._rows.published), self._rows.published
 
     async def store_metrics(self) -> None:
@@ -113,11 +113,11 @@ class JobLog:
 
     async def store(self, status: JobStatus) -> None:
         """The status goes last, so whoever sees that the job has ended finds the rest."""
-        if (entries := self.after(self.marks.sealed_entries)) and entries[-1].number > self._stored_entries:
+        if (entries := self.after(self.kept.sealed_entries)) and entries[-1].number > self._stored_entries:
             size = await asyncio.to_thread(runs.write_log, self._storage, entries)
             self._stored_entries = entries[-1].number
             if size >= _LOG_OBJECT_BYTES:
-                self.marks.sealed_entries = self._stored_entries
+                self.kept.sealed_entries = self._stored_entries
         await self._history.store()
         if dropped := self._history.metrics.dropped:
             self._history.metrics.dropped = 0

@@ -1,4 +1,4 @@
-"""Which of the logged numbers belong to the model that the job ends with."""
+"""Decides which of the logged numbers belong to the model that the job ends with."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ class MetricHistory:
 
     resumed: bool = False  # An earlier run took steps.
     last: dict[str, int] = field(default_factory=dict)  # The newest step of each metric.
-    generation: int = 0  # The last that began from storage.
-    launches: int = 0
-    unplaced: bool = False  # The scripts have started from a step that only they know.
+    generation: int = 0  # The last generation that began from storage.
+    launches: int = 0  # The last launch of a worker group that has logged anything.
+    unplaced: bool = False  # The workers have started from a step that only they know.
     overflowed: bool = False
-    early: list[m.Row] = field(default_factory=list)  # Newcomers', which would hide their peers' earlier rows.
+    early: list[m.Row] = field(default_factory=list)  # Newcomers' rows, held until their peers' earlier ones come.
 
     def note_entry(self, state: State, entered: m.Entered, time: float) -> list[Point | Rewind]:
         if entered.source not in ("checkpoint", "set-up") or entered.generation <= self.generation:

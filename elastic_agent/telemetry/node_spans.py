@@ -1,4 +1,4 @@
-"""Which nodes a run holds and how many workers train, as a series of changes."""
+"""Records which nodes a run holds and how many workers train, as a series of changes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from elastic_agent.telemetry import status
 @dataclass
 class NodeSpans:
     size: int = 0
-    spans: dict[str, NodeSpan] = field(default_factory=dict)  # The open ones, by node.
+    spans: dict[str, NodeSpan] = field(default_factory=dict)  # The spans that have not ended, by node.
 
     def resized(self, state: State, time: float) -> list[WorldSize]:
         size = state.mode.world_size if status.is_formed(state) else min(self.size, len(state.mode.holders))
@@ -24,7 +24,7 @@ class NodeSpans:
         changes = [_close(state, self.spans.pop(node), time) for node in sorted(self.spans.keys() - held.keys())]
         for node in held.values():
             span, machine = self.spans.get(node.id), state.nodes.get(node.id, node).machine
-            # What a node is may become known only later.
+            # A node's instance type may become known only later.
             if not span or (node.id in state.nodes and machine and machine.launched and not span.launched):
                 start = span.start if span else time
                 self.spans[node.id] = NodeSpan(node=node.id, address=node.address, start=start, **dict(machine or ()))

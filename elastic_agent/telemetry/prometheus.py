@@ -1,4 +1,4 @@
-"""A job's figures among Ray's Prometheus metrics, where each name starts with `ray_elastic_train_`."""
+"""Exports a job's figures with Ray's Prometheus metrics, where each name starts with `ray_elastic_train_`."""
 
 from __future__ import annotations
 

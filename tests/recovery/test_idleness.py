@@ -122,3 +122,10 @@ def test_an_exception_in_the_cost_meter_or_the_progress_log_stops_nothing(stage,
     stage.train(Recipe(epochs=1), nodes="a")
     stage.assert_matches_plain_pytorch()
     assert [stage.said("warning").count(name) for name in ("ZeroDivisionError", "IndexError")] == [1, 1]
+
+
+def test_an_exception_while_the_status_is_made_stops_nothing(stage, monkeypatch):
+    monkeypatch.setattr("elastic_agent.telemetry.status.status", lambda *_: {}["step"])
+    stage.train(Recipe(epochs=1), nodes="a")
+    stage.assert_matches_plain_pytorch()
+    assert stage.said("warning").count("KeyError") == 1

@@ -7,9 +7,9 @@ from tests.unit.control.test_control import READY, Driver, node
 def test_a_newcomer_that_is_heard_first_hides_no_earlier_step():
     def log(worker, step):
         driver.hear(logged := m.Logged(rows=(m.Row(step=step, values={"loss": 1.0}),)), worker)
-        history.extend(lineage.note_logged(driver.state, driver.state.agents[worker], logged, 0))
+        history.extend(metric_history.note_logged(driver.state, driver.state.agents[worker], logged, 0))
 
-    driver, lineage, history = Driver(node("a")).train(1), MetricHistory(), []
+    driver, metric_history, history = Driver(node("a")).train(1), MetricHistory(), []
     driver.see(node("a"), node("b"))
     driver.greet(2)
     driver.hear(READY, 2)

@@ -13,18 +13,18 @@ RUN = Run(spec=JobSpec(name="job", script="job.py"), storage="nowhere", number=2
 def test_readers_see_what_the_journal_holds_and_numbers_go_on_after_a_restart(tmp_path, monkeypatch):
     for module in ("driver.journal", "telemetry.job_log"):
         monkeypatch.setattr(f"elastic_agent.{module}.MOST_ENTRIES", 3)
-    memory, journal = JournalRecord.first(RUN, "127.0.0.1"), Journal(tmp_path / "journal")
-    book = job_log.JobLog(None, RUN, memory.bookmarks, {})
+    record, journal = JournalRecord.first(RUN, "127.0.0.1"), Journal(tmp_path / "journal")
+    log = job_log.JobLog(None, RUN, record.telemetry, {})
     for text in "abcde":
-        journal.write(memory, book)
-        book.add("info", text)
-    assert [entry.text for entry in book.after(2)] == ["c", "d"]
+        journal.write(record, log)
+        log.add("info", text)
+    assert [entry.text for entry in log.after(2)] == ["c", "d"]
 
-    memory, earlier = Journal(tmp_path / "journal").read()
-    book = job_log.JobLog(None, RUN, memory.bookmarks, earlier)
-    book.add("info", "f")
-    book.publish()
-    assert [(entry.number, entry.text) for entry in book.after(0)] == [(3, "c"), (4, "d"), (5, "f")]
+    record, earlier = Journal(tmp_path / "journal").read()
+    log = job_log.JobLog(None, RUN, record.telemetry, earlier)
+    log.add("info", "f")
+    log.publish()
+    assert [(entry.number, entry.text) for entry in log.after(0)] == [(3, "c"), (4, "d"), (5, "f")]
 
 
 def test_a_missing_or_damaged_journal_is_none(tmp_path):

@@ -1,7 +1,7 @@
 import asyncio
 import socket
 
-from elastic_agent.driver.server import Channel, Door
+from elastic_agent.driver.server import Channel, DriverAddress
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.exchange import Exchange, frame
 
@@ -9,11 +9,13 @@ from elastic_agent.protocol.exchange import Exchange, frame
 def test_workers_that_connect_together_share_a_write_of_the_journal_and_are_heard_to_the_end():
     async def talk():
         exchanges, ended = {worker: Exchange() for worker in range(20)}, asyncio.Queue()
-        channel = Channel(door, exchanges, lambda: writes.append(1), lambda *said: heard.append(said), ended.put_nowait)
+        channel = Channel(
+            address, exchanges, lambda: writes.append(1), lambda *said: heard.append(said), ended.put_nowait
+        )
         await channel.open()
-        connections = [socket.create_connection((door.host, door.port)) for _ in exchanges]
+        connections = [socket.create_connection((address.host, address.port)) for _ in exchanges]
         for worker, connection in enumerate(connections):
-            connection.sendall(b"%s%d\n%s" % (door.secret.encode(), worker, frame(1, m.Warm().encode())))
+            connection.sendall(b"%s%d\n%s" % (address.secret.encode(), worker, frame(1, m.Warm().encode())))
         for connection in connections:
             _, writer = await asyncio.open_connection(sock=connection)
             writer.write(frame(2, long.encode()) + b"3 half a line")
@@ -22,7 +24,7 @@ def test_workers_that_connect_together_share_a_write_of_the_journal_and_are_hear
             writer.close()
         channel.close()
 
-    door, long, writes, heard = Door("127.0.0.1"), m.Warn(text="x" * 300_000), [], []
+    address, long, writes, heard = DriverAddress("127.0.0.1"), m.Warn(text="x" * 300_000), [], []
     asyncio.run(talk())
     assert len(writes) == 1
     assert sorted(heard, key=lambda said: said[:2]) == [

@@ -21,7 +21,7 @@ from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import CANCEL_DEADLINE, JobSpec
 from elastic_agent.protocol.status import JobStatus, Spending
 from elastic_agent.storage import job_storage
-from elastic_agent.telemetry.cost import Meter, Tab
+from elastic_agent.telemetry.cost import InstanceTime, Meter
 from tests.unit.control.test_control import Driver, node
 
 HOUR, IDLE = 3600, 120
@@ -91,22 +91,22 @@ def test_jobs_that_share_nodes_pay_the_bill_once():
 
 
 def test_settling_changes_no_total_and_keeps_the_tab_short():
-    rng, tab, exact, changes = random.Random(0), Tab(), 0.0, [(0, 1.0)]
+    rng, used, exact, changes = random.Random(0), InstanceTime(), 0.0, [(0, 1.0)]
     for start in range(0, 6 * HOUR, 60):
         if rng.random() < 0.1:
             changes.append((start, rng.uniform(0.5, 2)))
-        tab.add(EAST, start, start + 60, instances := rng.randint(0, 8) / 2)
+        used.add(EAST, start, start + 60, instances := rng.randint(0, 8) / 2)
         exact += instances * changes[-1][1] / 60
-        tab.settle({EAST: Quote(tuple(each for each in changes if each[0] <= max(0, start - 600)), start)})
-    assert tab.total({EAST: Quote(tuple(changes))}) == (pytest.approx(exact), set())
-    assert len(tab.open[EAST]) < 20
+        used.settle({EAST: Quote(tuple(each for each in changes if each[0] <= max(0, start - 600)), start)})
+    assert used.total({EAST: Quote(tuple(changes))}) == (pytest.approx(exact), set())
+    assert len(used.open[EAST]) < 20
 
 
 @pytest.mark.parametrize("quote", [Quote(((1, 1.0),)), Quote(((0, 1.0),), as_of=10)])
 def test_a_price_is_not_stretched_over_time_that_it_does_not_cover(quote):
-    (tab := Tab()).add(EAST, 0, 2 * HOUR, 1)
-    tab.settle({EAST: quote})
-    assert tab.total({EAST: quote})[1] == {EAST}
+    (used := InstanceTime()).add(EAST, 0, 2 * HOUR, 1)
+    used.settle({EAST: quote})
+    assert used.total({EAST: quote})[1] == {EAST}
 
 
 def test_spend_is_unknown_until_a_missing_price_comes_and_then_right():

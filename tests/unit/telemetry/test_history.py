@@ -15,8 +15,8 @@ from tensorboardX.record_writer import masked_crc32c
 from autoscaler.billing import Instance, Product
 from autoscaler.node_types import MARKET_LABEL
 from elastic_agent.control import actions, events
-from elastic_agent.driver import machines
 from elastic_agent.driver.journal import Journal, JournalRecord
+from elastic_agent.driver.ray_pool import describe_machine
 from elastic_agent.jobstore import runs
 from elastic_agent.jobstore.history import reader
 from elastic_agent.protocol import messages as m
@@ -35,21 +35,21 @@ class Chronicled(Driver):
     def __init__(self, folder, monkeypatch, *nodes):
         self.storage = job_storage(str(folder), "job")
         self.run = runs.claim_run(self.storage, JobSpec(name="job", script="job.py"), str(folder))
-        self.memory, self._journal = JournalRecord.first(self.run, ""), Journal(folder / self.run.id)
+        self.record, self._journal = JournalRecord.first(self.run, ""), Journal(folder / self.run.id)
         monkeypatch.setattr(collector, "time", SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now))
         self.now, self.actions = 0.0, []
         self._open({})
         self.see(*map(node, nodes))
 
     def _open(self, earlier):
-        self.state = self.memory.driver_state.state
-        self.book = job_log.JobLog(self.storage, self.run, self.memory.bookmarks, earlier)
-        self.collector = collector.MetricsCollector(self.run, self.state, self.book)
+        self.state = self.record.driver_state.state
+        self.job_log = job_log.JobLog(self.storage, self.run, self.record.telemetry, earlier)
+        self.collector = collector.MetricsCollector(self.run, self.state, self.job_log)
 
     def __call__(self, event):
         for action in (decided := super().__call__(event)):
             if isinstance(action, actions.Record):
-                self.book.add(action.topic, action.text)
+                self.job_log.add(action.topic, action.text)
         if isinstance(event, events.Received):
             self.collector.hear(event.agent, event.message)
         elif isinstance(event, events.NodesSeen):
@@ -77,13 +77,13 @@ class Chronicled(Driver):
             self(events.Tick())
 
     def store(self, state="running"):
-        self._journal.write(self.memory, self.book)
+        self._journal.write(self.record, self.job_log)
         status = self.status.model_copy(update=self.collector.figures() | {"state": state, "updated": self.now})
-        asyncio.run(self.book.store(status))
+        asyncio.run(self.job_log.store(status))
         return status
 
     def restart(self):
-        self.memory, earlier = self._journal.read()
+        self.record, earlier = self._journal.read()
         self._open(earlier)
 
     def metrics(self):
@@ -200,7 +200,7 @@ def test_outages_and_restarts_of_the_driver_lose_and_repeat_nothing(run, monkeyp
     job.store()
     expected = {name: [(step, sign * step) for step in range(1, 41)] for name, sign in (("up", 1), ("down", -1))}
     assert job.metrics() == job.shown() == expected
-    assert len(job.book.backlogs["points"].between(0, job.memory.bookmarks.points)) < 4
+    assert len(job.job_log.buffers["points"].between(0, job.record.telemetry.points)) < 4
 
 
 def test_a_long_outage_costs_the_oldest_rows_and_says_so(run, monkeypatch):
@@ -212,7 +212,7 @@ def test_a_long_outage_costs_the_oldest_rows_and_says_so(run, monkeypatch):
     job.store()
     job.store()
     assert job.metrics() == {"loss": [(6, 0), (7, 0), (8, 0)]}
-    assert job.book.after(0)[-1].text == "Storage fell so far behind that 5 rows of metrics were dropped."
+    assert job.job_log.after(0)[-1].text == "Storage fell so far behind that 5 rows of metrics were dropped."
 
 
 def test_odd_numbers_and_names_break_nothing(run, monkeypatch):
@@ -223,7 +223,7 @@ def test_odd_numbers_and_names_break_nothing(run, monkeypatch):
     assert list(job.store().metrics) == list(job.metrics()) == ["nan", "<b>\n\udcff", "huge"]
     assert math.isnan(job.metrics()["nan"][0][1]) and math.isnan(job.shown()["nan"][0][1])
     assert (job.metrics()["huge"], job.shown()["huge"]) == ([(1, 1e300)], [(1, math.inf)])
-    assert [entry.topic for entry in job.book.after(0) if "left out" in entry.text] == ["warning"]
+    assert [entry.topic for entry in job.job_log.after(0) if "left out" in entry.text] == ["warning"]
 
 
 @pytest.mark.parametrize(("folder", "read"), [("metrics", reader.read_metrics), ("timeline", reader.read_timeline)])
@@ -242,8 +242,8 @@ def test_a_damaged_object_is_named_and_a_newer_one_refused(run, folder, read):
 
 def test_ec2_says_what_a_node_is_after_the_job_has_taken_it(run):
     job, instance = run("a"), Instance("i-1", "a", Product("g6.xlarge", "us-east-1b"), 5, zone="us-east-1b")
-    assert machines.describe(None, {MARKET_LABEL: "on-demand"}).spot is False
-    job.see(dataclasses.replace(node("a"), machine=machines.describe(instance, {})))
+    assert describe_machine(None, {MARKET_LABEL: "on-demand"}).spot is False
+    job.see(dataclasses.replace(node("a"), machine=describe_machine(instance, {})))
     [worker], [span] = job.store().workers, reader.read_timeline(job.storage, pytest.fail).nodes
     assert (worker.instance_type, worker.spot) == (span.instance_type, span.spot) == ("g6.xlarge", True)
     assert (span.zone, span.launched) == ("us-east-1b", 5)
