@@ -83,12 +83,12 @@ class MetricsCollector:
         state = self._state
         condition, reason = state.outcome or ("running", None)
         shown = self._status() or JobStatus(name=state.spec.name, state=condition, reason=reason, step=state.step)
-        known = {"storage": self._run.storage, "run_id": self._run.lasting_id, "updated": time.time()}
+        known = {"storage": self._run.storage, "updated": time.time()}
         return shown.model_copy(update=known | (self.figures() or {}))
 
     @_harmless
     def figures(self) -> dict[str, object]:
-        """The fields of the job's status that are measured over time."""
+        """The fields of the job's status that the driver's state does not hold."""
         state, goodput, spending = self._state, self._kept.goodput, self._kept.meter.spending
         pace = goodput.step_time if status.is_formed(state) else None
         plan, total = state.reference and state.reference.plan, state.total_steps
@@ -96,6 +96,7 @@ class MetricsCollector:
         batch = plan and (plan.samples / plan.steps_per_epoch if plan.samples else plan.global_batch)
         return {
             **(spending.figures() if spending else {}),
+            "run_id": self._run.lasting_id,
             "time_spent": goodput.spent,
             "goodput": goodput.spent.goodput,
             "samples_per_second": batch / pace if batch and pace else None,

@@ -3,7 +3,7 @@
 import pytest
 
 from elastic_agent.control import actions, events, machine
-from elastic_agent.control.state import Phase
+from elastic_agent.control.state import JobPhase, Phase
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
 from elastic_agent.protocol.manifest import CheckpointId
@@ -131,6 +131,31 @@ def test_a_silent_worker_is_dropped_at_the_timeout_and_then_ignored():
     for message in (m.Refused(reason="no"), m.StoreEntries(generation=2, values={"k": ""}), m.Exited(code=1)):
         assert driver.hear(message, 1) == []
     assert driver.hear(m.StoreEntries(generation=1, values={"k": ""}), 2) == []
+
+
+def test_the_job_goes_through_its_phases_in_either_mode():
+    def phases():
+        return driver.state.phase, {agent.phase for agent in driver.state.agents.values() if agent.hello}
+
+    driver = Driver(node("a"), node("b"))
+    driver.greet(1, 2)
+    assert phases() == (JobPhase.FORMING, {Phase.SETTING_UP})
+    driver.hear(m.Started(distributed=True, may_attach=False), 1)
+    assert phases() == (JobPhase.TRAINING, {Phase.MEMBER})
+    driver.hear(m.Initialized(), 1)
+    assert phases() == (JobPhase.FORMING, {Phase.SETTING_UP})
+    driver.hear(READY, 1, 2)
+    driver.enter()
+    assert phases() == (JobPhase.TRAINING, {Phase.MEMBER})
+    driver(events.AgentGone(2, "killed"))
+    assert phases() == (JobPhase.FORMING, {Phase.MEMBER})
+    driver.enter()
+    driver.hear(m.Ended(generation=2, world_size=1, step=24, saved=None), 1)
+    assert phases() == (JobPhase.FINISHING, {Phase.MEMBER})
+    driver.hear(m.Exited(code=0), 1)
+    assert phases() == (JobPhase.ENDED, set())
+    with pytest.raises(AssertionError, match="cannot go from ENDED to TRAINING"):
+        driver.state.enter(JobPhase.TRAINING)
 
 
 def test_a_stall_of_the_driver_drops_nobody():

@@ -68,7 +68,7 @@ def test_strikes_expire():
 
 
 def stand(driver, seconds, groups, **report):
-    """A gang's ranks. Gives those whose stack is asked for."""
+    """The ranks of a worker group report a stall. Returns those whose stack is asked for."""
     driver.actions.clear()
     for worker, counts in groups.items():
         counts = counts if isinstance(counts, dict) else {"0": counts}
@@ -79,7 +79,7 @@ def stand(driver, seconds, groups, **report):
 
 
 @pytest.mark.parametrize(("step_time", "limit"), [(0.01, 300), (30, 600)])
-def test_a_gang_restarts_for_the_rank_that_is_awaited_and_that_is_no_failure(step_time, limit):
+def test_a_worker_group_restarts_for_the_rank_that_is_awaited_and_that_is_no_failure(step_time, limit):
     driver = running("abc")
     assert stand(driver, limit - 1, {1: 8, 2: 7, 3: 8}, step_time=step_time) == []
     assert stand(driver, limit, {1: 8, 2: 7, 3: 8}, step_time=step_time) == [2]
@@ -91,13 +91,13 @@ def test_a_gang_restarts_for_the_rank_that_is_awaited_and_that_is_no_failure(ste
     ("counts", "report"),
     [((8, 7), {"idle": 0}), ((8, 7), {"in_step": False}), ((8, 8), {}), (({},), {})],
 )
-def test_what_the_default_leaves_alone_in_a_gang_and_a_given_time_does_not(counts, report):
+def test_what_the_default_leaves_alone_in_a_worker_group_and_a_given_time_does_not(counts, report):
     nodes, groups = "ab"[: len(counts)], dict(enumerate(counts, 1))
     assert stand(running(nodes), 1e6, groups, **report) == []
     assert len(counts) in stand(running(nodes, step_timeout=5), 5, groups, **report)
 
 
-def test_a_gangs_set_up_its_saves_and_its_end_never_count():
+def test_a_worker_groups_set_up_its_saves_and_its_end_never_count():
     driver, groups = running(step_timeout=5), {1: 8, 2: 7}
     assert stand(driver, 99, groups, training=False) == stand(driver, 99, groups, excused=True) == []
     driver.hear(m.Exited(code=0), 1)
@@ -110,7 +110,7 @@ def test_a_rank_that_waits_in_a_subgroup_is_not_named():
 
 
 @pytest.mark.parametrize(("step_timeout", "named"), [(5, [2]), (None, [])])
-def test_a_rank_of_a_gang_that_holds_the_gil(step_timeout, named):
+def test_a_rank_of_a_worker_group_that_holds_the_gil(step_timeout, named):
     driver = running(step_timeout=step_timeout)
     stand(driver, 0, {1: 7, 2: 7})
     worker = driver.state.agents[2].worker
@@ -118,7 +118,7 @@ def test_a_rank_of_a_gang_that_holds_the_gil(step_timeout, named):
     assert stand(driver, 1000, {1: 8}) == named
 
 
-def test_a_gang_that_keeps_hanging_loses_the_node_or_else_ends():
+def test_a_worker_group_that_keeps_hanging_loses_the_node_or_else_ends():
     def hang(driver):
         stand(driver, 5, {1: 8, 2: 7})
         driver.hear(m.Exited(code=-9), 1, 2)

@@ -216,7 +216,7 @@ def test_state_that_a_larger_side_cannot_reach_moves_by_a_checkpoint():
 
 
 @pytest.mark.parametrize("rejects", [True, False])
-def test_a_gang_is_restarted_on_a_connected_set_and_not_blamed(rejects):
+def test_a_worker_group_is_restarted_on_a_connected_set_and_not_blamed(rejects):
     driver = Network("abc", max_failures=0)
     driver.greet(1, 2, 3)
     driver.blocked, driver.rejects = between("a", "bc"), rejects
@@ -226,7 +226,7 @@ def test_a_gang_is_restarted_on_a_connected_set_and_not_blamed(rejects):
     assert ([worker.id for worker in driver.state.mode.members], driver.status.failures) == ([2, 3], 0)
 
 
-def test_a_gang_whose_open_connections_still_work_is_not_restarted():
+def test_a_worker_group_whose_open_connections_still_work_is_not_restarted():
     driver = Network("abc")
     driver.greet(1, 2, 3)
     driver.blocked = between("a", "bc")

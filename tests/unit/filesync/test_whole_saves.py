@@ -79,7 +79,7 @@ def test_a_newer_format_is_refused_and_a_torn_one_is_skipped(storage):
         catalog.read(storage)
 
 
-def test_a_gangs_first_save_goes_by_file_names_and_by_the_gang_before():
+def test_a_worker_groups_first_save_goes_by_file_names_and_by_the_group_before():
     named, plain = SavePattern(nodes=2), SavePattern(nodes=2)
     named.add([(0, "rank0.pt")], 0, 0)
     assert not named.complete
