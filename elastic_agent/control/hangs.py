@@ -6,6 +6,8 @@ the peers that wait for it, or sends no report at all because it holds the GIL.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from elastic_agent.control import faults
 from elastic_agent.control.context import Context
 from elastic_agent.control.mode import HangWatch
@@ -30,13 +32,13 @@ def timeout(state: State) -> float:
 
 def watch(context: Context) -> None:
     state, watched = context.state, context.state.mode.hang_watch()
+    if odd := _mismatched(watched.in_lockstep, context.now):
+        advice = "Every rank must make the same collective calls, so none may stand under `if job.rank == 0`."
+        return context.finish("failed", f"{odd} waits in a collective that its peers have not called. {advice}")
     since = max(context.now - _REPORT_LASTS, watched.since)
     stalls = {each: each.worker.stall for each in watched.ranks if each.worker.stall and each.worker.stalled_at > since}
     if not (stalls or (watched.ranks and state.spec.step_timeout)) or any(each.excused for each in stalls.values()):
         return
-    if len(stalls) == len(watched.ranks) and not watched.regrouping and (odd := _mismatched(stalls)):
-        advice = "Every rank must make the same collective calls, so none may stand under `if job.rank == 0`."
-        return context.finish("failed", f"{odd} waits in a collective that its peers have not called. {advice}")
     limit = timeout(state)
     if hung := _hung(context, watched, stalls, limit):
         state.recent_hangs.append(faults.incident(context))
@@ -55,10 +57,19 @@ def restart(context: Context, hung: list[Agent], healthy: list[Agent]) -> None:
     faults.count_setback(context, "Its scripts keep hanging: see their stacks in the log, or raise --step-timeout.")
 
 
-def _mismatched(stalls: Stalls) -> Agent | None:
+def _mismatched(ranks: Sequence[Agent], now: float) -> Agent | None:
     """Ranks whose collectives have the same number and are of different kinds would wait for each other for ever."""
-    if any(stall.seconds < _MISMATCH_SHOWS for stall in stalls.values()):
-        return None
+    stalls: Stalls = {}
+    for agent in ranks:
+        stall = agent.worker.stall
+        if (
+            not stall
+            or agent.worker.stalled_at < now - _REPORT_LASTS
+            or stall.excused
+            or stall.seconds < _MISMATCH_SHOWS
+        ):
+            return None
+        stalls[agent] = stall
     sums = {stall.collectives for stall in stalls.values() if stall.summing}
     return next((agent for agent, stall in stalls.items() if not stall.summing and stall.collectives in sums), None)
 
@@ -85,7 +96,10 @@ def _hung(context: Context, watched: HangWatch, stalls: Stalls, limit: float) ->
 
 def _behind(stalls: Stalls) -> set[Agent]:
     """The ranks that others wait for in some process group, and that wait for nobody themselves."""
-    counts = {agent: stall.groups or {"": stall.collectives} for agent, stall in stalls.items()}
+    if not any(stall.groups for stall in stalls.values()):  # With one group, every rank behind the first holds it up.
+        front = max((stall.collectives for stall in stalls.values()), default=0)
+        return {agent for agent, stall in stalls.items() if stall.collectives < front}
+    counts = {agent: stall.groups for agent, stall in stalls.items()}
     least: dict[str, int] = {}
     most: dict[str, int] = {}
     for groups in counts.values():

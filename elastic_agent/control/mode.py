@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from elastic_agent.control.context import Context
@@ -30,6 +30,7 @@ class HangWatch(NamedTuple):
     since: float = -math.inf  # Reports from before this time are about an earlier generation.
     regrouping: bool = False  # Some rank may still be waiting for a lost peer.
     opaque: bool = False  # The driver knows nothing of the script's loop, and a hang restarts every worker.
+    in_lockstep: Sequence[Agent] = ()  # These ranks must all start the same collectives in the same order.
 
 
 class LastFiles(NamedTuple):
@@ -71,6 +72,11 @@ class Mode(ABC):
     def world_size(self) -> int:
         return self.state.announced_size
 
+    @property
+    def logged_generation(self) -> int:
+        """The number that the job's log gives its events. It never goes down, even when the mode changes."""
+        return self.generation
+
     # Events. Each records what has happened, and the policies below act on it.
 
     @abstractmethod
@@ -86,6 +92,7 @@ class Mode(ABC):
 
     def on_failure(self, context: Context, phase: Phase) -> None:
         """A worker in `phase` has failed by its own fault, and --max-failures allows a retry."""
+        self.state.retrying = True
         self.restart_all(context)
 
     def on_scale(self, context: Context) -> None:  # noqa: B027 (`drain` is enough for most changes)

@@ -247,6 +247,7 @@ class State:
 
     # Progress:
     has_trained: bool = False
+    retrying: bool = False  # The workers are restarting after a failure of the script.
     announced_size: int = 0  # The world size that the log gave last.
     step: int = 0
     total_steps: int | None = None

@@ -141,7 +141,7 @@ class DriverLoop:
             if isinstance(action, actions.Report):
                 self.job_log.add_rows(action.rows)
             elif isinstance(action, actions.Record):
-                self.job_log.add(action.topic, action.text, generation=self._state.mode.generation)
+                self.job_log.add(action.topic, action.text, generation=self._state.mode.logged_generation)
             else:
                 self._held.append(action)
         if self._held or (self._state.over and not self._decided.is_set()):

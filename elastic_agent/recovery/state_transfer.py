@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from elastic_agent.checkpoint import tree
 from elastic_agent.checkpoint.restore import Allocate
@@ -36,8 +37,7 @@ def send_state(group: Group, holders: list[int], state: FlatState) -> None:
     for tag, chunk in enumerate(chunks):
         for slot, values in _slots(buffer, chunk):
             slot.copy_(values)
-        messages = dict.fromkeys(newcomers, buffer[: _length(chunk)])
-        group.run_on_gloo(functools.partial(exchange_chunks, "send", messages, tag))
+        _move(group, holders, "send", dict.fromkeys(newcomers, buffer[: _length(chunk)]), tag)
 
 
 def receive_state(group: Group, holders: list[int], allocate: Allocate = tree.allocate) -> FlatState:
@@ -48,8 +48,7 @@ def receive_state(group: Group, holders: list[int], allocate: Allocate = tree.al
     buffers = {rank: _buffer_for(chunks) for rank, chunks in parts.items()}
     for tag in range(max(map(len, parts.values()))):
         due = {rank: chunks[tag] for rank, chunks in parts.items() if tag < len(chunks)}
-        messages = {rank: buffers[rank][: _length(chunk)] for rank, chunk in due.items()}
-        group.run_on_gloo(functools.partial(exchange_chunks, "recv", messages, tag))
+        _move(group, holders, "recv", {rank: buffers[rank][: _length(chunk)] for rank, chunk in due.items()}, tag)
         for rank, chunk in due.items():
             for slot, values in _slots(buffers[rank], chunk):
                 values.copy_(slot)
@@ -71,6 +70,15 @@ def _share_layout(group: Group, holders: list[int], layout: Layout | None) -> La
         raise UsageError(UNEQUAL_STATE)
     text = group.broadcast_bytes(layout.to_json() if layout and group.rank() == holders[0] else b"", holders[0])
     return layout or Layout.from_json(text)
+
+
+def _move(group: Group, holders: list[int], method: str, messages: dict[int, torch.Tensor], tag: int) -> None:
+    if len(holders) == 1 and group.size() > 2:  # A broadcast spares the one holder from sending a copy to each rank.
+        options = dist.BroadcastOptions()
+        options.rootRank = holders[0]
+        group.broadcast([next(iter(messages.values()))], options).wait()
+    else:
+        group.run_on_gloo(functools.partial(exchange_chunks, method, messages, tag))
 
 
 def exchange_chunks(method: str, messages: dict[int, torch.Tensor], tag: int, gloo: Any) -> None:

@@ -6,7 +6,7 @@ import time
 
 from elastic_agent.control.state import State
 from elastic_agent.protocol import messages as m
-from elastic_agent.telemetry import status as view
+from elastic_agent.telemetry import status
 from elastic_agent.telemetry.job_log import JobLog
 
 
@@ -19,9 +19,9 @@ class ProgressLog:
 
     def look(self) -> None:
         now = time.monotonic()
-        status = view.status(self._state, now)
-        reason = status.reason if status.state in ("starting", "waiting") else self._state.grant.news
-        if reason and reason not in (self._shown_reason, view.replay(self._state)):
+        shown = status.status(self._state, now)
+        reason = shown.reason if shown.state in ("starting", "waiting") else self._state.grant.news
+        if reason and reason not in (self._shown_reason, status.replay(self._state)):
             self._job_log.add("info", reason)
         self._shown_reason = reason
         if now - self._shown_at >= min(30, max(1, (now - self._began) / 10)):  # Often at first, rarely overnight.
@@ -30,7 +30,7 @@ class ProgressLog:
 
     def show_progress(self) -> None:
         state = self._state
-        if (replay := view.replay(state)) and replay != self._shown_replay:
+        if (replay := status.replay(state)) and replay != self._shown_replay:
             self._shown_replay = replay
             self._job_log.add("progress", replay)
         if state.step != self._shown_step and (state.reference or state.step):

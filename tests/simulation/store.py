@@ -56,7 +56,7 @@ class Store(Process):
             if self.clock.now >= self.down_until:
                 return True
             send(m.StorageFailed(reason="cannot reach storage"))
-            yield (pause := min(2 * pause, 30))
+            yield (pause := min(2 * pause, 10))
             if give_up():
                 return False
 

@@ -40,7 +40,6 @@ class InPlaceMode(Mode):
         self._announced = 0  # The last generation that all members entered.
         self._entries: dict[int, dict[str, str]] = {}  # Rendezvous entries by generation, until they are relayed.
         self._suspended = False
-        self.retrying = False  # The workers are restarting after a failure of the script.
         self.outgrown = False  # The job is sharded, and needs other members than these.
         self.evacuees: set[int] = set()  # These agents leave once a checkpoint is committed.
         self.longest_set_up = 0.0
@@ -177,7 +176,7 @@ class InPlaceMode(Mode):
     def _order(self, context: Context, agents: list[Agent], planned: bool) -> None:
         self.generation += 1
         self._roster, self.ordered_at = agents, context.now
-        self._suspended, self.retrying, self.state.has_trained = False, False, True
+        self._suspended, self.state.retrying, self.state.has_trained = False, False, True
         for rank, agent in enumerate(agents):
             context.move(agent, Phase.MEMBER)
             agent.was_member, agent.worker.rank, agent.worker.generation = True, rank, self.generation
@@ -260,8 +259,7 @@ class InPlaceMode(Mode):
             # Only a newcomer has failed. The other newcomers would fail alike, and count again.
             context.kill_workers(self.state.in_phase(Phase.SETTING_UP))
         else:
-            self.retrying = True
-            self.restart_all(context)
+            super().on_failure(context, phase)
 
     def on_scale(self, context: Context) -> None:
         if len(self.members) < self.state.fewest_workers and self.live and not self.state.loop_over:
@@ -327,7 +325,9 @@ class InPlaceMode(Mode):
             ranks = []
         regrouping = any(max(agent.worker.arrived, agent.worker.entered) < self.floor for agent in ranks)
         step_time = state.step_time or _SHORTEST_HANG_TIMEOUT
-        return HangWatch(ranks, step_time, _SHORTEST_HANG_TIMEOUT, self.ordered_at, regrouping)
+        in_loop = self.live and not state.loop_over and not any(agent.worker.left for agent in self.holders)
+        lockstep = self.holders if in_loop and all(agent.worker.entered >= self.floor for agent in self.holders) else []
+        return HangWatch(ranks, step_time, _SHORTEST_HANG_TIMEOUT, self.ordered_at, regrouping, in_lockstep=lockstep)
 
     def awaited(self) -> tuple[list[Agent], Place]:
         if self.state.loop_over:

@@ -151,9 +151,14 @@ class RestartMode(Mode):
                 "own, a preemption would cost all of its steps."
             )
 
+    @property
+    def logged_generation(self) -> int:
+        return 0
+
     def _note_start(self, context: Context, group: WorkerGroup) -> None:
         if group.started_at is None:
             group.started_at, self.state.files.current = context.now, True
+            self.state.retrying = False
             progress.announce(context, len(group.agents))
             self._begin_training()
 

@@ -8,7 +8,7 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import JobSpec
-from elastic_agent.telemetry import status as view
+from elastic_agent.telemetry import status
 
 READY = m.Ready(
     plan=BatchPlan(samples=96, global_batch=12, micro_batch=2, shuffle=False, seed=0),
@@ -74,7 +74,7 @@ class Driver:
 
     @property
     def status(self):
-        return view.status(self.state, self.now)
+        return status.status(self.state, self.now)
 
 
 @pytest.mark.parametrize(
@@ -370,3 +370,19 @@ def test_a_failure_is_forgotten_once_the_job_has_long_saved_past_it(saved_step, 
             driver.wait(0.1)
     assert (driver.state.outcome or [None])[0] == outcome
     assert driver.status.failures == 2
+
+
+def test_a_retry_waits_for_the_rank_that_failed_before_init():
+    driver = Driver(node("a"), node("b"), max_failures=1)
+    driver.greet(1, 2)
+    driver.hear(m.Failing(traceback="KeyError", broken=None), 2)
+    driver.hear(m.Exited(code=1), 2)
+    driver.wait(10)
+    driver.hear(m.Exited(code=-9), 1)
+    driver.wait(1)
+    driver.hear(m.Initialized(), 1, 2)
+    driver.hear(READY, 1)
+    driver.wait(20)
+    assert (driver.state.failures, driver.members) == (1, [])
+    driver.hear(READY, 2)
+    assert driver.members == [1, 2]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from elastic_agent.control import faults, placement
+from elastic_agent.control import events, faults, placement
 from elastic_agent.protocol import messages as m
 from tests.unit.control.test_control import READY, Driver, node
 from tests.unit.control.test_restart_mode import running, world_sizes
@@ -41,6 +41,19 @@ def test_a_report_of_the_wait_for_a_hung_rank_is_not_held_against_the_survivor()
     assert stall(driver, 5.5, {1: 8}) == [2]
     driver.hear(m.Arrived(generation=2), 1)
     assert stall(driver, 0, {}) == [2]
+
+
+def test_every_rank_that_is_behind_is_restarted_at_once():
+    driver = Driver(node("a"), node("b"), node("c"), step_timeout=5).train(1, 2, 3)
+    assert stall(driver, 5, {1: 9, 2: 7, 3: 6}) == [2, 3]
+
+
+def test_collectives_that_do_not_match_end_a_job_that_is_being_cancelled():
+    driver = training()
+    driver(events.CancelRequested())
+    driver.hear(m.Stalled(collectives=8, seconds=6, idle=6, summing=True), 1)
+    stall(driver, 6, {2: 8})
+    assert "waits in a collective that its peers have not called" in driver.status.reason
 
 
 def test_a_node_that_keeps_hanging_is_replaced():
