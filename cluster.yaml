@@ -1,4 +1,4 @@
-# `elastic-train init` replaces this file only while it is unedited. Checksum: 92ad3a728bfc
+# `elastic-train init` replaces this file only while it is unedited. Checksum: 904532d3fff7
 # For `ray up cluster.yaml`. `elastic-train init` fills in any values in angle brackets; see docs/guides/aws.md.
 cluster_name: elastic-train  # The head's role manages only clusters whose names start like this.
 # Twice ELASTIC_TRAIN_MAX_NODES, below, so that replacements can boot while warned nodes still train.
@@ -122,10 +122,13 @@ head_setup_commands: []
 worker_setup_commands:
   - ~/venv/bin/uv pip install -p ~/venv 'torch==<TORCH_VERSION>' numpy
 
+# The image's LD_LIBRARY_PATH would hide torch's own CUDA and cuDNN, and Ray's launcher turns Python's warnings off.
+# Nodes are launched one to a call, since Ray waits 10 minutes for the rest of a call that EC2 grants in part.
 # With these health checks, Ray marks a silent node dead in about 10 s instead of a minute.
 head_start_ray_commands:
   - ~/venv/bin/ray stop
   - >-
+    unset LD_LIBRARY_PATH; unset PYTHONWARNINGS; export AUTOSCALER_MAX_LAUNCH_BATCH=1;
     export PATH=~/venv/bin:$PATH AWS_DEFAULT_REGION=<REGION> RAY_USAGE_STATS_ENABLED=0;
     export ELASTIC_TRAIN_STORAGE=s3://<BUCKET>/jobs ELASTIC_TRAIN_MAX_NODES=4;
     export RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=2000 RAY_health_check_failure_threshold=3;
@@ -133,9 +136,11 @@ head_start_ray_commands:
     ulimit -n 65536;
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
+# NCCL must not choose an interface that other nodes cannot reach, such as Docker's.
 worker_start_ray_commands:
   - ~/venv/bin/ray stop
   - >-
+    unset LD_LIBRARY_PATH; unset PYTHONWARNINGS; export NCCL_SOCKET_IFNAME=^lo,docker,veth;
     export PATH=~/venv/bin:$PATH AWS_DEFAULT_REGION=<REGION> RAY_USAGE_STATS_ENABLED=0;
     ulimit -n 65536;
     ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

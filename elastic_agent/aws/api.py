@@ -47,17 +47,28 @@ def code(error: exceptions.ClientError) -> str:
     return error.response.get("Error", {}).get("Code", "")
 
 
+def denied(error: Exception) -> bool:
+    """Whether the caller lacks a permission. An answer to S3's HEAD has no body, so its code is the HTTP status."""
+    if not isinstance(error, exceptions.ClientError):
+        return False
+    return "AccessDenied" in code(error) or code(error) in ("UnauthorizedOperation", "403")
+
+
+def cause(error: exceptions.ClientError) -> str:
+    # EC2 ends a refusal with a thousand characters that only an administrator can decode.
+    message = error.response.get("Error", {}).get("Message", "").partition(" Encoded authorization")[0]
+    return f"{message.rstrip('.')} ({code(error)})"
+
+
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
-        cause = f"{error.response.get('Error', {}).get('Message', '').rstrip('.')} ({code(error)})"
         if code(error) in _BAD_CREDENTIALS:
-            raise ElasticError(f"AWS does not accept these credentials: {cause}. {_SIGN_IN}") from error
-        denied = "AccessDenied" in code(error) or code(error) == "UnauthorizedOperation"
-        move = "Use credentials that are allowed to do this." if denied else "Put that right and try again."
-        raise ElasticError(f"AWS refused {error.operation_name}: {cause}. {move}") from error
+            raise ElasticError(f"AWS does not accept these credentials: {cause(error)}. {_SIGN_IN}") from error
+        move = "Use credentials that are allowed to do this." if denied(error) else "Put that right and try again."
+        raise ElasticError(f"AWS refused {error.operation_name}: {cause(error)}. {move}") from error
     except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
         raise ElasticError(f"AWS cannot be reached. {error}. Check the network and the region's name.") from error
     except exceptions.BotoCoreError as error:

@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from botocore.exceptions import ClientError
-
-from elastic_agent.aws import policies
-from elastic_agent.aws.api import Aws, code, unless
+from elastic_agent.aws import buckets, policies
+from elastic_agent.aws.api import Aws, unless
 from elastic_agent.aws.policies import Account, Policy
 from elastic_agent.aws.template import HEAD_ROLE, WORKER_ROLE
-from elastic_agent.protocol.errors import ElasticError
 
 _PRIVATE = dict.fromkeys(("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets"), True)
-_UPLOAD_RULE = {
-    "ID": "elastic-train-abandoned-uploads",
-    "Status": "Enabled",
-    "Filter": {"Prefix": ""},
-    "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 1},
-}
+# What each policy is for, and its text, by its name.
+Grants = dict[str, tuple[str, Policy]]
 
 
 @dataclass(frozen=True)
@@ -36,23 +29,40 @@ def whose(aws: Aws) -> Account:
     return Account(caller["Account"], caller["Arn"].split(":")[1])
 
 
-def needed(aws: Aws, account: Account, bucket: str) -> list[Change]:
+def needed(
+    aws: Aws, account: Account, bucket: str, prefix: str, read_buckets: Sequence[str], keys: Sequence[str]
+) -> list[Change]:
+    """Grants are only ever added, so a later run that names fewer buckets or keys takes nothing away."""
+    s3, iam = aws.client("s3"), aws.client("iam")
+    exists = buckets.exists(s3, account, bucket)
+    extra = {f"read-{name}": (f"read s3://{name}", policies.reading(account, name)) for name in read_buckets}
+    own_key = buckets.default_key(s3, bucket) if keys and exists else None
+    for key in keys:
+        # An alias may stand for any of the keys.
+        writes = own_key is not None and (key.endswith(own_key) or "alias/" in own_key)
+        title = f"key-{key.split(':')[3]}-{key.rpartition('/')[2]}" + f"-{bucket}" * writes
+        purpose = f"{f'write s3://{bucket} and ' * writes}read S3 objects under the key {key}"
+        extra[title] = purpose, policies.key_use(account, key, bucket if writes else None)
+    plan = list(_bucket(s3, bucket, prefix, aws.region, exists))
+    for name, own in grants(account, aws.region, bucket).items():
+        plan += role(iam, name, own | extra)
+    return plan
+
+
+def grants(account: Account, region: str, bucket: str) -> dict[str, Grants]:
+    """What each role needs, whatever else the user has asked for."""
     # Each bucket and region has its own policy, so that setting up another takes nothing from a running cluster.
     storage = {f"storage-{bucket}": (f"read and write s3://{bucket}", policies.storage(account, bucket))}
-    launching = f"launch and terminate this cluster's nodes in {aws.region}"
-    autoscaling = {f"autoscaling-{aws.region}": (launching, policies.autoscaling(account, aws.region))}
-    return [
-        *_bucket(aws.client("s3"), account, bucket, aws.region),
-        *_role(aws.client("iam"), WORKER_ROLE, storage),
-        *_role(aws.client("iam"), HEAD_ROLE, storage | autoscaling),
-    ]
+    launching = f"launch and terminate this cluster's nodes in {region}"
+    autoscaling = {f"autoscaling-{region}": (launching, policies.autoscaling(account, region))}
+    return {WORKER_ROLE: storage, HEAD_ROLE: storage | autoscaling}
 
 
-def _bucket(s3: Any, account: Account, name: str, region: str) -> Iterator[Change]:
-    block = lifecycle = None
-    if _exists(s3, account, name):
+def _bucket(s3: Any, name: str, prefix: str, region: str, exists: bool) -> Iterator[Change]:
+    block, lifecycle = None, {}
+    if exists:
         block = unless("NoSuchPublicAccessBlockConfiguration", s3.get_public_access_block, Bucket=name)
-        lifecycle = unless("NoSuchLifecycleConfiguration", s3.get_bucket_lifecycle_configuration, Bucket=name)
+        lifecycle = buckets.lifecycle(s3, name)
     else:
         # S3 refuses us-east-1 as a LocationConstraint, since that is its default.
         place = {} if region == "us-east-1" else {"CreateBucketConfiguration": {"LocationConstraint": region}}
@@ -62,34 +72,26 @@ def _bucket(s3: Any, account: Account, name: str, region: str) -> Iterator[Chang
             f"Block all public access to s3://{name}",
             partial(s3.put_public_access_block, Bucket=name, PublicAccessBlockConfiguration=_PRIVATE),
         )
-    rules = (lifecycle or {}).get("Rules", [])
-    if all(rule.get("ID") != _UPLOAD_RULE["ID"] for rule in rules):
-        # The call replaces every rule, so the owner's are sent again.
-        merged = {"Rules": [*rules, _UPLOAD_RULE]}
+    present, rules = {rule.get("ID") for rule in lifecycle.get("Rules", [])}, {}
+    if buckets.UPLOAD_RULE["ID"] not in present:
+        rules["unfinished uploads"] = buckets.UPLOAD_RULE
+    versions = buckets.old_versions_rule(prefix)
+    if prefix and versions["ID"] not in present and (not exists or buckets.holds_only_jobs(s3, name, prefix)):
+        rules[f"old versions of objects under {prefix}"] = versions
+    if rules:
         yield Change(
-            f"Have s3://{name} discard unfinished uploads after a day",
-            partial(s3.put_bucket_lifecycle_configuration, Bucket=name, LifecycleConfiguration=merged),
+            f"Have s3://{name} discard {', and '.join(rules)}{',' * (len(rules) > 1)} after a day",
+            partial(buckets.add_rules, s3, name, lifecycle, list(rules.values())),
         )
 
 
-def _exists(s3: Any, account: Account, name: str) -> bool:
-    try:
-        return unless("404", s3.head_bucket, Bucket=name, ExpectedBucketOwner=account.id) is not None
-    except ClientError as error:
-        if code(error) == "403":
-            raise ElasticError(
-                f"The bucket {name} is another account's, or these credentials may not use it. Give another --bucket."
-            ) from error
-        raise
-
-
-def _role(iam: Any, name: str, grants: dict[str, tuple[str, Policy]]) -> Iterator[Change]:
+def role(iam: Any, name: str, wanted: Grants) -> Iterator[Change]:
     if not unless("NoSuchEntity", iam.get_role, RoleName=name):
         yield Change(
             f"Create the IAM role {name}",
             partial(iam.create_role, RoleName=name, AssumeRolePolicyDocument=json.dumps(policies.trust())),
         )
-    for title, (purpose, policy) in grants.items():
+    for title, (purpose, policy) in wanted.items():
         current = unless("NoSuchEntity", iam.get_role_policy, RoleName=name, PolicyName=title)
         if not current or current["PolicyDocument"] != policy:
             yield Change(

@@ -16,14 +16,14 @@ _REPAIR = "Correct it, or move it away and run `elastic-train init`."
 
 def choose(explicit: Path | None) -> Path | None:
     """The given file, else ./cluster.yaml once its placeholders are filled in, else None."""
-    if explicit is None and (not DEFAULT.exists() or _placeholders(_parse(DEFAULT))):
+    if explicit is None and (not DEFAULT.exists() or _placeholders(parse(DEFAULT))):
         return None
     load(file := explicit or DEFAULT)
     return file
 
 
 def load(file: Path) -> dict[str, Any]:
-    config = _parse(file)
+    config = parse(file)
     if left := _placeholders(config):
         raise ElasticError(f"{file} still has placeholders ({', '.join(left)}). `elastic-train init` fills them in.")
     if (provider := _at(config, "provider.type")) is not None and str(provider).strip().lower() != "aws":
@@ -45,7 +45,7 @@ def read(file: Path) -> str:
         raise ElasticError(f"The cluster file {file} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _parse(file: Path) -> dict[str, Any]:
+def parse(file: Path) -> dict[str, Any]:
     import yaml  # It is slow to import, and most commands have no cluster file.
 
     from elastic_agent.client import yaml_text

@@ -1,28 +1,41 @@
-"""Looks up what a region offers: GPU instance types, their zones, an image, and the account's spot quota."""
+"""Looks up what a region offers: GPU instance types, their zones, and images."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import ClientError
 
-from elastic_agent.aws.api import Aws, unless
-from elastic_agent.aws.template import DEFAULT_TYPES, GpuType
+from elastic_agent.aws.api import Aws, code, unless
+from elastic_agent.aws.template import DEFAULT_TYPES, ClusterSettings, GpuType
 from elastic_agent.protocol.errors import ElasticError
 
 IMAGE_PARAMETER = "/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
-# Quota codes by the start of an instance type's name. The first match counts.
-_SPOT_QUOTAS = {"g": "L-3819A6DF", "p5": "L-C4BD4855", "p": "L-7212CCBC"}
+IMAGE_REMEDY = (
+    "Give `elastic-train init` an --image with Ubuntu 24.04 and NVIDIA's driver, or `--image latest` for AWS's."
+)
+
+
+class UnusableImage(ElasticError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem} {IMAGE_REMEDY}")
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    title: str = ""
+    root_device: str = ClusterSettings.root_device
+    gib: int = 0
+    windows: bool = False
 
 
 def gpu_types(aws: Aws, chosen: Sequence[str] | None) -> tuple[tuple[GpuType, ...], list[str]]:
     """The types, and the zones that have any of them. A default type that the region lacks is left out."""
     ec2, names = aws.client("ec2"), list(chosen or (gpu.name for gpu in DEFAULT_TYPES))
-    pages = ec2.get_paginator("describe_instance_type_offerings").paginate(
-        LocationType="availability-zone", Filters=[{"Name": "instance-type", "Values": names}]
-    )
-    offers = list(pages.search("InstanceTypeOfferings"))
-    offered = [name for name in names if any(offer["InstanceType"] == name for offer in offers)]
+    offers = zones(aws, names)
+    offered = [name for name in names if name in offers]
     if not offered or (chosen and offered != names):
         missing = ", ".join(name for name in names if name not in offered)
         raise ElasticError(f"{aws.region} does not offer {missing}. Give other --gpu-types, or another --region.")
@@ -33,7 +46,7 @@ def gpu_types(aws: Aws, chosen: Sequence[str] | None) -> tuple[tuple[GpuType, ..
         if not gpus or "x86_64" not in info["ProcessorInfo"]["SupportedArchitectures"]:
             raise ElasticError(f"{name} is not an x86 type with a whole NVIDIA GPU. Give --gpu-types like g5.xlarge.")
         found[name] = GpuType(name, info["VCpuInfo"]["DefaultVCpus"], gpus)
-    return tuple(found[name] for name in offered), sorted({offer["Location"] for offer in offers})
+    return tuple(found[name] for name in offered), sorted(set().union(*offers.values()))
 
 
 def current_image(aws: Aws) -> str:
@@ -45,23 +58,32 @@ def current_image(aws: Aws) -> str:
     return str(found["Parameter"]["Value"])
 
 
-def quota_warnings(aws: Aws, types: Sequence[GpuType], max_nodes: int) -> Iterator[str]:
-    families: dict[str, list[GpuType]] = {}
-    for gpu in types:
-        if quota := next((quota for start, quota in _SPOT_QUOTAS.items() if gpu.name.startswith(start)), None):
-            families.setdefault(quota, []).append(gpu)
-    for quota, members in families.items():
-        subject = f"spot quota for {', '.join(gpu.name for gpu in members)} in {aws.region}"
-        wanted = max_nodes * max(gpu.cpus for gpu in members)
-        try:
-            vcpus = aws.client("service-quotas").get_service_quota(ServiceCode="ec2", QuotaCode=quota)["Quota"]["Value"]
-        except (BotoCoreError, ClientError):  # It is only advice, so the set-up goes on without it.
-            yield f"The {subject} could not be read. In a new account it may be 0: see {quota} in Service Quotas."
-            continue
-        if vcpus < wanted:
-            effect = f"too few for {max_nodes} nodes" if vcpus else "so none of these can launch"
-            yield (
-                f"The {subject} is {vcpus:g} vCPUs, {effect}. Ask for more, with room for replacements:\n"
-                f"  aws service-quotas request-service-quota-increase --region {aws.region} --service-code ec2 "
-                f"--quota-code {quota} --desired-value {2 * wanted}"
-            )
+def image(aws: Aws, name: str) -> Image:
+    """Raises UnusableImage if EC2 could not launch the cluster's types from it."""
+    try:
+        found = aws.client("ec2").describe_images(ImageIds=[name])["Images"]
+    except ClientError as error:
+        if not code(error).startswith("InvalidAMIID"):
+            raise
+        found = []
+    if not found:
+        raise UnusableImage(f"This account sees no image {name} in {aws.region}. An image belongs to one region.")
+    facts = found[0]
+    if facts["State"] != "available":
+        raise UnusableImage(f"The image {name} is {facts['State']}, so nothing can launch from it.")
+    if facts["Architecture"] != "x86_64":
+        raise UnusableImage(f"The image {name} is for {facts['Architecture']}, and the nodes are x86_64.")
+    root = facts.get("RootDeviceName", ClusterSettings.root_device)
+    disks = {disk["DeviceName"]: disk.get("Ebs", {}) for disk in facts.get("BlockDeviceMappings", [])}
+    size = disks.get(root, {}).get("VolumeSize", 0)
+    return Image(name, facts.get("Name", ""), root, size, windows=facts.get("Platform", "").lower() == "windows")
+
+
+def zones(aws: Aws, names: Sequence[str]) -> dict[str, set[str]]:
+    """The zones that offer each type. A type that none offers is left out."""
+    paginator = aws.client("ec2").get_paginator("describe_instance_type_offerings")
+    pages = paginator.paginate(LocationType="availability-zone", Filters=[{"Name": "instance-type", "Values": names}])
+    found: dict[str, set[str]] = {}
+    for offer in pages.search("InstanceTypeOfferings"):
+        found.setdefault(offer["InstanceType"], set()).add(offer["Location"])
+    return found

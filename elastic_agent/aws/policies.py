@@ -28,6 +28,22 @@ def storage(account: Account, bucket: str) -> Policy:
     )
 
 
+def reading(account: Account, bucket: str) -> Policy:
+    arn = f"arn:{account.partition}:s3:::{bucket}"
+    return _policy(_allow(["s3:ListBucket"], [arn]), _allow(["s3:GetObject"], [f"{arn}/*"]))
+
+
+def key_use(account: Account, key: str, writes_to: str | None) -> Policy:
+    """Lets S3, and nothing else, decrypt with the key for a node. `writes_to` is a bucket that it also encrypts for."""
+    statements = [_allow(["kms:Decrypt"], [key], {"kms:ViaService": "s3.*"})]
+    if writes_to:
+        arn = f"arn:{account.partition}:s3:::{writes_to}"
+        # S3 names the bucket if that has a bucket key, and the object otherwise.
+        within = {"kms:EncryptionContext:aws:s3:arn": [arn, f"{arn}/*"]}
+        statements.append(_allow(["kms:GenerateDataKey"], [key], {"kms:ViaService": "s3.*", **within}))
+    return _policy(*statements)
+
+
 def autoscaling(account: Account, region: str) -> Policy:
     """Lets the head run Ray's autoscaler and read prices. `ray up` makes the key pair and security group."""
     ec2, iam = f"arn:{account.partition}:ec2:{region}", f"arn:{account.partition}:iam::{account.id}"
@@ -50,7 +66,7 @@ def autoscaling(account: Account, region: str) -> Policy:
     )
 
 
-def _allow(actions: list[str], resources: list[str], like: dict[str, str] | None = None) -> Policy:
+def _allow(actions: list[str], resources: list[str], like: Policy | None = None) -> Policy:
     condition = {"Condition": {"StringLike": like}} if like else {}
     return {"Effect": "Allow", "Action": actions, "Resource": resources, **condition}
 

@@ -10,6 +10,16 @@ from dataclasses import dataclass
 CLUSTER_NAME, HEAD_ROLE, WORKER_ROLE = "elastic-train", "elastic-train-head", "elastic-train-worker"
 PLACEHOLDER = re.compile(r"<(?:REGION|ZONES|BUCKET|IMAGE|RAY_VERSION|TORCH_VERSION)>")
 DEFAULT_MAX_NODES = 4
+JOBS_PREFIX = "jobs/"
+_ON_EVERY_NODE = {"LD_LIBRARY_PATH": "unset LD_LIBRARY_PATH;", "PYTHONWARNINGS": "unset PYTHONWARNINGS;"}
+_ON_HEAD = {"AUTOSCALER_MAX_LAUNCH_BATCH": "export AUTOSCALER_MAX_LAUNCH_BATCH=1;"}
+_ON_WORKERS = {"NCCL_SOCKET_IFNAME": "export NCCL_SOCKET_IFNAME=^lo,docker,veth;"}
+# What each node's `ray start` must come after, by the variable that it concerns. The file's comments say why.
+START_SETTINGS = {
+    "head_start_ray_commands": _ON_EVERY_NODE | _ON_HEAD,
+    "worker_start_ray_commands": _ON_EVERY_NODE | _ON_WORKERS,
+}
+_LEAST_FREE_GIB = 20
 _STAMP = "# `elastic-train init` replaces this file only while it is unedited. Checksum: "
 
 
@@ -34,6 +44,8 @@ class ClusterSettings:
     types: tuple[GpuType, ...] = DEFAULT_TYPES
     max_nodes: int = DEFAULT_MAX_NODES
     packages: str = "."  # The folder that holds elastic_agent and autoscaler.
+    root_device: str = "/dev/sda1"  # Under any other name than the image's, the disk would be a second, unused one.
+    image_gib: int = 0
 
 
 def render(settings: ClusterSettings) -> str:
@@ -53,6 +65,7 @@ def _checksum(body: str) -> str:
 def _body(s: ClusterSettings) -> str:
     workers = "".join(_worker(s, gpu, market) for market in ("spot", "on-demand") for gpu in s.types)
     shared = f"export PATH=~/venv/bin:$PATH AWS_DEFAULT_REGION={s.region} RAY_USAGE_STATS_ENABLED=0;"
+    on_head, on_workers = (" ".join(settings.values()) for settings in START_SETTINGS.values())
     return f"""\
 # For `ray up cluster.yaml`. `elastic-train init` fills in any values in angle brackets; see docs/guides/aws.md.
 cluster_name: {CLUSTER_NAME}  # The head's role manages only clusters whose names start like this.
@@ -95,20 +108,25 @@ head_setup_commands: []
 worker_setup_commands:
   - ~/venv/bin/uv pip install -p ~/venv 'torch=={s.torch}' numpy
 
+# The image's LD_LIBRARY_PATH would hide torch's own CUDA and cuDNN, and Ray's launcher turns Python's warnings off.
+# Nodes are launched one to a call, since Ray waits 10 minutes for the rest of a call that EC2 grants in part.
 # With these health checks, Ray marks a silent node dead in about 10 s instead of a minute.
 head_start_ray_commands:
   - ~/venv/bin/ray stop
   - >-
+    {on_head}
     {shared}
-    export ELASTIC_TRAIN_STORAGE=s3://{s.bucket}/jobs ELASTIC_TRAIN_MAX_NODES={s.max_nodes};
+    export ELASTIC_TRAIN_STORAGE=s3://{s.bucket}/{JOBS_PREFIX.rstrip("/")} ELASTIC_TRAIN_MAX_NODES={s.max_nodes};
     export RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=2000 RAY_health_check_failure_threshold=3;
     export AUTOSCALER_UPDATE_INTERVAL_S=2;
     ulimit -n 65536;
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
+# NCCL must not choose an interface that other nodes cannot reach, such as Docker's.
 worker_start_ray_commands:
   - ~/venv/bin/ray stop
   - >-
+    {on_workers}
     {shared}
     ulimit -n 65536;
     ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
@@ -128,6 +146,7 @@ def _worker(s: ClusterSettings, gpu: GpuType, market: str) -> str:
 
 
 def _node_config(s: ClusterSettings, instance_type: str, role: str, disk: int) -> str:
+    disk = max(disk, s.image_gib + _LEAST_FREE_GIB)
     return f"""\
     node_config:
       InstanceType: {instance_type}
@@ -135,7 +154,7 @@ def _node_config(s: ClusterSettings, instance_type: str, role: str, disk: int) -
       IamInstanceProfile: {{Name: {role}}}
       MetadataOptions: {{HttpTokens: required, HttpEndpoint: enabled}}
       BlockDeviceMappings:
-        - {{DeviceName: /dev/sda1, Ebs: {{VolumeSize: {disk}, VolumeType: gp3, DeleteOnTermination: true}}}}
+        - {{DeviceName: {s.root_device}, Ebs: {{VolumeSize: {disk}, VolumeType: gp3, DeleteOnTermination: true}}}}
 """
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -14,7 +16,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from autoscaler import subreaper
 from autoscaler.local import free_ports
 from elastic_agent.aws import cluster_file, head
 from elastic_agent.protocol.errors import ElasticError
@@ -22,6 +23,9 @@ from elastic_agent.storage.environment import home
 
 _TIMEOUT = 20.0
 _RETRY_AFTER = 1.0
+# The shell becomes ssh, and leaves a child that kills their process group once this process's end of a pipe closes.
+# So ssh and its proxy command end even if this process is killed, with no call that only Linux has.
+_ENDS_WITH_ITS_INPUT = 'exec 3<&0; { read _ <&3; kill -s KILL 0; } & exec "$@" </dev/null 3<&-'
 
 
 @contextlib.contextmanager
@@ -67,15 +71,18 @@ class _Ssh:
         self._closing.set()
         if self._watcher.is_alive():
             self._watcher.join()
-        if self._process.poll() is None:
-            subreaper.kill_tree(self._process.pid)
-        self._process.wait()
+        self._end()
+
+    def _end(self) -> None:
+        if self._process.poll() is None:  # Closing the pipe is not enough if the program has forked.
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()
 
     def _start(self) -> subprocess.Popen[bytes]:
         # ssh gets its own session, since after Ctrl-C the tunnel is still needed to cancel the job.
         return subprocess.Popen(
-            subreaper.wrapped(self._command),
-            stdin=subprocess.DEVNULL,
+            ["/bin/sh", "-c", _ENDS_WITH_ITS_INPUT, "sh", *self._command],
+            stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=self._log,
             start_new_session=True,
@@ -84,6 +91,7 @@ class _Ssh:
     def _reconnect(self) -> None:
         while not self._closing.wait(_RETRY_AFTER):
             if self._process.poll() is not None:
+                self._end()
                 self._process = self._start()
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from elastic_agent.cli.commands import init, jobs, report, results, running, simulate, starting, verify
+from elastic_agent.cli.commands import doctor, init, jobs, report, results, running, simulate, starting, verify
 from elastic_agent.cli.configurable import ConfigurableCommand
 from elastic_agent.cli.parameters import with_where
 from elastic_agent.cli.render.display import OutputLost, complain, say
@@ -35,6 +35,7 @@ app.command()(with_where(results.export))
 app.command()(with_where(report.report))
 app.command()(with_where(jobs.delete))
 app.command()(init.init)
+app.command()(doctor.doctor)
 app.command()(simulate.simulate)
 
 

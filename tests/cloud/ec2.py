@@ -69,7 +69,7 @@ class Ec2:
     def _with_hosts(self, call):
         def answer(request):
             with self._lock:
-                if call.__name__ == "run_instances":
+                if call.__name__ == "run_instances" and not request._get_param("DryRun", False):
                     self._admit(request)
                 result = call(request)
                 try:

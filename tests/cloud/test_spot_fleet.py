@@ -80,7 +80,8 @@ def set_up(cloud):
     for module in ("points.py", "recipe.py"):
         shutil.copy(JOBS / module, module)
     choices = ["--region", REGION, "--gpu-types", f"{SOLD_OUT},{IN_STOCK}", "--max-nodes", "2"]
-    image = boto3.client("ec2").describe_images()["Images"][0]["ImageId"]  # moto lists no Deep Learning image.
+    images = boto3.client("ec2").describe_images()["Images"]  # moto lists no Deep Learning image.
+    image = next(each["ImageId"] for each in images if each["Name"].startswith("ubuntu/"))
     # MinIO supports neither a public access block nor a rule for uploads. So `init` makes its bucket in moto, and MinIO
     # gets a plain bucket of the same name.
     cloud.run("env", "-u", "AWS_ENDPOINT_URL_S3", "elastic-train", "init", *choices, "--image", image, "--yes")

@@ -1,87 +1,141 @@
 """`elastic-train init`: the one-time set-up of an AWS account. boto3 is imported after the options are checked."""
 
+import contextlib
 import os
 import re
-import shlex
-from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from elastic_agent.aws import cluster_file, template
+from elastic_agent.cli.commands import doctor
 from elastic_agent.cli.render.display import complain, say
 from elastic_agent.protocol.errors import ElasticError
 
+if TYPE_CHECKING:
+    from elastic_agent.aws.changes import Change
+    from elastic_agent.aws.choices import Choices
+
 _TYPES = ",".join(gpu.name for gpu in template.DEFAULT_TYPES)
+_BUCKET = r"(?:s3://|arn:aws[a-z-]*:s3:::)?([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])/?"
+_KEY = r"arn:aws[a-z-]*:kms:[a-z0-9-]+:\d{12}:key/[a-z0-9-]{1,36}"
+_OPTIONS = {
+    "region": "--region",
+    "types": "--gpu-types",
+    "bucket": "--bucket",
+    "max_nodes": "--max-nodes",
+    "image": "--image",
+}
 
 
 def init(
     region: Annotated[str | None, typer.Option(help="Such as us-east-1. [default: the AWS profile's]")] = None,
     gpu_types: Annotated[str | None, typer.Option(metavar="TYPE,...", help=f"Best first. [default: {_TYPES}]")] = None,
     bucket: Annotated[str | None, typer.Option(help="[default: elastic-train-ACCOUNT-REGION]")] = None,
-    max_nodes: Annotated[int, typer.Option(min=1, max=1000, help="GPU nodes in use.")] = template.DEFAULT_MAX_NODES,
-    image: Annotated[str | None, typer.Option(metavar="AMI", help="[default: AWS's Deep Learning Base]")] = None,
+    max_nodes: Annotated[
+        int | None, typer.Option(min=1, max=1000, help=f"GPU nodes in use. [default: {template.DEFAULT_MAX_NODES}]")
+    ] = None,
+    image: Annotated[str | None, typer.Option(metavar="AMI|latest", help="[default: AWS's Deep Learning Base]")] = None,
+    read_bucket: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Let the nodes read this bucket. May be repeated.")
+    ] = None,
+    kms_key: Annotated[
+        list[str] | None, typer.Option(metavar="ARN", help="Let them read objects under this key. May be repeated.")
+    ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The cluster file to write.")] = cluster_file.DEFAULT,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
 ) -> None:
-    """Set up an AWS account, and write the cluster file for `ray up`."""
+    """Set up an AWS account, and write the cluster file for `ray up`. An existing file's choices are kept."""
     region = _checked("--region", region, r"[a-z]{2,4}(-[a-z]+)+-\d+", "us-east-1")
-    image = _checked("--image", image, r"ami-[0-9a-f]+", "ami-0123456789abcdef0")
-    bucket = _checked("--bucket", bucket, r"(?:s3://)?[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]/?", "my-checkpoints")
+    image = _checked("--image", image, r"ami-[0-9a-f]+|latest", "ami-0123456789abcdef0")
+    bucket = None if bucket is None else _bucket("--bucket", bucket)
     gpu_types = _checked("--gpu-types", gpu_types, r"([a-z0-9-]+\.[a-z0-9-]+(\s*,\s*|$))+", _TYPES)
-    names = list(dict.fromkeys(re.findall(r"[^,\s]+", gpu_types))) if gpu_types else None
+    names = tuple(dict.fromkeys(re.findall(r"[^,\s]+", gpu_types))) if gpu_types else None
+    readable = [_bucket("--read-bucket", name) for name in _each(read_bucket)]
+    keys = [_key(arn) for arn in _each(kms_key)]
     old = cluster_file.read(output) if output.exists() else ""
     if not os.access(output if output.exists() else output.parent, os.W_OK):
         raise ElasticError(f"Cannot write {output}. Give an --output in a folder that exists and is yours.")
     edited = bool(old.strip()) and not template.unedited(old)
 
-    from elastic_agent.aws import api, changes, offers
+    from elastic_agent.aws import api, changes, choices, layout
 
+    given, earlier, prefix = choices.Choices(region, names, bucket, max_nodes, image), choices.Choices(), None
+    with contextlib.suppress(ElasticError):  # The file may be absent or hold placeholders. The checks say if it is bad.
+        earlier, prefix = choices.made_in(cluster := layout.read(output)), cluster.prefix
     with api.explained():
-        aws = api.Aws(region)
+        aws = api.Aws(region or earlier.region)
         account = changes.whose(aws)
-        types, zones = offers.gpu_types(aws, names)
-        settings = template.ClusterSettings(
-            region=aws.region,
-            zones=",".join(zones),
-            bucket=bucket.removeprefix("s3://").rstrip("/") if bucket else f"elastic-train-{account.id}-{aws.region}",
-            image=image or _image_in(old, aws.region) or offers.current_image(aws),
-            ray=version("ray"),
-            torch=version("torch").partition("+")[0],  # The nodes need the CUDA build, whichever is here.
-            types=types,
-            max_nodes=max_nodes,
-            packages=str(Path(__file__).resolve().parents[3]),
-        )
-        plan = changes.needed(aws, account, settings.bucket)
-        if not edited and (text := template.render(settings)) != old:
-            fleet = f"up to {max_nodes} nodes of {', '.join(gpu.name for gpu in types)}, image {settings.image}"
-            summary = f"{'Replace' if old else 'Write'} {output}: {fleet}"
-            plan.append(changes.Change(summary, lambda: output.write_text(text, "utf-8")))
+        if edited and not (bucket or region) and earlier.bucket:
+            bucket = earlier.bucket
+        else:
+            bucket = choices.bucket(given, earlier, account, aws.region)
         if edited:
-            complain(f"Warning: {output} has been edited, so it is left as it is. Give --output for a new file.")
-        if plan:
+            writing = _upgrade(output, old, given, earlier)
+        else:
+            writing = _write(output, old, choices.settings(aws, given, earlier, bucket))
+        prefix = prefix if prefix is not None and bucket == earlier.bucket else template.JOBS_PREFIX
+        if plan := [*changes.needed(aws, account, bucket, prefix, readable, keys), *writing]:
             heading = f"In AWS account {account.id}, region {aws.region}, this will:"
             say("\n  ".join([heading, *(change.summary for change in plan)]))
             if not yes:
                 _ask()
         for change in plan:
             change.apply()
-        for warning in offers.quota_warnings(aws, types, max_nodes):
-            complain(f"Warning: {warning}")
-    say(f"{'Done' if plan else 'Nothing to change'}. Start the cluster with: ray up {shlex.quote(str(output))}")
+    say(f"{'Done' if plan else 'Nothing to change'}. Checking the account:")
+    doctor.report(output)
+
+
+def _write(file: Path, old: str, settings: template.ClusterSettings) -> list["Change"]:
+    from elastic_agent.aws.changes import Change
+
+    if (text := template.render(settings)) == old:
+        return []
+    types = ", ".join(gpu.name + f" ({gpu.gpus} GPUs)" * (gpu.gpus > 1) for gpu in settings.types)
+    fleet = f"up to {settings.max_nodes} nodes of {types}, image {settings.image}, bucket {settings.bucket}"
+    return [Change(f"{'Replace' if old else 'Write'} {file}: {fleet}", lambda: file.write_text(text, "utf-8"))]
+
+
+def _upgrade(file: Path, old: str, given: "Choices", earlier: "Choices") -> list["Change"]:
+    """An edited file gains only the start settings that it lacks, and only if it is recognisably one of ours."""
+    from elastic_agent.aws import upgrade
+    from elastic_agent.aws.changes import Change
+
+    unwritten = [flag for key, flag in _OPTIONS.items() if getattr(given, key) not in (None, getattr(earlier, key))]
+    effect = f", and it does not get {', '.join(unwritten)}" if unwritten else ""
+    complain(f"Warning: {file} has been edited, so its values stay as they are{effect}. Give --output for a new file.")
+    if not earlier.bucket or (text := upgrade.patched(old)) == old:
+        return []
+    settings = upgrade.missing(cluster_file.load(file)).values()
+    newline = "\r\n" if b"\r\n" in file.read_bytes() else "\n"
+    summary = "\n    ".join([f"Add to the start commands in {file}, keeping your edits:", *settings])
+    return [Change(summary, lambda: file.write_text(text, "utf-8", newline=newline))]
 
 
 def _checked(option: str, text: str | None, pattern: str, example: str) -> str | None:
-    if text is not None and not re.fullmatch(pattern, text.strip()):
+    if text is not None and not re.fullmatch(pattern, text.strip().lower()):
         raise ElasticError(f"{option} takes a value such as {example}, not {text!r}.")
-    return text and text.strip()
+    return text and text.strip().lower()
 
 
-def _image_in(old: str, region: str) -> str | None:
-    """AWS publishes new images often, and another image would make `ray up` replace a running head."""
-    found = re.search(r"ImageId: (ami-[0-9a-f]+)$", old, re.MULTILINE)
-    return found[1] if found and f"region: {region}\n" in old else None
+def _each(given: list[str] | None) -> list[str]:
+    return [part.strip() for text in given or () for part in text.split(",")]
+
+
+def _bucket(option: str, text: str) -> str:
+    if not (found := re.fullmatch(_BUCKET, re.sub(r"^S3:", "s3:", text.strip()))):
+        raise ElasticError(f"{option} takes a whole bucket's name, such as my-bucket, not {text!r}.")
+    return found[1]
+
+
+def _key(text: str) -> str:
+    if not re.fullmatch(_KEY, text, re.ASCII):
+        raise ElasticError(
+            f"--kms-key takes a key's ARN, such as arn:aws:kms:REGION:ACCOUNT:key/ID, not {text!r}. "
+            "For an alias or an id, `aws kms describe-key --key-id` prints it."
+        )
+    return text
 
 
 def _ask() -> None:

@@ -36,6 +36,19 @@ def test_ray_accepts_it_and_adds_no_commands_of_its_own():
         subprocess.run(["bash", "-n", "-c", "\n".join(config[key])], check=True)
 
 
+@pytest.mark.parametrize(
+    ("node", "setting"), [("head", "AUTOSCALER_MAX_LAUNCH_BATCH=1"), ("worker", "NCCL_SOCKET_IFNAME=^lo,docker,veth")]
+)
+def test_ray_starts_without_what_the_image_and_the_launcher_export(node, setting):
+    command = yaml.safe_load(FILLED)[f"{node}_start_ray_commands"][-1]
+    inherited = {"LD_LIBRARY_PATH": "/usr/local/cuda/lib", "PYTHONWARNINGS": "ignore", "PATH": "/usr/bin:/bin"}
+    shell = subprocess.run(
+        ["bash", "-c", f"ray() {{ env; }}; {command}"], env=inherited, capture_output=True, text=True
+    )
+    assert setting in shell.stdout.splitlines()
+    assert "LD_LIBRARY_PATH" not in shell.stdout and "PYTHONWARNINGS" not in shell.stdout
+
+
 def test_node_types_are_what_the_fleet_expects():
     types = yaml.safe_load(FILLED)["available_node_types"]
     assert all(t["node_config"]["MetadataOptions"]["HttpTokens"] == "required" for t in types.values())

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -10,78 +9,17 @@ import sys
 import time
 from pathlib import Path
 
-import boto3
 import psutil
 import pytest
-import typer
-import yaml
-from botocore.client import BaseClient
-from moto import mock_aws
-from typer.testing import CliRunner
 
-from elastic_agent.aws import cluster_file, offers, template, tunnel
-from elastic_agent.cli.commands.init import init
+from autoscaler.local import free_ports
+from elastic_agent.aws import cluster_file, template, tunnel
 from elastic_agent.protocol.errors import ElasticError
+from tests.rig.account import BUCKET, FILE, client, launch, run, write_file
+from tests.rig.story import wait_for
 
-IMAGE, BUCKET, FILE = "ami-12c6146b", "elastic-train-123456789012-us-east-1", Path("cluster.yaml")
-# Stands in for ssh: listens where it is told to, and answers with its pid and arguments.
-FAKE_SSH = """
-import json, os, socket, sys
-if refusal := os.environ.get("SSH_REFUSAL"):
-    sys.exit(refusal)
-server = socket.create_server(("127.0.0.1", int(sys.argv[sys.argv.index("-L") + 1].split(":")[1])))
-while True:
-    with server.accept()[0] as caller:
-        caller.sendall(json.dumps([os.getpid(), sys.argv[1:]]).encode())
-"""
-
-
-class Account:
-    """Records the calls to moto, and answers the two for which moto has no data."""
-
-    def __init__(self):
-        self.calls, self.quota, self.image = [], 64.0, IMAGE
-
-    def answer(self, operation, arguments):
-        self.calls.append(operation)
-        if operation == "GetServiceQuota" and self.quota is not None:
-            return {"Quota": {"Value": self.quota}}
-        if operation == "GetParameter" and arguments["Name"] == offers.IMAGE_PARAMETER and self.image:
-            return {"Parameter": {"Value": self.image}}
-        return None
-
-    def writes(self):
-        return [call for call in self.calls if not call.startswith(("Get", "Describe", "Head"))]
-
-
-@pytest.fixture(scope="module")
-def session():
-    return boto3.Session(region_name="us-east-1")
-
-
-@pytest.fixture(autouse=True)
-def account(tmp_path, monkeypatch, session):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("MOTO_EC2_LOAD_DEFAULT_AMIS", "false")
-    monkeypatch.delenv("AWS_ENDPOINT_URL")
-    # Each new session would parse the services' descriptions again, which takes most of a second.
-    loader = session._session.get_component("data_loader")
-    monkeypatch.setattr("botocore.session.create_loader", lambda path=None: loader)
-    account, real = Account(), BaseClient._make_api_call
-    monkeypatch.setattr(BaseClient, "_make_api_call", lambda c, *call: account.answer(*call) or real(c, *call))
-    with mock_aws():
-        yield account
-
-
-def client(service):
-    return boto3.Session().client(service)
-
-
-def run(*arguments, answer="y\n"):
-    app = typer.Typer()
-    app.command()(init)
-    return CliRunner().invoke(app, arguments, input=answer, catch_exceptions=False).output
+KEY = "arn:aws:kms:us-east-1:123456789012:key/1234abcd-12ab-34cd-56ef-1234567890ab"
+pytestmark = pytest.mark.usefixtures("account")
 
 
 def test_sets_up_an_empty_account_once(account):
@@ -138,10 +76,84 @@ def test_keeps_an_edited_file_and_a_buckets_own_rules():
     assert s3.get_bucket_lifecycle_configuration(Bucket=BUCKET)["Rules"][0] == rule
 
 
-def test_warns_of_the_spot_quota(account):
-    assert "Warning" not in run()
-    for account.quota, warning in [(0.0, "none of these can launch"), (8.0, "too few"), (None, "could not be read")]:
-        assert warning in run()
+def old_version_rules():
+    rules = client("s3").get_bucket_lifecycle_configuration(Bucket=BUCKET)["Rules"]
+    return [rule for rule in rules if "NoncurrentVersionExpiration" in rule]
+
+
+def test_old_versions_expire_only_under_the_jobs_prefix():
+    (s3 := client("s3")).create_bucket(Bucket=BUCKET)
+    s3.put_bucket_versioning(Bucket=BUCKET, VersioningConfiguration={"Status": "Enabled"})
+    for key in ("jobs/first/runs/000001/run.json", "jobs-of-mine/notes"):
+        s3.put_object(Bucket=BUCKET, Key=key)
+    assert "keeps old versions" not in run()
+    (rule,) = old_version_rules()
+    assert (rule["Filter"], rule["Expiration"]) == ({"Prefix": "jobs/"}, {"ExpiredObjectDeleteMarker": True})
+
+
+@pytest.mark.parametrize("key", ["jobs/notes.txt", "jobs/spark/notes.txt"])
+def test_a_prefix_that_holds_the_users_own_objects_keeps_its_old_versions(key):
+    (s3 := client("s3")).create_bucket(Bucket=BUCKET)
+    s3.put_bucket_versioning(Bucket=BUCKET, VersioningConfiguration={"Status": "Enabled"})
+    s3.put_object(Bucket=BUCKET, Key=key)
+    s3.delete_object(Bucket=BUCKET, Key=key)
+    assert "keeps old versions, so pruned checkpoints stay billed" in run()
+    assert old_version_rules() == []
+
+
+def granted(role):
+    """Each action that the role's policies allow, with its resource."""
+    iam = client("iam")
+    return {
+        (action, resource)
+        for title in iam.list_role_policies(RoleName=role)["PolicyNames"]
+        for statement in iam.get_role_policy(RoleName=role, PolicyName=title)["PolicyDocument"]["Statement"]
+        for action in statement["Action"]
+        for resource in statement["Resource"]
+    }
+
+
+def test_named_buckets_and_keys_become_readable_and_stay_so():
+    run()
+    before = {role: granted(role) for role in (template.WORKER_ROLE, template.HEAD_ROLE)}
+    run("--read-bucket", " S3://data/", "--read-bucket=arn:aws:s3:::more, data", "--kms-key", KEY)
+    assert "Nothing to change" in run()
+    reads = {("s3:ListBucket", f"arn:aws:s3:::{name}") for name in ("data", "more")}
+    reads |= {("s3:GetObject", f"{arn}/*") for _, arn in reads} | {("kms:Decrypt", KEY)}
+    assert all(granted(role) - held == reads for role, held in before.items())
+
+
+def test_the_key_of_the_jobs_own_bucket_may_also_encrypt():
+    (s3 := client("s3")).create_bucket(Bucket=BUCKET)
+    rule = {"ApplyServerSideEncryptionByDefault": {"SSEAlgorithm": "aws:kms", "KMSMasterKeyID": KEY}}
+    s3.put_bucket_encryption(Bucket=BUCKET, ServerSideEncryptionConfiguration={"Rules": [rule]})
+    assert "as --kms-key" in run()
+    assert "as --kms-key" not in run("--kms-key", KEY, "--kms-key", KEY.replace("1234abcd", "5678abcd"))
+    assert {key for action, key in granted(template.WORKER_ROLE) if action == "kms:GenerateDataKey"} == {KEY}
+
+
+@pytest.mark.parametrize(
+    ("facts", "message"),
+    [
+        (None, "sees no image ami-0a in us-east-1"),
+        ({"Architecture": "arm64"}, "arm64"),
+        ({"State": "pending"}, "pending"),
+    ],
+)
+def test_an_image_that_cannot_launch_is_refused_before_any_change(account, facts, message):
+    account.image_facts = facts and account.image_facts | facts
+    with pytest.raises(ElasticError, match=f"{message}.*--image latest"):
+        run("--image=ami-0a")
+    assert account.writes() == [] and not FILE.exists()
+
+
+def test_the_disk_is_the_images_root_and_holds_it(account):
+    disks = [{"DeviceName": "/dev/xvda", "Ebs": {"VolumeSize": 200}}]
+    account.image_facts |= {"RootDeviceName": "/dev/xvda", "BlockDeviceMappings": disks}
+    assert "No check failed" in run()
+    for node in cluster_file.load(FILE)["available_node_types"].values():
+        (disk,) = node["node_config"]["BlockDeviceMappings"]
+        assert (disk["DeviceName"], disk["Ebs"]["VolumeSize"]) == ("/dev/xvda", 220)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +161,10 @@ def test_warns_of_the_spot_quota(account):
     [
         ("--region=virginia", "--region takes"),
         ("--bucket=My_Bucket", "--bucket takes"),
+        ("--read-bucket=*", "--read-bucket takes"),
+        ("--read-bucket=s3://data/images", "whole bucket"),
+        ("--kms-key=arn:aws:kms:us-east-1:123456789012:key/*", "--kms-key takes"),
+        ("--kms-key=alias/mine", "describe-key"),
         ("--image=ubuntu", "--image takes"),
         ("--gpu-types=,", "--gpu-types takes"),
         ("--gpu-types=g5.xlarge,g99.large", "does not offer g99.large"),
@@ -173,35 +189,6 @@ def test_no_credentials(monkeypatch):
             run("--yes")
         with pytest.raises(ElasticError, match="No AWS credentials"), tunnel.connect(FILE):
             pass
-
-
-def write_file(**provider):
-    config = {"cluster_name": "mine", "auth": {"ssh_user": "ubuntu"}}
-    FILE.write_text(yaml.safe_dump(config | {"provider": {"type": "aws", "region": "us-east-1", **provider}}))
-
-
-def launch(cluster="mine", kind="head", status="up-to-date"):
-    tags = {"ray-cluster-name": cluster, "ray-node-type": kind, "ray-node-status": status}
-    specification = {"ResourceType": "instance", "Tags": [{"Key": k, "Value": v} for k, v in tags.items()]}
-    started = client("ec2").run_instances(
-        ImageId=IMAGE, MinCount=1, MaxCount=1, KeyName="ray-key", TagSpecifications=[specification]
-    )
-    return started["Instances"][0]
-
-
-@pytest.fixture
-def after_ray_up(tmp_path, monkeypatch):
-    """What `ray up` leaves on the user's machine, and an ssh that contacts nothing. Gives the real ssh."""
-    files = {".ssh/ray-key.pem": "key", ".ray/auth_token": "secret\n", "bin/ssh": f"#!{sys.executable}{FAKE_SSH}"}
-    for name, text in files.items():
-        Path(name).parent.mkdir()
-        Path(name).write_text(text)
-    Path("bin/ssh").chmod(0o700)
-    real = shutil.which("ssh")
-    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-    monkeypatch.setenv("PYTHONPATH", str(Path(template.__file__).parents[2]))
-    write_file()
-    return real
 
 
 def ssh_behind(url):
@@ -253,3 +240,20 @@ def test_tunnel_says_what_is_in_the_way(after_ray_up, monkeypatch):
     refused("token is not in")
     Path(".ssh/ray-key.pem").unlink()
     refused("SSH key .* is missing")
+
+
+def test_ssh_ends_when_the_command_is_killed(after_ray_up):
+    (port,) = free_ports(1)
+    command = ["ssh", "-L", f"127.0.0.1:{port}:127.0.0.1:8265"]
+    program = f"import sys; from elastic_agent.aws import tunnel; ssh = tunnel._Ssh({command}, sys.stderr); input()"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as owner:
+        ssh = psutil.Process(ssh_behind(f"http://127.0.0.1:{port}")[0])
+        owner.kill()
+
+    def ended():
+        try:
+            return ssh.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_for(ended, "the end of ssh", 10)
