@@ -7,7 +7,7 @@ import json
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -18,6 +18,7 @@ _LIST_EVERY = 10.0
 SPOT_KEPT, _ON_DEMAND_KEPT, RETRY_AFTER = 300.0, 24 * 3600.0, 60.0
 _HISTORY = 89 * 24 * 3600.0  # EC2 keeps 90 days.
 _PRICE_LIST_REGION = "us-east-1"  # One of the few that serve the list, which covers them all.
+_LINUX_NAMES = [LINUX, f"{LINUX} (Amazon VPC)"]
 _PLAIN_LINUX = {
     "operatingSystem": "Linux",
     "preInstalledSw": "NA",
@@ -66,6 +67,19 @@ class PriceBook:
             self.billing, listed_at=now, instances=instances, quotes=quotes, problem=problem
         )
 
+    def spot_prices(self, instance_types: Sequence[str], now: float) -> dict[Product, float]:
+        """The current price of these types in every zone that has them."""
+        pages = self._ask(
+            "ec2",
+            "describe_spot_price_history",
+            InstanceTypes=list(instance_types),
+            ProductDescriptions=_LINUX_NAMES,
+            StartTime=datetime.fromtimestamp(now, UTC),
+        )
+        rows = sorted(pages.search("SpotPriceHistory"), key=lambda row: row["Timestamp"])
+        newest = {Product(row["InstanceType"], row["AvailabilityZone"]): float(row["SpotPrice"]) for row in rows}
+        return {product: price for product, price in newest.items() if 0 < price < math.inf}
+
     def _keep_fresh(self) -> None:
         while True:
             self.refresh(time.time())
@@ -93,7 +107,7 @@ class PriceBook:
             raise LookupError("only plain Linux instances are priced")
         if product.spot_zone:
             return Quote(self._spot_changes(product, max(since, now - _HISTORY)), now)
-        return Quote(((-math.inf, self._on_demand_price(product)),))
+        return Quote(((-math.inf, self.on_demand_price(product)),))
 
     def _spot_changes(self, product: Product, since: float) -> tuple[tuple[float, float], ...]:
         """The price changes since that time. EC2 includes the last change before it."""
@@ -102,7 +116,7 @@ class PriceBook:
             "describe_spot_price_history",
             InstanceTypes=[product.instance_type],
             AvailabilityZone=product.spot_zone,
-            ProductDescriptions=[LINUX, f"{LINUX} (Amazon VPC)"],
+            ProductDescriptions=_LINUX_NAMES,
             StartTime=datetime.fromtimestamp(since, UTC),
         )
         changes = {(row["Timestamp"].timestamp(), float(row["SpotPrice"])) for row in pages.search("SpotPriceHistory")}
@@ -110,7 +124,7 @@ class PriceBook:
             raise LookupError("EC2 lists none")
         return tuple(sorted(changes))
 
-    def _on_demand_price(self, product: Product) -> float:
+    def on_demand_price(self, product: Product) -> float:
         wanted = _PLAIN_LINUX | {"instanceType": product.instance_type, "regionCode": self._cluster.region}
         filters = [{"Type": "TERM_MATCH", "Field": name, "Value": value} for name, value in wanted.items()]
         pages = self._ask("pricing", "get_products", ServiceCode="AmazonEC2", Filters=filters)

@@ -92,6 +92,6 @@ def log(step: int, **values: SupportsFloat) -> None:
 
 def submit(target: Target, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, **options: Any) -> Handle:
     """Start a script or a function as a job. The options are the command line's; see docs/reference/python.md."""
-    from elastic_agent.client.submitting import pack
+    from elastic_agent.aws import submitting
 
-    return pack(target, args, kwargs, **options).start()
+    return submitting.submit(target, args, kwargs, **options)

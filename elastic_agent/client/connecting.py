@@ -18,6 +18,11 @@ from elastic_agent.storage.environment import default_storage
 _embedded: LocalCluster | None = None
 
 
+def has_own_cluster() -> bool:
+    """Whether the program has connected to a cluster itself, or names one in RAY_ADDRESS."""
+    return not _on_embedded() if ray.is_initialized() else bool(os.environ.get("RAY_ADDRESS", "").strip())
+
+
 def connect(spec: JobSpec) -> tuple[JobSpec, dict[str, str]]:
     """Returns the spec, fitted to the cluster, and the environment variables for the job's actors."""
     global _embedded
@@ -31,10 +36,14 @@ def connect(spec: JobSpec) -> tuple[JobSpec, dict[str, str]]:
         ray.init()
     elif not ray.is_initialized():
         _embedded = _start_embedded(local_cluster.fit_to_machine(spec))
-    if not (_embedded and ray.get_runtime_context().gcs_address == f"127.0.0.1:{_embedded.port}"):
+    if not _on_embedded():
         return spec, {}
     spec = local_cluster.fit_to_machine(spec).model_copy(update={"storage": spec.storage or default_storage()})
     return spec, local_cluster.actor_environment()
+
+
+def _on_embedded() -> bool:
+    return _embedded is not None and ray.get_runtime_context().gcs_address == f"127.0.0.1:{_embedded.port}"
 
 
 def _start_embedded(spec: JobSpec) -> LocalCluster:

@@ -25,7 +25,7 @@ _log = logging.getLogger("elastic_agent")
 
 
 class Handle:
-    """Get one from `elastic_agent.submit()`. The job ends with the program at the latest."""
+    """Get one from `elastic_agent.submit()`. On a connected cluster, the job ends with the program at the latest."""
 
     def __init__(self, driver: Any, spec: JobSpec, payload: Payload) -> None:
         self.name, self._driver = spec.name, driver

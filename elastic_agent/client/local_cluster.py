@@ -7,6 +7,7 @@ import fcntl
 import os
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -55,6 +56,11 @@ def actor_environment() -> dict[str, str]:
 
 
 def fit_to_machine(spec: JobSpec) -> JobSpec:
+    if sys.platform != "linux":
+        raise ElasticError(
+            "Running a job on this machine needs Linux. Submit it to a cluster, which `elastic-train init` sets up, "
+            "or use a Linux container."
+        )
     gpus = len(local_gpus())
     per_worker = int(gpus > 0) if spec.gpus_per_worker is None else spec.gpus_per_worker
     room = gpus if per_worker else _MOST_NODES

@@ -58,12 +58,14 @@ def pack(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
+    connected: bool = True,
     working_dir: str | os.PathLike[str] | None = None,
     requirements: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
     without: str | Sequence[str] = (),
     **settings: Unpack[options.JobOptions],
 ) -> Packed:
+    """Unless `connected`, this connects to no cluster, and the script is to be sent through the Jobs API."""
     given = None if working_dir is None else Path(working_dir)
     if isinstance(args, str) or isinstance(requirements, str):
         raise ElasticError("args and requirements are lists, not strings.")
@@ -74,7 +76,9 @@ def pack(
         raise ElasticError("kwargs is for functions. Give a script its options in args, as on a command line.")
     else:
         script, folder = paths.script_and_folder(Path(target), given)
-        spec = options.job_spec(str(script.relative_to(folder)), False, map(str, args), script.stem, settings, True)
+        spec = options.job_spec(
+            str(script.relative_to(folder)), False, map(str, args), script.stem, settings, connected
+        )
     variables = options.environment([f"{name}={value}" for name, value in (env or {}).items()])
     with tempfile.TemporaryDirectory() as scratch:
         chosen = selection.select(
@@ -88,7 +92,7 @@ def pack(
         archive = bundle.pack(chosen, Path(scratch)).read_bytes()
     level = logging.WARNING if chosen.inventory.left_out else logging.INFO
     logging.getLogger("elastic_agent").log(level, chosen.summary())
-    spec, actor_env = connect(spec)
+    spec, actor_env = connect(spec) if connected else (spec, {})
     objects = {"call": payload.put((target, tuple(args), dict(kwargs or {})))} if callable(target) else {}
     call = revision.Fingerprints().of_parts("call", (ray.get(part) for part in objects["call"])) if objects else ""
     submission = Submission(spec=spec, env=variables, requirements=tuple(requirements))

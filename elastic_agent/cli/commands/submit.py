@@ -56,14 +56,21 @@ def run(package: JobPackage, cluster: str | Path | None, detach: bool, faults: F
             "Warning: --budget stops the job only if `ray up` started this cluster on AWS. "
             "If `elastic-train status` shows its spend as unknown, see `elastic-train logs`."
         )
+    price = None
+    if isinstance(cluster, Path):
+        from elastic_agent.aws.estimate import Estimate  # Imports boto3, which is slow.
+
+        price = Estimate(cluster, package.submission.spec).text  # The look-up runs while the tunnel opens.
     with reach(cluster) as remote:
-        return submit_remote(package, remote, detach) if remote else submit_embedded(package, faults)
+        return submit_remote(package, remote, detach, price) if remote else submit_embedded(package, faults)
 
 
-def submit_remote(package: JobPackage, remote: Remote, detach: bool) -> int:
+def submit_remote(package: JobPackage, remote: Remote, detach: bool, price: Callable[[], str] | None) -> int:
     name = package.submission.spec.name
     client = Client(remote.url, remote.token)
     say(f"Job {name} runs on {remote.description}.")
+    if price:
+        say(price())
     come_back = f"Follow it with: elastic-train logs {name} --follow {remote.option}"
     relay = package.send(client, {})
     try:

@@ -1,6 +1,7 @@
 """`elastic-train verify`: whether a script's first steps come out the same through faults."""
 
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from elastic_agent.cli import destination
 from elastic_agent.cli.parameters import Env, Module, Script
 from elastic_agent.cli.render.display import say
 from elastic_agent.client import options, paths
+from elastic_agent.protocol.errors import ElasticError
 
 
 def verify(
@@ -28,6 +30,10 @@ def verify(
     """Check on this machine that losing nodes would not change what a script trains."""
     target, file, folder = paths.target(script, module, working_dir)
     variables, seconds = options.environment(env or []), options.duration("--timeout", timeout, least=1)
+    if sys.platform != "linux":
+        raise ElasticError(
+            "verify runs the script's workers on this machine, which needs Linux. Use a Linux container."
+        )
     destination.stay_local()
 
     from elastic_agent.filesync import selection
