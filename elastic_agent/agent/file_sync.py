@@ -147,16 +147,17 @@ class FileSync:
 
     async def _restore(self, order: m.Restore) -> None:
         answer, self.latest_checkpoint = m.Restored(number=order.number), None
+        restarts = bool(order.tree.version or (order.tree.checkpoint and order.tree.checkpoint.serial))
         try:
             self.latest_checkpoint = await self.persist(lambda: self.restorer.before_launch(order), False)
         except DamagedCheckpoint as error:
-            if not (order.tree.version or order.tree.empty):
+            if not (restarts or order.tree.empty):
                 # The worker may fall back on an older checkpoint, and fetches its files once it has loaded one.
                 return await self._restore(order.model_copy(update={"tree": Tree()}))
             answer = m.Restored(number=order.number, damage=str(error))
         except OSError as error:
             answer = m.Restored(number=order.number, problem=_unusable(error))
-        if not order.tree.version:  # A job that recovers in place gets no --resume-args.
+        if not restarts:  # A job that recovers in place gets no --resume-args.
             self.latest_checkpoint = None
         self._watching, self._settled_at = order.watch, time.monotonic()
         self._send(answer.model_copy(update={"latest_save": self.latest_checkpoint}))

@@ -1,4 +1,7 @@
-"""Stores and fetches the files of a worker that recovers in place, at that worker's requests and every few seconds."""
+"""Stores and fetches the files of a worker that recovers in place, at that worker's requests and every few seconds.
+
+A framework's adapter makes the same requests for the files that go with its checkpoints.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """The checkpoint that agents commit among themselves once they are cut off from the head.
 
-Each agent stores a report beside its worker's shard, and whichever then finds the reports of all ranks commits. Only
-scripts that call `init()` take part, since in restart mode only the driver can tell that a checkpoint is whole.
+Each agent stores a report beside its worker's shard, and whichever then finds the reports of all ranks commits.
+A script that saves for itself takes no part, since only the driver can tell that such a save is whole.
 """
 
 from __future__ import annotations
@@ -55,9 +55,11 @@ class LastCheckpoint:
                 self._ordered, self._can_save = number, True
             case m.Entered():
                 self._entered, self._can_save = message.generation, True
+            case m.Attached(attached=True):
+                self._ordered, self._entered, self._can_save = message.generation, message.generation, True
             case m.Broken() if message.generation != self._entered:
                 return  # Only a planned generation has failed, and training goes on.
-            case m.Broken() | m.Suspend() | m.Exited() | m.Ended(saved=None):
+            case m.Broken() | m.Suspend() | m.Exited() | m.Ended(saved=None) | m.Attached():
                 self._can_save = False
             case m.Save(halt=True):
                 self._halts.add(message.request)

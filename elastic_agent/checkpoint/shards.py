@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import IO, cast
@@ -88,13 +88,23 @@ class Snapshot:
     seconds: float
 
 
-def take_snapshot(state: FlatState, rank: int, world_size: int, staging: Staging | None = None) -> Snapshot:
-    """Copies this rank's share: an equal part of the replicated tensors, and its own rows of the sharded ones."""
-    replicated = [torch.empty(0) if is_sharded(tensor) else tensor for tensor in state.tensors]
+def take_snapshot(
+    state: FlatState, rank: int, world_size: int, staging: Staging | None = None, rank_0_only: Collection[int] = ()
+) -> Snapshot:
+    """Copies an equal part of what all ranks have, and this rank's rows of what is sharded.
+
+    `rank_0_only` has the indices of tensors that may differ between the ranks. Rank 0 copies those whole.
+    """
+    replicated = [
+        torch.empty(0) if is_sharded(tensor) or index in rank_0_only else tensor
+        for index, tensor in enumerate(state.tensors)
+    ]
     share = [(rows, rows.of(replicated)) for rows in portion(replicated, rank, world_size)]
     for index, tensor in enumerate(state.tensors):
         if is_sharded(tensor):
             share.append((RowRange.of_rank(index, tensor.shape, rank, world_size), local_part(tensor)))
+        elif index in rank_0_only and rank == 0:
+            share.append((RowRange.whole(index, tensor.shape), tensor))
     began = time.monotonic()
     pieces = [piece for each in share for piece in _pieces_of(*each)]
     copies, overwritten = (staging or Staging()).fill([values for _, values in pieces])

@@ -28,7 +28,7 @@ def interval(state: State) -> float:
     return state.spec.checkpoint_every or min(max(best, _SHORTEST_AUTO_INTERVAL), _LONGEST_AUTO_INTERVAL)
 
 
-def is_due(state: State, now: float) -> bool:
+def _is_due(state: State, now: float) -> bool:
     """A checkpoint is due when its time has come, or when the members are to halt, which replaces an open request."""
     request, due = state.checkpoints.open, state.checkpoints.due
     if state.mode.halting:
@@ -44,7 +44,7 @@ def request_if_due(context: Context) -> None:
         return
     if checkpoints.due is None:
         checkpoints.due = context.now + interval(state)
-    if is_due(state, context.now):
+    if _is_due(state, context.now):
         checkpoints.requests += 1
         checkpoints.open = m.Save(request=checkpoints.requests, halt=state.mode.halting)
         checkpoints.asked, checkpoints.asked_at, checkpoints.due = set(), context.now, math.inf
@@ -68,14 +68,6 @@ def withdraw_request(context: Context) -> None:
 def reset_timer(state: State) -> None:
     """The workers start from what is stored, so a whole interval passes before the next checkpoint."""
     state.checkpoints.due = None
-
-
-def close_request(state: State) -> bool:
-    """The open request has been answered. Returns whether the workers now stand still."""
-    checkpoints = state.checkpoints
-    request, checkpoints.open = checkpoints.open, None
-    checkpoints.due = min(checkpoints.due or math.inf, checkpoints.asked_at + interval(state))
-    return bool(request and request.halt)
 
 
 def collect_shard(context: Context, saved: m.ShardSaved) -> None:
@@ -108,11 +100,12 @@ def note_committed(context: Context, checkpoint: CheckpointId) -> None:
     state, checkpoints = context.state, context.state.checkpoints
     request, halted = checkpoints.committing.pop(checkpoint), False
     checkpoints.step, checkpoints.committed_at, checkpoints.failing = checkpoint.step, context.now, None
-    which = "the final" if checkpoint.final else "a"
+    which = "the final" if checkpoint.final and not checkpoint.serial else "a"  # An adapter's script may train again.
     context.record("checkpoint", f"Saved {which} checkpoint at step {checkpoint.step}.")
     if checkpoints.open and checkpoints.open.request == request:
-        checkpoints.duration = context.now - checkpoints.asked_at
-        if halted := close_request(state):
+        halted, checkpoints.open, checkpoints.duration = checkpoints.open.halt, None, context.now - checkpoints.asked_at
+        checkpoints.due = min(checkpoints.due or math.inf, checkpoints.asked_at + interval(state))
+        if halted:
             state.step = checkpoint.step
             if state.cancelled_at is not None:
                 return context.finish("cancelled")

@@ -70,6 +70,7 @@ class VersionsRead:
     versions: list[VersionInfo]
     damage: list[str]
     checkpoint: CheckpointId | None = None  # The newest checkpoint.
+    older: tuple[CheckpointId, ...] = ()  # The others, newest first.
 
 
 @dataclass(frozen=True)

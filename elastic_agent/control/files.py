@@ -11,7 +11,7 @@ from elastic_agent.control.context import Context
 from elastic_agent.control.events import VersionsRead
 from elastic_agent.control.state import State
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.manifest import KEPT, CheckpointId
 from elastic_agent.protocol.versions import Tree, VersionInfo, worth_keeping
 
 START_OVER = "Restore one from a backup, or start over under another --name."
@@ -24,8 +24,8 @@ def note_versions(context: Context, read: VersionsRead) -> None:
     known, versions = context.state.files, read.versions
     for text in read.damage:
         context.record("warning", f"Skipped the stored version {text}.")
-    known.versions, known.checkpoint = versions, read.checkpoint
-    known.adapted = any(version.adapted for version in versions)
+    known.versions, known.checkpoint, known.older = versions, read.checkpoint, read.older
+    known.adapted = bool(known.adapter_checkpoint) or any(version.adapted for version in versions)
     known.trained = bool(read.checkpoint) or any(version.trained for version in versions)
     known.first_weights = versions[0].first_weights if versions else None
     if read.damage and not (known.has_save or read.checkpoint):
@@ -97,7 +97,7 @@ def note_committed(context: Context, order: CommitVersion) -> None:
     state.files.committing -= 1
     checkpoints.failing = None
     if order.news:
-        checkpoints.step, checkpoints.committed_at, state.setbacks = order.version.step, context.now, 0
+        checkpoints.step, checkpoints.committed_at, state.setbacks = None, context.now, 0
         context.record("checkpoint", f"Saved {order.news}.")
 
 
@@ -122,6 +122,7 @@ def at_checkpoint(state: State, shards: list[m.ShardSaved]) -> Tree:
 def note_checkpoint(context: Context, checkpoint: CheckpointId, stored: Tree, has_files: bool) -> None:
     """A checkpoint has been committed with its own list of files, so later trees start from that list."""
     state, tree = context.state, context.state.files.tree
+    state.files.older = (*filter(None, [state.files.checkpoint]), *state.files.older)[: KEPT - 1]
     state.files.checkpoint = checkpoint
     if stored.first_stream != tree.first_stream or (tree.empty and not tree.regroups):
         return

@@ -92,7 +92,6 @@ class Worker:
     # Restart mode:
     group_launch: int = 0  # Which launch of a whole worker group started it.
     attached: bool = False  # A framework's adapter is in the training loop, and saves on request.
-    saved: m.Saved | None = None  # It has written its part of a checkpoint, and waits.
 
     @property
     def raised(self) -> bool:
@@ -172,6 +171,7 @@ class JobFiles:
     tree: Tree = field(default_factory=Tree)
     versions: list[VersionInfo] = field(default_factory=list)  # Newest first.
     checkpoint: CheckpointId | None = None  # The checkpoint that the job would resume from.
+    older: tuple[CheckpointId, ...] = ()  # The checkpoints to fall back on if it is damaged, newest first.
     # Each version stores these three: see `VersionInfo`.
     adapted: bool = False
     trained: bool = False
@@ -187,8 +187,13 @@ class JobFiles:
     committing: int = 0
 
     @property
+    def adapter_checkpoint(self) -> CheckpointId | None:
+        """The checkpoint that the job would resume from, if a framework's adapter has made it."""
+        return self.checkpoint if self.checkpoint and self.checkpoint.serial else None
+
+    @property
     def has_save(self) -> bool:
-        return any(version.has_save for version in resumable(self.versions))
+        return bool(self.adapter_checkpoint) or any(version.has_save for version in resumable(self.versions))
 
 
 @dataclass(frozen=True)

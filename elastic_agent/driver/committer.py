@@ -141,5 +141,5 @@ class Committer:
 
     def _read_versions(self) -> events.VersionsRead:
         versions, damage = self._files.versions()
-        checkpoint = next(iter(catalog.committed(self.storage)), None)
-        return events.VersionsRead([version.info for version in versions], damage, checkpoint)
+        checkpoints, infos = catalog.committed(self.storage), [version.info for version in versions]
+        return events.VersionsRead(infos, damage, next(iter(checkpoints), None), tuple(checkpoints[1:]))

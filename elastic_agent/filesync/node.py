@@ -37,6 +37,7 @@ class Draft:
     """A change set that has been copied aside, and is not yet part of the node's stream."""
 
     folder: Path
+    after: int  # The number of the stream's last set when the draft was made.
     index: Index
     size: int
     saved: tuple[str, ...]  # The first and last file of each kind, oldest first, without logs.
@@ -74,7 +75,7 @@ class NodeFiles:
     def poll(self) -> tuple[bool, list[str]]:
         """Returns whether the files of a script in restart mode have settled, and which have changed."""
         with self.held():
-            changed = self._look(self.scan(), with_adapters=False)
+            changed = self._look(self.scan())
             return self._has_settled(changed), changed
 
     def is_writing(self, pid: int) -> bool:
@@ -89,16 +90,17 @@ class NodeFiles:
 
     def draft_round(self, order: m.Capture, rank: int) -> tuple[bool, Draft | None]:
         """Copies the changes aside for the driver to accept. The flag is False if they had to settle and have not."""
-        must_settle, with_adapters = order.purpose == "at rest", order.purpose == "save"
+        must_settle = order.purpose == "at rest"
         with self.held():
+            self.state.position.generation = order.number  # What is staged for a checkpoint comes after this round.
             self.scope.distrust_watches()
-            changed = self._look(listing := self.scan(order.datasets_too), with_adapters)
+            changed = self._look(listing := self.scan(order.datasets_too))
             if must_settle and not self._has_settled(changed):
                 return False, None
-            draft = self._copy(listing, changed, Changes(round=order.number, rank=rank), cuts_logs=not with_adapters)
+            draft = self._copy(listing, changed, Changes(round=order.number, rank=rank), cuts_logs=True)
             if must_settle and draft:
                 moved = differing(after := self.scan(), listing) | (differing(draft.index.stamps, listing) & {*changed})
-                self._look(after, with_adapters)
+                self._look(after)
                 if self.settling.unfinished or not all(map(self.settling.is_log, moved)):
                     shutil.rmtree(draft.folder)
                     return False, None
@@ -106,6 +108,8 @@ class NodeFiles:
 
     def accept_round(self, draft: Draft) -> None:
         with self.held():
+            if draft.after != self.state.position.number:  # A checkpoint has staged newer copies in the meantime.
+                return shutil.rmtree(draft.folder)
             draft.index.provisional |= differing(draft.index.stamps, self.state.index.stamps)
             self._accept(draft)
 
@@ -129,7 +133,7 @@ class NodeFiles:
         position = self.state.position
         if thorough:
             self.scope.distrust_watches()
-        changed = self._look(listing := self.scan(datasets_too), with_adapters=False, hurried=True)
+        changed = self._look(listing := self.scan(datasets_too), hurried=True)
         header = Changes(round=position.generation, rank=position.rank, call=position.call, from_set_up=from_set_up)
         if not (draft := self._copy(listing, changed, header, cuts_logs=False)):
             return 0
@@ -188,11 +192,9 @@ class NodeFiles:
             return not (self.scope.is_excluded(name) or in_a_cache(name))
         return name in self.writes.models or any(is_inside(name, root) for root in self.scope.roots)
 
-    def _look(self, listing: Listing, with_adapters: bool, hurried: bool = False) -> list[str]:
-        """Returns the names that have changed. The adapters' folder counts only when an adapter has just saved."""
+    def _look(self, listing: Listing, hurried: bool = False) -> list[str]:
+        """Returns the names that have changed."""
         changed = differing(listing, self.state.index.stamps)
-        if not with_adapters:
-            changed = {name for name in changed if not is_inside(name, SAVES)}
         found = writes.open_for_writing() if changed else {}
         open_files = {name: appends for path, appends in found.items() if (name := self.scope.name_of(path)) in changed}
         if hurried:  # A checkpoint cannot wait to learn that a text file stays open for good.
@@ -235,7 +237,7 @@ class NodeFiles:
             self.state.index = index if index != before else before
             return None
         size, saved = sum(file.size for file in written.values()), self._some_of(written)
-        return Draft(copies.folder, index, size, saved, any(file.is_save for file in written.values()))
+        return Draft(copies.folder, position.number, index, size, saved, any(file.is_save for file in written.values()))
 
     def _held_back(self, names: set[str], torn: set[str], listing: Listing) -> set[str]:
         """Returns what must wait for an unfinished checkpoint: its other files, and the removal of the last one."""

@@ -71,6 +71,7 @@ class Restorer:
                     latest_checkpoint=_latest_checkpoint(self._catalog.files(order.tree), order.trained),
                     tree=order.tree,
                     stream=order.stream,
+                    rank=order.node_rank,
                     indexes=position.indexes,
                 )
             return self._state.position.latest_checkpoint

@@ -13,6 +13,10 @@ from elastic_agent.protocol.base import Frozen, Sealed
 KEPT = 3
 # Beside each manifest: the version of the job's files at the checkpoint's step.
 FILES = "files.json"
+_FOLDER = re.compile(
+    r"step-(?P<step>\d+)-run(?P<run>\d+)-gen(?P<generation>\d+)"
+    r"(-no(?P<serial>\d+))?(-call(?P<call>\d+))?(?P<final>-final)?"
+)
 
 
 class CheckpointId(Frozen):
@@ -22,24 +26,34 @@ class CheckpointId(Frozen):
     generation: int
     step: int
     final: bool = False
+    # A framework's adapter numbers a generation's checkpoints from 1, since a second training counts its steps anew.
+    serial: int = 0
     call: int | None = None  # Taken while this function of the user's ran, and holding the state from before it.
 
     @property
-    def order(self) -> tuple[int, int, int, float, bool]:
+    def order(self) -> tuple[int, int, int, int, float, bool]:
         # Not the step first: after a fall back to an older checkpoint, newer ones have lower steps.
-        return self.run, self.generation, self.step, math.inf if self.call is None else self.call, self.final
+        return (
+            self.run,
+            self.generation,
+            self.serial,
+            self.step,
+            math.inf if self.call is None else self.call,
+            self.final,
+        )
 
     @property
     def folder(self) -> str:
         call = "" if self.call is None else f"-call{self.call}"
-        return f"step-{self.step:09d}-run{self.run}-gen{self.generation}{call}" + "-final" * self.final
+        serial = f"-no{self.serial}" if self.serial else ""
+        return f"step-{self.step:09d}-run{self.run}-gen{self.generation}{serial}{call}" + "-final" * self.final
 
     @classmethod
     def from_folder(cls, folder: str) -> CheckpointId | None:
-        if not (match := re.fullmatch(r"step-(\d+)-run(\d+)-gen(\d+)(?:-call(\d+))?(-final)?", folder)):
+        if not (match := _FOLDER.fullmatch(folder)):
             return None
-        call = int(match[4]) if match[4] else None
-        return cls(step=int(match[1]), run=int(match[2]), generation=int(match[3]), call=call, final=bool(match[5]))
+        fields = {name: value for name, value in match.groupdict().items() if value}
+        return cls.model_validate(fields | {"final": "final" in fields})
 
 
 class Piece(Frozen):

@@ -21,8 +21,10 @@ RESUME_ARGS_VARIABLE = "ELASTIC_TRAIN_RESUME_ARGS"
 GENERATION_VARIABLE = "ELASTIC_TRAIN_GENERATION"
 # The text of each `Note`, as JSON, and "1" if no stored file has been restored.
 NOTES_VARIABLE, AS_SUBMITTED_VARIABLE = "ELASTIC_TRAIN_NOTES", "ELASTIC_TRAIN_AS_SUBMITTED"
+# In a launch: the folder of the adapter's checkpoint whose files have been restored, or "".
+CHECKPOINT_VARIABLE = "ELASTIC_TRAIN_CHECKPOINT"
 
-Purpose = Literal["at rest", "save", "last"]
+Purpose = Literal["at rest", "last"]
 # A node's stream of change sets, and the number of one of them.
 Position = tuple[int, int]
 
@@ -312,6 +314,7 @@ class Attached(Message):
     """Whether an adapter is in the training loop, where it saves on request."""
 
     attached: bool
+    generation: int = 0
 
 
 class FirstStep(Message):
@@ -339,12 +342,11 @@ class StartOver(Message):
     """The script begins at step 0, so it needs the folder as it was submitted. It waits to be restarted."""
 
 
-class Saved(Message):
-    """This rank has written its part of a save, and waits."""
+class Damaged(Message):
+    """The worker cannot read the checkpoint that it was launched from. It waits to be restarted."""
 
-    step: int
-    request: int
-    seconds: float = 0.0
+    checkpoint: CheckpointId
+    reason: str
 
 
 # Between a worker and its agent.
@@ -453,6 +455,7 @@ class Restore(Message):
     stream: int = 0
     watch: bool = False
     cuts_logs: bool = False
+    node_rank: int = 0
 
 
 class Capture(Message):
@@ -524,8 +527,14 @@ class Save(Message):
     halt: bool
 
 
+class CheckpointStored(Message):
+    """Tells an adapter that the driver has committed this checkpoint."""
+
+    checkpoint: CheckpointId
+
+
 class Proceed(Message):
-    """What the script waits for is done: its final checkpoint, a `Keep` or a `Saved`."""
+    """What the script waits for is done: its final checkpoint, a `Keep` or an `UndoSetUp`."""
 
 
 _KINDS = {kind.__name__: kind for kind in Message.__subclasses__()}

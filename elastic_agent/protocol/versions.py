@@ -62,7 +62,7 @@ class VersionInfo(Frozen):
     run: int
     number: int
     generation: int = 0
-    step: int | None = None  # Of the save that a framework's adapter made.
+    step: int | None = None  # Older releases stored an adapter's save as a version, with its step.
     has_save: bool = True  # If not, it differs from the version before only in logs and the like.
     resumable: bool = True  # If not, it is only for `download`.
     is_empty: bool = False  # The script has started over.

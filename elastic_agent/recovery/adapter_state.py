@@ -1,18 +1,34 @@
-"""Serializes the state that a framework's adapter saves, so that loading it runs no code."""
+"""Turns the state that a framework's adapter saves into a checkpoint's tensors and tree, and back.
+
+A state is a dictionary whose "models" holds a list of state dicts. The checkpoint has those under the names by which
+`export` finds them. Loading never runs code: a value that the tree cannot hold is stored as the bytes of `torch.save`,
+which are read with `weights_only`.
+"""
 
 from __future__ import annotations
 
+import copy
 import io
 import pickle
 import tempfile
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
 
+from elastic_agent.checkpoint import tree
+from elastic_agent.checkpoint.fingerprint import is_plain
+from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.protocol.errors import UsageError
+from elastic_agent.protocol.manifest import Layout
 
+_REST, _PICKLED = "elastic_agent.adapter", "elastic_agent.pickled"
+# A longer sequence, such as a random generator's state, is pickled so that it stays out of the manifest.
+_LONGEST = 500
 # Learning rates and best scores are often NumPy's numbers.
 _NUMPY: list[Any] = [
     numpy.float64(0).__reduce__()[0],
@@ -35,13 +51,15 @@ def unloadable(value: object) -> str:
         return ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)))
 
 
-def dump(value: object, what: str) -> bytes:
-    """Returns what `torch.save` writes. If that could not be loaded, the error calls the value `what`."""
+def refuse_unloadable(value: object, what: str) -> None:
     if cause := unloadable(value):
         raise UsageError(
             f"{what} cannot be loaded without running code ({cause}). "
             "Keep only tensors, numbers, strings, lists and dictionaries in it."
         )
+
+
+def dump(value: object) -> bytes:
     torch.save(value, file := io.BytesIO())
     return file.getvalue()
 
@@ -51,3 +69,62 @@ def load(source: Path | bytes) -> Any:
     file = source if isinstance(source, Path) else io.BytesIO(source)
     with torch.serialization.safe_globals(_NUMPY):
         return torch.load(file, map_location="cpu", weights_only=True, mmap=isinstance(source, Path))
+
+
+def split(
+    state: Mapping[str, Any] | None, replicas: list[torch.Tensor], gather: Callable[[Any], list[Any]]
+) -> tuple[FlatState, set[int]]:
+    """Collective. Returns rank 0's state as this rank has it, and the indices of the tensors that only rank 0 has.
+
+    `state` is None on the other ranks. They can upload only what is among the `replicas`, which all ranks have alike.
+    Anything else, such as a buffer or a callback's average, may differ between the ranks.
+    """
+    flat, places = FlatState(Layout(tree="", tensors=()), []), []
+    if state is not None:
+        refuse_unloadable(state, "The training state")
+        models = {f"model {at + 1}" if at else "model": each for at, each in enumerate(state["models"])}
+        flat = tree.split(_encode(models | {_REST: {key: state[key] for key in state if key != "models"}}))
+        known = {_place(each): at for at, each in enumerate(replicas)}
+        places = [known.get(_place(each)) for each in flat.tensors]
+    shapes = zlib.crc32(repr([(each.shape, each.dtype) for each in replicas]).encode())
+    answers = gather((shapes, flat.layout.tensors, places))
+    _, entries, places = answers[0]
+    if any(answer[0] != shapes for answer in answers):
+        places = [None] * len(places)
+    if state is None:
+        tensors = [torch.empty(0) if at is None else replicas[at] for at in places]
+        flat = FlatState(Layout(tree="", tensors=entries), tensors)
+    return flat, {index for index, at in enumerate(places) if at is None}
+
+
+def join(flat: FlatState) -> dict[str, Any]:
+    models = _decode(tree.join(*flat))
+    return dict(models.pop(_REST)) | {"models": list(models.values())}
+
+
+def _place(tensor: torch.Tensor) -> object:
+    """Is equal for a parameter and its entry in a state dict."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _encode(value: Any) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str) or (kind is torch.Tensor and is_plain(value)):
+        return value
+    if kind in (list, tuple) and len(value) <= _LONGEST:
+        return kind(map(_encode, value))
+    if kind in (dict, OrderedDict) and all(type(key) in (int, str) for key in value):
+        return _with_values(value, _encode)
+    return {_PICKLED: torch.frombuffer(bytearray(dump(value)), dtype=torch.uint8)}
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, dict):
+        return load(value[_PICKLED].numpy().tobytes()) if _PICKLED in value else _with_values(value, _decode)
+    return type(value)(map(_decode, value)) if isinstance(value, list | tuple) else value
+
+
+def _with_values(mapping: dict[Any, Any], change: Callable[[Any], Any]) -> dict[Any, Any]:
+    changed = copy.copy(mapping)  # The copy keeps a state dict's `_metadata`.
+    changed.update({key: change(value) for key, value in mapping.items()})
+    return changed

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable
-from typing import TypeVar, cast
+from collections.abc import Callable, Collection
+from typing import Protocol, TypeVar, cast
 
 from elastic_agent import retries, waits
 from elastic_agent.checkpoint import catalog, restore, shards, tree
@@ -16,15 +16,26 @@ from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import StorageError
 from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.spec import ScriptSetup
 from elastic_agent.recovery import files
-from elastic_agent.recovery.agent_client import AgentClient
 from elastic_agent.storage import Storage, run_storage
 
 T = TypeVar("T")
 
 
+class CheckpointClient(Protocol):
+    """The worker's connection to its agent: an `AgentClient` in place, and a `RestartClient` in restart mode."""
+
+    setup: ScriptSetup
+    save_order: m.Save | None
+
+    def send(self, message: m.Message) -> None: ...
+
+    def capture_files(self, checkpoint: CheckpointId) -> None: ...
+
+
 class Checkpointer:
-    def __init__(self, client: AgentClient) -> None:
+    def __init__(self, client: CheckpointClient) -> None:
         self._client = client
         self._storage = run_storage(client.setup.run)
         self._upload: threading.Thread | None = None
@@ -33,12 +44,12 @@ class Checkpointer:
         self.loaded: CheckpointId | None = None  # The last checkpoint that this process has read.
         self._staging, self._saving_aside = Staging(), threading.Lock()
 
-    def snapshot(self, state: FlatState, rank: int, world_size: int) -> Snapshot:
+    def snapshot(self, state: FlatState, rank: int, world_size: int, rank_0_only: Collection[int] = ()) -> Snapshot:
         """All snapshots share one staging area, which bounds the memory. Each ends the upload of the one before."""
         # A save during a call races a notice's deadline, so it is allowed to finish.
         with waits.declared("waiting"), self._saving_aside:
             pass
-        return shards.take_snapshot(state, rank, world_size, self._staging)
+        return shards.take_snapshot(state, rank, world_size, self._staging, rank_0_only)
 
     def warn(self, text: str) -> None:
         self._client.send(m.Warn(text=text))
@@ -71,10 +82,14 @@ class Checkpointer:
     @waits.declared("waiting")
     def save_final(self, checkpoint: CheckpointId, snapshot: Snapshot) -> m.ShardSaved | None:
         self._superseded.set()
-        if self._upload:
-            self._upload.join()
+        self.wait_for_upload()
         self._client.capture_files(checkpoint)
         return self._persist(lambda: self._write(checkpoint, 0, snapshot), threading.Event())
+
+    @waits.declared("waiting")
+    def wait_for_upload(self) -> None:
+        if self._upload:
+            self._upload.join()
 
     def read_newest(self, allocate: Allocate = tree.allocate) -> FlatState | None:
         def read(storage: Storage, checkpoint: CheckpointId) -> FlatState:

@@ -54,6 +54,13 @@ class Health:
         cause = next(filter(None, problems), "its parameters differed from most others'")
         return None, f"At step {step} the model on rank {ranks} was replaced with rank {source}'s, because {cause}."
 
+    def replicas(self) -> list[torch.Tensor]:
+        """Returns the tensors that are equal on all ranks after a check: the trained parameters and their state."""
+        trained = self._trained() if self.replicated else []
+        states = [optimizer.state.get(each, {}) for optimizer in self._optimizers() for each in trained]
+        tensors = [*trained, *(state[name] for state in states for name in sorted(state))]
+        return [each for each in tensors if isinstance(each, torch.Tensor) and is_plain(each)]
+
     def _repair(self, source: int, receives: bool, trained: set[torch.Tensor], group: Any) -> float | None:
         """Returns the largest relative change of a trained parameter, or None if the ranks hold other tensors."""
         tensors = [each for each in dict.fromkeys(self._tensors()) if is_plain(each) and each.numel()]

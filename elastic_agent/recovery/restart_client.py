@@ -1,10 +1,17 @@
-"""What a framework's adapter needs from the job, in a script that a resize restarts.
+"""Connects a framework's adapter to the job in restart mode, where every change of size restarts the workers.
+
+An adapter saves each of the script's trainings under a name. The newest save's state is a sharded checkpoint, which
+`Checkpointer` uploads as it does for `job.steps`. Each name also has a folder among the job's files, for small files
+that the framework wants to find on disk. Once a later training saves, that folder also gets the earlier one's state as
+a single file, which is how older releases stored every save.
 
 Methods marked collective must be called by every rank, in the same order.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import json
 import math
 import os
@@ -20,69 +27,105 @@ import torch
 import torch.distributed as dist
 
 from elastic_agent import waits
+from elastic_agent.checkpoint import restore
+from elastic_agent.filesync.node_state import locked
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.errors import SEPARATE_COPIES, UsageError
+from elastic_agent.protocol.errors import SEPARATE_COPIES, DamagedCheckpoint, UsageError
+from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import ScriptSetup
 from elastic_agent.recovery import adapter_state, files, metrics
+from elastic_agent.recovery.checkpointer import Checkpointer
 from elastic_agent.recovery.connection import Connection
 from elastic_agent.recovery.finite import not_finite
 from elastic_agent.recovery.health import Health, gathered
 from elastic_agent.recovery.protocol import COMPARE_EVERY
 
 _STEP_FILE = "step"
-_STATE_FILES = ("state.pt", "trainer.ckpt")
+_STATE_FILES = ("state.pt", "trainer.ckpt")  # Older releases gave Lightning's the second name.
 
 _current: RestartClient | None = None
 
 
 def current() -> RestartClient | None:
-    """None without `elastic-train submit`, and once the script has called `init()`."""
+    """Returns None without `elastic-train submit`, and once the script has called `init()`."""
     return _current
 
 
-def make_current(resumable: RestartClient | None) -> None:
+def make_current(client: RestartClient | None) -> None:
     global _current
-    _current = resumable
+    _current = client
 
 
 class RestartClient:
     def __init__(self, setup: ScriptSetup, connection: Connection) -> None:
-        self.gpu, self.job_name = setup.gpu, setup.run.spec.name
+        self.setup, self.gpu, self.job_name = setup, setup.gpu, setup.run.spec.name
         self.spec, self.working_dir = setup.run.spec, Path(setup.working_dir)
         self._saves, self._connection = Path(setup.saves_dir), connection
-        # Called when the script has ended well. One that raises fails the job.
-        self.last_checks: list[Callable[[], None]] = []
+        # These are called when the script has ended well. One that raises fails the job.
+        self.last_checks: list[Callable[[], None]] = [self.wait_for_commit]
+        self.save_order: m.Save | None = None  # The newest request for a checkpoint that this rank has heard of.
+        self._agreed = m.Save(request=0, halt=False)  # The newest that any rank had heard of, at the last `due`.
+        self._served = self._answers = 0
+        # The last checkpoint that this process has made, and the last that the driver has committed.
+        self._made: CheckpointId | None = None
+        self._committed: CheckpointId | None = None
         self._group: dist.ProcessGroup | None = None
-        self._asked = self._agreed = self._served = self._answers = 0
         self._health, self._steps = Health({}), 0
         self._warned: set[str] = set()
 
+    # Messages.
+
     def obey(self, order: m.Message) -> None:
-        if isinstance(order, m.Save):
-            self._asked = order.request
-        elif isinstance(order, m.Proceed):
-            self._answers += 1
+        match order:
+            case m.Save():
+                self.save_order = order
+            case m.CheckpointStored():
+                self._committed = order.checkpoint
+            case m.Proceed() | m.FilesDone():
+                self._answers += 1
+
+    def send(self, message: m.Message) -> None:
+        self._connection.send(message)
+
+    @waits.declared("waiting")
+    def _ask(self, question: m.Message) -> None:
+        with self._connection.changed:
+            answers = self._answers
+            self.send(question)
+            self._connection.changed.wait_for(lambda: self._answers > answers)
+
+    @waits.declared("waiting")
+    def _wait_for_restart(self) -> None:
+        threading.Event().wait()
 
     def warn(self, text: str) -> None:
         """Adds a warning to the job's log. Only rank 0's warnings are sent, and each of them once."""
         if os.environ["RANK"] == "0" and text not in self._warned:
             self._warned.add(text)
-            self._connection.send(m.Warn(text=text))
+            self.send(m.Warn(text=text))
 
     def replaying(self, done: int, total: int) -> None:
         """Reports that data is being read again to reach the saved place, so that it does not count as a hang."""
-        self._connection.send(m.Replaying(done=done, total=total))
+        self.send(m.Replaying(done=done, total=total))
 
     def only_at(self, sizes: Iterable[int], reason: str) -> None:
         """From now on, the job runs only at these world sizes. At any other, this waits for the restart."""
-        allowed = tuple(sizes)
-        self._connection.send(m.WorldSizes(sizes=allowed, reason=reason))
+        self.send(m.WorldSizes(sizes=(allowed := tuple(sizes)), reason=reason))
         if int(os.environ["WORLD_SIZE"]) not in allowed:
-            with waits.declared("waiting"):
-                threading.Event().wait()
+            self._wait_for_restart()
+
+    def note(self, name: str, text: str) -> None:
+        """Leaves a short text for the workers of this run's later generations."""
+        self.send(m.Note(name=name, text=text))
+
+    def noted(self, name: str) -> str | None:
+        notes: dict[str, str] = json.loads(os.environ.get(m.NOTES_VARIABLE, "{}"))
+        return notes.get(name)
+
+    # The script's files.
 
     def keep(self, *folders: str | os.PathLike[str]) -> None:
-        """Stores what is written in these folders from now on. It only matters outside the working folder."""
+        """Stores what is written in these folders from now on. That only matters outside the working folder."""
         self._ask(m.Keep(folders=tuple(map(self.portable, folders))))
 
     def portable(self, folder: str | os.PathLike[str]) -> str:
@@ -90,40 +133,14 @@ class RestartClient:
         path = Path(os.path.abspath(folder))
         return str(path.relative_to(self.working_dir) if path.is_relative_to(self.working_dir) else path)
 
-    def watch(self, objects: Mapping[str, object], replicated: bool = True) -> None:
-        """Call it before a save is loaded. The modules and optimizers among `objects` must then stay finite.
-
-        If they are `replicated`, what the optimizers train must also stay equal on all ranks.
-        """
-        self._health, self._steps = Health(objects, replicated), 0
-
-    def gather(self, value: Any) -> list[Any]:
-        """Collective, while attached. Each rank's value."""
-        return gathered(value, self._group)
-
-    def note(self, name: str, text: str) -> None:
-        """Leaves a short text for the scripts of this run's later generations."""
-        self._connection.send(m.Note(name=name, text=text))
-
-    def noted(self, name: str) -> str | None:
-        notes: dict[str, str] = json.loads(os.environ.get(m.NOTES_VARIABLE, "{}"))
-        return notes.get(name)
-
     def in_submitted_folder(self) -> bool:
-        """Whether the script started with none of the files that the job has stored."""
+        """Returns whether the script started with none of the files that the job has stored."""
         return os.environ.get(m.AS_SUBMITTED_VARIABLE) == "1"
 
     def start_over(self) -> None:
-        """For a script that begins at step 0. Among the files of later steps, it waits here to be restarted."""
+        """Has a script that begins at step 0 restarted, if it is among the files of later steps."""
         if not self.in_submitted_folder():
             self._ask(m.StartOver())
-
-    def attach(self, undo_set_up: bool = True) -> None:
-        """Collective. From now on the script calls `due` after each step, so a notice needs no SIGTERM."""
-        self.form_group()
-        if undo_set_up:
-            self.undo_set_up()
-        self._connection.send(m.Attached(attached=True))
 
     def undo_set_up(self) -> None:
         """Collective. Puts back the stored files that a restarted script has changed, such as a CSV that it emptied.
@@ -134,86 +151,167 @@ class RestartClient:
             self.gather(None)  # The node's other ranks may still be writing.
             self._ask(m.UndoSetUp())
 
+    def capture_files(self, checkpoint: CheckpointId) -> None:
+        """Has the agent copy the node's files aside, so that they go with the checkpoint as they are now."""
+        self._ask(m.StoreFiles(until="copied", label=checkpoint.folder))
+
+    # The training loop.
+
+    def watch(self, objects: Mapping[str, object], replicated: bool = True) -> None:
+        """Call it before a save is loaded. The modules and optimizers among `objects` must then stay finite.
+
+        If they are `replicated`, what the optimizers train must also stay equal on all ranks.
+        """
+        self._health, self._steps = Health(objects, replicated), 0
+
     def form_group(self) -> None:
-        """Collective. It is enough for `due` to check the replicas of a script that the job does not save for."""
+        """Collective. A script that the job does not save for needs only this, for `due` to check its replicas."""
         if int(os.environ["WORLD_SIZE"]) > 1:
             if not dist.is_initialized():
                 raise UsageError(SEPARATE_COPIES)
-            # On the CPU, so that asking does not wait for the GPU. Rank 0 may rightly be busy for hours.
+            # The group is on the CPU, so that asking does not wait for the GPU. Rank 0 may rightly be busy for hours.
             self._group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
+    def attach(self, undo_set_up: bool = True) -> None:
+        """Collective. From now on the script calls `due` after each step, so a notice needs no SIGTERM."""
+        self.form_group()
+        if undo_set_up:
+            self.undo_set_up()
+        self.send(m.Attached(attached=True, generation=int(os.environ[m.GENERATION_VARIABLE])))
+
     def detach(self) -> None:
+        self.wait_for_commit()
         self._group = None
-        self._connection.send(m.Attached(attached=False))
+        self.send(m.Attached(attached=False))
+
+    def gather(self, value: Any) -> list[Any]:
+        """Collective, while attached. Returns each rank's value."""
+        return gathered(value, self._group)
 
     def due(self, step: int | None = None, loss: torch.Tensor | float | None = None) -> bool:
-        """Collective. Whether to `save` now.
+        """Collective. Returns whether to `save` now.
 
         After a step, give its number and this rank's loss. The model is then checked if any rank's loss is not finite,
         and otherwise after the second step and every hundredth.
         """
-        flags = torch.tensor([self._asked, loss is not None and not math.isfinite(loss)], device="cpu")
+        order, alarmed = self.save_order or self._agreed, loss is not None and not math.isfinite(loss)
+        flags = torch.tensor([order.request, order.halt, alarmed], device="cpu")
         if self._group:
             dist.all_reduce(flags, dist.ReduceOp.MAX, self._group)
-        self._agreed, alarmed = flags.tolist()
+        request, halt, alarmed = flags.tolist()
+        self._agreed = m.Save(request=request, halt=halt)
         if step is not None:
             self._steps += 1
             if alarmed or self._health.suspect or self._steps % COMPARE_EVERY == 2:
                 self.check(step)
-        return bool(self._agreed > self._served)
+        return self._agreed.request > self._served
 
     def check(self, step: int) -> None:
         """Collective. Repairs the watched replicas if they differ, and fails the job if no sound one is left."""
         problem, repair = self._health.check(step, self._group)
         if problem:
+            self.wait_for_commit()  # The error names the last checkpoint, which must then be in storage.
             steps = [int(file.read_text()) for file in self._saves.glob(f"*/*/{_STEP_FILE}")]
             last = max(steps, default="the one it resumed from" if self.saves() else None)
             raise not_finite(problem, step, self.gather(last)[0])
         if repair:
             self.warn(repair)
 
+    # Checkpoints.
+
     def saves(self) -> list[Path]:
-        """The last save of each name."""
+        """Returns the folder of each name's last save."""
         return [last for name in sorted(self._saves.glob("*")) if (last := self.newest(name.name))]
 
     def newest(self, name: str) -> Path | None:
-        """The last complete save of this name, with the files of all its ranks."""
+        """Returns the folder of the last save under this name."""
         return max((self._saves / name).glob("*"), default=None)
 
     def load(self, name: str) -> dict[str, Any]:
         """Returns a new copy of the state that was last saved under this name, or {} if there is none."""
         folder = self.newest(name)
-        files = [folder / each for each in _STATE_FILES] if folder else []
-        return dict(adapter_state.load(next(filter(Path.exists, files)))) if folder else {}
+        return dict(adapter_state.load(_state_file(folder) or self._fetch())) if folder else {}
 
     def save(
         self, name: str, step: int, state: Mapping[str, Any], texts: Mapping[str, str], final: bool = False
     ) -> None:
         """Collective, while attached. Saves rank 0's `state`, and its `texts` as files in the save's folder.
 
-        If the job is to restart, this never returns. A model that fails `check` is never saved.
+        The upload goes on in the background, unless the save is a training's `final` one. If the job is to restart,
+        this never returns. A model that fails `check` is never saved.
         """
-        last = self.newest(name)
-        folder = self._saves / name / f"{int(last.name) + 1 if last else 1:09d}"
-        self.due()  # Also a barrier, so that nobody still looks at the last save.
+        self._checkpointer.wait_for_upload()
+        began, rank, last = time.monotonic(), int(os.environ["RANK"]), self.newest(name)
+        self.due()  # This is also a barrier, so that no rank still looks at the last save.
         self.check(step)
-        folder.mkdir(parents=True, exist_ok=True)
-        began = time.monotonic()
+        checkpoint = CheckpointId(
+            run=self.setup.run.number,
+            generation=int(os.environ[m.GENERATION_VARIABLE]),
+            step=step,
+            final=final,
+            serial=self._made.serial + 1 if self._made else 1,
+        )
         with waits.declared("waiting"):
-            if os.environ["RANK"] == "0":
-                (folder / _STATE_FILES[0]).write_bytes(adapter_state.dump(state, "The training state"))
-                for file, text in {**texts, _STEP_FILE: str(step)}.items():
-                    (folder / file).write_text(text)
-        if last and os.environ["LOCAL_RANK"] == "0":
-            shutil.rmtree(last, ignore_errors=True)
-        metrics.flush()
-        files.flush()
-        self._served = self._agreed
-        self._ask(m.Saved(step=step, request=self._agreed, seconds=time.monotonic() - began))
+            self._replace_folder(name, last, {**texts, _STEP_FILE: str(step)} if rank == 0 else None)
+            metrics.flush()
+            files.flush()
+            flat, rank_0_only = adapter_state.split(None if rank else state, self._health.replicas(), self.gather)
+            snapshot = self._checkpointer.snapshot(flat, rank, int(os.environ["WORLD_SIZE"]), rank_0_only)
+        self._made, self._served = checkpoint, self._agreed.request
+        snapshot = dataclasses.replace(snapshot, seconds=time.monotonic() - began)
+        self._checkpointer.save_in_background(checkpoint, self._served, snapshot)
+        self.gather(None)  # Nodes may share a folder, so no rank writes again until all have copied their files.
+        if self._agreed.halt:
+            self._wait_for_restart()
+        if final:
+            self.wait_for_commit()
 
     @waits.declared("waiting")
-    def _ask(self, question: m.Message) -> None:
+    def wait_for_commit(self) -> None:
+        """Waits until the last checkpoint that this process has made is whole in storage."""
         with self._connection.changed:
-            answers = self._answers
-            self._connection.send(question)
-            self._connection.changed.wait_for(lambda: self._answers > answers)
+            self._connection.changed.wait_for(lambda: self._made in (None, self._committed))
+
+    @functools.cached_property
+    def _checkpointer(self) -> Checkpointer:
+        return Checkpointer(self)
+
+    def _replace_folder(self, name: str, last: Path | None, texts: Mapping[str, str] | None) -> None:
+        """Makes the next save's folder. Only rank 0 has `texts`, and writes in it."""
+        folder = self._saves / name / f"{int(last.name) + 1 if last else 1:09d}"
+        if texts is not None:
+            # The checkpoint that holds an earlier training's state will be pruned, and every restart needs that state.
+            for earlier in self.saves():
+                if earlier.parent.name != name and not _state_file(earlier):
+                    shutil.copyfile(self._fetch(), earlier / _STATE_FILES[0])
+        folder.mkdir(parents=True, exist_ok=True)
+        for file, text in (texts or {}).items():
+            (folder / file).write_text(text)
+        if last and os.environ["LOCAL_RANK"] == "0":
+            shutil.rmtree(last, ignore_errors=True)
+
+    @waits.declared("waiting")
+    def _fetch(self) -> Path:
+        """Returns a file with the newest checkpoint's state. One rank downloads it, for all ranks on its node."""
+        self.wait_for_commit()
+        checkpoint = self._made or CheckpointId.from_folder(os.environ[m.CHECKPOINT_VARIABLE])
+        assert checkpoint
+        node_folder = self.working_dir.parent
+        file = node_folder / f"fetched-{checkpoint.folder}.pt"
+        with locked(node_folder / "fetch.lock"):
+            if not file.exists():
+                for stale in node_folder.glob("fetched-*"):
+                    stale.unlink()
+                try:
+                    flat = self._checkpointer.retrying(lambda storage: restore.read_state(storage, checkpoint))
+                except DamagedCheckpoint as error:
+                    # The files must go back to an older checkpoint too, and only a restart can do that.
+                    self.send(m.Damaged(checkpoint=checkpoint, reason=str(error)))
+                    self._wait_for_restart()
+                torch.save(adapter_state.join(flat), partial := file.with_suffix(".part"))
+                partial.rename(file)
+        return file
+
+
+def _state_file(folder: Path) -> Path | None:
+    return next((folder / name for name in _STATE_FILES if (folder / name).exists()), None)

@@ -63,8 +63,9 @@ class WatchedFramework:
     def _due(self, due: Call, *args: Any, **options: Any) -> bool:
         return bool(due(*args, **options)) or self._wants_save
 
-    def _save(self, save: Call, *args: Any, **options: Any) -> None:
-        save(*args, **options)
+    def _save(self, save: Call, job: Any, *args: Any, **options: Any) -> None:
+        save(job, *args, **options)
+        job.wait_for_commit()  # The total loss that follows must find the checkpoint in storage.
         self._saved, self._wants_save = self._wants_save or self._saved, False
 
     def _before(self, optimizer: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ import functools
 import json
 import random
 import shutil
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -11,15 +12,19 @@ import numpy
 import pytest
 import torch
 from accelerate.data_loader import BatchSamplerShard
+from safetensors.torch import load_file
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
+from elastic_agent.checkpoint import catalog
+from elastic_agent.cli.commands.export import export
 from elastic_agent.data import seeds
 from elastic_agent.integrations.accelerate.feed import BatchFeed, BatchTerms
+from elastic_agent.jobstore import runs
 from elastic_agent.recovery import restart_client
 from tests.jobs.frameworks import accelerate_recipe as recipe
 from tests.rig.processes import ForkedScript
 from tests.rig.stage import Stage
-from tests.rig.story import JOBS, Cue, grow, kill, notice, replace_all, wait_for
+from tests.rig.story import JOBS, Cue, answer, grow, kill, notice, replace_all, wait_for
 
 PRELOAD = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "trl.trainer.grpo_trainer")
 SCRIPTS, FIXTURES = JOBS / "frameworks", JOBS.parent / "fixtures"
@@ -347,6 +352,55 @@ def test_a_trainer_with_dropout_and_other_models_ends_as_under_python(stage, tmp
     story(stage, "trainer_habits.py", *cues, args=(form,))
     assert results(stage, tmp_path) == alone(tmp_path, "trainer_habits.py", form)
     assert steps_taken(stage) == [*range(12), *range(8, 14)]
+
+
+@pytest.mark.parametrize(("script", "form"), [("trainer_job.py", "unchanged"), ("accelerate_loop.py", "plain")])
+def test_a_head_loss_costs_no_step_and_export_gives_the_trained_model(stage, tmp_path, monkeypatch, script, form):
+    monkeypatch.setattr(runs, "STATUS_PERIOD", 0.1)
+    lose_the_head = Cue(
+        lambda stage, visit: stage.kill_driver(for_good=True) or "await a request to stop", step=10, rank=0
+    )
+    stage.run(SCRIPTS / script, lose_the_head, args=(form,), nodes="ab", min_workers=2, **RARELY)
+    [checkpoint] = catalog.committed(stage.storage)
+    assert checkpoint.step == 11
+    assert all(shard.size for shard in catalog.read_manifest(stage.storage, checkpoint).shards)
+
+    assert stage.run(SCRIPTS / script, args=(form,), nodes="cd", min_workers=2, **RARELY).state == "succeeded"
+    assert steps_taken(stage) == list(range(11, recipe.STEPS))
+    assert (stage.download(tmp_path / "download") / "out/result.pt").exists()
+    export("job", stage.location, file := tmp_path / "model.safetensors", None, [], False)
+    (model := recipe.Regressor()).load_state_dict(load_file(file))
+    expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True)
+    assert_close(recipe.weights(model), expected[-1]["weights"])
+
+
+def test_training_goes_on_during_an_upload_and_a_loss_then_goes_back_to_the_checkpoint_before(stage, tmp_path):
+    killed, committed = threading.Event(), []
+
+    def lose(stage, visit):
+        committed.append(stage.status().checkpoint_step)
+        stage.kill(visit.node)
+        killed.set()
+
+    requests = [answer("await a request to stop", step=step) for step in (1, 5)]
+    cues = *requests, Cue(lambda *_: killed.wait(100), at="upload 6"), Cue(lose, step=12)
+    story(stage, "trainer_habits.py", *cues, args=("plain",), checkpoint_every=0.01)
+    assert 2 <= committed[0] <= 5
+    assert steps_taken(stage) == [*range(12), *range(committed[0], 14)]
+    assert results(stage, tmp_path) == alone(tmp_path, "trainer_habits.py", "plain")
+
+
+@pytest.mark.parametrize("file", ["__0_0.distcp", "files.json"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before_with_its_files(stage, tmp_path, file):
+    def damage_and_lose(stage, visit):
+        stage.storage.put(catalog.key_of(catalog.committed(stage.storage)[0], file), b"damaged")
+        stage.kill(visit.node)
+
+    cues = notice(step=2), notice(step=7), Cue(damage_and_lose, step=12)
+    story(stage, "trainer_habits.py", *cues, args=("plain",))
+    assert "Skipped the checkpoint at step 8" in stage.said("warning")
+    assert steps_taken(stage) == [*range(12), *range(3, 14)]
+    assert results(stage, tmp_path) == alone(tmp_path, "trainer_habits.py", "plain")
 
 
 @pytest.mark.parametrize(("form", "workers"), [("masked", 1), ("own loader", 2)])

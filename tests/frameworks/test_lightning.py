@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from elastic_agent.cli.commands.export import export
 from elastic_agent.jobstore import runs
 from tests.jobs.frameworks.lightning_recipe import dataset, network, optimizer_and_schedules, plain_pytorch
 from tests.rig.processes import ForkedScript
@@ -131,6 +132,13 @@ def test_metrics_and_running_statistics_go_through_a_shrink(stage):
         decay.step()
     [row] = stage.trace.rows("final")
     assert_weights(row, {name: value.double() for name, value in net.state_dict().items()})
+
+
+def test_export_gives_rank_0s_model_although_each_rank_has_its_own_running_statistics(stage, tmp_path):
+    stage.run(SCRIPTS / "lightning_variants.py", nodes="ab", min_workers=2, args=("measured",))
+    export("job", stage.location, file := tmp_path / "model.pt", None, [], False)
+    [row] = [row for row in stage.trace.rows("final") if row["node"] == on_rank_0(stage, "loss")[0]["node"]]
+    assert_weights(row, {name.removeprefix("net."): value.double() for name, value in torch.load(file).items()})
 
 
 def test_a_schedule_that_is_sized_by_hand_keeps_the_job_at_its_world_size(stage):

@@ -7,6 +7,7 @@ import socket
 import time
 from types import SimpleNamespace
 
+from elastic_agent.checkpoint import shards
 from elastic_agent.comm.process_group import Group
 from elastic_agent.parallel import stopwatch
 from elastic_agent.protocol.errors import PeerLost
@@ -50,7 +51,9 @@ def point(name):
     while answer == "await the next group" and not session.boundary_report().generation:
         time.sleep(0.01)
     saves = restart_client.current()
-    while answer == "await a request to stop" and not (terminated or saves._asked > saves._served):
+    while answer == "await a request to stop" and not (
+        terminated or getattr(saves.save_order, "request", 0) > saves._served
+    ):
         time.sleep(0.01)
     return answer
 
@@ -97,3 +100,9 @@ def add_points_inside_the_library():
         return agree(self, commit_point, values)
 
     Session.agree = agree_or_miss_the_answer
+
+
+def add_point_before_uploads():
+    """The point is "upload 6" for the checkpoint of step 6. Only the uploading thread waits there."""
+    write = shards.write_shard
+    shards.write_shard = lambda *args: (point(f"upload {args[1].step}"), write(*args))[1]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
 from tests.simulation.clock import until
 from tests.simulation.network import Group
 from tests.simulation.sync_duty import OWN, SAVES
@@ -104,36 +105,50 @@ class UnchangedScript(GangScript):
 
 
 class AdaptedScript(GangScript):
-    _asked = _served = _answers = 0
+    _order = (0, False)
+    _served = 0
+    _made = _committed = _upload = None
 
     def hear(self, order):
         if isinstance(order, m.Save):
-            self._asked = order.request
-        elif isinstance(order, m.Proceed):
-            self._answers += 1
+            self._order = order.request, order.halt
+        elif isinstance(order, m.CheckpointStored):
+            self._committed = order.checkpoint
 
     def main(self):
         yield from self._meet(may_attach=True)
-        yield from self._load(self.world.invariants.check_start(self.node.folders[SAVES]))
+        checkpoint = CheckpointId.from_folder(self.env[m.CHECKPOINT_VARIABLE])
+        step = self.world.invariants.check_start(self.node.folders[SAVES])
+        assert step == (checkpoint.step if checkpoint else 0), "The files and the tensors are of different steps."
+        yield from self._load(step)
         self.send(m.Attached(attached=True))
         while self.step < self.world.schedule.steps:
-            if (yield from self._step(self._asked)) > self._served:
+            if (yield from self._step(self._order))[0] > self._served:
                 yield from self._save()
+        yield from until(lambda: self._made in (None, self._committed))
         self.send(m.Attached(attached=False))
         yield from self._finish()
 
     def _save(self):
-        folder, name = self.node.folders[SAVES], f"{self.step}/"
-        agreed = max((yield from self.group.gather("due", self._asked)))
-        folder[f"{name}{self.rank}"] = Content(self.gang, self.step, self.size, finished=False)
+        yield from until(lambda: not self._upload)
+        self._served, halt = max((yield from self.group.gather("due", self._order)))
+        generation, serial = int(self.env[m.GENERATION_VARIABLE]), self._made.serial + 1 if self._made else 1
+        self._made = CheckpointId(run=self.world.state.run, generation=generation, step=self.step, serial=serial)
         yield self.about(self.habits.write)
-        folder[f"{name}{self.rank}"] = Content(self.gang, self.step, self.size)
-        for path in [path for path in folder if not path.startswith(name)] if self.env["LOCAL_RANK"] == "0" else ():
-            del folder[path]
-        self._served = agreed
-        yield from self._ask(m.Saved(step=self.step, request=agreed))
+        if self.env["LOCAL_RANK"] == "0":
+            self.node.folders[SAVES] = {f"{self.step}/step": Content(self.gang, self.step, 1)} if not self.rank else {}
+            self.worker.sync.stage_checkpoint(int(self.env["GROUP_RANK"]))
+        yield from self.group.gather("staged")
+        self._upload = self._store_shard(self._made, self._served, self.node.position)
+        self.spawn(self._upload)
+        yield from until(lambda: not halt)
 
-    def _ask(self, question):
-        answers = self._answers
-        self.send(question)
-        yield from until(lambda: self._answers > answers)
+    def _store_shard(self, checkpoint, request, position):
+        yield from self.world.store.reach(self.send)
+        self.world.store.shards[checkpoint, self.rank] = Content(self.gang, checkpoint.step, self.size)
+        self.send(m.FilesStored(stream=position[0], number=position[1]))
+        shard, layout = Shard(file=f"{self.rank}/{self.size}", size=0, pieces=()), Layout(tree="", tensors=())
+        fields = {"rank": self.rank, "world_size": self.size, "shard": shard, "layout": layout, "layout_digest": 0}
+        self.send(m.ShardSaved(checkpoint=checkpoint, request=request, files=position, **fields))
+        self._upload = None
+        self.poke()

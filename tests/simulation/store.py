@@ -5,6 +5,7 @@ from functools import partial
 
 from elastic_agent.control import actions, events
 from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.manifest import KEPT
 from elastic_agent.protocol.versions import applied, worth_keeping
 from tests.simulation.clock import Process, until
 
@@ -16,7 +17,7 @@ class Store(Process):
         self.shards = {}  # The state that each was cut from, by checkpoint and rank.
         self.checkpoints = []
         self.files = {}  # Each one's change set and content, by key.
-        self.sets, self.lists = {}, {}  # By position, and the files of each version.
+        self.sets, self.lists = {}, {}  # By position, and the files of each version and adapter's checkpoint.
         self.step_of_set = {}  # For scripts that call init().
         self.versions = []  # Newest first.
         self.shared_step = 0  # What a script with storage of its own has saved for itself.
@@ -34,7 +35,8 @@ class Store(Process):
 
     def files_of(self, tree):
         positions = [(stream, n) for stream, (first, last) in tree.spans.items() for n in range(first + 1, last + 1)]
-        return applied(self.lists[tree.version] if tree.version else {}, [self.sets[each] for each in positions])
+        base = tree.version or tree.checkpoint
+        return applied(self.lists[base] if base else {}, [self.sets[each] for each in positions])
 
     def order(self, commit):
         self._commits.append(commit)
@@ -80,21 +82,27 @@ class Store(Process):
         if commit in self._made[: self._made_before]:
             return  # A restarted driver repeats what it does not know to be done.
         self._made.append(commit)
-        if isinstance(commit, actions.Commit):
+        if isinstance(commit, actions.Commit) and self.world.schedule.script == "adapted":
+            self.world.invariants.check_checkpoint(commit.manifest)
+            files = self.lists[commit.manifest.checkpoint] = self.files_of(commit.tree)
+            self.world.invariants.check_version(commit.manifest.checkpoint, files)
+            self.checkpoints.append(commit.manifest.checkpoint)
+        elif isinstance(commit, actions.Commit):
             self.world.invariants.check_checkpoint(commit.manifest)
             steps = [self.step_of_set[each, last] for each, (first, last) in commit.tree.spans.items() if last > first]
             assert max(steps, default=-1) < commit.manifest.checkpoint.step, "A checkpoint has a later step's files."
             self.checkpoints.append(commit.manifest.checkpoint)
         elif self.world.schedule.script != "elastic":
             files = self.lists[commit.version.run, commit.version.number] = self.files_of(commit.tree)
-            self.world.invariants.check_version(commit.version, files)
+            if not commit.version.adapted:  # Nothing resumes from those, and they may hold a later step's files.
+                self.world.invariants.check_version(commit.version, files)
             self.versions = worth_keeping([commit.version, *self.versions])
 
     def _prune(self, tree):
         def may_be_used(position):
             return position[0] >= tree.first_stream and position[1] > tree.spans.get(position[0], (0, 0))[0]
 
-        kept = {(version.run, version.number) for version in self.versions} | {tree.version}
+        kept = {(version.run, version.number) for version in self.versions} | {tree.version, *self.checkpoints[-KEPT:]}
         self.lists = {place: files for place, files in self.lists.items() if place in kept}
         used = {file.key for files in self.lists.values() for file in files.values()}
         self.files = {key: file for key, file in self.files.items() if key in used or may_be_used(file[0])}

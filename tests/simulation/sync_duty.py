@@ -33,6 +33,9 @@ class FileSync:
             self._worker.later(delay, self._worker.poke)
             self._worker.later(delay + QUIET, self._worker.poke)
 
+    def stage_checkpoint(self, rank):
+        self._upload(0, rank, {SAVES: dict(self._node.folders[SAVES])})
+
     def _run(self):
         while True:
             self.look_soon()
@@ -65,7 +68,7 @@ class FileSync:
 
     def _restore(self, order):
         node, world = self._node, self._worker.world
-        if order.tree.version:
+        if not order.tree.empty:
             yield from self._store.reach(self._worker.send)
         if self._worker.id in world.released:
             return  # It has woken after being dropped, and its version may have been pruned since.
@@ -89,13 +92,13 @@ class FileSync:
         yield from until(lambda: self.orders)
         if isinstance(self.orders[0], m.Verdict) and self.orders.popleft().accepted and changed:
             yield from self._store.reach(worker.send)
-            worker.send(m.Uploaded(number=order.number, files=self._upload(order, changed)))
+            worker.send(m.Uploaded(number=order.number, files=self._upload(order.number, order.rank, changed)))
 
     def _copy(self, order):
         node, written_at, at_rest = self._node, self._node.written_at, order.purpose == "at rest"
         if at_rest and not self._at_rest():
             return None
-        copies = {name: dict(node.folders[name]) for name in (OWN, SAVES)[: 1 + (order.purpose == "save")]}
+        copies = {OWN: dict(node.folders[OWN])}
         for path in node.open_files:
             del copies[OWN][path]
             copies[OWN] |= {path: node.baselines[OWN][path]} if path in node.baselines[OWN] else {}
@@ -105,7 +108,7 @@ class FileSync:
     def _written(self, name, copy):
         return [path for path, content in copy.items() if self._node.baselines[name].get(path) != content]
 
-    def _upload(self, order, copies):
+    def _upload(self, number, rank, copies):
         node, written, removed = self._node, {}, set()
         position = node.position = node.position[0], node.position[1] + 1
         for name, copy in copies.items():
@@ -114,6 +117,6 @@ class FileSync:
                 self._store.files[file.key] = position, copy[path]
             removed |= {f"{name}/{path.partition('/')[0]}" for path in node.baselines[name] if path not in copy}
             node.baselines[name] = copy
-        changes = Changes(round=order.number, rank=order.rank, written=written, removed=tuple(sorted(removed)))
+        changes = Changes(round=number, rank=rank, written=written, removed=tuple(sorted(removed)))
         self._store.sets[position] = changes
         return position

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from elastic_agent.control import checkpointing, files
+from elastic_agent.control import files
 from elastic_agent.control.context import Context
 from elastic_agent.control.restart.save_pattern import by_save
 from elastic_agent.control.restart.worker_group import WorkerGroup
@@ -27,7 +27,6 @@ class FileRound:
     purpose: m.Purpose
     began_at: float
     awaited: set[int]  # The agents whose copies are awaited, and then those whose uploads are.
-    saved: m.Saved | None  # Set if the round is for a checkpoint that an adapter has written.
     accepted: bool = False
     answers: dict[int, m.Captured] = field(default_factory=dict)
     uploads: list[m.Position] = field(default_factory=list)
@@ -44,28 +43,21 @@ def advance(context: Context, mode: RestartMode) -> None:
         return
     if not group or group.in_trouble:
         return
-    saved = [each for agent in members if (each := agent.worker.saved)]
     activities = {agent.activity for agent in members}
     in_set_up = state.files.tree.checkpoint and group.started_at is None  # The script is expected to call init().
-    if len(saved) == len(group.agents):
-        begin_round(context, mode, group, "save", saved[0])
-    elif "writing" in activities or in_set_up or not _tidy(mode) or all(a.phase is Phase.DONE for a in members):
+    if "writing" in activities or in_set_up or not _tidy(mode) or all(a.phase is Phase.DONE for a in members):
         return
-    elif "settled" in activities:
-        # A checkpoint waits for a round to end, so a stream of logs must not keep beginning new ones ahead of it.
-        if not (mode.checkpoint_writers and checkpointing.is_due(state, context.now)):
-            begin_round(context, mode, group, "at rest")
+    if "settled" in activities:
+        begin_round(context, mode, group, "at rest")
     elif mode.held and mode.pattern.overdue(context.now):
         mode.pattern.end_save()
         _commit_held(context, mode)
 
 
-def begin_round(
-    context: Context, mode: RestartMode, group: WorkerGroup, purpose: m.Purpose, saved: m.Saved | None = None
-) -> None:
+def begin_round(context: Context, mode: RestartMode, group: WorkerGroup, purpose: m.Purpose) -> None:
     members = mode.members
     mode.rounds += 1
-    mode.round = FileRound(mode.rounds, group, purpose, context.now, {agent.id for agent in members}, saved)
+    mode.round = FileRound(mode.rounds, group, purpose, context.now, {agent.id for agent in members})
     # A script that ends well without having trained was not fetching a dataset to train on.
     ended_well = not group.signalled and all(a.worker.exited and not a.worker.exited.code for a in members)
     datasets_too = ended_well and not context.state.files.trained
@@ -76,7 +68,7 @@ def begin_round(
 
 
 def note_captured(context: Context, mode: RestartMode, agent: Agent, captured: m.Captured) -> None:
-    state, current = context.state, mode.round
+    current = mode.round
     if not current or captured.number != current.number or current.group is not mode.group:
         return
     current.answers[agent.id] = captured
@@ -90,14 +82,6 @@ def note_captured(context: Context, mode: RestartMode, agent: Agent, captured: m
     if not current.accepted:
         mode.round = None
         return
-    if current.saved:
-        state.checkpoints.pause = current.saved.seconds + context.now - current.began_at
-        if state.checkpoints.open and state.checkpoints.open.request <= current.saved.request:
-            group.halted = checkpointing.close_request(state)
-        for member in members:
-            member.worker.saved = None
-        if not group.halted:
-            context.send(members, m.Proceed())
     current.awaited = {number for number, answer in current.answers.items() if answer.changed}
     _end_if_uploaded(context, mode, current)
 
@@ -119,16 +103,13 @@ def _end_if_uploaded(context: Context, mode: RestartMode, ended: FileRound) -> N
         return
     state, seconds = context.state, context.now - ended.began_at
     mode.round = None
-    if ended.uploads and not ended.saved:
+    if ended.uploads:
         _hold(context, mode, ended)
         if not mode.attached:
             state.checkpoints.duration = seconds
     for position in ended.uploads:
         files.note_stored(state, position)
-    if ended.saved:
-        state.checkpoints.duration, mode.held = state.checkpoints.pause + seconds, None
-        _commit(context, f"a checkpoint at step {ended.saved.step}", has_save=True, step=ended.saved.step)
-    elif state.files.adapted or mode.pattern.complete or (ended.purpose == "last" and _finished(mode, ended.group)):
+    if state.files.adapted or mode.pattern.complete or (ended.purpose == "last" and _finished(mode, ended.group)):
         _commit_held(context, mode)
 
 
@@ -138,7 +119,7 @@ def _finished(mode: RestartMode, group: WorkerGroup) -> bool:
     chose = any(worker.exited and worker.exited.code >= 0 and not worker.failing for worker in workers)
     # SIGTERM may reach one rank before a save and another after it.
     cut_short = any(worker.failing or (worker.exited and worker.exited.code < 0) for worker in workers)
-    return group.halted or (chose and not group.signalled_mid_save and not (cut_short and mode.pattern.sharded))
+    return chose and not group.signalled_mid_save and not (cut_short and mode.pattern.sharded)
 
 
 def _hold(context: Context, mode: RestartMode, ended: FileRound) -> None:
@@ -159,8 +140,12 @@ def _hold(context: Context, mode: RestartMode, ended: FileRound) -> None:
 def _commit_held(context: Context, mode: RestartMode) -> None:
     held, mode.held = mode.held, None
     if held and context.state.files.adapted:
-        if not files.guards_result(context.state):
+        if files.guards_result(context.state):
+            return
+        if mode.launched and not any(agent.worker.attached for agent in mode.members):
             _commit(context, resumable=False)
+        else:  # A checkpoint may be under way, and its files must not start from a version of a later step.
+            files.commit(context, resumable=False)
     elif held == "save":
         mode.saved_at = context.now
         _commit(context, "a new version of the script's files", has_save=True)

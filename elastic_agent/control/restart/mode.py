@@ -76,6 +76,11 @@ class RestartMode(Mode):
         """Whether every worker has a framework's adapter in its training loop, which saves on request."""
         return all(agent.worker.attached and agent.phase in RUNNING for agent in self.members)
 
+    @property
+    def storing(self) -> bool:
+        """Whether files or a checkpoint are on their way to storage, so that the next launch must wait for them."""
+        return bool(self.round or self.state.files.committing or self.state.checkpoints.committing)
+
     def on_loss(self, context: Context, phase: Phase) -> None:
         if phase in RUNNING:
             self.restart_all(context)
@@ -123,8 +128,9 @@ class RestartMode(Mode):
                 self._note_start(context, group)
                 agent.worker.attached, agent.worker.replaying = message.attached, None
                 state.files.adapted = state.files.trained = state.distributed = True
-            case m.Saved():
-                agent.worker.saved = message
+                context.send([agent], m.FilesNoted(tree=state.files.tree))  # In case it is cut off from the driver.
+            case m.Damaged() if message.checkpoint == state.files.checkpoint:
+                worker_group.skip_checkpoint(context, self, message.checkpoint, message.reason)
             case m.Note():
                 self.notes[message.name] = message.text
             case m.StartOver() if group and not group.as_submitted:
@@ -170,6 +176,9 @@ class RestartMode(Mode):
     def _switch_to_in_place(self, context: Context) -> None:
         """The workers keep running, and each is admitted to a generation once its set-up is over."""
         state, group = self.state, self.group
+        if state.files.adapter_checkpoint:
+            cause = "The job's checkpoint is that of a framework's training, and the script now calls init()."
+            return context.finish("failed", f"{cause} Undo the change, or start over under another --name.")
         for agent in self.members:
             agent.worker.rank, agent.worker.generation, agent.worker.group_launch = None, None, 0
             if agent.phase is Phase.MEMBER:
@@ -208,7 +217,7 @@ class RestartMode(Mode):
     def recover(self, context: Context) -> None:
         if not (group := self.launched):
             return
-        members, storing = self.members, self.round or self.state.files.committing
+        members, storing = self.members, self.storing
         lost = len(members) < len(group.agents)
         if lost and not group.captured_last:
             self.restart_all(context)  # A rank that had exited took its files with it.
@@ -251,23 +260,25 @@ class RestartMode(Mode):
     @property
     def checkpoint_writers(self) -> list[Agent]:
         group = self.launched
-        if not (group and self.attached) or group.in_trouble or group.signalled or group.halted:
-            return []
-        # A regular checkpoint would make training wait for the round that is still uploading.
-        busy = (self.round and not group.stop) or any(agent.worker.saved for agent in self.members)
-        return [] if busy else self.members
+        willing = group and self.attached and not (group.in_trouble or group.signalled or group.halted)
+        return self.members if willing else []
 
     @property
     def halting(self) -> bool:
         return bool(self.group and self.group.stop)
 
     def on_committed(self, context: Context, checkpoint: CheckpointId, halted: bool) -> None:
+        self.state.setbacks, self.held = 0, None
+        context.send(self.connected, m.CheckpointStored(checkpoint=checkpoint))
+        if files.is_unlisted(self.state):  # `download` goes by the newest version.
+            self.state.files.unlisted = False
+            files.commit(context, resumable=False)
         if halted and self.group:
             self.group.halted = True
 
     @property
     def has_unsaved_work(self) -> bool:
-        return bool((self.group and self.group.started_at is not None) or self.round or self.state.files.committing)
+        return bool((self.group and self.group.started_at is not None) or self.storing)
 
     def postpone(self, later: Callable[[float], float]) -> None:
         self.pattern.postpone(later)

@@ -35,7 +35,7 @@ def advance(context: Context, mode: RestartMode, group: WorkerGroup) -> None:
     elif stop.deadline is not None and context.now >= stop.deadline:
         context.record("warning", "The scripts did not stop in time, and are killed.")
         mode.restart_all(context)
-    elif not (group.signalled or mode.attached or any(agent.worker.saved for agent in mode.members)):
+    elif not (group.signalled or mode.attached):
         if stop.deadline is None:
             stop.deadline = context.now + CANCEL_DEADLINE
         saving = mode.held or any(agent.activity == "writing" for agent in mode.members)

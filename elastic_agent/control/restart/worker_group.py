@@ -10,6 +10,7 @@ from elastic_agent.control import checkpointing, files, launching, placement
 from elastic_agent.control.context import Context
 from elastic_agent.control.state import RUNNING, Agent, Phase, State
 from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.versions import resumable
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def advance_launch(context: Context, mode: RestartMode) -> None:
         mode.group = None
     if not (group := mode.group or _gather(context, mode)):
         return
-    if not (group.streams or mode.round or state.files.committing):
+    if not (group.streams or mode.storing):
         _order_restore(context, mode, group)
     if group.streams and not group.restoring:
         _launch(context, mode, group)
@@ -74,6 +75,8 @@ def advance_launch(context: Context, mode: RestartMode) -> None:
 def note_restored(context: Context, mode: RestartMode, group: WorkerGroup, agent: Agent, restored: m.Restored) -> None:
     if restored.number != agent.restore or agent.id not in group.restoring:
         return
+    if restored.damage and (checkpoint := context.state.files.tree.checkpoint):
+        return skip_checkpoint(context, mode, checkpoint, restored.damage)
     if restored.damage:
         return _skip_version(context, mode, restored.damage)
     group.restoring.remove(agent.id)
@@ -85,7 +88,8 @@ def start_over(context: Context, mode: RestartMode) -> None:
     context.record("info", "Restarting the scripts in the folder as it was submitted, since they begin at step 0.")
     mode.restart_all(context)
     files.rewind(context.state)
-    mode.round = mode.held = None
+    mode.round = mode.held = context.state.files.checkpoint = None
+    context.state.files.older = ()
     context.state.files.versions = [files.commit(context, is_empty=True)]
 
 
@@ -119,15 +123,27 @@ def _order_restore(context: Context, mode: RestartMode, group: WorkerGroup) -> N
     else:
         files.rewind(state, version=next(iter(versions), None))
     known.restores += 1
-    group.as_submitted = known.tree.empty or any(version.is_empty for version in versions[:1])
+    group.as_submitted = known.tree.empty or bool(known.tree.version and versions[0].is_empty)
     group.restoring = set() if known.tree.empty else set(group.agents)
     group.streams = {state.agents[number].node.id: files.new_stream(state) for number in group.in_charge}
     for agent in mode.members:
         agent.restore = known.restores
         fields = {"stream": group.streams[agent.node.id], "watch": agent.id in group.in_charge}
+        fields["node_rank"] = list(group.streams).index(agent.node.id)
         context.send(
             [agent], files.restore_order(state, agent.restore, known.tree, cuts_logs=not known.adapted, **fields)
         )
+
+
+def skip_checkpoint(context: Context, mode: RestartMode, checkpoint: CheckpointId, damage: str) -> None:
+    """An adapter's checkpoint has a damaged shard or file, so its tensors and files both go back to the one before."""
+    known = context.state.files
+    known.checkpoint, known.older = next(iter(known.older), None), known.older[1:]
+    context.record("warning", f"Skipped the checkpoint at step {checkpoint.step}: {damage}.")
+    if known.has_save:
+        mode.restart_all(context)
+    else:
+        context.finish("failed", f"Every checkpoint of the job is damaged: {damage}. {files.START_OVER}")
 
 
 def _skip_version(context: Context, mode: RestartMode, damage: str) -> None:
@@ -143,16 +159,19 @@ def _skip_version(context: Context, mode: RestartMode, damage: str) -> None:
 def _launch(context: Context, mode: RestartMode, group: WorkerGroup) -> None:
     state, members = context.state, mode.members
     version = next((each for each in state.files.versions if (each.run, each.number) == state.files.tree.version), None)
-    if version and version.step is not None:
-        context.record("resume", f"Resumed from the checkpoint at step {version.step}.")
+    checkpoint = state.files.tree.checkpoint and state.files.adapter_checkpoint
+    step = checkpoint.step if checkpoint else version.step if version else None  # Older releases saved in versions.
+    if step is not None:
+        context.record("resume", f"Resumed from the checkpoint at step {step}.")
     elif version and group.latest_save:
         context.record("resume", f"Starting with the job's stored files. The newest save is {group.latest_save}.")
-    if not state.files.tree.checkpoint:
-        state.checkpoints.resume_from(version.step if version else None)
+    if checkpoint or not state.files.tree.checkpoint:
+        state.checkpoints.resume_from(step)
     checkpointing.reset_timer(state)
     mode.generation += 1
-    state.step, state.metrics, group.launched_at = (version and version.step) or 0, {}, context.now
+    state.step, state.metrics, group.launched_at = step or 0, {}, context.now
     env = {m.NOTES_VARIABLE: json.dumps(mode.notes), m.AS_SUBMITTED_VARIABLE: str(int(group.as_submitted))}
+    env[m.CHECKPOINT_VARIABLE] = checkpoint.folder if checkpoint else ""
     launching.launch(context, members, env)
     for rank, agent in enumerate(members):
         agent.worker.rank, agent.worker.stream = rank, group.streams[agent.node.id]

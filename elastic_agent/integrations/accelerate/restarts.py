@@ -131,7 +131,7 @@ class Restarts:
         if adapter_state.unloadable(self._plan):
             self._plan |= {"groups": [], "schedulers": []}
             job.only_at([workers], schedules.DEPENDS_ON_SIZE)
-        self._plan = adapter_state.load(data := adapter_state.dump(self._plan, "The schedule"))
+        self._plan = adapter_state.load(data := adapter_state.dump(self._plan))
         if loop.accelerator.is_main_process:
             job.note(f"plan-{planned}", base64.b64encode(data).decode())
 

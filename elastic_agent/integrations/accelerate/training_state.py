@@ -51,7 +51,7 @@ class TrainingState:
         self._steppers = optimizers + ([accelerator.scaler] if accelerator.scaler else [])
         self._names = [_saved_names(model) for model in self._models]
         for each in schedulers + self._objects:  # This finds now what would fail at the first checkpoint.
-            adapter_state.dump(each.state_dict(), f"The state of {type(each).__name__}")
+            adapter_state.refuse_unloadable(each.state_dict(), f"The state of {type(each).__name__}")
         bare = [getattr(each, "optimizer", each) for each in optimizers]
         named = named_objects(model=self._models, optimizer=bare, scheduler=schedulers)
         job.watch(named)

@@ -8,6 +8,7 @@ import itertools
 import os
 import pickle
 import shutil
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,11 +20,14 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
 
 import elastic_agent
+from elastic_agent.checkpoint import catalog
 from elastic_agent.integrations import import_hook
 from elastic_agent.integrations.lightning import fit, folders
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.spec import JobSpec
+from elastic_agent.protocol.manifest import Manifest
+from elastic_agent.protocol.spec import JobSpec, Run
 from elastic_agent.recovery import restart_client
+from elastic_agent.storage import run_storage
 from tests.jobs import points
 from tests.jobs.frameworks.lightning_model import QUIET, model_class
 from tests.jobs.frameworks.lightning_recipe import dataset
@@ -43,9 +47,16 @@ class Job(restart_client.RestartClient):
         shutil.copytree(last, folder) if last.exists() else folder.mkdir()
         os.chdir(folder)
         args = (f"--width={generation}",) if "argument" in case else ()
-        run = SimpleNamespace(spec=JobSpec(name="job", script="job.py", revision=revision, args=args))
+        spec = JobSpec(name="job", script="job.py", revision=revision, args=args)
+        run = Run(spec=spec, storage=str(ROOT / f"{case}-storage"), number=1, id=case)
         setup = SimpleNamespace(gpu=False, run=run, saves_dir=ROOT / case, working_dir=folder)
-        super().__init__(setup, SimpleNamespace(send=id))
+        super().__init__(setup, SimpleNamespace(send=self.hear, changed=threading.Condition()))
+        Path(run.storage, "job").mkdir(parents=True, exist_ok=True)
+        self.storage = run_storage(run)
+        newest = "".join(each.folder for each in catalog.committed(self.storage)[:1])
+        os.environ.update({m.GENERATION_VARIABLE: str(generation), m.CHECKPOINT_VARIABLE: newest})
+        for fetched in ROOT.glob("fetched-*"):
+            fetched.unlink()
         self.case, self.stop, self.chances = case, stop, itertools.count(1)
 
     def due(self, *step_and_loss):
@@ -58,9 +69,23 @@ class Job(restart_client.RestartClient):
     def warn(self, text):
         points.trace(case=self.case, said=text)
 
-    def _ask(self, question):
-        if self.stop and isinstance(question, m.Saved):
+    def hear(self, message):
+        if isinstance(message, m.ShardSaved):
+            manifest = Manifest(checkpoint=message.checkpoint, layout=message.layout, shards=(message.shard,))
+            catalog.commit(self.storage, manifest)
+            self.obey(m.CheckpointStored(checkpoint=message.checkpoint))
+
+    def save(self, *args):
+        super().save(*args)
+        if self.stop:
             raise Restart
+
+    def _ask(self, question):
+        pass
+
+    def gather(self, value):
+        self._checkpointer.wait_for_upload()  # So the checkpoint is committed by the time that `save` returns.
+        return [value]
 
 
 def generations(case, script, *stops, resubmitted=False):

@@ -11,6 +11,7 @@ import peft
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from tests.jobs import points
 from tests.jobs.frameworks import accelerate_recipe as recipe
 
 parser = argparse.ArgumentParser()
@@ -21,6 +22,7 @@ parser.add_argument("--batch", type=int, default=2)
 parser.add_argument("--shift", type=float, default=0.0, help="makes other data")
 parser.add_argument("--nan-at", type=int)
 args = parser.parse_args()
+points.add_point_before_uploads()
 
 net = recipe.Regressor()
 net.layers.insert(2, torch.nn.Dropout(0.3))

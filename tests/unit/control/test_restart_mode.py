@@ -4,6 +4,7 @@ import pytest
 
 from elastic_agent.control import actions, events
 from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
 from elastic_agent.protocol.status import Spending
 from elastic_agent.protocol.versions import VersionInfo
 from tests.unit.control.test_control import READY, Driver, node
@@ -71,14 +72,38 @@ def test_joiners_come_together_once_warm_and_wait_a_minute_at_most_for_a_save():
     assert (world_sizes(driver), driver.state.failures) == ([1, 3], 0)
 
 
+def commit_adapters_checkpoint(driver, step, request=0, serial=1):
+    checkpoint, layout = CheckpointId(run=1, generation=1, step=step, serial=serial), Layout(tree="", tensors=())
+    shard = {"rank": 0, "world_size": 1, "shard": Shard(file="", size=0, pieces=()), "layout_digest": 0}
+    driver.hear(m.ShardSaved(checkpoint=checkpoint, request=request, layout=layout, files=(1, serial), **shard), 1)
+    driver(events.Committed(checkpoint, driver.did(actions.Commit)[-1].tree, True))
+    return checkpoint
+
+
+def test_a_second_trainings_checkpoint_is_the_newer_although_its_step_is_lower():
+    driver = running("a")
+    driver.hear(m.Attached(attached=True), 1)
+    first, second = commit_adapters_checkpoint(driver, 24), commit_adapters_checkpoint(driver, 2, serial=2)
+    assert (driver.state.files.checkpoint, driver.state.files.older) == (second, (first,))
+    assert CheckpointId.from_folder(second.folder) == second
+
+
+def test_a_script_that_calls_init_does_not_take_over_an_adapters_checkpoint():
+    driver = running("a")
+    driver.hear(m.Attached(attached=True), 1)
+    commit_adapters_checkpoint(driver, 24)
+    driver.hear(m.Initialized(), 1)
+    assert "now calls init()" in driver.state.outcome[1]
+
+
 def test_an_adapter_is_asked_to_save_at_once_and_gets_no_signal():
     driver = running("a")
     driver.hear(m.Attached(attached=True), 1)
     driver.hear(m.Warm(), *add(driver, "b"))
     ((_, save),) = driver.sent(m.Save)
-    driver.hear(m.Saved(step=7, request=save.request), 1)
-    answer_sync(driver)
-    assert [commit.version.step for commit in driver.did(actions.CommitVersion)] == [7]
+    assert save.halt
+    checkpoint = commit_adapters_checkpoint(driver, 7, save.request)
+    assert driver.sent(m.CheckpointStored) == [((1,), m.CheckpointStored(checkpoint=checkpoint))]
     assert (len(driver.sent(m.Kill)), driver.sent(m.Terminate), driver.sent(m.Proceed)) == (1, [], [])
 
 

@@ -98,6 +98,17 @@ def test_any_series_of_writes_and_removals_reaches_the_other_node(tmp_path):
     assert contents(job.launch(nodes[0], tree=Tree()).root) == contents(job.submitted)
 
 
+def test_a_round_that_a_checkpoint_has_overtaken_does_not_bring_back_older_files(tmp_path):
+    node = (job := Job(tmp_path)).launch()
+    write(node.root, {"best.json": "old"})
+    _, draft = node.draft_round(m.Capture(number=1, purpose="last", rank=0), 0)
+    write(node.root, {"best.json": "newer"})
+    node.stage("a checkpoint")
+    node.accept_round(draft)
+    job.tree = job.tree.up_to(dict([node.upload()]))
+    assert contents(job.launch().root) == {"best.json": "newer"}
+
+
 def test_modes_times_and_links_are_kept(tmp_path):
     first = (job := Job(tmp_path)).launch()
     write(first.root, {"out/step-2/model.pt": "2", "run.sh": "", f"{OUTPUTS}/run.sh": "the output folder's"})

@@ -1,0 +1,38 @@
+"""An adapter's state goes through a sharded checkpoint unchanged."""
+
+import numpy
+import torch
+
+from elastic_agent.checkpoint import catalog, restore, shards
+from elastic_agent.protocol.manifest import CheckpointId, Manifest
+from elastic_agent.recovery import adapter_state
+from elastic_agent.storage import job_storage
+
+
+def test_ranks_share_the_replicas_and_everything_else_is_rank_0s(tmp_path):
+    storage, checkpoint = job_storage(str(tmp_path), "job"), CheckpointId(run=1, generation=1, step=1, serial=1)
+    others = {
+        "device": torch.device("cpu"),
+        "keys": {(0, "done"): 3},
+        "long": tuple(range(999)),
+        "lr": numpy.float64(2),
+    }
+    answers, parts = [], []
+    for rank in range(3):
+        model = torch.nn.BatchNorm1d(6)
+        model.running_mean += 1 + rank
+        state = None if rank else {"models": [model.state_dict()], "sparse": torch.eye(2).to_sparse(), **others}
+        flat, rank_0_only = adapter_state.split(
+            state, [*model.parameters()], lambda own: answers.append(own) or answers
+        )
+        parts.append(shards.take_snapshot(flat, rank, 3, rank_0_only=rank_0_only))
+    assert len({part.layout.digest for part in parts}) == 1
+    assert all(part.copies for part in parts)
+    written = tuple(shards.write_shard(storage, checkpoint, part) for part in parts)
+    catalog.commit(storage, Manifest(checkpoint=checkpoint, layout=parts[0].layout, shards=written))
+
+    state = adapter_state.join(restore.read_state(storage, checkpoint))
+    model.load_state_dict(state.pop("models")[0])
+    assert (model.running_mean.tolist(), model.weight.tolist()) == ([1] * 6, [1] * 6)
+    assert torch.equal(state.pop("sparse").to_dense(), torch.eye(2))
+    assert state == others
