@@ -167,4 +167,4 @@ def _excuse_silence(context: Context, seconds: float) -> None:
 
 def at_step(state: State) -> str:
     """The words " at step N" for a log entry, or nothing if the script has not said how far it is."""
-    return f" at step {state.step}" if state.reference or state.step else ""
+    return f" at step {state.step}" if state.mode.reports_steps or state.step else ""

@@ -30,7 +30,7 @@ _SHORTEST_HANG_TIMEOUT = 60.0
 
 class InPlaceMode(Mode):
     spare_phases = (Phase.READY, Phase.SETTING_UP, Phase.KILLING, Phase.IDLE, Phase.REQUESTED)
-    acts_at_ticks = True
+    acts_at_ticks = reports_steps = True
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
