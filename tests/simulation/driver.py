@@ -1,4 +1,4 @@
-"""The driver's process, after driver/loop.py: the real driver_state, its copy in the journal, kills and stalls."""
+"""A model of driver/loop.py around the real `DriverState`, with its copy in the journal, kills and stalls."""
 
 import pickle
 from functools import partial
@@ -9,7 +9,7 @@ from elastic_agent.control.machine import new_state
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.exchange import UNNUMBERED
 from elastic_agent.telemetry import status
-from tests.simulation.worker import Worker
+from tests.simulation.agent import SimulatedAgent
 
 ANY_ACTION = "any action"
 _TICK, _TICK_PERIOD = events.Tick(), 0.05
@@ -25,7 +25,7 @@ class Driver:
             DriverState(new_state(spec)),
         )
         self.up, self.life = True, 1  # Connections, commits and Ray's reports belong to one life.
-        self.doom = None  # The cue that it dies on, and what to call then.
+        self.fatal_cue = None  # The cue that it dies on, and what to call then.
         self.busy_at = 0.0  # When something other than routine last happened.
         self._connected, self._confirmed, self._listed = set(), {}, None
         self._copy, self._kills_near = None, 0
@@ -41,7 +41,7 @@ class Driver:
             self.tell(events.VersionsRead([], []))
 
     def command(self, event):
-        """Its client repeats it until a driver answers."""
+        """The client repeats a command until a driver answers."""
         if self.listening:
             self._handle(event)
             self._save()
@@ -54,13 +54,13 @@ class Driver:
         self.command(command)
 
     def tell(self, event, life=None, source=None):
-        self._in_turn(life or self.life, source, self._handle, event)
+        self._in_order(life or self.life, source, self._handle, event)
 
-    def accept(self, life, worker):
-        self._in_turn(life, worker, self._accept, worker)
+    def accept(self, life, agent):
+        self._in_order(life, agent, self._accept, agent)
 
-    def receive(self, life, worker, number, message):
-        self._in_turn(life, worker, self._receive, worker, number, message)
+    def receive(self, life, agent, number, message):
+        self._in_order(life, agent, self._receive, agent, number, message)
 
     def tick(self):
         if self.listening:
@@ -74,13 +74,13 @@ class Driver:
             status.status(self.driver_state.state, self._clock.now)
 
     def confirm(self):
-        """The periodic copy."""
+        """Writes the journal and confirms the agents' messages, as the driver does every second."""
         if self.listening:
             self._save()
-            for worker, exchange in self.driver_state.exchanges.items():
-                if self._confirmed.get(worker) != exchange.received:
-                    self._confirmed[worker] = exchange.received
-                    self._send(worker, UNNUMBERED, m.Confirm(received=exchange.received))
+            for agent, exchange in self.driver_state.exchanges.items():
+                if self._confirmed.get(agent) != exchange.received:
+                    self._confirmed[agent] = exchange.received
+                    self._send(agent, UNNUMBERED, m.Confirm(received=exchange.received))
 
     def expect_kill(self):
         """A copy at every action is slow, so there are none until a kill is near."""
@@ -89,7 +89,7 @@ class Driver:
 
     def die(self):
         self._world.note("The driver dies.")
-        self.up, self.life, self.doom, self._kills_near = False, self.life + 1, None, self._kills_near - 1
+        self.up, self.life, self.fatal_cue, self._kills_near = False, self.life + 1, None, self._kills_near - 1
         self._connected, self._confirmed, self._listed, self._pile = set(), {}, None, None
         self._world.store.interrupt()
         self.driver_state = pickle.loads(self._copy[0])
@@ -97,14 +97,14 @@ class Driver:
 
     def restart(self):
         world, life, self.up, self._late = self._world, self.life, True, False
-        self._finish_turn(events.DriverRestarted(), self.driver_state.resume(self._clock.now))
+        self._carry_out(events.DriverRestarted(), self.driver_state.resume(self._clock.now))
         if self.life != life:
             return
-        for number, worker in world.workers.items():
+        for number, agent in world.agents.items():
             if number not in self.driver_state.exchanges:
                 self._release(number)
             else:
-                worker.later(self._random.uniform(0, 0.5), worker.connect)
+                agent.later(self._random.uniform(0, 0.5), agent.connect)
         self.start()
 
     def stall(self, seconds):
@@ -124,31 +124,31 @@ class Driver:
             self._random.shuffle(piles)
             for pile in piles:
                 for call in pile:
-                    self._in_turn(life, None, *call)
+                    self._in_order(life, None, *call)
 
-    def _in_turn(self, life, source, handler, *arguments):
+    def _in_order(self, life, source, handler, *arguments):
         if self.up and life == self.life:
             if self._pile is None:
                 handler(*arguments)
             else:
                 self._pile.setdefault(source, []).append((handler, *arguments))
 
-    def _accept(self, worker):
-        if exchange := self.driver_state.exchanges.get(worker):
-            self._connected.add(worker)
+    def _accept(self, agent):
+        if exchange := self.driver_state.exchanges.get(agent):
+            self._connected.add(agent)
             for number, message in exchange.unconfirmed:
-                self._send(worker, number, message)
+                self._send(agent, number, message)
 
-    def _receive(self, worker, number, message):
-        if self.driver_state.is_new(worker, number, message):
+    def _receive(self, agent, number, message):
+        if self.driver_state.is_new(agent, number, message):
             if number != UNNUMBERED:
-                self._world.invariants.check_heard(worker, message)
+                self._world.invariants.check_heard(agent, message)
             if isinstance(message, (m.Beat, m.Hello)):
-                self._world.beaten[worker] = self._clock.now
-            self._handle(events.Received(worker, message))
+                self._world.beaten[agent] = self._clock.now
+            self._handle(events.Received(agent, message))
 
     def _keep_up(self):
-        """Or the ticks that the simulation leaves out would look like a stall."""
+        """Without this, the ticks that the simulation leaves out would look like a stall."""
         if not self._late:
             self.driver_state.state.last_tick = self._clock.now - _TICK_PERIOD
 
@@ -164,12 +164,12 @@ class Driver:
                 self._world.note(event)
         self._keep_up()
         self._late = False
-        self._finish_turn(event, self.driver_state.handle(event, self._clock.now))
+        self._carry_out(event, self.driver_state.handle(event, self._clock.now))
 
-    def _finish_turn(self, event, decided):
-        dying = self.doom and _is_cue(self.doom[0], event, decided) and self.doom[1]
+    def _carry_out(self, event, decided):
+        dying = self.fatal_cue and _is_cue(self.fatal_cue[0], event, decided) and self.fatal_cue[1]
         if not (dying and self._random.random() < 0.4):  # Or else it dies before the copy.
-            self._world.invariants.check_turn(event, decided)
+            self._world.invariants.check_decision(event, decided)
             if decided:
                 if not all(isinstance(action, actions.Record) for action in decided):
                     self._save()
@@ -191,29 +191,29 @@ class Driver:
         match action:
             case actions.StartAgent():
                 node = next(node for node in world.nodes if node.name == action.node)
-                worker = world.workers[action.agent] = Worker(world, action.agent, node)
+                agent = world.agents[action.agent] = SimulatedAgent(world, action.agent, node)
                 if node.listed_until < float("inf"):
-                    node.report_death(worker)
+                    node.report_death(agent)
             case actions.ReleaseAgent():
                 self._release(action.agent)
             case actions.Send():
                 world.faults.overhear(action.message)
-                for worker, number in zip(action.agents, action.numbers, strict=True):
-                    self._send(worker, number, action.message)
+                for agent, number in zip(action.agents, action.numbers, strict=True):
+                    self._send(agent, number, action.message)
             case actions.Commit() | actions.CommitVersion():
                 world.store.order(action)
 
     def _send(self, to, number, message):
         if to in self._connected:
-            worker = self._world.workers[to]
-            worker.from_driver.put(partial(worker.receive, self.life, number, message))
+            agent = self._world.agents[to]
+            agent.from_driver.put(partial(agent.receive, self.life, number, message))
 
     def _release(self, number):
         self._connected.discard(number)
         # The order to start it may have died with a driver.
-        if (worker := self._world.workers.get(number)) and number not in self._world.released:
+        if (agent := self._world.agents.get(number)) and number not in self._world.released:
             self._world.released.add(number)
-            worker.from_driver.put(worker.close)
+            agent.from_driver.put(agent.close)
 
 
 def _is_cue(cue, event, decided):
@@ -225,4 +225,4 @@ def _one_by_one(action):
     if not isinstance(action, actions.Send):
         return [action]
     pairs = zip(action.agents, action.numbers, strict=True)
-    return [actions.Send((worker,), action.message, (number,)) for worker, number in pairs]
+    return [actions.Send((agent,), action.message, (number,)) for agent, number in pairs]

@@ -9,11 +9,11 @@ from elastic_agent.protocol.errors import PeerLost
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
 from elastic_agent.protocol.spec import SIGTERM_GRACE
 from elastic_agent.recovery import protocol
+from tests.simulation.agent import Bug, Script
 from tests.simulation.clock import until
 from tests.simulation.files import Files
 from tests.simulation.network import Pipe
 from tests.simulation.session import Session
-from tests.simulation.worker import Bug, Script
 
 _LAYOUT = Layout(tree="{}", tensors=())
 _OWN_WAITS = {"fetch", "regroup", "_stand_still", "_commit_final"}
@@ -81,7 +81,7 @@ class ElasticScript(Script):
         yield from self.work(self.about(habits.set_up))
         self.initialized = True
         self.send(m.Initialized())
-        self.worker.sync.watching = False
+        self.agent.sync.watching = False
         yield from self.work(self.about(habits.set_up))
         plan = BatchPlan(samples=1024, global_batch=habits.micro_batches, micro_batch=1, shuffle=False, seed=0)
         self.send(m.Ready(plan=plan, total_steps=total, sharded=self.sharded))

@@ -47,14 +47,14 @@ class Faults(Process):
             yield world.latency()
             world.note(fault)
             nodes = [node for node in world.nodes if not node.silent]
-            nodes = [node for node in nodes if node.workers] or nodes
+            nodes = [node for node in nodes if node.agents] or nodes
             if not nodes:
                 world.add_node()
                 continue
             node = nodes[fault.target % len(nodes)]
             if self.random.random() < 0.3:  # The driver hears of its effects on others first.
-                for worker in node.workers:
-                    worker.to_driver.hold(1.2)
+                for agent in node.agents:
+                    agent.to_driver.hold(1.2)
             getattr(self, fault.kind)(node, fault.seconds)
         yield self.random.choice((0, 10))
         while not world.driver.listening or world.driver.commands_due:  # MIN may yet change.
@@ -93,7 +93,7 @@ class Faults(Process):
             driver.expect_kill()
         yield fault.after
         for cue in cues:
-            life, driver.doom = driver.life, cue and (cue, die)
+            life, driver.fatal_cue = driver.life, cue and (cue, die)
             while driver.life == life and not driver.up:
                 yield 0.3
             yield from self._wait(lambda cue=cue, life=life: not cue or driver.life != life)
@@ -137,8 +137,8 @@ class Faults(Process):
 
     def rebalance(self, node, seconds):
         node.at_risk = True
-        for worker in node.workers:
-            worker.later(0.1, worker.report_notice)
+        for agent in node.agents:
+            agent.later(0.1, agent.report_notice)
 
     def join(self, node, seconds):
         for _ in range(self.random.randint(1, 2)):
@@ -172,9 +172,9 @@ class Faults(Process):
 
     def lag(self, node, seconds):
         seconds = min(seconds, 5)
-        for worker in self.random.sample(node.workers, min(1, len(node.workers))):
-            self.random.choice((worker.to_driver, worker.from_driver)).hold(seconds)
-            worker.beat()
+        for agent in self.random.sample(node.agents, min(1, len(node.agents))):
+            self.random.choice((agent.to_driver, agent.from_driver)).hold(seconds)
+            agent.beat()
 
     def partition(self, node, seconds):
         """Both sides still reach the driver."""

@@ -1,11 +1,11 @@
-"""What must hold in every schedule. It is judged by what happened in the simulation, not by the driver's books."""
+"""What must hold in every schedule. It is judged by what happened in the simulation, not by the driver's state."""
 
 from collections import Counter, defaultdict, deque
 
 from elastic_agent.control import actions, events
 from elastic_agent.control.inplace.mode import InPlaceMode
 from elastic_agent.protocol import messages as m
-from tests.simulation.sync_duty import folders_of
+from tests.simulation.file_sync import folders_of
 
 
 class Invariants:
@@ -14,13 +14,13 @@ class Invariants:
         self.bugs = 0  # Exceptions that the scripts raised by themselves.
         self.finished = set()  # Scripts that ran to their last line.
         self.largest_size, self._cancelled = 0, False
-        self._running = set()  # Workers with a script, as far as the driver can know.
+        self._running = set()  # Agents with a worker, as far as the driver can know.
         self._holders = set()  # Those that have told it that they have the state.
         self._members, self._generation, self._stepped_in, self._failures = set(), 0, 0, 0
         self._stored_step = self._launched_with = self._furthest = 0
-        self._heard = Counter()  # How many of each worker's messages the driver has handled.
-        self._orders = defaultdict(deque)  # What each worker has yet to get.
-        self._harmless, self._gang_size, self._launched = world.schedule.harmless, 0, set()
+        self._heard = Counter()  # How many of each agent's messages the driver has handled.
+        self._orders = defaultdict(deque)  # What each agent has yet to get.
+        self._harmless, self._group_size, self._launched = world.schedule.harmless, 0, set()
         self._sharded_size = self.repairs = 0
         self._replicas = {}  # Of the first rank that saved each checkpoint.
 
@@ -31,27 +31,27 @@ class Invariants:
     def go_back(self, mark):
         self._running, self._holders, self._members, self._heard = (known.copy() for known in mark)
 
-    def check_heard(self, worker, message):
-        said = self._world.workers[worker].said
-        assert said[self._heard[worker]] is message, "The driver did not get each message once and in order."
-        self._heard[worker] += 1
+    def check_heard(self, agent, message):
+        said = self._world.agents[agent].said
+        assert said[self._heard[agent]] is message, "The driver did not get each message once and in order."
+        self._heard[agent] += 1
 
-    def check_obeyed(self, worker, order):
-        due = self._orders[worker] and self._orders[worker].popleft()
+    def check_obeyed(self, agent, order):
+        due = self._orders[agent] and self._orders[agent].popleft()
         assert due is order or due == order, "A worker did not get each message once and in order."
 
-    def check_turn(self, event, decided):
+    def check_decision(self, event, decided):
         self._learn(event)
         if decided:
             self._check_actions(event, decided)
 
     def _check_actions(self, event, decided):
-        sent = [(worker, a.message) for a in decided if isinstance(a, actions.Send) for worker in a.agents]
+        sent = [(agent, a.message) for a in decided if isinstance(a, actions.Send) for agent in a.agents]
         released = {action.agent for action in decided if isinstance(action, actions.ReleaseAgent)}
-        dismissed = released | {worker for worker, message in sent if isinstance(message, m.Kill | m.StoreLast)}
+        dismissed = released | {agent for agent, message in sent if isinstance(message, m.Kill | m.StoreLast)}
         self._running -= released
-        for worker, message in sent:
-            self._orders[worker].append(message)
+        for agent, message in sent:
+            self._orders[agent].append(message)
         if self._harmless and not self._world.state.outcome:
             self._check_no_harm(released, sent)
         if dismissed:
@@ -64,12 +64,12 @@ class Invariants:
 
     def check_step(self, script):
         self._furthest = max(self._furthest, script.tracked.step + 1)
-        if script.worker.id in self._holders:
+        if script.agent.id in self._holders:
             assert script.session.generation >= self._stepped_in, "Two generations train at once."
             self._stepped_in = script.session.generation
 
     def check_restore(self, script):
-        if script.worker.id in self._members and script.worker.id in self._running:
+        if script.agent.id in self._members and script.agent.id in self._running:
             ahead = [other for other in self._survivors(self._holders) if other.tracked.step > script.tracked.step]
             assert not ahead, "The job went back to a checkpoint while a survivor had more."
             # The script's own collectives cannot outlive their generation, and `break` hides the last step.
@@ -93,9 +93,9 @@ class Invariants:
         self._stored_step = step
 
     def check_start(self, folder):
-        """Gives the step that a gang's script resumes from."""
+        """Returns the step that a restarted script resumes from."""
         step = _newest_save(folder)
-        assert step >= self._launched_with, "A gang started behind the stored version."
+        assert step >= self._launched_with, "A worker group started behind the stored version."
         return step
 
     def contents(self, files):
@@ -105,7 +105,7 @@ class Invariants:
 
     def check_end(self):
         world, (outcome, reason) = self._world, self._world.state.outcome
-        assert world.workers.keys() == world.released, "A worker was never released."
+        assert world.agents.keys() == world.released, "A worker was never released."
         if outcome == "failed":
             assert self.bugs > world.state.spec.max_failures, f"The job failed through no fault of its own: {reason}"
         elif outcome == "cancelled":
@@ -119,8 +119,8 @@ class Invariants:
         if self._elastic:
             assert world.store.newest == (steps, False, True), complaint
             return
-        gang = max(self.finished, key=lambda script: script.launched_at)
-        assert sum(script.gang == gang.gang for script in self.finished) == gang.size, complaint
+        last = max(self.finished, key=lambda script: script.launched_at)
+        assert sum(script.launch == last.launch for script in self.finished) == last.size, complaint
         assert world.schedule.script != "synced" or self._stored_step == steps, (
             "The job succeeded without its last save."
         )
@@ -128,12 +128,12 @@ class Invariants:
     def _check_no_harm(self, released, sent):
         """Only the driver has been killed or stalled. A job may still grow, and give up workers that it cannot use."""
         state, sharded = self._world.state, self._world.schedule.sharded
-        if any(self._heard[worker] for worker in released):
-            assert sum(bool(self._heard[worker]) for worker in state.agents) >= state.most_workers, (
+        if any(self._heard[agent] for agent in released):
+            assert sum(bool(self._heard[agent]) for agent in state.agents) >= state.most_workers, (
                 "The driver's own trouble cost a worker."
             )
-        for worker, message in sent:
-            if isinstance(message, m.Generation) and sharded:  # It grows by a restart, as a gang does.
+        for agent, message in sent:
+            if isinstance(message, m.Generation) and sharded:  # It grows by a restart, as in restart mode.
                 if message.rank == 0:
                     before, self._sharded_size = self._sharded_size, message.world_size
                     assert self._sharded_size > before, "The driver's own trouble restarted a sharded job."
@@ -142,24 +142,24 @@ class Invariants:
             elif isinstance(message, m.Launch):
                 if isinstance(state.mode, InPlaceMode):
                     growing = 0 < self._sharded_size < len(state.agents)
-                    assert growing or worker not in self._launched, "The driver's own trouble restarted a script."
+                    assert growing or agent not in self._launched, "The driver's own trouble restarted a script."
                 elif message.env["RANK"] == "0":
-                    before, self._gang_size = self._gang_size, int(message.env["WORLD_SIZE"])
-                    assert self._gang_size > before, "The driver's own trouble restarted a gang."
-                self._launched.add(worker)
+                    before, self._group_size = self._group_size, int(message.env["WORLD_SIZE"])
+                    assert self._group_size > before, "The driver's own trouble restarted a worker group."
+                self._launched.add(agent)
 
     def _learn(self, event):
         match event:
             case events.Received(message=m.Entered()) if event.agent in self._members:
                 self._holders.add(event.agent)
             case events.Received(message=m.Exited()) | events.AgentGone():
-                for workers in (self._running, self._holders, self._members):
-                    workers.discard(event.agent)
+                for agents in (self._running, self._holders, self._members):
+                    agents.discard(event.agent)
             case events.CancelRequested():
                 self._cancelled = True
 
-    def _survivors(self, workers):
-        scripts = [self._world.workers[worker].script for worker in sorted(workers)]
+    def _survivors(self, agents):
+        scripts = [self._world.agents[agent].script for agent in sorted(agents)]
         return [s for s in scripts if s and s.alive and not (s.node.silent or s.left or s.failing or s.hangs)]
 
     def _check_state_is_kept(self, event, dismissed):
@@ -178,14 +178,14 @@ class Invariants:
             or world.state.failures > self._failures
         ):
             return
-        unheard = {worker for worker in lost if world.clock.now - world.beaten[worker] > 1.5}
+        unheard = {agent for agent in lost if world.clock.now - world.beaten[agent] > 1.5}
         stored = world.store.newest.step if world.store.newest else 0
         ahead = [s for s in self._survivors(lost - unheard) if s.tracked.step > stored and not s.tracked.finished]
         assert not ahead, "The driver gave up the last workers that had the state."
 
     def _check_generations(self, orders):
         for number in sorted({order.number for _, order in orders}):
-            ranks = {worker: order for worker, order in orders if order.number == number}
+            ranks = {agent: order for agent, order in orders if order.number == number}
             places = sorted((order.rank, order.world_size) for order in ranks.values())
             assert places == [(rank, len(ranks)) for rank in range(len(ranks))], "A generation's ranks do not add up."
             assert number > self._generation, "A generation's number was used again."
@@ -199,11 +199,11 @@ class Invariants:
 
     def _check_launches(self, launches):
         if launches and not isinstance(self._world.state.mode, InPlaceMode):
-            assert not self._running, "Two gangs run at once."
+            assert not self._running, "Two worker groups run at once."
             assert [int(env["RANK"]) for _, env in launches] == list(range(int(launches[0][1]["WORLD_SIZE"])))
             self._check_size(len(launches))
             self._launched_with = self._stored_step
-        self._running |= {worker for worker, _ in launches}
+        self._running |= {agent for agent, _ in launches}
 
     def _check_size(self, size):
         self.largest_size = max(self.largest_size, size)
@@ -222,7 +222,7 @@ def _newest_save(folder):
     """Its step. That is the one that a script would load, so it must be whole."""
     step = max((content.step for content in folder.values()), default=0)
     files = [content for content in folder.values() if content.step == step]
-    saves = [[file for file in files if file.gang == gang] for gang in {file.gang for file in files}]
+    saves = [[file for file in files if file.launch == launch] for launch in {file.launch for file in files}]
     whole = any(len(save) == save[0].files for save in saves) and all(file.finished for file in files)
     assert whole or not folder, f"A torn save was stored: {folder}"
     return step

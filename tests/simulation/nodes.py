@@ -11,7 +11,7 @@ from elastic_agent.protocol import messages as m
 class Node:
     def __init__(self, world, name, cpus):
         self._world, self._clock, self.name, self.cpus = world, world.clock, name, cpus
-        self.workers, self.backlog = [], []
+        self.agents, self.backlog = [], []
         self.silent = self.at_risk = False
         self.deadline, self.listed_until = None, math.inf
         self.folders, self.baselines = defaultdict(dict), defaultdict(dict)
@@ -24,10 +24,10 @@ class Node:
 
     @property
     def scripts(self):
-        return [worker.script for worker in self.workers if worker.script and worker.script.alive]
+        return [agent.script for agent in self.agents if agent.script and agent.script.alive]
 
     def listing(self):
-        return events.Node(self.name, self.name, self.cpus, 0, max(0, self.cpus - len(self.workers)), 0)
+        return events.Node(self.name, self.name, self.cpus, 0, max(0, self.cpus - len(self.agents)), 0)
 
     def notice(self):
         left = None if self.deadline is None else self.deadline - self._clock.now
@@ -35,8 +35,8 @@ class Node:
 
     def warn(self, seconds):
         self.deadline = min(self.deadline or math.inf, self._clock.now + seconds)
-        for worker in self.workers:
-            worker.later(self._world.random.uniform(0, 0.25), worker.report_notice)
+        for agent in self.agents:
+            agent.later(self._world.random.uniform(0, 0.25), agent.report_notice)
 
     def wake(self):
         if self.listed_until == math.inf:
@@ -49,21 +49,21 @@ class Node:
             return
         self._world.note(f"{self.name} goes down")
         self.listed_until = self._clock.now + (15 if connections_close else 60)
-        for worker in list(self.workers):
+        for agent in list(self.agents):
             if connections_close and not self.silent:
-                if worker.script and worker.script.alive and self._world.random.random() < 0.3:
-                    worker.script.exit(-signal.SIGKILL)  # A moment before its worker.
-                    worker.report_exit(worker.script)
-                worker.close()
-            self.report_death(worker)
+                if agent.script and agent.script.alive and self._world.random.random() < 0.3:
+                    agent.script.exit(-signal.SIGKILL)  # It dies a moment before its agent.
+                    agent.report_exit(agent.script)
+                agent.close()
+            self.report_death(agent)
         self.silent = True
 
-    def report_death(self, worker):
-        """Only to the driver that started the worker."""
-        gone = events.AgentGone(worker.id, "its node died")
-        self._clock.at(self.listed_until, lambda: self._world.driver.tell(gone, worker.started_by))
+    def report_death(self, agent):
+        """Ray tells only the driver that started the agent."""
+        gone = events.AgentGone(agent.id, "its node died")
+        self._clock.at(self.listed_until, lambda: self._world.driver.tell(gone, agent.started_by))
 
     def note_write(self):
         self.written_at = self._clock.now
-        for worker in self.workers:
-            worker.sync.look_soon()
+        for agent in self.agents:
+            agent.sync.look_soon()

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 # A fault is likelier to matter in the middle of an exchange, so most wait for one of these messages.
 ELASTIC_CUES = "Launch Initialized Ready Generation Arrived Entered Depart Suspend Save ShardSaved Ended Proceed Kill"
-GANG_CUES = "Launch Restore Started Save Saved Activity Capture Verdict Uploaded Terminate Exited Proceed Kill"
+RESTART_CUES = "Launch Restore Started Save Saved Activity Capture Verdict Uploaded Terminate Exited Proceed Kill"
 KINDS = (
     *["kill", "silence", "notice", "join", "scale"] * 3,
     *["sigterm", "kill_script", "exception", "hang", "drift", "partition", "lag", "outage"] * 2,
@@ -48,7 +48,7 @@ class Schedule:
 
 
 def schedules(script, nodes=(1, 2, 2, 3, 3, 4, 6), per_node=(1, 1, 2), steps=(2, 6, 15), kinds=KINDS, sharded=False):
-    cues = (ELASTIC_CUES if script == "elastic" else GANG_CUES).split()
+    cues = (ELASTIC_CUES if script == "elastic" else RESTART_CUES).split()
     fault = st.builds(
         Fault,
         kind=st.sampled_from(kinds),

@@ -20,5 +20,5 @@ class ShardedScript(ElasticScript):
         source = "peer" if group.rank else (yield from super().restore(group))
         self.tracked = (yield from group.gather("checkpoints", self.tracked))[0]
         yield self.about(self.habits.write)
-        self.later(2, self.worker.keep_spare)
+        self.later(2, self.agent.keep_spare)
         return source

@@ -11,9 +11,9 @@ from tests.simulation.clock import Clock, Process
 from tests.simulation.driver import Driver
 from tests.simulation.elastic_script import ElasticScript
 from tests.simulation.faults import MOST_WORKERS, Faults, draw_sizes
-from tests.simulation.gang_scripts import AdaptedScript, UnchangedScript
 from tests.simulation.invariants import Invariants
 from tests.simulation.nodes import Node
+from tests.simulation.restart_scripts import AdaptedScript, UnchangedScript
 from tests.simulation.sharded_script import ShardedScript
 from tests.simulation.store import Store
 
@@ -23,7 +23,7 @@ _TO_END = 900.0
 
 @dataclass(frozen=True)
 class Habits:
-    """Of the user's script. Numbers are seconds, but for the last two."""
+    """How the user's script behaves. All numbers but the last two are seconds."""
 
     set_up: float
     step: float
@@ -80,7 +80,7 @@ class World:
         self.script_class = {"elastic": ElasticScript, "adapted": AdaptedScript}.get(schedule.script, UnchangedScript)
         if schedule.sharded:
             self.script_class = ShardedScript
-        self.nodes, self.workers, self.released, self.meshes, self.beaten = [], {}, set(), {}, {}
+        self.nodes, self.agents, self.released, self.meshes, self.beaten = [], {}, set(), {}, {}
         self.partitions = []  # Pairs of nodes that lose all packets between them.
         self.resetting, self.resets = 0, 0  # Partitions that reset connections instead, and how often they have.
         self.numbers, self.story = itertools.count(1), deque(maxlen=400)
@@ -122,8 +122,8 @@ class World:
         for second in itertools.count():
             now, over_at = self.clock.now, self.faults.over_at
             for node in self.nodes:
-                for worker in () if node.silent else node.workers:
-                    worker.beat()
+                for agent in () if node.silent else node.agents:
+                    agent.beat()
             driver.confirm()
             driver.survey(tuple(node.listing() for node in self.nodes if now < node.listed_until))
             if over_at is not None and now > over_at + _TO_END:
@@ -135,9 +135,9 @@ class World:
                 yield 1 / ticks
 
     def _deadline_is_near(self, now):
-        warnings = self.state.notices
+        notices = self.state.notices
         return bool(self.resetting) or any(
-            now - self.beaten.get(worker.id, now) > 1.5
-            or (worker.node.id in warnings and -1 < warnings[worker.node.id].deadline - now < 3)
-            for worker in self.state.agents.values()
+            now - self.beaten.get(agent.id, now) > 1.5
+            or (agent.node.id in notices and -1 < notices[agent.node.id].deadline - now < 3)
+            for agent in self.state.agents.values()
         )

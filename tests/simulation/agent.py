@@ -1,4 +1,4 @@
-"""A worker and its script's process, after agent/loop.py, uplink.py and supervisor.py."""
+"""Models of an agent and of the process that runs its script, after agent/loop.py and agent/supervisor.py."""
 
 import signal
 from functools import cache, partial
@@ -8,13 +8,13 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost
 from elastic_agent.protocol.exchange import UNNUMBERED, Exchange
 from tests.simulation.clock import Process
+from tests.simulation.file_sync import FileSync
 from tests.simulation.network import Pipe
-from tests.simulation.sync_duty import FileSync
 
 _IMPORTS = 3.0
 
 
-class Worker(Process):
+class SimulatedAgent(Process):
     def __init__(self, world, number, node):
         super().__init__(world, node)
         self.id, self.script, self.greeted = number, None, False
@@ -22,8 +22,8 @@ class Worker(Process):
         self.started_by, self._connected_to = world.driver.life, None
         self.to_driver, self.from_driver = Pipe(world), Pipe(world, node)
         self.sync = FileSync(self)
-        self._spare_ready_at = self._sighted = None
-        node.workers.append(self)
+        self._spare_ready_at = self._reported = None
+        node.agents.append(self)
         self.later(self.about(self.random.choice(world.start_times)), self._greet)
 
     def send(self, message):
@@ -80,14 +80,14 @@ class Worker(Process):
         def reaches(peer):
             return peer.alive and not peer.node.silent and {self.node.name, peer.node.name} not in self.world.partitions
 
-        unreached = tuple(peer for peer in order.peers if not reaches(self.world.workers[peer]))
+        unreached = tuple(peer for peer in order.peers if not reaches(self.world.agents[peer]))
         answer = m.Probed(number=order.number, unreached=unreached)
         self.later(order.timeout if unreached else 0, partial(self.send, answer))
 
     def close(self):
         if self.alive:
             self.alive = False
-            self.node.workers.remove(self)
+            self.node.agents.remove(self)
             if self.script:
                 self.script.exit(-signal.SIGKILL)
             if life := self._connected_to:
@@ -100,8 +100,8 @@ class Worker(Process):
             self.later(ready_at - self.clock.now, lambda: self._spare_ready_at == ready_at and self.send(m.Warm()))
 
     def report_notice(self):
-        if self.greeted and self._sighted != (sighted := (self.node.deadline, self.node.at_risk)):
-            self._sighted = sighted
+        if self.greeted and self._reported != (notice := (self.node.deadline, self.node.at_risk)):
+            self._reported = notice
             self.send(self.node.notice())
 
     def report_exit(self, script):
@@ -113,7 +113,7 @@ class Worker(Process):
             self.poke()
 
     def _greet(self):
-        self.greeted, self._sighted = True, (self.node.deadline, self.node.at_risk)
+        self.greeted, self._reported = True, (self.node.deadline, self.node.at_risk)
         port, watch = next(self.world.numbers), self.node.notice()
         self.send(m.Hello(worker=self.id, pid=1, torch="2.13.0", free_port=port, probe_port=1, watch=watch))
         self.connect()
@@ -126,15 +126,15 @@ def _beat(received):
 
 
 class Bug(Exception):
-    """The script's own."""
+    """An exception that is the script's own fault."""
 
 
 class Script(Process):
     """Subclasses give `main`, `hear`, `sigterm` and `blame`."""
 
-    def __init__(self, worker, env, delay):
-        super().__init__(worker.world, worker.node)
-        self.worker, self.env, self.habits, self.groups = worker, env, self.world.habits, []
+    def __init__(self, agent, env, delay):
+        super().__init__(agent.world, agent.node)
+        self.agent, self.env, self.habits, self.groups = agent, env, self.world.habits, []
         self.code = self.writing = self._terminated_mid_save = None
         self.has_bug = self.hangs = self.failing = self._lost_peer = False
         self.launched_at = self.moved_at = self.clock.now
@@ -150,10 +150,10 @@ class Script(Process):
         )
 
     def send(self, message):
-        self.worker.send(message)
+        self.agent.send(message)
 
     def want_spare(self):
-        self.worker.keep_spare()
+        self.agent.keep_spare()
 
     def report_stall(self):
         pass
@@ -182,7 +182,7 @@ class Script(Process):
             if self.writing:
                 self.node.open_files.discard(self.writing)
                 self.node.note_write()
-            self.worker.later(0.03, lambda: self.worker.report_exit(self))
+            self.agent.later(0.03, lambda: self.agent.report_exit(self))
 
     def _run(self):
         try:

@@ -6,22 +6,22 @@ from typing import NamedTuple
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
+from tests.simulation.agent import Script
 from tests.simulation.clock import until
+from tests.simulation.file_sync import OWN, SAVES
 from tests.simulation.network import Group
-from tests.simulation.sync_duty import OWN, SAVES
-from tests.simulation.worker import Script
 
 
 class Content(NamedTuple):
     """Of one file of a save."""
 
-    gang: int
+    launch: int
     step: int
     files: int
     finished: bool = True
 
 
-class GangScript(Script):
+class RestartedScript(Script):
     def blame(self, error):
         return 0 if isinstance(error, PeerLost) else None
 
@@ -32,9 +32,9 @@ class GangScript(Script):
         pass
 
     def _meet(self, may_attach):
-        self.rank, self.size, self.gang = (int(self.env[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+        self.rank, self.size, self.launch = (int(self.env[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
         yield from self.work(self.about(self.habits.set_up))
-        self.group = Group(self, self.gang, self.rank, self.size)
+        self.group = Group(self, self.launch, self.rank, self.size)
         yield from self.group.gather("rendezvous")
         self.send(m.Started(distributed=True, may_attach=may_attach))
         self.later(2, self.want_spare)
@@ -57,7 +57,7 @@ class GangScript(Script):
         self.world.invariants.finished.add(self)
 
 
-class UnchangedScript(GangScript):
+class UnchangedScript(RestartedScript):
     """It saves in its working folder, or else to storage that all nodes share."""
 
     terminated = handling = False
@@ -95,16 +95,16 @@ class UnchangedScript(GangScript):
 
     def _write(self, path, files):
         folder, self.writing = self.node.folders[self.own], path
-        folder[path] = Content(self.gang, self.step, files, finished=False)
+        folder[path] = Content(self.launch, self.step, files, finished=False)
         self.node.open_files.add(path)
         self.node.note_write()
         yield self.about(self.habits.write)
-        folder[path], self.writing = Content(self.gang, self.step, files), None
+        folder[path], self.writing = Content(self.launch, self.step, files), None
         self.node.open_files.discard(path)
         self.node.note_write()
 
 
-class AdaptedScript(GangScript):
+class AdaptedScript(RestartedScript):
     _order = (0, False)
     _served = 0
     _made = _committed = _upload = None
@@ -136,8 +136,10 @@ class AdaptedScript(GangScript):
         self._made = CheckpointId(run=self.world.state.run, generation=generation, step=self.step, serial=serial)
         yield self.about(self.habits.write)
         if self.env["LOCAL_RANK"] == "0":
-            self.node.folders[SAVES] = {f"{self.step}/step": Content(self.gang, self.step, 1)} if not self.rank else {}
-            self.worker.sync.stage_checkpoint(int(self.env["GROUP_RANK"]))
+            self.node.folders[SAVES] = (
+                {f"{self.step}/step": Content(self.launch, self.step, 1)} if not self.rank else {}
+            )
+            self.agent.sync.stage_checkpoint(int(self.env["GROUP_RANK"]))
         yield from self.group.gather("staged")
         self._upload = self._store_shard(self._made, self._served, self.node.position)
         self.spawn(self._upload)
@@ -145,7 +147,7 @@ class AdaptedScript(GangScript):
 
     def _store_shard(self, checkpoint, request, position):
         yield from self.world.store.reach(self.send)
-        self.world.store.shards[checkpoint, self.rank] = Content(self.gang, checkpoint.step, self.size)
+        self.world.store.shards[checkpoint, self.rank] = Content(self.launch, checkpoint.step, self.size)
         self.send(m.FilesStored(stream=position[0], number=position[1]))
         shard, layout = Shard(file=f"{self.rank}/{self.size}", size=0, pieces=()), Layout(tree="", tensors=())
         fields = {"rank": self.rank, "world_size": self.size, "shard": shard, "layout": layout, "layout_digest": 0}
