@@ -252,7 +252,7 @@ class RestartClient:
             serial=self._made.serial + 1 if self._made else 1,
         )
         with waits.declared("waiting"):
-            self._replace_folder(name, last, {**texts, _STEP_FILE: str(step)} if rank == 0 else None)
+            self._replace_folder(name, last, {**texts, _STEP_FILE: str(step)} if rank == 0 else {})
             metrics.flush()
             files.flush()
             flat, rank_0_only = adapter_state.split(None if rank else state, self._health.replicas(), self.gather)
@@ -276,18 +276,19 @@ class RestartClient:
     def _checkpointer(self) -> Checkpointer:
         return Checkpointer(self)
 
-    def _replace_folder(self, name: str, last: Path | None, texts: Mapping[str, str] | None) -> None:
-        """Makes the next save's folder. Only rank 0 has `texts`, and writes in it."""
+    def _replace_folder(self, name: str, last: Path | None, texts: Mapping[str, str]) -> None:
+        """Makes the next save's folder. Only rank 0 has `texts`."""
         folder = self._saves / name / f"{int(last.name) + 1 if last else 1:09d}"
-        if texts is not None:
-            # The checkpoint that holds an earlier training's state will be pruned, and every restart needs that state.
-            for earlier in self.saves():
-                if earlier.parent.name != name and not _state_file(earlier):
-                    shutil.copyfile(self._fetch(), earlier / _STATE_FILES[0])
+        acts_for_node = os.environ["LOCAL_RANK"] == "0"
+        # The checkpoint that holds another training's state will be pruned, and every restart needs that state.
+        # If this process has not saved yet, that training may be still to come, and then every node needs the file.
+        for other in self.saves() if texts or (acts_for_node and not self._made) else ():
+            if other.parent.name != name and not _state_file(other):
+                shutil.copyfile(self._fetch(), other / _STATE_FILES[0])
         folder.mkdir(parents=True, exist_ok=True)
-        for file, text in (texts or {}).items():
+        for file, text in texts.items():
             (folder / file).write_text(text)
-        if last and os.environ["LOCAL_RANK"] == "0":
+        if last and acts_for_node:
             shutil.rmtree(last, ignore_errors=True)
 
     @waits.declared("waiting")

@@ -189,3 +189,8 @@ def test_a_spare_has_not_asked_cuda_anything(tmp_path):
         assert "torch._dynamo" in sys.modules
     """
     subprocess.run([sys.executable, script(tmp_path, text)], check=True)
+
+
+def test_every_node_keeps_a_resumed_trainings_state_when_another_training_saves_first(stage):
+    stage.run(JOBS / "two_trainings.py", replace_all("c", "d", at="saved"), nodes="ab", min_workers=2)
+    assert [row["loaded"] for row in stage.trace.rows("loaded") if row["name"] == "first"] == ["second"] * 2
