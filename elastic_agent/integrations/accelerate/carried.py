@@ -6,17 +6,14 @@ A restart cannot assign to a variable, so this decides where a checkpoint is sou
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
-import linecache
 import shlex
 import sys
 from collections.abc import Collection, Iterable
 
 from elastic_agent.training import variables
-from elastic_agent.training.guards.source import words_in
+from elastic_agent.training.guards.source import names_in, parsed, words_in
 
-UNSAVED = "Nothing more is saved for this training, so a restart will redo all steps since its last save: {}."
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOGGING = {"print", "log", "debug", "info", "warning", "set_postfix", "set_description"}
 
@@ -29,14 +26,14 @@ class Line:
         none = ast.While(nothing, [], [], lineno=number, end_lineno=number)
         self.scope = ast.AST()
         self.loop: ast.For | ast.While = none
-        for node in ast.walk(_parsed(file)):
+        for node in ast.walk(parsed(file)):
             if getattr(node, "lineno", 0) <= number <= getattr(node, "end_lineno", number):
                 if isinstance(node, (ast.Module, *_FUNCTIONS)):
                     self.scope, self.loop = node, none
                 elif isinstance(node, ast.For | ast.While):
                     self.loop = node
         self._target: ast.expr = getattr(self.loop, "target", nothing)
-        self.targets, self.header = _names(self._target, ast.Store), words_in(getattr(self.loop, "iter", nothing))
+        self.targets, self.header = names_in(self._target, ast.Store), words_in(getattr(self.loop, "iter", nothing))
         self.yields = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(self.loop))
 
     @classmethod
@@ -46,7 +43,7 @@ class Line:
 
     def read_after(self) -> set[str]:
         """Returns the names that the loop assigns and the code after it reads."""
-        return _names(self.loop, ast.Store) & _read_first(self._after(), set())
+        return names_in(self.loop, ast.Store) & _read_first(self._after(), set())
 
     def temporaries(self) -> set[str]:
         """Returns the names that the loop assigns, and whose values nothing needs from an earlier run of its body."""
@@ -57,10 +54,10 @@ class Line:
         carried = _read_first([*test, *self.loop.body], assigned) | _read_first(self._after(), assigned)
         for inner in ast.walk(self.scope):
             if isinstance(inner, _FUNCTIONS) and inner is not self.scope:
-                own = _names(inner, ast.Store) | {each.arg for each in ast.walk(inner) if isinstance(each, ast.arg)}
-                carried |= _names(inner, ast.Load) - own - self.targets
+                own = names_in(inner, ast.Store) | {each.arg for each in ast.walk(inner) if isinstance(each, ast.arg)}
+                carried |= names_in(inner, ast.Load) - own - self.targets
         shared = (each for each in ast.walk(self.scope) if isinstance(each, ast.Global | ast.Nonlocal))
-        return _names(self.loop, ast.Store) - carried - {name for each in shared for name in each.names}
+        return names_in(self.loop, ast.Store) - carried - {name for each in shared for name in each.names}
 
     def count(self) -> str | None:
         """Names the loop's count of its items if the script uses it, since that would start again in mid-epoch."""
@@ -68,14 +65,14 @@ class Line:
             return "the count of range()"
         target, words = self._target, set(self.header)
         for node in ast.walk(self.scope):  # As in `bar = tqdm(enumerate(loader))`.
-            if isinstance(node, ast.Assign) and _names(node, ast.Store) & self.header:
+            if isinstance(node, ast.Assign) and names_in(node, ast.Store) & self.header:
                 words |= words_in(node.value)
         if "islice" in words:
             return "the count of islice()"
         if not (words & {"enumerate", "count"} and isinstance(target, ast.Tuple)):
             return None
         after = set[str]().union(*map(_used, self._after())) & self.read_after()
-        return min(_names(target.elts[0], ast.Store) & after.union(*map(_used, self.loop.body)), default=None)
+        return min(names_in(target.elts[0], ast.Store) & after.union(*map(_used, self.loop.body)), default=None)
 
     def _after(self) -> list[ast.stmt]:
         def later(node: ast.AST) -> Iterable[ast.stmt]:
@@ -90,7 +87,7 @@ class Line:
 
 def that_matter(names: Collection[str]) -> list[str]:
     """Leaves out the variables that the script only prints or logs, such as a running loss."""
-    files: list[ast.AST] = [_parsed(file) for file in variables.ScriptVariables.running().files()] if names else []
+    files: list[ast.AST] = [parsed(file) for file in variables.ScriptVariables.running().files()] if names else []
     shared = {name for tree in files for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
     functions = [line.scope for line in Line.running() if isinstance(line.scope, _FUNCTIONS)] if names else []
 
@@ -100,9 +97,9 @@ def that_matter(names: Collection[str]) -> list[str]:
         if holder in sys.modules or not name.isidentifier():
             return True
         is_global = name in shared or function == "<module>"
-        scopes = [each for each in functions if name in _names(each, ast.Store) and not is_global] or files
+        scopes = [each for each in functions if name in names_in(each, ast.Store) and not is_global] or files
         return any(name in _used(each) for each in scopes) or not any(
-            name in _names(each, ast.Store) for each in scopes
+            name in names_in(each, ast.Store) for each in scopes
         )
 
     return list(filter(matters, names))
@@ -110,7 +107,7 @@ def that_matter(names: Collection[str]) -> list[str]:
 
 def step_counts(accumulates: bool) -> set[str]:
     """Returns the attributes that are only ever changed by `+= 1`, once for each optimizer step."""
-    nodes = [node for file in variables.ScriptVariables.running().files() for node in ast.walk(_parsed(file))]
+    nodes = [node for file in variables.ScriptVariables.running().files() for node in ast.walk(parsed(file))]
     loops = [node for node in nodes if isinstance(node, ast.For | ast.While)]
     lines = [
         line
@@ -136,20 +133,9 @@ def remedy(names: list[str]) -> str:
 _line = functools.cache(Line)
 
 
-@functools.cache
-def _parsed(file: str) -> ast.Module:
-    with contextlib.suppress(SyntaxError, ValueError):
-        return ast.parse("".join(linecache.getlines(file)))
-    return ast.Module([], [])
-
-
-def _names(tree: ast.AST, context: type[ast.expr_context]) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, context)}
-
-
 def _used(node: ast.AST) -> set[str]:
     if isinstance(node, ast.Name):
-        return _names(node, ast.Load)
+        return names_in(node, ast.Load)
     if isinstance(node, ast.Assign) and len(node.targets) == 1 and isinstance(node.targets[0], ast.Name):
         return _used(node.value) - {node.targets[0].id}  # As in `total = total + loss`.
     return set() if _only_logs(node) else set[str]().union(*map(_used, ast.iter_child_nodes(node)))
@@ -182,10 +168,10 @@ def _read_first(block: Iterable[ast.AST], assigned: set[str]) -> set[str]:
                 read |= _read_first(part, set(assigned))
         else:
             inner = [each.target for each in ast.walk(node) if isinstance(each, ast.comprehension)]
-            own = set[str]().union(*(_names(each, ast.Store) for each in inner))
-            stored = _names(node, ast.Store) - own
+            own = set[str]().union(*(names_in(each, ast.Store) for each in inner))
+            stored = names_in(node, ast.Store) - own
             if isinstance(node, _FUNCTIONS):
                 own, stored = own | stored | {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}, set()
-            read |= (_names(node, ast.Load) | (stored if isinstance(node, ast.AugAssign) else set())) - own - assigned
+            read |= (names_in(node, ast.Load) | (stored if isinstance(node, ast.AugAssign) else set())) - own - assigned
             assigned |= stored
     return read

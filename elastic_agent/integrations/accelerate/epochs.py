@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from elastic_agent.integrations.accelerate import carried, topology, training_state, values
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.recovery import files, restart_client
+from elastic_agent.recovery import restart_client
 from elastic_agent.training import changes
 
 if TYPE_CHECKING:
@@ -32,15 +32,13 @@ class Epochs:
 
     def __init__(self, job: restart_client.RestartClient, loop: AccelerateLoop, count: int) -> None:
         global begun
-        self._saved, name, begun = next_save(), f"loop-{begun}", begun + 1
+        self._saved, number, begun = next_save(), begun, begun + 1
         self._job, self._loop, self._count = job, loop, count
-        # If a later loop has a checkpoint, this loop is only run on the way there, and saves nothing.
-        self._followed = bool(job.newest(f"loop-{begun}"))
         self._parts, self._lines = self._present(), carried.Line.running()
         models, optimizers, schedulers, _ = self._parts
         unsaved = tuple(each for line in self._lines[:1] for each in line.temporaries())
-        self._state = training_state.TrainingState(
-            job, name, loop.accelerator, loop.feed, models, optimizers, schedulers, {}, unsaved
+        self.state = training_state.TrainingState(
+            job, "loop", number, loop.accelerator, loop.feed, models, optimizers, schedulers, {}, unsaved
         )
         self._epoch, self._checked, self._first_step = 0, loop.step, loop.step
         self._entered_at = self._opened_at = loop.step
@@ -52,20 +50,18 @@ class Epochs:
         self._top: changes.ChangedState | None = None  # Follows the variables that the top of this epoch has made.
         self._obstacle: str | None = None  # Why this epoch cannot be saved in its middle.
         self._counts: list[str] = []
-        self._cause: str | None = None
 
     def run(self) -> Iterator[int]:
         loop, job = self._loop, self._job
         loop.epochs = self
-        files.begin_training()
-        job.attach(undo_set_up=not (self._followed or self._saved.get("opening")))
+        self.state.attach(mid_epoch=bool(self._saved.get("opening")))
         # The script may leave the loop without coming back for another batch.
         job.last_checks += [job.detach, lambda: job.check(loop.step)]
         try:
             first = self._restore() if self._saved else 0
             for epoch in range(first, self._count):
                 if not self._resuming:
-                    self._opening = {"values": values.numbers(), "random": self._state.random_state()}
+                    self._opening = {"values": values.numbers(), "random": self.state.random_state()}
                     self._opened_at = loop.step
                 self._epoch, self._passes, self._in_pass = epoch, 0, False
                 self._top, self._obstacle, self._refused = None, None, False
@@ -96,18 +92,18 @@ class Epochs:
             )
         epoch = saved.get("epoch", loop.passes)
         self._resuming = self._resumed = bool(saved.get("opening", "epoch" not in saved and loop.done))
-        self._state.restore("opening" if self._resuming else "now")
+        self.state.restore("opening" if self._resuming else "now")
         self._integers = saved.get("integers", values.integers())
         if self._resuming:
             # The code at the top of the epoch runs again, so it gets the numbers that it had the first time.
-            self._opening = {"values": saved.get("opening", []), "random": self._state.random_state()}
+            self._opening = {"values": saved.get("opening", []), "random": self.state.random_state()}
             self._opened_at = saved.get("opened_at", loop.step)
             values.unpack(self._opening["values"], loop.accelerator.device)
-        followed = saved["finished"] and self._followed
+        followed = saved["finished"] and self.state.followed
         if followed and self._count != epoch:
-            self._state.settings.changes.append(f"the epochs are {self._count}, not {epoch}")
+            self.state.settings.changes.append(f"the epochs are {self._count}, not {epoch}")
         if followed or epoch >= self._count:
-            self._state.refuse_if_changed(saved, self._followed)
+            self.state.refuse_if_changed(saved)
         return int(epoch)
 
     def begin_pass(self) -> int | None:
@@ -120,9 +116,7 @@ class Epochs:
         self._in_pass = True
         self._hook.remove()
         if self._resuming and not trained:
-            self._state.restore()  # This undoes whatever the top of the epoch has done for a second time.
-            if not self._followed:
-                self._job.undo_set_up()
+            self.state.resume_epoch()
         self._top = None
         return None if loop.trained else loop.done
 
@@ -136,7 +130,7 @@ class Epochs:
             # With a generator around `epochs`, the batches go to its caller's loop.
             drawing = [*inner, *(line for line in outer if own[0].yields)]
             unsaved = [name for line in drawing for name in line.temporaries()]
-            self._top = self._state.changes.of_newer_variables([*self._job.spec.ignore, *unsaved])
+            self._top = self.state.changes.of_newer_variables([*self._job.spec.ignore, *unsaved])
 
     def after_batch(self, ends_step: bool, last: bool) -> None:
         loop = self._loop
@@ -155,7 +149,7 @@ class Epochs:
         loop, finished = self._loop, self._epoch + 1 == self._count
         cut = loop.trained and not loop.prepared.end_of_dataloader
         self._uneven |= cut
-        if self._resumed and cut and not self._job.gather(self._counted(self._state.changes.read()[0]))[0]:
+        if self._resumed and cut and not self._job.gather(self._counted(self.state.changes.read()[0]))[0]:
             raise UsageError(
                 f"Epoch {self._epoch} was resumed in its middle, and the script then ended it before its loader did, "
                 f"so a count of the script's has started again. {_COUNT}, and submit under a new --name."
@@ -164,7 +158,9 @@ class Epochs:
         self._epoch += 1
         if finished and (read := self._read_after()):
             # A restart from a checkpoint made now would run no epoch, and so would not set those variables.
-            self.stop_saving(f"the code after the loop reads {', '.join(read)}. Keep that in elastic_agent.state()")
+            self.state.stop_saving(
+                f"the code after the loop reads {', '.join(read)}. Keep that in elastic_agent.state()"
+            )
         # Gradients that wait for a step are not saved, and an unfinished pass may or may not go on.
         whole = (loop.stepped or not loop.trained) and not (loop.open and self._spans is None)
         if (self._due() and whole) or finished:
@@ -172,7 +168,7 @@ class Epochs:
 
     def _read_after(self) -> list[str]:
         names = {name for line in self._lines[:1] for name in line.read_after()}
-        return sorted(name for name in names if not self._state.changes.follows(name))
+        return sorted(name for name in names if not self.state.changes.follows(name))
 
     def _due(self) -> bool:
         """Collective. Returns whether the driver has asked for a checkpoint."""
@@ -188,23 +184,21 @@ class Epochs:
 
     def _review(self) -> bool:
         """Collective. Stops saving if a checkpoint would lack something. Returns whether a saved value counts steps."""
-        saved, lost = self._state.changes.read()
+        saved, lost = self.state.changes.read()
         # A loop that draws from this one through a generator counts right only if it begins at a saved number.
         declared = {name for _, name in values.integers()}
         counts = {name: bool(line.header & declared) for line in self._lines[1:] for name in line.targets}
         used = carried.that_matter(lost)
         needed = [name for name in lost if not counts.get(name.partition(" in ")[0], name not in used)]
-        answers = self._job.gather((needed, self._counted(saved)))
-        if needed := sorted({name for names, _ in answers for name in names}):
-            self.stop_saving(carried.remedy(needed))
+        self.state.stop_if_lost(needed)
         if count := next((line.count() for line in self._lines[:1] if "epochs" in line.header), None):
-            self.stop_saving(f"a restart would reset {count}. Use the epoch's number in its place")
+            self.state.stop_saving(f"a restart would reset {count}. Use the epoch's number in its place")
         if topology.averages_now_and_then():
             self._job.watch({})
-            self.stop_saving("its replicas differ between the rounds of LocalSGD")
+            self.state.stop_saving("its replicas differ between the rounds of LocalSGD")
         if any(list(map(id, a)) != list(map(id, b)) for a, b in zip(self._parts, self._present(), strict=True)):
-            self.stop_saving("it makes a model, optimizer or scheduler inside the loop. Make them before it")
-        return bool(answers[0][1])
+            self.state.stop_saving("it makes a model, optimizer or scheduler inside the loop. Make them before it")
+        return bool(self._job.gather(self._counted(saved))[0])
 
     def _mid_epoch_obstacle(self, counted: bool) -> str | None:
         """Returns why the rest of this pass could not be run on its own, or None if it could."""
@@ -218,7 +212,7 @@ class Epochs:
     def _counted(self, saved: dict[str, Any]) -> bool:
         """Returns whether a saved integer has gone up at least once for each of this epoch's steps."""
         rises = [now - self._integers.get(key, now) for key, now in values.integers().items()]
-        return max([0, *rises, *self._state.changes.counts(saved)]) >= max(self._loop.step - self._opened_at, 1)
+        return max([0, *rises, *self.state.changes.counts(saved)]) >= max(self._loop.step - self._opened_at, 1)
 
     def _present(self) -> tuple[list[Any], ...]:
         loop = self._loop
@@ -227,25 +221,20 @@ class Epochs:
     def _regular(self) -> bool:
         return self._loop.driven or (self._loop.accumulation.regular and self._loop.feed.terms.accumulation > 1)
 
-    def stop_saving(self, cause: str) -> None:
-        """Makes no more checkpoints. The earlier ones stay valid, since they were made before the cause arose."""
-        self._cause = self._cause or cause
-        self._job.warn(carried.UNSAVED.format(cause))
-
     def _save(self, mid_epoch: bool, finished: bool = False) -> None:
         loop = self._loop
-        if self._followed or (mid_epoch and self._refused):
+        if not self.state.saving or (mid_epoch and self._refused):
             return
-        counted = not self._cause and self._review()
-        if self._cause:
+        counted = self._review()
+        if not self.state.saving:
             return
         if mid_epoch and (obstacle := self._job.gather(self._obstacle or self._mid_epoch_obstacle(counted))[0]):
             self._refused = True
             self._job.warn(f"The loop is saved only between epochs, since {obstacle}.")
             return
         goes_on = mid_epoch or not loop.trained or (loop.open and self._spans)
-        random = {"now": self._state.random_state()} | ({"opening": self._opening["random"]} if mid_epoch else {})
-        self._state.save(
+        random = {"now": self.state.random_state()} | ({"opening": self._opening["random"]} if mid_epoch else {})
+        self.state.save(
             random,
             texts={},
             finished=finished,

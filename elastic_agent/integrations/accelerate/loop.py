@@ -169,4 +169,4 @@ class AccelerateLoop:
                 "Call elastic_agent.exact() first, prepare one training loader, and leave resuming to it."
             )
         if self.epochs:
-            self.epochs.stop_saving(f"it {cause}")
+            self.epochs.state.stop_saving(f"it {cause}")

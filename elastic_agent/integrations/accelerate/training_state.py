@@ -11,9 +11,9 @@ from torch import nn
 from elastic_agent.checkpoint.stateful import generator_state, set_generator_state
 from elastic_agent.data import generators, seeds
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.accelerate import schedules, values
+from elastic_agent.integrations.accelerate import carried, schedules, values
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.recovery import adapter_state, restart_client
+from elastic_agent.recovery import adapter_state, files, restart_client
 from elastic_agent.training import changes
 from elastic_agent.training.guards.terms import changed_terms
 from elastic_agent.training.settings import TrainingSettings
@@ -34,7 +34,8 @@ class TrainingState:
     def __init__(
         self,
         job: restart_client.RestartClient,
-        name: str,
+        kind: str,
+        number: int,
         accelerator: Any,
         feed: Any,
         models: list[nn.Module],
@@ -45,7 +46,10 @@ class TrainingState:
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         self._job, self._accelerator, self._feed, self.schedulers = job, accelerator, feed, schedulers
-        self._name, self._size = name, int(accelerator.num_processes)
+        self._name, self._size = f"{kind}-{number}", int(accelerator.num_processes)
+        # If a later training has a checkpoint, this one is only run on the way there, and saves nothing.
+        self.followed = bool(job.newest(f"{kind}-{number + 1}"))
+        self.saving = not self.followed
         self._models = [accelerator.unwrap_model(model, keep_torch_compile=False) for model in models]
         self._optimizers, self._objects = optimizers, list(accelerator._custom_objects)
         self._steppers = optimizers + ([accelerator.scaler] if accelerator.scaler else [])
@@ -65,6 +69,29 @@ class TrainingState:
         sampled = accelerator.is_main_process and not isinstance(feed.dataset, torch.utils.data.IterableDataset)
         self._data = batches.data_digest(feed.loader) if sampled else None
         self._schedules = [schedules.describe(each, feed.terms.workers, self._size) for each in schedulers]
+
+    def attach(self, mid_epoch: bool) -> None:
+        """Collective. What a script writes as it enters a saved epoch or an earlier training again counts as set-up."""
+        files.begin_training()
+        self._job.attach(undo_set_up=not (self.followed or mid_epoch))
+
+    def resume_epoch(self) -> None:
+        """Collective. Undoes what the code at the top of a resumed epoch has done for a second time."""
+        self.restore()
+        if not self.followed:
+            self._job.undo_set_up()
+
+    def stop_saving(self, cause: str) -> None:
+        """Makes no more checkpoints. The earlier ones stay valid, since they were made before the cause arose."""
+        self.saving = False
+        self._job.warn(
+            f"Nothing more is saved for this training, so a restart will redo all steps since its last save: {cause}."
+        )
+
+    def stop_if_lost(self, variables: list[str]) -> None:
+        """Collective. Stops saving if any rank needs variables that a restart could not put back."""
+        if needed := sorted({name for names in self._job.gather(variables) for name in names}):
+            self.stop_saving(carried.remedy(needed))
 
     def random_state(self) -> dict[str, Any]:
         """Returns the state of this rank's global generators, and of those that the script has made."""
@@ -127,9 +154,9 @@ class TrainingState:
             self._job.warn(report)
         self._restore_random(saved.get("random", {}).get(random, []), (saved["terms"]["seed"], saved["step"], random))
 
-    def refuse_if_changed(self, saved: Mapping[str, Any], followed: bool) -> None:
-        """Call it after `restore` if no step is left. If `followed`, new arguments may be for a later training."""
-        if "submission" in saved and not (followed or self.settings.changes):
+    def refuse_if_changed(self, saved: Mapping[str, Any]) -> None:
+        """Call it after `restore` if no step is left. New arguments may be meant for a training that follows."""
+        if "submission" in saved and not (self.followed or self.settings.changes):
             now: dict[str, Any] = {"args": self._job.spec.args, "numbers": {}, "code": None}
             self.settings.changes = changed_terms({"args": saved["submission"][1]}, now)
         self.settings.refuse_if_changed(saved["step"])

@@ -19,7 +19,7 @@ from elastic_agent.integrations.huggingface.losses import Losses
 from elastic_agent.integrations.huggingface.shares import OwnShares
 from elastic_agent.integrations.patching import Call, Patches, changed
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.recovery import files, metrics, restart_client
+from elastic_agent.recovery import metrics, restart_client
 from elastic_agent.training import changes
 
 _numbers = itertools.count()
@@ -35,12 +35,11 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any) -> None:
         self._trainer, job = trainer, restart_client.current()
         self._job = job
-        self._name = f"train-{(number := next(_numbers))}"
-        self._folder, self._saved = (job.newest(self._name), job.load(self._name)) if job else (None, {})
+        self._number = next(_numbers)
+        name = f"train-{self._number}"
+        self._folder, self._saved = (job.newest(name), job.load(name)) if job else (None, {})
         # Older releases always took the mean, and a job keeps the scale that it began with.
         self._losses = Losses(trainer, self._saved.get("always_mean", bool(self._saved or batches.wanted)))
-        self._followed = bool(job and job.newest(f"train-{number + 1}"))
-        self._unsaved = self._followed  # Once a later training has a checkpoint, this one must make none.
         self._undo = contextlib.ExitStack()
         # The epoch, the steps taken in it, and the job's step at that point.
         self._epoch = self._done = self._step = 0
@@ -138,7 +137,7 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
                 self._epoch, self._done = saved["position"]
             # A finished training goes on if it only ran out of steps, and no later training has built on its result.
             before = json.loads((self._folder / checkpoints.STATE).read_text())["max_steps"]
-            goes_on = self._step >= before and not self._followed
+            goes_on = self._step >= before and not (self._job and self._job.newest(f"train-{self._number + 1}"))
             self._finished = self._step >= state.max_steps or (saved["finished"] and not goes_on)
         return (state.num_train_epochs, 0) if self._finished else (self._epoch, self._done * self._feed.per_step)
 
@@ -156,7 +155,8 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
                 holders.setdefault(type(each).__name__, []).append(each)
         self._state = training_state.TrainingState(
             self._job,
-            self._name,
+            "train",
+            self._number,
             trainer.accelerator,
             self._feed,
             [trainer.model],
@@ -166,9 +166,7 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
             ignore=tuple(f"the trainer.{name}" for name in _UNSAVED),
             settings={"steps": state.max_steps} | {name: getattr(args, name, None) for name in _SETTINGS},
         )
-        files.begin_training()
-        # If this epoch or an earlier training is entered again, what that writes is undone with the set-up.
-        self._job.attach(undo_set_up=not (self._followed or (self._folder and self._done and not self._finished)))
+        self._state.attach(mid_epoch=bool(self._folder and self._done and not self._finished))
         self._undo.callback(self._job.detach)
         if self._folder:
             self._state.restore()
@@ -179,7 +177,7 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
                 for attribute, value in self._saved["callbacks"].get(name, {}).items():
                     setattr(callback, attribute, value)
             if self._finished:
-                self._state.refuse_if_changed(self._saved, self._followed)
+                self._state.refuse_if_changed(self._saved)
 
     def _exportable(self) -> dict[str, Any]:
         callbacks = self._trainer.callback_handler.callbacks
@@ -191,10 +189,8 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
         if epoch != self._epoch:
             self._epoch, self._done = epoch, 0
         resumed, self._saved = bool(saved and self._done), {}
-        if resumed and self._job:
-            self._state.restore()  # This undoes what callbacks have done at this epoch's start once more.
-            if not self._followed:
-                self._job.undo_set_up()
+        if resumed:
+            self._state.resume_epoch()
         if saved.get("pending") is not None:
             trainer.control.should_evaluate, trainer.control.should_save = True, saved["pending"]
             context = [given[name] for name in ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")]
@@ -234,7 +230,7 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
         # A stop is not saved, since the checkpoint at the end of the epoch or of the training follows at once.
         if job and not (self._stopping() if stepped else trainer.control.should_training_stop):
             if stepped and next(self._steps) == 2:
-                self._review(job)
+                self._review()
             if (job.due(self._step, self._losses.loss) if stepped else job.due()) and self._can_save():
                 self._save(job)
 
@@ -242,7 +238,7 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
         return bool(self._trainer.control.should_training_stop or self._trainer.control.should_epoch_stop)
 
     def _can_save(self) -> bool:
-        return not self._unsaved and (not self._generations or self._generations.used_up())
+        return self._state.saving and (not self._generations or self._generations.used_up())
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         """Saves during an evaluation, since a notice cannot wait for it. The evaluation is redone after the restart."""
@@ -262,7 +258,7 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
             checkpoints.share_weights(self._trainer)
         return output
 
-    def _review(self, job: restart_client.RestartClient, finished: bool = False) -> None:
+    def _review(self, finished: bool = False) -> None:
         """Collective. Stops the job or its checkpoints if training has changed a variable that cannot be restored."""
         lost = self._state.changes.read()[1]
         for name, (_, value) in lost.items():
@@ -272,16 +268,14 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
                     f"and change it in place, or keep it in elastic_agent.state(). If it may be lost, submit with "
                     f"--ignore '{name}'."
                 )
-        needed = sorted({name for names in job.gather(carried.that_matter(lost)) for name in names})
-        if needed and not self._unsaved:
-            job.warn(carried.UNSAVED.format(carried.remedy(needed)))
-        self._unsaved |= bool(needed)
+        if self._state.saving:
+            self._state.stop_if_lost(carried.that_matter(lost))
 
     def _save(self, job: restart_client.RestartClient, finished: bool = False, random: Any = None, **owed: Any) -> None:
         """`owed` holds `pending` if an evaluation is still to be done. It says if the Trainer saves after that."""
         trainer = self._trainer
-        self._review(job, finished)
-        if self._unsaved:
+        self._review(finished)
+        if not self._state.saving:
             return
         trainer.store_flos()
         loss = trainer.accelerator.reduce(trainer._tr_loss.clone(), "mean").item()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import linecache
 import os
 import re
@@ -28,10 +29,7 @@ class SourceCode:
     """The script's parsed source. `stack` has the file and line of each of its running frames, innermost first."""
 
     def __init__(self, files: Iterable[str], stack: list[tuple[str, int]]) -> None:
-        trees = {}
-        for file in {*files, *(file for file, _ in stack)}:
-            with contextlib.suppress(SyntaxError, ValueError):
-                trees[file] = ast.parse("".join(linecache.getlines(file)))
+        trees = {file: parsed(file) for file in {*files, *(file for file, _ in stack)}}
         self.functions: dict[str, list[Function]] = {}
         self.files: dict[ast.AST, str] = {}
         loops: dict[tuple[str, int], ast.For] = {}
@@ -81,7 +79,7 @@ class SourceCode:
         ]
         if any(_CLOCK.search(word) for node in updates for word in words_in(node)):
             return None
-        tests = [node.test for node in nodes if isinstance(node, ast.If) and name in _names(node, ast.Store)]
+        tests = [node.test for node in nodes if isinstance(node, ast.If) and name in names_in(node, ast.Store)]
         if updates or any(map(_picks_steps, tests)):
             return self.effect_of(name)
         # As in `if step.epoch != last`, the variable may only save the script from setting the same value twice.
@@ -166,12 +164,12 @@ class _Trace:
         if follows and isinstance(target, ast.Attribute) and target.attr in ("data", "grad"):
             self._reach(node, "changes weights")
         if in_place and (follows or test):
-            scope.following |= _names(target, ast.Store)
+            scope.following |= names_in(target, ast.Store)
         elif not in_place:
             self._bind(target, value, follows or test is not None, scope)
 
     def _bind(self, target: ast.expr, value: ast.expr, follows: bool, scope: _Scope) -> None:
-        names, is_group = _names(target, ast.Store), "param_groups" in words_in(value)
+        names, is_group = names_in(target, ast.Store), "param_groups" in words_in(value)
         is_group &= not isinstance(value, ast.Dict | ast.JoinedStr)
         scope.following = scope.following | names if follows else scope.following - names
         scope.weights = scope.weights | names if _holds_weights(value, scope) else scope.weights - names
@@ -212,7 +210,7 @@ class _Trace:
     ) -> bool:
         names = [each.arg for each in (*function.args.posonlyargs, *function.args.args)]
         own = {each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)}
-        own |= _names(function, ast.Store) - _shared_names(function)
+        own |= names_in(function, ast.Store) - _shared_names(function)
         given = {
             name
             for name, each in zip(names[names[:1] in (["self"], ["cls"]) :], call.args, strict=False)
@@ -228,6 +226,14 @@ class _Trace:
 
     def _reach(self, node: ast.stmt, effect: str, repeatable: bool = False) -> None:
         self.effects.append((f"{effect} at {self._source.files[node]}:{node.lineno}", repeatable))
+
+
+@functools.cache
+def parsed(file: str) -> ast.Module:
+    """Returns the file's syntax tree, which is empty if the file cannot be read or parsed."""
+    with contextlib.suppress(SyntaxError, ValueError):
+        return ast.parse("".join(linecache.getlines(file)))
+    return ast.Module([], [])
 
 
 def words_in(tree: ast.AST) -> set[str]:
@@ -251,13 +257,15 @@ def _context(node: ast.AST) -> object:
     return getattr(node, "ctx", None)
 
 
-def _names(tree: ast.AST, context: type[ast.expr_context]) -> set[str]:
+def names_in(tree: ast.AST, context: type[ast.expr_context]) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, context)}
 
 
 def _reads_and_sets(node: ast.If | ast.Assign | ast.AugAssign, name: str) -> bool:
-    reads = isinstance(node, ast.AugAssign) or name in _names(node.test if isinstance(node, ast.If) else node, ast.Load)
-    return reads and name in _names(node, ast.Store)
+    reads = isinstance(node, ast.AugAssign) or name in names_in(
+        node.test if isinstance(node, ast.If) else node, ast.Load
+    )
+    return reads and name in names_in(node, ast.Store)
 
 
 def _shared_names(function: ast.AST) -> set[str]:
@@ -270,7 +278,7 @@ def _holds_weights(tree: ast.AST, scope: _Scope) -> bool:
     attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     if attributes & {"norm", "item", "sum", "mean"}:
         return False
-    return bool(attributes & _WEIGHTS or _names(tree, ast.Load) & scope.weights)
+    return bool(attributes & _WEIGHTS or names_in(tree, ast.Load) & scope.weights)
 
 
 def _picks_steps(test: ast.expr) -> bool:
