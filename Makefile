@@ -9,7 +9,7 @@ demo: .venv/examples
 	$(BIN)/elastic-train submit examples/digits.py --chaos 20s --checkpoint-every 5s -- --pause 0.1
 
 # At most 6 minutes on 2 cores: the decisions, the simulation, the main fault stories, and one recovery on real Ray.
-QUICK := tests/unit tests/simulation tests/recovery/test_losses.py
+QUICK := tests/unit tests/docs/test_pages.py tests/simulation tests/recovery/test_losses.py
 QUICK_ON_RAY := tests/cluster/test_node_loss.py
 test: .venv/dev
 	$(BIN)/python -m pytest --numprocesses 3 $(QUICK)
@@ -17,7 +17,7 @@ test: .venv/dev
 
 # What `make test` leaves out. Two Ray clusters at once would starve a small machine, so those tests run one at a time.
 test-all: .venv/dev
-	$(BIN)/python -m pytest --numprocesses 3 $(QUICK:%=--ignore %) tests/recovery
+	$(BIN)/python -m pytest --numprocesses 3 $(QUICK:%=--ignore %) tests/recovery tests/docs
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile tests/frameworks
 	$(BIN)/python -m pytest --ignore $(QUICK_ON_RAY) tests/cluster
 

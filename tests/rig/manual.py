@@ -1,4 +1,4 @@
-"""README.md and docs/, taken apart: samples, commands, links and headings."""
+"""Reads README.md and docs/ for the tests, and finds their samples, commands, links and headings."""
 
 import functools
 import re
@@ -75,7 +75,7 @@ def links(page):
 
 
 def anchors(page):
-    """As GitHub makes them."""
+    """The anchors that GitHub makes from the page's headings."""
     tokens = _tokens(page)
     titles = [tokens[number + 1] for number, token in enumerate(tokens) if token.type == "heading_open"]
     texts = ["".join(child.content for child in title.children) for title in titles]

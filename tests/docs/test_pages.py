@@ -1,4 +1,4 @@
-"""The manual's samples run, its commands parse, and its links lead somewhere."""
+"""The reference's samples run, the manual's commands parse, and its links lead somewhere."""
 
 import ast
 import builtins
@@ -23,8 +23,8 @@ CLI = typer.main.get_command(app)
 THREE_STEPS = """
 import elastic_agent
 
-def _init_and_stop_early(init=elastic_agent.init):
-    job = init()
+def _init_and_stop_early(seed=0, init=elastic_agent.init):
+    job = init(seed)
     job.every(3, job.stop)
     return job
 
@@ -86,16 +86,6 @@ SCRIPTS = {
             <<docs/reference/api.md: weight=>>
             optimizer.step()
         assert_trained()
-    """,
-    "evaluation": """
-        job, model, optimizer = set_up(Net())
-        <<docs/reference/api.md: def evaluate>>
-        job.at_end(evaluate)  # Step 500 never comes.
-        logged, log = {}, job.log
-        job.log = lambda **values: (log(**values), logged.update(values))
-        for step in steps():
-            train(step)
-        assert logged["accuracy"] == (model(images).argmax(1) == labels).sum() / 20
     """,
     "stream": """
         import pathlib, types
@@ -161,14 +151,14 @@ SCRIPTS = {
         mlflow.start_run.assert_called_with(run_name=job.run_id)
     """,
 }
-QUICK_START = "<<docs/guides/convert-ddp.md: job.steps(>>"
+FIRST_JOB = "<<docs/guides/convert-ddp.md: job.steps(>>"
 READING_WEIGHTS = """
     import safetensors.torch
     import torch
     from torch import nn
 
     exported, model = (nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 2)) for _ in range(2))
-    <<docs/reference/cli.md: load_file>>
+    <<docs/reference/checkpoints.md: load_file>>
     exported, model = model, exported
     <<docs/reference/checkpoints.md: dcp.load>>
     torch.testing.assert_close(model.state_dict(), exported.state_dict(), rtol=0, atol=0)
@@ -190,14 +180,13 @@ def run(source, folder):
 
 
 def test_no_sample_is_left_out():
-    known = [
-        sample for script in [*SCRIPTS.values(), QUICK_START, READING_WEIGHTS] for sample in manual.named_in(script)
-    ]
+    known = [sample for script in [*SCRIPTS.values(), FIRST_JOB, READING_WEIGHTS] for sample in manual.named_in(script)]
     known += [manual.python_sample(*place) for place in ONLY_RESOLVED]
     for sample in manual.samples():
         where = f"{sample.page}, line {sample.line}"
-        if sample.language == "python":
-            assert sample in known, f"{where}: add this sample to SCRIPTS, or else to ONLY_RESOLVED."
+        if sample.language in ("python", "diff"):
+            in_a_guide = sample.page.startswith("docs/guides/")  # test_guides.py answers for those.
+            assert in_a_guide or sample in known, f"{where}: add this sample to SCRIPTS, or else to ONLY_RESOLVED."
         elif sample.language not in ("yaml", *manual.SHELLS):
             assert sample.language in ("", "text"), f"{where}: nothing checks {sample.language}."
             code = re.search(r"^(\$ |elastic-train [a-z-]|import |script:)|\bjob\.\w+\(", sample.text, re.MULTILINE)
@@ -209,8 +198,8 @@ def test_a_python_sample_runs(name, tmp_path):
     run(THREE_STEPS + GIVEN + manual.fill(SCRIPTS[name]), tmp_path)
 
 
-def test_the_quick_start_trains_and_its_results_can_be_read(stage, tmp_path, monkeypatch):
-    (script := tmp_path / "job.py").write_text(THREE_STEPS + manual.fill(QUICK_START))
+def test_the_first_guides_commands_run_and_their_results_can_be_read(stage, tmp_path, monkeypatch):
+    (script := tmp_path / "job.py").write_text(THREE_STEPS + manual.fill(FIRST_JOB))
     result = stage.run(script, nodes="a")
     assert (result.state, result.step) == ("succeeded", 3)
 
@@ -260,7 +249,7 @@ def test_the_public_names():
 
 
 def check_flags(words):
-    """Only the parser runs, so `--install-completion` installs nothing."""
+    """Parses a command's options. Only the parser runs, so `--install-completion` installs nothing."""
     command, words = (CLI, words) if words[0].startswith("-") else (CLI.commands[words[0]], words[1:])
     command.make_parser(command.context_class(command, **CLI.context_settings)).parse_args(list(words))
 
