@@ -27,7 +27,7 @@ from elastic_agent.protocol.errors import UsageError
 from elastic_agent.protocol.manifest import Layout
 
 _REST, _PICKLED = "elastic_agent.adapter", "elastic_agent.pickled"
-# A longer sequence, such as a random generator's state, is pickled so that it stays out of the manifest.
+# A longer sequence of small values, such as a random generator's state, is pickled to keep it out of the manifest.
 _LONGEST = 500
 # Learning rates and best scores are often NumPy's numbers.
 _NUMPY: list[Any] = [
@@ -111,11 +111,15 @@ def _encode(value: Any) -> Any:
     kind = type(value)
     if value is None or kind in (bool, int, float, str) or (kind is torch.Tensor and is_plain(value)):
         return value
-    if kind in (list, tuple) and len(value) <= _LONGEST:
+    if kind in (list, tuple) and (len(value) <= _LONGEST or any(map(_is_large, value))):
         return kind(map(_encode, value))
     if kind in (dict, OrderedDict) and all(type(key) in (int, str) for key in value):
         return _with_values(value, _encode)
     return {_PICKLED: torch.frombuffer(bytearray(dump(value)), dtype=torch.uint8)}
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() > _LONGEST
 
 
 def _decode(value: Any) -> Any:

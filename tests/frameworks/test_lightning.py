@@ -294,6 +294,10 @@ def test_only_a_mean_over_samples_lets_the_job_outgrow_its_first_size(generation
     assert of(generations, loss, "sizes")[:1] == ([] if splits else [[1]])
 
 
+def test_collecting_a_checkpoint_is_not_taken_for_a_hang(generations):
+    assert of(generations, "collecting", "excuse")[-1] == "waiting"
+
+
 def test_a_trainer_can_be_pickled_while_it_fits(generations):
     assert of(generations, "pickling", "copied") == ["lightning.pytorch.strategies.ddp"]
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from elastic_agent import waits
 from elastic_agent.checkpoint.stateful import generator_state, set_generator_state
 from elastic_agent.data import generators, seeds
 from elastic_agent.integrations import batches
@@ -103,6 +104,7 @@ class TrainingState:
         for name in self.changes.generators.keys() & state["own"].keys():
             set_generator_state(self.changes.generators[name], state["own"][name])
 
+    @waits.declared("waiting")  # Collecting a large state is slow, and is no hang.
     def save(self, random: Mapping[str, Any], texts: Mapping[str, str], **progress: Any) -> None:
         """Collective. `random` has this rank's random states by name. `progress` must hold `step` and `finished`."""
         ranks, numbers = zip(*self._job.gather((random, values.numbers())), strict=True)

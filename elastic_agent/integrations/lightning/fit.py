@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from elastic_agent import waits
 from elastic_agent.checkpoint.fingerprint import fingerprint
 from elastic_agent.data import generators, seeds
 from elastic_agent.integrations import batches
@@ -259,6 +260,7 @@ class Fit:
         }
         return saves.collect(trainer, ours | self.extras.collect() | self._settings.collect(finished))
 
+    @waits.declared("waiting")  # Collecting a large state is slow, and is no hang.
     def _save(self, inside_epoch: bool, finished: bool = False) -> None:
         assert self.job
         state = self._collect(inside_epoch, finished)

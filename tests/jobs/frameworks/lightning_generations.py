@@ -20,6 +20,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
 
 import elastic_agent
+from elastic_agent import waits
 from elastic_agent.checkpoint import catalog
 from elastic_agent.integrations import import_hook
 from elastic_agent.integrations.lightning import fit, folders
@@ -256,6 +257,11 @@ class Diverging(Model):
             self.net[0].bias.data[0] = torch.nan
 
 
+class Collecting(Model):
+    def on_save_checkpoint(self, checkpoint):
+        self.trace(excuse=waits.reason_of(threading.get_ident()))
+
+
 class Worsening(Model):
     def validation_step(self, batch):
         self.log("error", float(self.current_epoch))
@@ -324,6 +330,7 @@ generations("skips", lambda _: train(Skipping(), DataLoader(data, 24)))
 generations("momentum", lambda _: train(Momentum(), DataLoader(data, 24), 2))
 generations("pickling", lambda _: train(Pickling(), DataLoader(data, 48)))
 generations("diverging", lambda _: train(Diverging(), DataLoader(data, 6)), 2)
+generations("collecting", lambda _: train(Collecting(), DataLoader(data, 48)))
 generations("stamped", stamped, 3)
 generations("dated", dated, 3)
 for case, script, stop in [

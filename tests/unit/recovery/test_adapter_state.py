@@ -36,3 +36,9 @@ def test_ranks_share_the_replicas_and_everything_else_is_rank_0s(tmp_path):
     assert (model.running_mean.tolist(), model.weight.tolist()) == ([1] * 6, [1] * 6)
     assert torch.equal(state.pop("sparse").to_dense(), torch.eye(2))
     assert state == others
+
+
+def test_a_long_list_of_large_tensors_is_not_copied():
+    average = [torch.zeros(1000) for _ in range(600)]
+    flat, _ = adapter_state.split({"models": [], "average": average}, [], lambda own: [own])
+    assert [each.data_ptr() for each in flat.tensors] == [each.data_ptr() for each in average]
