@@ -76,7 +76,7 @@ class AgentLoop:
     async def run(self) -> None:
         """Runs until the agent is dismissed or cut off from its driver, and then kills its workers."""
         debug.configure(self._env)
-        debug.send_to("agent", lambda line: self._send(m.Output(lines=(line,))))
+        debug.send_to("agent", lambda line: self._send(m.Output(lines=(line,), from_agent=True)))
         with Prober(self._host.address, self._send) as self._prober:
             await self._serve()
 

@@ -47,7 +47,7 @@ class Secrets:
 
     def hide(self, message: m.Message) -> m.Message:
         if isinstance(message, m.Output):
-            return m.Output(lines=tuple(map(self._hide, message.lines)))
+            return message.model_copy(update={"lines": tuple(map(self._hide, message.lines))})
         if field := _TEXTS.get(type(message)):
             return message.model_copy(update={field: self._hide(getattr(message, field))})
         return message

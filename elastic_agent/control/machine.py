@@ -156,6 +156,8 @@ def _hear_agent(context: Context, agent: Agent, message: m.Message) -> None:
                 context.move(agent, Phase.IDLE)
             else:
                 state.mode.on_message(context, agent, message)
+        case m.Output(from_agent=True):
+            pass
         case m.Warm():
             agent.warm = True
         case m.Probed():

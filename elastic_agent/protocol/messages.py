@@ -69,6 +69,7 @@ class Warm(Message):
 
 class Output(Message):
     lines: tuple[str, ...]
+    from_agent: bool = False  # The agent's own debug lines, which are no sign that its worker makes progress.
 
 
 class FilesStored(Message):

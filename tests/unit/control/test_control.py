@@ -386,3 +386,11 @@ def test_a_retry_waits_for_the_rank_that_failed_before_init():
     assert (driver.state.failures, driver.members) == (1, [])
     driver.hear(READY, 2)
     assert driver.members == [1, 2]
+
+
+@pytest.mark.parametrize("from_agent", [False, True])
+def test_a_scripts_output_is_a_sign_of_work_and_an_agents_debug_line_is_not(from_agent):
+    driver = Driver(node("a")).train(1)
+    driver.wait(5)
+    driver.hear(m.Output(lines=("text",), from_agent=from_agent), 1)
+    assert (driver.state.agents[1].worker.progressed_at < driver.now) == from_agent
