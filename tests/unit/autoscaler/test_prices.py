@@ -134,7 +134,7 @@ def test_a_refusal_names_the_remedy_and_is_tried_again(aws, book):
 def test_moto_lists_this_clusters_instances_and_their_spot_price(book, monkeypatch):
     monkeypatch.setenv("MOTO_EC2_LOAD_DEFAULT_AMIS", "false")
     monkeypatch.delenv("AWS_ENDPOINT_URL")
-    monkeypatch.setattr(book, "_on_demand_price", lambda _: 0.9)  # moto has no price list.
+    monkeypatch.setattr(book, "on_demand_price", lambda _: 0.9)  # moto has no price list.
     product = Product("g5.xlarge", "eu-west-1b")
     with mock_aws():
         ec2 = boto3.Session().client("ec2", region_name="eu-west-1")
