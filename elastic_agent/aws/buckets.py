@@ -8,6 +8,7 @@ from botocore.exceptions import ClientError
 
 from elastic_agent.aws.api import code, denied, unless
 from elastic_agent.aws.policies import Account
+from elastic_agent.jobstore import deletion, lease
 from elastic_agent.protocol.errors import ElasticError
 
 Rule = dict[str, Any]
@@ -56,21 +57,34 @@ def add_rules(s3: Any, name: str, current: dict[str, Any], rules: list[Rule]) ->
     s3.put_bucket_lifecycle_configuration(Bucket=name, LifecycleConfiguration={"Rules": [*owners, *rules]}, **size)
 
 
+def rules_old_versions(current: dict[str, Any], prefix: str) -> bool:
+    """Whether a rule, even a disabled one, deals with any old version under the prefix. S3 obeys the shorter of two."""
+    for rule in current.get("Rules", []):
+        scope = rule.get("Filter") or rule
+        start = scope.get("And", scope).get("Prefix", "")
+        overlaps = start.startswith(prefix) or prefix.startswith(start)
+        if overlaps and (rule.get("NoncurrentVersionExpiration") or rule.get("NoncurrentVersionTransitions")):
+            return True
+    return False
+
+
 def holds_only_jobs(s3: Any, name: str, prefix: str) -> bool:
-    """Whether everything under the prefix, deleted or not, is known to be in a job's folder."""
+    """Whether everything under the prefix, deleted or not, is known to have been written by a job."""
+    folders, jobs = set(), set()
     try:
-        for page in s3.get_paginator("list_object_versions").paginate(Bucket=name, Prefix=prefix, Delimiter="/"):
-            if any(version["Key"] != prefix for version in page.get("Versions", [])):
-                return False
-            for folder in page.get("CommonPrefixes", []):
-                first_run = s3.list_object_versions(Bucket=name, Prefix=f"{folder['Prefix']}runs/000001/", MaxKeys=1)
-                if not (first_run.get("Versions") or first_run.get("DeleteMarkers")):
+        for page in s3.get_paginator("list_object_versions").paginate(Bucket=name, Prefix=prefix):
+            for key in {version["Key"] for version in page.get("Versions", [])} - {prefix}:
+                folder, _, rest = key.removeprefix(prefix).partition("/")
+                if not (deletion.is_own(rest) or rest == lease.WRITE_TEST):
                     return False
+                folders.add(folder)
+                if rest.startswith("runs/"):
+                    jobs.add(folder)
     except ClientError as error:
         if not denied(error):
             raise
         return False
-    return True
+    return folders == jobs
 
 
 def default_key(s3: Any, name: str) -> str | None:

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from botocore.exceptions import ClientError
+
 from elastic_agent.aws import buckets, policies
-from elastic_agent.aws.api import Aws, unless
+from elastic_agent.aws.api import Aws, code, denied, unless
 from elastic_agent.aws.policies import Account, Policy
 from elastic_agent.aws.template import HEAD_ROLE, WORKER_ROLE
 
@@ -29,24 +31,30 @@ def whose(aws: Aws) -> Account:
     return Account(caller["Account"], caller["Arn"].split(":")[1])
 
 
-def needed(
-    aws: Aws, account: Account, bucket: str, prefix: str, read_buckets: Sequence[str], keys: Sequence[str]
+def for_roles(
+    aws: Aws, account: Account, bucket: str, read_buckets: Sequence[str], keys: Sequence[str]
 ) -> list[Change]:
     """Grants are only ever added, so a later run that names fewer buckets or keys takes nothing away."""
-    s3, iam = aws.client("s3"), aws.client("iam")
-    exists = buckets.exists(s3, account, bucket)
     extra = {f"read-{name}": (f"read s3://{name}", policies.reading(account, name)) for name in read_buckets}
-    own_key = buckets.default_key(s3, bucket) if keys and exists else None
+    own_key = _visible_key(aws.client("s3"), bucket) if keys else None
     for key in keys:
         # An alias may stand for any of the keys.
         writes = own_key is not None and (key.endswith(own_key) or "alias/" in own_key)
         title = f"key-{key.split(':')[3]}-{key.rpartition('/')[2]}" + f"-{bucket}" * writes
         purpose = f"{f'write s3://{bucket} and ' * writes}read S3 objects under the key {key}"
         extra[title] = purpose, policies.key_use(account, key, bucket if writes else None)
-    plan = list(_bucket(s3, bucket, prefix, aws.region, exists))
-    for name, own in grants(account, aws.region, bucket).items():
-        plan += role(iam, name, own | extra)
-    return plan
+    roles = grants(account, aws.region, bucket)
+    return [change for name, own in roles.items() for change in role(aws.client("iam"), name, own | extra)]
+
+
+def _visible_key(s3: Any, bucket: str) -> str | None:
+    """The bucket may be yet to be created, or another account's."""
+    try:
+        return buckets.default_key(s3, bucket)
+    except ClientError as error:
+        if denied(error) or code(error) == "NoSuchBucket":
+            return None
+        raise
 
 
 def grants(account: Account, region: str, bucket: str) -> dict[str, Grants]:
@@ -58,9 +66,10 @@ def grants(account: Account, region: str, bucket: str) -> dict[str, Grants]:
     return {WORKER_ROLE: storage, HEAD_ROLE: storage | autoscaling}
 
 
-def _bucket(s3: Any, name: str, prefix: str, region: str, exists: bool) -> Iterator[Change]:
+def for_bucket(aws: Aws, account: Account, name: str, prefix: str) -> Iterator[Change]:
+    s3, region = aws.client("s3"), aws.region
     block, lifecycle = None, {}
-    if exists:
+    if exists := buckets.exists(s3, account, name):
         block = unless("NoSuchPublicAccessBlockConfiguration", s3.get_public_access_block, Bucket=name)
         lifecycle = buckets.lifecycle(s3, name)
     else:
@@ -76,8 +85,9 @@ def _bucket(s3: Any, name: str, prefix: str, region: str, exists: bool) -> Itera
     if buckets.UPLOAD_RULE["ID"] not in present:
         rules["unfinished uploads"] = buckets.UPLOAD_RULE
     versions = buckets.old_versions_rule(prefix)
-    if prefix and versions["ID"] not in present and (not exists or buckets.holds_only_jobs(s3, name, prefix)):
-        rules[f"old versions of objects under {prefix}"] = versions
+    undecided = versions["ID"] not in present and not buckets.rules_old_versions(lifecycle, prefix)
+    if prefix and undecided and (not exists or buckets.holds_only_jobs(s3, name, prefix)):
+        rules[f"old versions of objects under {prefix}" + " (those that exist now too)" * exists] = versions
     if rules:
         yield Change(
             f"Have s3://{name} discard {', and '.join(rules)}{',' * (len(rules) > 1)} after a day",

@@ -33,11 +33,14 @@ def made_in(cluster: Layout) -> Choices:
     return Choices(cluster.region, types, cluster.bucket, cluster.max_nodes, image)
 
 
+def default_bucket(account: Account, region: str) -> str:
+    return f"elastic-train-{account.id}-{region}"
+
+
 def bucket(given: Choices, earlier: Choices, account: Account, region: str) -> str:
-    default = f"elastic-train-{account.id}-{region}"
     # A bucket that `init` named does not follow the cluster to another account or region.
     named_by_init = re.fullmatch(rf"elastic-train-\d{{12}}-{re.escape(earlier.region or '')}", earlier.bucket or "")
-    return given.bucket or (None if named_by_init else earlier.bucket) or default
+    return given.bucket or (None if named_by_init else earlier.bucket) or default_bucket(account, region)
 
 
 def settings(aws: api.Aws, given: Choices, earlier: Choices, bucket: str) -> template.ClusterSettings:

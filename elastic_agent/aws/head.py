@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,15 +57,15 @@ def find(file: Path, config: dict[str, Any]) -> Head:
     return Head(head["InstanceId"], ip, auth["ssh_user"], key, auth.get("ssh_proxy_command"))
 
 
-def token(config: dict[str, Any]) -> str | None:
+def token(config: dict[str, Any], env: Mapping[str, str]) -> str:
     """Reads the cluster's token from where `ray up` took it, trying the same places in the same order."""
     if config.get("auth_mode") == "disabled":
-        return None
+        return ""
     mounts = config.get("file_mounts")
     mounted = mounts.get(_TOKEN_FILE) if isinstance(mounts, dict) else None
-    if not mounted and (given := os.environ.get("RAY_AUTH_TOKEN", "").strip()):
+    if not mounted and (given := env.get("RAY_AUTH_TOKEN", "").strip()):
         return given
-    file = Path(os.path.expanduser(str(mounted or os.environ.get("RAY_AUTH_TOKEN_PATH") or _TOKEN_FILE)))
+    file = Path(os.path.expanduser(str(mounted or env.get("RAY_AUTH_TOKEN_PATH") or _TOKEN_FILE)))
     if not file.is_file() or not (stored := file.read_text(errors="replace").strip()):
         raise ElasticError(f"The cluster's token is not in {file}. Copy that file from the machine that ran `ray up`.")
     return stored

@@ -42,7 +42,7 @@ class Layout:
     nodes: tuple[NodeLayout, ...]
     max_nodes: int
     bucket: str | None
-    prefix: str  # It ends with a slash, unless jobs lie at the top of the bucket.
+    prefix: str  # It ends with a slash, unless jobs lie at the top of the bucket or their place is not known.
 
     @property
     def workers(self) -> list[NodeLayout]:
@@ -63,7 +63,7 @@ def read(file: Path) -> Layout:
 def _layout(config: dict[str, Any]) -> Layout:
     provider, most = config["provider"], int(config.get("max_workers", 2))  # The default is Ray's.
     start = " ".join(config.get("head_start_ray_commands") or [])
-    storage = re.search(r"""ELASTIC_TRAIN_STORAGE=["']?s3://([\w.-]+)/*([^\s;"']*)""", start)
+    bucket, prefix = _storage(start)
     working = re.search(rf"""{MAX_NODES_VARIABLE}=["']?(\d+)""", start)
     nodes = tuple(
         NodeLayout(
@@ -86,9 +86,18 @@ def _layout(config: dict[str, Any]) -> Layout:
         internal_ips=bool(provider.get("use_internal_ips")),
         nodes=nodes,
         max_nodes=min(int(working[1]), most) if working else most,
-        bucket=storage[1] if storage else None,
-        prefix=f"{storage[2].rstrip('/')}/" if storage and storage[2] else "",
+        bucket=bucket,
+        prefix=prefix,
     )
+
+
+def _storage(start: str) -> tuple[str | None, str]:
+    """The bucket and the prefix. A part that the head's shell would expand cannot be known here, and is left out."""
+    word = re.search(r"""ELASTIC_TRAIN_STORAGE=((?:"[^"]*"|'[^']*'|[^\s;&|"'])+)""", start)
+    if not word or not (url := re.fullmatch(r"s3://([\w.-]+)(?:/(.*))?", re.sub("[\"']", "", word[1]))):
+        return None, ""
+    folder = (url[2] or "").strip("/")
+    return url[1], f"{folder}/" if folder and not re.search(r"[$`\\]", folder) else ""
 
 
 def _profile(given: dict[str, Any]) -> str:

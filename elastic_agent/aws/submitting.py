@@ -53,9 +53,10 @@ def _through_tunnel(packed: Packed, file: Path) -> Handle:
     from elastic_agent.aws.estimate import Estimate
 
     spec = packed.submission.spec
+    env = connecting.turn_to_remote()
     price = Estimate(file, spec)
     with contextlib.ExitStack() as opened, tempfile.TemporaryDirectory() as scratch:
-        client = Client(*opened.enter_context(tunnel.connect(file)))
+        client = Client(*opened.enter_context(tunnel.connect(file, env)))
         _log.warning("Job %s runs on the cluster of %s. %s", spec.name, file, price.text())
         (archive := Path(scratch, "working-dir.zip")).write_bytes(packed.archive)
         relay = client.submit(packed.submission, archive, {})

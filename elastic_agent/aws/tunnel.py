@@ -12,7 +12,8 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -26,13 +27,23 @@ _RETRY_AFTER = 1.0
 # The shell becomes ssh, and leaves a child that kills their process group once this process's end of a pipe closes.
 # So ssh and its proxy command end even if this process is killed, with no call that only Linux has.
 _ENDS_WITH_ITS_INPUT = 'exec 3<&0; { read _ <&3; kill -s KILL 0; } & exec "$@" </dev/null 3<&-'
+_pipes: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
+
+
+def _close_pipes() -> None:
+    """A forked child that kept its copy of a pipe would keep ssh alive after its parent was killed."""
+    for pipe in _pipes:
+        pipe.close()
+
+
+os.register_at_fork(after_in_child=_close_pipes)
 
 
 @contextlib.contextmanager
-def connect(file: Path) -> Iterator[tuple[str, str | None]]:
+def connect(file: Path, env: Mapping[str, str] = os.environ) -> Iterator[tuple[str, str]]:
     """Gives the dashboard's URL and its token. The URL stays the same when ssh has to reconnect."""
     config = cluster_file.load(file)
-    target, token = head.find(file, config), head.token(config)
+    target, token = head.find(file, config), head.token(config, env)
     if not shutil.which("ssh"):
         raise ElasticError("There is no `ssh` on the PATH to reach the cluster with. Install OpenSSH's client.")
     (port,) = free_ports(1)
@@ -74,19 +85,23 @@ class _Ssh:
         self._end()
 
     def _end(self) -> None:
-        if self._process.poll() is None:  # Closing the pipe is not enough if the program has forked.
+        if self._process.poll() is None:  # Closing the pipe is not enough if native code has forked.
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
 
     def _start(self) -> subprocess.Popen[bytes]:
         # ssh gets its own session, since after Ctrl-C the tunnel is still needed to cancel the job.
-        return subprocess.Popen(
+        process = subprocess.Popen(
             ["/bin/sh", "-c", _ENDS_WITH_ITS_INPUT, "sh", *self._command],
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=self._log,
             start_new_session=True,
         )
+        assert process.stdin
+        _pipes.add(process.stdin)
+        return process
 
     def _reconnect(self) -> None:
         while not self._closing.wait(_RETRY_AFTER):

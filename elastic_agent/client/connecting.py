@@ -16,6 +16,9 @@ from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.storage.environment import default_storage
 
 _embedded: LocalCluster | None = None
+_METADATA_SWITCH = "AWS_EC2_METADATA_DISABLED"
+# What the program had, or None, for each variable that was changed for the embedded cluster.
+_replaced: dict[str, str | None] = {}
 
 
 def has_own_cluster() -> bool:
@@ -42,6 +45,17 @@ def connect(spec: JobSpec) -> tuple[JobSpec, dict[str, str]]:
     return spec, local_cluster.actor_environment()
 
 
+def turn_to_remote() -> dict[str, str]:
+    """Lets boto3 use an instance's role again, and returns the environment without the embedded cluster's settings.
+
+    The others stay in `os.environ`, since jobs on the embedded cluster may still need its token.
+    """
+    if _METADATA_SWITCH in _replaced:  # It is only ever set where the program had no value.
+        del _replaced[_METADATA_SWITCH]
+        os.environ.pop(_METADATA_SWITCH, None)
+    return {name: value for name, value in {**os.environ, **_replaced}.items() if value is not None}
+
+
 def _on_embedded() -> bool:
     return _embedded is not None and ray.get_runtime_context().gcs_address == f"127.0.0.1:{_embedded.port}"
 
@@ -53,7 +67,10 @@ def _start_embedded(spec: JobSpec) -> LocalCluster:
         cluster.head.wait_until_up()
     except RayStartFailed as error:
         raise ElasticError(str(error)) from error
-    os.environ.update(node_environment(os.environ, cluster.token))
+    for name, value in node_environment(os.environ, cluster.token).items():
+        if os.environ.get(name) != value:
+            _replaced.setdefault(name, os.environ.get(name))
+            os.environ[name] = value
     ray_private.connect_on_loopback(cluster.port, log_to_driver=False, logging_level=logging.ERROR)
     atexit.register(ray.shutdown)  # This runs before `cluster.close`, which was registered earlier.
     return cluster

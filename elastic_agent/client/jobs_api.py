@@ -56,7 +56,9 @@ Shape = Callable[[Iterable[LogEntry]], Iterable[LogEntry]]
 
 class Client:
     def __init__(self, url: str, token: str | None = None) -> None:
+        """With no token, Ray looks for one itself. An empty one keeps it from that, for a cluster that takes none."""
         self.url = url
+        headers = None if token is None else {"Authorization": token and f"Bearer {token}"}
         for chatty in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
             logging.getLogger(chatty).setLevel(logging.ERROR)
         # Ray lets RAY_ADDRESS win over the argument, and this win over RAY_ADDRESS.
@@ -65,7 +67,7 @@ class Client:
             with self._errors():
                 if url.startswith("http"):
                     requests.get(f"{url}/api/version", timeout=10)  # Ray's own requests have no time limit.
-                self._jobs = JobSubmissionClient(url, headers={"Authorization": f"Bearer {token}"} if token else None)
+                self._jobs = JobSubmissionClient(url, headers=headers)
         finally:
             del os.environ["RAY_API_SERVER_ADDRESS"]
 

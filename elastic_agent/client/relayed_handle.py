@@ -27,6 +27,7 @@ class RelayedHandle(Handle):
 
     def __init__(self, client: Client, relay: str, spec: JobSpec, connection: contextlib.ExitStack) -> None:
         self._client, self._relay, self._connection = client, relay, connection
+        self._lost = False
         super().__init__(None, spec, {})
 
     def metrics(self) -> Iterator[dict[str, float]]:
@@ -50,9 +51,15 @@ class RelayedHandle(Handle):
                 self._wait(pause)
 
     def cancel(self) -> None:
+        remedy = f"Job {self.name} may still be running, and billed. End it with `elastic-train cancel {self.name}`."
         if not self._status.ended:
-            self._client.cancel(self._relay)
+            try:
+                self._client.cancel(self._relay)
+            except ElasticError as error:
+                raise ElasticError(f"{error} {remedy}") from error
         self._wait(None)
+        if self._lost:
+            raise ElasticError(f"The connection to the cluster was lost. {remedy}")
 
     def _follow(self, payload: Payload) -> None:
         printing = threading.Thread(target=self._show_log, daemon=True)
@@ -67,6 +74,7 @@ class RelayedHandle(Handle):
                 except Exception as error:  # Threads that wait for the job must learn of any failure here.
                     status = self._status
                     if time.monotonic() - heard > _LONGEST_OUTAGE:
+                        self._lost = True
                         reason = f"{error} The job may still be running: see `elastic-train status {self.name}`."
                         status = status.model_copy(update={"state": "failed", "reason": reason, "workers": ()})
                 if status.ended:

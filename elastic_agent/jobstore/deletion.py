@@ -30,9 +30,9 @@ def delete_job(storage: Storage, name: str) -> None:
     if runs.is_alive(storage, last):
         raise ElasticError(f"Job {name} is still running. End it first, with `elastic-train cancel {name}`.")
     leased = lease.LeasedStorage(storage, last)  # The deletion stops if the job is submitted again meanwhile.
-    keys = {folder: [key for key in storage.keys(folder) if _is_own(key)] for folder in _OWN}
+    keys = {folder: [key for key in storage.keys(folder) if is_own(key)] for folder in _OWN}
     for write in storage.unfinished():
-        if _is_own(write.key) or (not write.upload and write.key.partition("/")[0] in _OWN):
+        if is_own(write.key) or (not write.upload and write.key.partition("/")[0] in _OWN):
             leased.abort(write)
     # Manifests are deleted first, or what is left after an error would look like damage.
     leased.delete([key for key in keys["checkpoints"] if key.endswith("/manifest.json")])
@@ -44,6 +44,7 @@ def delete_job(storage: Storage, name: str) -> None:
     remove_empty_folders(storage.url, _OWN)
 
 
-def _is_own(key: str) -> bool:
+def is_own(key: str) -> bool:
+    """Whether a key in a job's folder has the form of one that the job writes."""
     folder, _, rest = key.partition("/")
     return folder in _OWN and bool(re.fullmatch(_OWN[folder], rest))

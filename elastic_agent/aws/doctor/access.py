@@ -17,10 +17,10 @@ _INIT = "Run `elastic-train init`."
 def bucket(aws: Aws, cluster: Layout) -> Verdicts:
     s3, name = aws.client("s3"), cluster.bucket
     if not name:
-        yield "warning", "The head's start command names none in ELASTIC_TRAIN_STORAGE, so give each job --storage."
+        yield "warning", "The head's ELASTIC_TRAIN_STORAGE spells out none. If it is not set, give each job --storage."
         return
     if not (found := unless("404", s3.head_bucket, Bucket=name)):
-        yield "failed", f"s3://{name} does not exist. {_INIT}"
+        yield "failed", f"s3://{name} does not exist. Run `elastic-train init --bucket {name}`."
         return
     if (region := found.get("BucketRegion", aws.region)) != aws.region:
         yield (
@@ -31,8 +31,9 @@ def bucket(aws: Aws, cluster: Layout) -> Verdicts:
         yield "ok", f"s3://{name}"
     if s3.get_bucket_versioning(Bucket=name).get("Status") and not _expires_old_versions(s3, name, cluster.prefix):
         text = (
-            f"s3://{name} keeps old versions, so pruned checkpoints stay billed. `elastic-train init` adds a lifecycle "
-            "rule if the jobs' prefix holds nothing else. Otherwise add one yourself, or give it another --bucket."
+            f"s3://{name} keeps old versions, so pruned checkpoints stay billed. `elastic-train init --bucket {name}` "
+            "adds a lifecycle rule if the jobs' prefix holds nothing else and has no rule for old versions. "
+            "Otherwise add one yourself, or give it another --bucket."
         )
         yield "warning", text
     if key := buckets.default_key(s3, name):

@@ -33,14 +33,20 @@ class _ProfileIsNew(Exception):
 
 
 def network(aws: Aws, cluster: Layout) -> Verdicts:
-    ec2, subnets = aws.client("ec2"), _subnets(aws)
+    ec2, subnets = aws.client("ec2"), _subnets(aws, cluster)
+    if (groups := _groups(cluster)) and not subnets:
+        problem = f"The security groups {', '.join(groups)} are not in one VPC of {aws.region} that has subnets."
+        yield "failed", f"{problem} Correct the file's SecurityGroupIds."
+        return
     usable = {node.name: _usable(subnets, cluster, node) for node in cluster.nodes}
     default = [vpc["VpcId"] for vpc in ec2.describe_vpcs()["Vpcs"] if vpc.get("IsDefault")]
     create = f"aws ec2 create-default-vpc --region {aws.region}"
     if stranded := [name for name, found in usable.items() if not found]:
         kind = "subnet" if cluster.internal_ips else "subnet that gives public addresses"
         problem = f"The file's zones have no {kind} for {'any node' if len(stranded) == len(usable) else stranded[0]}."
-        if default:
+        if groups:
+            yield "failed", f"{problem} Ray looks only in {subnets[0]['VpcId']}, the VPC of the file's security groups."
+        elif default:
             yield "failed", f"{problem} Check any SubnetIds in the file, or run `aws ec2 create-default-subnet`."
         else:
             yield "failed", f"{problem} {aws.region} has no default VPC. Make it with:\n{create}"
@@ -120,7 +126,7 @@ class DryRuns:
 
     @functools.cached_property
     def _subnets(self) -> list[dict[str, Any]]:
-        return _subnets(self._aws)
+        return _subnets(self._aws, self._cluster)
 
     @functools.cached_property
     def _zones(self) -> dict[str, set[str]]:
@@ -153,8 +159,23 @@ class DryRuns:
         return bool(datetime.now(UTC) - found["InstanceProfile"]["CreateDate"] < _NEW_PROFILE)
 
 
-def _subnets(aws: Aws) -> list[dict[str, Any]]:
-    return list(aws.client("ec2").get_paginator("describe_subnets").paginate().search("Subnets"))
+def _groups(cluster: Layout) -> list[str]:
+    groups: set[str] = set()
+    for node in cluster.nodes:
+        groups.update(node.launch.get("SecurityGroupIds", []))
+        groups.update(*(interface.get("Groups", []) for interface in node.launch.get("NetworkInterfaces", [])))
+    return sorted(groups)
+
+
+def _subnets(aws: Aws, cluster: Layout) -> list[dict[str, Any]]:
+    """If any node type names security groups, Ray keeps every node type to their VPC, and refuses two VPCs."""
+    ec2 = aws.client("ec2")
+    subnets = list(ec2.get_paginator("describe_subnets").paginate().search("Subnets"))
+    if not (groups := _groups(cluster)):
+        return subnets
+    found = ec2.describe_security_groups(Filters=[{"Name": "group-id", "Values": groups}])["SecurityGroups"]
+    vpcs = {group.get("VpcId") for group in found}
+    return [subnet for subnet in subnets if {subnet["VpcId"]} == vpcs]
 
 
 def _usable(subnets: list[dict[str, Any]], cluster: Layout, node: NodeLayout) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -76,7 +77,10 @@ def init(
         else:
             writing = _write(output, old, choices.settings(aws, given, earlier, bucket))
         prefix = prefix if prefix is not None and bucket == earlier.bucket else template.JOBS_PREFIX
-        if plan := [*changes.needed(aws, account, bucket, prefix, readable, keys), *writing]:
+        # A bucket that only the file names may be shared, or another account's, so its settings are left alone.
+        ours = given.bucket or bucket == choices.default_bucket(account, aws.region)
+        settings = changes.for_bucket(aws, account, bucket, prefix) if ours else ()
+        if plan := [*settings, *changes.for_roles(aws, account, bucket, readable, keys), *writing]:
             heading = f"In AWS account {account.id}, region {aws.region}, this will:"
             say("\n  ".join([heading, *(change.summary for change in plan)]))
             if not yes:
@@ -94,7 +98,7 @@ def _write(file: Path, old: str, settings: template.ClusterSettings) -> list["Ch
         return []
     types = ", ".join(gpu.name + f" ({gpu.gpus} GPUs)" * (gpu.gpus > 1) for gpu in settings.types)
     fleet = f"up to {settings.max_nodes} nodes of {types}, image {settings.image}, bucket {settings.bucket}"
-    return [Change(f"{'Replace' if old else 'Write'} {file}: {fleet}", lambda: file.write_text(text, "utf-8"))]
+    return [Change(f"{'Replace' if old else 'Write'} {file}: {fleet}", lambda: _replace(file, old, text))]
 
 
 def _upgrade(file: Path, old: str, given: "Choices", earlier: "Choices") -> list["Change"]:
@@ -110,7 +114,25 @@ def _upgrade(file: Path, old: str, given: "Choices", earlier: "Choices") -> list
     settings = upgrade.missing(cluster_file.load(file)).values()
     newline = "\r\n" if b"\r\n" in file.read_bytes() else "\n"
     summary = "\n    ".join([f"Add to the start commands in {file}, keeping your edits:", *settings])
-    return [Change(summary, lambda: file.write_text(text, "utf-8", newline=newline))]
+    return [Change(summary, lambda: _replace(file, old, text, newline))]
+
+
+def _replace(file: Path, old: str, text: str, newline: str | None = None) -> None:
+    """Neither an edit that was made during the question nor a full disk may cost the user their file."""
+    if (cluster_file.read(file) if file.exists() else "") != old:
+        raise ElasticError(f"{file} has changed since `init` read it, so it is left as it is. Run `init` again.")
+    target = file.resolve()  # A symbolic link stays one.
+    partial = target.with_name(f".{target.name}-{os.getpid()}")
+    try:
+        partial.touch()
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.write_text(text, "utf-8", newline=newline)
+        partial.replace(target)
+    except OSError as error:
+        raise ElasticError(f"Cannot write {file}: {error.strerror}. Put that right and run `init` again.") from None
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _checked(option: str, text: str | None, pattern: str, example: str) -> str | None:

@@ -66,6 +66,23 @@ def test_no_default_vpc():
     assert [launch.split()[0] for launch in launches] == ["unchecked"] * 3
 
 
+def test_security_groups_choose_the_vpc_of_every_node_type(account):
+    ec2 = client("ec2")
+    vpc = ec2.create_vpc(CidrBlock="10.0.0.0/16")["Vpc"]["VpcId"]
+    group = ec2.create_security_group(GroupName="mine", Description="mine", VpcId=vpc)["GroupId"]
+    edit("InstanceType: m5.large", f"InstanceType: m5.large\n      SecurityGroupIds: [{group}]")
+    assert doctor()[0].startswith(f"FAILED Network: The security groups {group}")
+    subnet = ec2.create_subnet(VpcId=vpc, CidrBlock="10.0.0.0/24", AvailabilityZone="us-east-1b")["Subnet"]["SubnetId"]
+    assert f"Ray looks only in {vpc}" in doctor()[0]
+
+    ec2.modify_subnet_attribute(SubnetId=subnet, MapPublicIpOnLaunch={"Value": True})
+    answer, tried = account.answer, []
+    account.answer = lambda operation, arguments: (
+        tried.append(arguments.get("SubnetId")) or answer(operation, arguments)
+    )
+    assert doctor() == [] and list(filter(None, tried)) == [subnet] * 3
+
+
 def test_quotas(account):
     account.quota = 8.0
     assert [finding.split()[0] for finding in doctor() if "too few for 4 nodes" in finding] == ["warning"] * 2
@@ -105,7 +122,7 @@ def test_a_missing_bucket_policy_and_profile_are_repaired_by_init():
     iam.remove_role_from_instance_profile(InstanceProfileName=template.WORKER_ROLE, RoleName=template.WORKER_ROLE)
     findings = doctor()
     assert len(findings) == 3
-    assert all(finding.startswith("FAILED") and "`elastic-train init`" in finding for finding in findings)
+    assert all(finding.startswith("FAILED") and "`elastic-train init" in finding for finding in findings)
     assert "No check failed." in run()
 
 

@@ -84,21 +84,56 @@ def old_version_rules():
 def test_old_versions_expire_only_under_the_jobs_prefix():
     (s3 := client("s3")).create_bucket(Bucket=BUCKET)
     s3.put_bucket_versioning(Bucket=BUCKET, VersioningConfiguration={"Status": "Enabled"})
-    for key in ("jobs/first/runs/000001/run.json", "jobs-of-mine/notes"):
+    for key in ("jobs/first/runs/000001/run.json", "jobs/first/write-test", "jobs-of-mine/notes"):
         s3.put_object(Bucket=BUCKET, Key=key)
-    assert "keeps old versions" not in run()
+    output = run()
+    assert "keeps old versions" not in output and "under jobs/ (those that exist now too)" in output
     (rule,) = old_version_rules()
     assert (rule["Filter"], rule["Expiration"]) == ({"Prefix": "jobs/"}, {"ExpiredObjectDeleteMarker": True})
 
 
-@pytest.mark.parametrize("key", ["jobs/notes.txt", "jobs/spark/notes.txt"])
+@pytest.mark.parametrize("key", ["jobs/notes.txt", "jobs/spark/notes.txt", "jobs/big/best.pt"])
 def test_a_prefix_that_holds_the_users_own_objects_keeps_its_old_versions(key):
     (s3 := client("s3")).create_bucket(Bucket=BUCKET)
     s3.put_bucket_versioning(Bucket=BUCKET, VersioningConfiguration={"Status": "Enabled"})
+    s3.put_object(Bucket=BUCKET, Key="jobs/big/runs/000001/run.json")
     s3.put_object(Bucket=BUCKET, Key=key)
     s3.delete_object(Bucket=BUCKET, Key=key)
     assert "keeps old versions, so pruned checkpoints stay billed" in run()
     assert old_version_rules() == []
+
+
+@pytest.mark.parametrize(
+    ("scope", "added"),
+    [
+        ({"Filter": {}}, False),
+        ({"Prefix": "jo"}, False),
+        ({"Filter": {"Prefix": "jobs/big/"}}, False),
+        ({"Filter": {"And": {"Prefix": "jobs/", "Tags": [{"Key": "keep", "Value": "yes"}]}}}, False),
+        ({"Filter": {"And": {"Prefix": "logs/", "Tags": [{"Key": "keep", "Value": "yes"}]}}}, True),
+    ],
+)
+def test_the_owners_rule_for_old_versions_is_not_undercut(scope, added):
+    (s3 := client("s3")).create_bucket(Bucket=BUCKET)
+    rule = {"ID": "mine", "Status": "Enabled", "NoncurrentVersionExpiration": {"NoncurrentDays": 90}} | scope
+    s3.put_bucket_lifecycle_configuration(Bucket=BUCKET, LifecycleConfiguration={"Rules": [rule]})
+    run()
+    assert [rule["NoncurrentVersionExpiration"]["NoncurrentDays"] for rule in old_version_rules()] == [90] + [1] * added
+
+
+def test_a_bucket_that_only_the_file_names_is_granted_and_not_changed(account):
+    run()
+    client("s3").create_bucket(Bucket="team")
+    FILE.write_text(FILE.read_text().replace(BUCKET, "team"))
+    account.calls.clear()
+    run()
+    assert set(account.writes()) == {"PutRolePolicy"}
+    assert ("s3:PutObject", "arn:aws:s3:::team/*") in granted(template.WORKER_ROLE)
+
+    account.refusals = {"HeadBucket": "403", "GetBucketEncryption": "AccessDenied"}
+    assert "Done" in run("--kms-key", KEY)
+    account.refusals = {}
+    assert "Block all public access to s3://team" in run("--bucket=team")
 
 
 def granted(role):
@@ -242,13 +277,12 @@ def test_tunnel_says_what_is_in_the_way(after_ray_up, monkeypatch):
     refused("SSH key .* is missing")
 
 
-def test_ssh_ends_when_the_command_is_killed(after_ray_up):
+@pytest.mark.parametrize("then", ["", "os.fork() or os._exit(len(sys.stdin.read()))"], ids=["alone", "forked"])
+def test_ssh_ends_when_the_command_is_killed(after_ray_up, then):
     (port,) = free_ports(1)
     command = ["ssh", "-L", f"127.0.0.1:{port}:127.0.0.1:8265"]
-    program = f"import sys; from elastic_agent.aws import tunnel; ssh = tunnel._Ssh({command}, sys.stderr); input()"
-    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as owner:
-        ssh = psutil.Process(ssh_behind(f"http://127.0.0.1:{port}")[0])
-        owner.kill()
+    start = f"import os, sys; from elastic_agent.aws import tunnel; ssh = tunnel._Ssh({command}, sys.stderr)"
+    program = f"{start}\n{then}\nprint(flush=True); sys.stdin.read()"
 
     def ended():
         try:
@@ -256,4 +290,9 @@ def test_ssh_ends_when_the_command_is_killed(after_ray_up):
         except psutil.NoSuchProcess:
             return True
 
-    wait_for(ended, "the end of ssh", 10)
+    # A forked child lives until the end of this block closes its input.
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        ssh = psutil.Process(ssh_behind(f"http://127.0.0.1:{port}")[0])
+        owner.kill()
+        wait_for(ended, "the end of ssh", 10)

@@ -1,8 +1,10 @@
 """Submitting to the cluster of a cluster.yaml, from the command and from Python, with a stand-in for the Jobs API."""
 
+import os
 import threading
 from datetime import UTC, datetime
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from typer.testing import CliRunner
@@ -11,7 +13,7 @@ import elastic_agent
 from autoscaler.prices import PriceBook
 from elastic_agent.aws import estimate, submitting, template
 from elastic_agent.cli.app import app
-from elastic_agent.client import relayed_handle
+from elastic_agent.client import connecting, relayed_handle
 from elastic_agent.jobstore.history import series
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.history import Point
@@ -120,6 +122,39 @@ def test_python_cancels_and_learns_of_a_lost_cluster(cluster, monkeypatch):
     cluster.reachable = False
     with pytest.raises(ElasticError, match="may still be running"):
         job.result(timeout=30)
+    with pytest.raises(ElasticError, match=f"`elastic-train cancel {job.name}`"):
+        job.cancel()
+
+
+@pytest.mark.parametrize("own", [None, "mine"])
+def test_the_embedded_clusters_settings_do_not_reach_the_files_cluster(cluster, monkeypatch, own):
+    env = {name: value for name, value in os.environ.items() if name != "AWS_EC2_METADATA_DISABLED"}
+    # The environment has credentials, so boto3 has no reason to ask a metadata service.
+    monkeypatch.setattr(os, "environ", env | ({"RAY_AUTH_TOKEN": own} if own else {}))
+    monkeypatch.setattr(connecting, "_replaced", {})
+    monkeypatch.setattr(connecting, "LocalCluster", lambda **_: Mock(token="embedded"))
+    monkeypatch.setattr(connecting, "ray_private", Mock())
+    monkeypatch.setattr(connecting, "atexit", Mock())
+    connecting._start_embedded(JobSpec(name="here", script="job.py", gpus_per_worker=0))
+    assert os.environ["AWS_EC2_METADATA_DISABLED"] == "true"
+
+    elastic_agent.submit("code/job.py").cancel()
+    assert cluster.token == f"Bearer {own or 'secret'}"
+    assert "AWS_EC2_METADATA_DISABLED" not in os.environ and os.environ["RAY_AUTH_TOKEN"] == "embedded"
+
+    FILE.write_text(FILE.read_text().replace("auth_mode: token", "auth_mode: disabled"))
+    elastic_agent.submit("code/job.py").cancel()
+    assert cluster.token == ""  # Without this header, Ray would add the embedded cluster's token.
+
+
+def test_a_cancel_that_does_not_get_through_names_the_command(cluster):
+    job = elastic_agent.submit("code/job.py", name="mine")
+    cluster.stop_job = Mock(side_effect=ConnectionError)
+    with pytest.raises(ElasticError, match=r"No Ray dashboard.*`elastic-train cancel mine`"):
+        job.cancel()
+    del cluster.stop_job
+    job.cancel()
+    assert job.status().state == "cancelled"
 
 
 def test_python_never_runs_here_what_was_meant_for_the_cluster():

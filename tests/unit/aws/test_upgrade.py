@@ -1,5 +1,6 @@
 """A cluster file from an earlier release still works, and `init` brings it up to date."""
 
+import errno
 from pathlib import Path
 
 import pytest
@@ -61,7 +62,7 @@ def test_an_edited_file_gains_the_start_settings_and_loses_nothing():
     for added in upgrade.missing(yaml.safe_load(EDITED)).values():
         after = after.replace(f"{added} ".encode(), b"")
     assert after == before
-    assert [bucket["Name"] for bucket in client("s3").list_buckets()["Buckets"]] == ["team-checkpoints"]
+    assert client("s3").list_buckets()["Buckets"] == [] and "init --bucket team-checkpoints`" in output
     assert "Nothing to change" in run()
 
 
@@ -80,3 +81,46 @@ def test_a_command_that_cannot_be_extended_safely_is_left_and_reported():
     FILE.write_text(text := OLD.replace("ray stop\n  - >-", "ray stop\n  - &start\n    >-", 1))
     assert "put that before `ray start` yourself" in run()
     assert FILE.read_text() == text
+
+
+@pytest.mark.parametrize("text", [OLD, EDITED], ids=["unedited", "edited"])
+def test_an_edit_during_the_question_is_kept(monkeypatch, text):
+    FILE.write_text(text, "utf-8")
+    monkeypatch.setattr("typer.confirm", lambda _: FILE.write_text(text + "# Later.\n", "utf-8"))
+    with pytest.raises(ElasticError, match="has changed since"):
+        run()
+    assert FILE.read_text("utf-8") == text + "# Later.\n"
+
+
+def test_the_file_survives_a_full_disk_and_keeps_its_link_and_mode(monkeypatch):
+    (real := Path("real.yaml")).write_text(EDITED, "utf-8")
+    real.chmod(0o600)
+    FILE.symlink_to(real)
+
+    def fill(path, *_, **__):
+        path.write_bytes(b"")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(ElasticError, match="No space left"):
+        patch.setattr(Path, "write_text", fill)
+        run()
+    assert real.read_text("utf-8") == EDITED and not list(Path().glob(".real*"))
+    run()
+    assert FILE.is_symlink() and real.stat().st_mode & 0o777 == 0o600
+    assert upgrade.missing(cluster_file.load(real)) == {}
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("s3://team${ENV}/jobs", (None, "")),
+        ('s3://team"$ENV"/jobs', (None, "")),
+        ("s3://team/jobs/$USER", ("team", "")),
+        ('"s3://team/my jobs/"', ("team", "my jobs/")),
+        ("s3://team", ("team", "")),
+    ],
+)
+def test_storage_is_read_as_the_shell_would_or_not_at_all(value, expected):
+    FILE.write_text(OLD.replace("s3://team-checkpoints/jobs", value))
+    cluster = layout.read(FILE)
+    assert (cluster.bucket, cluster.prefix) == expected
