@@ -29,21 +29,27 @@ def retry(
 
     `on_failure` is given each error before the pause. It and `sleep` can end the retries by raising.
     """
-    stop = tenacity.stop_after_attempt(attempts) if attempts else tenacity.stop_never
-    return tenacity.Retrying(sleep=sleep, stop=stop, **_policy(errors, on_failure))(action)
+    return tenacity.Retrying(sleep=sleep, **_policy(errors, on_failure, attempts))(action)
 
 
-async def retry_async(action: Callable[[], Awaitable[T]], errors: Errors, on_failure: OnFailure | None = None) -> T:
+async def retry_async(
+    action: Callable[[], Awaitable[T]],
+    errors: Errors,
+    on_failure: OnFailure | None = None,
+    *,
+    attempts: int | None = None,
+) -> T:
     """Like `retry`, for an action that is awaited."""
 
     async def attempt() -> T:  # tenacity would not await what a lambda returns.
         return await action()
 
-    return await tenacity.AsyncRetrying(**_policy(errors, on_failure))(attempt)
+    return await tenacity.AsyncRetrying(**_policy(errors, on_failure, attempts))(attempt)
 
 
-def _policy(errors: Errors, on_failure: OnFailure | None) -> dict[str, Any]:
+def _policy(errors: Errors, on_failure: OnFailure | None, attempts: int | None) -> dict[str, Any]:
     return {
+        "stop": tenacity.stop_after_attempt(attempts) if attempts else tenacity.stop_never,
         "retry": tenacity.retry_if_exception_type(errors),
         "wait": tenacity.wait_exponential(multiplier=0.25, max=10),
         "before_sleep": lambda state: on_failure and on_failure(state.outcome.exception()),

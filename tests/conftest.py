@@ -7,6 +7,7 @@ import torch
 
 from tests.rig.s3 import CREDENTIALS, FaultyProxy, s3_server
 from tests.rig.stage import Stage
+from tests.rig.webhook import Webhook
 
 with contextlib.suppress(ModuleNotFoundError):  # The GPU tests need no boto3.
     from tests.rig import quick_boto3  # noqa: F401
@@ -55,6 +56,12 @@ def proxy(bucket, s3_endpoint, monkeypatch):
     with contextlib.closing(FaultyProxy(s3_endpoint)) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         yield proxy
+
+
+@pytest.fixture
+def webhook():
+    with contextlib.closing(Webhook()) as webhook:
+        yield webhook
 
 
 @pytest.fixture

@@ -79,6 +79,8 @@ class ConfigurableCommand(TyperCommand):
             value = option.process_value(ctx, values if option.multiple else values[0])
             if key == "env":
                 options.environment(values)
+            elif key == "notify":
+                options.webhook(value)
             elif option.name in options.JobOptions.__annotations__:
                 options.job_spec("", False, (), "", cast(options.JobOptions, {option.name: value}), False)
         except (typer.TyperException, ElasticError) as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import secrets
@@ -216,6 +217,19 @@ def address(text: str) -> str:
     if not valid:
         raise ElasticError(f"--address and RAY_ADDRESS take a URL such as http://127.0.0.1:8265, not {text!r}.")
     return url
+
+
+def webhook(given: str | None) -> str | None:
+    """The URL is a secret, so the error does not repeat it."""
+    if given is None or (url := str(given).strip()).lower() == "none":
+        return None
+    url = url.removeprefix("<").removesuffix(">")  # Slack puts these around a URL that is copied from a message.
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not re.search(r"\s", url):
+            return url
+    problem = "What was given is not one" if url else "It is empty, as it is when a shell variable is not set"
+    raise ElasticError(f"--notify takes a webhook's URL, such as https://hooks.slack.com/services/T/B/X. {problem}.")
 
 
 def environment(settings: list[str]) -> dict[str, str]:

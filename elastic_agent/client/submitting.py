@@ -62,6 +62,7 @@ def pack(
     requirements: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
     without: str | Sequence[str] = (),
+    notify: str | None = None,
     **settings: Unpack[options.JobOptions],
 ) -> Packed:
     given = None if working_dir is None else Path(working_dir)
@@ -76,6 +77,7 @@ def pack(
         script, folder = paths.script_and_folder(Path(target), given)
         spec = options.job_spec(str(script.relative_to(folder)), False, map(str, args), script.stem, settings, True)
     variables = options.environment([f"{name}={value}" for name, value in (env or {}).items()])
+    webhook = options.webhook(notify)
     with tempfile.TemporaryDirectory() as scratch:
         chosen = selection.select(
             folder or Path(scratch),
@@ -84,6 +86,7 @@ def pack(
             without=options.without(without),
             storage=spec.storage or default_storage(),
             env=variables,
+            webhook=webhook,
         )
         archive = bundle.pack(chosen, Path(scratch)).read_bytes()
     level = logging.WARNING if chosen.inventory.left_out else logging.INFO
@@ -91,7 +94,7 @@ def pack(
     spec, actor_env = connect(spec)
     objects = {"call": payload.put((target, tuple(args), dict(kwargs or {})))} if callable(target) else {}
     call = revision.Fingerprints().of_parts("call", (ray.get(part) for part in objects["call"])) if objects else ""
-    submission = Submission(spec=spec, env=variables, requirements=tuple(requirements))
+    submission = Submission(spec=spec, env=variables, requirements=tuple(requirements), notify=webhook)
     runtime_env = {"env_vars": actor_env} | ({"pip": list(requirements)} if requirements else {})
     return Packed(revision.revised(submission, chosen.inventory, call), archive, objects, runtime_env)
 

@@ -136,7 +136,7 @@ class Driver:
     def _drive(self, record: JournalRecord, earlier: Mapping[str, Iterable[Any]] | None = None) -> DriverLoop:
         self._storage = run_storage(record.run)
         pool = RayPool(record.run, self._submission.env, self._payload)
-        self._loop = DriverLoop(record, self._journal, pool, self._identity, earlier)
+        self._loop = DriverLoop(record, self._journal, pool, self._identity, earlier, self._submission.notify)
         self._running = asyncio.create_task(self._run(self._loop))
         return self._loop
 

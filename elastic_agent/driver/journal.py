@@ -15,6 +15,7 @@ from pathlib import Path
 
 from elastic_agent.control.driver_state import DriverState
 from elastic_agent.control.machine import new_state
+from elastic_agent.driver.notifier import Posts
 from elastic_agent.driver.server import DriverAddress
 from elastic_agent.protocol.spec import Run
 from elastic_agent.protocol.status import JobStatus
@@ -38,6 +39,7 @@ class JournalRecord:
     telemetry: TelemetryState = field(default_factory=TelemetryState)
     began: float = field(default_factory=time.monotonic)
     result: JobStatus | None = None
+    posts: Posts = field(default_factory=Posts)
 
     @classmethod
     def first(cls, run: Run, host: str, before: JobStatus | None = None) -> JournalRecord:

@@ -27,6 +27,7 @@ from elastic_agent.control import actions, events, placement
 from elastic_agent.control.state import RUNNING, Agent
 from elastic_agent.driver.committer import Committer
 from elastic_agent.driver.journal import Journal, JournalRecord
+from elastic_agent.driver.notifier import Notifier
 from elastic_agent.driver.server import Channel
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
@@ -67,6 +68,7 @@ class DriverLoop:
         pool: Pool,
         identity: DriverStatus,
         earlier: Mapping[str, Iterable[Any]] | None = None,
+        notify: str | None = None,
     ) -> None:
         """A restarted driver is given `earlier`, the log entries and metrics that its journal held."""
         self._record, self._journal, self._pool, self._identity = record, journal, pool, identity
@@ -78,6 +80,7 @@ class DriverLoop:
         self._committer = Committer(record.run, self._handle, record.telemetry, earlier or {})
         self.job_log = self._committer.job_log
         self._collector = MetricsCollector(record.run, self._state, self.job_log)
+        self._notifier = Notifier(notify, record.posts, self._state, self.job_log, self._flush) if notify else None
         self._held: list[actions.Action] = []  # These wait until the journal has them.
         self._flushing: asyncio.Handle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -225,11 +228,16 @@ class DriverLoop:
         return "\n\n".join(paragraphs) or "No script is running."
 
     def status(self) -> JobStatus:
-        """Shows the job as ended only once its agents are gone and its result is stored."""
+        """Shows the job as ended only once its agents are gone and its result is stored and posted.
+
+        A client ends the driver, or its whole cluster, as soon as it sees that the job has ended.
+        """
         status = self._record.result or self._view()
         if status.ended and not self._record.result:
             reason = "Storing the job's last files." if self._state.closing else "Releasing the workers."
             return status.model_copy(update={"state": "stopping", "reason": reason})
+        if status.ended and self._notifier and not self._notifier.finished:
+            return status.model_copy(update={"state": "stopping", "reason": "Posting to the --notify URL."})
         return status
 
     def _view(self) -> JobStatus:
@@ -241,27 +249,32 @@ class DriverLoop:
         """Runs the job to its end. Cancelling this has the same effect as killing the driver."""
         debug.send_to("driver", lambda line: self.job_log.add("output", line))
         try:
-            if self._record.result:
-                return self._record.result
-            await self._begin()
-            keeping_record = self._spawn(self._committer.keep_record(self.status, self._decided))
-            await self._decided.wait()
-            await asyncio.gather(*self._stopping, keeping_record, return_exceptions=True)
-            async with self._committer.committing:  # Lets the last pruning finish.
-                self._stop_tasks()
-            self._collector.tick()
-            self._collector.survey()
-            self._collector.read_meter()
-            await self._pool.withdraw()
-            self._collector.log_progress(last=True)
-            self._flush()
-            self._record.result = await self._committer.store_result(self._view())
-            self._flush()
+            if not self._record.result:
+                self._record.result = await self._drive()
+                self._flush()
+            if self._notifier:
+                await self._notifier.tell_of_end(self._record.result)
             return self._record.result
         finally:
             self._over = True
             self._stop_tasks()
             self._journal.close()
+
+    async def _drive(self) -> JobStatus:
+        """Returns the job's result, once that is stored."""
+        await self._begin()
+        keeping_record = self._spawn(self._committer.keep_record(self.status, self._decided))
+        await self._decided.wait()
+        await asyncio.gather(*self._stopping, keeping_record, return_exceptions=True)
+        async with self._committer.committing:  # Lets the last pruning finish.
+            self._stop_tasks()
+        self._collector.tick()
+        self._collector.survey()
+        self._collector.read_meter()
+        await self._pool.withdraw()
+        self._collector.log_progress(last=True)
+        self._flush()
+        return await self._committer.store_result(self._view())
 
     @property
     def _agents(self) -> dict[int, Agent]:
@@ -279,6 +292,8 @@ class DriverLoop:
         own_tasks = self._tick(), self._poll_nodes(), self._confirm(), self._log_progress()
         for task in (*own_tasks, *self._committer.background_tasks()):
             self._spawn(task)
+        if self._notifier:
+            self._spawn(self._notifier.watch(self.status))
         self._flush()
 
     async def _confirm(self) -> None:

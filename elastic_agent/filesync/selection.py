@@ -31,6 +31,7 @@ _TOOLS = {
 }
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(\s|\\r|\\n)+[\w+/:, -]{20}")
 _LARGEST_SECRET = 2**16
+_SECRET_KEYS = "(env|notify)"
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,14 @@ def select(
     without: Sequence[str] = (),
     storage: str | None = None,
     env: Mapping[str, str] | None = None,
+    webhook: str | None = None,
     job_file: Path | None = None,
 ) -> Selection:
     """Chooses the files to send. The script itself is sent and stored, whatever the rules say of it."""
-    survey = _Survey(root, Patterns(exclude), Patterns(without), storage)
+    survey = _Survey(root, Patterns(exclude), Patterns(without), storage, webhook)
     survey.walk("", gitignore.inherited(root))
     public, private = survey.public, survey.private
-    if job_file and _has_keys(job_file, "env"):  # The file may hold secrets, and its values are sent as --env.
+    if job_file and _has_keys(job_file, _SECRET_KEYS):  # Its secrets are sent as --env and --notify instead.
         for tree in (public, *private.values()):
             tree.sizes.pop(os.path.relpath(job_file.resolve(), root.resolve()), None)
     if script:
@@ -130,9 +132,12 @@ def select(
 
 
 class _Survey:
-    def __init__(self, root: Path, exclude: Patterns, without: Patterns, storage: str | None) -> None:
+    def __init__(
+        self, root: Path, exclude: Patterns, without: Patterns, storage: str | None, webhook: str | None
+    ) -> None:
         self._root, self._real_root, self._unwanted = root, root.resolve(), (exclude, without)
         self._storage = os.path.realpath(os.path.expanduser(storage)) if storage else None
+        self._webhook = os.fsencode(webhook or "")
         self._size = 0
         self.public = _Tree()
         self.private: dict[str, _Tree] = {}
@@ -141,8 +146,10 @@ class _Survey:
         rules = rules + gitignore.rules_in(self._root / folder)
         for name, path, is_dir in self._children(folder):
             outside = path.is_symlink() and not path.resolve().is_relative_to(self._real_root)
-            secret = not is_dir and (_holds_secret(self._root, name) or _has_keys(path, "script", "env"))
-            if outside or secret or gitignore.ignored(path, rules):
+            secret = not is_dir and (_holds_secret(self._root, name) or _has_keys(path, "script", _SECRET_KEYS))
+            # The program or shell script that submits the job may spell out its --notify URL.
+            has_webhook = self._webhook and not is_dir and self._webhook in _if_small(path)
+            if outside or secret or has_webhook or gitignore.ignored(path, rules):
                 self.private[name] = self._measure(name, is_dir)
             elif not _can_send(name, path):
                 raise ElasticError(f"{path} cannot be read, or its name cannot be sent. Leave it out with --exclude.")
@@ -217,7 +224,7 @@ def _holds_secret(root: Path, name: str) -> bool:
 
 
 def _has_keys(file: Path, *keys: str) -> bool:
-    """Tells whether a YAML file has these top-level keys, as a job file that sets variables does."""
+    """Tells whether a YAML file has a top-level key for each of these patterns, as a job file with secrets does."""
     text = _if_small(file).replace(b"\0", b"") if file.suffix.lower() in (".yaml", ".yml") else b""
     return all(re.search(rb"(?im)^[\x80-\xff-]*%s\s*:" % key.encode(), text) for key in keys)
 

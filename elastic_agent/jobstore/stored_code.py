@@ -31,6 +31,7 @@ class StoredCode(Sealed):
     env_names: tuple[str, ...]
     requirements: tuple[str, ...]
     inventory: Inventory | None = None  # Earlier releases stored none.
+    notifies: bool = False  # The run had a --notify URL, which is a secret and is not stored.
 
 
 def store(storage: Storage, run: Run, submission: Submission, folder: Path) -> list[str]:
@@ -49,6 +50,7 @@ def store(storage: Storage, run: Run, submission: Submission, folder: Path) -> l
         env_names=tuple(name for name in submission.env if name != debug.VARIABLE),
         requirements=submission.requirements,
         inventory=inventory,
+        notifies=bool(submission.notify),
     )
     storage.put(_record_key(run.number), code.seal())
     if earlier := [number for number in _runs(storage) if number < run.number]:
@@ -77,6 +79,7 @@ def _changes(storage: Storage, old: StoredCode, new: StoredCode, inventory: Inve
         *run_changes.of_inventory(before, inventory),
         *run_changes.of_spec(old.spec, new.spec),
         *run_changes.of_words("The requirements", old.requirements, new.requirements),
+        *["The last run had --notify, and this one has not."] * (old.notifies and not new.notifies),
     ]
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from elastic_agent.protocol.base import Frozen, Stored
 from elastic_agent.protocol.errors import ElasticError
@@ -78,11 +78,12 @@ class JobSpec(Frozen):
 
 
 class Submission(Frozen):
-    """`env` may hold secrets, so it is kept apart from the spec, which is stored."""
+    """`env` may hold secrets and `notify` is one, so they are kept apart from the spec, which is stored."""
 
     spec: JobSpec
     env: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
     requirements: tuple[str, ...] = ()
+    notify: str | None = Field(default=None, repr=False)  # A webhook's URL.
 
     def with_settings(self, **changes: object) -> Submission:
         """A copy in which these fields of the spec are changed."""

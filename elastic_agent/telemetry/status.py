@@ -62,12 +62,22 @@ def present(state: State) -> list[Agent]:
     return [agent for agent in state.agents.values() if state.expects(agent)]
 
 
+def lacks_nodes(state: State) -> bool:
+    """Whether a job that is not ending has too few agents to train with."""
+    ending = state.outcome or state.cancelled_at is not None
+    return state.surveyed and not ending and len(_placed(state)) < state.fewest_workers
+
+
 def replay(state: State) -> str | None:
     replaying = (agent.worker.replaying for agent in state.in_phase(*RUNNING) if agent.worker.replaying)
     if not (slowest := min(replaying, key=lambda each: each.done, default=None)):
         return None
     total = f" of {slowest.total:,}" if slowest.total else ""
     return f"Replaying the data up to where it was saved: {slowest.done:,}{total}."
+
+
+def _placed(state: State) -> list[Agent]:
+    return [agent for agent in present(state) if agent.node.id not in state.network.excluded]
 
 
 def _stuck(state: State, now: float) -> str | None:
@@ -95,7 +105,6 @@ def _condition(state: State, now: float) -> tuple[JobState, str | None]:
         return "running", storage_trouble or doing or (partitions.news(state) if state.network.excluded else None)
     if not state.surveyed:
         return "starting", "Looking at the cluster."
-    placed = [agent for agent in present(state) if agent.node.id not in state.network.excluded]
     if holders:
         kept = f" Step {state.step} is kept in memory."
     else:
@@ -104,7 +113,8 @@ def _condition(state: State, now: float) -> tuple[JobState, str | None]:
             if state.checkpoints.step is None
             else f" It will resume from the checkpoint at step {state.checkpoints.step}."
         )
-    if len(placed) < state.fewest_workers:
+    if lacks_nodes(state):
+        placed = _placed(state)
         crowded = "Other jobs have the rest." if state.grant.share is not None else None
         news = partitions.news(state) or state.grant.impossible or state.grant.news or crowded
         cpus, gpus = placement.worker_shape(state)

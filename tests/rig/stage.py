@@ -34,6 +34,7 @@ class Stage(LocalNodes):
         self.location = storage or str(folder / "storage")
         self.node_env = {}
         self.preload = ()
+        self.notify = None
 
     @property
     def storage(self):
@@ -172,7 +173,8 @@ class Stage(LocalNodes):
             None,
         )
         for life in itertools.count():
-            self._driver = DriverLoop(memory, Journal(folder), self, DriverStatus(pid=life, node="head"), earlier)
+            identity = DriverStatus(pid=life, node="head")
+            self._driver = DriverLoop(memory, Journal(folder), self, identity, earlier, self.notify)
             self._driving = asyncio.create_task(self._driver.run())
             await asyncio.wait([self._driving])
             if not self._driving.cancelled():

@@ -29,6 +29,7 @@ def stored_package(
     scratch: Path,
     working_dir: Path = Path(),
     without: Sequence[str] = (),
+    notify: str | None = None,
 ) -> JobPackage:
     """The stored code is unpacked into `scratch`. Files that were never stored come from `working_dir`."""
     code, before = stored_code.fetch(job_storage(storage, name), scratch, complain)
@@ -53,6 +54,7 @@ def stored_package(
         if not lacking:
             env, missing = env | {variable: getpass.getpass(f"Value of {variable}: ") for variable in missing}, []
     _refuse_if_lacking(missing, _lacking(private, working_dir, before), working_dir, before)
+    webhook = options.webhook(_ask_for_webhook() if code.notifies and notify is None else notify)
 
     fingerprints = revision.Fingerprints()
     left_out = {top: entry for top, entry in before.left_out.items() if not dropped.matches(top, True)}
@@ -65,12 +67,21 @@ def stored_package(
             "key_id": fingerprints.key_id if private or env else "",
         }
     )
-    submission = Submission(spec=code.spec.model_copy(update=changes), env=env, requirements=code.requirements)
+    spec = code.spec.model_copy(update=changes)
+    submission = Submission(spec=spec, env=env, requirements=code.requirements, notify=webhook)
     known = before if before.key_id == now.key_id else run_changes.with_fingerprints_of(now, before)
     if (known.private, known.env) != (now.private, now.env):
         submission = revision.revised(submission, now)
     files = {file: scratch / file for file in before.public} | {file: working_dir / file for file in private}
     return JobPackage(submission, Selection(scratch, files, now))
+
+
+def _ask_for_webhook() -> str | None:
+    """A job trains the same without its webhook, so the lack of one does not stop it from resuming."""
+    if sys.stdin.isatty():
+        return getpass.getpass("URL for --notify (Enter for none): ").strip() or None
+    complain("Warning: the job's --notify URL is never stored, so this run posts nothing. Give resume --notify URL.")
+    return None
 
 
 def _lacking(private: list[str], folder: Path, inventory: Inventory) -> str:

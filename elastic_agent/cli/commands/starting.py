@@ -58,6 +58,9 @@ def submit(
     speed: Annotated[float, typer.Option(help="How many times faster than life to replay it.")] = 1,
     on_demand_after: Annotated[str | None, typer.Option(metavar="TIME", help="Hold MIN on demand after this.")] = None,
     budget: Annotated[str | None, typer.Option(metavar="DOLLARS", help="Save and stop before spending more.")] = None,
+    notify: Annotated[
+        str | None, typer.Option(metavar="URL", help="A webhook to tell of the job's end or a long wait.")
+    ] = None,
     working_dir: Annotated[Path | None, typer.Option(help="The folder to send. [default: the script's]")] = None,
     requirements: Annotated[Path | None, typer.Option(help="A pip requirements file to install.")] = None,
     env: Env = None,
@@ -73,7 +76,8 @@ def submit(
     if (trace := paths.trace(replay, speed, spec.min_workers)) and not spec.max_workers:
         spec = spec.model_copy(update={"max_workers": max(trace.nodes)})
     packages = tuple(paths.requirements(requirements))
-    submission = Submission(spec=spec, env=options.environment(env or []), requirements=packages)
+    variables, webhook = options.environment(env or []), options.webhook(notify)
+    submission = Submission(spec=spec, env=variables, requirements=packages, notify=webhook)
     period = None if chaos is None else options.duration("--chaos", chaos)
 
     from elastic_agent.filesync import revision, selection
@@ -85,6 +89,7 @@ def submit(
         without=options.without(without),
         storage=spec.storage or default_storage(),
         env=submission.env,
+        webhook=webhook,
         job_file=config and config.expanduser(),
     )
 
@@ -101,6 +106,7 @@ def resume(
     budget: Annotated[
         str | None, typer.Option(metavar="DOLLARS|none", help="For all runs. [default: as before]")
     ] = None,
+    notify: Annotated[str | None, typer.Option(metavar="URL|none", help="Never stored, so give it again.")] = None,
     address: Address = None,
     cluster: Cluster = None,
     local: Local = False,
@@ -119,6 +125,7 @@ def resume(
         raise ElasticError("On a cluster, resume needs the --storage that the job was saved in.")
     variables = options.environment(env or [])
     options.workers(workers)
+    options.webhook(notify)
     source, dropped = paths.folder(working_dir or Path()), options.without(without)
     dollars = options.budget(budget)
 
@@ -126,7 +133,8 @@ def resume(
     from elastic_agent.cli.commands.resume import stored_package
 
     with tempfile.TemporaryDirectory() as folder:
-        package = stored_package(name, location or default_storage(), workers, variables, Path(folder), source, dropped)
+        location = location or default_storage()
+        package = stored_package(name, location, workers, variables, Path(folder), source, dropped, notify)
         if budget is not None:
             package = package.with_settings(budget=dollars)
         raise typer.Exit(submitting.run(package, where, detach, submitting.Faults()))
