@@ -207,6 +207,7 @@ class FileSync:
         scope = self.node.scope
         for names, text in (
             (self.restorer.overridden, "The job goes on with {} as submitted this time, not as it had written."),
+            (scope.saved_in_data, "Not stored, since it is in a --data folder: {}. Save it elsewhere."),
             (scope.withheld, "Not stored, since it may hold a secret: {}."),
         ):
             if new := sorted(names - self._mentioned):

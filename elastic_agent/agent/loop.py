@@ -23,7 +23,8 @@ from elastic_agent import debug
 from elastic_agent.agent.driver_client import DriverClient
 from elastic_agent.agent.file_sync import ORDERS, FileSync
 from elastic_agent.agent.last_checkpoint import LastCheckpoint
-from elastic_agent.agent.node_folder import node_folder
+from elastic_agent.agent.node_data import NodeData
+from elastic_agent.agent.node_folder import node_folder, remove_abandoned
 from elastic_agent.agent.probes import Prober
 from elastic_agent.agent.redaction import Secrets
 from elastic_agent.agent.supervisor import Launcher, Supervisor
@@ -114,12 +115,18 @@ class AgentLoop:
                     self._prober.run(),
                 )
                 self._children.update(map(self._tasks.create_task, loops))
+                if self._run.spec.data:
+                    self._children.add(self._tasks.create_task(self._provide_data(node.root)))
                 if not (dismissed := await self._driver.run(self._obey)):
                     await self._save_without_driver()
                 for child in self._children:
                     child.cancel()
         if not (dismissed or self._driver.connections):
             raise ConnectionError(f"it cannot reach port {self._invitation.port} of the head. Open all TCP ports to it")
+
+    async def _provide_data(self, working_dir: Path) -> None:
+        await asyncio.to_thread(remove_abandoned, self._host.node, self._host.scratch)
+        await NodeData(self._run, working_dir, self._send).provide()
 
     async def _save_without_driver(self) -> None:
         outcome = await self._last.save(self._storage, self._obey)

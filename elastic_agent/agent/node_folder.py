@@ -20,10 +20,22 @@ def node_folder(run: Run, node: str, parent: Path) -> Iterator[Path]:
     try:
         yield folder
     finally:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _leave(folder, descriptor)
+
+
+def remove_abandoned(node: str, parent: Path) -> None:
+    """Frees the room of folders whose last agent was killed, since each may hold a copy of some job's --data."""
+    for folder in parent.glob(f"elastic-train-{'[0-9a-f]' * 32}-{node[:16]}"):
+        with contextlib.suppress(OSError):
+            _leave(folder, os.open(folder, os.O_RDONLY))
+
+
+def _leave(folder: Path, descriptor: int) -> None:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.fstat(descriptor).st_nlink:  # Otherwise the path may by now be that of a new folder.
             shutil.rmtree(folder, ignore_errors=True)
-        os.close(descriptor)
+    os.close(descriptor)
 
 
 def _enter(folder: Path) -> int | None:

@@ -17,6 +17,7 @@ _TEXTS = {
     m.Warn: "text",
     m.Stacks: "text",
     m.StorageFailed: "reason",
+    m.DataFailed: "reason",
 }
 _SECRET_NAME = re.compile(r"(?i)pass|pwd|secret|credential|(?<![a-z])(pin|auth|otp|pw)(?![a-z])|(key|token)(?![a-z])")
 _SWITCH = re.compile(r"(?i).{0,2}|true|false|yes|off|none|null")

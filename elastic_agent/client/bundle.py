@@ -11,6 +11,7 @@ from pathlib import Path
 from elastic_agent.carried import CARRIED_PACKAGES
 from elastic_agent.filesync.inventory import INVENTORY_FILE
 from elastic_agent.filesync.selection import Selection
+from elastic_agent.protocol.spec import JobSpec
 
 _BOTO3 = ("boto3", "botocore", "s3transfer", "jmespath", "dateutil", "six")
 _BOTO3_SERVICES = {"s3", "sts", "sso", "sso-oidc", "signin"}
@@ -34,10 +35,9 @@ def make_unique(archive: zipfile.ZipFile) -> None:
     archive.comment = uuid.uuid4().hex.encode()
 
 
-def packages(scratch: Path, storage: str | None) -> list[Path]:
+def packages(scratch: Path, spec: JobSpec) -> list[Path]:
     folders = [_copy_package(name, scratch) for name in ("elastic_agent", "autoscaler")]
-    needs_boto3 = storage is None or storage.startswith("s3://")
-    for name in ("tenacity", *(_BOTO3 if needs_boto3 else ())):
+    for name in ("tenacity", *(_BOTO3 if spec.may_use_s3 else ())):
         _copy_package(name, scratch / CARRIED_PACKAGES)
     return [*folders, scratch / CARRIED_PACKAGES]
 

@@ -183,7 +183,7 @@ class Client:
             return self._jobs.get_job_logs(relay).splitlines()
 
     def _start_relay(self, task: str, submission: Submission, runtime_env: dict[str, Any]) -> str:
-        name, storage = submission.spec.name, submission.spec.storage
+        name = submission.spec.name
         relay = f"elastic-train-{name}-{uuid.uuid4().hex[:8]}"
         env = {
             SUBMISSION_VARIABLE: base64.b64encode(submission.to_json()).decode(),
@@ -192,7 +192,7 @@ class Client:
         check = shlex.join(["-c", _CHECK_PYTHON])
         command = shlex.join(["-m", "elastic_agent.client.relay", task, relay])
         with tempfile.TemporaryDirectory() as scratch, self._errors():
-            modules = bundle.packages(Path(scratch), storage)
+            modules = bundle.packages(Path(scratch), submission.spec)
             return self._jobs.submit_job(
                 entrypoint=f'{_FIND_PYTHON}; "$python" {check} && exec "$python" {command}',
                 submission_id=relay,

@@ -16,7 +16,8 @@ from urllib.parse import urlsplit
 
 from elastic_agent import debug
 from elastic_agent.protocol.errors import ElasticError
-from elastic_agent.protocol.spec import JobSpec, check_name
+from elastic_agent.protocol.spec import DataSource, JobSpec, check_name
+from elastic_agent.protocol.versions import OWN
 
 _SECONDS = {
     **dict.fromkeys(("ms",), 0.001),
@@ -37,6 +38,7 @@ class JobOptions(TypedDict, total=False):
     sync: str | Sequence[str] | None
     exclude: str | Sequence[str] | None
     ignore: str | Sequence[str] | None
+    data: str | Sequence[str] | None
     resume_args: str | Sequence[str] | None
     checkpoint_every: str | float
     heartbeat_timeout: str | float
@@ -68,6 +70,7 @@ def job_spec(
         sync_paths=synced,
         exclude=tuple(map(exclude, _several(given.get("exclude")))),
         ignore=tuple(name.strip() for names in _several(given.get("ignore")) for name in names.split(",")),
+        data=tuple(dict.fromkeys(map(data, _several(given.get("data"))))),
         storage=storage(given.get("storage"), on_this_machine),
         min_workers=fewest,
         max_workers=most,
@@ -87,7 +90,18 @@ def job_spec(
     for path in spec.sync_paths:
         if spec.storage and Path(spec.storage).is_relative_to(path):
             raise ElasticError(f"--storage {spec.storage} is inside --sync {path}. Give each a folder of its own.")
+    _check_data_folders(spec)
     return spec
+
+
+def _check_data_folders(spec: JobSpec) -> None:
+    """Nothing in a --data folder is sent or stored, so it must hold nothing else that the job needs."""
+    for source in spec.data:
+        others = {other.folder: f"--data {other}" for other in spec.data if other is not source}
+        others |= {path: f"--sync {path}" for path in spec.sync_paths} | {spec.script: "the script"}
+        for path, what in (others | ({spec.storage: "--storage"} if spec.storage else {})).items():
+            if Path(path).is_relative_to(source.folder):
+                raise ElasticError(f"The folder of --data {source} would also hold {what}. Give it one of its own.")
 
 
 def _several(given: str | Sequence[str] | None) -> list[str]:
@@ -163,6 +177,20 @@ def sync(text: str) -> str:
             "For saves outside that, give the absolute path of a folder or file of their own, such as /scratch/run."
         )
     return str(path)
+
+
+def data(text: str) -> DataSource:
+    """The last colon sets off the folder, since a prefix may have colons too."""
+    if not (match := re.fullmatch(r"(?i:s3)://([\w.-]+)(/.*)?:(.+)", text.strip())) or "\0" in text:
+        raise ElasticError(f"--data takes s3://BUCKET/PREFIX:FOLDER, such as s3://sets/cifar:data, not {text!r}.")
+    folder = re.sub("^//", "/", os.path.normpath(match[3].strip()))
+    parts = Path(folder).parts
+    if folder in (".", "/", "/tmp") or ".." in parts or parts[0] == OWN or re.match(r"~(?!/)", folder):
+        raise ElasticError(
+            f"--data {text.strip()} needs a FOLDER of its own: one inside the working folder, such as data, "
+            "or an absolute path, such as /scratch/data."
+        )
+    return DataSource(url=f"s3://{match[1]}{(match[2] or '').rstrip().rstrip('/')}", folder=folder)
 
 
 def without(given: str | Sequence[str] | None) -> list[str]:

@@ -44,7 +44,7 @@ class Packed:
             (archive := Path(scratch, "working-dir.zip")).write_bytes(self.archive)
             with zipfile.ZipFile(archive, "a") as packed:
                 bundle.make_unique(packed)
-            modules = bundle.packages(Path(scratch), spec.storage)
+            modules = bundle.packages(Path(scratch), spec)
             uploaded = ray_private.upload_code(archive, modules, scratch)
         try:
             driver = lookup.start(self.submission, self.objects, runtime_env=self.runtime_env | uploaded)
@@ -82,7 +82,7 @@ def pack(
         chosen = selection.select(
             folder or Path(scratch),
             script,
-            exclude=spec.exclude,
+            exclude=spec.unsent,
             without=options.without(without),
             storage=spec.storage or default_storage(),
             env=variables,

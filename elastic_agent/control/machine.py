@@ -13,6 +13,7 @@ from elastic_agent.control import (
     budget,
     checkpointing,
     closing,
+    data_copies,
     events,
     faults,
     files,
@@ -33,6 +34,8 @@ from elastic_agent.protocol.spec import JobSpec, worker_range
 
 # These are frequent, so the policies wait for the next tick to act on them.
 _ROUTINE = {m.Beat, m.StoreEntries, m.Progress, m.Arrived, m.Output, m.Logged, m.Stalled, m.Probed, m.Replaying}
+# In a large job, these are frequent too.
+_AT_START = m.Hello, m.Warm, m.DataProgress
 
 
 def new_state(spec: JobSpec, run: int = 1) -> State:
@@ -83,7 +86,7 @@ def _can_wait(state: State, event: events.Event) -> bool:
     batched = state.large and state.mode.acts_at_ticks
     if isinstance(event, events.Received):
         message = event.message
-        return type(message) in _ROUTINE or batched or (state.large and isinstance(message, m.Hello | m.Warm))
+        return type(message) in _ROUTINE or batched or (state.large and isinstance(message, _AT_START))
     if isinstance(event, events.SpendSeen):
         return state.cancelled_at is None
     return isinstance(event, events.AgentGone) and batched
@@ -156,6 +159,8 @@ def _hear_agent(context: Context, agent: Agent, message: m.Message) -> None:
                 context.move(agent, Phase.IDLE)
             else:
                 state.mode.on_message(context, agent, message)
+        case m.DataProgress() | m.DataFailed() | m.DataReady() if agent.phase is Phase.COPYING:
+            data_copies.hear(context, agent, message)
         case m.Warm():
             agent.warm = True
         case m.Probed():

@@ -121,7 +121,7 @@ def greet(context: Context, agent: Agent, hello: m.Hello) -> None:
             )
     agent.hello, agent.heard, state.failed_starts = hello, context.now, 0
     state.unconfirmed_nodes.discard(agent.node.id)
-    context.move(agent, Phase.IDLE)
+    context.move(agent, Phase.COPYING if state.spec.data else Phase.IDLE)
     if hello.watch:
         notices.note_report(context, agent, hello.watch)
 

@@ -44,6 +44,7 @@ class Phase(Enum):
     """The states of one agent and its worker. The values are what `status` shows."""
 
     REQUESTED = "starting"  # The agent has not connected yet.
+    COPYING = "copying data"  # The agent waits for its node's copy of --data.
     IDLE = "idle"  # The agent has no worker.
     SETTING_UP = "setting up"
     READY = "ready"  # The worker waits to be admitted to a generation.
@@ -112,6 +113,7 @@ class Agent:
     heard: float = 0.0  # When its last heartbeat came.
     hello: m.Hello | None = None
     blind: str | None = None  # Why its node cannot see preemption notices.
+    copying: m.DataProgress | None = None  # Only the agent that does its node's copying reports this.
     warm: bool = False  # It has a spare process that has imported torch.
     was_member: bool = False
     activity: str = "clean"  # What is happening to its node's files: see `m.Activity`.
@@ -230,6 +232,7 @@ class State:
     agents: dict[int, Agent] = field(default_factory=dict)
     last_agent: int = 0
     gpus_per_worker: int | None = None
+    data_digests: dict[str, str] = field(default_factory=dict)  # Each --data source as the first node listed it.
 
     # Nodes in trouble, by their ids:
     notices: dict[str, Preemption] = field(default_factory=dict)

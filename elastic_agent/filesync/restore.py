@@ -234,6 +234,7 @@ class Restorer:
         folders = []
         for parent, subfolders, _ in os.walk(node.root):
             names = {each: node.scope.name_of(f"{parent}/{each}") for each in subfolders}
+            names = {each: name for each, name in names.items() if not node.scope.is_data(name)}
             subfolders[:] = [each for each, name in names.items() if name not in node.scope.datasets]
             folders += [
                 node.root / name

@@ -58,5 +58,5 @@ def revised(submission: Submission, inventory: Inventory, call: str = "") -> Sub
     # Checkpoints hold the revision, so it must not change when the module that calls a function moves.
     script = EARLIER_FUNCTION_MODULE if spec.script == FUNCTION_MODULE else spec.script
     facts = script, spec.args, submission.requirements, inventory.public, inventory.private, inventory.env, call
-    revision = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+    revision = hashlib.sha256(json.dumps([*facts, *map(str, spec.data)], sort_keys=True).encode()).hexdigest()[:32]
     return submission.with_settings(revision=revision)

@@ -69,10 +69,12 @@ class Scope:
         self.secret = {INVENTORY_FILE, *inventory.secret, *filter(_SETTINGS.search, inventory.private)}
         self.root, self._prefix, self._storage = root, f"{root}/", os.path.realpath(storage)
         self._sync = {self.name_of(os.path.realpath(root / os.path.expanduser(path))) for path in sync} - {"."}
+        self._data = {self.name_of(os.path.realpath(root / os.path.expanduser(each.folder))) for each in spec.data}
         self._exclude = Patterns(tuple(exclude)) if exclude else None
         self.roots = set(self._sync)  # Extra folders to store, from --sync, an adapter or a link.
         self.datasets: set[str] = set()  # Folders whose files from the set-up a scan has skipped.
         self.withheld: set[str] = set()  # Files that the script wrote, and that are taken for secrets.
+        self.saved_in_data: set[str] = set()  # Models that the script saved in a --data folder.
         self._launched = 0
         self._models: set[str] = set()
         self._watches = FolderWatches()
@@ -95,8 +97,13 @@ class Scope:
     def is_checkpoint(self, name: str) -> bool:
         return name in self._models or named_like_a_save(self.shown_as(name) or name.removeprefix(OWN))
 
+    def is_data(self, name: str) -> bool:
+        return any(is_inside(name, folder) for folder in self._data)
+
     def is_excluded(self, name: str, is_folder: bool = False) -> bool:
-        """Tells whether --exclude matches the name."""
+        """Tells whether --exclude matches the name, or it is in a --data folder."""
+        if self._data and self.is_data(name):
+            return True
         relative = name.removeprefix(f"{OUTPUTS}/").lstrip("/")
         return bool(self._exclude and not is_inside(name, SAVES) and self._exclude.matches(relative, is_folder))
 
@@ -108,6 +115,7 @@ class Scope:
         """
         self.roots = self._sync | set(map(self.name_of, writes.kept))
         self._models, self._launched = set(map(self.name_of, writes.models)), launched
+        self.saved_in_data = set(filter(self.is_data, self._models))
         changed = self._watches.changed()
         self._listed = {} if changed is None else {n: each for n, each in self._listed.items() if n not in changed}
         listing: Listing = {}
@@ -116,6 +124,8 @@ class Scope:
             if isinstance(target, str) and target != FOLDER and (folder := self._linked_folder(name, writes, launched)):
                 self.roots.add(folder)
         for root in [root for root in self.roots - {"."} if root != self._storage]:
+            if self.is_data(root):  # A link may lead there, and it may have millions of files.
+                continue
             if root.startswith("/") or in_a_cache(f"{root}/") or not os.path.isdir(self.root / root):
                 self._visit(root, listing, known, launched)
         for name in known - listing.keys():

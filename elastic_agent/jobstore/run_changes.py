@@ -14,7 +14,7 @@ _OPTIONS = {
     **dict.fromkeys(("gpus_per_worker", "cpus_per_worker", "checkpoint_every", "step_timeout"), "auto"),
     **dict.fromkeys(("idle_timeout", "on_demand_after"), "never"),
     **dict.fromkeys(("heartbeat_timeout", "storage_timeout", "max_failures", "budget"), "none"),
-    **dict.fromkeys(("resume_args", "sync_paths", "exclude", "ignore"), "none"),
+    **dict.fromkeys(("resume_args", "sync_paths", "exclude", "ignore", "data"), "none"),
 }
 
 
@@ -71,5 +71,5 @@ def _as_typed(spec: JobSpec, field: str) -> str:
     if value in (None, ()):
         return _OPTIONS[field]
     if isinstance(value, tuple):
-        return f"`{shlex.join(value)}`"
+        return f"`{shlex.join(map(str, value))}`"
     return f"{value:g}{'s' * field.endswith(('_timeout', '_every', '_after'))}"

@@ -133,6 +133,27 @@ class Probed(Message):
     unreached: tuple[int, ...]
 
 
+class DataProgress(Message):
+    """How far the node has come with one --data source. Sizes are in bytes, and come with the listing's `digest`."""
+
+    url: str
+    digest: str = ""
+    files: int = 0
+    size: int = 0
+    done: int = 0
+    whole: bool = False
+    trouble: str | None = None  # Why a request is being repeated.
+
+
+class DataFailed(Message):
+    url: str
+    reason: str
+
+
+class DataReady(Message):
+    """The node has all of the job's --data."""
+
+
 # From a worker to the driver, through its agent.
 
 

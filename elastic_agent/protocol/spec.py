@@ -35,6 +35,20 @@ def worker_range(fewest: int, most: int | None, sizes: tuple[int, ...]) -> str:
     return f"{numbers} worker{'s' * (most != 1)}"
 
 
+class DataSource(Frozen):
+    """One --data option."""
+
+    url: str
+    folder: str
+
+    def __str__(self) -> str:
+        return f"{self.url}:{self.folder}"
+
+    @property
+    def is_in_working_dir(self) -> bool:
+        return not self.folder.startswith(("/", "~"))
+
+
 class JobSpec(Frozen):
     """Times are in seconds. None leaves the choice to the driver."""
 
@@ -46,6 +60,7 @@ class JobSpec(Frozen):
     sync_paths: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()  # Variables that may start again after a restart.
+    data: tuple[DataSource, ...] = ()
     storage: str | None = None
     min_workers: int = 1
     max_workers: int | None = None
@@ -62,6 +77,16 @@ class JobSpec(Frozen):
     budget: float | None = None  # In dollars, for all runs together.
     client_torch: str | None = None
     revision: str = ""  # Differs between two submissions if their code, files, arguments or variables do.
+
+    @property
+    def unsent(self) -> tuple[str, ...]:
+        """Patterns for what is not sent: --exclude, and the submitter's own copies of the --data folders."""
+        folders = (source.folder for source in self.data if source.is_in_working_dir)
+        return *self.exclude, *("/" + re.sub(r"[\\*?\[]", r"\\\g<0>", folder) for folder in folders)
+
+    @property
+    def may_use_s3(self) -> bool:
+        return bool(self.data) or self.storage is None or self.storage.startswith("s3://")
 
     @model_validator(mode="before")
     @classmethod

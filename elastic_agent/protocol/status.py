@@ -11,6 +11,10 @@ JobState = Literal["starting", "running", "waiting", "stopping", "succeeded", "f
 Topic = Literal["output", "progress", "info", "notice", "loss", "resize", "resume", "checkpoint", "failure", "warning"]
 
 
+def describe_bytes(size: int) -> str:
+    return f"{size / 2**30:,.1f} GB" if size >= 2**30 else f"{size / 2**20:.1f} MB"
+
+
 class WorkerStatus(Frozen):
     id: int
     state: str

@@ -40,6 +40,14 @@ class S3Files(S3Storage):
 
     def _list(self, prefix: str, just_one: bool = False) -> list[File]:
         pages = self._pages("", Prefix=prefix, PaginationConfig={"MaxItems": 1} if just_one else {})
-        found = ((entry["Key"], entry["Size"], entry["ETag"]) for page in pages for entry in page.get("Contents", ()))
-        root = f"s3://{self._bucket}"
-        return [File(key.removeprefix(prefix), f"{root}/{key}", size, tag.strip('"')) for key, size, tag in found]
+        return [
+            File(
+                name=entry["Key"].removeprefix(prefix),
+                url=f"s3://{self._bucket}/{entry['Key']}",
+                size=entry["Size"],
+                checksum=entry["ETag"].strip('"'),
+                modified=int(entry["LastModified"].timestamp()) * 10**9,
+            )
+            for page in pages
+            for entry in page.get("Contents", ())
+        ]

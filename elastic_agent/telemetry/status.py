@@ -5,13 +5,16 @@ from __future__ import annotations
 from elastic_agent.control import files, idleness, placement
 from elastic_agent.control.network import partitions
 from elastic_agent.control.state import RUNNING, Agent, JobPhase, Phase, State
-from elastic_agent.protocol.status import JobState, JobStatus, WorkerStatus
+from elastic_agent.protocol.status import JobState, JobStatus, WorkerStatus, describe_bytes
 
 
 def status(state: State, now: float) -> JobStatus:
     job_state, reason = _condition(state, now)
     if not state.outcome and not state.checkpoints.failing:
         reason = replay(state) or _stuck(state, now) or reason
+        has_other_news = job_state == "stopping" or lacks_nodes(state) or (job_state == "running" and reason)
+        if not has_other_news:
+            reason = copying(state) or reason
     saved_at = state.checkpoints.committed_at
     holders = set(state.mode.holders)
     ranked = {agent.id: agent for agent in state.mode.members if agent.phase is Phase.MEMBER or agent in holders}
@@ -76,6 +79,17 @@ def replay(state: State) -> str | None:
     return f"Replaying the data up to where it was saved: {slowest.done:,}{total}."
 
 
+def copying(state: State) -> str | None:
+    """How far the slowest node has come with its --data."""
+    reports = {agent.node.id: agent.copying for agent in state.in_phase(Phase.COPYING) if agent.copying}
+    if not (going := [report for report in reports.values() if not report.whole]):
+        return None
+    slowest = min(going, key=lambda report: (not report.trouble, report.done / (report.size or 1)))
+    amount = f"{describe_bytes(slowest.done)} of {describe_bytes(slowest.size)}" if slowest.digest else "listing it"
+    trouble = f" The node {slowest.trouble}, and tries again." if slowest.trouble else ""
+    return f"Copying {slowest.url} to {len(going)} node{'s' * (len(going) != 1)}: {amount}.{trouble}"
+
+
 def _placed(state: State) -> list[Agent]:
     return [agent for agent in present(state) if agent.node.id not in state.network.excluded]
 
@@ -122,5 +136,7 @@ def _condition(state: State, now: float) -> tuple[JobState, str | None]:
         lack = f"Waiting for a node with {room}: the job has {len(placed)} of {state.fewest_workers} workers.{kept}"
         return "waiting", f"{lack} {news}" if news else lack
     starting = "the script's set-up" if state.in_phase(Phase.SETTING_UP) else "workers to start"
+    if state.in_phase(Phase.COPYING) and not state.in_phase(Phase.SETTING_UP):
+        starting = "the nodes to copy --data"
     doing = doing or (files.MOVING if state.files.committing else f"Waiting for {starting}.")
     return "waiting" if state.announced_size else "starting", storage_trouble or doing + kept

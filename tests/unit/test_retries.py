@@ -5,6 +5,7 @@ import pytest
 
 from elastic_agent import retries
 from elastic_agent.client import bundle
+from elastic_agent.protocol.spec import JobSpec
 from tests.rig.installs import bare_python
 
 
@@ -47,7 +48,7 @@ def test_a_coroutine_is_retried():
 
 @pytest.mark.parametrize(("installed", "used"), [((), "sent"), (("tenacity",), "venv")])
 def test_tenacity_travels_with_a_job_and_yields_to_an_installed_copy(tmp_path, installed, used):
-    bundle.packages(tmp_path / "sent", storage="/a/folder")
+    bundle.packages(tmp_path / "sent", JobSpec(name="job", script="job.py", storage="/a/folder"))
     python = bare_python(tmp_path / "venv", "pydantic", *installed)
     program = "from elastic_agent import retries; print(retries.tenacity.__file__)"
 

@@ -32,6 +32,9 @@ def submit(
         list[str] | None, typer.Option(metavar="PATTERN", help="Neither send nor store. May be repeated.")
     ] = None,
     without: Without = None,
+    data: Annotated[
+        list[str] | None, typer.Option(metavar="S3_URL:FOLDER", help="Copy this to each node first. May be repeated.")
+    ] = None,
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A variable that may start again. May be repeated.")
     ] = None,
@@ -85,7 +88,7 @@ def submit(
     chosen = selection.select(
         folder,
         file,
-        exclude=spec.exclude,
+        exclude=spec.unsent,
         without=options.without(without),
         storage=spec.storage or default_storage(),
         env=submission.env,

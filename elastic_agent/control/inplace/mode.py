@@ -29,7 +29,7 @@ _SHORTEST_HANG_TIMEOUT = 60.0
 
 
 class InPlaceMode(Mode):
-    spare_phases = (Phase.READY, Phase.SETTING_UP, Phase.KILLING, Phase.IDLE, Phase.REQUESTED)
+    spare_phases = (Phase.READY, Phase.SETTING_UP, Phase.KILLING, Phase.IDLE, Phase.COPYING, Phase.REQUESTED)
     acts_at_ticks = True
 
     def __init__(self, state: State) -> None:

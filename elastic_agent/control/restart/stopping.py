@@ -77,6 +77,7 @@ def _plan_resize(context: Context, mode: RestartMode, group: WorkerGroup) -> Non
     group.resize_since = context.now if group.resize_since is None else group.resize_since
     waited = context.now - group.resize_since
     coming = any(state.expects(agent) for agent in state.in_phase(Phase.REQUESTED, Phase.IDLE) if not agent.warm)
+    coming |= bool(state.in_phase(Phase.COPYING))
     if len(members) < len(chosen) < state.most_workers and waited < GATHER and coming:
         return
     if mode.attached or mode.saved_at > group.resize_since or waited >= NEXT_SAVE:

@@ -99,7 +99,7 @@ def _gather(context: Context, mode: RestartMode) -> WorkerGroup | None:
     idle = placement.choose(state, state.in_phase(Phase.IDLE), context.now)
     if state.in_phase(*RUNNING, Phase.KILLING) or mode.round or len(idle) < state.fewest_workers:
         return None
-    coming = any(map(state.expects, state.in_phase(Phase.REQUESTED)))
+    coming = any(map(state.expects, state.in_phase(Phase.REQUESTED, Phase.COPYING)))
     if coming and len(idle) < state.most_workers and context.now - min(agent.since for agent in idle) < GATHER:
         return None
     if mode.held == "save":
