@@ -161,6 +161,8 @@ def _hear_agent(context: Context, agent: Agent, message: m.Message) -> None:
                 state.mode.on_message(context, agent, message)
         case m.DataProgress() | m.DataFailed() | m.DataReady() if agent.phase is Phase.COPYING:
             data_copies.hear(context, agent, message)
+        case m.Output(from_agent=True):
+            pass
         case m.Warm():
             agent.warm = True
         case m.Probed():
