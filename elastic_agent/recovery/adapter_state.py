@@ -17,7 +17,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 
 from elastic_agent.checkpoint import tree
@@ -29,19 +28,20 @@ from elastic_agent.protocol.manifest import Layout
 _REST, _PICKLED = "elastic_agent.adapter", "elastic_agent.pickled"
 # A longer sequence of small values, such as a random generator's state, is pickled to keep it out of the manifest.
 _LONGEST = 500
-# Learning rates and best scores are often NumPy's numbers.
-_NUMPY: list[Any] = [
-    numpy.float64(0).__reduce__()[0],
-    numpy.empty(0).__reduce__()[0],
-    numpy.ndarray,
-    numpy.dtype,
-    *(type(numpy.dtype(code)) for code in "?bhilBHILefd"),
-]
+
+
+def _allowing_numpy() -> torch.serialization.safe_globals:
+    """Lets `weights_only` load NumPy's numbers, which learning rates and best scores often are."""
+    import numpy  # Every worker imports this module, but only the frameworks require NumPy.
+
+    builders: list[Any] = [numpy.float64(0).__reduce__()[0], numpy.empty(0).__reduce__()[0]]
+    dtypes = [type(numpy.dtype(code)) for code in "?bhilBHILefd"]
+    return torch.serialization.safe_globals([*builders, numpy.ndarray, numpy.dtype, *dtypes])
 
 
 def unloadable(value: object) -> str:
     """Names the parts of the value that `load` would refuse, or returns "". No tensor's data is written."""
-    with tempfile.TemporaryFile() as file, torch.serialization.safe_globals(_NUMPY):
+    with tempfile.TemporaryFile() as file, _allowing_numpy():
         try:
             with torch.serialization.skip_data():
                 torch.save(value, file)
@@ -67,7 +67,7 @@ def dump(value: object) -> bytes:
 def load(source: Path | bytes) -> Any:
     """Loads to the CPU. A file is mapped into memory, so the ranks of a node share its pages."""
     file = source if isinstance(source, Path) else io.BytesIO(source)
-    with torch.serialization.safe_globals(_NUMPY):
+    with _allowing_numpy():
         return torch.load(file, map_location="cpu", weights_only=True, mmap=isinstance(source, Path))
 
 
