@@ -120,7 +120,7 @@ class LightAgent:
 
     def _greet(self) -> None:
         self._greeted = True
-        self._send(m.Hello(worker=self.id, pid=self.id, torch="2.13.0", device="0", free_port=1, probe_port=1))
+        self._send(m.Hello(agent=self.id, pid=self.id, torch="2.13.0", device="0", free_port=1, probe_port=1))
         self._send(m.Warm())
         self._crowd.every(BEAT_PERIOD, self, self._beat)
 

@@ -25,7 +25,10 @@ class NodeWatcher:
         self._made = time.monotonic()
 
     def poll(self) -> Notice:
-        """Blocks for two seconds at most and never raises. A notice or recommendation, once seen, stays."""
+        """Blocks for two seconds at most and never raises.
+
+        A recommendation stays once it has been seen. A deadline is final, so the source is not asked again after one.
+        """
         source = self._source
         if source is None or self._last.notice.deadline is not None:
             return self._last.notice
@@ -70,4 +73,4 @@ class NodeWatcher:
             self._last = Look(replace(before, blind=why if failures >= _BLIND_AFTER else None), began, failures)
         else:
             rebalance = seen.rebalance or before.rebalance
-            self._last = Look(Notice(seen.deadline, seen.source or before.source, rebalance), began)
+            self._last = Look(replace(seen, source=seen.source or before.source, rebalance=rebalance), began)

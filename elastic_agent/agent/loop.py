@@ -85,14 +85,14 @@ class AgentLoop:
         self._notice = await asyncio.to_thread(self._host.watch)
         self._send(
             m.Hello(
-                worker=self._invitation.worker,
+                agent=self._invitation.worker,
                 pid=os.getpid(),
                 torch=self._host.torch,
                 device=self._host.device,
                 free_port=self._free_port(),
                 probe_port=self._prober.port,
                 problem=problem,
-                watch=_message_of(self._notice),
+                notice=_message_of(self._notice),
             )
         )
         if problem:

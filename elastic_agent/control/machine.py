@@ -67,7 +67,7 @@ def _policies(mode: Mode) -> tuple[Callable[[Context], None], ...]:
         mode.drain,
         mode.store_files,  # Before `admit`: a worker may need its files before it can enter the next generation.
         budget.finish_cancel,  # After `store_files`, whose uploads it waits for.
-        notices.release_spares,
+        notices.release_unneeded,
         placement.place_agents,  # After all releases, so that replacements are requested at once.
         mode.admit,
         checkpointing.request_if_due,  # Last, so that a new generation's members get the request after their ranks.

@@ -44,7 +44,7 @@ class LastFiles(NamedTuple):
 
 
 class Mode(ABC):
-    spare_phases: tuple[Phase, ...]  # Agents in these can be released with no harm to the others, the last first.
+    unneeded_phases: tuple[Phase, ...]  # Agents in these can be released with no harm to the others, the last first.
     acts_at_ticks = False  # In a large job, what agents report may wait for the next tick.
     reports_steps = False  # The workers always say which step they are at.
     broken_at: float | None = None  # When a collective failed that no loss has explained yet.

@@ -12,7 +12,7 @@ from elastic_agent.control.context import Context
 from elastic_agent.control.state import Agent, Preemption, State
 from elastic_agent.protocol import messages as m
 
-# A node that outlives its notice by this much, as after a stray SIGTERM, is used again.
+# A notice is forgotten this long after its deadline. A node is then used again, unless its cloud repeats the notice.
 _NOTICE_EXPIRES = 60.0
 _RISK_EXPIRES = 1800.0
 
@@ -42,13 +42,13 @@ def note_preemption(context: Context, node: str, seconds: float, source: str) ->
         checkpointing.save_soon(context)  # In case the other nodes go too. It also shows how long a checkpoint takes.
 
 
-def release_spares(context: Context) -> None:
+def release_unneeded(context: Context) -> None:
     """Forgets expired notices, and releases the agents that have a notice and that nobody depends on."""
     state = context.state
     state.notices = {
         node: each for node, each in state.notices.items() if context.now < each.deadline + _NOTICE_EXPIRES
     }
-    for agent in state.in_phase(*state.mode.spare_phases):
+    for agent in state.in_phase(*state.mode.unneeded_phases):
         if agent.node.id in state.notices:
             context.release(agent)
 

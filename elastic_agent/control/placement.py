@@ -81,10 +81,10 @@ def _keep(context: Context, agents: list[Agent], limit: int, nodes: list[Node]) 
     """Starts or releases agents until there are `limit` of them."""
     state = context.state
     if sum(agent.phase is not Phase.REQUESTED for agent in agents) >= limit:
-        spare = state.mode.spare_phases  # Any other agent leaves when the mode changes the world size.
-        ranked = sorted(agents, key=lambda agent: spare.index(agent.phase) if agent.phase in spare else -1)
+        unneeded = state.mode.unneeded_phases  # Any other agent leaves when the mode changes the world size.
+        ranked = sorted(agents, key=lambda agent: unneeded.index(agent.phase) if agent.phase in unneeded else -1)
         for agent in ranked[limit:]:
-            if agent.phase in spare:
+            if agent.phase in unneeded:
                 context.release(agent)
         return
     # Ray may list a silent node as alive for a minute. A start there must not hold up one elsewhere.
@@ -122,8 +122,8 @@ def greet(context: Context, agent: Agent, hello: m.Hello) -> None:
     agent.hello, agent.heard, state.failed_starts = hello, context.now, 0
     state.unconfirmed_nodes.discard(agent.node.id)
     context.move(agent, Phase.IDLE)
-    if hello.watch:
-        notices.note_report(context, agent, hello.watch)
+    if hello.notice:
+        notices.note_report(context, agent, hello.notice)
 
 
 def refuse(context: Context, agent: Agent, reason: str, pause: float = _PAUSE_AFTER_PROBLEM, advice: str = "") -> None:

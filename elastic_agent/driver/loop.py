@@ -3,7 +3,7 @@
 A dead node first shows here, in one of two ways:
 
 - Its agent's connection closes, or Ray reports the actor's end. Either becomes an `AgentGone` event.
-- It goes silent. Its `Beat` messages stop, and the first `Tick` after the heartbeat timeout counts as `AgentGone`.
+- It goes silent. Its `Beat` messages stop, and the first `Tick` after the heartbeat timeout drops it in the same way.
 
 `_handle` gives the event to the state machine, which releases the agent and calls `on_loss` of the job's mode (see
 control/inplace/mode.py). The actions that come back, such as sending each survivor its next generation, are held until

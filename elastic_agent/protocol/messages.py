@@ -47,14 +47,14 @@ class NoticeReport(Message):
 
 
 class Hello(Message):
-    worker: int
+    agent: int
     pid: int
     torch: str = ""
     device: str | None = None
     free_port: int = 0
     probe_port: int = 0
     problem: str | None = None
-    watch: NoticeReport | None = None
+    notice: NoticeReport | None = None
 
 
 class Beat(Message):
@@ -172,7 +172,7 @@ class Entered(Message):
     step: int
     source: Literal["kept", "peer", "checkpoint", "set-up"]
     checkpoint: CheckpointId | None = None  # The checkpoint that it has loaded, if that is the source.
-    unit: int = 0  # How many commit points it has passed since the state was loaded.
+    commits: int = 0  # How many commit points it has passed since the state was loaded.
 
 
 class Broken(Message):
@@ -274,7 +274,7 @@ class Failing(Message):
     """The script is ending with an exception, perhaps only because the group in `broken` failed under it."""
 
     traceback: str
-    broken: int | None
+    broken: int | None  # The generation of that group, 0 if a peer was lost in an unknown one, or None if none was.
     exhausted: Literal["GPU", "host"] | None = None  # The memory that ran out.
 
 

@@ -124,7 +124,7 @@ class Tree(Frozen):
         return self.model_copy(update={"spans": {s: span for s, span in (self.spans | ends).items() if span[1]}})
 
     def undoes(self, call: tuple[int, int] | None) -> bool:
-        return call is not None and any(call[0] < number and call[1] >= unit for number, unit in self.regroups)
+        return call is not None and any(call[0] < number and call[1] >= commits for number, commits in self.regroups)
 
 
 Info = TypeVar("Info", bound=VersionInfo)

@@ -61,7 +61,7 @@ class AgentClient:
         self._may_proceed = False
         self._requests, self._answered = 0, set[int]()
         self._place: tuple[int, int] | None = None  # The generation and rank that it last entered with.
-        self._call_unit: int | None = None
+        self._call_commits: int | None = None
         self._stored_for = 0  # The last departure before which it has stored its files.
         self._connection.listen(self._obey)
         threading.Thread(target=self._report_progress, daemon=True).start()
@@ -76,8 +76,8 @@ class AgentClient:
         files.begin_training()
         self.send(entered)
         before, self._place = self._place, (entered.generation, group.rank())
-        moved, undo = not before or before[1] != group.rank(), self._call_unit == entered.unit
-        self._call_unit, request = None, m.FetchFiles(generation=entered.generation, rank=group.rank())
+        moved, undo = not before or before[1] != group.rank(), self._call_commits == entered.commits
+        self._call_commits, request = None, m.FetchFiles(generation=entered.generation, rank=group.rank())
         if moved or undo:
             with files.following():
                 self._ask(request.model_copy(update={"moved": moved, "undo": undo}))
@@ -155,10 +155,10 @@ class AgentClient:
             self._ask(m.FetchFiles(generation=self._place[0], rank=self._place[1], everything=True))
         return True
 
-    def before_call(self, generation: int, unit: int, group: Group) -> None:
-        self._call_unit = unit
+    def before_call(self, generation: int, commits: int, group: Group) -> None:
+        self._call_commits = commits
         files.flush()
-        self._ask(m.StoreFiles(until="copied", call=(generation, unit)))
+        self._ask(m.StoreFiles(until="copied", call=(generation, commits)))
 
     def store_outputs(self, group: Group, insist: bool) -> None:
         files.flush()

@@ -2,9 +2,9 @@
 
 Nothing here does I/O. `session.py` carries the decisions out, and the simulation in tests/simulation runs them too.
 
-A job is a sequence of commit points: the end of a step's gradient, of an `every` call, of a step-boundary sync, and of
-an admission. Each is a small all-reduce, which no rank gets past until every rank has done the work before it. So after
-a loss the survivors are at most one commit point apart. If one of them got past it, the others take its sum and go on.
+A job is a sequence of commit points: the end of a step's gradient, of an `every` call, and of a step-boundary sync.
+Each is a small all-reduce, which no rank gets past until every rank has done the work before it. So after a peer is
+lost, the survivors are at most one commit point apart. If one of them got past it, the others take its sum and go on.
 If none did, all of them redo the work.
 
 Every rank decides from the same gathered rows, so all ranks decide alike without a leader.
@@ -61,7 +61,7 @@ class Reinstate:
 
 @dataclass(frozen=True)
 class Admit:
-    """The holders send the state to every other rank. That is a commit point of its own."""
+    """The holders send the state to every other rank. Every rank then counts one more commit point."""
 
     holders: list[int]
     commits: int

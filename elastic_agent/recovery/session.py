@@ -82,13 +82,14 @@ class Session:
             self.group.confirm()
             self._last_sum = self.group.sum(values)
         except PeerLost as error:
-            _log.debug("A peer was lost at the commit point of a %s: %s", point, error)
+            _log.debug("The commit point of a %s was interrupted.", point)
             return self.recover(error)
         self._me.commit()
         return self._last_sum
 
     def recover(self, error: Exception) -> torch.Tensor | None:
         """Regroups after a loss. Returns the interrupted commit point's sum if a survivor has it, or else None."""
+        _log.debug("Regrouping after a %s.", type(error).__name__)
         return self._regroup(admitting=False)
 
     def admit(self, generation: int = 0) -> None:
@@ -155,7 +156,7 @@ class Session:
             step=self._state.step,
             source=self._me.enter(),
             checkpoint=self.checkpointer.loaded,
-            unit=self._me.commits,
+            commits=self._me.commits,
         )
         self.client.enter(entered, self.group)
 

@@ -171,7 +171,7 @@ class Simulation:
         if not (instance := self._cloud.instances.get(node)):
             return self.clock.after(0, partial(self._handle, events.AgentGone(agent, "its node is gone")))
         self._agents[agent], instance.idle_since = instance, None
-        self._say(agent, m.Hello(worker=agent, pid=0, torch=_TORCH, watch=self._notice(instance)))
+        self._say(agent, m.Hello(agent=agent, pid=0, torch=_TORCH, notice=self._notice(instance)))
 
     def _end_set_up(self, agent: int, launch: m.Launch) -> None:
         if self._launches.get(agent) is launch and agent in self._agents:

@@ -1,4 +1,4 @@
-"""One step of `job.steps`. It yields this rank's micro-batches, and starts over if a loss interrupts the gradient."""
+"""One step of `job.steps`. It yields this rank's micro-batches, and starts over if a peer is lost meanwhile."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class StepParts:
 class Step:
     """Iterate over it for this worker's micro-batches. When that loop ends, gradients are the global batch's.
 
-    `index` counts from 0 over the whole job. `attempt` counts from 0 too, and rises when a loss makes
+    `index` counts from 0 over the whole job. `attempt` counts from 0 too, and rises when a lost worker makes
     the inner loop start over.
     """
 

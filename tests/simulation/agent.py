@@ -115,7 +115,7 @@ class SimulatedAgent(Process):
     def _greet(self):
         self.greeted, self._reported = True, (self.node.deadline, self.node.at_risk)
         port, watch = next(self.world.numbers), self.node.notice()
-        self.send(m.Hello(worker=self.id, pid=1, torch="2.13.0", free_port=port, probe_port=1, watch=watch))
+        self.send(m.Hello(agent=self.id, pid=1, torch="2.13.0", free_port=port, probe_port=1, notice=watch))
         self.connect()
         self.keep_spare()
 

@@ -46,7 +46,7 @@ def note_entry(mode: InPlaceMode, agent: Agent, entered: m.Entered) -> None:
         files.rewind(state, checkpoint=entered.checkpoint)
         known.checkpoint, known.current = entered.checkpoint, True
     elif entered.source == "kept" and all(number < entered.generation for number, _ in known.tree.regroups):
-        files.change(state, regroups=(*known.tree.regroups, (entered.generation, entered.unit)))
+        files.change(state, regroups=(*known.tree.regroups, (entered.generation, entered.commits)))
 
 
 def serve(context: Context, mode: InPlaceMode) -> None:

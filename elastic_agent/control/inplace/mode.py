@@ -3,8 +3,8 @@
 Workers train in numbered generations, each with its own ranks and rendezvous. When a node dies:
 
 1. The driver releases its agent and calls `on_loss`, which ends the generation.
-2. In the same decision, `admit` sends each survivor a `Generation` message with its new rank. That aborts the
-   collective that the survivor waits in.
+2. `admit` sends each survivor a `Generation` message with its new rank, at once or in a large job at the next tick.
+   That aborts the collective that the survivor waits in.
 3. The survivors meet through `StoreEntries`, which the driver relays, and agree among themselves where to go on.
 4. Each reports `Entered`, and the job is training again.
 
@@ -29,12 +29,12 @@ _SHORTEST_HANG_TIMEOUT = 60.0
 
 
 class InPlaceMode(Mode):
-    spare_phases = (Phase.READY, Phase.SETTING_UP, Phase.KILLING, Phase.IDLE, Phase.REQUESTED)
+    unneeded_phases = (Phase.READY, Phase.SETTING_UP, Phase.KILLING, Phase.IDLE, Phase.REQUESTED)
     acts_at_ticks = reports_steps = True
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self.floor = 1  # Generations below this number have been ended. Above `generation`, none is live.
+        self.floor = 1  # Generations below this number have been ended. If it exceeds `generation`, all have.
         self.ordered_at = 0.0
         self._roster: list[Agent] = []  # The newest generation as it was ordered, with those that have since gone.
         self._announced = 0  # The last generation that all members entered.
@@ -58,10 +58,12 @@ class InPlaceMode(Mode):
 
     @property
     def holders(self) -> list[Agent]:
+        """The members whose workers have the training state. The others are newcomers."""
         return [agent for agent in self.members if agent.worker.entered]
 
     @property
     def leavers(self) -> list[Agent]:
+        """The agents whose workers train on until the planned generation begins without them."""
         return self.state.in_phase(Phase.LEAVING)
 
     @property
@@ -90,7 +92,7 @@ class InPlaceMode(Mode):
     def interrupt(self, context: Context) -> None:
         state = self.state
         if state.loop_over:
-            # The lost rank's part of that code is undone, and the others have skipped it.
+            # The lost rank may not have finished the code after the loop, and no other rank will do its part.
             context.record("info", "The code after the loop runs again on every worker.")
             return self.restart_all(context)
         if state.sharded and self.holders:
@@ -249,7 +251,7 @@ class InPlaceMode(Mode):
             progress.announce(context, len(self.members), f" at step {entered.step}")
             state.enter(JobPhase.TRAINING)
 
-    # The rest of the interface, which mode.py documents. A plain loss needs none of it.
+    # The rest of the interface, which control/mode.py documents.
 
     def on_tick(self, context: Context) -> None:
         troubles.watch(context, self)

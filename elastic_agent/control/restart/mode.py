@@ -35,7 +35,7 @@ _SHORTEST_HANG_TIMEOUT = 300.0
 class RestartMode(Mode):
     """`generation` counts the launches of a worker group."""
 
-    spare_phases = (Phase.IDLE, Phase.REQUESTED)
+    unneeded_phases = (Phase.IDLE, Phase.REQUESTED)
 
     def __init__(self, state: State) -> None:
         super().__init__(state)

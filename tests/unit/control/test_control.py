@@ -42,7 +42,7 @@ class Driver:
 
     def greet(self, *workers, **hello):
         for worker in workers:
-            self.hear(m.Hello(**{"worker": worker, "pid": 1, "torch": "2.13.0"} | hello), worker)
+            self.hear(m.Hello(**{"agent": worker, "pid": 1, "torch": "2.13.0"} | hello), worker)
 
     def train(self, *workers):
         self.greet(*workers)
