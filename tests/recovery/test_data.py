@@ -80,12 +80,13 @@ def test_a_node_copies_once_while_the_others_train_and_survives_its_copying_agen
 
 @pytest.mark.parametrize("inside", [True, False])
 def test_the_data_outlasts_a_restart_of_the_scripts_and_is_not_stored(stage, bucket, reads, tmp_path, inside):
-    stage.slots = {"a": 2}
     folder = "mine" if inside else str(tmp_path / "disk/mine")
     crash = Cue(lambda stage, visit: "raise", step=4, rank=0)
-    result = run(stage, bucket, folder, crash, job="torchrun.py", nodes="a", sync_paths=(str(tmp_path / "disk"),))
+    result = run(
+        stage, bucket, folder, crash, job="torchrun.py", nodes="ab", min_workers=2, sync_paths=(str(tmp_path / "disk"),)
+    )
     assert (result.state, result.failures, stage.trace.world_sizes()) == ("succeeded", 1, [2])
-    assert sorted(reads) == NAMES
+    assert sorted(reads) == sorted(NAMES * (2 if inside else 1))  # The nodes share the absolute folder.
     assert stored(stage, tmp_path) == {"model.pt", "rank0.txt", "rank1.txt", "train.log"}
     assert [path.parent.name for path in (tmp_path / "download").rglob("model.pt")] == ["ckpt"]
 
