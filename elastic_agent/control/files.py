@@ -11,8 +11,8 @@ from elastic_agent.control.context import Context
 from elastic_agent.control.events import VersionsRead
 from elastic_agent.control.state import State
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.manifest import KEPT, CheckpointId
-from elastic_agent.protocol.versions import Tree, VersionInfo, worth_keeping
+from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.versions import Tree, VersionInfo, resumable, worth_keeping
 
 START_OVER = "Restore one from a backup, or start over under another --name."
 MOVING = "Moving the job's files through storage."
@@ -104,7 +104,12 @@ def note_committed(context: Context, order: CommitVersion) -> None:
 def guards_result(state: State) -> bool:
     """A finished job's files stay in place for `download` until a later run has made a checkpoint of its own."""
     versions, checkpoint = state.files.versions, state.files.checkpoint
-    return bool(versions and versions[0].final) and not (checkpoint and checkpoint.run == state.run)
+    if not (versions and versions[0].final):
+        return False
+    if not checkpoint or checkpoint.run != state.run:
+        return True
+    # A checkpoint at the step of an older release's save is only that save, migrated.
+    return checkpoint.serial == 1 and any(each.step == checkpoint.step for each in resumable(versions)[:1])
 
 
 def is_unlisted(state: State) -> bool:
@@ -122,8 +127,7 @@ def at_checkpoint(state: State, shards: list[m.ShardSaved]) -> Tree:
 def note_checkpoint(context: Context, checkpoint: CheckpointId, stored: Tree, has_files: bool) -> None:
     """A checkpoint has been committed with its own list of files, so later trees start from that list."""
     state, tree = context.state, context.state.files.tree
-    state.files.older = (*filter(None, [state.files.checkpoint]), *state.files.older)[: KEPT - 1]
-    state.files.checkpoint = checkpoint
+    state.files.add_checkpoint(checkpoint)
     if stored.first_stream != tree.first_stream or (tree.empty and not tree.regroups):
         return
     state.files.unlisted = is_unlisted(state)

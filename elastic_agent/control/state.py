@@ -11,7 +11,7 @@ from autoscaler.demand import Grant
 from elastic_agent.control.events import Node
 from elastic_agent.control.network.state import Network
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.manifest import KEPT, CheckpointId
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import Outcome
 from elastic_agent.protocol.versions import Tree, VersionInfo, resumable
@@ -158,6 +158,7 @@ class Checkpoints:
     step: int | None = None
     committed_at: float | None = None
     failing: StorageTrouble | None = None
+    listing: bool = False  # The driver is looking in storage for a checkpoint that cut-off agents have committed.
 
     def resume_from(self, step: int | None) -> None:
         if step != self.step:  # This is an older checkpoint, whose age is not known.
@@ -185,6 +186,9 @@ class JobFiles:
     restores: int = 0
     commits: int = 0
     committing: int = 0
+
+    def add_checkpoint(self, newest: CheckpointId) -> None:
+        self.checkpoint, self.older = newest, (*filter(None, [self.checkpoint]), *self.older)[: KEPT - 1]
 
     @property
     def adapter_checkpoint(self) -> CheckpointId | None:

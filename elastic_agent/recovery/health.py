@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from elastic_agent.checkpoint.fingerprint import fingerprint, is_plain
-from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.errors import ElasticError, UsageError
 from elastic_agent.recovery.finite import FiniteCheck
-from elastic_agent.recovery.protocol import odd_ones_out
+from elastic_agent.recovery.protocol import StateKind, is_beyond_repair, odd_ones_out
 
 # Different processors round an update differently. Between two checks, that adds up to far less than this.
 _ROUNDING = 1e-5
@@ -25,57 +25,71 @@ class Health:
         self.replicated = replicated
         self.suspect = False  # The last check repaired more than rounding, so the next one must find no difference.
 
-    def check(self, step: int, group: dist.ProcessGroup | None) -> tuple[str | None, str | None]:
-        """Collective. Returns what is not finite, if no replica can repair it, and a report of what was repaired."""
+    def check(self, step: int, group: dist.ProcessGroup | None, saved: bool) -> tuple[str | None, str | None]:
+        """Collective. Returns what is not finite, if no replica can repair it, and a report of what was repaired.
+
+        If the job has the model `saved`, the optimizers' state must be equal too, since each rank uploads a part of it.
+        """
         problem = self._finite.problem()
         if group is None:
             return problem, None
-        trained = self._trained()
-        own = fingerprint(trained, (), finite=problem is None)
-        problems, values = zip(*gathered((problem, own), group), strict=True)
-        if all(problems) or not self.replicated:
-            return next(filter(None, problems), None), None
+        trained, states = self._trained(), self._states() if saved else []
+        own = fingerprint(trained, ()), fingerprint(states, ())
+        problems, sums = zip(*gathered((problem, own), group), strict=True)
+        kind = StateKind.REPLICATED if self.replicated else StateKind.SHARDED
+        if is_beyond_repair([bool(each) for each in problems], kind):
+            return next(filter(None, problems)), None
         suspect, self.suspect = self.suspect, False
-        if not (odd := odd_ones_out(list(values))):
+        values = [(a * 2**32 + b) * (-1 if bad else 1) for (a, b), bad in zip(sums, problems, strict=True)]
+        if not (self.replicated and (odd := odd_ones_out(values))):
             return None, None
         source = min(set(range(len(values))) - set(odd))
         ranks = ", ".join(map(str, odd))
-        distance = self._repair(source, group.rank() in odd, set(trained), group)
-        if distance is not None and distance <= _ROUNDING and not any(problems):
+        moved = self._repair(source, group.rank() in odd, (set(trained), set(states)), group)
+        if moved is not None and not any(moved) and not any(problems):
             return None, None
         known = 2 * len(odd) < len(values) or all(problems[rank] for rank in odd)
-        if distance is None or suspect or not known:
+        same_weights = not moved[0] if moved else len({weights for weights, _ in sums}) == 1
+        if moved is None or suspect or not known:
+            if same_weights and not any(problems):
+                raise UsageError(
+                    f"At step {step} the optimizer's state on rank {ranks} differs from rank {source}'s. A checkpoint "
+                    "holds one state for all ranks, so the job would resume wrongly. Use an optimizer that updates "
+                    "every parameter on every rank, such as torch.optim.Muon in place of a distributed Muon."
+                )
             raise ElasticError(
                 f"At step {step} the model on rank {ranks} differs from rank {source}'s, so the workers do not train "
                 "one model. Train every parameter through the DDP wrapper, and change parameters and learning rates "
                 "alike on every rank. If the script does, a worker's hardware may be faulty: submit the job again."
             )
         self.suspect = True
-        cause = next(filter(None, problems), "its parameters differed from most others'")
+        what = "optimizer's state" if same_weights else "parameters"
+        cause = next(filter(None, problems), f"its {what} differed from most others'")
         return None, f"At step {step} the model on rank {ranks} was replaced with rank {source}'s, because {cause}."
 
     def replicas(self) -> list[torch.Tensor]:
         """Returns the tensors that are equal on all ranks after a check: the trained parameters and their state."""
-        trained = self._trained() if self.replicated else []
-        states = [optimizer.state.get(each, {}) for optimizer in self._optimizers() for each in trained]
-        tensors = [*trained, *(state[name] for state in states for name in sorted(state))]
-        return [each for each in tensors if isinstance(each, torch.Tensor) and is_plain(each)]
+        return [each for each in (*self._trained(), *self._states()) if self.replicated and is_plain(each)]
 
-    def _repair(self, source: int, receives: bool, trained: set[torch.Tensor], group: Any) -> float | None:
-        """Returns the largest relative change of a trained parameter, or None if the ranks hold other tensors."""
+    def _repair(self, source: int, receives: bool, kinds: Sequence[set[torch.Tensor]], group: Any) -> list[bool] | None:
+        """Says which `kinds` of tensor changed by more than rounding, or None if the ranks hold other tensors."""
         tensors = [each for each in dict.fromkeys(self._tensors()) if is_plain(each) and each.numel()]
         if len(set(gathered(tuple((each.shape, each.dtype) for each in tensors), group))) > 1:
             return None
-        distance = 0.0
+        moved: set[torch.Tensor] = set()
         for tensor in tensors:
             right = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
             dist.broadcast(right.reshape(-1).view(torch.uint8), source, group)
-            if receives and tensor in trained:
-                moved, size = (tensor.detach().cpu() - right).abs().max(), right.abs().max()
-                distance = max(distance, float(moved / size - 2 * torch.finfo(right.dtype).eps) if moved else 0.0)
             if receives:
+                if any(tensor in kind for kind in kinds) and not _is_close(tensor.detach().cpu(), right):
+                    moved.add(tensor)
                 tensor.detach().copy_(right)
-        return float(max(gathered(distance, group)))
+        return [any(ranks) for ranks in zip(*gathered([bool(moved & kind) for kind in kinds], group), strict=True)]
+
+    def _states(self) -> list[torch.Tensor]:
+        trained = self._trained()
+        states = [optimizer.state.get(each, {}) for optimizer in self._optimizers() for each in trained]
+        return [state[name] for state in states for name in sorted(state) if isinstance(state[name], torch.Tensor)]
 
     def _trained(self) -> list[torch.Tensor]:
         groups = (group for optimizer in self._optimizers() for group in optimizer.param_groups)
@@ -93,6 +107,13 @@ class Health:
 
     def _optimizers(self) -> list[torch.optim.Optimizer]:
         return [each for each in self._objects.values() if isinstance(each, torch.optim.Optimizer)]
+
+
+def _is_close(own: torch.Tensor, right: torch.Tensor) -> bool:
+    if not (right.is_floating_point() or right.is_complex()):  # An 8-bit optimizer's state rounds to whole numbers.
+        return bool((own.long() - right.long()).abs().max() <= 1)
+    difference, size = (own - right).abs().max(), right.abs().max()
+    return not float(difference) > float(size) * (_ROUNDING + 2 * torch.finfo(right.dtype).eps)
 
 
 def gathered(value: Any, group: dist.ProcessGroup | None) -> list[Any]:

@@ -2,7 +2,7 @@
 
 An adapter saves each of the script's trainings under a name. The newest save's state is a sharded checkpoint, which
 `Checkpointer` uploads as it does for `job.steps`. Each name also has a folder among the job's files, for small files
-that the framework wants to find on disk. Once a later training saves, that folder also gets the earlier one's state as
+that the framework wants to find on disk. Once a later training begins, that folder also gets the earlier one's state as
 a single file, which is how older releases stored every save.
 
 Methods marked collective must be called by every rank, in the same order.
@@ -65,7 +65,8 @@ class RestartClient:
         self.last_checks: list[Callable[[], None]] = [self.wait_for_commit]
         self.save_order: m.Save | None = None  # The newest request for a checkpoint that this rank has heard of.
         self._agreed = m.Save(request=0, halt=False)  # The newest that any rank had heard of, at the last `due`.
-        self._served = self._answers = 0
+        self._answers = 0
+        self._attached, self._begun = False, set[str]()  # `_begun` names the trainings that this process has entered.
         # The last checkpoint that this process has made, and the last that the driver has committed.
         self._made: CheckpointId | None = None
         self._committed: CheckpointId | None = None
@@ -172,16 +173,22 @@ class RestartClient:
             # The group is on the CPU, so that asking does not wait for the GPU. Rank 0 may rightly be busy for hours.
             self._group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
-    def attach(self, undo_set_up: bool = True) -> None:
-        """Collective. From now on the script calls `due` after each step, so a notice needs no SIGTERM."""
+    def attach(self, name: str, undo_set_up: bool = True) -> None:
+        """Collective. Begins a training, which calls `due` after each step, so that a notice needs no SIGTERM."""
         self.form_group()
         if undo_set_up:
             self.undo_set_up()
+        with waits.declared("waiting"):
+            if not self.newest(name):  # This is slow, so it is not left to a first save that may race a notice.
+                self._keep_other_states(name)
+            self.gather(None)
+        self._attached = True
+        self._begun.add(name)
         self.send(m.Attached(attached=True, generation=int(os.environ[m.GENERATION_VARIABLE])))
 
     def detach(self) -> None:
         self.wait_for_commit()
-        self._group = None
+        self._group, self._attached = None, False
         self.send(m.Attached(attached=False))
 
     def gather(self, value: Any) -> list[Any]:
@@ -204,11 +211,11 @@ class RestartClient:
             self._steps += 1
             if alarmed or self._health.suspect or self._steps % COMPARE_EVERY == 2:
                 self.check(step)
-        return self._agreed.request > self._served
+        return bool(request) and request > self._checkpointer.served
 
     def check(self, step: int) -> None:
         """Collective. Repairs the watched replicas if they differ, and fails the job if no sound one is left."""
-        problem, repair = self._health.check(step, self._group)
+        problem, repair = self._health.check(step, self._group, saved=self._attached)
         if problem:
             self.wait_for_commit()  # The error names the last checkpoint, which must then be in storage.
             steps = [int(file.read_text()) for file in self._saves.glob(f"*/*/{_STEP_FILE}")]
@@ -244,6 +251,26 @@ class RestartClient:
         began, rank, last = time.monotonic(), int(os.environ["RANK"]), self.newest(name)
         self.due()  # This is also a barrier, so that no rank still looks at the last save.
         self.check(step)
+        with waits.declared("waiting"):
+            self._keep_other_states(name)  # `attach` has done this, unless the script has gone back to this training.
+            self._replace_folder(name, last, {**texts, _STEP_FILE: str(step)} if rank == 0 else {})
+        self._upload(step, state, self._agreed.request, final, began)
+        if self._agreed.halt:
+            self._wait_for_restart()
+        if final:
+            self.wait_for_commit()
+
+    def migrate(self, name: str, step: int, convert: Callable[[dict[str, Any]], Mapping[str, Any]] = dict) -> None:
+        """Collective, while attached. If an older release made the newest save, stores it again as a checkpoint.
+
+        Call it for the last training that has a save, once the set-up is undone. `convert` gives what `save` takes.
+        """
+        if self.newest(name) and not (self._made or os.environ[m.CHECKPOINT_VARIABLE]):
+            self._upload(step, convert(self.load(name)), request=0, final=False, began=time.monotonic())
+
+    def _upload(self, step: int, state: Mapping[str, Any], request: int, final: bool, began: float) -> None:
+        """Collective. Copies this rank's share of rank 0's `state`, and uploads it in the background."""
+        rank = int(os.environ["RANK"])
         checkpoint = CheckpointId(
             run=self.setup.run.number,
             generation=int(os.environ[m.GENERATION_VARIABLE]),
@@ -252,19 +279,14 @@ class RestartClient:
             serial=self._made.serial + 1 if self._made else 1,
         )
         with waits.declared("waiting"):
-            self._replace_folder(name, last, {**texts, _STEP_FILE: str(step)} if rank == 0 else {})
             metrics.flush()
             files.flush()
             flat, rank_0_only = adapter_state.split(None if rank else state, self._health.replicas(), self.gather)
             snapshot = self._checkpointer.snapshot(flat, rank, int(os.environ["WORLD_SIZE"]), rank_0_only)
-        self._made, self._served = checkpoint, self._agreed.request
         snapshot = dataclasses.replace(snapshot, seconds=time.monotonic() - began)
-        self._checkpointer.save_in_background(checkpoint, self._served, snapshot)
+        self._made = checkpoint
+        self._checkpointer.save_in_background(checkpoint, request, snapshot)
         self.gather(None)  # Nodes may share a folder, so no rank writes again until all have copied their files.
-        if self._agreed.halt:
-            self._wait_for_restart()
-        if final:
-            self.wait_for_commit()
 
     @waits.declared("waiting")
     def wait_for_commit(self) -> None:
@@ -276,19 +298,21 @@ class RestartClient:
     def _checkpointer(self) -> Checkpointer:
         return Checkpointer(self)
 
+    def _keep_other_states(self, name: str) -> None:
+        """Copies another training's state to its folder. Every restart needs it, and its checkpoint will be pruned."""
+        for other in self.saves():
+            # Rank 0's copy is stored. The other nodes need their own only for a training that is still to come.
+            needed = os.environ["RANK" if other.parent.name in self._begun else "LOCAL_RANK"] == "0"
+            if needed and other.parent.name != name and not _state_file(other):
+                shutil.copyfile(self._fetch(), other / _STATE_FILES[0])
+
     def _replace_folder(self, name: str, last: Path | None, texts: Mapping[str, str]) -> None:
         """Makes the next save's folder. Only rank 0 has `texts`."""
         folder = self._saves / name / f"{int(last.name) + 1 if last else 1:09d}"
-        acts_for_node = os.environ["LOCAL_RANK"] == "0"
-        # The checkpoint that holds another training's state will be pruned, and every restart needs that state.
-        # If this process has not saved yet, that training may be still to come, and then every node needs the file.
-        for other in self.saves() if texts or (acts_for_node and not self._made) else ():
-            if other.parent.name != name and not _state_file(other):
-                shutil.copyfile(self._fetch(), other / _STATE_FILES[0])
         folder.mkdir(parents=True, exist_ok=True)
         for file, text in texts.items():
             (folder / file).write_text(text)
-        if last and acts_for_node:
+        if last and os.environ["LOCAL_RANK"] == "0":
             shutil.rmtree(last, ignore_errors=True)
 
     @waits.declared("waiting")

@@ -299,6 +299,21 @@ def test_a_job_that_the_last_release_saved_resumes(stage, name, form):
         assert_close([row["lr"], *row["weights"]], [expected[row["step"]]["lr"], *expected[row["step"]]["weights"]])
 
 
+@pytest.mark.parametrize(("name", "form"), [("trainer", "trainer"), ("accelerate", "two-lines")])
+def test_the_last_releases_save_becomes_a_checkpoint_at_once_and_is_resumed_from(stage, name, form):
+    shutil.copytree(FIXTURES / "format2" / name, Path(stage.location, "job"))
+
+    def lose_once_migrated(stage, visit):
+        wait_for(lambda: catalog.committed(stage.storage) and not stage.is_committing(), "the migrated save")
+        assert [each.step for each in catalog.committed(stage.storage)] == [11]
+        stage.kill(visit.node)
+
+    assert story(stage, FIXTURES / "hugging_face.py", Cue(lose_once_migrated, step=12), args=(form,)).failures == 0
+    assert steps_taken(stage) == [11, *range(11, recipe.STEPS)]
+    expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True)
+    assert_close(stage.trace.rows("weights")[-1]["weights"], expected[-1]["weights"])
+
+
 def test_a_loop_resumes_from_its_own_save_state_at_another_world_size(stage):
     def lose_once_stored(stage, visit):
         wait_for(lambda: stage.said("checkpoint"), "the script's save to be stored")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from elastic_agent.checkpoint import catalog
 from elastic_agent.cli.commands.export import export
 from elastic_agent.jobstore import runs
 from tests.jobs.frameworks.lightning_recipe import dataset, network, optimizer_and_schedules, plain_pytorch
@@ -148,9 +149,10 @@ def test_a_schedule_that_is_sized_by_hand_keeps_the_job_at_its_world_size(stage)
     assert [row["lr"] for row in stage.trace.rows()] == pytest.approx([0.1 * (1 - step / 6) for step in range(6)])
 
 
-def test_a_job_that_the_last_release_saved_resumes_mid_epoch_at_another_world_size(stage, tmp_path, monkeypatch):
+@pytest.mark.parametrize("folder", ["format2", "format3"])
+def test_a_stored_job_resumes_mid_epoch_at_another_world_size(stage, tmp_path, monkeypatch, folder):
     monkeypatch.setattr(runs, "STATUS_PERIOD", 0.2)
-    shutil.copytree(FIXTURES / "format2/lightning", Path(stage.location, "job"))
+    shutil.copytree(FIXTURES / folder / "lightning", Path(stage.location, "job"))
     stage.run(FIXTURES / "lightning_regression.py", nodes="a")
     assert_succeeded(stage)
     assert [row["step"] for row in stage.trace.rows()] == [6, 7]
@@ -159,6 +161,21 @@ def test_a_job_that_the_last_release_saved_resumes_mid_epoch_at_another_world_si
     assert row["best"] == [f"net.{name}" for name in row["final"]]
     [log] = stage.download(tmp_path / "download").glob("logs/*/*/metrics.csv")
     assert [int(row["step"]) for row in csv.DictReader(log.read_text().splitlines())] == list(range(8))
+
+
+def test_a_finished_job_of_the_last_release_can_be_exported_once_it_is_resumed(stage, tmp_path):
+    shutil.copytree(FIXTURES / "format2/lightning-finished", Path(stage.location, "job"))
+    stage.run("tests.fixtures.lightning_regression", nodes="ab", min_workers=2, module=True)
+    assert_succeeded(stage)
+    assert stage.trace.rows() == []
+    export("job", stage.location, file := tmp_path / "model.pt", None, [], False)
+    weights = {name.removeprefix("net."): value.tolist() for name, value in torch.load(file).items()}
+    assert_weights({"final": weights}, plain_pytorch(samples=48, epochs=2, shuffle=True)[0])
+
+    stage.run("tests.fixtures.lightning_regression", nodes="c", module=True)
+    assert_succeeded(stage)
+    assert [row["final"] for row in stage.trace.rows("final")] == [weights]
+    assert [each.step for each in catalog.committed(stage.storage)] == [8]
 
 
 def test_the_exact_level_matches_plain_pytorch(stage, tmp_path):

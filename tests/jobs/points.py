@@ -52,7 +52,7 @@ def point(name):
         time.sleep(0.01)
     saves = restart_client.current()
     while answer == "await a request to stop" and not (
-        terminated or getattr(saves.save_order, "request", 0) > saves._served
+        terminated or getattr(saves.save_order, "request", 0) > saves._checkpointer.served
     ):
         time.sleep(0.01)
     return answer

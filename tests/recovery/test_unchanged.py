@@ -194,3 +194,11 @@ def test_a_spare_has_not_asked_cuda_anything(tmp_path):
 def test_every_node_keeps_a_resumed_trainings_state_when_another_training_saves_first(stage):
     stage.run(JOBS / "two_trainings.py", replace_all("c", "d", at="saved"), nodes="ab", min_workers=2)
     assert [row["loaded"] for row in stage.trace.rows("loaded") if row["name"] == "first"] == ["second"] * 2
+
+
+def test_only_rank_0_copies_an_earlier_trainings_state_and_before_the_next_one_takes_a_step(stage):
+    cues = replace_all("c", "d", at="after the first"), notice(step=11, rank=1)
+    assert stage.run(JOBS / "two_loops.py", *cues, nodes="ab").state == "succeeded"
+    rows = stage.trace.rows()
+    assert [row["step"] for row in rows if row["rank"] == 0] == [0, 1, 2, 3, 10, 11, 12, 13]
+    assert {row["rank"]: row["on_disk"] for row in rows if row["step"] == 10} == {0: ["first"], 1: []}

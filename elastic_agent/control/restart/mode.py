@@ -41,6 +41,7 @@ class RestartMode(Mode):
         super().__init__(state)
         self.group: WorkerGroup | None = None
         self.notes: dict[str, str] = {}  # What workers have left for the run's later workers: see `m.Note`.
+        self.last_launched: list[int] = []  # The last group's agents, until the next launch is prepared.
         self.starts = from_zero.Starts()
         # For file_checkpoints.py:
         self.round: file_checkpoints.FileRound | None = None
@@ -270,7 +271,8 @@ class RestartMode(Mode):
     def on_committed(self, context: Context, checkpoint: CheckpointId, halted: bool) -> None:
         self.state.setbacks, self.held = 0, None
         context.send(self.connected, m.CheckpointStored(checkpoint=checkpoint))
-        if files.is_unlisted(self.state):  # `download` goes by the newest version.
+        # `download` goes by the newest version.
+        if files.is_unlisted(self.state) and not files.guards_result(self.state):
             self.state.files.unlisted = False
             files.commit(context, resumable=False)
         if halted and self.group:

@@ -54,7 +54,7 @@ class Epochs:
     def run(self) -> Iterator[int]:
         loop, job = self._loop, self._job
         loop.epochs = self
-        self.state.attach(mid_epoch=bool(self._saved.get("opening")))
+        self.state.attach(self._saved, mid_epoch=bool(self._saved.get("opening")))
         # The script may leave the loop without coming back for another batch.
         job.last_checks += [job.detach, lambda: job.check(loop.step)]
         try:

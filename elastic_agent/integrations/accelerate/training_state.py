@@ -71,16 +71,20 @@ class TrainingState:
         self._data = batches.data_digest(feed.loader) if sampled else None
         self._schedules = [schedules.describe(each, feed.terms.workers, self._size) for each in schedulers]
 
-    def attach(self, mid_epoch: bool) -> None:
+    def attach(self, saved: Mapping[str, Any], mid_epoch: bool) -> None:
         """Collective. What a script writes as it enters a saved epoch or an earlier training again counts as set-up."""
         files.begin_training()
-        self._job.attach(undo_set_up=not (self.followed or mid_epoch))
+        self._job.attach(self._name, undo_set_up=not (self.followed or mid_epoch))
+        self._resumed_step = saved.get("step", 0)
+        if not (self.followed or mid_epoch):
+            self._job.migrate(self._name, self._resumed_step)
 
     def resume_epoch(self) -> None:
         """Collective. Undoes what the code at the top of a resumed epoch has done for a second time."""
         self.restore()
         if not self.followed:
             self._job.undo_set_up()
+            self._job.migrate(self._name, self._resumed_step)
 
     def stop_saving(self, cause: str) -> None:
         """Makes no more checkpoints. The earlier ones stay valid, since they were made before the cause arose."""

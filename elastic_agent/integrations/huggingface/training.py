@@ -166,7 +166,7 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
             ignore=tuple(f"the trainer.{name}" for name in _UNSAVED),
             settings={"steps": state.max_steps} | {name: getattr(args, name, None) for name in _SETTINGS},
         )
-        self._state.attach(mid_epoch=bool(self._folder and self._done and not self._finished))
+        self._state.attach(self._saved, mid_epoch=bool(self._folder and self._done and not self._finished))
         self._undo.callback(self._job.detach)
         if self._folder:
             self._state.restore()

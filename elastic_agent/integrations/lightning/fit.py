@@ -65,7 +65,8 @@ class Fit:
         self.terms = Terms(**self._known_terms or own)
         self._asked_accumulation = trainer.accumulate_grad_batches
         if job:
-            self._settings = FitSettings(job, trainer, model, self.ours, past=bool(job.newest(f"fit-{number + 1}")))
+            self._followed = bool(job.newest(f"fit-{number + 1}"))  # Whether a later fit has a save.
+            self._settings = FitSettings(job, trainer, model, self.ours, past=self._followed)
         self.losses: list[torch.Tensor] = []
         self.total: int | None = None
         self._attributes: Attributes | None = None
@@ -115,7 +116,9 @@ class Fit:
             first = _step = self.step
             steps = trainer.estimated_stepping_batches if trainer.lightning_module.automatic_optimization else 0
             self.total = self._offset + steps if 0 < steps < math.inf else None
-            job.attach()
+            job.attach(self._name)
+            if not self._followed:
+                job.migrate(self._name, first, saves.from_checkpoint)
             if (self._known_terms or self._position) and not _is_over(trainer):
                 self._limit_world_size()
             if _is_over(trainer):

@@ -43,6 +43,11 @@ def as_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
     return saved if "state_dict" in saved or not saved else saved["lightning"] | {"state_dict": saved["models"][0]}
 
 
+def from_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
+    """Turns what an older release saved into what `collect` returns."""
+    return {"models": [saved.pop("state_dict")], "lightning": saved} if "state_dict" in saved else saved
+
+
 def _is_plain(value: Any) -> bool:
     if type(value) in (list, tuple):
         return all(map(_is_plain, value))
