@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
+import traceback
 from collections.abc import Callable, Collection
 from typing import Protocol, TypeVar, cast
 
-from elastic_agent import retries, waits
+from elastic_agent import oom, retries, waits
 from elastic_agent.checkpoint import catalog, restore, shards, tree
 from elastic_agent.checkpoint.restore import Allocate
 from elastic_agent.checkpoint.shards import Snapshot, Superseded
 from elastic_agent.checkpoint.staging import Staging
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.errors import StorageError
+from elastic_agent.protocol.errors import ElasticError, StorageError
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import ScriptSetup
 from elastic_agent.recovery import files
@@ -65,8 +67,12 @@ class Checkpointer:
 
     def save_in_background(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> None:
         def upload() -> None:
-            if saved := self._persist(lambda: self._write(checkpoint, request, snapshot), self._superseded):
-                self._client.send(saved)
+            try:
+                if saved := self._persist(lambda: self._write(checkpoint, request, snapshot), self._superseded):
+                    self._client.send(saved)
+            except Exception as error:
+                if threading.main_thread().is_alive():  # An upload also breaks off when Python shuts down.
+                    self._fail(error)
 
         self._client.capture_files(checkpoint)
         self.served = request
@@ -101,6 +107,15 @@ class Checkpointer:
 
     def retrying(self, read: Callable[[Storage], T]) -> T:
         return cast(T, self._persist(lambda: read(self._storage), threading.Event()))
+
+    def _fail(self, error: Exception) -> None:
+        """Ends the worker as if its script had raised the error. The training thread may be waiting for the commit."""
+        try:
+            traceback.print_exception(error)
+            refused = isinstance(error, ElasticError)
+            self._client.send(m.Refused(reason=str(error)) if refused else oom.failing(error, None))
+        finally:
+            os._exit(1)
 
     def _write(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> m.ShardSaved:
         return m.ShardSaved(

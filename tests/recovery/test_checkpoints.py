@@ -13,7 +13,7 @@ from elastic_agent.protocol.manifest import CheckpointId
 from tests.jobs.recipe import Recipe, plain_pytorch
 from tests.rig.scripts import write_script
 from tests.rig.stage import Stage
-from tests.rig.story import Cue, answer, checkpoint, replace_all, wait_for
+from tests.rig.story import JOBS, Cue, answer, checkpoint, replace_all, wait_for
 
 OFTEN = {"checkpoint_every": 0.01}
 
@@ -276,3 +276,28 @@ def test_a_secret_reaches_neither_log_status_nor_storage(stage, tmp_path):
     assert "KeyError: '$TOKEN'" in result.reason
     assert "$TOKEN" in stage.said("output")
     assert not [key for key, data in contents(stage.storage).items() if b"correct-horse" in data]
+
+
+def test_an_error_in_an_adapters_upload_is_the_scripts_failure(stage):
+    result = stage.run(JOBS / "two_loops.py", answer("raise", at="upload 4", rank=1), nodes="ab", min_workers=2)
+    assert (result.state, result.failures) == ("succeeded", 1)
+    assert "ValueError: a bug on rank 1" in stage.said("failure")
+
+
+def test_an_error_in_a_periodic_upload_is_the_scripts_failure(stage, tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import time
+        from elastic_agent.checkpoint import shards
+        shards.write_shard = lambda *_: 1 / 0
+        prepare()
+        for step in steps():
+            train(step)
+            time.sleep(0.5)
+        """,
+    )
+    result = stage.run(script, nodes="a", max_failures=0, **OFTEN)
+    assert result.state == "failed"
+    assert "ZeroDivisionError" in result.reason
+    assert "in upload" in result.reason, "The error is the final save's."
