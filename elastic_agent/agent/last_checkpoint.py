@@ -57,6 +57,7 @@ class LastCheckpoint:
                 self._entered, self._can_save = message.generation, True
             case m.Attached(attached=True):
                 self._ordered, self._entered, self._can_save = message.generation, message.generation, True
+                self._saved = None  # Steps follow the final checkpoint of an earlier training.
             case m.Broken() if message.generation != self._entered:
                 return  # Only a planned generation has failed, and training goes on.
             case m.Broken() | m.Suspend() | m.Exited() | m.Ended(saved=None) | m.Attached():

@@ -50,6 +50,11 @@ class CommitVersion:
 
 
 @dataclass(frozen=True)
+class ListCheckpoints:
+    """List the checkpoints in storage, retrying until that works."""
+
+
+@dataclass(frozen=True)
 class Report:
     """Add rows to the job's metrics."""
 
@@ -64,4 +69,5 @@ class Record:
     text: str
 
 
-Action = StartAgent | ReleaseAgent | Send | Commit | CommitVersion | Report | Record
+StorageAction = Commit | CommitVersion | ListCheckpoints  # These are carried out one at a time, in order.
+Action = StartAgent | ReleaseAgent | Send | StorageAction | Report | Record

@@ -112,6 +112,18 @@ def note_committed(context: Context, checkpoint: CheckpointId) -> None:
     state.mode.on_committed(context, checkpoint, halted)
 
 
+def note_listed(state: State, listed: tuple[CheckpointId, ...]) -> None:
+    """Takes in the last checkpoint, if the lost generation's agents have committed one among themselves."""
+    checkpoints = state.checkpoints
+    checkpoints.listing, checkpoints.failing = False, None
+    for last in listed[:1]:
+        # One from an earlier generation may have been skipped as damaged.
+        unknown = not checkpoints.newest or last.order > checkpoints.newest.order
+        if unknown and (last.run, last.generation) == (state.run, state.mode.generation):
+            checkpoints.newest = last
+            state.files.add_checkpoint(last)
+
+
 def note_storage_failure(context: Context, reason: str, own_disk: bool = False) -> None:
     checkpoints, what = context.state.checkpoints, "Storing the job's files" if own_disk else "Storage"
     if checkpoints.failing is None:

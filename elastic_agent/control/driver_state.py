@@ -18,7 +18,7 @@ from elastic_agent.protocol.exchange import Exchange
 class DriverState:
     state: State
     exchanges: dict[int, Exchange] = field(default_factory=dict)  # By agent, until it is released.
-    commits: list[actions.Commit | actions.CommitVersion] = field(default_factory=list)  # They finish in this order.
+    commits: list[actions.StorageAction] = field(default_factory=list)  # They finish in this order.
 
     def is_new(self, agent: int, number: int, message: m.Message) -> bool:
         """Whether a message from an agent is to be handled, and is not a repeat."""
@@ -29,7 +29,7 @@ class DriverState:
         return exchange.is_new(number)
 
     def handle(self, event: events.Event, now: float) -> list[actions.Action]:
-        if isinstance(event, events.Committed | events.VersionCommitted):
+        if isinstance(event, events.Committed | events.VersionCommitted | events.CheckpointsListed):
             del self.commits[0]
         return [self._note(action) for action in machine.decide(self.state, event, now)]
 
@@ -55,7 +55,7 @@ class DriverState:
                 self.exchanges[action.agent] = Exchange()
             case actions.ReleaseAgent():
                 del self.exchanges[action.agent]
-            case actions.Commit() | actions.CommitVersion():
+            case actions.Commit() | actions.CommitVersion() | actions.ListCheckpoints():
                 self.commits.append(action)
             case actions.Send():
                 agents = tuple(agent for agent in action.agents if agent in self.exchanges)

@@ -74,6 +74,11 @@ class VersionsRead:
 
 
 @dataclass(frozen=True)
+class CheckpointsListed:
+    checkpoints: tuple[CheckpointId, ...]  # Newest first.
+
+
+@dataclass(frozen=True)
 class CommitFailed:
     reason: str
 
@@ -114,6 +119,7 @@ Event = (
     | Committed
     | VersionCommitted
     | VersionsRead
+    | CheckpointsListed
     | CommitFailed
     | CancelRequested
     | StacksRequested

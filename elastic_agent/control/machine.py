@@ -128,6 +128,8 @@ def _learn(context: Context, event: events.Event) -> None:
             files.note_committed(context, event.commit)
         case events.VersionsRead():
             files.note_versions(context, event)
+        case events.CheckpointsListed():
+            checkpointing.note_listed(state, event.checkpoints)
         case events.CommitFailed():
             checkpointing.note_storage_failure(context, event.reason)
         case events.SpendSeen():

@@ -36,7 +36,7 @@ class Committer:
         self.storage = LeasedStorage(run_storage(run), run.number, run.id)
         self._files = Catalog(self.storage, run.number)
         self.job_log = JobLog(self.storage, run, marks, earlier)
-        self.orders: asyncio.Queue[actions.Commit | actions.CommitVersion] = asyncio.Queue()
+        self.orders: asyncio.Queue[actions.StorageAction] = asyncio.Queue()
         self.committing = asyncio.Lock()
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
@@ -110,7 +110,7 @@ class Committer:
             while not await self._try_commit(order):
                 await asyncio.sleep(_RETRY)
 
-    async def _try_commit(self, order: actions.Commit | actions.CommitVersion) -> bool:
+    async def _try_commit(self, order: actions.StorageAction) -> bool:
         async with self.committing:
             try:
                 await self.job_log.store_metrics()  # A resume from this checkpoint will not log those steps again.
@@ -119,6 +119,8 @@ class Committer:
                 self._handle(events.CommitFailed(f"the driver {error}"))
                 return False
             self._handle(done)
+            if isinstance(order, actions.ListCheckpoints):
+                return True
             try:
                 if isinstance(order, actions.Commit):
                     await asyncio.to_thread(catalog.prune, self.storage)
@@ -128,7 +130,9 @@ class Committer:
                 self.job_log.add("warning", f"Old checkpoints stay until the next save: the driver {error}.")
             return True
 
-    def _store(self, order: actions.Commit | actions.CommitVersion) -> events.Event:
+    def _store(self, order: actions.StorageAction) -> events.Event:
+        if isinstance(order, actions.ListCheckpoints):
+            return events.CheckpointsListed(tuple(catalog.committed(self.storage)))
         try:
             if isinstance(order, actions.CommitVersion):
                 self._files.commit(order.version, order.tree)

@@ -55,3 +55,16 @@ def test_a_loop_that_ends_without_its_driver_keeps_its_final_checkpoint_and_its_
     assert "weight" in stage.output()["model"]
     assert stage.run(script, nodes="b").state == "succeeded"
     assert "weight" in stage.output()["model"]
+
+
+def test_an_adapter_saves_a_last_checkpoint_in_its_second_training(stage):
+    cue = Cue(lambda stage, visit: stage.kill_driver(for_good=True) or "await a request to stop", step=11, rank=0)
+    stage.run(JOBS / "two_loops.py", cue, nodes="ab", min_workers=2)
+    assert [(each.step, each.final) for each in catalog.committed(stage.storage)] == [(2, False), (4, True)]
+
+
+def test_a_driver_that_comes_back_restarts_an_adapter_from_the_last_checkpoint(stage):
+    cue = Cue(lambda stage, visit: stage.cut_off_driver() or "await a request to stop", step=1, rank=0)
+    assert stage.run(JOBS / "two_loops.py", cue, nodes="ab", min_workers=2).state == "succeeded"
+    assert "Resumed from the checkpoint at step 2." in stage.said("resume")
+    assert [row["step"] for row in stage.trace.rows() if row["rank"] == 0] == [0, 1, 2, 3, 10, 11, 12, 13]

@@ -120,6 +120,18 @@ class Stage(LocalNodes):
         if for_good:
             self._call(self._restart.set)
 
+    def cut_off_driver(self):
+        """Has the agents give the driver up, and brings it back once they have all ended."""
+
+        def come_back(stage):
+            wait_for(lambda: all(task.done() for task in self._agents.values()), "the agents to end")
+            self._driver_is_dead = False
+            self.restart_driver()
+
+        self._call(self._driving.cancel)
+        self._driver_is_dead = True
+        self.meanwhile(come_back)
+
     def restart_driver(self):
         dead = self._driver
         self._call(self._restart.set)

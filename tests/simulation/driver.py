@@ -200,7 +200,7 @@ class Driver:
                 world.faults.overhear(action.message)
                 for agent, number in zip(action.agents, action.numbers, strict=True):
                     self._send(agent, number, action.message)
-            case actions.Commit() | actions.CommitVersion():
+            case actions.Commit() | actions.CommitVersion() | actions.ListCheckpoints():
                 world.store.order(action)
 
     def _send(self, to, number, message):

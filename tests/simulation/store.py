@@ -71,7 +71,9 @@ class Store(Process):
             yield from until(lambda: self._commits)
             yield from self.reach(lambda failed: tell(events.CommitFailed(failed.reason)))
             self._write(commit := self._commits.popleft())
-            if isinstance(commit, actions.Commit):
+            if isinstance(commit, actions.ListCheckpoints):
+                tell(events.CheckpointsListed((self.checkpoint,) if self.checkpoint else ()))
+            elif isinstance(commit, actions.Commit):
                 tell(events.Committed(commit.manifest.checkpoint, commit.tree, not commit.tree.empty))
             else:
                 tell(events.VersionCommitted(commit))
@@ -79,7 +81,7 @@ class Store(Process):
                 self._prune(commit.tree)
 
     def _write(self, commit):
-        if commit in self._made[: self._made_before]:
+        if isinstance(commit, actions.ListCheckpoints) or commit in self._made[: self._made_before]:
             return  # A restarted driver repeats what it does not know to be done.
         self._made.append(commit)
         if isinstance(commit, actions.Commit) and self.world.schedule.script == "adapted":

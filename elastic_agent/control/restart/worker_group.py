@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from elastic_agent.control import checkpointing, files, launching, placement
+from elastic_agent.control.actions import ListCheckpoints
 from elastic_agent.control.context import Context
 from elastic_agent.control.state import RUNNING, Agent, Phase, State
 from elastic_agent.protocol import messages as m
@@ -66,8 +67,14 @@ def advance_launch(context: Context, mode: RestartMode) -> None:
         mode.group = None
     if not (group := mode.group or _gather(context, mode)):
         return
-    if not (group.streams or mode.storing):
-        _order_restore(context, mode, group)
+    if not (group.streams or mode.storing or state.checkpoints.listing):
+        last, mode.last_launched = mode.last_launched, []
+        if last and state.files.adapted and state.agents.keys().isdisjoint(last):
+            # They may only have been cut off from the driver, and then have committed a last checkpoint.
+            state.checkpoints.listing = True
+            context.actions.append(ListCheckpoints())
+        else:
+            _order_restore(context, mode, group)
     if group.streams and not group.restoring:
         _launch(context, mode, group)
 
@@ -168,7 +175,7 @@ def _launch(context: Context, mode: RestartMode, group: WorkerGroup) -> None:
     if checkpoint or not state.files.tree.checkpoint:
         state.checkpoints.resume_from(step)
     checkpointing.reset_timer(state)
-    mode.generation += 1
+    mode.generation, mode.last_launched = mode.generation + 1, group.agents
     state.step, state.metrics, group.launched_at = step or 0, {}, context.now
     env = {m.NOTES_VARIABLE: json.dumps(mode.notes), m.AS_SUBMITTED_VARIABLE: str(int(group.as_submitted))}
     env[m.CHECKPOINT_VARIABLE] = checkpoint.folder if checkpoint else ""

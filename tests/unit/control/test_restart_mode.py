@@ -107,6 +107,33 @@ def test_an_adapter_is_asked_to_save_at_once_and_gets_no_signal():
     assert (len(driver.sent(m.Kill)), driver.sent(m.Terminate), driver.sent(m.Proceed)) == (1, [], [])
 
 
+@pytest.mark.parametrize(("generation", "resumed"), [(1, 9), (0, 4)])
+def test_when_all_agents_are_lost_the_launch_waits_for_a_look_at_storage(generation, resumed):
+    driver = running("a")
+    driver.hear(m.Attached(attached=True), 1)
+    known = commit_adapters_checkpoint(driver, 4)
+    driver(events.AgentGone(1, "it was cut off"))
+    add(driver, "b")
+    assert (len(driver.did(actions.ListCheckpoints)), world_sizes(driver)) == (1, [1])
+    driver(events.CheckpointsListed((CheckpointId(run=1, generation=generation, step=9, serial=2), known)))
+    answer_sync(driver)
+    assert CheckpointId.from_folder(driver.sent(m.Launch)[-1][1].env[m.CHECKPOINT_VARIABLE]).step == resumed
+
+
+def test_migrating_a_finished_jobs_save_leaves_its_result_for_download():
+    driver = Driver(node("a"))
+    result = VersionInfo(run=0, number=2, final=True, resumable=False, adapted=True)
+    driver(events.VersionsRead([result, VersionInfo(run=0, number=1, step=8, adapted=True)], []))
+    driver.greet(1)
+    answer_sync(driver)
+    driver.hear(m.Attached(attached=True), 1)
+    for serial, step in enumerate((8, 9), 1):
+        driver.hear(m.FilesStored(stream=1, number=serial), 1)
+        assert not driver.did(actions.CommitVersion)
+        commit_adapters_checkpoint(driver, step, serial=serial)
+    assert len(driver.did(actions.CommitVersion)) == 1
+
+
 def test_only_listed_world_sizes_are_launched():
     driver = running("abc", world_sizes=(2, 4), min_workers=2, max_workers=4)
     driver.hear(m.Warm(), 3)
