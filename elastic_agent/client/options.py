@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import secrets
@@ -15,7 +16,8 @@ from urllib.parse import urlsplit
 
 from elastic_agent import debug
 from elastic_agent.protocol.errors import ElasticError
-from elastic_agent.protocol.spec import JobSpec, check_name
+from elastic_agent.protocol.spec import DataSource, JobSpec, check_name
+from elastic_agent.protocol.versions import OWN
 
 _SECONDS = {
     **dict.fromkeys(("ms",), 0.001),
@@ -36,6 +38,7 @@ class JobOptions(TypedDict, total=False):
     sync: str | Sequence[str] | None
     exclude: str | Sequence[str] | None
     ignore: str | Sequence[str] | None
+    data: str | Sequence[str] | None
     resume_args: str | Sequence[str] | None
     checkpoint_every: str | float
     heartbeat_timeout: str | float
@@ -67,6 +70,7 @@ def job_spec(
         sync_paths=synced,
         exclude=tuple(map(exclude, _several(given.get("exclude")))),
         ignore=tuple(name.strip() for names in _several(given.get("ignore")) for name in names.split(",")),
+        data=tuple(dict.fromkeys(map(data, _several(given.get("data"))))),
         storage=storage(given.get("storage"), on_this_machine),
         min_workers=fewest,
         max_workers=most,
@@ -86,7 +90,18 @@ def job_spec(
     for path in spec.sync_paths:
         if spec.storage and Path(spec.storage).is_relative_to(path):
             raise ElasticError(f"--storage {spec.storage} is inside --sync {path}. Give each a folder of its own.")
+    _check_data_folders(spec)
     return spec
+
+
+def _check_data_folders(spec: JobSpec) -> None:
+    """Nothing in a --data folder is sent or stored, so it must hold nothing else that the job needs."""
+    for source in spec.data:
+        others = {other.folder: f"--data {other}" for other in spec.data if other is not source}
+        others |= {path: f"--sync {path}" for path in spec.sync_paths} | {spec.script: "the script"}
+        for path, what in (others | ({spec.storage: "--storage"} if spec.storage else {})).items():
+            if Path(path).is_relative_to(source.folder):
+                raise ElasticError(f"The folder of --data {source} would also hold {what}. Give it one of its own.")
 
 
 def _several(given: str | Sequence[str] | None) -> list[str]:
@@ -164,6 +179,20 @@ def sync(text: str) -> str:
     return str(path)
 
 
+def data(text: str) -> DataSource:
+    """The last colon sets off the folder, since a prefix may have colons too."""
+    if not (match := re.fullmatch(r"(?i:s3)://([\w.-]+)(/.*)?:(.+)", text.strip())) or "\0" in text:
+        raise ElasticError(f"--data takes s3://BUCKET/PREFIX:FOLDER, such as s3://sets/cifar:data, not {text!r}.")
+    folder = re.sub("^//", "/", os.path.normpath(match[3].strip()))
+    parts = Path(folder).parts
+    if folder in (".", "/", "/tmp") or ".." in parts or parts[0] == OWN or re.match(r"~(?!/)", folder):
+        raise ElasticError(
+            f"--data {text.strip()} needs a FOLDER of its own: one inside the working folder, such as data, "
+            "or an absolute path, such as /scratch/data."
+        )
+    return DataSource(url=f"s3://{match[1]}{(match[2] or '').rstrip().rstrip('/')}", folder=folder)
+
+
 def without(given: str | Sequence[str] | None) -> list[str]:
     return [exclude(text, "--without") for text in _several(given)]
 
@@ -216,6 +245,19 @@ def address(text: str) -> str:
     if not valid:
         raise ElasticError(f"--address and RAY_ADDRESS take a URL such as http://127.0.0.1:8265, not {text!r}.")
     return url
+
+
+def webhook(given: str | None) -> str | None:
+    """The URL is a secret, so the error does not repeat it."""
+    if given is None or (url := str(given).strip()).lower() == "none":
+        return None
+    url = url.removeprefix("<").removesuffix(">")  # Slack puts these around a URL that is copied from a message.
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not re.search(r"\s", url):
+            return url
+    problem = "What was given is not one" if url else "It is empty, as it is when a shell variable is not set"
+    raise ElasticError(f"--notify takes a webhook's URL, such as https://hooks.slack.com/services/T/B/X. {problem}.")
 
 
 def environment(settings: list[str]) -> dict[str, str]:

@@ -44,7 +44,7 @@ class Packed:
             (archive := Path(scratch, "working-dir.zip")).write_bytes(self.archive)
             with zipfile.ZipFile(archive, "a") as packed:
                 bundle.make_unique(packed)
-            modules = bundle.packages(Path(scratch), spec.storage)
+            modules = bundle.packages(Path(scratch), spec)
             uploaded = ray_private.upload_code(archive, modules, scratch)
         try:
             driver = lookup.start(self.submission, self.objects, runtime_env=self.runtime_env | uploaded)
@@ -63,6 +63,7 @@ def pack(
     requirements: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
     without: str | Sequence[str] = (),
+    notify: str | None = None,
     **settings: Unpack[options.JobOptions],
 ) -> Packed:
     """Unless `connected`, this connects to no cluster, and the script is to be sent through the Jobs API."""
@@ -80,14 +81,16 @@ def pack(
             str(script.relative_to(folder)), False, map(str, args), script.stem, settings, connected
         )
     variables = options.environment([f"{name}={value}" for name, value in (env or {}).items()])
+    webhook = options.webhook(notify)
     with tempfile.TemporaryDirectory() as scratch:
         chosen = selection.select(
             folder or Path(scratch),
             script,
-            exclude=spec.exclude,
+            exclude=spec.unsent,
             without=options.without(without),
             storage=spec.storage or default_storage(),
             env=variables,
+            webhook=webhook,
         )
         archive = bundle.pack(chosen, Path(scratch)).read_bytes()
     level = logging.WARNING if chosen.inventory.left_out else logging.INFO
@@ -95,7 +98,7 @@ def pack(
     spec, actor_env = connect(spec) if connected else (spec, {})
     objects = {"call": payload.put((target, tuple(args), dict(kwargs or {})))} if callable(target) else {}
     call = revision.Fingerprints().of_parts("call", (ray.get(part) for part in objects["call"])) if objects else ""
-    submission = Submission(spec=spec, env=variables, requirements=tuple(requirements))
+    submission = Submission(spec=spec, env=variables, requirements=tuple(requirements), notify=webhook)
     runtime_env = {"env_vars": actor_env} | ({"pip": list(requirements)} if requirements else {})
     return Packed(revision.revised(submission, chosen.inventory, call), archive, objects, runtime_env)
 

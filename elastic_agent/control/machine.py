@@ -13,6 +13,7 @@ from elastic_agent.control import (
     budget,
     checkpointing,
     closing,
+    data_copies,
     events,
     faults,
     files,
@@ -33,6 +34,8 @@ from elastic_agent.protocol.spec import JobSpec, worker_range
 
 # These are frequent, so the policies wait for the next tick to act on them.
 _ROUTINE = {m.Beat, m.StoreEntries, m.Progress, m.Arrived, m.Output, m.Logged, m.Stalled, m.Probed, m.Replaying}
+# In a large job, these are frequent too.
+_AT_START = m.Hello, m.Warm, m.DataProgress
 
 
 def new_state(spec: JobSpec, run: int = 1) -> State:
@@ -67,7 +70,7 @@ def _policies(mode: Mode) -> tuple[Callable[[Context], None], ...]:
         mode.drain,
         mode.store_files,  # Before `admit`: a worker may need its files before it can enter the next generation.
         budget.finish_cancel,  # After `store_files`, whose uploads it waits for.
-        notices.release_spares,
+        notices.release_unneeded,
         placement.place_agents,  # After all releases, so that replacements are requested at once.
         mode.admit,
         checkpointing.request_if_due,  # Last, so that a new generation's members get the request after their ranks.
@@ -83,7 +86,7 @@ def _can_wait(state: State, event: events.Event) -> bool:
     batched = state.large and state.mode.acts_at_ticks
     if isinstance(event, events.Received):
         message = event.message
-        return type(message) in _ROUTINE or batched or (state.large and isinstance(message, m.Hello | m.Warm))
+        return type(message) in _ROUTINE or batched or (state.large and isinstance(message, _AT_START))
     if isinstance(event, events.SpendSeen):
         return state.cancelled_at is None
     return isinstance(event, events.AgentGone) and batched
@@ -128,6 +131,8 @@ def _learn(context: Context, event: events.Event) -> None:
             files.note_committed(context, event.commit)
         case events.VersionsRead():
             files.note_versions(context, event)
+        case events.CheckpointsListed():
+            checkpointing.note_listed(state, event.checkpoints)
         case events.CommitFailed():
             checkpointing.note_storage_failure(context, event.reason)
         case events.SpendSeen():
@@ -156,6 +161,8 @@ def _hear_agent(context: Context, agent: Agent, message: m.Message) -> None:
                 context.move(agent, Phase.IDLE)
             else:
                 state.mode.on_message(context, agent, message)
+        case m.DataProgress() | m.DataFailed() | m.DataReady() if agent.phase is Phase.COPYING:
+            data_copies.hear(context, agent, message)
         case m.Output(from_agent=True):
             pass
         case m.Warm():

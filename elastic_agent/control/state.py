@@ -11,7 +11,7 @@ from autoscaler.demand import Grant
 from elastic_agent.control.events import Node
 from elastic_agent.control.network.state import Network
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.manifest import KEPT, CheckpointId
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import Outcome
 from elastic_agent.protocol.versions import Tree, VersionInfo, resumable
@@ -44,6 +44,7 @@ class Phase(Enum):
     """The states of one agent and its worker. The values are what `status` shows."""
 
     REQUESTED = "starting"  # The agent has not connected yet.
+    COPYING = "copying data"  # The agent waits for its node's copy of --data.
     IDLE = "idle"  # The agent has no worker.
     SETTING_UP = "setting up"
     READY = "ready"  # The worker waits to be admitted to a generation.
@@ -111,6 +112,7 @@ class Agent:
     heard: float = 0.0  # When its last heartbeat came.
     hello: m.Hello | None = None
     blind: str | None = None  # Why its node cannot see preemption notices.
+    copying: m.DataProgress | None = None  # Only the agent that does its node's copying reports this.
     warm: bool = False  # It has a spare process that has imported torch.
     was_member: bool = False
     activity: str = "clean"  # What is happening to its node's files: see `m.Activity`.
@@ -158,6 +160,7 @@ class Checkpoints:
     step: int | None = None
     committed_at: float | None = None
     failing: StorageTrouble | None = None
+    listing: bool = False  # The driver is looking in storage for a checkpoint that cut-off agents have committed.
 
     def resume_from(self, step: int | None) -> None:
         if step != self.step:  # This is an older checkpoint, whose age is not known.
@@ -185,6 +188,9 @@ class JobFiles:
     restores: int = 0
     commits: int = 0
     committing: int = 0
+
+    def add_checkpoint(self, newest: CheckpointId) -> None:
+        self.checkpoint, self.older = newest, (*filter(None, [self.checkpoint]), *self.older)[: KEPT - 1]
 
     @property
     def adapter_checkpoint(self) -> CheckpointId | None:
@@ -235,6 +241,7 @@ class State:
     agents: dict[int, Agent] = field(default_factory=dict)
     last_agent: int = 0
     gpus_per_worker: int | None = None
+    data_digests: dict[str, str] = field(default_factory=dict)  # Each --data source as the first node listed it.
 
     # Nodes in trouble, by their ids:
     notices: dict[str, Preemption] = field(default_factory=dict)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from elastic_agent.protocol.base import Frozen, Stored
 from elastic_agent.protocol.errors import ElasticError
@@ -35,6 +35,20 @@ def worker_range(fewest: int, most: int | None, sizes: tuple[int, ...]) -> str:
     return f"{numbers} worker{'s' * (most != 1)}"
 
 
+class DataSource(Frozen):
+    """One --data option."""
+
+    url: str
+    folder: str
+
+    def __str__(self) -> str:
+        return f"{self.url}:{self.folder}"
+
+    @property
+    def is_in_working_dir(self) -> bool:
+        return not self.folder.startswith(("/", "~"))
+
+
 class JobSpec(Frozen):
     """Times are in seconds. None leaves the choice to the driver."""
 
@@ -46,6 +60,7 @@ class JobSpec(Frozen):
     sync_paths: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()  # Variables that may start again after a restart.
+    data: tuple[DataSource, ...] = ()
     storage: str | None = None
     min_workers: int = 1
     max_workers: int | None = None
@@ -63,6 +78,16 @@ class JobSpec(Frozen):
     client_torch: str | None = None
     revision: str = ""  # Differs between two submissions if their code, files, arguments or variables do.
 
+    @property
+    def unsent(self) -> tuple[str, ...]:
+        """Patterns for what is not sent: --exclude, and the submitter's own copies of the --data folders."""
+        folders = (source.folder for source in self.data if source.is_in_working_dir)
+        return *self.exclude, *("/" + re.sub(r"[\\*?\[]", r"\\\g<0>", folder) for folder in folders)
+
+    @property
+    def may_use_s3(self) -> bool:
+        return bool(self.data) or self.storage is None or self.storage.startswith("s3://")
+
     @model_validator(mode="before")
     @classmethod
     def _read_single_sync(cls, fields: Any) -> Any:
@@ -78,11 +103,12 @@ class JobSpec(Frozen):
 
 
 class Submission(Frozen):
-    """`env` may hold secrets, so it is kept apart from the spec, which is stored."""
+    """`env` may hold secrets and `notify` is one, so they are kept apart from the spec, which is stored."""
 
     spec: JobSpec
     env: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
     requirements: tuple[str, ...] = ()
+    notify: str | None = Field(default=None, repr=False)  # A webhook's URL.
 
     def with_settings(self, **changes: object) -> Submission:
         """A copy in which these fields of the spec are changed."""

@@ -34,6 +34,7 @@ class Stage(LocalNodes):
         self.location = storage or str(folder / "storage")
         self.node_env = {}
         self.preload = ()
+        self.notify = None
 
     @property
     def storage(self):
@@ -120,6 +121,18 @@ class Stage(LocalNodes):
         if for_good:
             self._call(self._restart.set)
 
+    def cut_off_driver(self):
+        """Has the agents give the driver up, and brings it back once they have all ended."""
+
+        def come_back(stage):
+            wait_for(lambda: all(task.done() for task in self._agents.values()), "the agents to end")
+            self._driver_is_dead = False
+            self.restart_driver()
+
+        self._call(self._driving.cancel)
+        self._driver_is_dead = True
+        self.meanwhile(come_back)
+
     def restart_driver(self):
         dead = self._driver
         self._call(self._restart.set)
@@ -172,7 +185,8 @@ class Stage(LocalNodes):
             None,
         )
         for life in itertools.count():
-            self._driver = DriverLoop(memory, Journal(folder), self, DriverStatus(pid=life, node="head"), earlier)
+            identity = DriverStatus(pid=life, node="head")
+            self._driver = DriverLoop(memory, Journal(folder), self, identity, earlier, self.notify)
             self._driving = asyncio.create_task(self._driver.run())
             await asyncio.wait([self._driving])
             if not self._driving.cancelled():
