@@ -6,10 +6,13 @@ import contextlib
 import fcntl
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 from elastic_agent.protocol.spec import Run
+
+_TOMBSTONE = "-removed-"
 
 
 @contextlib.contextmanager
@@ -25,17 +28,23 @@ def node_folder(run: Run, node: str, parent: Path) -> Iterator[Path]:
 
 def remove_abandoned(node: str, parent: Path) -> None:
     """Frees the room of folders whose last agent was killed, since each may hold a copy of some job's --data."""
-    for folder in parent.glob(f"elastic-train-{'[0-9a-f]' * 32}-{node[:16]}"):
+    pattern = f"elastic-train-{'[0-9a-f]' * 32}-{node[:16]}"
+    for tombstone in parent.glob(f"{pattern}{_TOMBSTONE}*"):
+        shutil.rmtree(tombstone, ignore_errors=True)
+    for folder in parent.glob(pattern):
         with contextlib.suppress(OSError):
             _leave(folder, os.open(folder, os.O_RDONLY))
 
 
 def _leave(folder: Path, descriptor: int) -> None:
-    with contextlib.suppress(BlockingIOError):
+    """The folder is renamed first, since an agent that is killed in mid-deletion must not leave half of it there."""
+    tombstone = folder.with_name(f"{folder.name}{_TOMBSTONE}{uuid.uuid4().hex}")
+    with contextlib.suppress(OSError):  # The lock is refused while another agent is inside.
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.fstat(descriptor).st_nlink:  # Otherwise the path may by now be that of a new folder.
-            shutil.rmtree(folder, ignore_errors=True)
+        if _is_at(folder, descriptor):
+            folder.rename(tombstone)
     os.close(descriptor)
+    shutil.rmtree(tombstone, ignore_errors=True)
 
 
 def _enter(folder: Path) -> int | None:
@@ -46,7 +55,15 @@ def _enter(folder: Path) -> int | None:
     except FileNotFoundError:
         return None
     fcntl.flock(descriptor, fcntl.LOCK_SH)
-    if os.fstat(descriptor).st_nlink:
+    if _is_at(folder, descriptor):
         return descriptor
     os.close(descriptor)
     return None
+
+
+def _is_at(folder: Path, descriptor: int) -> bool:
+    """Since the descriptor was opened, its folder may have been renamed, and a new one may have taken the path."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), folder.stat())
+    except FileNotFoundError:
+        return False

@@ -1,6 +1,8 @@
 """The process that copies --data, and the room that earlier copies take."""
 
+import fcntl
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,6 +17,7 @@ from elastic_agent.protocol.errors import StorageError, UsageError
 from elastic_agent.protocol.spec import JobSpec, Run
 
 KEY = "arn:aws:kms:us-east-1:123456789012:key/0a1b-2c3d"
+RUN = Run(spec=JobSpec(name="j", script="j"), storage="", number=1, id="1" * 32)
 
 
 @pytest.fixture
@@ -66,6 +69,31 @@ def test_the_copier_ends_when_its_agent_dies(order, proxy, tmp_path):
 def test_only_folders_that_no_agent_holds_are_removed_for_room(tmp_path):
     for name in (f"elastic-train-{'0' * 32}-a/work", "elastic-train-mine-a"):
         (tmp_path / name).mkdir(parents=True)
-    with node_folder(Run(spec=JobSpec(name="j", script="j"), storage="", number=1, id="1" * 32), "a", tmp_path) as held:
+    with node_folder(RUN, "a", tmp_path) as held:
         remove_abandoned("a", tmp_path)
         assert set(os.listdir(tmp_path)) == {held.name, "elastic-train-mine-a"}
+
+
+def test_a_folder_whose_deletion_was_cut_short_is_not_used_again_and_is_swept(tmp_path, monkeypatch):
+    with monkeypatch.context() as killed:
+        killed.setattr(shutil, "rmtree", lambda *_, **__: None)
+        with node_folder(RUN, "a", tmp_path) as first:
+            (first / "half").touch()
+    with node_folder(RUN, "a", tmp_path) as second:
+        assert not any(second.iterdir()) and any(tmp_path.glob("*/half"))
+        remove_abandoned("a", tmp_path)
+        assert os.listdir(tmp_path) == [second.name]
+
+
+def test_an_agent_that_waited_for_a_folder_that_was_renamed_holds_the_new_one(tmp_path, monkeypatch):
+    def rename_meanwhile(descriptor, operation):
+        monkeypatch.undo()
+        (folder,) = tmp_path.iterdir()
+        folder.rename(tmp_path / "old")
+        folder.mkdir()
+        fcntl.flock(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", rename_meanwhile)
+    with node_folder(RUN, "a", tmp_path) as held:
+        remove_abandoned("a", tmp_path)
+        assert held.is_dir()
