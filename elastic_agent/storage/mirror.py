@@ -12,8 +12,9 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -36,8 +37,8 @@ PartReader = Callable[[File, int, int], bytes]
 class _Contents(Frozen):
     """What the folder holds, or is being filled with."""
 
-    inode: int = 0
     checksums: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
+    stamps: dict[str, tuple[int, int]] = {}  # noqa: RUF012 (each file's size and time, once it is complete)
 
 
 class Mirror:
@@ -58,8 +59,11 @@ class Mirror:
             raise UsageError(f"{self._folder} is a mount point. Give a FOLDER inside it.")
         before = _Contents.from_json(self._record.read_bytes()) if self._record.exists() else _Contents()
         if self._folder.exists() and any(self._folder.iterdir()):
-            if self._folder.stat().st_ino != before.inode:
-                raise UsageError(f"{self._folder} holds files that --data did not put there. Give it another FOLDER.")
+            if stranger := next(_strangers(self._folder, before), None):
+                raise UsageError(
+                    f"{self._folder} holds {stranger!r}, which --data did not put there or which has changed since. "
+                    "Move it away on that node, or give another FOLDER."
+                )
             if before.checksums == self._checksums and not self._missing(self._folder):
                 return
             self._take_back()
@@ -67,7 +71,8 @@ class Mirror:
         for name, checksum in before.checksums.items():
             if self._checksums.get(name) != checksum:
                 self._remove(name)
-        now = _Contents(inode=self._partial.stat().st_ino, checksums=self._checksums)
+        stamps = {name: (file.size, file.modified) for name, file in self._files.items()}
+        now = _Contents(checksums=self._checksums, stamps=stamps)
         (draft := self._aside / "contents.new").write_bytes(now.to_json())
         draft.replace(self._record)
         missing = self._missing(self._partial)
@@ -161,6 +166,22 @@ class Mirror:
                 os.utime(path, ns=(file.modified, file.modified))
 
 
+def _strangers(root: Path, recorded: _Contents) -> Iterator[str]:
+    """Yields what the record does not vouch for. The folder itself proves nothing, since inode numbers are reused."""
+    folders, waiting = _folders_of(recorded.stamps), [""]
+    while waiting:
+        for child in os.listdir(root / (folder := waiting.pop())):
+            status = os.lstat(root / (name := os.path.join(folder, child)))
+            if stat.S_ISDIR(status.st_mode) and name in folders:
+                waiting.append(name)
+            elif not stat.S_ISREG(status.st_mode) or recorded.stamps.get(name) != (status.st_size, status.st_mtime_ns):
+                yield name
+
+
+def _folders_of(names: Iterable[str]) -> set[str]:
+    return {str(parent) for each in set(map(os.path.dirname, names)) for parent in Path(each, "_").parents}
+
+
 def _by_path(listed: list[File]) -> dict[str, File]:
     """Gives each object its path in the folder. A key is any text, so some have no such path."""
     files: dict[str, File] = {}
@@ -170,7 +191,7 @@ def _by_path(listed: list[File]) -> dict[str, File]:
             raise UsageError(f"The key {file.url!r} names no file inside the folder. Rename or remove it.")
         if (first := files.setdefault("/".join(parts), file)) is not file:
             raise UsageError(f"The keys {first.url!r} and {file.url!r} name the same file. Remove one.")
-    for folder in {str(parent) for each in set(map(os.path.dirname, files)) for parent in Path(each, "_").parents}:
+    for folder in _folders_of(files):
         # Some tools mark a folder with an empty object of its name.
         if (marker := files.pop(folder, None)) and marker.size:
             raise UsageError(f"The key {marker.url!r} names both a file and a folder. Rename or remove it.")

@@ -94,12 +94,22 @@ def test_room_is_checked_before_the_first_read(source, monkeypatch):
 
 
 def test_a_later_copy_reads_only_what_differs_and_removes_only_its_own_files(source):
-    source.copy(objects := {"same": b"1", "changed": b"2", "edited": b"3", "class/gone": b"4"})
+    source.copy(objects := {"same": b"1", "changed": b"2", "lost": b"3", "class/gone": b"4"})
     assert source.copy(objects) == set()
-    (source.folder / "edited").write_bytes(b"x")
-    (source.folder / "cache").write_bytes(b"the script's")
-    assert source.copy(objects := {"same": b"1", "changed": b"5", "edited": b"3"}) == {"changed", "edited"}
-    assert source.contents() == objects | {"cache": b"the script's"}
+    (source.folder / "lost").unlink()
+    assert source.copy(objects := {"same": b"1", "changed": b"5", "lost": b"3"}) == {"changed", "lost"}
+    assert source.contents() == objects
+
+
+@pytest.mark.parametrize("later", [{"d/a": b"1"}, {"d/a": b"2"}, {"b": b"2"}])
+@pytest.mark.parametrize("mine", ["d/a", "d/other", "other"])
+def test_the_users_files_in_the_folder_of_an_earlier_copy_are_neither_touched_nor_taken_for_data(source, mine, later):
+    source.copy({"d/a": b"1"})
+    (source.folder / "d/a").unlink()  # The folder keeps its inode number, as one that is made anew may.
+    (source.folder / mine).write_bytes(b"x")
+    with pytest.raises(UsageError, match=f"holds '{mine}', which --data did not put there"):
+        source.copy(later)
+    assert source.contents() == {"d": None, mine: b"x"}
 
 
 def test_a_folder_that_holds_other_files_or_is_being_read_is_left_alone(source):
@@ -128,6 +138,6 @@ def test_nothing_is_written_through_a_link_that_a_script_left(source, tmp_path):
     source.copy({"a": b"1"})
     (outside := tmp_path / "outside").mkdir()
     (source.folder / "b").symlink_to(outside)
-    with pytest.raises(UsageError, match="behind a link"):
+    with pytest.raises(UsageError, match="holds 'b'"):
         source.copy({"b/c": b"1"})
     assert not any(outside.iterdir())
