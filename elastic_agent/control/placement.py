@@ -38,7 +38,9 @@ def place_agents(context: Context) -> None:
     spot = [agent for agent in lasting if agent.node.id not in grant.on_demand_nodes]
     limit = state.most_workers if grant.share is None else min(state.most_workers, grant.share)
     _keep(context, spot, limit, [node for node in nodes if node.id not in grant.on_demand_nodes])
-    gap = state.fewest_workers - sum(agent.hello is not None and agent.id in state.agents for agent in spot)
+    # A copy of --data may take hours, so a spot agent takes an on-demand one's place only once it has the data.
+    supplied = [agent for agent in spot if agent.hello and agent.phase is not Phase.COPYING]
+    gap = state.fewest_workers - sum(agent.id in state.agents for agent in supplied)
     on_demand = [node for node in nodes if node.id in grant.on_demand_nodes and grant.may_use_on_demand]
     _keep(context, [a for a in lasting if a.node.id in grant.on_demand_nodes], max(0, gap), on_demand)
 

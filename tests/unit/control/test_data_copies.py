@@ -1,6 +1,7 @@
 """What the driver decides while nodes copy --data."""
 
-from elastic_agent.control import actions
+from autoscaler.demand import Grant
+from elastic_agent.control import actions, events
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import DataSource
 from tests.unit.control.test_control import READY, Driver, node
@@ -56,3 +57,18 @@ def test_a_job_that_needs_the_node_fails_instead_of_waiting_for_ever():
     driver.wait(3.2, silent=[1])
     driver.hear(m.DataFailed(url=URL, reason="No room."), 2)
     assert (driver.status.state, driver.status.reason) == ("failed", f"Node b cannot copy --data {URL}. No room.")
+
+
+def test_an_on_demand_agent_is_kept_until_a_spot_one_has_the_data():
+    driver, dear = Driver(data=DATA, on_demand_after=0), frozenset({"dear"})
+    driver(events.NodesSeen((node("dear"),), grant=Grant(on_demand_nodes=dear, may_use_on_demand=True)))
+    driver.greet(1)
+    # The fleet withdraws its consent as soon as a spot node is there.
+    both = events.NodesSeen((node("dear"), node("spot")), grant=Grant(on_demand_nodes=dear))
+    driver(both)
+    driver.greet(2)
+    driver(both)
+    assert not driver.did(actions.ReleaseAgent)
+    driver.hear(m.DataReady(), 2)
+    driver(both)
+    assert driver.did(actions.ReleaseAgent) == [actions.ReleaseAgent(1)]
