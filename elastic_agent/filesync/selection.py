@@ -92,6 +92,11 @@ def select(
     job_file: Path | None = None,
 ) -> Selection:
     """Chooses the files to send. The script itself is sent and stored, whatever the rules say of it."""
+    if script and _spells_out(script, webhook):
+        raise ElasticError(
+            f"{script} spells out the --notify URL, which is a secret, and the script is always stored. "
+            "Take the URL out of it. If the script needs it, pass it with --env and read it from os.environ."
+        )
     survey = _Survey(root, Patterns(exclude), Patterns(without), storage, webhook)
     survey.walk("", gitignore.inherited(root))
     public, private = survey.public, survey.private
@@ -137,7 +142,7 @@ class _Survey:
     ) -> None:
         self._root, self._real_root, self._unwanted = root, root.resolve(), (exclude, without)
         self._storage = os.path.realpath(os.path.expanduser(storage)) if storage else None
-        self._webhook = os.fsencode(webhook or "")
+        self._webhook = webhook
         self._size = 0
         self.public = _Tree()
         self.private: dict[str, _Tree] = {}
@@ -147,9 +152,9 @@ class _Survey:
         for name, path, is_dir in self._children(folder):
             outside = path.is_symlink() and not path.resolve().is_relative_to(self._real_root)
             secret = not is_dir and (_holds_secret(self._root, name) or _has_keys(path, "script", _SECRET_KEYS))
-            # The program or shell script that submits the job may spell out its --notify URL.
-            has_webhook = self._webhook and not is_dir and self._webhook in _if_small(path)
-            if outside or secret or has_webhook or gitignore.ignored(path, rules):
+            private = outside or secret or gitignore.ignored(path, rules)
+            # The notebook or shell script that submits the job may spell out its --notify URL.
+            if private or (not is_dir and _spells_out(path, self._webhook)):
                 self.private[name] = self._measure(name, is_dir)
             elif not _can_send(name, path):
                 raise ElasticError(f"{path} cannot be read, or its name cannot be sent. Leave it out with --exclude.")
@@ -229,8 +234,13 @@ def _has_keys(file: Path, *keys: str) -> bool:
     return all(re.search(rb"(?im)^[\x80-\xff-]*%s\s*:" % key.encode(), text) for key in keys)
 
 
-def _if_small(file: Path) -> bytes:
-    return file.read_bytes() if os.access(file, os.R_OK) and file.stat().st_size <= _LARGEST_SECRET else b""
+def _spells_out(file: Path, webhook: str | None) -> bool:
+    """A file that is too large to be searched is also too large to be stored."""
+    return os.fsencode(webhook) in _if_small(file, MOST_BYTES) if webhook else False
+
+
+def _if_small(file: Path, most: int = _LARGEST_SECRET) -> bytes:
+    return file.read_bytes() if os.access(file, os.R_OK) and file.stat().st_size <= most else b""
 
 
 def _parents(name: str) -> list[str]:

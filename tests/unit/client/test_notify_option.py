@@ -32,9 +32,19 @@ def test_it_is_not_stored_even_from_a_file_that_spells_it_out(cluster, given):  
     Path("job.yaml").write_text(f"notify: {URL}")
     Path("other.yaml").write_text(f"script: job.py\nnotify: {URL}2")
     Path("run.sh").write_text(f"elastic-train submit job.py --notify {URL}")
+    Path("notes.ipynb").write_text(" " * 2**20 + URL)
     cluster.run("submit", *given)
+    assert "notes.ipynb" in cluster.package.selection.inventory.private
     assert cluster.package.submission.notify == URL
     assert b"sEcReT" not in cluster.stored_bytes() and "sEcReT" not in repr(cluster.package)
+
+
+def test_a_script_that_spells_it_out_is_refused(cluster, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(submitting, "connect", lambda spec: (spec, {}))
+    Path("job.py").write_text(f"HOOK = {URL!r}")
+    with pytest.raises(ElasticError, match=r"job\.py spells out the --notify URL.*--env") as caught:
+        submitting.pack("job.py", notify=URL)
+    assert "sEcReT" not in str(caught.value)
 
 
 def test_python_takes_it_too(cluster, monkeypatch):  # noqa: F811
