@@ -6,18 +6,21 @@ The journal records a post before it is sent, so a restarted driver never repeat
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from elastic_agent.control.state import State
 from elastic_agent.driver import webhook
+from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.status import JobStatus
 from elastic_agent.telemetry import status
 from elastic_agent.telemetry.job_log import JobLog
 
 LONG_WAIT = 600.0
 _LOOK_EVERY = 0.5
+_STORE_WITHIN = 5.0
 
 
 @dataclass
@@ -57,6 +60,9 @@ class Notifier:
             cancelled = "was stopped for its budget" if self._state.cancelled_for else "was cancelled"
             await self._post(result, cancelled if result.state == "cancelled" else result.state)
             self._write_journal()  # This publishes any warning before the job shows as ended.
+            # The rest of the log was stored with the result. A warning is not worth holding up the job's end for long.
+            with contextlib.suppress(ElasticError, TimeoutError):
+                await asyncio.wait_for(self._job_log.store_log(), _STORE_WITHIN)
         self.finished = True
 
     async def _post(self, job: JobStatus, news: str) -> None:

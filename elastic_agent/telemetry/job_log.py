@@ -111,13 +111,16 @@ class JobLog:
     async def store_metrics(self) -> None:
         await self._history.metrics.store()
 
-    async def store(self, status: JobStatus) -> None:
-        """The status goes last, so whoever sees that the job has ended finds the rest."""
+    async def store_log(self) -> None:
         if (entries := self.after(self.kept.sealed_entries)) and entries[-1].number > self._stored_entries:
             size = await asyncio.to_thread(runs.write_log, self._storage, entries)
             self._stored_entries = entries[-1].number
             if size >= _LOG_OBJECT_BYTES:
                 self.kept.sealed_entries = self._stored_entries
+
+    async def store(self, status: JobStatus) -> None:
+        """The status goes last, so whoever sees that the job has ended finds the rest."""
+        await self.store_log()
         await self._history.store()
         if dropped := self._history.metrics.dropped:
             self._history.metrics.dropped = 0

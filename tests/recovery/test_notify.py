@@ -1,10 +1,13 @@
 """--notify, with the real driver and a webhook on loopback."""
 
+import asyncio
 import time
 
 import pytest
 
 from elastic_agent.driver import notifier
+from elastic_agent.protocol.errors import StorageError
+from elastic_agent.telemetry.job_log import JobLog
 from tests.jobs.recipe import Recipe
 from tests.recovery.test_budget import bill
 from tests.rig.story import Cue, wait_for
@@ -76,3 +79,24 @@ def test_a_dead_endpoint_costs_only_a_warning(stage, webhook):
     stage.assert_matches_plain_pytorch()
     assert "A post to the --notify URL failed: the head cannot reach it" in stage.said("warning")
     assert SECRET not in stage.said()
+    assert any("A post to the --notify URL failed" in log.read_text() for log in stage.folder.rglob("logs/*.jsonl"))
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_storage_that_does_not_take_the_last_warning_leaves_the_result_as_it_is(
+    stage, webhook, monkeypatch, tmp_path, hangs
+):
+    async def store_log(self):
+        tried.append(True)
+        await asyncio.sleep(3600 * hangs)
+        raise StorageError("cannot write")
+
+    def answer():
+        monkeypatch.setattr(JobLog, "store_log", store_log)
+        return 404
+
+    monkeypatch.setattr(notifier, "_STORE_WITHIN", 0.1)
+    tried, webhook.answer = [], answer
+    (script := tmp_path / "job.py").write_text("raise ValueError('its own')")
+    assert "its own" in stage.run(script, nodes="a", max_failures=0).reason
+    assert tried == [True]
