@@ -3,6 +3,7 @@
 import subprocess
 
 from elastic_agent.client import bundle
+from elastic_agent.protocol.spec import JobSpec
 from tests.rig.installs import bare_python
 
 LOOP = """
@@ -23,7 +24,7 @@ for step in job.steps(torch.ones(8, 2), global_batch=4, micro_batch=4, epochs=1)
 
 
 def test_a_worker_trains_with_only_torch_and_pydantic_installed(tmp_path):
-    bundle.packages(tmp_path / "sent", storage="/a/folder")
+    bundle.packages(tmp_path / "sent", JobSpec(name="job", script="loop.py", storage="/a/folder"))
     python = bare_python(tmp_path / "venv", "torch", "pydantic")
     (tmp_path / "loop.py").write_text(LOOP)
     program = (
