@@ -10,7 +10,7 @@ from pathlib import Path
 from botocore.exceptions import ClientError
 
 from elastic_agent.aws import api, offers, template
-from elastic_agent.aws.layout import Layout
+from elastic_agent.aws.layout import ClusterLayout
 from elastic_agent.aws.policies import Account
 
 LATEST = "latest"
@@ -27,7 +27,7 @@ class Choices:
     image: str | None = None
 
 
-def made_in(cluster: Layout) -> Choices:
+def made_in(cluster: ClusterLayout) -> Choices:
     types = tuple(dict.fromkeys(node.instance_type for node in cluster.workers))
     image = next((node.image for node in cluster.workers), None)
     return Choices(cluster.region, types, cluster.bucket, cluster.max_nodes, image)

@@ -14,7 +14,7 @@ from autoscaler.node_types import AwsCluster
 from autoscaler.packing import Room, seat
 from autoscaler.prices import PriceBook
 from elastic_agent.aws import api, layout
-from elastic_agent.aws.layout import Layout, NodeLayout
+from elastic_agent.aws.layout import ClusterLayout, NodeLayout
 from elastic_agent.protocol.spec import JobSpec
 
 LONGEST_WAIT = 3.0
@@ -57,7 +57,7 @@ class Estimate:
             self._text = f"{workers}{on_demand} The head adds ${head:,.2f}. Disks and traffic are extra."
 
 
-def _node_counts(cluster: Layout, spec: JobSpec) -> list[tuple[NodeLayout, int, int]]:
+def _node_counts(cluster: ClusterLayout, spec: JobSpec) -> list[tuple[NodeLayout, int, int]]:
     """Each type that can hold the job, with the fewest and the most nodes of it that the job would use."""
     gpus = int(any(node.gpus for node in cluster.workers)) if spec.gpus_per_worker is None else spec.gpus_per_worker
     demand, counts = Demand(spec.name, 1, 1, gpus, spec.cpus_per_worker), []
@@ -71,7 +71,7 @@ def _node_counts(cluster: Layout, spec: JobSpec) -> list[tuple[NodeLayout, int, 
     return counts
 
 
-def _workers(book: PriceBook, cluster: Layout, counts: list[tuple[NodeLayout, int, int]]) -> str:
+def _workers(book: PriceBook, cluster: ClusterLayout, counts: list[tuple[NodeLayout, int, int]]) -> str:
     if spot := [each for each in counts if each[0].spot]:
         prices = book.spot_prices(sorted({node.instance_type for node, _, _ in spot}), time.time())
     else:

@@ -34,7 +34,7 @@ class NodeLayout:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ClusterLayout:
     name: str
     region: str
     zones: tuple[str, ...]  # With none, Ray uses every zone.
@@ -49,7 +49,7 @@ class Layout:
         return [node for node in self.nodes if not node.head]
 
 
-def read(file: Path) -> Layout:
+def read(file: Path) -> ClusterLayout:
     config = cluster_file.load(file)
     try:
         return _layout(config)
@@ -60,7 +60,7 @@ def read(file: Path) -> Layout:
         ) from None
 
 
-def _layout(config: dict[str, Any]) -> Layout:
+def _layout(config: dict[str, Any]) -> ClusterLayout:
     provider, most = config["provider"], int(config.get("max_workers", 2))  # The default is Ray's.
     start = " ".join(config.get("head_start_ray_commands") or [])
     bucket, prefix = _storage(start)
@@ -79,7 +79,7 @@ def _layout(config: dict[str, Any]) -> Layout:
         )
         for name, node in config["available_node_types"].items()
     )
-    return Layout(
+    return ClusterLayout(
         name=config["cluster_name"],
         region=provider["region"],
         zones=tuple(re.findall(r"[^,\s]+", provider.get("availability_zone") or "")),

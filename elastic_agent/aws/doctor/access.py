@@ -7,14 +7,14 @@ from typing import Any
 from elastic_agent.aws import buckets, changes
 from elastic_agent.aws.api import Aws, unless
 from elastic_agent.aws.doctor.finding import Verdicts
-from elastic_agent.aws.layout import Layout
+from elastic_agent.aws.layout import ClusterLayout
 from elastic_agent.aws.policies import Account
 from elastic_agent.aws.template import WORKER_ROLE
 
 _INIT = "Run `elastic-train init`."
 
 
-def bucket(aws: Aws, cluster: Layout) -> Verdicts:
+def bucket(aws: Aws, cluster: ClusterLayout) -> Verdicts:
     s3, name = aws.client("s3"), cluster.bucket
     if not name:
         yield "warning", "The head's ELASTIC_TRAIN_STORAGE spells out none. If it is not set, give each job --storage."
@@ -52,7 +52,7 @@ def _expires_old_versions(s3: Any, name: str, prefix: str) -> bool:
     return False
 
 
-def role(aws: Aws, account: Account, cluster: Layout, profile: str) -> Verdicts:
+def role(aws: Aws, account: Account, cluster: ClusterLayout, profile: str) -> Verdicts:
     iam = aws.client("iam")
     if not profile:
         if without := [node.name for node in cluster.workers if not node.profile]:  # Ray gives the head a role.

@@ -12,7 +12,7 @@ from elastic_agent import retries
 from elastic_agent.aws import api, offers
 from elastic_agent.aws.api import Aws
 from elastic_agent.aws.doctor.finding import Verdicts
-from elastic_agent.aws.layout import Layout, NodeLayout
+from elastic_agent.aws.layout import ClusterLayout, NodeLayout
 
 _NEW_PROFILE = timedelta(minutes=2)
 _ATTEMPTS = 8  # The pauses between them add up to 26 s.
@@ -32,7 +32,7 @@ class _ProfileIsNew(Exception):
     pass
 
 
-def network(aws: Aws, cluster: Layout) -> Verdicts:
+def network(aws: Aws, cluster: ClusterLayout) -> Verdicts:
     ec2, subnets = aws.client("ec2"), _subnets(aws, cluster)
     if (groups := _groups(cluster)) and not subnets:
         problem = f"The security groups {', '.join(groups)} are not in one VPC of {aws.region} that has subnets."
@@ -64,7 +64,7 @@ def network(aws: Aws, cluster: Layout) -> Verdicts:
         )
 
 
-def image(aws: Aws, cluster: Layout, name: str) -> Verdicts:
+def image(aws: Aws, cluster: ClusterLayout, name: str) -> Verdicts:
     if name.startswith("resolve:ssm:"):
         yield "unchecked", f"EC2 resolves {name} at each launch."
         return
@@ -94,7 +94,7 @@ def image(aws: Aws, cluster: Layout, name: str) -> Verdicts:
 class DryRuns:
     """EC2 checks a dry run's permissions and arguments. It does not say whether there is capacity."""
 
-    def __init__(self, aws: Aws, cluster: Layout) -> None:
+    def __init__(self, aws: Aws, cluster: ClusterLayout) -> None:
         self._aws, self._cluster = aws, cluster
         self._attempts = _ATTEMPTS
 
@@ -159,7 +159,7 @@ class DryRuns:
         return bool(datetime.now(UTC) - found["InstanceProfile"]["CreateDate"] < _NEW_PROFILE)
 
 
-def _groups(cluster: Layout) -> list[str]:
+def _groups(cluster: ClusterLayout) -> list[str]:
     groups: set[str] = set()
     for node in cluster.nodes:
         groups.update(node.launch.get("SecurityGroupIds", []))
@@ -167,7 +167,7 @@ def _groups(cluster: Layout) -> list[str]:
     return sorted(groups)
 
 
-def _subnets(aws: Aws, cluster: Layout) -> list[dict[str, Any]]:
+def _subnets(aws: Aws, cluster: ClusterLayout) -> list[dict[str, Any]]:
     """If any node type names security groups, Ray keeps every node type to their VPC, and refuses two VPCs."""
     ec2 = aws.client("ec2")
     subnets = list(ec2.get_paginator("describe_subnets").paginate().search("Subnets"))
@@ -178,7 +178,7 @@ def _subnets(aws: Aws, cluster: Layout) -> list[dict[str, Any]]:
     return [subnet for subnet in subnets if {subnet["VpcId"]} == vpcs]
 
 
-def _usable(subnets: list[dict[str, Any]], cluster: Layout, node: NodeLayout) -> list[dict[str, Any]]:
+def _usable(subnets: list[dict[str, Any]], cluster: ClusterLayout, node: NodeLayout) -> list[dict[str, Any]]:
     """The subnets that Ray would consider for the node, in its order."""
     interfaces = [interface.get("SubnetId") for interface in node.launch.get("NetworkInterfaces", [])]
     named = node.launch.get("SubnetIds") or interfaces

@@ -8,7 +8,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from elastic_agent.aws.api import Aws
 from elastic_agent.aws.doctor.finding import Verdicts, unanswered
-from elastic_agent.aws.layout import Layout, NodeLayout
+from elastic_agent.aws.layout import ClusterLayout, NodeLayout
 
 # The on-demand and the spot quota's codes, by the start of an instance type's name. The first match counts.
 _CODES = {
@@ -19,7 +19,7 @@ _CODES = {
 }
 
 
-def by_code(cluster: Layout) -> dict[str, list[NodeLayout]]:
+def by_code(cluster: ClusterLayout) -> dict[str, list[NodeLayout]]:
     sharing: dict[str, list[NodeLayout]] = {}
     for node in cluster.nodes:
         if codes := next((codes for start, codes in _CODES.items() if re.match(start, node.instance_type)), None):
@@ -32,7 +32,7 @@ def subject(nodes: list[NodeLayout]) -> str:
     return f"{'Spot' if nodes[0].spot else 'On-demand'} quota for {types}"
 
 
-def check(aws: Aws, cluster: Layout, code: str, nodes: list[NodeLayout]) -> Verdicts:
+def check(aws: Aws, cluster: ClusterLayout, code: str, nodes: list[NodeLayout]) -> Verdicts:
     try:
         quota = aws.client("service-quotas").get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"]["Value"]
     except (BotoCoreError, ClientError) as error:
