@@ -12,12 +12,12 @@ demo: .venv/examples
 QUICK := tests/unit tests/docs/test_pages.py tests/simulation tests/recovery/test_losses.py
 QUICK_ON_RAY := tests/cluster/test_node_loss.py
 test: .venv/dev
-	$(BIN)/python -m pytest --numprocesses 3 $(QUICK)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(QUICK)
 	$(BIN)/python -m pytest $(QUICK_ON_RAY)
 
 # What `make test` leaves out. Two Ray clusters at once would starve a small machine, so those tests run one at a time.
 test-all: .venv/dev
-	$(BIN)/python -m pytest --numprocesses 3 $(QUICK:%=--ignore %) tests/recovery tests/docs
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(QUICK:%=--ignore %) tests/recovery tests/docs
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile tests/frameworks
 	$(BIN)/python -m pytest --ignore $(QUICK_ON_RAY) tests/cluster
 

@@ -62,7 +62,6 @@ class AgentClient:
         self._requests, self._answered = 0, set[int]()
         self._place: tuple[int, int] | None = None  # The generation and rank that it last entered with.
         self._call_commits: int | None = None
-        self._stored_for = 0  # The last departure before which it has stored its files.
         self._connection.listen(self._obey)
         threading.Thread(target=self._report_progress, daemon=True).start()
 
@@ -126,8 +125,8 @@ class AgentClient:
     def prepared(self) -> int:
         """Returns the planned generation once its group is connected, or the one that this worker leaves at, or 0."""
         planned, departure = self._planned, self._departure
-        if departure > self._stored_for:  # The rank that takes this one's place must find all that it wrote.
-            self._stored_for = departure
+        # The rank that takes this one's place must find all that it wrote, and it may leave at any boundary from now.
+        if departure:
             files.flush()
             self._ask(m.StoreFiles(until="noted"))
         return planned.number if planned and planned.everyone.connected else departure

@@ -12,7 +12,7 @@ from tests.rig.scripts import write_script
 from tests.rig.story import JOBS, Cue, checkpoint, freeze, join, kill, replace_all, wait_for
 
 # It keeps a table in a file that stays open, a best score, the last two snapshots, and a row for each step.
-SUBREAPER = f"""
+KEEPS_FILES = f"""
     sys.path.append({str(JOBS)!r})
     from pathlib import Path
     from points import add_points_inside_the_library, point, where
@@ -85,7 +85,7 @@ def test_each_new_rank_0_finds_the_files_of_the_one_before(s3_stage, tmp_path):
         join("d", step=6),
         Cue(warn, at="after", step=8, rank=0),
     )
-    s3_stage.run(write_script(tmp_path, SUBREAPER), *cues, heartbeat_timeout=2)
+    s3_stage.run(write_script(tmp_path, KEEPS_FILES), *cues, heartbeat_timeout=2)
     assert_kept(s3_stage)
 
 
@@ -95,7 +95,7 @@ def test_each_new_rank_0_finds_the_files_of_the_one_before(s3_stage, tmp_path):
     ids=["a peer is lost", "the writer is lost once it has stored them"],
 )
 def test_what_an_interrupted_call_wrote_is_undone_before_it_runs_again(stage, tmp_path, fault):
-    stage.run(write_script(tmp_path, SUBREAPER), fault, nodes="ab")
+    stage.run(write_script(tmp_path, KEEPS_FILES), fault, nodes="ab")
     assert_kept(stage)
 
 
@@ -104,7 +104,7 @@ def test_workers_that_share_a_node_share_its_files(stage, tmp_path):
         os.kill(visit.pid, signal.SIGKILL)
 
     stage.slots, cue = {"a": 2}, Cue(kill_own_process, at="evaluating", step=5, rank=0)
-    stage.run(write_script(tmp_path, SUBREAPER), cue, nodes="a", min_workers=2)
+    stage.run(write_script(tmp_path, KEEPS_FILES), cue, nodes="a", min_workers=2)
     assert_kept(stage)
 
 
@@ -117,7 +117,7 @@ def test_a_resume_finds_the_files_of_its_checkpoints_step(stage, tmp_path, fault
 
     fault.fired = 0
     cues = [*checkpoint(5), Cue(stop_saving, at="before", step=5)] if saved else []
-    stage.run(write_script(tmp_path, SUBREAPER), *cues, fault, nodes="a", checkpoint_every=0.01 if saved else None)
+    stage.run(write_script(tmp_path, KEEPS_FILES), *cues, fault, nodes="a", checkpoint_every=0.01 if saved else None)
     assert ("Resumed from the checkpoint" in stage.said("resume")) == saved
     assert_kept(stage)
 
@@ -158,7 +158,7 @@ def test_finished_files_are_stored_after_an_exception_and_half_a_save_is_not(sta
 
 
 def test_a_cancelled_job_has_its_files_and_a_finished_one_keeps_them_if_the_next_run_fails(stage, tmp_path):
-    script = write_script(tmp_path, SUBREAPER)
+    script = write_script(tmp_path, KEEPS_FILES)
     cancel = Cue(lambda stage, visit: stage.cancel() or "await an order to save", at="after", step=4)
     assert stage.run(script, cancel, nodes="a").state == "cancelled"
     assert downloaded(stage)["steps.csv"] == b"0\n1\n2\n3\n4\n"

@@ -16,7 +16,8 @@ def named(stage):
 def test_the_hung_rank_is_named_with_its_stack_and_all_go_on_from_the_last_save(stage):
     hang, hold = answer("hang", step=4, rank=1), answer("hold the GIL", step=7, rank=0)
     cues = stored(3), hang, stored(6), hold
-    stage.run(SCRIPT, *cues, nodes="ab", min_workers=2, step_timeout=6, max_failures=0)
+    # The timeout must outlast a `stored` cue, which holds rank 0 until the files have settled and are uploaded.
+    stage.run(SCRIPT, *cues, nodes="ab", min_workers=2, step_timeout=15, max_failures=0)
     assert_matches_plain_pytorch(stage)
     assert (named(stage), resumed(stage)) == (["rank 1", "rank 0"], [0, 3, 6])
     assert [entry.worker for entry in stage.log("output") if "in point\n" in entry.text] == [2, 1]
