@@ -38,7 +38,9 @@ def lose_agent(context: Context, agent: Agent, cause: str) -> None:
     if phase is Phase.REQUESTED:
         context.warn_once(f"A worker could not start on node {agent.node.address}: {cause}.")
         state.retry_at[agent.node.id] = context.now + placement.PAUSE_AFTER_FAILED_START
-        state.failed_starts += 1
+        # Starts that fail together count once, or one wave of preemptions could end a large job.
+        if context.now >= state.failed_start_at + placement.PAUSE_AFTER_FAILED_START:
+            state.failed_starts, state.failed_start_at = state.failed_starts + 1, context.now
     elif phase is not Phase.DONE:
         context.record("loss", f"Lost {agent}{at_step(state)}: {cause}.")
         state.setbacks = 0

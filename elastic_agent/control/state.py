@@ -277,6 +277,7 @@ class State:
     recent_hangs: list[Incident] = field(default_factory=list)
     restarts: int = 0
     failed_starts: int = 0  # In a row.
+    failed_start_at: float = -math.inf  # When the last of those was counted.
     setbacks: int = 0  # Unexplained interruptions since the job last got further than before.
     total_losses: int = 0  # How often the state was lost with no notice.
 

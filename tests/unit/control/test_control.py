@@ -394,3 +394,10 @@ def test_a_scripts_output_is_a_sign_of_work_and_an_agents_debug_line_is_not(from
     driver.wait(5)
     driver.hear(m.Output(lines=("text",), from_agent=from_agent), 1)
     assert (driver.state.agents[1].worker.progressed_at < driver.now) == from_agent
+
+
+def test_many_agents_that_are_lost_together_while_they_start_do_not_end_the_job():
+    driver = Driver(node("a", 32), node("b", 32))
+    for agent in list(driver.state.agents):
+        driver(events.AgentGone(agent, "its node died"))
+    assert (len(driver.did(actions.StartAgent)), driver.state.outcome) == (64, None)
