@@ -116,14 +116,18 @@ class Group(dist.ProcessGroup):
         rows[self.rank()] = torch.tensor(row, dtype=torch.int64, device="cpu")
         return self.sum(rows).tolist()
 
+    def broadcast_from(self, tensor: torch.Tensor, root: int) -> Any:
+        """Starts to overwrite the tensor with the root's, and returns the work to wait for."""
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        return self.broadcast([tensor], options)
+
     def broadcast_vector(self, values: torch.Tensor, root: int) -> torch.Tensor:
         """Broadcasts the root's vector. The other ranks need not know its length, and pass any vector of its dtype."""
         length = self.gather_rows([len(values)])[root][0]
         copy = values.clone() if self.rank() == root else values.new_empty(length)
         if length:
-            options = dist.BroadcastOptions()
-            options.rootRank = root
-            self.broadcast([copy], options).wait()
+            self.broadcast_from(copy, root).wait()
         return copy
 
     def broadcast_bytes(self, data: bytes, root: int) -> bytes:

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from elastic_agent.checkpoint import tree
 from elastic_agent.checkpoint.restore import Allocate
@@ -74,9 +73,7 @@ def _share_layout(group: Group, holders: list[int], layout: Layout | None) -> La
 
 def _move(group: Group, holders: list[int], method: str, messages: dict[int, torch.Tensor], tag: int) -> None:
     if len(holders) == 1 and group.size() > 2:  # A broadcast spares the one holder from sending a copy to each rank.
-        options = dist.BroadcastOptions()
-        options.rootRank = holders[0]
-        group.broadcast([next(iter(messages.values()))], options).wait()
+        group.broadcast_from(next(iter(messages.values())), holders[0]).wait()
     else:
         group.run_on_gloo(functools.partial(exchange_chunks, method, messages, tag))
 

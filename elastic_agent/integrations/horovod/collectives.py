@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from elastic_agent.integrations.horovod import world
@@ -136,11 +135,8 @@ def meet_at_root(call: str, root_rank: int, name: str | None, details: object = 
 
 def overwrite(buffer: Tensor, root: int) -> AsyncHandle[Tensor]:
     """Fills a contiguous tensor that nothing else uses with the root's."""
-    options = dist.BroadcastOptions()
-    options.rootRank = root
-    return AsyncHandle(
-        [world.group().broadcast([_as_bytes(buffer)], options)] if buffer.numel() else [], lambda: buffer
-    )
+    work = [world.group().broadcast_from(_as_bytes(buffer), root)] if buffer.numel() else []
+    return AsyncHandle(work, lambda: buffer)
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
