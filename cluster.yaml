@@ -1,4 +1,4 @@
-# `elastic-train init` replaces this file only while it is unedited. Checksum: 904532d3fff7
+# `elastic-train init` replaces this file only while it is unedited. Checksum: 5d5b1615cb64
 # For `ray up cluster.yaml`. `elastic-train init` fills in any values in angle brackets; see docs/guides/aws.md.
 cluster_name: elastic-train  # The head's role manages only clusters whose names start like this.
 # Twice ELASTIC_TRAIN_MAX_NODES, below, so that replacements can boot while warned nodes still train.
@@ -125,6 +125,7 @@ worker_setup_commands:
 # The image's LD_LIBRARY_PATH would hide torch's own CUDA and cuDNN, and Ray's launcher turns Python's warnings off.
 # Nodes are launched one to a call, since Ray waits 10 minutes for the rest of a call that EC2 grants in part.
 # With these health checks, Ray marks a silent node dead in about 10 s instead of a minute.
+# autoscaler.aws.prepare keeps each job in one zone, and sets up the safeguards against nodes that bill for nothing.
 head_start_ray_commands:
   - ~/venv/bin/ray stop
   - >-
@@ -134,6 +135,7 @@ head_start_ray_commands:
     export RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=2000 RAY_health_check_failure_threshold=3;
     export AUTOSCALER_UPDATE_INTERVAL_S=2;
     ulimit -n 65536;
+    ~/venv/bin/python -m autoscaler.aws.prepare;
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 # NCCL must not choose an interface that other nodes cannot reach, such as Docker's.

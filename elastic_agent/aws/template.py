@@ -19,6 +19,9 @@ START_SETTINGS = {
     "head_start_ray_commands": _ON_EVERY_NODE | _ON_HEAD,
     "worker_start_ray_commands": _ON_EVERY_NODE | _ON_WORKERS,
 }
+# It comes right before the head's `ray start`, which runs even if it fails.
+PREPARE_MODULE = "autoscaler.aws.prepare"
+PREPARE = f"~/venv/bin/python -m {PREPARE_MODULE};"
 _LEAST_FREE_GIB = 20
 _STAMP = "# `elastic-train init` replaces this file only while it is unedited. Checksum: "
 
@@ -111,6 +114,7 @@ worker_setup_commands:
 # The image's LD_LIBRARY_PATH would hide torch's own CUDA and cuDNN, and Ray's launcher turns Python's warnings off.
 # Nodes are launched one to a call, since Ray waits 10 minutes for the rest of a call that EC2 grants in part.
 # With these health checks, Ray marks a silent node dead in about 10 s instead of a minute.
+# {PREPARE_MODULE} keeps each job in one zone, and sets up the safeguards against nodes that bill for nothing.
 head_start_ray_commands:
   - ~/venv/bin/ray stop
   - >-
@@ -120,6 +124,7 @@ head_start_ray_commands:
     export RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=2000 RAY_health_check_failure_threshold=3;
     export AUTOSCALER_UPDATE_INTERVAL_S=2;
     ulimit -n 65536;
+    {PREPARE}
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 # NCCL must not choose an interface that other nodes cannot reach, such as Docker's.

@@ -2,51 +2,67 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import re
 from typing import Any
 
 import yaml
 
-from elastic_agent.aws.template import START_SETTINGS
+from elastic_agent.aws.template import PREPARE, PREPARE_MODULE, START_SETTINGS
 from elastic_agent.client import yaml_text
 
 _SETUP = ("initialization_commands", "setup_commands", "head_setup_commands", "worker_setup_commands")
+_HEAD = "head_start_ray_commands"
+# The shell command that starts Ray, with any path or variables in front of it, and the operator before that.
+_RAY_START = re.compile(r"(?:^|(?P<operator>[;\n]|&&))\s*(?P<command>(?:\\\n|[^;&\n#])*?\bray\s+start\b)")
 
 
 def missing(config: dict[str, Any]) -> dict[str, str]:
     """The text that each list of start commands lacks. A variable that the user's own commands name is theirs."""
-    setup = repr([config.get(key) for key in _SETUP])
-    lacking = {
-        key: " ".join(setting for name, setting in settings.items() if name not in setup + repr(config.get(key)))
-        for key, settings in START_SETTINGS.items()
-    }
+    lacking = {key: " ".join(filter(None, [_variables(config, key), _prepare(config, key)])) for key in START_SETTINGS}
     return {key: text for key, text in lacking.items() if text}
 
 
+def lacks_safeguards(config: dict[str, Any]) -> bool:
+    return PREPARE_MODULE not in repr(config.get(_HEAD))
+
+
 def patched(text: str) -> str:
-    """Returns the text unchanged if it lacks nothing, or if it is written so that the settings cannot be put in."""
+    """A setting that cannot be put in safely is left out, and `missing` still reports it."""
     config = yaml.load(text, yaml_text.Loader)
-    lacking, expected, lines = missing(config), copy.deepcopy(config), text.split("\n")
+    for key in START_SETTINGS:
+        for index, command in enumerate(config[key] if isinstance(config.get(key), list) else []):
+            if not (isinstance(command, str) and (start := _RAY_START.search(command))):
+                continue
+            if prepare := _prepare(config, key):
+                chained = start["operator"] == "&&"
+                text = _insert(text, key, index, start.start("command"), f"({prepare} true) &&" if chained else prepare)
+            if variables := _variables(config, key):
+                text = _insert(text, key, index, 0, variables)
+    return text
+
+
+def _variables(config: dict[str, Any], key: str) -> str:
+    named = repr([config.get(commands) for commands in (*_SETUP, key)])
+    return " ".join(setting for name, setting in START_SETTINGS[key].items() if name not in named)
+
+
+def _prepare(config: dict[str, Any], key: str) -> str:
+    return PREPARE if key == _HEAD and lacks_safeguards(config) else ""
+
+
+def _insert(text: str, key: str, index: int, position: int, words: str) -> str:
+    """Puts words into a command. Quotes and folds move the position in the text, so each likely place is tried."""
+    expected = yaml.load(text, yaml_text.Loader)
+    before, after = expected[key][index][:position], expected[key][index][position:]
+    expected[key] = [*expected[key][:index], f"{before}{words} {after}", *expected[key][index + 1 :]]
     document = yaml.compose(text, yaml_text.Loader)
     assert document
-    # The edits go from the end of the file to its start, so that none moves the place of the next.
-    for key, commands in reversed(document.value):
-        if key.value not in lacking or not isinstance(commands, yaml.SequenceNode):
-            continue
-        for index, command in reversed(list(enumerate(commands.value))):
-            if isinstance(command, yaml.ScalarNode) and re.search(r"\bray\s+start\b", command.value):
-                expected[key.value][index] = f"{lacking[key.value]} {command.value}"
-                line, column = _first_character(command, lines)
-                lines[line] = f"{lines[line][:column]}{lacking[key.value]} {lines[line][column:]}"
-    try:
-        return result if yaml.load(result := "\n".join(lines), yaml_text.Loader) == expected else text
-    except yaml.YAMLError:
-        return text
-
-
-def _first_character(scalar: yaml.ScalarNode, lines: list[str]) -> tuple[int, int]:
-    line, column = scalar.start_mark.line, scalar.start_mark.column
-    if scalar.style in ("|", ">"):
-        return line + 1, len(lines[line + 1]) - len(lines[line + 1].lstrip())
-    return line, column + (scalar.style in ("'", '"'))
+    for commands in (node for name, node in document.value if name.value == key):
+        command = commands.value[index]
+        for place in range(command.start_mark.index, command.end_mark.index):
+            if text.startswith(after.split()[0][:4], place):
+                with contextlib.suppress(yaml.YAMLError):
+                    if yaml.load(result := f"{text[:place]}{words} {text[place:]}", yaml_text.Loader) == expected:
+                        return result
+    return text

@@ -42,6 +42,7 @@ def test_ray_accepts_it_and_adds_no_commands_of_its_own():
 def test_ray_starts_without_what_the_image_and_the_launcher_export(node, setting):
     command = yaml.safe_load(FILLED)[f"{node}_start_ray_commands"][-1]
     inherited = {"LD_LIBRARY_PATH": "/usr/local/cuda/lib", "PYTHONWARNINGS": "ignore", "PATH": "/usr/bin:/bin"}
+    inherited["HOME"] = str(Path.cwd())  # It has no venv, so the head's preparation fails.
     shell = subprocess.run(
         ["bash", "-c", f"ray() {{ env; }}; {command}"], env=inherited, capture_output=True, text=True
     )

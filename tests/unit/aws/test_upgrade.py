@@ -14,6 +14,7 @@ from tests.rig.account import FILE, IMAGE, client, run
 
 OLD = (Path(__file__).parents[2] / "fixtures/cluster-files/first.yaml").read_text()
 EDITED = OLD.replace("VolumeSize: 150", "VolumeSize: 400").replace("auth:\n", "# Caf\u00e9's jump host.\nauth:\n")
+HEAD = "head_start_ray_commands"
 pytestmark = pytest.mark.usefixtures("account")
 
 
@@ -59,7 +60,8 @@ def test_an_edited_file_gains_the_start_settings_and_loses_nothing():
     assert "it does not get --max-nodes" in output and "edits:\n    unset LD_LIBRARY_PATH;" in output
     assert upgrade.missing(cluster_file.load(FILE)) == {}
     after = FILE.read_bytes()
-    for added in upgrade.missing(yaml.safe_load(EDITED)).values():
+    assert f"65536;\r\n    {template.PREPARE} ray start --head".encode() in after
+    for added in [template.PREPARE, *(" ".join(settings.values()) for settings in template.START_SETTINGS.values())]:
         after = after.replace(f"{added} ".encode(), b"")
     assert after == before
     assert client("s3").list_buckets()["Buckets"] == [] and "init --bucket team-checkpoints`" in output
@@ -78,9 +80,22 @@ def test_a_variable_that_the_user_sets_is_left_to_them():
 
 
 def test_a_command_that_cannot_be_extended_safely_is_left_and_reported():
-    FILE.write_text(text := OLD.replace("ray stop\n  - >-", "ray stop\n  - &start\n    >-", 1))
+    FILE.write_text(text := OLD.replace("ray stop\n  - >-", "ray stop\n  - &start >-", 1) + "  - *start\n")
     assert "put that before `ray start` yourself" in run()
-    assert FILE.read_text() == text
+    assert yaml.safe_load(FILE.read_text())[HEAD] == yaml.safe_load(text)[HEAD]
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("export A=1; B=2 ~/venv/bin/ray start", "export A=1; {} B=2 ~/venv/bin/ray start"),
+        ("export A=1 && ray start", "export A=1 && ({} true) && ray start"),
+        ("# ray start is next\nB=2 \\\n  ray start", "# ray start is next\n{} B=2 \\\n  ray start"),
+    ],
+)
+def test_the_head_is_prepared_after_the_users_exports(command, expected):
+    patched = yaml.safe_load(upgrade.patched(yaml.safe_dump({HEAD: [command]})))
+    assert patched[HEAD][0].endswith(expected.format(template.PREPARE))
 
 
 @pytest.mark.parametrize("text", [OLD, EDITED], ids=["unedited", "edited"])
