@@ -41,6 +41,10 @@ class Feed(ABC):
         """Whether the job ends before this step."""
 
     @abstractmethod
+    def begins_epoch(self, step: int) -> bool:
+        """Whether this step, if it were taken, would be the first of an epoch."""
+
+    @abstractmethod
     def outline(self, step: int) -> Outline: ...
 
     @abstractmethod

@@ -45,6 +45,9 @@ class IndexedFeed(Feed):
     def ends_before(self, step: int) -> bool:
         return step >= self.total
 
+    def begins_epoch(self, step: int) -> bool:
+        return step % self.plan.steps_per_epoch == 0
+
     def outline(self, step: int) -> Outline:
         return Outline(step // self.plan.steps_per_epoch, self.plan.micro_batches(step))
 

@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import cast
+from typing import Literal, cast
 
 import torch
 
@@ -18,12 +18,14 @@ from elastic_agent.training.step import StepParts
 
 _POLL_PERIOD = 0.5
 
+Period = int | Literal["epoch"] | None
+
 
 @dataclass(frozen=True)
 class Call:
-    """A function of the script's, run after every `period` steps, or at the end if that is None."""
+    """A function of the script's, run after every `period` steps or every epoch, or at the end if that is None."""
 
-    period: int | None
+    period: Period
     function: Callable[[], object]
 
 
@@ -34,7 +36,7 @@ class Calls:
         # Set by `job.stop()`. It is kept here because a call that runs again must take back the stop that it asked for.
         self.stop_wanted = False
 
-    def run(self, due: Callable[[int | None], bool]) -> None:
+    def run(self, due: Callable[[Period], bool]) -> None:
         """Runs the calls whose period is due, beginning with the one that a checkpoint interrupted."""
         tracked = self._parts.tracked
         for number, call in list(enumerate(self.all))[tracked.next_call :]:

@@ -41,6 +41,7 @@ from elastic_agent.recovery.state import OWN_KEY, Tracked
 from elastic_agent.training.calls import Call
 from elastic_agent.training.loop import Loop
 from elastic_agent.training.step import Step
+from elastic_agent.training.values import DeclaredValues
 
 if TYPE_CHECKING:  # FSDP takes a second to import.
     from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -132,14 +133,27 @@ class Job:
             if not (has_state_dict(value) or InPlace.suits(value)):
                 raise UsageError(
                     f"job.track() cannot save {name!r}: a {type(value).__name__} needs "
-                    "state_dict() and load_state_dict(). Keep plain values in a dictionary, and track that."
+                    "state_dict() and load_state_dict(). Keep plain values in job.state()."
                 )
         self._objects |= {name: each if has_state_dict(each) else InPlace(each) for name, each in objects.items()}
+
+    def state(self, **initial: Any) -> Any:
+        """Plain values, as attributes, that newcomers receive and checkpoints hold."""
+        self._check_in_set_up("job.state()")
+        earlier = sum(isinstance(each, DeclaredValues) for each in self._objects.values())
+        values = DeclaredValues(initial, self.device)
+        self._objects[f"job.state({earlier + 1 if earlier else ''})"] = values
+        return values.namespace
 
     def every(self, n: int, fn: Callable[[], object]) -> None:
         """Run `fn()` on every worker after each `n` steps, and again if a loss interrupts it."""
         self._check_in_set_up("job.every()")
         self._calls.append(Call(whole_number("n", n), fn))
+
+    def every_epoch(self, fn: Callable[[], object]) -> None:
+        """Like `every`, but after the last step of each epoch."""
+        self._check_in_set_up("job.every_epoch()")
+        self._calls.append(Call("epoch", fn))
 
     def at_end(self, fn: Callable[[], object]) -> None:
         """Like `every`, but once: after the last step and before the final checkpoint."""

@@ -25,7 +25,7 @@ from elastic_agent.recovery.session import Session
 from elastic_agent.recovery.standalone import Standalone
 from elastic_agent.recovery.state import Tracked
 from elastic_agent.training.boundary import BoundarySync
-from elastic_agent.training.calls import Call, Calls
+from elastic_agent.training.calls import Call, Calls, Period
 from elastic_agent.training.guards import Safeguards
 from elastic_agent.training.guards.draws import drawn_from
 from elastic_agent.training.guards.steps import device_model
@@ -179,8 +179,13 @@ class Loop:
             self._guards.end_step(self.session.rank, step.loss)
 
     def _between_steps(self) -> None:
-        self.calls.run(lambda period: period is not None and self._tracked.step % period == 0)
+        self.calls.run(self._is_due)
         self._boundary.run(self.calls.stop_wanted)
+
+    def _is_due(self, period: Period) -> bool:
+        if period == "epoch":
+            return self._feed.begins_epoch(self._tracked.step)
+        return period is not None and self._tracked.step % period == 0
 
     def _leave(self, step: Step) -> None:
         """The script has left the loop, by `break` or by an exception."""

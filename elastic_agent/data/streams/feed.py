@@ -81,6 +81,10 @@ class StreamFeed(Feed):
             return step >= self.total
         return self._start(step).cursor.epoch >= self._epochs
 
+    def begins_epoch(self, step: int) -> bool:
+        cursor, taken = self._start(step)
+        return not (cursor.number or taken)
+
     def outline(self, step: int) -> Outline:
         count, size = len(self._batch(step)), self.plan.micro_batch
         return Outline(self._start(step).cursor.epoch, [range(count)[at : at + size] for at in range(0, count, size)])

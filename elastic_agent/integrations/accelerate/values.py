@@ -11,7 +11,7 @@ import torch
 from elastic_agent.integrations.accelerate import carried
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery import agent_client
-from elastic_agent.training import changes
+from elastic_agent.training import changes, values
 
 # The results of the script's calls of `state`, in the order of the calls.
 declared: list[SimpleNamespace] = []
@@ -20,7 +20,7 @@ declared: list[SimpleNamespace] = []
 def declare(initial: Mapping[str, Any], saved: Mapping[str, Any]) -> SimpleNamespace:
     """Restores numbers at once, since the code before the loop may use them. Arrays are restored with the weights."""
     if agent_client.current:
-        raise UsageError("After init(), keep plain values in a dictionary and give that to job.track().")
+        raise UsageError("After init(), keep plain values in job.state(), not in elastic_agent.state().")
     declared.append(state := SimpleNamespace(**initial))
     pack()  # This finds now what would fail at the first checkpoint.
     for earlier in saved.get("values", [])[len(declared) - 1 : len(declared)]:
@@ -38,17 +38,7 @@ def declare(initial: Mapping[str, Any], saved: Mapping[str, Any]) -> SimpleNames
 
 
 def pack() -> list[dict[str, Any]]:
-    result: list[dict[str, Any]] = [{} for _ in declared]
-    for state, packed in zip(declared, result, strict=True):
-        for name, value in vars(state).items():
-            try:
-                packed[name] = changes.packed(value)
-            except changes.NotPlain:
-                raise UsageError(
-                    f"elastic_agent.state() cannot save {name}. Keep only numbers, strings, tensors, small lists and "
-                    "dictionaries of those, and objects with a state_dict in it."
-                ) from None
-    return result
+    return [values.pack(state, "elastic_agent.state()") for state in declared]
 
 
 def numbers() -> list[dict[str, Any]]:
@@ -65,8 +55,7 @@ def numbers() -> list[dict[str, Any]]:
 
 def unpack(saved: list[dict[str, Any]], device: torch.device) -> None:
     for state, packed in zip(declared, saved, strict=False):
-        for name, each in packed.items():
-            setattr(state, name, changes.unpacked(getattr(state, name, None), each, device))
+        values.unpack(state, packed, device)
 
 
 def integers() -> dict[tuple[int, str], int]:
