@@ -1,6 +1,7 @@
 import contextlib
 import os
 import uuid
+from unittest import mock
 
 import pytest
 import torch
@@ -35,11 +36,23 @@ def nothing_leaves_this_machine(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Whatever a test, moto or the product does to the environment ends with the test."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
 @pytest.fixture(scope="session")
-def s3_endpoint(nothing_leaves_this_machine, tmp_path_factory):
-    with s3_server(tmp_path_factory.mktemp("s3")) as endpoint, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_ENDPOINT_URL", endpoint)
-        yield endpoint
+def s3_url(nothing_leaves_this_machine, tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as url:
+        yield url
+
+
+@pytest.fixture
+def s3_endpoint(s3_url, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_url)
+    return s3_url
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 
@@ -7,8 +8,8 @@ from tests.rig.ray_stage import RayStage
 
 
 @pytest.fixture(scope="module")
-def head(s3_endpoint):
-    with contextlib.closing(LocalCluster()) as cluster:
+def head(s3_url):
+    with contextlib.closing(LocalCluster(os.environ | {"AWS_ENDPOINT_URL": s3_url})) as cluster:
         cluster.head.wait_until_up()
         yield cluster
 

@@ -42,9 +42,9 @@ ENDLESS = """
 
 
 @pytest.fixture(scope="module")
-def head(s3_endpoint, tmp_path_factory):
+def head(s3_url, tmp_path_factory):
     python = bare_python(tmp_path_factory.mktemp("bare"), "ray[default]", "torch")
-    with contextlib.closing(LocalCluster(python=str(python))) as cluster:
+    with contextlib.closing(LocalCluster(os.environ | {"AWS_ENDPOINT_URL": s3_url}, str(python))) as cluster:
         cluster.head.wait_until_up()
         cluster.add_node(cpus=4).wait_until_up()
         yield cluster

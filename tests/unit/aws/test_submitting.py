@@ -128,9 +128,9 @@ def test_python_cancels_and_learns_of_a_lost_cluster(cluster, monkeypatch):
 
 @pytest.mark.parametrize("own", [None, "mine"])
 def test_the_embedded_clusters_settings_do_not_reach_the_files_cluster(cluster, monkeypatch, own):
-    env = {name: value for name, value in os.environ.items() if name != "AWS_EC2_METADATA_DISABLED"}
     # The environment has credentials, so boto3 has no reason to ask a metadata service.
-    monkeypatch.setattr(os, "environ", env | ({"RAY_AUTH_TOKEN": own} if own else {}))
+    del os.environ["AWS_EC2_METADATA_DISABLED"]
+    os.environ.update({"RAY_AUTH_TOKEN": own} if own else {})
     monkeypatch.setattr(connecting, "_replaced", {})
     monkeypatch.setattr(connecting, "LocalCluster", lambda **_: Mock(token="embedded"))
     monkeypatch.setattr(connecting, "ray_private", Mock())
