@@ -15,7 +15,9 @@ from typing import TypedDict
 from urllib.parse import urlsplit
 
 from elastic_agent import debug
+from elastic_agent.client import checkpoint_options
 from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.manifest import KEPT
 from elastic_agent.protocol.spec import DataSource, JobSpec, check_name
 from elastic_agent.protocol.versions import OWN
 
@@ -41,6 +43,12 @@ class JobOptions(TypedDict, total=False):
     data: str | Sequence[str] | None
     resume_args: str | Sequence[str] | None
     checkpoint_every: str | float
+    keep: str | int
+    keep_every: str | int | None
+    start_from: str | None
+    step: str | int | None
+    skip_data: str | Sequence[str] | None
+    drop: str | Sequence[str] | None
     heartbeat_timeout: str | float
     step_timeout: str | float
     idle_timeout: str | float
@@ -69,7 +77,7 @@ def job_spec(
         resume_args=resume_args(given.get("resume_args")),
         sync_paths=synced,
         exclude=tuple(map(exclude, _several(given.get("exclude")))),
-        ignore=tuple(name.strip() for names in _several(given.get("ignore")) for name in names.split(",")),
+        ignore=_names(given.get("ignore")),
         data=tuple(dict.fromkeys(map(data, _several(given.get("data"))))),
         storage=storage(given.get("storage"), on_this_machine),
         min_workers=fewest,
@@ -78,6 +86,12 @@ def job_spec(
         gpus_per_worker=gpus,
         cpus_per_worker=cpus,
         checkpoint_every=duration_unless("auto", "--checkpoint-every", given.get("checkpoint_every", "auto")),
+        keep=checkpoint_options.count("--keep", given.get("keep", KEPT), "checkpoints"),
+        keep_every=checkpoint_options.keep_every(given.get("keep_every")),
+        start_from=checkpoint_options.start(given.get("start_from")),
+        go_back_to=checkpoint_options.step(given.get("step")),
+        skip_data=checkpoint_options.skip_data(_several(given.get("skip_data"))),
+        drop=_names(given.get("drop")),
         step_timeout=duration_unless("auto", "--step-timeout", given.get("step_timeout", "auto"), least=1),
         idle_timeout=duration_unless("never", "--idle-timeout", given.get("idle_timeout", "15m"), least=1),
         heartbeat_timeout=duration("--heartbeat-timeout", given.get("heartbeat_timeout", 3), least=0.5),
@@ -107,6 +121,10 @@ def _check_data_folders(spec: JobSpec) -> None:
 def _several(given: str | Sequence[str] | None) -> list[str]:
     """Python callers may give one value where the command line repeats an option."""
     return [os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given or ())]
+
+
+def _names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    return tuple(name.strip() for names in _several(given) for name in names.split(","))
 
 
 def duration_unless(word: str, option: str, given: str | float, least: float = 0.001) -> float | None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from elastic_agent.protocol.base import Frozen, Stored
 from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.manifest import KEPT
 from elastic_agent.protocol.status import Spending
 
 # The script of a job that was submitted as a function, and the name under which earlier releases stored it.
@@ -49,6 +50,19 @@ class DataSource(Frozen):
         return not self.folder.startswith(("/", "~"))
 
 
+StepChoice = int | Literal["best"]
+
+
+class Start(Frozen):
+    """The --from option. With no `step`, it means the job's newest checkpoint."""
+
+    job: str
+    step: StepChoice | None = None
+
+    def __str__(self) -> str:
+        return self.job if self.step is None else f"{self.job}@{self.step}"
+
+
 class JobSpec(Frozen):
     """Times are in seconds. None leaves the choice to the driver."""
 
@@ -68,6 +82,12 @@ class JobSpec(Frozen):
     gpus_per_worker: int | None = None
     cpus_per_worker: int | None = None
     checkpoint_every: float | None = None
+    keep: int = KEPT
+    keep_every: int | None = None
+    start_from: Start | None = None
+    go_back_to: StepChoice | None = None  # From --step. It holds for one run, and `resume` does not repeat it.
+    skip_data: tuple[tuple[int, int], ...] | None = None  # Ranges to add to the run before's. () clears those.
+    drop: tuple[str, ...] = ()  # Objects that a checkpoint may hold although the script no longer tracks them.
     heartbeat_timeout: float = 3.0
     step_timeout: float | None = None
     idle_timeout: float | None = 900.0  # None means never.
@@ -125,6 +145,8 @@ class Run(Stored):
     first_id: str | None = None  # That of the job's first run.
     steps_before: int = 0  # How far earlier runs had come, whether or not they saved it.
     spent_before: Spending | None = None
+    origin: Start | None = None  # The job and the numbered step that this job began from.
+    skipped: tuple[tuple[int, int], ...] = ()  # The --skip-data ranges of all runs up to this one.
 
     @property
     def lasting_id(self) -> str:

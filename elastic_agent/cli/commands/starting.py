@@ -8,10 +8,16 @@ import typer
 
 from elastic_agent.cli import destination
 from elastic_agent.cli.parameters import Address, Cluster, Env, Local, Module, Name, Script, Storage, Without
-from elastic_agent.client import options, paths
+from elastic_agent.client import checkpoint_options, options, paths
 from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.manifest import KEPT
 from elastic_agent.protocol.spec import Submission, check_name
 from elastic_agent.storage.environment import default_storage
+
+GoBack = Annotated[str | None, typer.Option(metavar="N|best", help="Go back to this checkpoint of the job.")]
+SkipData = Annotated[
+    list[str] | None, typer.Option(metavar="FROM:TO", help="Train on nothing between these steps. May be repeated.")
+]
 
 
 def submit(
@@ -42,6 +48,18 @@ def submit(
         str | None, typer.Option(metavar="'ARGS'", help="Added on a restart. {latest} is the newest save.")
     ] = None,
     checkpoint_every: Annotated[str, typer.Option(metavar="TIME|auto", help="Such as 5s, 10m or 1h.")] = "auto",
+    keep: Annotated[str, typer.Option(metavar="N", help="How many of the newest checkpoints stay.")] = str(KEPT),
+    keep_every: Annotated[
+        str | None, typer.Option(metavar="STEPS", help="Save at each multiple of this, and keep those.")
+    ] = None,
+    start_from: Annotated[
+        str | None, typer.Option("--from", metavar="JOB[@STEP]", help="Begin from another job's checkpoint.")
+    ] = None,
+    step: GoBack = None,
+    skip_data: SkipData = None,
+    drop: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A saved object to go on without. May be repeated.")
+    ] = None,
     heartbeat_timeout: Annotated[str, typer.Option(metavar="TIME", help="Drop a worker silent for this long.")] = "3s",
     step_timeout: Annotated[
         str, typer.Option(metavar="TIME|auto", help="Restart a rank that hangs for this long.")
@@ -109,6 +127,10 @@ def resume(
     budget: Annotated[
         str | None, typer.Option(metavar="DOLLARS|none", help="For all runs. [default: as before]")
     ] = None,
+    step: GoBack = None,
+    skip_data: SkipData = None,
+    keep: Annotated[str | None, typer.Option(metavar="N", help="[default: as before]")] = None,
+    keep_every: Annotated[str | None, typer.Option(metavar="STEPS|none", help="[default: as before]")] = None,
     notify: Annotated[str | None, typer.Option(metavar="URL|none", help="Never stored, so give it again.")] = None,
     address: Address = None,
     cluster: Cluster = None,
@@ -130,7 +152,17 @@ def resume(
     options.workers(workers)
     options.webhook(notify)
     source, dropped = paths.folder(working_dir or Path()), options.without(without)
-    dollars = options.budget(budget)
+    # These two hold for one run, so the stored ones are replaced even if none is given.
+    changes: dict[str, object] = {
+        "go_back_to": checkpoint_options.step(step),
+        "skip_data": checkpoint_options.skip_data(skip_data or ()),
+    }
+    if budget is not None:
+        changes["budget"] = options.budget(budget)
+    if keep is not None:
+        changes["keep"] = checkpoint_options.count("--keep", keep, "checkpoints")
+    if keep_every is not None:
+        changes["keep_every"] = checkpoint_options.keep_every(keep_every)
 
     from elastic_agent.cli.commands import submit as submitting
     from elastic_agent.cli.commands.resume import stored_package
@@ -138,9 +170,7 @@ def resume(
     with tempfile.TemporaryDirectory() as folder:
         location = location or default_storage()
         package = stored_package(name, location, workers, variables, Path(folder), source, dropped, notify)
-        if budget is not None:
-            package = package.with_settings(budget=dollars)
-        raise typer.Exit(submitting.run(package, where, detach, submitting.Faults()))
+        raise typer.Exit(submitting.run(package.with_settings(**changes), where, detach, submitting.Faults()))
 
 
 def _check_detach(detach: bool, where: str | Path | None) -> None:
