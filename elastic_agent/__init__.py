@@ -27,12 +27,15 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"{__name__}.{_TYPES[name]}"), name)
 
 
-def init(seed: int = 0) -> Job:
-    """Join the job and seed Python, NumPy and torch alike on every worker."""
+def init(seed: int = 0, *, bitwise: bool = False) -> Job:
+    """Join the job and seed Python, NumPy and torch alike on every worker.
+
+    With `bitwise`, not one bit of the result depends on the workers. See docs/reference/bitwise.md.
+    """
     # Imported here so that the command line and the driver start without torch.
     from elastic_agent.training.job import start
 
-    return start(seed)
+    return start(seed, bitwise)
 
 
 def stream(

@@ -108,6 +108,15 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return found
 
 
+def compile_alike_whatever_came_before() -> None:
+    """Stops the compilers from choosing kernels by the calls that this process happens to have seen."""
+    from torch._dynamo import config  # Takes a second to import.
+
+    config.automatic_dynamic_shapes = False
+    config.fail_on_recompile_limit_hit = True  # Otherwise the shapes that come last would run uncompiled.
+    torch._C._set_graph_executor_optimize(False)  # TorchScript fuses a function only after its first calls.
+
+
 def write_count(tensor: torch.Tensor) -> int:
     """Returns the tensor's version counter, which rises with each in-place change."""
     return tensor._version

@@ -34,6 +34,7 @@ _SETTINGS = {
 }
 
 _in_use: list[Communicator] = []
+_all_pairs = False
 _restart: Callable[[str], None] = lambda reason: None  # noqa: E731
 
 
@@ -44,6 +45,12 @@ def survive_losses(restart: Callable[[str], None]) -> None:
     os.environ.update(_SETTINGS)
     # torch releases a half-created communicator only after this many seconds.
     os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", "120")
+
+
+def connect_all_pairs() -> None:
+    """Has each new communicator connect for all-to-alls, which NCCL would otherwise do where no abort can end it."""
+    global _all_pairs
+    _all_pairs = True
 
 
 def wait_for_aborts() -> None:
@@ -66,6 +73,7 @@ class Communicator:
     def __init__(
         self,
         create: Callable[[], Any],
+        size: int,
         device: torch.device,
         aborted: threading.Event,
         fail: Callable[[str], None],
@@ -75,7 +83,7 @@ class Communicator:
         self._backend: Any = None
         self._latest: Any = None
         self._launching = threading.Lock()
-        self.thread = threading.Thread(target=self._run, args=(create,), daemon=True)
+        self.thread = threading.Thread(target=self._run, args=(create, size), daemon=True)
         self.thread.start()
 
     def launch(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -119,7 +127,7 @@ class Communicator:
             self._fail(_one_line(error))
             raise PeerLost(_one_line(error)) from error
 
-    def _run(self, create: Callable[[], Any]) -> None:
+    def _run(self, create: Callable[[], Any], size: int) -> None:
         try:
             torch.cuda.set_device(self.device)
             wait_for_aborts()  # An abort waits for the whole device, which would include this communicator's kernels.
@@ -127,6 +135,9 @@ class Communicator:
             self._backend = create()
             # The first collective waits for the creation while it holds a lock that abort() needs, so run it here.
             self._latest = self._backend.allreduce([torch.zeros(1, device=self.device)])
+            if _all_pairs:
+                received, sent = torch.zeros(2, size, device=self.device)
+                self._latest = self._backend.alltoall_base(received, sent, [], [], dist.AllToAllOptions())
         except Exception as error:
             self._fail(_one_line(error))
         if self.aborted.is_set():

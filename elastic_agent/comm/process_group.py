@@ -201,7 +201,7 @@ class Group(dist.ProcessGroup):
             return torch_private.nccl_backend(store, self.rank(), self.size(), _COLLECTIVE_TIMEOUT)
 
         self.barrier().wait()  # The creation has a timeout, and a peer may still be compiling for minutes.
-        self._nccl = nccl.Communicator(create, device, self._aborted, self._fail)
+        self._nccl = nccl.Communicator(create, self.size(), device, self._aborted, self._fail)
         self._in_thread(self._nccl.created.wait).wait()
         return self._nccl
 

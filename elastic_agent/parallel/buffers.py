@@ -25,33 +25,39 @@ class _NormStatistics:
         self._module = module
 
     def begin(self) -> None:
-        self._start = self._statistics()
+        self.start = self._statistics()
         self._start_count = self._module.num_batches_tracked.clone()
 
-    def activity(self) -> int:
-        return int(self._module.num_batches_tracked - self._start_count)
+    def calls(self) -> torch.Tensor:
+        return self._module.num_batches_tracked - self._start_count  # type: ignore[no-any-return]
 
     def allreduce_input(self, calls: list[int], rank: int) -> torch.Tensor:
         if self._module.momentum is None:
             seen = self._start_count
-            return (seen + calls[rank]) * self._statistics() - seen * self._start  # type: ignore[no-any-return]
+            return (seen + calls[rank]) * self._statistics() - seen * self.start  # type: ignore[no-any-return]
         kept: float = 1 - self._module.momentum
-        return kept ** sum(calls[rank + 1 :]) * (self._statistics() - kept ** calls[rank] * self._start)
+        return kept ** sum(calls[rank + 1 :]) * (self._statistics() - kept ** calls[rank] * self.start)
 
     def apply(self, total: torch.Tensor, calls: list[int], samples: int) -> None:
-        seen, total = self._start_count, total.to(self._start).view_as(self._start)
+        seen, total = self._start_count, total.to(self.start).view_as(self.start)
         if self._module.momentum is None:
-            self._set((seen * self._start + total) / (seen + sum(calls)), seen + sum(calls))
+            self._set((seen * self.start + total) / (seen + sum(calls)), seen + sum(calls))
         else:
-            self._set((1 - self._module.momentum) ** sum(calls) * self._start + total, seen + sum(calls))
+            self._set((1 - self._module.momentum) ** sum(calls) * self.start + total, seen + sum(calls))
 
     def roll_back(self) -> None:
-        self._set(self._start, self._start_count)
+        self._set(self.start, self._start_count)
 
     def bookmark(self) -> Callable[[], None]:
         """Returns a function that restores the current statistics."""
         statistics, count = self._statistics(), self._module.num_batches_tracked.clone()
         return lambda: self._set(statistics, count)
+
+    def set_aside(self) -> Callable[[], None]:
+        """Goes back to the step's start, and returns a function that brings the changes back."""
+        way_back = self.bookmark()
+        self.roll_back()
+        return way_back
 
     def _statistics(self) -> torch.Tensor:
         return torch.stack([self._module.running_mean, self._module.running_var]).double()
@@ -69,22 +75,22 @@ class _OtherBuffer:
         self._module, self._name = module, name
 
     def begin(self) -> None:
-        self._start = self._value.detach().clone()
-        self._adds = not (self._start.is_floating_point() or self._start.dtype == torch.bool)
+        self.start = self._value.detach().clone()
+        self._adds = not (self.start.is_floating_point() or self.start.dtype == torch.bool)
         self._sum: torch.Tensor | None = None
         self._samples = 0
 
     def changed(self) -> torch.Tensor:
-        if self._value.shape != self._start.shape:
+        if self._value.shape != self.start.shape:
             raise UsageError(
                 f"The buffer {self._name} of {type(self._module).__name__} changed shape in the inner loop. "
                 "If it is a cache, register it with persistent=False."
             )
-        return (self._value != self._start).any()
+        return (self._value != self.start).any()
 
     def collect(self, samples: int) -> None:
         value = self._value.detach()
-        part = (value - self._start).double() if self._adds else samples * value.double()
+        part = (value - self.start).double() if self._adds else samples * value.double()
         self._sum = part if self._sum is None else self._sum + part
         self._samples += samples
         self.roll_back()
@@ -93,21 +99,26 @@ class _OtherBuffer:
         return self._samples
 
     def allreduce_input(self, changed: list[int], rank: int) -> torch.Tensor:
-        return torch.zeros_like(self._start, dtype=torch.float64) if self._sum is None else self._sum
+        return torch.zeros_like(self.start, dtype=torch.float64) if self._sum is None else self._sum
 
     def apply(self, total: torch.Tensor, changed: list[int], samples: int) -> None:
-        total = total.to(self._start.device).view(self._start.shape)
+        total = total.to(self.start.device).view(self.start.shape)
         if self._adds:
-            self._value.copy_(self._start + total.to(self._start.dtype))
+            self._value.copy_(self.start + total.to(self.start.dtype))
         elif unchanged := samples - sum(changed):
-            self._value.copy_((total + unchanged * self._start.double()) / samples)
+            self._value.copy_((total + unchanged * self.start.double()) / samples)
         else:
             self._value.copy_(total / samples)
 
     def roll_back(self) -> None:
         if self._value.requires_grad:  # The module assigned it a result that still has its autograd graph.
             setattr(self._module, self._name, self._value.detach())
-        self._value.copy_(self._start)
+        self._value.copy_(self.start)
+
+    def set_aside(self) -> Callable[[], None]:
+        """Forgets what has been collected, and returns a function that brings it back."""
+        collected, self._sum, self._samples = self._sum, None, 0
+        return lambda: setattr(self, "_sum", collected)
 
     @property
     def _value(self) -> torch.Tensor:
@@ -134,8 +145,8 @@ class Buffers:
         self._all: list[_NormStatistics | _OtherBuffer] = [*self._norms, *self._others]
         self._active: list[tuple[_NormStatistics | _OtherBuffer, list[int], int]] = []
 
-    def begin(self, trained: list[str]) -> None:
-        """Notes the values at the start of a step. `trained` names non-persistent buffers that are combined too."""
+    def begin(self, trained: list[str], count: int) -> None:
+        """Notes the values before `count` micro-batches. `trained` names non-persistent buffers to combine too."""
         for path in trained:
             if path in self._unsaved:
                 self._others.append(_OtherBuffer(*self._unsaved.pop(path)))
@@ -153,10 +164,9 @@ class Buffers:
                 go_back()
 
     @torch.no_grad()
-    def after_micro_batch(self, samples: int) -> None:
+    def after_micro_batch(self, number: int, samples: int) -> None:
         if self._others:
-            flags = [entry.changed() for entry in self._others]
-            changes = torch.stack([flag.to(flags[0].device) for flag in flags]).tolist()
+            changes = _read([entry.changed() for entry in self._others])
             for entry, changed in zip(self._others, changes, strict=True):
                 if changed:
                     entry.collect(samples)
@@ -166,7 +176,7 @@ class Buffers:
         """Returns this rank's all-reduce inputs for the buffers that any rank changed. All ranks must call it."""
         self._active, inputs = [], []
         if self._all:
-            table = group.gather_rows([entry.activity() for entry in self._all])
+            table = group.gather_rows(self._activities())
             for entry, column in zip(self._all, map(list, zip(*table, strict=True)), strict=True):
                 if any(column):
                     inputs.append(entry.allreduce_input(column, group.rank()).flatten().cpu())
@@ -183,3 +193,12 @@ class Buffers:
     def roll_back(self) -> None:
         for entry in self._all:
             entry.roll_back()
+
+    def _activities(self) -> list[int]:
+        """Says for each entry how much this rank has changed it: in how many calls, or with how many samples."""
+        return [*_read([norm.calls() for norm in self._norms]), *(other.activity() for other in self._others)]
+
+
+def _read(scalars: list[torch.Tensor]) -> list[int]:
+    """Reads the values with one wait for the GPU."""
+    return torch.stack([each.to(scalars[0].device) for each in scalars]).tolist() if scalars else []

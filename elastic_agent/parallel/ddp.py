@@ -79,6 +79,7 @@ class Replicas:
     """Sums a step's gradients. `on_computed` is called when this rank's are complete, before it waits for its peers."""
 
     sharded = False
+    bitwise = False
 
     def __init__(self, modules: list[torch.nn.Module], on_computed: Callable[[], None]) -> None:
         self._on_computed = on_computed
@@ -117,7 +118,8 @@ class Replicas:
                 )
                 self._ddp.register_comm_hook(weakref.ref(self), _sum_bucket)
 
-    def begin(self, group: Group) -> None:
+    def begin(self, group: Group, count: int) -> None:
+        """Starts a sum over `count` micro-batches, of all ranks together."""
         for parameter in self.parameters:
             parameter.grad = None
         if group.size() > 1:
@@ -126,8 +128,8 @@ class Replicas:
             self.release()
         self._group, self._reduced, self._interrupted, self._first_with_grad = group, False, True, None
 
-    def backward(self, loss: torch.Tensor, last: bool) -> None:
-        """Accumulates a micro-batch's gradient. The `last` backward pass also runs the step's one reduction."""
+    def backward(self, loss: torch.Tensor, number: int, last: bool) -> None:
+        """Accumulates micro-batch `number`'s gradient. The `last` backward pass also runs the step's one reduction."""
         self._check_gradients()
         if last and self._ddp is not None:
             self._reduced = True
@@ -187,7 +189,7 @@ def warm_up() -> None:
     group = Group(dist.HashStore(), 0, 1, "127.0.0.1")
     with torch.enable_grad():
         replicas = Replicas([torch.nn.ParameterList([torch.zeros(1, device="cpu")])], lambda: None)
-        replicas.begin(group)
+        replicas.begin(group, 0)
         replicas.prepare_ahead()
         replicas.finish()
     group.abort_with("Warmed up.")

@@ -70,7 +70,7 @@ class ShardedGradients(Replicas):
             start_alike(self._tracked, group)
         return mesh
 
-    def begin(self, group: Group) -> None:
+    def begin(self, group: Group, count: int) -> None:
         for parameter in self.parameters:
             parameter.grad = None
         self._first_with_grad = None

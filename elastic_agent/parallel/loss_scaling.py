@@ -34,10 +34,13 @@ class Outcome:
 
 
 class LossWeights:
-    """Collects the losses and weights of one attempt at a step. Without a `unit`, the ranks agree on one first."""
+    """Collects the losses and weights of one attempt at a step. Without a `unit`, the ranks agree on one first.
 
-    def __init__(self, sizes: list[int], group: Group, unit: float | None) -> None:
-        self._sizes, self._samples, self._group = sizes, sum(sizes), group
+    With `bitwise`, that comes from the first micro-batch that has any weight, whichever rank has it.
+    """
+
+    def __init__(self, sizes: list[int], group: Group, unit: float | None, bitwise: bool = False) -> None:
+        self._sizes, self._samples, self._group, self._bitwise = sizes, sum(sizes), group, bitwise
         self._unit, self._first = unit, unit is None
         self._offers: tuple[torch.Tensor, dist.Work] | None = None
         self.losses: dict[int, torch.Tensor] = {}
@@ -46,10 +49,13 @@ class LossWeights:
     def add(self, number: int, loss: torch.Tensor, weight: Weight | None) -> Weight:
         """Records a micro-batch's mean loss, and returns the factor to scale it by before the backward pass."""
         self.losses[number] = loss.detach().reshape(())
-        self._offer(0.0 if weight is None else weight / self._sizes[number])
         if weight is None:
+            self._offer(0.0)
             return self._sizes[number] / self._samples
         self._weights[number] = weight
+        if self._bitwise and self._unit is None and weight == 0:
+            return 0.0  # The offer can wait, since a bitwise backward pass starts no collective.
+        self._offer(weight / self._sizes[number])
         return weight / (self._agreed_unit() * self._samples)
 
     def prepare(self) -> None:

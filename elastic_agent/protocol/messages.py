@@ -7,6 +7,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from elastic_agent.protocol.arithmetic import Arithmetic
 from elastic_agent.protocol.base import Frozen
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
@@ -178,6 +179,7 @@ class Ready(Message):
     data: DataDigest | None = None
     total_steps: int | None = None
     sharded: bool = False
+    bitwise: Arithmetic | None = None  # Given if the script asks for `init(bitwise=True)`.
 
 
 class Arrived(Message):

@@ -11,6 +11,7 @@ import torch
 from elastic_agent import torch_private
 from elastic_agent.checkpoint import tree
 from elastic_agent.checkpoint.fingerprint import fingerprint, sample
+from elastic_agent.checkpoint.strides import match_strides
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.data.feed import Feed
 from elastic_agent.protocol.batches import BatchPlan
@@ -137,6 +138,8 @@ class Tracked:
                 raise
             except (RuntimeError, ValueError, KeyError) as error:
                 raise _misfit(f"loading {name!r} failed. {' '.join(str(error).split()).rstrip('.')}") from error
+            if isinstance(value, torch.optim.Optimizer):
+                match_strides(value)
         frozen, evaluating = set(own["frozen"]), set(own["evaluating"])
         unloaded = tuple(f"{name}." for name in self.unloaded)
         for name, parameter in self._parameters():

@@ -27,6 +27,8 @@ from elastic_agent.data.streams.feed import StreamFeed
 from elastic_agent.data.streams.iterable import refuse_node_splitter
 from elastic_agent.data.streams.outages import OutagePolicy
 from elastic_agent.data.streams.source import Stream
+from elastic_agent.parallel import determinism
+from elastic_agent.parallel.bitwise import BitwiseReplicas
 from elastic_agent.parallel.ddp import Replicas, check_replicable
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.batches import BatchPlan
@@ -59,8 +61,10 @@ class Job:
 
     _guards_state = True
 
-    def __init__(self, seed: int, client: AgentClient | None) -> None:
-        self._seed, self._client = seed, client
+    def __init__(self, seed: int, client: AgentClient | None, bitwise: bool) -> None:
+        self._seed, self._client, self._bitwise = seed, client, bitwise
+        if bitwise:
+            determinism.pin()
         self.device = _claim_device(client)
         self._modules: list[torch.nn.Module] = []
         self._shardings: list[Sharding] = []
@@ -115,6 +119,11 @@ class Job:
         from elastic_agent.parallel.fsdp import Sharding
 
         self._check_in_set_up("job.shard()")
+        if self._bitwise:
+            raise UsageError(
+                "job.shard() does not work with init(bitwise=True), since the order of FSDP's sums depends on the "
+                "workers. Use job.replicate(), or leave bitwise out."
+            )
         seed = seeds.derive(self._seed, "init", len(self._shardings))
         self._shardings.append(Sharding(module, wrap, init, mixed_precision, seed))
         self._modules.append(module)
@@ -207,8 +216,8 @@ class Job:
             feed = IndexedFeed(dataset, plan, total, collate, any_data)
         tracked = Tracked(self._objects, feed, self.device)
         loader = Loader(feed, self.device, collate, num_workers, whole_number("prefetch_factor", prefetch_factor))
-        shards, session = self._shards_and_session(tracked)
-        self._loop = Loop(self.device, self._modules, self._calls, tracked, loader, session, shards)
+        replicas, session = self._replicas_and_session(tracked)
+        self._loop = Loop(self.device, self._modules, self._calls, tracked, loader, session, replicas)
         if not self._client:
             oom.advise_at_exit()
         steps = self._loop.run(guarded=self._guards_state)
@@ -223,9 +232,12 @@ class Job:
         """Make this step the last, on every worker. One worker's call is enough, and a resume honours it."""
         self._running("job.stop()").calls.stop_wanted = True
 
-    def _shards_and_session(self, tracked: Tracked) -> tuple[Replicas | None, Session | Standalone]:
+    def _replicas_and_session(self, tracked: Tracked) -> tuple[Replicas | None, Session | Standalone]:
+        if self._bitwise:
+            determinism.choose_repeatable_kernels()  # Many a set-up turns cuDNN's benchmark on by habit.
         if not self._shardings:
-            return None, Session(tracked, self._client) if self._client else Standalone(tracked)
+            replicas = BitwiseReplicas(self._modules) if self._bitwise else None
+            return replicas, Session(tracked, self._client) if self._client else Standalone(tracked)
         if len(self._shardings) < len(self._modules):
             raise UsageError("A script uses job.shard() or job.replicate(), not both. Shard the small modules too.")
         from elastic_agent.parallel import fsdp_gradients
@@ -255,17 +267,21 @@ class Job:
         return OutagePolicy(lambda text: client.send(m.Warn(text=text)), client.setup.run.spec.storage_timeout)
 
 
-def start(seed: int) -> Job:
+def start(seed: int, bitwise: bool = False) -> Job:
     global _job
     seed = whole_number("seed", seed, least=0)
+    if bitwise not in (True, False):
+        raise UsageError(f"bitwise must be True or False, not {bitwise!r}.")
     # Under plain python a finished job may be followed by another, as in a notebook.
     if _job and (_job._client or dist.is_torchelastic_launched() or not (_job._loop and _job._loop.over)):
         if seed != _job._seed:
             raise UsageError(f"elastic_agent.init() was already called with seed={_job._seed}.")
+        if bitwise and not _job._bitwise:
+            raise UsageError("elastic_agent.init() was already called without bitwise=True. Give it to the first call.")
         return _job
     default_group.check_unclaimed()
     debug.configure(os.environ)  # Under plain python there is no runner to have done it.
-    _job = Job(seed, join())
+    _job = Job(seed, join(), bool(bitwise))
     return _job
 
 

@@ -13,8 +13,9 @@ import torch
 from elastic_agent.checkpoint.shards import Snapshot
 from elastic_agent.data import seeds
 from elastic_agent.data.loader import Loader
-from elastic_agent.parallel import ddp
+from elastic_agent.parallel import ddp, determinism
 from elastic_agent.parallel.balancer import LoadBalancer
+from elastic_agent.parallel.bitwise import BitwiseBuffers
 from elastic_agent.parallel.buffers import Buffers
 from elastic_agent.parallel.stopwatch import Stopwatch
 from elastic_agent.protocol import messages as m
@@ -42,17 +43,17 @@ class Loop:
         tracked: Tracked,
         loader: Loader,
         session: Session | Standalone,
-        shards: ddp.Replicas | None = None,
+        replicas: ddp.Replicas | None = None,
     ) -> None:
         self._feed, self._device, self._tracked, self.session = loader.feed, device, tracked, session
         plan, stopwatch = loader.feed.plan, Stopwatch(device)
-        replicas = shards or ddp.Replicas(modules, stopwatch.stop)
+        replicas = replicas or ddp.Replicas(modules, stopwatch.stop)
         self._parts = StepParts(
             plan,
             session,
             loader,
             replicas,
-            Buffers(modules),
+            (BitwiseBuffers if replicas.bitwise else Buffers)(modules),
             LoadBalancer(plan.most_micro_batches, stopwatch, session.warn, adapts=not replicas.sharded),
             tracked,
             self._seed,
@@ -154,7 +155,13 @@ class Loop:
             raise drawn_from(used[0])
         if self._guards and data:  # Data with no digest gives other samples each time, and so other losses.
             self._guards.steps.compare_losses_on(self._device, parts.replicas.parameters)
-        return m.Ready(plan=parts.plan, data=data, total_steps=self._feed.total, sharded=parts.replicas.sharded)
+        return m.Ready(
+            plan=parts.plan,
+            data=data,
+            total_steps=self._feed.total,
+            sharded=parts.replicas.sharded,
+            bitwise=determinism.describe(self._device) if parts.replicas.bitwise else None,
+        )
 
     def _one_step(self) -> Generator[Step, None, None]:
         tracked = self._tracked

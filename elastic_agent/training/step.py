@@ -109,7 +109,7 @@ class Step:
                 self._weights.prepare()
                 weighted, weight = loss * 0, 0
             with nothing_if_weightless(weighted, weight):
-                self._parts.replicas.backward(weighted, last=number == self._mine.stop - 1)
+                self._parts.replicas.backward(weighted, number, last=number == self._mine.stop - 1)
         except RuntimeError:
             if not group.aborted:
                 raise
@@ -127,9 +127,10 @@ class Step:
         trial.begin_step(trained + caches)
         while True:
             group = parts.session.group
-            self._weights = LossWeights(self._sizes, group, parts.tracked.weight_unit if self.index else None)
-            parts.buffers.begin(trained)
-            parts.replicas.begin(group)
+            unit = parts.tracked.weight_unit if self.index else None
+            self._weights = LossWeights(self._sizes, group, unit, parts.replicas.bitwise)
+            parts.buffers.begin(trained, len(self._sizes))
+            parts.replicas.begin(group, len(self._sizes))
             portion = parts.balancer.begin(group)
             self._mine = portion.numbers(len(self._sizes))
             if parts.replicas.sharded:
@@ -147,7 +148,7 @@ class Step:
                         "With job.shard(), every micro-batch needs step.backward(), since all ranks take part in each "
                         "backward pass. To leave one out, pass `loss * 0`."
                     )
-                parts.buffers.after_micro_batch(self._sizes[number])
+                parts.buffers.after_micro_batch(number, self._sizes[number])
             if (sums := self._commit()) is not None:
                 uses, weights, seconds, changes, devices, buffers = sums.split(self._lengths)
                 outcome = self._weights.outcome(weights)

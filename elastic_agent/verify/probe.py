@@ -64,9 +64,9 @@ def _main() -> None:
             "Trainers and Accelerate. Rehearse it with `elastic-train submit --chaos 20s`."
         )
 
-    def watched_job(seed: int, link: AgentClient | None) -> job.Job:
+    def watched_job(seed: int, link: AgentClient | None, bitwise: bool) -> job.Job:
         watcher.close()
-        return WatchedJob(seed, link, recorder)
+        return WatchedJob(seed, link, bitwise, recorder)
 
     # The probe's own files are not the script's, and must not be stored with them.
     file_hooks.unwatched_folders.update((orders.folder, orders.sums))

@@ -35,8 +35,8 @@ class _WatchedStep:
 class WatchedJob(job.Job):
     _guards_state = False  # verify reports untracked state, so the guards must not track it first.
 
-    def __init__(self, seed: int, client: AgentClient | None, recorder: Recorder) -> None:
-        super().__init__(seed, client)
+    def __init__(self, seed: int, client: AgentClient | None, bitwise: bool, recorder: Recorder) -> None:
+        super().__init__(seed, client, bitwise)
         self._recorder, self._orders = recorder, recorder.orders
         self._gaps: tuple[Gap, ...] = ()
 

@@ -91,7 +91,7 @@ def test_nccl_is_aborted_under_a_deadline_though_an_exiting_python_starts_no_thr
     monkeypatch.setattr(nccl, "_in_use", [])
     monkeypatch.setattr(nccl, "_restart", lambda _: restarted.set())
     monkeypatch.setattr(nccl, "ABORT_DEADLINE", 0.01 if stuck else 60)
-    communicator = nccl.Communicator(lambda: backend, torch.device("cpu"), aborted, print)
+    communicator = nccl.Communicator(lambda: backend, 1, torch.device("cpu"), aborted, print)
     communicator.created.wait()
     with mock.patch("threading.Thread.start", side_effect=RuntimeError("can't create new thread")):
         aborted.set()
