@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -68,6 +69,18 @@ def collectives_started() -> dict[str, int]:
 def unhook(ddp: DistributedDataParallel) -> None:
     """Detaches a DDP wrapper from its parameters, so that a new wrapper can take over."""
     ddp._remove_autograd_hooks()
+
+
+def before_each_draw(check: Callable[[], None]) -> None:
+    """Has the iterator of every DataLoader call `check` before it gives a batch."""
+    iterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+    draw = iterator.__next__
+
+    def checked(self: object) -> object:
+        check()
+        return draw(self)
+
+    iterator.__next__ = checked
 
 
 def reset_parameters(module: torch.nn.Module) -> None:

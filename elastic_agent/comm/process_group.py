@@ -36,6 +36,8 @@ class Group(dist.ProcessGroup):
     # For the hang detector: the id of the group used last, and how many collectives this process has started in it.
     position: ClassVar[tuple[int, int] | None] = None
     summing: ClassVar[bool] = False  # Whether the last of them was a small all-reduce, which bypasses gloo.
+    # Is given the method's name before each collective that goes to gloo or NCCL, and may refuse it.
+    before_collective: ClassVar[Callable[[str], None]] = lambda method: None
 
     def __init__(
         self,
@@ -116,6 +118,20 @@ class Group(dist.ProcessGroup):
         rows[self.rank()] = torch.tensor(row, dtype=torch.int64, device="cpu")
         return self.sum(rows).tolist()
 
+    def gather_vectors(self, values: torch.Tensor) -> list[torch.Tensor]:
+        """Gathers one vector from every rank, in rank order. Their lengths may differ."""
+        lengths = [length for (length,) in self.gather_rows([len(values)])]
+        if self.size() == 1 or not any(lengths):
+            return [values] * self.size()
+        padded = [values.new_empty(max(lengths)) for _ in lengths]
+        self.allgather([padded], [torch.cat([values, values.new_zeros(max(lengths) - len(values))])]).wait()
+        return [vector[:length] for vector, length in zip(padded, lengths, strict=True)]
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        """Gathers every rank's bytes, which must not be empty, in rank order."""
+        vectors = self.gather_vectors(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        return [ctypes.string_at(vector.data_ptr(), len(vector)) for vector in vectors]
+
     def broadcast_from(self, tensor: torch.Tensor, root: int) -> Any:
         """Starts to overwrite the tensor with the root's, and returns the work to wait for."""
         options = dist.BroadcastOptions()
@@ -160,6 +176,7 @@ class Group(dist.ProcessGroup):
         self._check()
 
     def _start(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dist.Work:
+        Group.before_collective(method)
         self._begin(counted=method not in ("send", "recv"))
         if device := _gpu_of(args):
             if method in ("send", "recv"):

@@ -30,7 +30,7 @@ from elastic_agent.training.calls import Call, Calls, Period
 from elastic_agent.training.guards import Safeguards
 from elastic_agent.training.guards.draws import drawn_from
 from elastic_agent.training.guards.steps import device_model
-from elastic_agent.training.step import UNFINISHED, Step, StepParts, has_finished, has_started, is_empty
+from elastic_agent.training.step import UNFINISHED, Step, StepParts, before_update, has_finished, has_started
 from elastic_agent.training.variables import ScriptVariables
 
 
@@ -60,6 +60,7 @@ class Loop:
             self._start,
             self._accepts,
             zlib.crc32(device_model(device).encode()) % 2**16,
+            device,
         )
         tracked.check_covers(replicas.parameters)
         self.calls = Calls(calls, self._parts)
@@ -183,7 +184,7 @@ class Loop:
         if self._guards:
             if not math.isfinite(step.loss):  # All ranks had this gradient, so none has a better model.
                 self._guards.require_finite(step.index)
-            self._guards.end_step(self.session.rank, step.loss)
+            self._guards.end_step(self.session.rank)
 
     def _between_steps(self) -> None:
         self.calls.run(self._is_due)
@@ -224,7 +225,7 @@ class Loop:
     def _start(self) -> None:
         self._report()
         if self._guards:
-            self._guards.draws.inner_loop_starts()
+            self._guards.begin_pass()
 
     def _accepts(self, loss: float, devices_alike: bool) -> bool:
         if self._guards and self._parts.plan.most_micro_batches > 1:
@@ -236,9 +237,8 @@ class Loop:
 
     def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._refuse_unfinished_step()
-        if self._step and is_empty(self._step):
-            # Zero gradients would still apply momentum and decay. They stay until now because a GradScaler needs some.
-            optimizer.zero_grad()
+        if self._step:
+            before_update(self._step, optimizer)
 
     def _refuse_unfinished_step(self) -> None:
         if self._step and has_started(self._step) and not has_finished(self._step):

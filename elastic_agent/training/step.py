@@ -1,77 +1,85 @@
-"""One step of `job.steps`. It yields this rank's micro-batches, and starts over if a peer is lost meanwhile."""
+"""One step of `job.steps`, as the script sees it. `passes.py` runs each pass over its micro-batches."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from elastic_agent.data.load_balance import Padded
-from elastic_agent.data.loader import Loader
-from elastic_agent.parallel.balancer import LoadBalancer
-from elastic_agent.parallel.buffers import Buffers
-from elastic_agent.parallel.ddp import Replicas
-from elastic_agent.parallel.loss_scaling import LossWeights, Outcome, as_weight, nothing_if_weightless
-from elastic_agent.protocol.batches import BatchPlan
+from elastic_agent.parallel.loss_scaling import as_weight
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.recovery.session import Session
-from elastic_agent.recovery.standalone import Standalone
-from elastic_agent.recovery.state import Tracked
+from elastic_agent.training import whole_batch
+from elastic_agent.training.passes import GradientPass, Pass, StepParts, StepState
+from elastic_agent.training.whole_batch import GatherPass
+
+__all__ = ["UNFINISHED", "Step", "StepParts", "before_update", "has_finished", "has_started"]
 
 UNFINISHED = (
-    "The inner loop, `for batch in step`, must run to its end once in every step, and the optimizer steps after it. "
-    "To end training early, call job.stop() instead of `break`."
+    "Every step needs an inner loop, `for batch in step`, or a step.gather() and a step.backward(). An inner loop must "
+    "run to its end, and the optimizer steps after it. To end training early, call job.stop() instead of `break`."
 )
-
-
-@dataclass(frozen=True)
-class StepParts:
-    """What every step of a loop works with."""
-
-    plan: BatchPlan
-    session: Session | Standalone
-    loader: Loader
-    replicas: Replicas
-    buffers: Buffers
-    balancer: LoadBalancer
-    tracked: Tracked
-    seed: Callable[..., None]
-    on_start: Callable[[], None]
-    # Given the step's loss, and whether all ranks have one model of device. If it says no, the inner loop runs again.
-    accepts: Callable[[float, bool], bool]
-    device_code: int  # Stands for the model of this rank's device, in 16 bits.
 
 
 class Step:
     """Iterate over it for this worker's micro-batches. When that loop ends, gradients are the global batch's.
 
-    `index` counts from 0 over the whole job. `attempt` counts from 0 too, and rises when a lost worker makes
-    the inner loop start over.
+    Each further loop is another pass over the same micro-batches, which begins with no gradients again.
+    `index` counts from 0 over the whole job.
     """
 
     def __init__(self, index: int, parts: StepParts) -> None:
         self.index = index
         self.epoch, micro_batches = parts.loader.feed.outline(index)
-        self.attempt = 0
-        self._parts = parts
-        self._sizes = [len(positions) for positions in micro_batches]
-        self._samples = sum(self._sizes)
-        self._started = False
-        self._outcome: Outcome | None = None
-        self._weights: LossWeights
-        self._number: int | None = None
-        self._mine = range(0)
-        self._backward_due = False
+        self._parts, self._state = parts, StepState(index, [len(positions) for positions in micro_batches])
+        self._pass: Pass | None = None
+        self._gathers: list[GatherPass] = []  # Those that wait for a backward pass.
+        self._stale: list[torch.Tensor] = []  # The leaves of those that can no longer have one.
+        self._cleared: set[torch.Tensor] = set()  # The parameters whose gradients a later pass has cleared.
+        self._updated: set[torch.optim.Optimizer] = set()
+
+    @property
+    def attempt(self) -> int:
+        """Counts from 0, and rises when a lost worker makes one of the step's passes start over."""
+        return self._state.attempt
 
     @property
     def loss(self) -> float:
-        """The mean loss over the global batch, the same on every worker."""
-        if self._outcome is None:
+        """The last finished pass's mean loss over the global batch, the same on every worker."""
+        if self._state.outcome is None:
             raise UsageError("step.loss is known only after the inner loop, since it is the global batch's mean.")
-        return self._outcome.loss
+        return self._state.outcome.loss
+
+    @property
+    def rows(self) -> slice:
+        """The current micro-batch's place in the global batch, for indexing what `gather` has returned."""
+        if self._pass is None or self._pass.number is None:
+            raise UsageError("step.rows is known only inside the inner loop, `for batch in step`.")
+        sizes, number = self._state.sizes, self._pass.number
+        return slice(sum(sizes[:number]), sum(sizes[: number + 1]))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._begin_gradients().micro_batches()
+
+    def gather(self, fn: Callable[[Any], Any]) -> Any:
+        """Run `fn(batch)` on each micro-batch, and give every worker the results for the whole global batch.
+
+        `fn` returns a tensor, or a tuple or a dictionary of tensors, which are joined along their first dimension.
+        Pass a loss over them to `backward`, outside the inner loop. See docs/reference/passes.md.
+        """
+        if not callable(fn) or (self._pass and self._pass.number is not None):
+            raise UsageError(
+                "step.gather() takes the place of the inner loop. Call it outside that loop, with a function of a "
+                "micro-batch, as in `embeddings = step.gather(lambda batch: model(batch[0]))`."
+            )
+        if self._parts.replicas.sharded:
+            raise UsageError("step.gather() does not work with job.shard(). Use job.replicate().")
+        self._start()
+        gather = self._pass = GatherPass(self._parts, self._state, fn)
+        outputs = gather.run()
+        if torch.is_grad_enabled():
+            self._gathers.append(gather)
+        return outputs
 
     def backward(
         self,
@@ -80,18 +88,21 @@ class Step:
         weight: float | torch.Tensor | None = None,
         scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        """Add the gradient of this micro-batch's mean loss.
+        """Add the gradient of this micro-batch's mean loss. After `gather`, it takes the global batch's loss instead.
 
-        `weight` is what that is the mean over, such as its count of tokens. By default it is the samples.
-        With `scaler`, `step.loss` stays unscaled.
+        `weight` is what a micro-batch's loss is the mean over, such as its count of tokens. By default it is the
+        samples. With `scaler`, `step.loss` stays unscaled.
         """
-        number, group = self._number, self._parts.session.group
-        if number is None:
-            raise UsageError("Call step.backward() inside the inner loop, `for batch in step`.")
-        if not self._backward_due:
-            raise UsageError("step.backward() was called twice for one micro-batch. Add the losses and call it once.")
+        current = self._pass if self._pass and self._pass.number is not None else None
+        if not (isinstance(current, GradientPass) or (current is None and self._gathers)):
+            raise UsageError(
+                "Call step.backward() inside the inner loop, `for batch in step`, or once after a step.gather() that "
+                "is not under no_grad()."
+            )
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            raise UsageError("step.backward() takes the micro-batch's mean loss: a tensor with one element.")
+            raise UsageError("step.backward() takes the mean loss: a tensor with one element.")
+        if current is None and weight is not None:
+            raise UsageError("After step.gather(), the loss is the whole global batch's, so it takes no weight=.")
         weight = None if weight is None else as_weight(weight, loss)
         if not loss.requires_grad:
             # Left to torch, this would fail or pass with the split, since a rank's last loss gets a graph from DDP.
@@ -101,114 +112,45 @@ class Step:
                 "The loss given to step.backward() depends on no trainable parameter. Do not detach it or compute it "
                 "under no_grad(). To leave a micro-batch out, give it weight=0 or no step.backward()."
             )
-        self._backward_due = False
-        try:
-            if number in self._mine:
-                weighted = (scaler.scale(loss) if scaler else loss) * self._weights.add(number, loss, weight)
-            else:  # Padding.
-                self._weights.prepare()
-                weighted, weight = loss * 0, 0
-            with nothing_if_weightless(weighted, weight):
-                self._parts.replicas.backward(weighted, number, last=number == self._mine.stop - 1)
-        except RuntimeError:
-            if not group.aborted:
-                raise
+        if isinstance(current, GradientPass):
+            current.backward(loss, weight, scaler)
+        else:
+            gathers, stale = self._gathers, self._stale
+            whole_batch.backward(self._begin_gradients(), loss, scaler, gathers, stale, self._parts.replicas.parameters)
 
-    def __iter__(self) -> Iterator[Any]:
-        if self._started:
+    def _start(self) -> None:
+        if self._pass and not self._pass.over:
             raise UsageError(UNFINISHED)
-        self._started = True
         self._parts.on_start()
-        return self._micro_batches()
 
-    def _micro_batches(self) -> Iterator[Any]:
-        parts, trial = self._parts, self._parts.buffers.trial
-        trained, caches = parts.tracked.trained_buffers, parts.tracked.cached_buffers
-        trial.begin_step(trained + caches)
-        while True:
-            group = parts.session.group
-            unit = parts.tracked.weight_unit if self.index else None
-            self._weights = LossWeights(self._sizes, group, unit, parts.replicas.bitwise)
-            parts.buffers.begin(trained, len(self._sizes))
-            parts.replicas.begin(group, len(self._sizes))
-            portion = parts.balancer.begin(group)
-            self._mine = portion.numbers(len(self._sizes))
-            if parts.replicas.sharded:
-                portion = Padded(portion.rank, portion.costs)
-            for number, batch in parts.loader.micro_batches(self.index, portion):
-                if group.aborted:
-                    break
-                parts.seed(self.index, "micro-batch", number)
-                self._number, self._backward_due = number, True
-                with contextlib.nullcontext() if number in self._mine else parts.buffers.unchanged():
-                    yield batch
-                self._number = None
-                if self._backward_due and parts.replicas.sharded:
-                    raise UsageError(
-                        "With job.shard(), every micro-batch needs step.backward(), since all ranks take part in each "
-                        "backward pass. To leave one out, pass `loss * 0`."
-                    )
-                parts.buffers.after_micro_batch(number, self._sizes[number])
-            if (sums := self._commit()) is not None:
-                uses, weights, seconds, changes, devices, buffers = sums.split(self._lengths)
-                outcome = self._weights.outcome(weights)
-                if trial.is_over(changes, trained, caches) and parts.accepts(outcome.loss, _are_alike(devices)):
-                    break
-            parts.buffers.roll_back()
-            trial.begin_again()
-            self.attempt += 1
-        parts.replicas.drop_unused(uses)
-        self._correct_gradients(outcome.correction)
-        parts.balancer.observe(self._sizes, seconds)
-        parts.buffers.apply(buffers, self._samples)
-        parts.tracked.weight_unit, self._outcome = outcome.unit, outcome
-        parts.seed(self.index, "after")
-
-    def _commit(self) -> torch.Tensor | None:
-        """Finishes the gradient's all-reduce and passes the step's commit point. None means: redo the step."""
-        parts, group = self._parts, self._parts.session.group
-        parts.balancer.stopwatch.stop()
-        try:
-            if not group.aborted:
-                self._weights.prepare()
-                parts.replicas.finish()
-            group.confirm()
-            inputs = [
-                parts.replicas.allreduce_input(),
-                self._weights.allreduce_input(),
-                parts.balancer.allreduce_input(),
-            ]
-            powers = [parts.device_code**power for power in range(3)]
-            inputs += [parts.buffers.trial.changes(), torch.tensor(powers, dtype=torch.float64, device="cpu")]
-            buffers = parts.buffers.allreduce_inputs(group)
-        except RuntimeError as error:
-            if not group.aborted:
-                raise
-            return parts.session.recover(error)
-        self._lengths = [*map(len, inputs), sum(map(len, buffers))]
-        return parts.session.agree("step", torch.cat([*inputs, *buffers]))
-
-    @torch.no_grad()
-    def _correct_gradients(self, factor: float) -> None:
-        for parameter in self._parts.replicas.parameters if factor != 1 else ():
-            if parameter.grad is not None:
-                parameter.grad.mul_(factor)
-
-
-def _are_alike(sums: torch.Tensor) -> bool:
-    """Takes the count, the sum and the sum of squares of the ranks' codes. Equal ones have no variance."""
-    count, total, squares = map(int, sums.tolist())
-    return count * squares == total**2
+    def _begin_gradients(self) -> GradientPass:
+        self._start()
+        self._stale, self._gathers = [*self._stale, *(leaf for each in self._gathers for leaf in each.leaves)], []
+        if self._state.outcome:
+            self._cleared.update(each for each in self._parts.replicas.parameters if each.grad is not None)
+        self._pass = GradientPass(self._parts, self._state)
+        return self._pass
 
 
 def has_started(step: Step) -> bool:
-    return step._started
+    return step._pass is not None
 
 
 def has_finished(step: Step) -> bool:
-    return step._outcome is not None
+    """Whether a pass has given gradients, and none is in progress."""
+    return bool(step._state.outcome and step._pass and step._pass.over)
 
 
-def is_empty(step: Step) -> bool:
-    """Whether all of the step's micro-batches had a weight of zero."""
-    return step._outcome is not None and step._outcome.empty
+def before_update(step: Step, optimizer: torch.optim.Optimizer) -> None:
+    """Called when a tracked optimizer is about to step, outside any pass."""
+    if step._cleared and optimizer not in step._updated:
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        if all(each.grad is None for each in parameters) and not step._cleared.isdisjoint(parameters):
+            raise UsageError(
+                "An optimizer steps with no gradients, since each pass over a step clears those of the pass before. "
+                "Call its step() right after the inner loop that is meant for it."
+            )
+    step._updated.add(optimizer)
+    if step._state.outcome and step._state.outcome.empty:
+        # Zero gradients would still apply momentum and decay. They stay until now because a GradScaler needs some.
+        optimizer.zero_grad()

@@ -87,7 +87,7 @@ INNER = "prepare()\nfor step in steps():\n    for x, y in step:\n        "
         (INNER + "step.backward(model(x))", "one element"),
         (INNER + "step.loss", "only after the inner loop"),
         (INNER + "job.log(note='text')", "'note' is not one"),
-        ("prepare()\nfor step in steps(): train(step); train(step)", "once in every step"),
+        ("prepare()\nfor step in steps(): pass", "Every step needs an inner loop"),
         ("prepare()\nfor step in steps(): train(step)\nsteps()", "one job.steps() loop"),
         ("prepare(); job.at_end(print)\nfor step in steps(): break", "skips the functions given to job.at_end()"),
         ("prepare(); steps(); job.track(late=model)", "before job.steps()"),

@@ -135,7 +135,7 @@ class ElasticRun:
         step = self._state.step
         if step != self._synced_at:
             self._synced_at = step
-            self._guards.end_step(world.rank(), None)
+            self._guards.end_step(world.rank())
         # On entry all have just loaded one state. The first step after that shows what the reset callbacks did.
         if not (steps := step - self._entered_at):
             return False

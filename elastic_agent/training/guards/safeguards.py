@@ -16,6 +16,7 @@ from elastic_agent.recovery.checkpointer import Checkpointer
 from elastic_agent.recovery.finite import FiniteCheck, last_checkpoint, not_finite
 from elastic_agent.recovery.state import Tracked
 from elastic_agent.storage import Storage
+from elastic_agent.training.guards.carried import CarriedValues
 from elastic_agent.training.guards.counters import Counters
 from elastic_agent.training.guards.draws import Draws
 from elastic_agent.training.guards.source import SourceCode
@@ -62,7 +63,7 @@ class Safeguards:
         self.finite = FiniteCheck(tracked.objects)
         self._settings = TrainingSettings(self.objects(), spec, world_size or 1, length)
         self.steps = StepChecks(checkpointer, self._settings.revision, spec.ignore, self._counters.harmless, self._warn)
-        self.draws = Draws([])
+        self.draws, self._carried = Draws([]), CarriedValues(script, source, spec.ignore)
         self._has_record = self._looking = False
         self._follows_workers, self._horovod = world_size is not None, horovod
         self._lost: list[str] = []
@@ -131,8 +132,14 @@ class Safeguards:
         for text in self._warnings if reporting else ():
             self._warn(text)
 
-    def end_step(self, rank: int, loss: float | None) -> None:
-        self.steps.end(rank, loss)
+    def begin_pass(self) -> None:
+        self.draws.inner_loop_starts()
+        if self._client.setup.run.spec.max_workers != 1:
+            self._carried.pass_starts()
+
+    def end_step(self, rank: int) -> None:
+        self.steps.end(rank)
+        self._carried.step_ends()
         self._steps_here += 1
         self._looking = self._steps_here.bit_count() == 1
 

@@ -23,6 +23,7 @@ _SAVES = {"save", "save_file", "save_pretrained"}
 _TRAINERS = re.compile(r"opt|sched|plateau|job|model|ema|swa")
 _CLOCK = re.compile(r"time$|^time|perf_counter|monotonic|elapsed|seconds|duration")
 _DEEPEST = 4
+_INTO_LOSS = "goes into the loss"
 
 
 class SourceCode:
@@ -86,6 +87,11 @@ class SourceCode:
         if any(isinstance(node, ast.If) and _reads_and_sets(node, name) for node in nodes):
             return next((effect for effect, repeatable in self._effects(name) if not repeatable), None)
         return None
+
+    def effect_on_loss(self, name: str, body: list[ast.stmt]) -> str | None:
+        """Says where a variable's value at the start of these statements goes into the loss, if it does."""
+        (trace := _Trace(self)).block(body, _Scope({name}, {name}), None)
+        return next((effect for effect, _ in trace.effects if effect.startswith(_INTO_LOSS)), None)
 
     def makes(self, number: str, names: set[str]) -> bool:
         """Whether a test of `number` may decide that one of `names` is assigned, as in `if n > self.cached: ...`."""
@@ -186,7 +192,7 @@ class _Trace:
             return any(parts.values())
         name, given = _last_word(node.func), any(parts[each] for each in (*node.args, *node.keywords))
         if name == "backward" and given:
-            self._reach(statement, "goes into the loss", repeatable=True)
+            self._reach(statement, _INTO_LOSS, repeatable=True)
         if (condition or given) and name in _TRAINING_CALLS and _TRAINERS.search(called := ast.unparse(node.func)):
             self._reach(statement, f"decides whether {called}() is called" if condition else f"goes into {called}()")
         if name in ("isnan", "isinf", "isfinite"):

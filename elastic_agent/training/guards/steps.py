@@ -38,6 +38,7 @@ class StepRecord(Stored):
     device: str
     rates: dict[str, list[float]]
     loss: float | None
+    later_losses: tuple[float | None, ...] = ()  # Those of the step's further passes.
 
 
 class StepChecks:
@@ -60,6 +61,7 @@ class StepChecks:
         self._recording: CheckpointId | None = None
         self._device, self._tolerance, self._floor = "", 0.0, 0.0
         self._first_loss: float | None = None
+        self._losses: list[float] = []  # Those of this step's passes so far.
         self._devices_alike = True
 
     def watch(self, objects: Mapping[str, Any]) -> None:
@@ -93,18 +95,24 @@ class StepChecks:
         self.expected = record if record and record.revision == self._revision else None
 
     def begin(self) -> None:
-        self._used = {}
+        self._used, self._losses = {}, []
 
     def accepts(self, loss: float, devices_alike: bool) -> bool:
-        """Returns False to redo a step whose loss differs from the record. If two tries disagree, it is noise."""
+        """Returns False to redo a pass whose loss differs from the record. If two tries disagree, it is noise."""
+        if accepted := self._judge(loss, devices_alike):
+            self._losses.append(loss)
+        return accepted
+
+    def _judge(self, loss: float, devices_alike: bool) -> bool:
         expected, first, self._first_loss = self.expected, self._first_loss, None
         self._devices_alike = devices_alike  # With mixed devices, the ranks could not agree on whether to compare.
         if not (expected and self._device and devices_alike) or expected.device != self._device or LOSS in self._ignore:
             return True
-        if expected.loss is None or not math.isfinite(loss):
+        before = next(iter([expected.loss, *expected.later_losses][len(self._losses) :]), None)
+        if before is None or not math.isfinite(loss):
             return True
-        gap = abs(loss - expected.loss)
-        if gap <= self._tolerance * max(abs(expected.loss), self._floor):
+        gap = abs(loss - before)
+        if gap <= self._tolerance * max(abs(before), self._floor):
             return True
         if first is None:
             self._first_loss = loss
@@ -112,22 +120,24 @@ class StepChecks:
         if abs(loss - first) > gap / 1000:
             return True
         self._report(
-            f"Step {expected.step} ran again after a resume, and its loss is {loss:.6g}, not {expected.loss:.6g} as "
+            f"Step {expected.step} ran again after a resume, and its loss is {loss:.6g}, not {before:.6g} as "
             f"before. {_CAUSE}, or check that the data is the same. `elastic-train verify` helps to find it. "
             f"If the difference is meant, submit with --ignore {LOSS}."
         )
         return True
 
-    def end(self, rank: int, loss: float | None) -> None:
+    def end(self, rank: int) -> None:
         checkpoint, self._recording, self.expected = self._recording, None, None
         if checkpoint and rank == 0:
+            losses = [each if math.isfinite(each) and self._devices_alike else None for each in self._losses]
             record = StepRecord(
                 revision=self._revision,
                 step=checkpoint.step,
                 world_size=self.world_size,
                 device=self._device,
                 rates={name: list(map(float, rates)) for name, rates in self._used.items()},
-                loss=loss if loss is not None and math.isfinite(loss) and self._devices_alike else None,
+                loss=losses[0] if losses else None,
+                later_losses=tuple(losses[1:]),
             )
             write = functools.partial(_store, catalog.key_of(checkpoint, _FILE), record)
             threading.Thread(target=self._checkpointer.retrying, args=(write,), daemon=True).start()
