@@ -29,12 +29,13 @@ test-cloud: .venv/dev
 test-gpu:
 	$(PYTHON) -m pytest -m gpu tests/gpu
 
-# About two hours. Its last part needs root, MinIO, iproute2 and nftables.
+# About two and a half hours. Its last parts need root, MinIO, iproute2 and nftables.
 soak: .venv/dev
 	SCHEDULES=$${SCHEDULES:-100000} SEED=$${SEED:-$$(date +%s)} \
 		$(BIN)/python -m pytest --numprocesses auto --timeout 0 -rP tests/simulation
 	$(BIN)/python -m pytest -m soak tests/cluster
 	for seed in $${SEEDS:-1 2 3}; do SEED=$$seed PYTHON=$(CURDIR)/$(BIN)/python tests/soak/run || exit; done
+	BITWISE=1 SEED=4 PYTHON=$(CURDIR)/$(BIN)/python tests/soak/run
 
 lint: .venv/dev
 	$(BIN)/ruff check .

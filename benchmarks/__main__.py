@@ -130,8 +130,11 @@ def main() -> None:
         print(f"{sum(run.seconds for run in chosen) / 60:5.1f} min  in all, on two idle cores")
     if args.plan:
         return
-    if not Path(peers_python).with_name("torchft_lighthouse").exists():
-        sys.exit(f"The peers are not installed in {args.peers}. Run `make bench-peers`, or give --peers.")
+    has_peers = Path(peers_python).with_name("torchft_lighthouse").exists()
+    if not has_peers and any(run.needs_peers for run in chosen):
+        sys.exit(
+            f"The peers are not installed in {args.peers}. Run `make bench-peers`, give --peers, or --systems ours."
+        )
     stay_on_this_machine()
     finished = []
     for run in chosen:
@@ -139,8 +142,12 @@ def main() -> None:
         finished.append(carry_out(run, work, peers_python, results, file))
     file.with_suffix(".md").write_text(table := report.markdown(results))
     print(f"\n{table}", flush=True)
-    plotted = subprocess.run([peers_python, "-m", "benchmarks.plot", file, file.with_suffix(".svg")])
-    sys.exit(plotted.returncode or not all(finished))
+    if has_peers:
+        plot = subprocess.run([peers_python, "-m", "benchmarks.plot", file, file.with_suffix(".svg")])
+        finished.append(not plot.returncode)
+    else:
+        print("There is no plot, since matplotlib comes with the peers.")
+    sys.exit(not all(finished))
 
 
 if __name__ == "__main__":

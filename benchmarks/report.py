@@ -12,6 +12,7 @@ NAMES = {
     "ours": "elastic-train",
     "ours-1s": "elastic-train, 1 s timeout",
     "ours-unchanged": "elastic-train, unchanged script",
+    "ours-bitwise": "elastic-train, bitwise",
     "torchft": "tuned torchft",
     "torchft-default": "default torchft",
     "torchrun": "tuned torchrun",
@@ -24,7 +25,7 @@ _PEERS = ("torchft", "torchrun", "ray-train")
 # The factor and the unit that a measure is shown with, keyed by the part of its name before the comma.
 _UNITS = {
     **dict.fromkeys(["stall", "longest gap", "first step", "normal step", "seconds between kills"], (1, " s")),
-    **dict.fromkeys(["step", "pause"], (1000, " ms")),
+    **dict.fromkeys(["step", "processor time", "pause"], (1000, " ms")),
     **dict.fromkeys(["upload", "restore"], (1, " MB/s")),
     **dict.fromkeys(["goodput", "paid share"], (100, "%")),
 }
@@ -53,6 +54,7 @@ TARGETS = (
     Target("Stall, unchanged script, node killed", "stall, killed", 0.33, "torchrun", "ours-unchanged"),
     Target("Step with no faults, about 50 ms", "step, 50 ms", 1.02, "ddp"),
     Target("Step with no faults, about 300 ms", "step, 300 ms", 1.02, "ddp"),
+    Target("Step with bitwise=True, about 300 ms", "step, bitwise", 1.3, "ours", "ours-bitwise"),
     Target("Pause for a checkpoint", "pause", 0.5, "async_save"),
     Target("Checkpoint upload", "upload", 0.8, "boto3", at_least=True),
     Target("Checkpoint restore", "restore", 0.8, "boto3", at_least=True),

@@ -16,7 +16,7 @@ from benchmarks.systems.torchrun import Torchrun
 from benchmarks.windows import NOTICE, Window
 
 FAULTS = ("killed", "warned", "silent")
-PARTS = (*FAULTS, "trace", "step", "pause", "rates", "driver")
+PARTS = (*FAULTS, "trace", "step", "bitwise", "pause", "rates", "driver")
 Figures = Iterator[tuple[str, str, float]]  # Measure, system and value.
 
 
@@ -27,6 +27,10 @@ class Entrant:
     system: type[System]
     cycle: float
     parts: tuple[str, ...] = (*FAULTS, "trace")
+
+    @property
+    def is_peer(self) -> bool:
+        return not issubclass(self.system, Ours)
 
 
 ENTRANTS = {
@@ -45,6 +49,7 @@ class Run:
     name: str
     seconds: float
     measure: Callable[[Setting], Figures]
+    needs_peers: bool = False
 
 
 def choose(
@@ -60,10 +65,13 @@ def choose(
             }
             scenario = functools.partial(scenarios.faults, kinds=kinds, events=events, kill_every=kill_every)
             seconds = 40 + events * sum(cycles[kind] for kind in kinds)
-            yield Run("-".join([name, *kinds]), seconds, functools.partial(_put_through, name, scenario))
+            measure = functools.partial(_put_through, name, scenario)
+            yield Run("-".join([name, *kinds]), seconds, measure, entrant.is_peer)
     if "ours" in systems:
         if "step" in parts:
             yield Run("step", 40 + 18 * events, lambda setting: step_time.measure(setting.work, events))
+        if "bitwise" in parts:
+            yield Run("bitwise", 20 + 14 * events, lambda setting: step_time.measure_bitwise(setting.work, events))
         if "pause" in parts:
             yield Run(
                 "pause", 15 + 3 * events, lambda setting: checkpoints.pauses(setting.work, events, setting.scratch)
@@ -77,7 +85,8 @@ def choose(
     for window in windows if "trace" in parts else ():
         for name in [name for name, entrant in entrants.items() if "trace" in entrant.parts]:
             scenario = functools.partial(scenarios.replay, window=window)
-            yield Run(f"{name}-{window.name}", 30 + window.seconds, functools.partial(_put_through, name, scenario))
+            measure = functools.partial(_put_through, name, scenario)
+            yield Run(f"{name}-{window.name}", 30 + window.seconds, measure, entrants[name].is_peer)
 
 
 def _put_through(name: str, scenario: Callable[[System], scenarios.Figures], setting: Setting) -> Figures:

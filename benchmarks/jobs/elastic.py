@@ -6,9 +6,11 @@ import elastic_agent
 from benchmarks.jobs.workload import Workload, note_ready, note_step
 
 
-def steps(work: Workload, on_ready: Callable[[], None] = lambda: None) -> Iterator[tuple[int, int]]:
+def steps(
+    work: Workload, on_ready: Callable[[], None] = lambda: None, bitwise: bool = False
+) -> Iterator[tuple[int, int]]:
     """Trains, and yields each finished step's index and world size."""
-    job = elastic_agent.init()
+    job = elastic_agent.init(bitwise=bitwise)
     model, optimizer, data = work.build()
     job.track(model=job.replicate(model), optimizer=optimizer)
     on_ready()

@@ -50,7 +50,7 @@ def first_divergence(calm: list[Moment], disturbed: list[Moment], ignored: Ignor
         wanted, began = expected[moment.step, moment.edge], expected[moment.step, "start"]
         peer = next(each for each in disturbed if (each.step, each.edge) == (moment.step, moment.edge))
         # One worker sums in the calm run's order, so it must match exactly. So must a larger group at a step's start.
-        slack = began if moment.world_size > 1 and moment.edge == "end" else None
+        slack = began if moment.world_size > 1 and moment.edge == "end" and not moment.bitwise else None
         checks: list[tuple[Phase, list[Difference]]] = [
             (_phase(moment, disturbed), [*_sums(wanted, moment), *_tracked(wanted, moment, slack)])
         ]

@@ -26,14 +26,15 @@ _NUMBER = re.compile(r"(-?\d+\.?\d*(?:e[-+]?\d+)?)")
 _PATH = re.compile(r"/\S*/")
 
 
-def differences(calm: Path, disturbed: Path, ignored: Ignored) -> list[Difference]:
+def differences(calm: Path, disturbed: Path, ignored: Ignored, exact: bool = False) -> list[Difference]:
+    """With `exact`, tensors may not differ by rounding. Other numbers may, since the script may have summed them."""
     wanted, found = _listed(calm, ignored), _listed(disturbed, ignored)
     result = []
     for name in sorted(wanted | found):
         if name not in wanted or name not in found:
             result.append(Difference(name, f"only the {'calm' if name in wanted else 'disturbed'} run has it"))
         elif wanted[name].read_bytes() != found[name].read_bytes():
-            detail = next(_compare("", _load(wanted[name]), _load(found[name])), None)
+            detail = next(_compare("", _load(wanted[name]), _load(found[name]), exact), None)
             result += [] if detail is None else [Difference(name, detail)]
     return result
 
@@ -82,7 +83,7 @@ def _lines(text: str) -> dict[str, list[Any]]:
     }
 
 
-def _compare(name: str, calm: Any, found: Any) -> Iterator[str]:
+def _compare(name: str, calm: Any, found: Any, exact: bool) -> Iterator[str]:
     """Yields what differs by more than rounding."""
     import torch
 
@@ -97,9 +98,9 @@ def _compare(name: str, calm: Any, found: Any) -> Iterator[str]:
             if key not in ours or key not in theirs:
                 yield f"only one has {part}"
             elif isinstance(ours[key], torch.Tensor) or not _ABOUT_TIME.search(str(key)):
-                yield from _compare(part, ours[key], theirs[key])
+                yield from _compare(part, ours[key], theirs[key], exact)
     elif isinstance(calm, torch.Tensor) and isinstance(found, torch.Tensor):
-        slack = noise(torch.finfo(calm.dtype).eps) ** 2 if calm.is_floating_point() else 0
+        slack = noise(torch.finfo(calm.dtype).eps) ** 2 if calm.is_floating_point() and not exact else 0
         size = float(calm.double().nan_to_num(0, 0, 0).abs().max()) if calm.numel() else 0
         if calm.shape != found.shape or not torch.allclose(calm.double(), found.double(), 0, slack * size, True):
             yield f"{name} differs".strip()

@@ -91,6 +91,7 @@ class Moment(Frozen):
     tracked: dict[str, Reading]
     variables: dict[str, Variable]
     framework: str = ""
+    bitwise: bool = False
     loss: float | None = None
     gaps: tuple[Gap, ...] = ()
 

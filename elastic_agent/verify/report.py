@@ -30,6 +30,7 @@ _REMEDIES: dict[Phase, str] = {
     "rate, and change no state but buffers in the inner loop, since each worker runs only its own micro-batches.",
     "ranks": "Change tracked state alike on every rank, and only outside the inner loop.",
 }
+_EXACT = "The job is bitwise, so it was compared to the bit, with no tolerance."
 _TRACK = "Keep it in an object with state_dict() and load_state_dict(), and give that to job.track()."
 _LOST_REMEDIES: dict[Kind, str] = {
     "object": "Give it to job.track().",
@@ -70,6 +71,7 @@ class VerifyReport:
     gap: float
     files: list[Difference] | None
     resumed_at: int
+    bitwise: bool
 
     @property
     def matches(self) -> bool:
@@ -77,7 +79,8 @@ class VerifyReport:
         return not (self.divergence or self.failure or self.dormant or lost or self.files)
 
     def text(self) -> str:
-        return "\n".join(self._match() if self.matches else self._mismatch())
+        lines = [*(self._match() if self.matches else self._mismatch())]
+        return "\n".join(lines + [_EXACT] * self.bitwise)
 
     def _match(self) -> Iterator[str]:
         steps = self.orders.steps

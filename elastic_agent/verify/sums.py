@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-import torch.utils.deterministic
 
 from elastic_agent.checkpoint import tree
 from elastic_agent.checkpoint.shards import RowRange
@@ -25,12 +24,6 @@ _HIDDEN_NOISE = 0.05
 Tensors = dict[str, torch.Tensor]
 
 
-def make_repeatable() -> None:
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.benchmark = False
-
-
 def store(modules: Mapping[str, torch.nn.Module], file: Path) -> None:
     kinds = _gradients(modules), _buffers(modules)
     with file.open("wb") as stream:  # With a Python file, a full disk raises an error that says so.
@@ -38,7 +31,9 @@ def store(modules: Mapping[str, torch.nn.Module], file: Path) -> None:
 
 
 @torch.no_grad()
-def adopt(modules: Mapping[str, torch.nn.Module], file: Path, rank: int, world_size: int) -> tuple[Gap, ...]:
+def adopt(
+    modules: Mapping[str, torch.nn.Module], file: Path, rank: int, world_size: int, exact: bool = False
+) -> tuple[Gap, ...]:
     """Overwrites the gradients and buffers with the calm run's, and returns the gaps. All ranks must call it."""
 
     def take(own: torch.Tensor, calm: torch.Tensor) -> tuple[float, float]:
@@ -46,6 +41,9 @@ def adopt(modules: Mapping[str, torch.nn.Module], file: Path, rank: int, world_s
         rows = RowRange.of_rank(0, calm.shape, rank, world_size).of([calm]) if tree.is_sharded(own) else calm
         tree.local_part(own).copy_(rows)
         return distances
+
+    def allowed(own: torch.Tensor) -> float:
+        return 0.0 if exact else _allowed(own, world_size)
 
     gradients, buffers = _gradients(modules), _buffers(modules)
     calm_gradients, calm_buffers = torch.load(file, mmap=True, weights_only=True)
@@ -56,10 +54,9 @@ def adopt(modules: Mapping[str, torch.nn.Module], file: Path, rank: int, world_s
     # Compare all gradients as one vector. A single one may be all noise, like that of a bias before a BatchNorm.
     if parts := [take(own, calm_gradients[name]) for name, own in gradients.items()]:
         apart, size = (math.hypot(*column) for column in zip(*parts, strict=True))
-        allowed = max(_allowed(own, world_size) for own in gradients.values())
-        gaps.append(Gap(name="the gradient", size=_ratio(apart, size), allowed=allowed))
+        gaps.append(Gap(name="the gradient", size=_ratio(apart, size), allowed=max(map(allowed, gradients.values()))))
     for name, own in buffers.items():
-        gaps.append(Gap(name=name, size=_ratio(*take(own, calm_buffers[name])), allowed=_allowed(own, world_size)))
+        gaps.append(Gap(name=name, size=_ratio(*take(own, calm_buffers[name])), allowed=allowed(own)))
     return tuple(gaps)
 
 

@@ -78,6 +78,12 @@ def compare_runs(
     gaps = [gap.size for moment in disturbed.moments for gap in moment.gaps[:1]]
     if calm.failure:
         say(f"The script does not end well after so few steps, so its files are not compared.\n{calm.failure}")
+    bitwise = calm.moments[0].bitwise
+    saved = (
+        files.differences(calm.files, disturbed.files, request.ignores, bitwise)
+        if calm.files and disturbed.files
+        else None
+    )
     resized = any(moment.world_size > 1 for moment in disturbed.moments)
     return VerifyReport(
         orders if resized else orders.model_copy(update={"grow_at": None}),
@@ -87,8 +93,9 @@ def compare_runs(
         comparison.unseeded_generators(*both) if disturbed.moments else [],
         _shortfall(disturbed, orders, ends_well=not calm.failure),
         max(gaps, default=0.0),
-        files.differences(calm.files, disturbed.files, request.ignores) if calm.files and disturbed.files else None,
+        saved,
         min((moment.step for moment in disturbed.moments if moment.node == REPLACEMENT), default=orders.lose_at or 0),
+        bitwise,
     )
 
 

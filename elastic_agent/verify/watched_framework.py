@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from elastic_agent.data import generators
 from elastic_agent.integrations.patching import Call, Framework
+from elastic_agent.parallel import determinism
 from elastic_agent.recovery import restart_client
 from elastic_agent.verify import readings, records, sums
 from elastic_agent.verify.recorder import Recorder, wait_to_be_killed
@@ -50,7 +51,7 @@ class WatchedFramework:
     def begin(self, framework: str, stop: Callable[[], None] | None) -> None:
         """`stop` makes the framework leave its loop. If it is None, the script is ended after the last step."""
         self._framework, self._stop = framework, stop
-        sums.make_repeatable()
+        determinism.choose_repeatable_kernels(warn_only=True)
 
     def _watch(self, watch: Call, job: Any, objects: dict[str, Any], *args: Any, **options: Any) -> None:
         self._objects = objects

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from torch.utils.data import IterableDataset, Subset
 
+from elastic_agent.parallel import determinism
 from elastic_agent.recovery.agent_client import AgentClient
 from elastic_agent.recovery.session import Session
 from elastic_agent.training import job
@@ -44,7 +45,7 @@ class WatchedJob(job.Job):
         super().every(min(job.whole_number("n", n), self._orders.period), fn)
 
     def steps(self, dataset: Any, **options: Any) -> Iterator[Step]:
-        sums.make_repeatable()
+        determinism.choose_repeatable_kernels(warn_only=True)
         batch, epochs = options.get("global_batch"), options.get("epochs")
         indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         if indexed and isinstance(batch, int) and not isinstance(dataset, IterableDataset | str):
@@ -75,7 +76,7 @@ class WatchedJob(job.Job):
         if self._orders.calm:
             sums.store(modules, file)
         else:
-            self._gaps = sums.adopt(modules, file, self.rank, self.world_size)
+            self._gaps = sums.adopt(modules, file, self.rank, self.world_size, exact=self._bitwise)
 
     def _record(self, step: int, edge: Edge, loss: float | None = None) -> None:
         assert self._loop
@@ -86,6 +87,7 @@ class WatchedJob(job.Job):
             most_workers=self._loop._parts.plan.most_micro_batches,
             tracked=readings.read_tracked(self._objects),
             variables=Variables(self._recorder.code, self._objects.values()).read() if self.world_size == 1 else {},
+            bitwise=self._bitwise,
             loss=loss,
             gaps=self._gaps if edge == "end" else (),
         )

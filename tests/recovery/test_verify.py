@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import textwrap
 
 import psutil
 import pytest
@@ -9,7 +10,7 @@ from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.verify.trial import TrialScript
 from elastic_agent.verify.verification import Request, compare_runs
 from tests.rig.processes import ForkedScript
-from tests.rig.scripts import write_script
+from tests.rig.scripts import PREAMBLE, write_script
 
 COMMAND = "import typer; from elastic_agent.cli.commands.verify import verify; typer.run(verify)"
 
@@ -63,6 +64,23 @@ def test_a_correct_script_matches_although_its_sums_are_reordered(verify, wrap, 
     assert report.matches
     assert report.gap > 0 and report.files == []
     assert [each.variable.name for each in report.lost] == ["losses"]
+
+
+@pytest.mark.parametrize("nudge", [0, 1e-6])
+def test_a_bitwise_job_is_compared_with_no_tolerance(verify, nudge):
+    body = f"""
+        model = job.replicate(nn.Sequential(nn.Linear(4, 33), nn.BatchNorm1d(33), nn.Dropout(), nn.Linear(33, 1)))
+        job.track(model=model, optimizer=(optimizer := torch.optim.AdamW(model.parameters())))
+        model[0].weight.register_hook(lambda gradient: gradient * (1 + {nudge} * (job.world_size - 1)))
+        for step in steps(micro_batch=2):
+            for x, y in step:
+                step.backward(loss_of(x.float(), y.float()))
+            optimizer.step()
+        save()
+        """
+    report = verify(PREAMBLE.replace("init()", "init(bitwise=True)") + textwrap.dedent(body), whole=True)
+    assert "compared to the bit, with no tolerance" in report.text()
+    assert (report.matches, report.gap == 0) == (not nudge, not nudge)
 
 
 def test_all_that_is_left_out_of_track_is_named_even_before_it_has_an_effect(verify):

@@ -1,4 +1,4 @@
-"""One job goes through random faults, and must end as plain PyTorch does. Start it with tests/soak/run."""
+"""One job goes through random faults, and must end as one process does. Start it with tests/soak/run."""
 
 import contextlib
 import os
@@ -17,7 +17,9 @@ import torch
 from elastic_agent.jobstore import runs
 from tests.cloud import network
 from tests.rig.s3 import CREDENTIALS, FaultyProxy, s3_server
+from tests.soak.evidence import plain_python
 from tests.soak.host import role_of
+from tests.soak.job.regression import plain_pytorch
 from tests.soak.scene import BUCKET, NAME, Scene
 from tests.soak.schedule import DISASTERS, KINDS, schedule
 
@@ -27,12 +29,14 @@ def main():
     kinds = os.environ["KINDS"].split(",") if os.environ.get("KINDS") else list(KINDS)
     if unknown := set(kinds) - set(KINDS):
         sys.exit(f"There is no fault {min(unknown)!r}. KINDS takes {','.join(KINDS)}.")
+    if (bitwise := os.environ.get("BITWISE") or "0") not in ("0", "1"):
+        sys.exit(f"BITWISE takes 0 or 1, not {bitwise!r}.")
     if any(Path(path).resolve().is_relative_to("/tmp") for path in (__file__, sys.prefix, sys.base_prefix)):
         sys.exit("Each host has a /tmp of its own, so the repository and its Python must be somewhere else.")
     network.make_bridge()
     folder = Path(tempfile.mkdtemp(prefix="soak-", dir="/var/tmp"))
     print(f"Seed {seed}, {count} faults. The job's log is {folder}/job.log, and Ray's are under HOST/ray beside it.")
-    with stage(folder) as scene:
+    with stage(folder, bitwise == "1") as scene:
         try:
             soak(scene, schedule(seed, count, kinds))
         except Exception:
@@ -48,7 +52,7 @@ def main():
 
 
 @contextlib.contextmanager
-def stage(folder):
+def stage(folder, bitwise):
     for name in list(os.environ):
         if name.startswith(("AWS_", "RAY_", "ELASTIC_TRAIN_")) or name.lower().endswith("_proxy"):
             del os.environ[name]
@@ -57,7 +61,7 @@ def stage(folder):
     with s3_server(folder / "s3") as endpoint, contextlib.closing(FaultyProxy(endpoint, network.GATEWAY)) as proxy:
         os.environ["AWS_ENDPOINT_URL"] = endpoint
         boto3.client("s3").create_bucket(Bucket=BUCKET)
-        yield Scene(folder, proxy)
+        yield Scene(folder, proxy, bitwise)
 
 
 def soak(scene, faults):
@@ -72,7 +76,8 @@ def soak(scene, faults):
         elif not following.hasty:
             scene.await_steps("two workers to train", workers=2)
         seconds[fault.kind] += time.monotonic() - began
-    difference = scene.trace.greatest_difference(finish(scene))
+    reference, tolerance = (plain_python, 0.0) if scene.bitwise else (plain_pytorch, 1e-9)
+    difference = scene.trace.greatest_difference(finish(scene), reference, tolerance)
 
     print(f"\n{len(faults)} faults in {seconds.total():.0f} s")
     for kind, times in Counter(fault.kind for fault in faults).most_common():
@@ -80,7 +85,7 @@ def soak(scene, faults):
     sizes = Counter({row["step"]: row["world_size"] for row in scene.trace.rows}.values())
     print(f"{scene.trace.steps} steps, {scene.trace.redone} redone. By world size: {dict(sorted(sizes.items()))}")
     print(f"Scripts started: {len(scene.trace.starts)}. Their own failures: {len(scene.log.since(0, topic='failure'))}")
-    print(f"Greatest difference from plain PyTorch: {difference:.1e}")
+    print(f"Greatest difference from {'plain python, bitwise' if scene.bitwise else 'plain PyTorch'}: {difference:.1e}")
     rows = scene.usage.against_bounds(scene.storage)
     for name, value, bound in rows:
         print(f"  {value:5} of {bound:4} {name}")

@@ -2,9 +2,27 @@
 
 import contextlib
 import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
 
 from elastic_agent.protocol.status import LogEntry
-from tests.soak.job.regression import plain_pytorch
+
+SCRIPT = Path(__file__).parent / "job/train.py"
+
+
+def plain_python(steps):
+    """Trains the bitwise job's reference result, by running its script with no cluster."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, SCRIPT, folder, "--bitwise", "--steps", str(steps)]
+        ran = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert ran.returncode == 0, ran.stderr
+        rows = [json.loads(line) for line in Path(folder, "trace.jsonl").read_text().splitlines()]
+        result = torch.load(Path(folder, "outputs/result.pt"))
+    return result | {"losses": [row["loss"] for row in rows], "samples": [set(row["ids"]) for row in rows]}
 
 
 class Tail:
@@ -50,22 +68,22 @@ class Trace:
         """Returns the scripts that took part in the last steps."""
         return {script for script in self._current if self._latest[script] >= self.steps - 2}
 
-    def greatest_difference(self, result):
-        """Compares the model, the running totals and every step's loss with plain PyTorch. Returns the largest gap."""
+    def greatest_difference(self, result, reference, tolerance):
+        """Compares the model, the running totals and each step's loss with `reference(steps)`. Returns the top gap."""
         steps = result["tally"]["steps"]
         assert steps == self.steps, f"The job counted {steps} steps, and its trace ends after {self.steps}."
         missing = set(range(steps)) - {row["step"] for row in self.rows}
         assert not missing, f"Step {min(missing)} was skipped."
-        expected = plain_pytorch(steps)
+        expected = reference(steps)
         # A cluster that lost the job may have got further than the one that finished it.
-        each = plain_pytorch(last + 1) if (last := max(row["step"] for row in self.rows)) >= steps else expected
+        each = reference(last + 1) if (last := max(row["step"] for row in self.rows)) >= steps else expected
         differences = [abs(result["tally"]["weights"] - expected["tally"]["weights"])]
         differences += [(result["model"][name] - value).abs().max().item() for name, value in expected["model"].items()]
         for row in self.rows:
             assert set(row["ids"]) <= each["samples"][row["step"]], f"Wrong samples: {row}"
             differences.append(abs(row["loss"] - each["losses"][row["step"]]))
-            assert differences[-1] < 1e-9, f"The loss should be {each['losses'][row['step']]}: {row}"
-        assert all(difference < 1e-9 for difference in differences), f"The tally and model are off: {differences[:3]}"
+            assert differences[-1] <= tolerance, f"The loss should be {each['losses'][row['step']]}: {row}"
+        assert all(difference <= tolerance for difference in differences), f"The result is off: {differences[:3]}"
         return max(differences)
 
 

@@ -3,13 +3,12 @@
 import contextlib
 import math
 import time
-from pathlib import Path
 
 from elastic_agent.jobstore import runs
 from elastic_agent.storage import job_storage
 from tests.rig.ray_stage import Background
 from tests.soak.cluster import Cluster
-from tests.soak.evidence import Log, Trace
+from tests.soak.evidence import SCRIPT, Log, Trace
 from tests.soak.usage import Usage
 
 NAME, BUCKET = "soak", "soak"
@@ -25,7 +24,8 @@ _INSPECT_EVERY = 3
 
 
 class Scene:
-    def __init__(self, folder, proxy):
+    def __init__(self, folder, proxy, bitwise):
+        self.bitwise = bitwise
         self.folder, self.proxy, self._began = folder, proxy, time.time()
         self.storage = job_storage(STORAGE, NAME)  # The test reaches storage directly, without the faulty proxy.
         self.trace, self.log, self.usage = Trace(folder / "trace.jsonl"), Log(folder, self.clock), Usage()
@@ -53,7 +53,7 @@ class Scene:
 
     def submit(self):
         self.cluster = self.new_cluster()
-        self.cli("submit", Path(__file__).parent / "job/train.py", *_OPTIONS, "--detach", "--", self.folder)
+        self.cli("submit", SCRIPT, *_OPTIONS, "--detach", "--", self.folder, *["--bitwise"] * self.bitwise)
         self.tended = True
 
     def resume_on(self, cluster):

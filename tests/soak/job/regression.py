@@ -4,12 +4,13 @@ import torch
 from torch import nn
 
 SAMPLES, GLOBAL_BATCH, MICRO_BATCH = 211, 12, 2
+loss = nn.functional.mse_loss
 
 
-def data():
+def data(samples):
     generator = torch.Generator().manual_seed(1)
-    x, noise = torch.randn(2, SAMPLES, 8, generator=generator, dtype=torch.float64)
-    return torch.utils.data.TensorDataset(x, (x.cumsum(1).sin() + noise)[:, :4], torch.arange(SAMPLES))
+    x, noise = torch.randn(2, samples, 8, generator=generator, dtype=torch.float64)
+    return torch.utils.data.TensorDataset(x, (x.cumsum(1).sin() + noise)[:, :4], torch.arange(samples))
 
 
 class RunningTotals:
@@ -31,19 +32,19 @@ def build():
     model = nn.Linear(8, 4).double()
     for parameter in model.parameters():
         nn.init.zeros_(parameter)
-    return model, torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.8, weight_decay=0.01), RunningTotals()
+    return model, torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.8, weight_decay=0.01)
 
 
 def plain_pytorch(steps):
     """Trains the reference result in one process, without elastic_agent."""
-    model, optimizer, tally = build()
-    batches, losses, samples = list(torch.utils.data.DataLoader(data(), GLOBAL_BATCH)), [], []
+    (model, optimizer), tally = build(), RunningTotals()
+    batches, losses, samples = list(torch.utils.data.DataLoader(data(SAMPLES), GLOBAL_BATCH)), [], []
     for index in range(steps):
         x, y, ids = batches[index % len(batches)]
         optimizer.zero_grad()
-        (loss := nn.functional.mse_loss(model(x), y)).backward()
+        (mean := loss(model(x), y)).backward()
         optimizer.step()
         tally.add(model)
-        losses.append(loss.item())
+        losses.append(mean.item())
         samples.append(set(ids.tolist()))
     return {"model": model.state_dict(), "tally": tally.state_dict(), "losses": losses, "samples": samples}

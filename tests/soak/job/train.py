@@ -1,19 +1,29 @@
-"""The soak test's job. Its argument is the folder for its trace, where files tell it to hang, diverge or stop."""
+"""The soak test's job: `train.py FOLDER [--bitwise] [--steps N]`.
 
+Its trace goes in the folder, where files tell it to hang, diverge or stop. With `--steps` it takes those at full speed.
+"""
+
+import argparse
 import json
 import os
 import socket
-import sys
 import time
 from pathlib import Path
 
+import regression
 import torch
-from regression import GLOBAL_BATCH, MICRO_BATCH, build, data
+import transformer
+from regression import GLOBAL_BATCH, MICRO_BATCH, SAMPLES, RunningTotals
 
 import elastic_agent
 
-FOLDER, HOST = Path(sys.argv[1]), socket.gethostname()
-STEP_SECONDS, COMPARED_EVERY = 0.08, 100
+parser = argparse.ArgumentParser()
+parser.add_argument("folder", type=Path)
+parser.add_argument("--bitwise", action="store_true")
+parser.add_argument("--steps", type=int)
+args = parser.parse_args()
+FOLDER, HOST = args.folder, socket.gethostname()
+STEP_SECONDS, COMPARED_EVERY = 0 if args.steps else 0.08, 100
 
 
 def ordered_to(verb):
@@ -24,16 +34,18 @@ def ordered_to(verb):
     return True
 
 
-job = elastic_agent.init()
-model, optimizer, tally = build()
+job = elastic_agent.init(bitwise=args.bitwise)
+recipe = transformer if args.bitwise else regression
+(model, optimizer), data, tally = recipe.build(), recipe.data(SAMPLES), RunningTotals()
 job.track(model=job.replicate(model), optimizer=optimizer, tally=tally)
 
-for step in job.steps(data(), global_batch=GLOBAL_BATCH, micro_batch=MICRO_BATCH, total=10**7, shuffle=False):
+total = args.steps or 10**7
+for step in job.steps(data, global_batch=GLOBAL_BATCH, micro_batch=MICRO_BATCH, total=total, shuffle=args.bitwise):
     time.sleep(3600 if ordered_to("hang") else STEP_SECONDS)
     used = {}
     for x, y, ids in step:
         used.setdefault(step.attempt, []).extend(ids.tolist())
-        step.backward(torch.nn.functional.mse_loss(model(x), y))
+        step.backward(recipe.loss(model(x), y))
     optimizer.step()
     tally.add(model)
     job.log(loss=step.loss)
@@ -42,7 +54,7 @@ for step in job.steps(data(), global_batch=GLOBAL_BATCH, micro_batch=MICRO_BATCH
         trace.write(json.dumps(row | {"ids": used.get(step.attempt, [])}) + "\n")
     # Diverge just before the replicas are compared, and only as a minority, so that no wrong gradient results.
     if (step.index + 1) % COMPARED_EVERY == 0 and job.world_size >= 3 and ordered_to("diverge"):
-        model.bias.data += 1e-3
+        next(model.parameters()).data += 1e-3
     if (FOLDER / "stop").exists():
         job.stop()
 
