@@ -1,42 +1,23 @@
 """Decides which nodes to ask for, and each job's share of those that exist. It uses no Ray, clock or I/O.
 
-Ray's autoscaler retries a refused node type for ever, so the choice of type is made here.
+Ray's autoscaler retries a refused node type for ever, so the choice of type and zone is made here.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from autoscaler.demand import Demand, Grant
-from autoscaler.node_types import TYPE_LABEL, NodeType, NodeTypes
+from autoscaler.feasibility import impossible
+from autoscaler.node_types import NodeType, NodeTypes, gpu_names
+from autoscaler.observation import BootTracker, LiveNode, Observation
+from autoscaler.order import Order, room_on, workers_on
 from autoscaler.packing import Room, seat, share_out
-
-COOL_DOWN = 180.0
-SLOW_LAUNCH = 90.0
-# A node installs torch before it joins.
-SLOW_BOOT = 900.0
-
-
-@dataclass(frozen=True)
-class LiveNode:
-    id: str
-    type: str | None
-    cpus: float
-    gpus: float
-
-
-@dataclass(frozen=True)
-class Observation:
-    """`booting` gives each instance's type. `asked` and `refused` give a time by type, on the planner's clock."""
-
-    nodes: tuple[LiveNode, ...] = ()
-    booting: Mapping[str, str] = field(default_factory=dict)
-    asked: Mapping[str, float] = field(default_factory=dict)
-    refused: Mapping[str, float] = field(default_factory=dict)
+from autoscaler.refusals import LaunchHistory
+from autoscaler.zones import Prospects, Stay
 
 
 @dataclass(frozen=True)
@@ -47,52 +28,72 @@ class Plan:
     grants: dict[str, Grant]
 
 
+@dataclass(frozen=True)
+class _Stock:
+    """The nodes of one moment that are not draining, and the pools in order of preference."""
+
+    spot: list[LiveNode]
+    on_demand: list[LiveNode]
+    booting: list[NodeType]
+    preference: list[NodeType]
+
+    @property
+    def coming_spot(self) -> list[LiveNode | NodeType]:
+        return [*self.spot, *(kind for kind in self.booting if not kind.on_demand)]
+
+    @property
+    def coming_on_demand(self) -> list[LiveNode | NodeType]:
+        return [*self.on_demand, *(kind for kind in self.booting if kind.on_demand)]
+
+
 class Planner:
     def __init__(self, node_types: NodeTypes) -> None:
         self._node_types = node_types
         self._types = {kind.name: kind for kind in node_types.types}
-        self._failed_at: dict[str, float] = {}
-        self._boots: dict[str, tuple[str, float]] = {}
-        self._known: set[str] = set()
-        self._arrivals: Counter[str] = Counter()
+        self._history = LaunchHistory(backs_off=node_types.other_machines)
+        self._boots = BootTracker(node_types, self._history)
+        self._stays: dict[str, Stay] = {}
         self._short_since: dict[str, float] = {}
 
     def plan(self, seen: Observation, demands: Sequence[Demand], now: float) -> Plan:
-        booting = self._healthy_boots(seen, now)
         gpus = int(any(node.gpus for node in seen.nodes) or any(kind.gpus for kind in self._types.values()))
-        demands = [dataclasses.replace(each, gpus=gpus) if each.gpus is None else each for each in demands]
+        demands = [replace(each, gpus=gpus) if each.gpus is None else each for each in demands]
         demands.sort(key=lambda each: each.since)
-        impossible = {each.job: self._impossible(each, seen) for each in demands}
+        by_hand = [node for node in seen.nodes if not self._type_of(node)]
+        problems = {d.job: impossible(self._node_types, replace(d, zone=None), self._rooms(by_hand)) for d in demands}
         draining = frozenset(node for each in demands for node in each.draining)
-        on_demand = frozenset(node.id for node in seen.nodes if (kind := self._type_of(node)) and kind.on_demand)
-        spot = [node for node in seen.nodes if node.id not in draining | on_demand]
+        stock = self._take_stock(seen, draining, now)
+        demands = self._choose_zones(demands, stock, seen, now)
+
+        # Nodes in a zone that no job uses are on their way out, and take no place from others.
+        zones = {None, *(each.zone for each in demands)}
+        launched = [node for node in stock.spot if (kind := self._type_of(node)) and kind.zone in zones]
         # Replacements for nodes that then stayed can take the cluster past its limit.
-        launched = sorted(filter(self._type_of, spot), key=lambda node: (-node.gpus, -node.cpus))
-        extra = launched[self._node_types.working_nodes :]
-        shares = share_out(_rooms([node for node in spot if node not in extra]), demands)
-        overdue = self._overdue(demands, shares, now)
+        extra = sorted(launched, key=lambda node: (-node.gpus, -node.cpus))[self._node_types.working_nodes :]
+        shares = share_out(self._rooms(node for node in stock.spot if node not in extra), demands)
+        self._short_since = {d.job: self._short_since.get(d.job, now) for d in demands if shares[d.job] < d.fewest}
+        self._history.urgent_since = max(self._short_since.values(), default=-math.inf)
 
-        order = _Order(self._node_types, seen, booting, self._preference(now))
-        possible = [each for each in demands if not impossible[each.job]]
-        # On-demand nodes come first, so that requests for spot nodes cannot use up the cluster's limit.
-        soon = share_out(_rooms([*spot, *(kind for kind in booting if not kind.on_demand)]), demands)
-        fallback = _rooms([node for node in seen.nodes if node.id in on_demand - draining])
-        for each in possible:
-            if each.job in overdue:
-                seat(fallback, each, each.fewest - soon[each.job], lambda demand: order.add(demand, on_demand=True))
+        possible = [each for each in demands if not problems[each.job]]
         room_for = self._node_types.working_nodes - len(launched)
-        share_out(_rooms(spot), possible, lambda demand: order.add(demand, on_demand=False, limit=room_for))
-
+        order = self._order(possible, stock, seen, room_for, now)
         grants = {
             each.job: Grant(
                 share=shares[each.job] if len(demands) > 1 or extra else None,
                 gpus=each.gpus if self._types else None,
                 nodes=frozenset(node.id for node in seen.nodes),
-                on_demand_nodes=on_demand,
-                may_use_on_demand=each.job in overdue,
+                on_demand_nodes=frozenset(n.id for n in seen.nodes if (kind := self._type_of(n)) and kind.on_demand),
+                may_use_on_demand=self._is_overdue(each, now),
                 draining=draining,
-                news=self._news(order.wanted, booting, now) if shares[each.job] < each.most else None,
-                impossible=impossible[each.job],
+                news=self._news(each, order, now)
+                if shares[each.job] < each.most and (room_for > 0 or order.wanted)
+                else None,
+                impossible=problems[each.job],
+                hopeless=self._hopeless(each, stock, seen, order, len(demands))
+                if each.job in self._short_since
+                else None,
+                zone=each.zone,
+                unsuitable=frozenset(node.id for node in seen.nodes if not self._accepts(each, node)),
                 jobs=len(demands),
                 embedded=bool(self._types) and not self._node_types.other_machines,
             )
@@ -100,127 +101,144 @@ class Planner:
         }
         return Plan(order.wanted, grants)
 
+    def _take_stock(self, seen: Observation, draining: frozenset[str], now: float) -> _Stock:
+        booting, spot, on_demand = self._boots.update(seen, now), list[LiveNode](), list[LiveNode]()
+        for node in seen.nodes:
+            kind = self._type_of(node)
+            if node.id not in draining:
+                (on_demand if kind and kind.on_demand else spot).append(node)
+            elif kind:
+                self._history.note_reclaim(kind, now)
+        listed = list(dict.fromkeys(kind.title for kind in self._types.values()))
+
+        def rank(kind: NodeType) -> tuple[float, int, float]:
+            """If every pool has been refused, they take turns: the one refused longest ago is next."""
+            return self._history.troubled_at(kind, now), listed.index(kind.title), seen.prices.get(kind.name, math.inf)
+
+        return _Stock(spot, on_demand, booting, sorted(self._types.values(), key=rank))
+
+    def _choose_zones(self, demands: list[Demand], stock: _Stock, seen: Observation, now: float) -> list[Demand]:
+        if not (zones := [kind.zone for kind in stock.preference if kind.zone]):
+            return [replace(each, zone=None) for each in demands]
+        self._stays = {each.job: stay for each in demands if (stay := self._stays.get(each.job))}
+        for each in demands:
+            if each.job not in self._stays:
+                best = next((kind.zone for kind in self._pools(replace(each, zone=None), stock.preference, now)), None)
+                self._stays[each.job] = Stay(each.zone if each.zone in zones else best or zones[0], now)
+        for each in demands:
+            placed = [replace(other, zone=self._stays[other.job].zone) for other in demands]
+            self._stays[each.job].review(self._prospects(replace(each, zone=None), placed, stock, seen, now), now)
+        return [replace(each, zone=self._stays[each.job].zone) for each in demands]
+
+    def _prospects(self, demand: Demand, jobs: list[Demand], stock: _Stock, seen: Observation, now: float) -> Prospects:
+        def workers_by_zone(nodes: list[LiveNode | NodeType]) -> Counter[str]:
+            found: Counter[str] = Counter()
+            occupied = sorted({room.zone for room in self._rooms(nodes) if room.zone} | {self._stays[demand.job].zone})
+            for zone in occupied:
+                moved = [replace(each, zone=zone) if each.job == demand.job else each for each in jobs]
+                found[zone] = share_out(self._rooms(nodes), moved)[demand.job]
+            return found
+
+        pools = self._pools(demand, stock.preference, now)
+        fresh = [kind for kind in pools if self._history.troubled_at(kind, now) == -math.inf]
+        askable = [kind for kind in pools if self._history.allowance(kind, stock.booting, now)]
+        largest = max((workers_on(kind, demand) for kind in pools), default=0)
+        return Prospects(
+            fewest=demand.fewest,
+            most=min(demand.most, largest * self._node_types.working_nodes),
+            spot=workers_by_zone(stock.coming_spot),
+            on_demand=workers_by_zone(stock.coming_on_demand) if self._is_overdue(demand, now) else Counter(),
+            untried=_zones_of(kind for kind in fresh if not kind.on_demand),
+            unanswered=set(_zones_of(self._types[name] for name in seen.asked if name in self._types)),
+            next_pools=_zones_of(fresh or askable[:1]),
+            meets_quota=self._history.meets_quota(pools),
+            movable=demand.movable,
+        )
+
+    def _order(self, demands: list[Demand], stock: _Stock, seen: Observation, room_for: int, now: float) -> Order:
+        names = [*(node.type for node in seen.nodes), *seen.booting.values()]
+        order = Order(
+            self._node_types,
+            stock.preference,
+            existing=[self._types[name] for name in names if name in self._types],
+            booting=stock.booting,
+            allowance=lambda kind: self._history.allowance(kind, stock.booting, now),
+            most_booting=self._history.most_booting(seen.proven, now),
+        )
+
+        def add(demand: Demand, on_demand: bool = False) -> Room | None:
+            return order.add(lambda kind: kind.on_demand == on_demand and self._suits(kind, demand))
+
+        def add_within_limit(demand: Demand) -> Room | None:
+            return add(demand) if sum(n for kind, n in order.wanted.items() if not kind.on_demand) < room_for else None
+
+        # On-demand nodes come first, so that requests for spot nodes cannot use up the cluster's limit.
+        soon, fallback = share_out(self._rooms(stock.coming_spot), demands), self._rooms(stock.on_demand)
+        for each in demands:
+            if self._is_overdue(each, now):
+                seat(fallback, each, each.fewest - soon[each.job], lambda demand: add(demand, on_demand=True))
+        share_out(rooms := self._rooms(stock.spot), demands, add_within_limit)
+        for each in demands:
+            if (stay := self._stays.get(each.job)) and stay.trial:
+                seat(rooms, replace(each, zone=stay.trial), stay.enough, add)
+        return order
+
+    def _hopeless(self, demand: Demand, stock: _Stock, seen: Observation, order: Order, jobs: int) -> str | None:
+        """Only a job that has nothing booting, and no other type to try, is given up."""
+        own = self._rooms([*stock.spot, *stock.on_demand])
+        if stock.booting or seat(own, demand, demand.fewest) == demand.fewest:
+            return None
+        anywhere, opted_in = replace(demand, zone=None), demand.on_demand_after is not None
+        kinds = [k for k in stock.preference if self._suits(k, anywhere) and (opted_in or not k.on_demand)]
+        # Other nodes count against the quota, and waiting will free it.
+        launched = list(filter(self._type_of, seen.nodes))
+        others = any(jobs > 1 or node.id in demand.draining or not self._accepts(demand, node) for node in launched)
+        left = [kind for kind in kinds if order.new[kind] or order.has_room_for(kind)]
+        return self._history.verdict(left, self._short_since[demand.job], shares_quota=others)
+
+    def _news(self, demand: Demand, order: Order, now: float) -> str | None:
+        pools = self._pools(replace(demand, zone=None), self._types.values(), now)
+        trouble = self._history.news(pools)
+        booting = [kind for kind in order.wanted - order.new if self._suits(kind, demand)]
+        if booting and not order.new:
+            return f"Booting {_titles(booting)}{f' in {demand.zone}' * bool(demand.zone)}."
+        # A pool that is only asked again is not named, so that the news stays the same while pools take turns.
+        first_tries = [kind for kind in order.new if kind in pools and not self._history.news([kind])]
+        asking = f"Asking for {_titles(first_tries)}." if first_tries else "Still asking." * bool(trouble)
+        return " ".join(filter(None, [asking, trouble] if first_tries else [trouble, asking])) or None
+
+    def _pools(self, demand: Demand, kinds: Iterable[NodeType], now: float) -> list[NodeType]:
+        """The pools that the job may be given a node of now."""
+        on_demand = self._is_overdue(demand, now)
+        return [kind for kind in kinds if self._suits(kind, demand) and (on_demand or not kind.on_demand)]
+
+    def _suits(self, kind: NodeType, demand: Demand) -> bool:
+        # Nodes too small to add up to the minimum would fill the cluster and train nothing.
+        return workers_on(kind, demand) * self._node_types.working_nodes >= demand.fewest
+
+    def _is_overdue(self, demand: Demand, now: float) -> bool:
+        """Whether spot nodes have been short of the job's minimum for long enough to use on-demand ones."""
+        since = self._short_since.get(demand.job)
+        return since is not None and demand.on_demand_after is not None and now - since >= demand.on_demand_after
+
     def _type_of(self, node: LiveNode) -> NodeType | None:
         return self._types.get(node.type or "")
 
-    def _healthy_boots(self, seen: Observation, now: float) -> list[NodeType]:
-        for name, at in seen.refused.items():
-            self._failed_at[name] = max(at, self._failed_at.get(name, -math.inf))
-        self._note_failed_boots(seen, now)
-        self._boots = {key: self._boots.get(key, (name, now)) for key, name in seen.booting.items()}
-        slow = {key for key, (_, since) in self._boots.items() if now - since > SLOW_BOOT}
-        unanswered = [name for name, since in seen.asked.items() if now - since > SLOW_LAUNCH]
-        self._failed_at |= dict.fromkeys([*unanswered, *(seen.booting[instance] for instance in slow)], now)
-        return [self._types[name] for key, name in seen.booting.items() if key not in slow and name in self._types]
+    def _accepts(self, demand: Demand, node: LiveNode) -> bool:
+        (room,) = self._rooms([node])
+        return demand.accepts(room.names, room.zone)
 
-    def _note_failed_boots(self, seen: Observation, now: float) -> None:
-        """Ray reports no error for a failed boot. The instance just stops booting, and no node of its type arrives."""
-        booting = Counter(name for name, _ in self._boots.values())
-        typed = {node.id: node.type for node in seen.nodes if node.type}
-        self._arrivals = (self._arrivals + Counter(typed[node] for node in typed.keys() - self._known)) & booting
-        self._known = set(typed)
-        ended = Counter(name for key, (name, _) in self._boots.items() if key not in seen.booting)
-        self._failed_at |= dict.fromkeys(ended - self._arrivals, now)
-        self._arrivals -= ended
+    def _rooms(self, nodes: Iterable[LiveNode | NodeType]) -> list[Room]:
+        def room(node: LiveNode) -> Room:
+            kind, names = self._type_of(node), gpu_names(node.gpu_model)
+            return Room(node.cpus, node.gpus, names | kind.gpu_names if kind else names, kind and kind.zone)
 
-    def _cooling(self, now: float) -> dict[str, float]:
-        return {name: at for name, at in self._failed_at.items() if now - at < COOL_DOWN}
-
-    def _preference(self, now: float) -> list[NodeType]:
-        """If every type has been refused, they take turns: the one refused longest ago is next."""
-        cooling = self._cooling(now)
-        return sorted(self._types.values(), key=lambda kind: cooling.get(kind.name, -math.inf))
-
-    def _overdue(self, demands: Sequence[Demand], shares: Counter[str], now: float) -> set[str]:
-        short = [each for each in demands if shares[each.job] < each.fewest]
-        self._short_since = {each.job: self._short_since.get(each.job, now) for each in short}
-        return {
-            each.job
-            for each in short
-            if each.on_demand_after is not None and now - self._short_since[each.job] >= each.on_demand_after
-        }
-
-    def _impossible(self, demand: Demand, seen: Observation) -> str | None:
-        if not self._types:
-            return None  # Someone may add a node by hand.
-        kinds = self._types.values()
-        if len({kind.on_demand for kind in kinds}) > 1 and not all(kind.label for kind in kinds):
-            return (
-                f"Give each node type the label {TYPE_LABEL}: NAME, or Ray might launch on-demand nodes for spot ones."
-            )
-        largest_first = sorted(self._types.values(), key=lambda kind: -_workers_in(kind, demand))
-        order = _Order(self._node_types, Observation(), [], largest_first, strict=False)
-        limit, opted_in = self._node_types.working_nodes, demand.on_demand_after is not None
-
-        def grow(demand: Demand) -> Room | None:
-            return order.add(demand, False, limit) or (order.add(demand, True, limit) if opted_in else None)
-
-        most = seat(_rooms([node for node in seen.nodes if not self._type_of(node)]), demand, demand.fewest, grow)
-        if most == demand.fewest:
-            return None
-        if most:
-            return f"The job needs {demand.fewest} workers, and this cluster can have {most}. Lower --workers."
-        if not opted_in and order.add(demand, True):
-            return "Only on-demand nodes fit a worker of this job. Allow them with --on-demand-after 0s."
-        sizes = ", ".join(f"{kind.name} has {kind.cpus:g} CPUs and {kind.gpus:g} GPUs" for kind in self._types.values())
-        return f"No node type fits a worker of this job: {sizes}. Lower --cpus-per-worker or --gpus-per-worker."
-
-    def _news(self, wanted: Counter[NodeType], booting: list[NodeType], now: float) -> str | None:
-        asking = [kind.name for kind in wanted - Counter(booting)]
-        refused = [name for name in self._types if name in self._cooling(now)]
-        if asking and set(asking) <= set(refused):
-            return f"There is no capacity for {', '.join(refused)}. Still asking."
-        if asking:
-            return f"Asking for {', '.join(asking)}." + f" There was no capacity for {', '.join(refused)}." * bool(
-                refused
-            )
-        return f"Booting {', '.join(kind.name for kind in wanted)}." if wanted else None
+        return [room_on(node) if isinstance(node, NodeType) else room(node) for node in nodes]
 
 
-class _Order:
-    """The nodes to ask for, added one at a time within the cluster's limits."""
-
-    def __init__(
-        self,
-        node_types: NodeTypes,
-        seen: Observation,
-        booting: list[NodeType],
-        preference: list[NodeType],
-        strict: bool = True,
-    ):
-        self.wanted: Counter[NodeType] = Counter()
-        self._working, self._strict = node_types.working_nodes, strict
-        self._max_nodes, self._booting, self._preference = node_types.max_nodes, list(booting), preference
-        names = {kind.name for kind in preference}
-        self._counts = Counter(
-            name for name in (*(n.type for n in seen.nodes), *seen.booting.values()) if name in names
-        )
-
-    def add(self, demand: Demand, on_demand: bool, limit: float = math.inf) -> Room | None:
-        def suits(kind: NodeType) -> bool:
-            # Nodes too small to add up to the minimum would fill the cluster and train nothing.
-            fit = _workers_in(kind, demand)
-            return (
-                kind.on_demand == on_demand and fit > 0 and (fit * self._working >= demand.fewest or not self._strict)
-            )
-
-        if sum(count for kind, count in self.wanted.items() if kind.on_demand == on_demand) >= limit:
-            return None
-        if kind := next(filter(suits, self._booting), None):
-            self._booting.remove(kind)
-        else:
-            # Ray launches nothing at all for a request that passes one of its limits.
-            allowed = [kind for kind in self._preference if self._counts[kind.name] < kind.max_nodes]
-            if self._counts.total() >= self._max_nodes or not (kind := next(filter(suits, allowed), None)):
-                return None
-            self._counts[kind.name] += 1
-        self.wanted[kind] += 1
-        return Room(kind.cpus, kind.gpus)
+def _zones_of(kinds: Iterable[NodeType]) -> list[str]:
+    return list(dict.fromkeys(kind.zone for kind in kinds if kind.zone))
 
 
-def _workers_in(kind: NodeType, demand: Demand) -> int:
-    return seat(_rooms([kind]), demand, demand.fewest)
-
-
-def _rooms(nodes: Sequence[LiveNode | NodeType]) -> list[Room]:
-    return [Room(node.cpus, node.gpus) for node in nodes]
+def _titles(kinds: Iterable[NodeType]) -> str:
+    return ", ".join(dict.fromkeys(kind.title for kind in kinds))

@@ -16,9 +16,12 @@ import ray
 from ray.autoscaler.sdk import request_resources
 
 from autoscaler import ray_private
-from autoscaler.capacity import LiveNode, Observation, Plan, Planner
+from autoscaler.aws import launches
+from autoscaler.billing import Product
+from autoscaler.capacity import Plan, Planner
 from autoscaler.demand import Demand, Grant
-from autoscaler.node_types import TYPE_LABEL, read_node_types
+from autoscaler.node_types import TYPE_LABEL, gpu_model, read_node_types
+from autoscaler.observation import LiveNode, Observation
 from autoscaler.prices import PriceBook
 
 # A driver that has not repeated its demand for this long is taken for dead.
@@ -26,6 +29,7 @@ _LEASE = 15.0
 _PERIOD = 0.5
 _LINGER = 30.0
 _FIRST_ANSWER = 180.0
+_FIRST_PRICES = 5.0
 
 
 class Fleet:
@@ -35,12 +39,14 @@ class Fleet:
         self._demands: dict[str, tuple[Demand, float]] = {}
         self._grants: dict[str, Grant] = {}
         self._request: object = None
+        self._began, self._ray_logs = time.time(), ray_private.session_folder() / "logs"
         self._planning = asyncio.Lock()
         self._running: asyncio.Task[None] | None = None
         self._prices: PriceBook | None = None
         if aws := self._node_types.aws:
             self._prices = PriceBook(aws, self._node_types.working_nodes)
-            self._prices.start()
+            self._prices.start(sorted({k.instance_type for k in self._node_types.types if k.zone and k.instance_type}))
+            self._prices.has_looked.wait(_FIRST_PRICES)  # The first job's zone is chosen by price.
         if self._node_types.types:
             request_resources(bundles=[])  # After a restart, the drivers that still live say again what they need.
 
@@ -51,7 +57,8 @@ class Fleet:
         if changed or demand.job not in self._grants:
             await self._plan()
         grant = self._grants.get(demand.job, Grant())
-        return dataclasses.replace(grant, billing=self._prices.billing) if self._prices else grant
+        restarted_at = at if (at := launches.restarted_at(self._ray_logs)) and at > self._began else None
+        return dataclasses.replace(grant, billing=self._prices and self._prices.billing, restarted_at=restarted_at)
 
     async def withdraw(self, job: str) -> None:
         self._demands.pop(job, None)
@@ -91,20 +98,32 @@ class Fleet:
         )
         nodes = tuple(
             LiveNode(
-                node["NodeID"], types.get(node["NodeID"]), *(node["Resources"].get(key, 0) for key in ("CPU", "GPU"))
+                id=node["NodeID"],
+                type=types.get(node["NodeID"]),
+                cpus=node["Resources"].get("CPU", 0),
+                gpus=node["Resources"].get("GPU", 0),
+                gpu_model=gpu_model(node["Resources"]),
             )
             for node in listed
             if node["NodeID"] not in leaving
         )
         if not status:
             return Observation(nodes)
+        record = launches.read(self._ray_logs)
+        offers = self._prices.offers if self._prices else {}
+        products = {kind.name: Product(kind.instance_type or "", kind.zone) for kind in self._node_types.types}
         return Observation(
             nodes,
+            reasons=record.reasons,
+            prices={name: offers[product] for name, product in products.items() if product in offers},
+            failed_boots=tuple(boot for boot in record.failed_boots if boot.at >= self._began),
+            proven=record.proven or not self._node_types.reports_boots,
             booting={node.instance_id: node.ray_node_type_name for node in status.pending_nodes},
             asked={each.ray_node_type_name: each.request_ts_s for each in status.pending_launches if each.request_ts_s},
             refused={
                 each.ray_node_type_name: each.failed_ts_s or 0
                 for each in sorted(status.failed_launches, key=lambda each: each.failed_ts_s or 0)
+                if record.reasons.get(each.ray_node_type_name) != launches.HELD_BACK
             },
         )
 

@@ -12,15 +12,16 @@ from autoscaler.demand import Demand, cpus_per_worker
 class Room:
     """The CPUs and GPUs that are still free on one node."""
 
-    def __init__(self, cpus: float, gpus: float) -> None:
+    def __init__(self, cpus: float, gpus: float, names: frozenset[str] = frozenset(), zone: str | None = None) -> None:
         self._size = self._free = cpus, gpus
+        self.names, self.zone = names, zone
 
     def take(self, demand: Demand) -> bool:
         gpus = demand.gpus or 0
         left = self._free[0] - cpus_per_worker(demand.cpus, gpus, *self._size), self._free[1] - gpus
-        if min(left) >= 0:
+        if fits := min(left) >= 0 and demand.accepts(self.names, self.zone):
             self._free = left
-        return min(left) >= 0
+        return fits
 
 
 Grow = Callable[[Demand], Room | None]
@@ -43,7 +44,7 @@ def share_out(rooms: list[Room], demands: Sequence[Demand], grow: Grow | None = 
     # Part of a minimum trains nothing, so a job that cannot have all of it gets only what is left over.
     short = []
     for demand in demands:
-        if grow or seat(copy.deepcopy(rooms), demand, demand.fewest) == demand.fewest:
+        if grow or seat(list(map(copy.copy, rooms)), demand, demand.fewest) == demand.fewest:
             shares[demand.job] = seat(rooms, demand, demand.fewest, grow_or_not)
         else:
             short.append(demand)

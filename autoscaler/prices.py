@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -31,14 +32,16 @@ _PLAIN_LINUX = {
 class PriceBook:
     def __init__(self, cluster: AwsCluster, most_nodes: int) -> None:
         self.billing = Billing(cluster.idle_timeout, most_nodes)
+        self.offers: dict[Product, float] = {}  # Today's spot prices of the cluster's types, to choose a zone by.
+        self.has_looked = threading.Event()
         self._cluster = cluster
         self._clients: dict[str, Any] = {}
         self._needed_from: dict[Product, float] = {}
         self._due: dict[Product, float] = {}
         self._problems: dict[Product, str] = {}
 
-    def start(self) -> None:
-        threading.Thread(target=self._keep_fresh, daemon=True).start()
+    def start(self, instance_types: Sequence[str]) -> None:
+        threading.Thread(target=self._keep_fresh, args=(instance_types,), daemon=True).start()
 
     def refresh(self, now: float) -> None:
         """New instances are shown together with their prices, so that a price is never merely late."""
@@ -80,8 +83,14 @@ class PriceBook:
         newest = {Product(row["InstanceType"], row["AvailabilityZone"]): float(row["SpotPrice"]) for row in rows}
         return {product: price for product, price in newest.items() if 0 < price < math.inf}
 
-    def _keep_fresh(self) -> None:
+    def _keep_fresh(self, instance_types: Sequence[str]) -> None:
+        offers_due = -math.inf
         while True:
+            if instance_types and time.time() >= offers_due:
+                offers_due = time.time() + SPOT_KEPT
+                with contextlib.suppress(Exception):  # Without prices, zones are tried in the order of cluster.yaml.
+                    self.offers = self.spot_prices(instance_types, time.time())
+            self.has_looked.set()
             self.refresh(time.time())
             time.sleep(_LIST_EVERY)
 

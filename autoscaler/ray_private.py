@@ -40,6 +40,23 @@ def autoscaler_status() -> ClusterStatus:
     return get_cluster_status(ray.get_runtime_context().gcs_address)
 
 
+def autoscaler_rounds(gcs_address: str) -> int:
+    """A number that changes each time the autoscaler finishes a round. It needs no `ray.init`."""
+    from ray._raylet import GcsClient
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+
+    reply = GetClusterStatusReply.FromString(GcsClient(address=gcs_address).get_cluster_status(timeout_s=10))
+    return int(reply.autoscaling_state.last_seen_cluster_resource_state_version)
+
+
+def aws_provider() -> Any:
+    """Ray's own provider for EC2. It is made to try each subnet once, where it would try the same one five times."""
+    from ray.autoscaler._private.aws import node_provider
+
+    vars(node_provider)["BOTO_CREATE_MAX_RETRIES"] = 1
+    return node_provider.AWSNodeProvider
+
+
 def on_node_or_fail(node: str) -> NodeAffinitySchedulingStrategy:
     """If another job took the node first, the actor fails instead of waiting for ever."""
     return NodeAffinitySchedulingStrategy(node, soft=False, _fail_on_unavailable=True)

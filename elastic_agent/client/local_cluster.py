@@ -70,7 +70,8 @@ def fit_to_machine(spec: JobSpec) -> JobSpec:
             f"The job needs {spec.min_workers} workers, and {limit}. Lower --workers or --gpus-per-worker."
         )
     wanted = spec.max_workers or (gpus if per_worker else max(2, spec.min_workers))
-    return spec.model_copy(update={"gpus_per_worker": per_worker, "max_workers": min(wanted, room)})
+    # --gpu chooses among a cluster's types, and this machine is the only type here.
+    return spec.model_copy(update={"gpus_per_worker": per_worker, "max_workers": min(wanted, room), "gpu_types": ()})
 
 
 def local_gpus() -> list[str]:

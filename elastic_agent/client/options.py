@@ -36,6 +36,7 @@ class JobOptions(TypedDict, total=False):
     workers: str | int | None
     gpus_per_worker: int | None
     cpus_per_worker: int | None
+    gpu: str | Sequence[str] | None
     storage: str | None
     sync: str | Sequence[str] | None
     exclude: str | Sequence[str] | None
@@ -85,6 +86,7 @@ def job_spec(
         world_sizes=sizes,
         gpus_per_worker=gpus,
         cpus_per_worker=cpus,
+        gpu_types=gpu_types(given.get("gpu")),
         checkpoint_every=duration_unless("auto", "--checkpoint-every", given.get("checkpoint_every", "auto")),
         keep=checkpoint_options.count("--keep", given.get("keep", KEPT), "checkpoints"),
         keep_every=checkpoint_options.keep_every(given.get("keep_every")),
@@ -183,6 +185,15 @@ def workers(given: str | int | None, option: str = "--workers") -> tuple[int, in
             f"{option} {text.strip()}: the minimum is above the maximum. Write MIN:MAX, as in {most or 1}:{fewest}."
         )
     return fewest, most, ()
+
+
+def gpu_types(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The cluster knows which names there are, so only their form is checked here."""
+    names = [name.strip().lower() for text in _several(given) for name in text.split(",")]
+    names = [re.sub(r"^(nvidia|tesla)[ -]+", "", name) for name in names if name]
+    if _several(given) and not (names and all(re.fullmatch(r"[\w.-]{1,63}", name, re.ASCII) for name in names)):
+        raise ElasticError(f"--gpu takes a GPU or an instance type, such as A10G, g5 or g5.xlarge, not {given!r}.")
+    return () if names == ["any"] else tuple(dict.fromkeys(names))
 
 
 def sync(text: str) -> str:

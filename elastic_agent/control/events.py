@@ -23,6 +23,7 @@ class Node:
     free_gpus: float
     drains_in: float | None = None
     machine: Machine | None = None
+    gpu_model: str | None = None  # As Ray names it, such as A10G.
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ def _learn(context: Context, event: events.Event) -> None:
         case events.NodesSeen():
             state.nodes = {node.id: node for node in event.nodes}
             state.unconfirmed_nodes &= state.nodes.keys()
-            state.grant, state.surveyed = event.grant, True
+            placement.note_grant(context, event.grant)
             for node in event.nodes:
                 if node.drains_in is not None:
                     notices.note_preemption(context, node.id, node.drains_in, "Ray")

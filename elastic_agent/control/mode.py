@@ -55,6 +55,11 @@ class Mode(ABC):
     # Who trains.
 
     @property
+    def may_grow(self) -> bool:
+        """Whether more workers are worth what a change of workers costs this script."""
+        return True
+
+    @property
     @abstractmethod
     def members(self) -> list[Agent]:
         """The agents of the newest generation, in rank order."""

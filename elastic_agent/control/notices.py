@@ -43,13 +43,13 @@ def note_preemption(context: Context, node: str, seconds: float, source: str) ->
 
 
 def release_unneeded(context: Context) -> None:
-    """Forgets expired notices, and releases the agents that have a notice and that nobody depends on."""
+    """Forgets expired notices, and releases the agents that nobody depends on from nodes that the job is leaving."""
     state = context.state
     state.notices = {
         node: each for node, each in state.notices.items() if context.now < each.deadline + _NOTICE_EXPIRES
     }
     for agent in state.in_phase(*state.mode.unneeded_phases):
-        if agent.node.id in state.notices:
+        if agent.node.id in state.notices or agent.node.id in state.grant.unsuitable:
             context.release(agent)
 
 

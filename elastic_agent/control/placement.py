@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from functools import lru_cache
 
-from autoscaler.demand import Demand, cpus_per_worker
+from autoscaler.demand import Demand, Grant, cpus_per_worker
 from elastic_agent.control import notices
 from elastic_agent.control.actions import StartAgent
 from elastic_agent.control.context import Context
@@ -21,13 +21,27 @@ _PAUSE_AFTER_PROBLEM = 60.0
 EXCLUDED_FOR = 1800.0
 
 
+def note_grant(context: Context, grant: Grant) -> None:
+    state = context.state
+    if grant.restarted_at and grant.restarted_at != state.grant.restarted_at:
+        context.record("warning", "Ray's autoscaler had stopped working, and has been restarted.")
+    if grant.zone != state.grant.zone and state.grant.zone and state.agents:
+        old = state.grant.zone
+        if any(agent.node.id not in state.grant.unsuitable for agent in state.agents.values()):
+            context.record("info", f"The job moves from {old} to {grant.zone}, since {old} has too few nodes for it.")
+    state.grant, state.surveyed = grant, True
+
+
 def place_agents(context: Context) -> None:
     state, grant = context.state, context.state.grant
     if grant.impossible and not state.has_trained:
         context.finish("failed", grant.impossible)
+    elif _is_stranded(state) and not state.mode.has_unsaved_work:
+        workers = f"{state.fewest_workers} worker{'s' * (state.fewest_workers > 1)}"
+        context.finish("failed", f"The job cannot get the {workers} that it needs. {grant.hopeless}")
     if state.outcome or state.loop_over or state.cancelled_at is not None:
         return
-    draining = notices.draining(state, context.now) | grant.draining
+    draining = notices.draining(state, context.now) | grant.draining | grant.unsuitable
     # Agents on draining nodes are not counted, so that their replacements warm up beside them.
     lasting = [agent for agent in state.agents.values() if agent.node.id not in draining]
     nodes = [
@@ -56,12 +70,16 @@ def demand(state: State, now: float) -> Demand:
         cpus=state.spec.cpus_per_worker,
         on_demand_after=state.spec.on_demand_after,
         draining=notices.draining(state, now),
+        gpu_types=frozenset(state.spec.gpu_types),
+        zone=state.grant.zone,
+        movable=state.mode.may_grow,
     )
 
 
 def choose(state: State, candidates: list[Agent], now: float) -> list[Agent]:
     """The candidates with no notice that the job has room for, earlier ones first. On-demand ones only fill gaps."""
-    draining = notices.draining(state, now)
+    draining = notices.draining(state, now) | state.grant.unsuitable
+    candidates = [] if _is_stranded(state) else in_one_zone(state, candidates)
     usable = [a for a in candidates if a.node.id not in state.network.excluded and a.node.id not in state.notices]
     spot = [agent for agent in usable if agent.node.id not in state.grant.on_demand_nodes]
     # A node that is only at risk keeps its place, and does not count toward the job's share of the fleet.
@@ -69,6 +87,26 @@ def choose(state: State, candidates: list[Agent], now: float) -> list[Agent]:
     beyond_share = [] if state.grant.share is None else lasting[state.grant.share :]
     chosen = without(spot, beyond_share)[: state.most_workers]
     return chosen + without(usable, spot)[: max(0, state.fewest_workers - len(chosen))]
+
+
+def in_one_zone(state: State, candidates: list[Agent]) -> list[Agent]:
+    """When the fleet has moved the job, its members train on in the old zone until the new one can take over."""
+    if not (unsuitable := state.grant.unsuitable):
+        return candidates
+    new, members = [agent for agent in candidates if agent.node.id not in unsuitable], state.mode.members
+    if len(members) < state.fewest_workers or not any(agent.node.id in unsuitable for agent in members):
+        return new
+    starting = (agent for agent in without([*state.agents.values()], candidates) if agent.node.id not in unsuitable)
+    lasting = sum(agent.node.id not in state.notices for agent in members)
+    takes_over = len(new) >= state.fewest_workers and (len(new) >= lasting or not any(map(state.expects, starting)))
+    return new if takes_over else members
+
+
+def _is_stranded(state: State) -> bool:
+    """Whether the job is below its minimum for good. Its members then save, and it fails."""
+    if not state.grant.hopeless or state.loop_over or state.cancelled_at is not None:
+        return False
+    return sum(agent.node.id not in state.notices for agent in state.agents.values()) < state.fewest_workers
 
 
 def worker_shape(state: State) -> tuple[float, int]:

@@ -15,7 +15,7 @@ from autoscaler import ray_private
 from autoscaler.billing import Instance
 from autoscaler.demand import Demand
 from autoscaler.fleet import FleetLink
-from autoscaler.node_types import MARKET_LABEL
+from autoscaler.node_types import MARKET_LABEL, ZONE_LABEL, gpu_model
 from elastic_agent.agent.actor import AgentActor, actor_names
 from elastic_agent.agent.payload import Payload
 from elastic_agent.control.actions import StartAgent
@@ -66,6 +66,7 @@ class RayPool:
                 free_gpus=free[node["NodeID"]].get("GPU", 0),
                 drains_in=draining.get(node["NodeID"]),
                 machine=describe_machine(self._instances.get(node["NodeManagerAddress"]), node.get("Labels", {})),
+                gpu_model=gpu_model(node["Resources"]),
             )
             for node in listed
             if node["Alive"] and node["NodeID"] in free
@@ -114,4 +115,5 @@ def describe_machine(instance: Instance | None, labels: dict[str, str]) -> Machi
         kind, spot = instance.product.instance_type, instance.product.spot_zone is not None
         return Machine(instance_type=kind, zone=instance.zone, spot=spot, launched=instance.launched)
     market = (labels.get(MARKET_LABEL) or labels.get("ray.io/market-type") or "").lower()
-    return Machine(zone=labels.get("ray.io/availability-zone"), spot={"spot": True, "on-demand": False}.get(market))
+    zone = labels.get(ZONE_LABEL) or labels.get("ray.io/availability-zone")
+    return Machine(zone=zone, spot={"spot": True, "on-demand": False}.get(market))

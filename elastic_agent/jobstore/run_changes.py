@@ -15,6 +15,7 @@ _OPTIONS = {
     **dict.fromkeys(("idle_timeout", "on_demand_after"), "never"),
     **dict.fromkeys(("heartbeat_timeout", "storage_timeout", "max_failures", "budget"), "none"),
     **dict.fromkeys(("resume_args", "sync_paths", "exclude", "ignore", "data"), "none"),
+    "gpu_types": "any",
 }
 
 
@@ -23,7 +24,7 @@ def of_spec(old: JobSpec, new: JobSpec) -> Iterator[str]:
     yield from of_words("The arguments", old.args, new.args)
     yield from _changed("--workers", _workers(old), _workers(new))
     for field in _OPTIONS:
-        option = "--" + field.removesuffix("_paths").replace("_", "-")
+        option = "--" + field.removesuffix("_paths").removesuffix("_types").replace("_", "-")
         yield from _changed(option, _as_typed(old, field), _as_typed(new, field))
 
 

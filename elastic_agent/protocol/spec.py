@@ -81,6 +81,7 @@ class JobSpec(Frozen):
     world_sizes: tuple[int, ...] = ()  # If any, no others are used.
     gpus_per_worker: int | None = None
     cpus_per_worker: int | None = None
+    gpu_types: tuple[str, ...] = ()  # In lower case. If any, no other nodes are used.
     checkpoint_every: float | None = None
     keep: int = KEPT
     keep_every: int | None = None

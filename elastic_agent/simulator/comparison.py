@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from autoscaler.capacity import SLOW_BOOT
+from autoscaler.observation import SLOW_BOOT
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.simulator.scenario import MOST_DAYS, MOST_TICKS, Result, Scenario
 from elastic_agent.simulator.simulation import Simulation
@@ -28,18 +28,21 @@ def compare(scenario: Scenario) -> dict[str, Result]:
 
 
 def _check(scenario: Scenario) -> None:
-    trace, most = scenario.trace, scenario.most
+    most = scenario.most
     if most > MOST_WORKERS:
         raise ElasticError(f"Up to {MOST_WORKERS} workers can be simulated, not {most}. Lower --workers.")
     if scenario.micro_batches is not None and scenario.micro_batches < most:
         raise ElasticError(f"--micro-batches {scenario.micro_batches} is too few for {most} workers. Lower --workers.")
     if scenario.delays.boot > SLOW_BOOT:
         raise ElasticError(f"--boot is at most {SLOW_BOOT / 60:g}m, after which the fleet gives a node up.")
-    if scenario.notice > trace.seconds:
+    if scenario.notice > scenario.seconds:
         raise ElasticError("--notice is longer than the trace. Shorten it, or give more --ticks.")
     longest, limit = scenario.longest, f"{MOST_DAYS} days or {MOST_TICKS:,} ticks"
-    if trace.seconds > longest:
+    if scenario.seconds > longest:
         raise ElasticError(f"The trace is longer than {limit}. Choose a part with --ticks.")
-    mean = sum(min(nodes, most) for nodes in trace.nodes if nodes >= scenario.fewest) / len(trace.nodes)
+    means = (
+        sum(min(n, most) for n in each.nodes if n >= scenario.fewest) / len(each.nodes) for each in scenario.traces
+    )
+    mean = min(most, sum(means))
     if (scenario.steps or 0) * scenario.step_time > mean * longest:
         raise ElasticError(f"On this trace, the work would take more than {limit}. Lower --work.")

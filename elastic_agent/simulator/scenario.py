@@ -23,7 +23,7 @@ class Delays:
 
 @dataclass(frozen=True)
 class Scenario:
-    trace: Trace
+    traces: tuple[Trace, ...]  # One for each zone.
     notice: float
     delays: Delays
     step_time: float  # Of a whole step on one worker.
@@ -35,11 +35,17 @@ class Scenario:
     checkpoint_every: float | None = None
     on_demand_after: float | None = None
     spot: bool = True
+    spot_prices: tuple[float, ...] = ()  # For each zone, if they are known.
+
+    @property
+    def seconds(self) -> float:
+        """One pass of the traces. Where they differ in length, it is the shortest that has no repeats."""
+        return min(trace.seconds for trace in self.traces)
 
     @property
     def longest(self) -> float:
         """A job that has not finished by then is given up."""
-        return min(MOST_DAYS * 86400, MOST_TICKS * self.trace.gap if self.spot else math.inf)
+        return min(MOST_DAYS * 86400, MOST_TICKS * min(trace.gap for trace in self.traces) if self.spot else math.inf)
 
     def step_time_of(self, workers: int) -> float:
         if self.micro_batches is None:
@@ -55,10 +61,15 @@ class Result:
     steps: int
     trained: float  # What the steps in the model would take with no overhead.
     usable: float  # From when each node could first take a step, until it was taken or given up.
-    spot: float
+    spot_by_zone: tuple[float, ...]
     on_demand: float
     preemptions: int
     restores: int
+    moves: int  # From one zone to another.
+
+    @property
+    def spot(self) -> float:
+        return sum(self.spot_by_zone)
 
     @property
     def goodput(self) -> float | None:
@@ -68,11 +79,9 @@ class Result:
     def paid_share(self) -> float | None:
         return self.trained / paid if (paid := self.spot + self.on_demand) else None
 
-    def cost(self, spot_price: float | None, on_demand_price: float | None) -> float | None:
+    def cost(self, spot_prices: tuple[float, ...], on_demand_price: float | None) -> float | None:
         """Prices are for a node and an hour. None if one that is needed is not known."""
-        total = 0.0
-        for seconds, price in ((self.spot, spot_price), (self.on_demand, on_demand_price)):
-            if seconds and price is None:
-                return None
-            total += seconds / 3600 * (price or 0)
-        return total
+        if (self.spot and not spot_prices) or (self.on_demand and on_demand_price is None):
+            return None
+        spot = sum(seconds * price for seconds, price in zip(self.spot_by_zone, spot_prices, strict=False))
+        return (spot + self.on_demand * (on_demand_price or 0)) / 3600

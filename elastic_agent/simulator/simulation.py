@@ -23,6 +23,7 @@ from elastic_agent.simulator.scenario import Result, Scenario
 from elastic_agent.simulator.training import SimulatedTraining
 
 _JUST_AFTER = 1e-3
+_LOOK_AT_OTHER_ZONES = 60.0
 _GATHERS = (worker_group.GATHER, joining.GATHER_AT_START, joining.GATHER_WHILE_TRAINING)
 _TORCH = ".".join(map(str, placement.OLDEST_TORCH))
 
@@ -47,14 +48,16 @@ class Simulation:
         self._launches: dict[int, m.Launch] = {}
         self._demand: Demand | None = None
         self._tick_due = False
+        self._zones: list[str | None] = []  # Where the job has trained, in order.
+        self._looks_at = 0.0
         self._best = (0, 0.0)  # The most steps that the model has had, and when.
         # The trace repeats, so a job that gains no step in this long never will.
         waits = *astuple(scenario.delays), scenario.step_time, scenario.on_demand_after or 0, max(_GATHERS)
-        self._timeout = 2 * (scenario.trace.seconds + sum(waits))
+        self._timeout = 2 * (max(trace.seconds for trace in scenario.traces) + sum(waits))
 
     def run(self) -> Result:
         scenario, clock, training, cloud = self._scenario, self.clock, self._training, self._cloud
-        end = scenario.trace.seconds if scenario.steps is None else scenario.longest
+        end = scenario.seconds if scenario.steps is None else scenario.longest
         self._handle(events.VersionsRead([], []))
         self._settle()
         while not training.finished and clock.now < end and not self._hopeless():
@@ -74,10 +77,11 @@ class Simulation:
             steps=training.steps,
             trained=training.steps * scenario.step_time,
             usable=cloud.usable,
-            spot=cloud.paid[False],
-            on_demand=cloud.paid[True],
+            spot_by_zone=cloud.paid_spot,
+            on_demand=cloud.paid_on_demand,
             preemptions=cloud.preemptions,
             restores=training.restores,
+            moves=max(0, len(self._zones) - 1),
         )
 
     def tick(self) -> None:
@@ -90,6 +94,15 @@ class Simulation:
         self._cloud.provide(plan.wanted)
         nodes = tuple(events.Node(node.id, node.id, 1, 1, 1, 1) for node in seen.nodes)
         self._handle(events.NodesSeen(nodes, plan.grants[demand.job]))
+        self._look_again(demand)
+
+    def _look_again(self, demand: Demand) -> None:
+        """The real fleet plans twice a second. Here that matters only while the job waits to try another zone."""
+        zone, now = self._state.grant.zone, self.clock.now
+        short = len(self._cloud.lasting_spot(zone)) < demand.most
+        if short and self._cloud.zones_with_room - {zone} and now >= self._looks_at:
+            self._looks_at = now + _LOOK_AT_OTHER_ZONES
+            self.clock.at(self._looks_at, self.survey)
 
     def _alarms(self) -> Iterator[float]:
         """The times at which a policy may act with no event. The real driver ticks 20 times a second instead."""
@@ -110,7 +123,8 @@ class Simulation:
                 clock.run_due()
             elif self._cloud.changed or self._demand != placement.demand(state, clock.now):
                 self.survey()
-                if self._scenario.on_demand_after and self._cloud.lasting_spot < self._scenario.fewest:
+                booted = sum(each.booted for each in self._cloud.lasting_spot(state.grant.zone))
+                if self._scenario.on_demand_after and booted < self._scenario.fewest:
                     clock.after(self._scenario.on_demand_after + _JUST_AFTER, self.survey)
             elif self._tick_due:
                 self.tick()
@@ -149,6 +163,8 @@ class Simulation:
                 case actions.Send(message=m.Generation() as order):
                     ranks = [*ranks[: order.rank], *action.agents]
                     if len(ranks) == order.world_size and self._agents.keys() >= set(ranks):
+                        (zone,) = {self._agents[agent].kind.zone for agent in ranks}
+                        self._zones += [zone] * (self._zones[-1:] != [zone])
                         self._training.regroup(order.number, ranks, order.planned)
                 case actions.Send():
                     self._obey(action.agents, action.message)

@@ -18,6 +18,7 @@ from elastic_agent.protocol.errors import ElasticError
 if TYPE_CHECKING:
     from elastic_agent.simulator.scenario import Result
 
+_MOST_ZONES = 16
 _TITLES = {"spot": "spot only", "fallback": "spot, on-demand fallback", "on_demand": "on-demand only"}
 _FORMS = {"goodput": ".1%", "paid_share": ".1%", "spot_hours": ",.1f", "on_demand_hours": ",.1f", "cost": ",.2f"}
 
@@ -26,18 +27,20 @@ def _time(text: str) -> Any:
     return typer.Option(metavar="TIME", help=text)
 
 
-def _price(kind: str) -> Any:
-    return typer.Option(metavar="PRICE", help=f"For an hour of one {kind} node. [default: unknown]")
-
-
 def simulate(
-    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="Spot capacity over time, as for --replay.")],
+    traces: Annotated[
+        list[Path], typer.Argument(metavar="TRACE...", help="Spot capacity over time, as for --replay. One a zone.")
+    ],
     work: Annotated[str | None, _time("The job on one worker. [default: what spot nodes do in the trace]")] = None,
     workers: Annotated[str | None, typer.Option(metavar="N|MIN:MAX|A,B", help="[default: 1 to the peak]")] = None,
     step_time: Annotated[str, _time("A whole step on one worker.")] = "10s",
     micro_batches: Annotated[int | None, typer.Option(min=1, max=10**9, help="In a step. [default: even]")] = None,
-    spot_price: Annotated[float | None, _price("spot")] = None,
-    on_demand_price: Annotated[float | None, _price("on-demand")] = None,
+    spot_price: Annotated[
+        list[float] | None, typer.Option(metavar="PRICE", help="For an hour of a spot node: once, or for each zone.")
+    ] = None,
+    on_demand_price: Annotated[
+        float | None, typer.Option(metavar="PRICE", help="For an hour of an on-demand one.")
+    ] = None,
     on_demand_after: Annotated[str, _time("The fallback holds MIN on demand after this.")] = "5m",
     checkpoint_every: Annotated[str, typer.Option(metavar="TIME|auto", help="As for submit.")] = "auto",
     notice: Annotated[str, _time("The warning before a node is taken, or 0s for none.")] = "2m",
@@ -56,52 +59,63 @@ def simulate(
     from elastic_agent.simulator.comparison import compare
     from elastic_agent.simulator.scenario import Delays, Scenario
 
-    for option, price in (("--spot-price", spot_price), ("--on-demand-price", on_demand_price)):
+    spot_prices = tuple(spot_price or ())
+    for option, price in (*(("--spot-price", each) for each in spot_prices), ("--on-demand-price", on_demand_price)):
         if price is not None and not 0 <= price < math.inf:
             raise ElasticError(f"{option} takes a price of 0 or more, not {price:g}.")
+    if len(spot_prices) not in (0, 1, len(traces)):
+        raise ElasticError(f"Give --spot-price once, or once for each of the {len(traces)} traces.")
+    if len(traces) > _MOST_ZONES:
+        raise ElasticError(f"Up to {_MOST_ZONES} zones can be simulated, not {len(traces)}.")
     fewest, most, sizes = options.workers(workers)
-    whole = paths.trace(trace, speed, fewest)
-    assert whole
-    part = Trace(whole.gap / speed, _part(whole.nodes, ticks, fewest))
+    # One zone that can hold the job is enough.
+    wholes = [whole for file in traces if (whole := paths.trace(file, speed, fewest if len(traces) == 1 else 0))]
+    parts = tuple(Trace(whole.gap / speed, _part(whole.nodes, ticks)) for whole in wholes)
+    if (peak := max(max(part.nodes) for part in parts)) < fewest:
+        which = "Those --ticks" if ticks else "The traces"
+        raise ElasticError(f"{which} never have more than {peak} nodes, and the job needs {fewest}.")
     step = options.duration("--step-time", step_time)
     given = {"stall": stall, "resize": resize, "save": save, "restore": restore, "boot": boot, "set-up": set_up}
     delays = {name.replace("-", "_"): options.duration(f"--{name}", text, 0) for name, text in given.items()}
     scenario = Scenario(
-        trace=part,
+        traces=parts,
         notice=options.duration("--notice", notice, 0) / speed,
         delays=Delays(pause=options.duration("--save-pause", save_pause, 0), **delays),
         step_time=step,
         micro_batches=micro_batches,
         steps=None if work is None else round(options.duration("--work", work, least=step) / step),
         fewest=fewest,
-        most=most or max(part.nodes),
+        most=most or peak,
         sizes=sizes,
         checkpoint_every=options.duration_unless("auto", "--checkpoint-every", checkpoint_every, least=1),
         on_demand_after=options.duration("--on-demand-after", on_demand_after, 0),
+        spot_prices=spot_prices * len(traces) if len(spot_prices) == 1 else spot_prices,
     )
     results = compare(scenario)
     steps = scenario.steps or results["spot"].steps
-    rows = {name: _figures(result, result.cost(spot_price, on_demand_price)) for name, result in results.items()}
+    rows = {
+        name: _figures(result, result.cost(scenario.spot_prices, on_demand_price)) for name, result in results.items()
+    }
     if as_json:
         return say(json.dumps({"steps": steps, "work_seconds": steps * step, **rows}, indent=2))
     say(
         f"{steps:,} steps, or {steps * step / 3600:,.1f} hours on one worker, with {fewest} to {scenario.most} workers."
-        f" The trace lasts {_span(part.seconds)}.\n\n{_table(rows)}"
+        f" The {'shortest ' * (len(parts) > 1)}trace lasts {_span(scenario.seconds)}.\n\n{_table(rows)}"
     )
-    if spot_price is None or on_demand_price is None:
+    if len(parts) > 1:
+        spot, fallback = results["spot"].moves, results["fallback"].moves
+        say(f"\nMoves between zones: {spot} on spot only, {fallback} with the fallback.")
+    if not spot_prices or on_demand_price is None:
         say("\nFor costs, give --spot-price and --on-demand-price.")
 
 
-def _part(nodes: tuple[int, ...], ticks: str | None, fewest: int) -> tuple[int, ...]:
+def _part(nodes: tuple[int, ...], ticks: str | None) -> tuple[int, ...]:
     if ticks is None:
         return nodes
     match = re.fullmatch(r"\s*(\d{1,9})\s*[-:\u2013]\s*(\d{1,9})\s*", ticks)
     if not match or not int(match[1]) <= int(match[2]) < len(nodes):
         raise ElasticError(f"--ticks takes FIRST:LAST, within 0:{len(nodes) - 1} for this trace, not {ticks!r}.")
-    part = nodes[int(match[1]) : int(match[2]) + 1]
-    if max(part) < fewest:
-        raise ElasticError(f"Those --ticks never have more than {max(part)} nodes, and the job needs {fewest}.")
-    return part
+    return nodes[int(match[1]) : int(match[2]) + 1]
 
 
 def _figures(result: "Result", cost: float | None) -> dict[str, float | None]:
@@ -114,6 +128,7 @@ def _figures(result: "Result", cost: float | None) -> dict[str, float | None]:
         "cost": None if result.seconds is None else cost,
         "preemptions": result.preemptions,
         "restores": result.restores,
+        "moves": result.moves,
     }
 
 

@@ -30,6 +30,9 @@ def submit(
     workers: Annotated[str | None, typer.Option(metavar="N|MIN:MAX|A,B", help="[default: 1 to all that fit]")] = None,
     gpus_per_worker: Annotated[int | None, typer.Option(min=0, max=1, help="[default: 1 if there are GPUs]")] = None,
     cpus_per_worker: Annotated[int | None, typer.Option(min=1, help="Also the thread count.")] = None,
+    gpu: Annotated[
+        list[str] | None, typer.Option(metavar="TYPE", help="Only these, such as A10G or g5.xlarge. May be repeated.")
+    ] = None,
     storage: Storage = None,
     sync: Annotated[
         list[str] | None, typer.Option(metavar="PATH", help="Also store this outside path. May be repeated.")

@@ -23,6 +23,11 @@ def advance(context: Context, mode: InPlaceMode) -> None:
         return
     if mode.holders and not selection.can_carry_on(mode, wanted := selection.wanted(mode, context.now)):
         mode.evacuees |= {agent.id for agent in without(mode.members, wanted)}
+    elif not mode.holders and any(agent.node.id in state.grant.unsuitable for agent in mode.members):
+        # They have no state to save, and must not share a generation with workers in the job's new zone.
+        for agent in mode.members:
+            _dismiss(context, agent)
+        mode.end_generation(context)
     if (leavers := mode.leavers) and mode.settled:
         for agent in leavers:
             if not (checkpoints.open and agent.id in checkpoints.asked):  # Or else it is still uploading its shard.
@@ -64,5 +69,7 @@ def _dismiss(context: Context, agent: Agent) -> None:
     else:
         why = "spot nodes are back" if agent.node.id in state.grant.on_demand_nodes else "the job has enough"
         why = "others cannot reach it" if any(agent.node.id in pair for pair in state.network.cut) else why
+        why = f"the job moves to {state.grant.zone}" if agent.node.id in state.grant.unsuitable else why
+        why = "too few others can be had" if state.grant.hopeless else why
         context.record("info", f"Gave up {agent} at step {state.step}: {why}.")
     context.release(agent)

@@ -19,10 +19,10 @@ _UNKNOWN_STEP, _UNKNOWN_CHECKPOINT = 5.0, 15.0
 def wanted(mode: InPlaceMode, now: float) -> list[Agent]:
     """The members that the next generation should have, in rank order."""
     state, members = mode.state, mode.members
-    candidates = members + state.in_phase(Phase.READY)
+    candidates = placement.in_one_zone(state, members + state.in_phase(Phase.READY))
     chosen = placement.choose(state, candidates, now)
     on_demand = [a for a in candidates if a.node.id in state.grant.on_demand_nodes and a.node.id not in state.notices]
-    staying = _draining_with_time(mode, now, saving_first=not can_carry_on(mode, chosen))
+    staying = _draining_with_time(state, candidates, now, saving_first=not can_carry_on(mode, chosen))
     gaps = max(len(members), state.fewest_workers) - len(chosen)
     if chosen and not state.sharded and not any(agent.worker.entered for agent in chosen):
         # One holder stays to hand the state over, if there is room for it.
@@ -51,8 +51,9 @@ def leave_at(state: State, agent: Agent, saving_first: bool) -> float:
     return notice.deadline - notice.slack - needed
 
 
-def _draining_with_time(mode: InPlaceMode, now: float, saving_first: bool) -> list[Agent]:
+def _draining_with_time(state: State, candidates: list[Agent], now: float, saving_first: bool) -> list[Agent]:
     """The members that have a notice and need not leave yet, with the latest first."""
-    times = {a: leave_at(mode.state, a, saving_first) for a in mode.members if a.node.id in mode.state.notices}
+    warned = (agent for agent in candidates if agent.phase is Phase.MEMBER and agent.node.id in state.notices)
+    times = {agent: leave_at(state, agent, saving_first) for agent in warned}
     cutoff = now + _TOGETHER * any(time <= now for time in times.values())
     return [agent for agent in sorted(times, key=lambda a: -times[a]) if times[agent] > cutoff]

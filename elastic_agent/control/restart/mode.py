@@ -69,6 +69,10 @@ class RestartMode(Mode):
         return self.members if self.launched else []
 
     @property
+    def may_grow(self) -> bool:
+        return not self.starts.forbids_growth(self.state)
+
+    @property
     def world_size(self) -> int:
         return len(self.group.agents) if self.group else 0
 

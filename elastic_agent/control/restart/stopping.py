@@ -69,7 +69,7 @@ def _plan_resize(context: Context, mode: RestartMode, group: WorkerGroup) -> Non
     state, members = context.state, mode.members
     chosen = placement.choose(state, members + [a for a in state.in_phase(Phase.IDLE) if a.warm], context.now)
     chosen = chosen[: state.allowed(len(chosen))]
-    if mode.starts.forbids_growth(state) and len(chosen) > len(members) >= state.fewest_workers:
+    if not mode.may_grow and len(chosen) > len(members) >= state.fewest_workers:
         chosen = members
     if set(chosen) == set(members) and len(chosen) >= state.fewest_workers:
         group.resize_since = None
@@ -81,7 +81,8 @@ def _plan_resize(context: Context, mode: RestartMode, group: WorkerGroup) -> Non
     if len(members) < len(chosen) < state.most_workers and waited < GATHER and coming:
         return
     if mode.attached or mode.saved_at > group.resize_since or waited >= NEXT_SAVE:
-        context.record("info", f"Stopping all scripts, to go from {len(members)} to {len(chosen)} workers.")
+        zone = f" in {state.grant.zone}" * any(agent.node.id in state.grant.unsuitable for agent in members)
+        context.record("info", f"Stopping all scripts, to go from {len(members)} to {len(chosen)} workers{zone}.")
         group.stop = Stop(context.now)
 
 

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
-from autoscaler.capacity import COOL_DOWN, SLOW_BOOT, SLOW_LAUNCH, LiveNode, Observation, Planner
+from autoscaler.capacity import Planner
 from autoscaler.demand import Demand
 from autoscaler.node_types import CONFIG_VARIABLE, NodeType, NodeTypes, read_node_types
+from autoscaler.observation import SLOW_BOOT, SLOW_LAUNCH, LiveNode, Observation
+from autoscaler.refusals import COOL_DOWN
 from autoscaler.trace import BadTrace, read_trace
 from elastic_agent.control import checkpointing
 from elastic_agent.control.machine import new_state
@@ -36,7 +38,7 @@ def test_a_refused_type_gives_way_to_the_next_and_is_tried_again_later(plan):
     job = Demand("job", 1, 3)
     assert plan(job)[0] == "AAA"
     wanted, grant = plan(job, at=5, refused={"A": 4})
-    assert (wanted, grant.news) == ("BB", "Asking for B. There was no capacity for A.")
+    assert (wanted, grant.news) == ("BB", "Asking for B. There is no capacity for A.")
     wanted, grant = plan(job, at=10, refused={"B": 9})
     assert (wanted, grant.news) == ("AAA", "There is no capacity for A, B. Still asking.")
     assert plan(job, at=15, refused={"A": 14})[0] == "BB"
@@ -65,8 +67,8 @@ def test_nodes_beyond_the_working_limit_are_given_up(plan):
 
 def test_a_doomed_node_is_replaced_at_once_within_the_clusters_limits(plan):
     assert plan(Demand("job", 1, 99), live="AAAA")[0] == ""
-    assert plan(Demand("job", 1, 99, draining=frozenset({"A0"})), live="AAAA")[0] == "A"
-    assert plan(Demand("job", 1, 99, draining=frozenset(f"A{at}" for at in range(7))), live="A" * 7)[0] == "A"
+    assert plan(Demand("job", 1, 99, draining=frozenset({"A0"})), live="AAAA")[0] == "B"  # A is being reclaimed.
+    assert plan(Demand("job", 1, 99, draining=frozenset(f"A{at}" for at in range(7))), live="A" * 7)[0] == "B"
 
 
 def test_on_demand_nodes_need_consent_and_time_and_hold_only_the_minimum(plan):

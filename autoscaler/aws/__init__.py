@@ -1,0 +1,1 @@
+"""What runs on the head of a cluster that `ray up` started on AWS."""
