@@ -86,10 +86,23 @@ class Loader:
         # Open it now, so that the loading processes are forked before there are sockets for them to inherit.
         self._stream = self._open()
         self._next: tuple[int, Portion] | None = None
+        self._keeps = False
+        self._kept: list[tuple[int, Any]] | None = None
+
+    def expect_passes(self) -> None:
+        """Keeps each step's micro-batches from now on, since loading them again would stop the prefetching."""
+        self._keeps = self.in_background
 
     def micro_batches(self, step: int, portion: Portion) -> Iterator[tuple[int, Any]]:
         """Yields this rank's micro-batches of the step with their numbers. A redo or a new portion loads them anew."""
+        kept = self._kept if self._next == (step + 1, portion) else None
+        for number, batch in self._load(step, portion) if kept is None else kept:
+            given = batch if self._kept is None else copy.deepcopy(batch)  # The script may change it in place.
+            yield number, given if self._device.type == "cpu" else _moved(given, self._device)
+
+    def _load(self, step: int, portion: Portion) -> Iterator[tuple[int, Any]]:
         self.feed.forget_before(step)
+        self._kept = [] if self._keeps else None
         if self._next != (step, portion):
             self._requests.start = (step, portion)
             self._stream = self._open()
@@ -100,12 +113,14 @@ class Loader:
         for number in numbers:
             if isinstance(batch := next(self._stream), Unusable):
                 raise self.feed.explain(batch)
-            yield number, batch if self._device.type == "cpu" else _moved(batch, self._device)
+            if self._kept is not None:
+                self._kept.append((number, batch))
+            yield number, batch
         self._next = (step + 1, portion)
 
     def close(self) -> None:
         """Ends the loading processes."""
-        self._stream, self._background = iter(()), None
+        self._stream, self._background, self._kept = iter(()), None, None
         self.feed.close()
 
     def _open(self) -> Iterator[Any]:

@@ -2,7 +2,7 @@
 
 Nothing here does I/O. `session.py` carries the decisions out, and the simulation in tests/simulation runs them too.
 
-A job is a sequence of commit points: the end of a step's gradient, of an `every` call, and of a step-boundary sync.
+A job is a sequence of commit points: the end of each pass over a step, of an `every` call, and of a step-boundary sync.
 Each is a small all-reduce, which no rank gets past until every rank has done the work before it. So after a peer is
 lost, the survivors are at most one commit point apart. If one of them got past it, the others take its sum and go on.
 If none did, all of them redo the work.

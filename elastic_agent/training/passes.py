@@ -66,6 +66,8 @@ class Pass(abc.ABC):
         self._parts, self._step = parts, step
         # Stored jobs depend on the first pass's seeds, whose position has no number for the pass.
         self._position = (step.passes,) if step.passes else ()
+        if step.passes:
+            parts.loader.expect_passes()
         step.passes += 1
         self.number: int | None = None  # The micro-batch that the script is working on.
         self._mine = range(0)

@@ -87,6 +87,23 @@ SCRIPTS = {
             optimizer.step()
         assert_trained()
     """,
+    "passes": """
+        from torch.nn.functional import normalize, softplus
+
+        parts = {name: nn.Linear(4, 4) for name in ("image", "text", "generator", "critic")}
+        model = nn.ModuleDict(parts)
+        model.log_scale, generator, critic = nn.Parameter(torch.zeros(())), model.generator, model.critic
+        job, model, optimizer = set_up(model)
+        job.track(critic_optimizer=(critic_optimizer := torch.optim.SGD(critic.parameters())))
+        log_probability, reward = lambda x, y: model.image(x)[:, 0], lambda x, y: y[:, 0]
+        dataset = TensorDataset(images, -images)
+        for step in steps():
+            <<docs/reference/passes.md: critic_optimizer>>
+            <<docs/reference/passes.md: def embed>>
+            <<docs/reference/passes.md: step.rows>>
+        assert [optimizer.state[each]["step"] for each in (generator.bias, model.log_scale)] == [3, 3]
+        assert optimizer.state[model.image.bias]["step"] == 15
+    """,
     "stream": """
         import pathlib, types
 
