@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
+from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 from ray._private import ray_constants, services, state
@@ -55,6 +57,30 @@ def aws_provider() -> Any:
 
     vars(node_provider)["BOTO_CREATE_MAX_RETRIES"] = 1
     return node_provider.AWSNodeProvider
+
+
+class JobActivity(NamedTuple):
+    session: str  # It changes when Ray is started again.
+    jobs: tuple[int, frozenset[bytes]]  # It changes with every new job, however short.
+    busy: bool
+
+
+def job_activity(actor_classes: Collection[str]) -> JobActivity | None:
+    """Asks Ray without joining it, which would count as a job. Returns None if Ray does not answer."""
+
+    async def ask() -> JobActivity:
+        gcs = ray._raylet.GcsClient(address=services.get_ray_address_from_environment("auto", None))
+        jobs = gcs.get_all_job_info(skip_submission_job_info_field=True, skip_is_running_tasks_field=True).values()
+        drivers = [job for job in jobs if not job.config.ray_namespace.startswith("_ray_internal_")]
+        actors = [each for each in (await gcs.async_get_all_actor_info()).values() if each.state != each.DEAD]
+        submitted = frozenset(gcs.internal_kv_keys(b"_ray_internal_job_info_", namespace=b"job"))
+        busy = any(not job.is_dead for job in drivers) or any(each.class_name in actor_classes for each in actors)
+        return JobActivity(gcs.cluster_id.hex(), (len(drivers), submitted), busy)
+
+    try:
+        return asyncio.run(ask())
+    except (ConnectionError, ray.exceptions.RayError):
+        return None
 
 
 def on_node_or_fail(node: str) -> NodeAffinitySchedulingStrategy:

@@ -47,8 +47,17 @@ def lifecycle(s3: Any, name: str) -> dict[str, Any]:
     return unless("NoSuchLifecycleConfiguration", s3.get_bucket_lifecycle_configuration, Bucket=name) or {}
 
 
-def add_rules(s3: Any, name: str, current: dict[str, Any], rules: list[Rule]) -> None:
-    """The call replaces the whole configuration, so the owner's part is sent again."""
+def lacks(current: dict[str, Any], rule: Rule) -> bool:
+    if any(each.get("ID") == rule["ID"] for each in current.get("Rules", [])):
+        return False
+    return not ("NoncurrentVersionExpiration" in rule and rules_old_versions(current, rule["Filter"]["Prefix"]))
+
+
+def add_rules(s3: Any, name: str, rules: list[Rule]) -> None:
+    """The call replaces the whole configuration, so the owner's part is sent again, as it is at this moment."""
+    current = lifecycle(s3, name)
+    if not (rules := [rule for rule in rules if lacks(current, rule)]):
+        return
     owners = [dict(rule) for rule in current.get("Rules", [])]
     for rule in owners:
         if "Prefix" in rule:  # S3 does not take this older form beside rules that have a filter.

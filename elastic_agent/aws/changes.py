@@ -81,17 +81,16 @@ def for_bucket(aws: Aws, account: Account, name: str, prefix: str) -> Iterator[C
             f"Block all public access to s3://{name}",
             partial(s3.put_public_access_block, Bucket=name, PublicAccessBlockConfiguration=_PRIVATE),
         )
-    present, rules = {rule.get("ID") for rule in lifecycle.get("Rules", [])}, {}
-    if buckets.UPLOAD_RULE["ID"] not in present:
+    rules = {}
+    if buckets.lacks(lifecycle, buckets.UPLOAD_RULE):
         rules["unfinished uploads"] = buckets.UPLOAD_RULE
     versions = buckets.old_versions_rule(prefix)
-    undecided = versions["ID"] not in present and not buckets.rules_old_versions(lifecycle, prefix)
-    if prefix and undecided and (not exists or buckets.holds_only_jobs(s3, name, prefix)):
+    if prefix and buckets.lacks(lifecycle, versions) and (not exists or buckets.holds_only_jobs(s3, name, prefix)):
         rules[f"old versions of objects under {prefix}" + " (those that exist now too)" * exists] = versions
     if rules:
         yield Change(
             f"Have s3://{name} discard {', and '.join(rules)}{',' * (len(rules) > 1)} after a day",
-            partial(buckets.add_rules, s3, name, lifecycle, list(rules.values())),
+            partial(buckets.add_rules, s3, name, list(rules.values())),
         )
 
 

@@ -25,12 +25,13 @@ class Choices:
     bucket: str | None = None
     max_nodes: int | None = None
     image: str | None = None
+    autostop: str | None = None
 
 
 def made_in(cluster: ClusterLayout) -> Choices:
     types = tuple(dict.fromkeys(node.instance_type for node in cluster.workers))
     image = next((node.image for node in cluster.workers), None)
-    return Choices(cluster.region, types, cluster.bucket, cluster.max_nodes, image)
+    return Choices(cluster.region, types, cluster.bucket, cluster.max_nodes, image, cluster.autostop or template.NEVER)
 
 
 def default_bucket(account: Account, region: str) -> str:
@@ -62,6 +63,7 @@ def settings(aws: api.Aws, given: Choices, earlier: Choices, bucket: str) -> tem
         packages=str(Path(__file__).resolve().parents[2]),
         root_device=image.root_device,
         image_gib=image.gib,
+        autostop=given.autostop or earlier.autostop or template.NEVER,
     )
 
 

@@ -14,6 +14,10 @@ _OPTIONAL = ("auth.ssh_private_key", "auth.ssh_proxy_command")
 _REPAIR = "Correct it, or move it away and run `elastic-train init`."
 
 
+class ClusterDown(ElasticError):
+    """The file's cluster has no head."""
+
+
 def choose(explicit: Path | None) -> Path | None:
     """The given file, else ./cluster.yaml once its placeholders are filled in, else None."""
     if explicit is None and (not DEFAULT.exists() or _placeholders(parse(DEFAULT))):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from elastic_agent.aws import api
+from elastic_agent.aws.cluster_file import ClusterDown
 from elastic_agent.protocol.errors import ElasticError
 
 _TOKEN_FILE = "~/.ray/auth_token"
@@ -39,7 +40,7 @@ def find(file: Path, config: dict[str, Any]) -> Head:
         heads = list(pages.search("Reservations[].Instances[]"))
     ray_up = shlex.join(["ray", "up", str(file)])
     if not heads:
-        raise ElasticError(
+        raise ClusterDown(
             f"The cluster {name} is not running in {provider['region']}. Start it with `{ray_up}`, "
             "or give --local to use this machine."
         )

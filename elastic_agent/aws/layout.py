@@ -9,7 +9,10 @@ from typing import Any
 
 from autoscaler.node_types import MAX_NODES_VARIABLE
 from elastic_agent.aws import cluster_file
+from elastic_agent.aws.template import AUTOSTOP_MODULE
 from elastic_agent.protocol.errors import ElasticError
+
+_AUTOSTOP = re.compile(rf"""-m\s+{re.escape(AUTOSTOP_MODULE)}\s+["']?([^\s;&|"')]+)""")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class ClusterLayout:
     max_nodes: int
     bucket: str | None
     prefix: str  # It ends with a slash, unless jobs lie at the top of the bucket or their place is not known.
+    autostop: str | None
 
     @property
     def workers(self) -> list[NodeLayout]:
@@ -62,7 +66,7 @@ def read(file: Path) -> ClusterLayout:
 
 def _layout(config: dict[str, Any]) -> ClusterLayout:
     provider, most = config["provider"], int(config.get("max_workers", 2))  # The default is Ray's.
-    start = " ".join(config.get("head_start_ray_commands") or [])
+    start = _start(config)
     bucket, prefix = _storage(start)
     working = re.search(rf"""{MAX_NODES_VARIABLE}=["']?(\d+)""", start)
     nodes = tuple(
@@ -88,7 +92,22 @@ def _layout(config: dict[str, Any]) -> ClusterLayout:
         max_nodes=min(int(working[1]), most) if working else most,
         bucket=bucket,
         prefix=prefix,
+        autostop=autostop(config),
     )
+
+
+def storage(config: dict[str, Any]) -> str | None:
+    """Where the head stores jobs by default, if that is on S3."""
+    bucket, prefix = _storage(_start(config))
+    return bucket and f"s3://{bucket}/{prefix}".rstrip("/")
+
+
+def autostop(config: dict[str, Any]) -> str | None:
+    return found[1] if (found := _AUTOSTOP.search(_start(config))) else None
+
+
+def _start(config: dict[str, Any]) -> str:
+    return " ".join(map(str, config.get("head_start_ray_commands") or []))
 
 
 def _storage(start: str) -> tuple[str | None, str]:

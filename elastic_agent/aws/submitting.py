@@ -49,7 +49,11 @@ def _choose(cluster: str | os.PathLike[str] | None, local: bool) -> Path | None:
 
 
 def _through_tunnel(packed: Packed, file: Path) -> Handle:
-    from elastic_agent.aws import tunnel  # Imports boto3, which a cluster that was started by hand may lack.
+    from elastic_agent.aws import (
+        job_places,
+        tunnel,
+        upgrade,
+    )  # Imports boto3, which a cluster that was started by hand may lack.
     from elastic_agent.aws.estimate import Estimate
 
     spec = packed.submission.spec
@@ -58,7 +62,9 @@ def _through_tunnel(packed: Packed, file: Path) -> Handle:
     with contextlib.ExitStack() as opened, tempfile.TemporaryDirectory() as scratch:
         client = Client(*opened.enter_context(tunnel.connect(file, env)))
         _log.warning("Job %s runs on the cluster of %s. %s", spec.name, file, price.text())
+        for warning in upgrade.warnings(file):
+            _log.warning(warning)
         (archive := Path(scratch, "working-dir.zip")).write_bytes(packed.archive)
         relay = client.submit(packed.submission, archive, {})
-        client.wait_until_accepted(relay, _log.warning)
+        job_places.remember(file, spec.name, client.wait_until_accepted(relay, _log.warning).storage)
         return RelayedHandle(client, relay, spec, opened.pop_all())

@@ -22,6 +22,7 @@ START_SETTINGS = {
 # It comes right before the head's `ray start`, which runs even if it fails.
 PREPARE_MODULE = "autoscaler.aws.prepare"
 PREPARE = f"~/venv/bin/python -m {PREPARE_MODULE};"
+AUTOSTOP_MODULE, NEVER = "elastic_agent.aws.autostop", "never"
 _LEAST_FREE_GIB = 20
 _STAMP = "# `elastic-train init` replaces this file only while it is unedited. Checksum: "
 
@@ -49,6 +50,11 @@ class ClusterSettings:
     packages: str = "."  # The folder that holds elastic_agent and autoscaler.
     root_device: str = "/dev/sda1"  # Under any other name than the image's, the disk would be a second, unused one.
     image_gib: int = 0
+    autostop: str = NEVER
+
+
+def autostop_command(time: str) -> str:
+    return f"~/venv/bin/python -m {AUTOSTOP_MODULE} {time};"
 
 
 def render(settings: ClusterSettings) -> str:
@@ -69,6 +75,7 @@ def _body(s: ClusterSettings) -> str:
     workers = "".join(_worker(s, gpu, market) for market in ("spot", "on-demand") for gpu in s.types)
     shared = f"export PATH=~/venv/bin:$PATH AWS_DEFAULT_REGION={s.region} RAY_USAGE_STATS_ENABLED=0;"
     on_head, on_workers = (" ".join(settings.values()) for settings in START_SETTINGS.values())
+    autostop = "" if s.autostop == NEVER else f"{autostop_command(s.autostop)}\n    "
     return f"""\
 # For `ray up cluster.yaml`. `elastic-train init` fills in any values in angle brackets; see docs/guides/aws.md.
 cluster_name: {CLUSTER_NAME}  # The head's role manages only clusters whose names start like this.
@@ -124,7 +131,7 @@ head_start_ray_commands:
     export RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=2000 RAY_health_check_failure_threshold=3;
     export AUTOSCALER_UPDATE_INTERVAL_S=2;
     ulimit -n 65536;
-    {PREPARE}
+    {autostop}{PREPARE}
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 # NCCL must not choose an interface that other nodes cannot reach, such as Docker's.

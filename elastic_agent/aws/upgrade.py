@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import re
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from elastic_agent.aws.template import PREPARE, PREPARE_MODULE, START_SETTINGS
+from elastic_agent.aws import cluster_file, layout
+from elastic_agent.aws.template import AUTOSTOP_MODULE, NEVER, PREPARE, PREPARE_MODULE, START_SETTINGS, autostop_command
 from elastic_agent.client import yaml_text
 
 _SETUP = ("initialization_commands", "setup_commands", "head_setup_commands", "worker_setup_commands")
@@ -23,22 +25,50 @@ def missing(config: dict[str, Any]) -> dict[str, str]:
     return {key: text for key, text in lacking.items() if text}
 
 
-def lacks_safeguards(config: dict[str, Any]) -> bool:
-    return PREPARE_MODULE not in repr(config.get(_HEAD))
+def warnings(file: Path) -> list[str]:
+    """What `submit` says of the file."""
+    remedy = "`elastic-train init` and then `ray up` add them."
+    return [f"{file} lacks the billing safeguards. {remedy}"] if _prepare(cluster_file.load(file), _HEAD) else []
 
 
 def patched(text: str) -> str:
     """A setting that cannot be put in safely is left out, and `missing` still reports it."""
     config = yaml.load(text, yaml_text.Loader)
     for key in START_SETTINGS:
-        for index, command in enumerate(config[key] if isinstance(config.get(key), list) else []):
-            if not (isinstance(command, str) and (start := _RAY_START.search(command))):
-                continue
-            if prepare := _prepare(config, key):
-                chained = start["operator"] == "&&"
-                text = _insert(text, key, index, start.start("command"), f"({prepare} true) &&" if chained else prepare)
-            if variables := _variables(config, key):
+        if prepare := _prepare(config, key):
+            text = _before_ray_start(text, key, prepare)
+        if variables := _variables(config, key):
+            for index in _ray_starts(text, key):
                 text = _insert(text, key, index, 0, variables)
+    return text
+
+
+def with_autostop(text: str, time: str) -> str:
+    """Sets, changes or removes the time. Returns the text unchanged if it cannot."""
+    ours = re.escape(AUTOSTOP_MODULE)
+    if time != NEVER and layout.autostop(yaml.load(text, yaml_text.Loader)):
+        result = re.sub(rf"(-m\s+{ours}\s+)[\w.]+", rf"\g<1>{time}", text)
+    elif time != NEVER:
+        result = _before_ray_start(text, _HEAD, autostop_command(time))
+    else:
+        command = rf"~/venv/bin/python\s+-m\s+{ours}\s+[\w.]+;"
+        result = re.sub(rf"\({command}\s+true\)\s+&&\s+|{command}\s+", "", text)
+    with contextlib.suppress(yaml.YAMLError):
+        if (layout.autostop(yaml.load(result, yaml_text.Loader)) or NEVER) == time:
+            return result
+    return text
+
+
+def _ray_starts(text: str, key: str) -> dict[int, re.Match[str]]:
+    commands = yaml.load(text, yaml_text.Loader).get(key)
+    numbered = enumerate(commands if isinstance(commands, list) else [])
+    return {n: start for n, command in numbered if isinstance(command, str) and (start := _RAY_START.search(command))}
+
+
+def _before_ray_start(text: str, key: str, words: str) -> str:
+    for index, start in _ray_starts(text, key).items():
+        chained = start["operator"] == "&&"
+        text = _insert(text, key, index, start.start("command"), f"({words} true) &&" if chained else words)
     return text
 
 
@@ -48,7 +78,7 @@ def _variables(config: dict[str, Any], key: str) -> str:
 
 
 def _prepare(config: dict[str, Any], key: str) -> str:
-    return PREPARE if key == _HEAD and lacks_safeguards(config) else ""
+    return PREPARE if key == _HEAD and PREPARE_MODULE not in repr(config.get(key)) else ""
 
 
 def _insert(text: str, key: str, index: int, position: int, words: str) -> str:

@@ -94,7 +94,7 @@ def _displaced(typed: Mapping[str, Any]) -> set[str]:
     if typed.keys() & _REMOTE:
         keys |= _REMOTE | _LOCAL | {"speed"}
     if typed.keys() & _LOCAL:
-        keys |= _REMOTE | {"detach"}
+        keys |= _REMOTE | {"detach", "down"}
     return keys
 
 

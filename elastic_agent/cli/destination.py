@@ -20,6 +20,7 @@ class Remote:
     token: str | None
     description: str
     option: str  # What the user types to reach this cluster again.
+    file: Path | None = None
 
 
 def choose(address: str | None, cluster: Path | None, local: bool) -> str | Path | None:
@@ -42,13 +43,28 @@ def stay_local() -> None:
         os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 
 
+def option_for(file: Path) -> str:
+    return f"--cluster {shlex.quote(str(file))}"
+
+
+def storage_to_resume(file: Path, name: str, given: str | None) -> str | None:
+    """First checks that the cluster is up, since `resume` may ask questions before it needs the cluster."""
+    from elastic_agent.aws import head, job_places  # Imports boto3, which is slow.
+    from elastic_agent.jobstore import lease
+    from elastic_agent.storage import job_storage
+
+    head.find(file, cluster_file.load(file))
+    places = [given] if given else job_places.of(file, name)
+    return next((place for place in places if place == places[-1] or lease.runs(job_storage(place, name))), None)
+
+
 @contextlib.contextmanager
 def reach(destination: str | Path | None) -> Iterator[Remote | None]:
     if isinstance(destination, Path):
         from elastic_agent.aws import tunnel  # Imports boto3, which is slow.
 
         with tunnel.connect(destination) as (url, token):
-            yield Remote(url, token, f"the cluster of {destination}", f"--cluster {shlex.quote(str(destination))}")
+            yield Remote(url, token, f"the cluster of {destination}", option_for(destination), destination)
     elif destination:
         yield Remote(destination, None, f"the Ray cluster at {destination}", f"--address {shlex.quote(destination)}")
     else:

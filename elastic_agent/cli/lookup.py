@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import itertools
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from elastic_agent.aws import job_places
+from elastic_agent.aws.cluster_file import ClusterDown
 from elastic_agent.checkpoint import catalog
-from elastic_agent.cli import placing
+from elastic_agent.cli import destination, placing
 from elastic_agent.cli.destination import Remote
 from elastic_agent.cli.render import phrases
 from elastic_agent.cli.render.display import LogPrinter, complain
@@ -43,10 +47,13 @@ class FoundJob:
     client: Client | None = None
     relay: str = ""
     remote: Remote | None = None
+    file: Path | None = None  # The cluster file that led to its storage.
 
     @property
     def cluster_option(self) -> str:
-        return self.remote.option if self.remote else "--local"
+        if self.remote:
+            return self.remote.option
+        return destination.option_for(self.file) if self.file else "--local"
 
     def again(self) -> FoundJob:
         return find(self.status.name, self.remote, self.storage)
@@ -140,6 +147,9 @@ def find(name: str, remote: Remote | None, storage: str | None) -> FoundJob:
             if storage is None or status.storage in (storage, None):
                 return FoundJob(status, status.storage or storage, client, relay, remote)
         if storage is None:
+            with contextlib.suppress(NoSuchJob, StorageError):  # It may have run under an earlier head.
+                if remote.file and (stored := _of_file(name, remote.file)):
+                    return stored
             raise ElasticError(
                 f"There is no job named {name} on {remote.description}. If it ran elsewhere, give its --storage."
             )
@@ -152,10 +162,37 @@ def find(name: str, remote: Remote | None, storage: str | None) -> FoundJob:
     return _in_storage(name, storage or default_storage())
 
 
+def find_without_head(name: str, file: Path, down: ClusterDown) -> FoundJob:
+    if not (job := _of_file(name, file)):
+        raise down
+    complain(f"The cluster of {file} is not running, so this is from {job.storage}.")
+    return job
+
+
+def find_all_without_head(file: Path, down: ClusterDown) -> list[JobStatus]:
+    default = job_places.default(file)
+    own = {name: place for name, place in job_places.remembered(file).items() if place != default}
+    if not (default or own):
+        raise down
+    complain(f"The cluster of {file} is not running, so these are its stored jobs.")
+    places = [(name, default) for name in folder_names(default)] if default else []
+    return _statuses([*places, *own.items()], None)
+
+
 def find_all(remote: Remote | None, location: str | None) -> list[JobStatus]:
     """Lists jobs, most recent first. With neither argument, lists those that this machine has submitted or stores."""
+    client = Client(remote.url, remote.token) if remote else None
+    if client:
+        names = client.names()
+    else:
+        names = {*folder_names(location or default_storage()), *(() if location else local_cluster.local_names())}
+    return _statuses([(name, location) for name in sorted(names)], client)
 
-    def look(name: str) -> JobStatus | None:
+
+def _statuses(places: Sequence[tuple[str, str | None]], client: Client | None) -> list[JobStatus]:
+    """`places` has each job's name, and its storage if that is known."""
+
+    def look(name: str, location: str | None) -> JobStatus | None:
         try:
             if client:
                 return client.status(relay) if (relay := client.find(name)) else None
@@ -167,13 +204,8 @@ def find_all(remote: Remote | None, location: str | None) -> list[JobStatus]:
             return None
         return found.status.model_copy(update={"storage": found.storage})
 
-    client = Client(remote.url, remote.token) if remote else None
-    if client:
-        names = client.names()
-    else:
-        names = {*folder_names(location or default_storage()), *(() if location else local_cluster.local_names())}
-    with ThreadPoolExecutor(8 if location else 1) as pool:
-        statuses = list(filter(None, pool.map(look, filter(is_name, sorted(names)))))
+    with ThreadPoolExecutor(8 if all(location for _, location in places) else 1) as pool:
+        statuses = list(filter(None, pool.map(lambda place: look(*place) if is_name(place[0]) else None, places)))
     return sorted(statuses, key=lambda status: (status.ended, -status.updated))
 
 
@@ -190,6 +222,17 @@ def cancel(job: FoundJob) -> JobStatus:
         time.sleep(0.3)
         job = job.again()  # Ray ends the relay before a long stop is over, and this attaches another.
     return job.status
+
+
+def _of_file(name: str, file: Path) -> FoundJob | None:
+    """Returns None if the cluster file leads to no storage."""
+    for place in (places := job_places.of(file, name)):
+        try:
+            return dataclasses.replace(_in_storage(name, place), file=file)
+        except NoSuchJob:
+            if place == places[-1]:
+                raise
+    return None
 
 
 def _on_embedded_cluster(name: str, note: local_cluster.LocalJob) -> FoundJob:

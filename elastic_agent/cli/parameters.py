@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from elastic_agent.aws.cluster_file import ClusterDown
 from elastic_agent.cli import destination
 from elastic_agent.cli.render.display import complain
 from elastic_agent.client import options
@@ -83,10 +84,13 @@ class Where:
             try:
                 job = lookup.find(name, stack.enter_context(destination.reach(cluster)), location)
             except ElasticError as error:
-                if not (cluster and location) or isinstance(error, lookup.NoSuchJob | StorageError):
+                if isinstance(error, ClusterDown) and isinstance(cluster, Path) and not location:
+                    job = lookup.find_without_head(name, cluster, error)
+                elif not (cluster and location) or isinstance(error, lookup.NoSuchJob | StorageError):
                     raise
-                complain(f"Reading {location} without the cluster. {error}")
-                job = lookup.find(name, None, location)
+                else:
+                    complain(f"Reading {location} without the cluster. {error}")
+                    job = lookup.find(name, None, location)
             yield job
 
 

@@ -26,10 +26,11 @@ from ray.job_submission import JobDetails, JobSubmissionClient
 
 from elastic_agent.client import bundle
 from elastic_agent.client.relay_terms import ANSWER_PREFIX, NAME_KEY, REACHED_KEY, REFUSAL_KEY, STATUS_KEY, TASK_KEY
-from elastic_agent.jobstore import stored_code
+from elastic_agent.jobstore import lease, runs, stored_code
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import CANCEL_DEADLINE, Submission
 from elastic_agent.protocol.status import JobStatus, LogEntry
+from elastic_agent.storage import job_storage
 from elastic_agent.storage.environment import SUBMISSION_VARIABLE
 
 _POLL = 0.2
@@ -58,6 +59,7 @@ class Client:
     def __init__(self, url: str, token: str | None = None) -> None:
         """With no token, Ray looks for one itself. An empty one keeps it from that, for a cluster that takes none."""
         self.url = url
+        self._last: dict[str, JobStatus] = {}  # By relay.
         headers = None if token is None else {"Authorization": token and f"Bearer {token}"}
         for chatty in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
             logging.getLogger(chatty).setLevel(logging.ERROR)
@@ -106,6 +108,8 @@ class Client:
         return newest.submission_id
 
     def status(self, relay: str) -> JobStatus:
+        if (last := self._last.get(relay)) and last.ended:
+            return last
         details = self._details(relay)
         name = _metadata(details)[NAME_KEY]
         return self._status_of(details) or JobStatus(name=name, state="starting", reason=_starting(details))
@@ -129,10 +133,26 @@ class Client:
             with contextlib.suppress(RuntimeError, OSError, aiohttp.ClientError):
                 for lines in self._tail(relay):
                     yield from shape(_entries(lines))
-            if self._details_after_outage(relay).status.is_terminal():
-                yield from shape(_entries(self._output(relay)))  # The tail may have closed before the last lines.
+            try:
+                if self._details_after_outage(relay).status.is_terminal():
+                    yield from shape(_entries(self._output(relay)))  # The tail may have closed before the last lines.
+                    return
+            except ElasticError:
+                if not (ended := self.stored_end(relay)):
+                    raise
+                storage = job_storage(ended.storage or "", ended.name)
+                yield from shape(runs.read_log(storage, max(lease.runs(storage))))
                 return
             time.sleep(1)
+
+    def stored_end(self, relay: str) -> JobStatus | None:
+        """The job's outcome from S3, if it has one. Its cluster may have ended while this machine slept."""
+        if (last := self._last.get(relay)) and last.storage and last.storage.startswith("s3://"):
+            with contextlib.suppress(ElasticError):
+                if (stored := runs.read_status(job_storage(last.storage, last.name))) and stored.ended:
+                    self._last[relay] = stored.model_copy(update={"storage": last.storage})
+                    return self._last[relay]
+        return None
 
     def _details_after_outage(self, relay: str) -> JobDetails:
         deadline = time.monotonic() + _RECONNECT_FOR
@@ -221,6 +241,7 @@ class Client:
 
     def _status_of(self, details: JobDetails) -> JobStatus | None:
         if status := _published(details):
+            self._last[str(details.submission_id)] = status
             return status
         if details.status == "STOPPED":
             return JobStatus(name=_metadata(details)[NAME_KEY], state="cancelled")

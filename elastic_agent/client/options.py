@@ -289,6 +289,16 @@ def webhook(given: str | None) -> str | None:
     raise ElasticError(f"--notify takes a webhook's URL, such as https://hooks.slack.com/services/T/B/X. {problem}.")
 
 
+def check_down(down: object, location: str | None, embedded: bool) -> None:
+    """Refuses what is known here. The driver checks that its head can end the cluster."""
+    if not isinstance(down, bool):
+        raise ElasticError(f"down takes True or False, not {down!r}.")
+    if down and embedded:
+        raise ElasticError("--down ends a cluster that `ray up` started on AWS. An embedded cluster ends by itself.")
+    if down and location and not location.startswith("s3://"):
+        raise ElasticError(f"--down would put {location} out of reach with the cluster. Give a --storage on S3.")
+
+
 def environment(settings: list[str]) -> dict[str, str]:
     env = {debug.VARIABLE: value} if (value := os.environ.get(debug.VARIABLE)) else {}
     for setting in settings:

@@ -74,9 +74,12 @@ class RelayedHandle(Handle):
                 except Exception as error:  # Threads that wait for the job must learn of any failure here.
                     status = self._status
                     if time.monotonic() - heard > _LONGEST_OUTAGE:
-                        self._lost = True
+                        stored = self._client.stored_end(self._relay)
+                        self._lost = not stored
                         reason = f"{error} The job may still be running: see `elastic-train status {self.name}`."
-                        status = status.model_copy(update={"state": "failed", "reason": reason, "workers": ()})
+                        status = stored or status.model_copy(
+                            update={"state": "failed", "reason": reason, "workers": ()}
+                        )
                 if status.ended:
                     break
                 self._publish(status, [])

@@ -18,7 +18,7 @@ import ray
 from autoscaler import ray_private
 from elastic_agent.agent import payload
 from elastic_agent.client import bundle, options, paths
-from elastic_agent.client.connecting import connect
+from elastic_agent.client.connecting import connect, has_own_cluster
 from elastic_agent.client.handle import Handle
 from elastic_agent.driver import lookup
 from elastic_agent.filesync import revision, selection
@@ -64,6 +64,7 @@ def pack(
     env: Mapping[str, str] | None = None,
     without: str | Sequence[str] = (),
     notify: str | None = None,
+    down: bool = False,
     **settings: Unpack[options.JobOptions],
 ) -> Packed:
     """Unless `connected`, this connects to no cluster, and the script is to be sent through the Jobs API."""
@@ -82,6 +83,7 @@ def pack(
         )
     variables = options.environment([f"{name}={value}" for name, value in (env or {}).items()])
     webhook = options.webhook(notify)
+    options.check_down(down, spec.storage, embedded=connected and not has_own_cluster())
     with tempfile.TemporaryDirectory() as scratch:
         chosen = selection.select(
             folder or Path(scratch),
@@ -98,7 +100,7 @@ def pack(
     spec, actor_env = connect(spec) if connected else (spec, {})
     objects = {"call": payload.put((target, tuple(args), dict(kwargs or {})))} if callable(target) else {}
     call = revision.Fingerprints().of_parts("call", (ray.get(part) for part in objects["call"])) if objects else ""
-    submission = Submission(spec=spec, env=variables, requirements=tuple(requirements), notify=webhook)
+    submission = Submission(spec=spec, env=variables, requirements=tuple(requirements), notify=webhook, down=down)
     runtime_env = {"env_vars": actor_env} | ({"pip": list(requirements)} if requirements else {})
     return Packed(revision.revised(submission, chosen.inventory, call), archive, objects, runtime_env)
 

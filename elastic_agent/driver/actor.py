@@ -19,6 +19,7 @@ from elastic_agent.agent.payload import PART_BYTES, Payload, returned_name
 from elastic_agent.driver.journal import Journal, JournalRecord
 from elastic_agent.driver.loop import DriverLoop
 from elastic_agent.driver.ray_pool import RayPool
+from elastic_agent.driver.tenancy import Tenancy
 from elastic_agent.filesync import transfer
 from elastic_agent.jobstore import download, runs, stored_code
 from elastic_agent.protocol.errors import ElasticError, StorageError
@@ -38,9 +39,10 @@ _START_TIMEOUT = 60.0
 class Driver:
     def __init__(self, submission: Submission, has_payload: bool) -> None:
         """Ray keeps these arguments for a restart, so the journal holds no secret of the user's."""
+        context = ray.get_runtime_context()
+        self._tenancy = Tenancy(submission, context.gcs_address)
         adopt_aws_settings(submission.env)
         debug.configure(submission.env)
-        context = ray.get_runtime_context()
         self._submission, self._actor = submission, context.current_actor
         self._identity = DriverStatus(pid=os.getpid(), node=context.get_node_id())
         self._journal = Journal(ray_private.session_folder() / f"driver-{context.get_actor_id()}")
@@ -81,11 +83,13 @@ class Driver:
                     f"{location} is on the head's own disk, which workers cannot see. Use --storage s3://BUCKET/PREFIX."
                 )
         try:
+            await asyncio.to_thread(self._tenancy.check, location)
             storage = await asyncio.to_thread(job_storage, location, spec.name)
             run = await asyncio.to_thread(runs.claim_run, storage, spec, location)
             before = await asyncio.to_thread(runs.read_run_status, storage, run.number - 1)
             if not payload:  # A function's arguments may be huge, and its code is in the program that submits it.
                 changes = await asyncio.to_thread(stored_code.store, run_storage(run), run, submission, Path.cwd())
+            await asyncio.to_thread(self._tenancy.begin, location)
         except StorageError as error:
             return f"The driver {error}. Check that it exists and that the head may use it, or give another --storage."
         except ElasticError as error:
@@ -93,6 +97,7 @@ class Driver:
         loop = self._drive(JournalRecord.first(run, ray.util.get_node_ip_address(), before))
         for sentence in changes:
             loop.job_log.add("resume", sentence)
+        self._tenancy.announce(loop.job_log)
         return None
 
     async def poll(self, after: int) -> tuple[JobStatus, list[LogEntry]] | None:
@@ -136,7 +141,9 @@ class Driver:
     def _drive(self, record: JournalRecord, earlier: Mapping[str, Iterable[Any]] | None = None) -> DriverLoop:
         self._storage = run_storage(record.run)
         pool = RayPool(record.run, self._submission.env, self._payload)
-        self._loop = DriverLoop(record, self._journal, pool, self._identity, earlier, self._submission.notify)
+        self._loop = DriverLoop(
+            record, self._journal, pool, self._identity, earlier, self._submission.notify, self._tenancy
+        )
         self._running = asyncio.create_task(self._run(self._loop))
         return self._loop
 

@@ -38,6 +38,7 @@ class Committer:
         self.job_log = JobLog(self.storage, run, marks, earlier)
         self.orders: asyncio.Queue[actions.StorageAction] = asyncio.Queue()
         self.committing = asyncio.Lock()
+        self.result_unstored = False
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         """These coroutines run until they are cancelled. An ElasticError from one of them ends the job."""
@@ -76,7 +77,8 @@ class Committer:
                     await asyncio.to_thread(runs.write_status, self.storage, self._run, result)
                 return result
             except StorageError as error:
-                if time.monotonic() < deadline:
+                self.result_unstored = time.monotonic() >= deadline
+                if not self.result_unstored:
                     await asyncio.sleep(_RETRY)
                 elif result.state == "succeeded":
                     return result.model_copy(update={"state": "failed", "reason": f"The driver {error}."})

@@ -29,6 +29,7 @@ from elastic_agent.driver.committer import Committer
 from elastic_agent.driver.journal import Journal, JournalRecord
 from elastic_agent.driver.notifier import Notifier
 from elastic_agent.driver.server import Channel
+from elastic_agent.driver.tenancy import Tenancy
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import Invitation
@@ -69,11 +70,13 @@ class DriverLoop:
         identity: DriverStatus,
         earlier: Mapping[str, Iterable[Any]] | None = None,
         notify: str | None = None,
+        tenancy: Tenancy | None = None,
     ) -> None:
         """A restarted driver is given `earlier`, the log entries and metrics that its journal held."""
         self._record, self._journal, self._pool, self._identity = record, journal, pool, identity
         self._driver_state, self._state = record.driver_state, record.driver_state.state
         self._restarted = earlier is not None
+        self._tenancy = tenancy
         self._channel = Channel(
             record.address, self._driver_state.exchanges, self._flush, self._hear, self._note_closed
         )
@@ -273,8 +276,13 @@ class DriverLoop:
         self._collector.read_meter()
         await self._pool.withdraw()
         self._collector.log_progress(last=True)
+        if self._tenancy:
+            self._tenancy.announce(self.job_log)
         self._flush()
-        return await self._committer.store_result(self._view())
+        result = await self._committer.store_result(self._view())
+        if self._tenancy and self._committer.result_unstored:
+            self._tenancy.keep_for_log(self._record.run.storage, self.job_log)
+        return result
 
     @property
     def _agents(self) -> dict[int, Agent]:

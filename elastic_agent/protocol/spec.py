@@ -130,6 +130,7 @@ class Submission(Frozen):
     env: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
     requirements: tuple[str, ...] = ()
     notify: str | None = Field(default=None, repr=False)  # A webhook's URL.
+    down: bool = False  # It concerns this one cluster, so no later run inherits it.
 
     def with_settings(self, **changes: object) -> Submission:
         """A copy in which these fields of the spec are changed."""

@@ -178,16 +178,28 @@ def _subnets(aws: Aws, cluster: ClusterLayout) -> list[dict[str, Any]]:
     return [subnet for subnet in subnets if {subnet["VpcId"]} == vpcs]
 
 
+def _named(node: NodeLayout) -> list[str]:
+    interfaces = [interface.get("SubnetId") for interface in node.launch.get("NetworkInterfaces", [])]
+    return list(node.launch.get("SubnetIds") or interfaces)
+
+
+def _chosen_vpc(subnets: list[dict[str, Any]], cluster: ClusterLayout) -> str | None:
+    """Ray keeps the node types that name no subnets to the VPC of the last one that does."""
+    found = [usable for node in cluster.nodes if _named(node) and (usable := _usable(subnets, cluster, node))]
+    return str(found[-1][0]["VpcId"]) if found else None
+
+
 def _usable(subnets: list[dict[str, Any]], cluster: ClusterLayout, node: NodeLayout) -> list[dict[str, Any]]:
     """The subnets that Ray would consider for the node, in its order."""
-    interfaces = [interface.get("SubnetId") for interface in node.launch.get("NetworkInterfaces", [])]
-    named = node.launch.get("SubnetIds") or interfaces
+    named = _named(node)
+    vpc = None if named else _chosen_vpc(subnets, cluster)
     found = [
         subnet
         for subnet in sorted(subnets, key=lambda subnet: subnet["AvailabilityZone"], reverse=True)
         if subnet["State"] == "available"
         and (cluster.internal_ips or subnet.get("MapPublicIpOnLaunch"))
         and (not named or subnet["SubnetId"] in named)
+        and vpc in (None, subnet["VpcId"])
     ]
     if not cluster.zones:
         return found

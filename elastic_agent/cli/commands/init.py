@@ -12,6 +12,7 @@ import typer
 from elastic_agent.aws import cluster_file, template
 from elastic_agent.cli.commands import doctor
 from elastic_agent.cli.render.display import complain, say
+from elastic_agent.client import options
 from elastic_agent.protocol.errors import ElasticError
 
 if TYPE_CHECKING:
@@ -38,6 +39,9 @@ def init(
         int | None, typer.Option(min=1, max=1000, help=f"GPU nodes in use. [default: {template.DEFAULT_MAX_NODES}]")
     ] = None,
     image: Annotated[str | None, typer.Option(metavar="AMI|latest", help="[default: AWS's Deep Learning Base]")] = None,
+    autostop: Annotated[
+        str | None, typer.Option(metavar="TIME|never", help="End a cluster with no job for this long. [default: never]")
+    ] = None,
     read_bucket: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Let the nodes read this bucket. May be repeated.")
     ] = None,
@@ -53,6 +57,7 @@ def init(
     bucket = None if bucket is None else _bucket("--bucket", bucket)
     gpu_types = _checked("--gpu-types", gpu_types, r"([a-z0-9-]+\.[a-z0-9-]+(\s*,\s*|$))+", _TYPES)
     names = tuple(dict.fromkeys(re.findall(r"[^,\s]+", gpu_types))) if gpu_types else None
+    autostop = None if autostop is None else _autostop(autostop)
     readable = [_bucket("--read-bucket", name) for name in _each(read_bucket)]
     keys = [_key(arn) for arn in _each(kms_key)]
     old = cluster_file.read(output) if output.exists() else ""
@@ -62,7 +67,8 @@ def init(
 
     from elastic_agent.aws import api, changes, choices, layout
 
-    given, earlier, prefix = choices.Choices(region, names, bucket, max_nodes, image), choices.Choices(), None
+    given = choices.Choices(region, names, bucket, max_nodes, image, autostop)
+    earlier, prefix = choices.Choices(), None
     with contextlib.suppress(ElasticError):  # The file may be absent or hold placeholders. The checks say if it is bad.
         earlier, prefix = choices.made_in(cluster := layout.read(output)), cluster.prefix
     with api.explained():
@@ -98,20 +104,27 @@ def _write(file: Path, old: str, settings: template.ClusterSettings) -> list["Ch
         return []
     types = ", ".join(gpu.name + f" ({gpu.gpus} GPUs)" * (gpu.gpus > 1) for gpu in settings.types)
     fleet = f"up to {settings.max_nodes} nodes of {types}, image {settings.image}, bucket {settings.bucket}"
+    fleet += f", ended after {settings.autostop} with no job" * (settings.autostop != template.NEVER)
     return [Change(f"{'Replace' if old else 'Write'} {file}: {fleet}", lambda: _replace(file, old, text))]
 
 
 def _upgrade(file: Path, old: str, given: "Choices", earlier: "Choices") -> list["Change"]:
-    """An edited file gains only the start settings that it lacks, and only if it is recognisably one of ours."""
+    """An edited file gains only --autostop and the start settings that it lacks, if it is recognisably one of ours."""
     from elastic_agent.aws import upgrade
     from elastic_agent.aws.changes import Change
 
+    text = upgrade.patched(old) if earlier.bucket else old
+    settings = list(upgrade.missing(cluster_file.load(file)).values()) if text != old else []
     unwritten = [flag for key, flag in _OPTIONS.items() if getattr(given, key) not in (None, getattr(earlier, key))]
+    if given.autostop and given.autostop != earlier.autostop:
+        if earlier.region and (changed := upgrade.with_autostop(text, given.autostop)) != text:
+            text, settings = changed, [*settings, f"--autostop {given.autostop}"]
+        else:
+            unwritten.append("--autostop")
     effect = f", and it does not get {', '.join(unwritten)}" if unwritten else ""
     complain(f"Warning: {file} has been edited, so its values stay as they are{effect}. Give --output for a new file.")
-    if not earlier.bucket or (text := upgrade.patched(old)) == old:
+    if text == old:
         return []
-    settings = upgrade.missing(cluster_file.load(file)).values()
     newline = "\r\n" if b"\r\n" in file.read_bytes() else "\n"
     summary = "\n    ".join([f"Add to the start commands in {file}, keeping your edits:", *settings])
     return [Change(summary, lambda: _replace(file, old, text, newline))]
@@ -139,6 +152,14 @@ def _checked(option: str, text: str | None, pattern: str, example: str) -> str |
     if text is not None and not re.fullmatch(pattern, text.strip().lower()):
         raise ElasticError(f"{option} takes a value such as {example}, not {text!r}.")
     return text and text.strip().lower()
+
+
+def _autostop(text: str) -> str:
+    """Returns the time as one word, since it goes into a shell command."""
+    if (seconds := options.duration_unless(template.NEVER, "--autostop", text, least=30)) is None:
+        return template.NEVER
+    whole = round(seconds)
+    return next(f"{whole // size}{unit}" for unit, size in (("h", 3600), ("m", 60), ("s", 1)) if whole % size == 0)
 
 
 def _each(given: list[str] | None) -> list[str]:

@@ -2,10 +2,12 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from elastic_agent.aws.cluster_file import ClusterDown
 from elastic_agent.cli import destination
 from elastic_agent.cli.parameters import Json, Name, Where
 from elastic_agent.cli.render import phrases
@@ -24,8 +26,12 @@ def list_jobs(where: Where, as_json: Json = False) -> None:
     from elastic_agent.cli import lookup
     from elastic_agent.cli.render import listings
 
-    with destination.reach(None if location else cluster) as remote:
-        jobs = lookup.find_all(remote, location)
+    try:
+        with destination.reach(None if location else cluster) as remote:
+            jobs = lookup.find_all(remote, location)
+    except ClusterDown as down:
+        assert isinstance(cluster, Path)
+        jobs = lookup.find_all_without_head(cluster, down)
     say(json.dumps([job.model_dump() for job in jobs], indent=2) if as_json else listings.jobs(jobs))
 
 

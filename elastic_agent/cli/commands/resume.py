@@ -30,6 +30,7 @@ def stored_package(
     working_dir: Path = Path(),
     without: Sequence[str] = (),
     notify: str | None = None,
+    down: bool = False,
 ) -> JobPackage:
     """The stored code is unpacked into `scratch`. Files that were never stored come from `working_dir`."""
     code, before = stored_code.fetch(job_storage(storage, name), scratch, complain)
@@ -68,7 +69,7 @@ def stored_package(
         }
     )
     spec = code.spec.model_copy(update=changes)
-    submission = Submission(spec=spec, env=env, requirements=code.requirements, notify=webhook)
+    submission = Submission(spec=spec, env=env, requirements=code.requirements, notify=webhook, down=down)
     known = before if before.key_id == now.key_id else run_changes.with_fingerprints_of(now, before)
     if (known.private, known.env) != (now.private, now.env):
         submission = revision.revised(submission, now)

@@ -88,6 +88,7 @@ def submit(
     working_dir: Annotated[Path | None, typer.Option(help="The folder to send. [default: the script's]")] = None,
     requirements: Annotated[Path | None, typer.Option(help="A pip requirements file to install.")] = None,
     env: Env = None,
+    down: Annotated[bool, typer.Option(help="End the cluster after the job.", show_default=False)] = False,
     detach: Annotated[bool, typer.Option(help="Return once the job has started.", show_default=False)] = False,
 ) -> None:
     """Run a training script, and follow it to its end."""
@@ -97,11 +98,12 @@ def submit(
     title = file.stem if file else target
     settings = cast(options.JobOptions, {key: context.params[key] for key in options.JobOptions.__annotations__})
     spec = options.job_spec(target, module, args or (), title, settings, on_this_machine=where is None)
+    options.check_down(down, spec.storage, embedded=where is None)
     if (trace := paths.trace(replay, speed, spec.min_workers)) and not spec.max_workers:
         spec = spec.model_copy(update={"max_workers": max(trace.nodes)})
     packages = tuple(paths.requirements(requirements))
     variables, webhook = options.environment(env or []), options.webhook(notify)
-    submission = Submission(spec=spec, env=variables, requirements=packages, notify=webhook)
+    submission = Submission(spec=spec, env=variables, requirements=packages, notify=webhook, down=down)
     period = None if chaos is None else options.duration("--chaos", chaos)
 
     from elastic_agent.filesync import revision, selection
@@ -143,12 +145,16 @@ def resume(
         Path | None, typer.Option(help="Has the files that were never stored. [default: the current folder]")
     ] = None,
     without: Without = None,
+    down: Annotated[bool, typer.Option("--down", help="End the cluster after the job.")] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Return once the job has started.")] = False,
 ) -> None:
     """Go on with a job on any cluster, from the code and options in its storage."""
     name, where = check_name(name), destination.choose(address, cluster, local)
     _check_detach(detach, where)
     location = options.storage(storage, on_this_machine=True)
+    if isinstance(where, Path):
+        location = destination.storage_to_resume(where, name, location)
+    options.check_down(down, location, embedded=where is None)
     if where and not location:
         raise ElasticError("On a cluster, resume needs the --storage that the job was saved in.")
     variables = options.environment(env or [])
@@ -172,7 +178,7 @@ def resume(
 
     with tempfile.TemporaryDirectory() as folder:
         location = location or default_storage()
-        package = stored_package(name, location, workers, variables, Path(folder), source, dropped, notify)
+        package = stored_package(name, location, workers, variables, Path(folder), source, dropped, notify, down)
         raise typer.Exit(submitting.run(package.with_settings(**changes), where, detach, submitting.Faults()))
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autoscaler.trace import Trace
+from elastic_agent.aws import job_places, upgrade
 from elastic_agent.cli.destination import Remote, reach
 from elastic_agent.cli.render import following, phrases
 from elastic_agent.cli.render.display import LogPrinter, OutputLost, complain, say
@@ -61,6 +62,8 @@ def run(package: JobPackage, cluster: str | Path | None, detach: bool, faults: F
         from elastic_agent.aws.estimate import Estimate  # Imports boto3, which is slow.
 
         price = Estimate(cluster, package.submission.spec).text  # The look-up runs while the tunnel opens.
+        for warning in upgrade.warnings(cluster):
+            complain(f"Warning: {warning}")
     with reach(cluster) as remote:
         return submit_remote(package, remote, detach, price) if remote else submit_embedded(package, faults)
 
@@ -74,12 +77,14 @@ def submit_remote(package: JobPackage, remote: Remote, detach: bool, price: Call
     come_back = f"Follow it with: elastic-train logs {name} --follow {remote.option}"
     relay = package.send(client, {})
     try:
-        client.wait_until_accepted(relay, say)
+        location = client.wait_until_accepted(relay, say).storage
+        job_places.remember(remote.file, name, location)
         if detach:
             say(come_back)
             return 0
         return following.submitted(client, name, relay, LogPrinter())
     except KeyboardInterrupt:
+        job_places.remember(remote.file, name, package.submission.spec.storage)  # It may not have been accepted yet.
         say(f"\nDetached. The job goes on. {come_back}")
         return _INTERRUPTED
     except OutputLost:

@@ -1,10 +1,13 @@
 """`elastic-train doctor`, against an account that `init` has set up and that then has one thing wrong."""
 
+from unittest import mock
+
 import pytest
 from botocore.exceptions import ClientError
 from typer.testing import CliRunner
 
 from elastic_agent.aws import template
+from elastic_agent.aws.doctor import launches
 from elastic_agent.cli.app import app
 from elastic_agent.protocol.errors import ElasticError
 from tests.rig.account import BUCKET, FILE, client, run
@@ -156,3 +159,15 @@ def test_mistakes_in_an_edited_file(account):
     edit("      InstanceType: m5.large\n", "")
     (finding,) = doctor()
     assert "lacks 'InstanceType'" in finding
+
+
+def test_one_node_types_subnets_choose_the_vpc_of_the_others():
+    ec2 = client("ec2")
+    vpc = ec2.create_vpc(CidrBlock="10.0.0.0/16")["Vpc"]["VpcId"]
+    subnet = ec2.create_subnet(VpcId=vpc, CidrBlock="10.0.0.0/24", AvailabilityZone="us-east-1b")["Subnet"]["SubnetId"]
+    ec2.modify_subnet_attribute(SubnetId=subnet, MapPublicIpOnLaunch={"Value": True})
+    edit("InstanceType: m5.large", f"InstanceType: m5.large\n      SubnetIds: [{subnet}]")
+    tried = []
+    ec2_call = launches.DryRuns._launch
+    with mock.patch.object(launches.DryRuns, "_launch", lambda *call: tried.append(call[-1]) or ec2_call(*call)):
+        assert doctor() == [] and tried == [subnet] * 3

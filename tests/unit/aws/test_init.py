@@ -121,6 +121,16 @@ def test_the_owners_rule_for_old_versions_is_not_undercut(scope, added):
     assert [rule["NoncurrentVersionExpiration"]["NoncurrentDays"] for rule in old_version_rules()] == [90] + [1] * added
 
 
+def test_a_rule_that_is_added_during_the_question_is_kept_and_not_undercut(monkeypatch):
+    (s3 := client("s3")).create_bucket(Bucket=BUCKET)
+    rule = {"ID": "mine", "Status": "Enabled", "Filter": {}, "NoncurrentVersionExpiration": {"NoncurrentDays": 90}}
+    rules = {"Bucket": BUCKET, "LifecycleConfiguration": {"Rules": [rule]}}
+    monkeypatch.setattr("typer.confirm", lambda _: s3.put_bucket_lifecycle_configuration(**rules))
+    run()
+    kept = s3.get_bucket_lifecycle_configuration(Bucket=BUCKET)["Rules"]
+    assert [each["ID"] for each in kept] == ["mine", "elastic-train-abandoned-uploads"]
+
+
 def test_a_bucket_that_only_the_file_names_is_granted_and_not_changed(account):
     run()
     client("s3").create_bucket(Bucket="team")
