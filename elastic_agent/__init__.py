@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
-from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.errors import ElasticError, whole_number
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -52,7 +52,6 @@ def stream(
     `sample` turns a row into a sample, on the one worker that trains on it.
     """
     from elastic_agent.data.streams.source import Stream
-    from elastic_agent.training.job import whole_number
 
     buffer_bytes = None if buffer_bytes is None else whole_number("buffer_bytes", buffer_bytes)
     buffer_rows = None if buffer_rows is None else whole_number("buffer_rows", buffer_rows)
@@ -63,7 +62,6 @@ def exact(global_batch: int, seed: int = 0) -> None:
     """Have Lightning, Trainer or Accelerate take the same samples in each step at any world size."""
     from elastic_agent.data import seeds
     from elastic_agent.integrations import batches, import_hook
-    from elastic_agent.training.job import whole_number
 
     batches.wanted = batches.Exact(whole_number("global_batch", global_batch), whole_number("seed", seed, least=0))
     import_hook.install()
@@ -73,7 +71,6 @@ def exact(global_batch: int, seed: int = 0) -> None:
 def epochs(n: int) -> Iterator[int]:
     """`range(n)` for an Accelerate loop. After a restart it restores the training and begins at the saved epoch."""
     from elastic_agent.integrations.accelerate import script
-    from elastic_agent.training.job import whole_number
 
     return script.run_epochs(whole_number("n", n, least=0))
 
@@ -88,7 +85,6 @@ def state(**initial: Any) -> Any:
 def log(step: int, **values: SupportsFloat) -> None:
     """`job.log` for a script with no `job`. `step` counts from the job's start, through restarts."""
     from elastic_agent.recovery import metrics
-    from elastic_agent.training.job import whole_number
 
     metrics.add(whole_number("step", step, least=0), metrics.as_numbers(values, "elastic_agent.log()"))
 

@@ -32,13 +32,13 @@ class Feed(ABC):
     """A job's data, addressed by the step's index, so that a step that is redone gets the same samples."""
 
     plan: BatchPlan
-    total: int | None  # The number of steps, or None if only the end of the data will tell.
+    total: int | None  # The job's steps at the loop's end, or None if only the end of the data will tell.
     dataset: Any = None  # The script's dataset, if it is map-style.
-    start_method: str | None = None  # The multiprocessing start method that the loading processes need.
+    start_method: Any = None  # The multiprocessing start method or context that the loading processes need.
 
     @abstractmethod
     def ends_before(self, step: int) -> bool:
-        """Whether the job ends before this step."""
+        """Whether the loop ends before this step."""
 
     @abstractmethod
     def begins_epoch(self, step: int) -> bool:
@@ -92,6 +92,6 @@ def check_marks(marks: list[float], step: int) -> None:
     if odd := [rank for rank, mark in enumerate(marks) if not marks_match(mark, marks[0])]:
         raise UsageError(
             f"Ranks 0 and {odd[0]} read different rows for step {step}. Every worker must be given the whole "
-            "stream, in the same order: job.steps() divides it among them. Remove any split by rank or node, such as "
-            "split_dataset_by_node(), and give a WebDataset nodesplitter=None."
+            "stream or sampler, in the same order: job.steps() divides it among them. Remove any split by rank or "
+            "node, such as split_dataset_by_node(), and give a WebDataset nodesplitter=None."
         )

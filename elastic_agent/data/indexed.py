@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import math
 import sys
 import time
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import Subset, TensorDataset
@@ -17,9 +19,11 @@ from elastic_agent.checkpoint.fingerprint import fingerprint
 from elastic_agent.checkpoint.stateful import is_array
 from elastic_agent.data import seeds
 from elastic_agent.data.feed import Collate, Feed, Outline
+from elastic_agent.data.sampling import SampledOrder
 from elastic_agent.data.shuffle import Permutation, epoch_order
+from elastic_agent.data.sizes import BatchSizes
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
-from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.errors import ElasticError, UsageError
 
 # For a larger dataset, a new job computes the shuffled order position by position, without a table in memory.
 LARGEST_TABLE = 10_000_000
@@ -30,29 +34,57 @@ _MOST_VALUES, _PARTS = 2**22, 64
 _SURVEYED, _GROUP, _SURVEY_SECONDS = 4096, 32, 1.0
 
 
+class _Place(NamedTuple):
+    """Where a step begins: an epoch, and how many of its samples, or of a batch sampler's batches, are taken."""
+
+    epoch: int
+    taken: int
+
+
 class IndexedFeed(Feed):
     total: int
 
-    def __init__(self, dataset: Any, plan: BatchPlan, total: int, collate: Collate, any_data: bool = False) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        plan: BatchPlan,
+        total: int | None,
+        collate: Collate,
+        any_data: bool = False,
+        epochs: int | None = None,
+        order: SampledOrder | None = None,
+        sizes: BatchSizes | None = None,
+    ) -> None:
         """`any_data` lets the job resume from a state that was saved with other samples."""
-        self._any_data = any_data
+        self._any_data, self._epochs, self._order, self._sizes = any_data, epochs, order, sizes
         self._known: DataDigest | None = None
         self._survey: list[str] = []
-        self.dataset, self.plan, self.total, self._collate = dataset, plan, total, collate
+        self.dataset, self.plan, self._collate = dataset, plan, collate
         self._computed = plan.shuffle and plan.samples > LARGEST_TABLE
         self._table: tuple[int, torch.Tensor | None] | None = None
+        self._starts = {plan.first_step: _Place(0, 0)}  # From the current step to the furthest prefetched one.
+        self.total = self._count_steps(epochs or 0) if total is None else total
+        if not self.ends_before(plan.first_step):
+            self._check_fills_a_step(plan.first_step, 0)
 
     def ends_before(self, step: int) -> bool:
-        return step >= self.total
+        return step >= self.total if self._epochs is None else self._start(step).epoch >= self._epochs
 
     def begins_epoch(self, step: int) -> bool:
-        return step % self.plan.steps_per_epoch == 0
+        return not self._start(step).taken
 
     def outline(self, step: int) -> Outline:
-        return Outline(step // self.plan.steps_per_epoch, self.plan.micro_batches(step))
+        epoch, taken = self._start(step)
+        self._check_fills_a_step(step, epoch)
+        end = min(taken + self._size(step), self._length(epoch))
+        if self._order and (bounds := self._order.of_epoch(epoch).bounds):
+            return Outline(epoch, list(itertools.starmap(range, itertools.pairwise(bounds[taken : end + 1]))))
+        return Outline(epoch, self.plan.micro_batches(range(taken, end)))
 
     def keys(self, step: int, positions: range) -> list[int]:
-        epoch = step // self.plan.steps_per_epoch
+        epoch = self._start(step).epoch
+        if self._order:
+            return self._order.of_epoch(epoch).indices[positions.start : positions.stop].tolist()
         if self._computed:
             order = Permutation(self.plan.samples, seeds.derive(self.plan.seed, "epoch", epoch))
             return [order[position] for position in positions]
@@ -61,13 +93,29 @@ class IndexedFeed(Feed):
         table = self._table[1]
         return list(positions) if table is None else table[positions.start : positions.stop].tolist()
 
+    def mark(self, step: int) -> float:
+        if not (self._order or self._sizes) or self.ends_before(step):
+            return 0.0
+        place = self._start(step)
+        if self._order and not place.taken:
+            self._order.check_unchanged()
+        drawn = self._order and self._order.of_epoch(place.epoch).checksum
+        return zlib.crc32(repr((*place, self._size(step), drawn)).encode())
+
+    def forget_before(self, step: int) -> None:
+        self._start(step)
+        self._starts = {each: place for each, place in self._starts.items() if each >= step}
+        if self._sizes:
+            self._sizes.forget_before(step)
+
     def fetch(self, keys: list[int], collate: Collate) -> Any:
         fetch_many = getattr(self.dataset, "__getitems__", None)
         return collate(fetch_many(keys) if fetch_many else [self.dataset[index] for index in keys])
 
     def state(self, step: int) -> dict[str, Any]:
         digest = self._known and self._known.to_json().decode()
-        return {"computed_order": self._computed, "digest": digest, "survey": self._survey}
+        state = {"computed_order": self._computed, "digest": digest, "survey": self._survey}
+        return state | {"place": list(self._start(step)), "sampler": self._order and self._order.checksum}
 
     def load(self, state: dict[str, Any], step: int) -> None:
         saved = state.get("digest")
@@ -76,6 +124,14 @@ class IndexedFeed(Feed):
         self._survey = state.get("survey", [])
         # Checkpoints without this field come from jobs that used a table for a dataset of any size.
         self._computed = state.get("computed_order", False)
+        if self._order and state.get("sampler") != self._order.checksum and not self._any_data:
+            raise self._order.differs()
+        epoch, steps = divmod(step, self.plan.steps_per_epoch)  # Older jobs had only steps of one size.
+        place = _Place(*state.get("place", (epoch, steps * self.plan.global_batch)))
+        if self._starts.get(step) != place:
+            # A sampler that was changed on purpose may have a shorter epoch.
+            over = place.taken and place.taken >= self._length(place.epoch)
+            self._starts = {step: _Place(place.epoch + 1, 0) if over else place}
 
     def digest(self) -> DataDigest | None:
         last = self.plan.samples - 1
@@ -101,6 +157,63 @@ class IndexedFeed(Feed):
                 if again and again.matches(digest):
                     raise _other_data()
             self._survey.append(digest.to_json().decode())
+
+    def _length(self, epoch: int) -> int:
+        if not self._order:
+            return self.plan.samples
+        draw = self._order.of_epoch(epoch)
+        return len(draw.bounds) - 1 if draw.bounds else len(draw.indices)
+
+    def _size(self, step: int, remember: bool = True) -> int:
+        size = (self._sizes if remember else self._sizes.ask)(step) if self._sizes else self.plan.global_batch
+        return math.ceil(size / self.plan.micro_batch) if self._order and self._order.batched else size
+
+    def _start(self, step: int) -> _Place:
+        if step in self._starts:
+            return self._starts[step]
+        known = max(each for each in self._starts if each < step)
+        epoch, taken = place = self._starts[known]
+        if self._order or self._sizes or step == known + 1:
+            for earlier in range(known, step):
+                place = self._starts[earlier + 1] = self._after(earlier, place, self._length(place.epoch), True)
+        elif (beyond := step - known - self._steps_in(self.plan.samples - taken)) < 0:
+            self._starts[step] = _Place(epoch, taken + (step - known) * self.plan.global_batch)
+        else:
+            epochs, steps = divmod(beyond, self._steps_in(self.plan.samples))
+            self._starts[step] = _Place(epoch + 1 + epochs, steps * self.plan.global_batch)
+        return self._starts[step]
+
+    def _steps_in(self, length: int) -> int:
+        full, rest = divmod(length, self._size(self.plan.first_step))
+        return full + bool(rest and not self.plan.drop_last)
+
+    def _after(self, step: int, place: _Place, length: int, remember: bool) -> _Place:
+        """Returns where the next step begins, in an epoch of this length."""
+        taken = place.taken + self._size(step, remember)
+        if taken < length and self.plan.drop_last:
+            # A function need not know the step after the last, which is then taken to be as large as this one.
+            try:
+                wanted = self._size(step + 1, remember=False)
+            except LookupError:
+                wanted = taken - place.taken
+            length -= wanted - 1
+        return _Place(place.epoch, taken) if taken < length else _Place(place.epoch + 1, 0)
+
+    def _count_steps(self, epochs: int) -> int:
+        """This is only an estimate for a sampler whose epochs differ in length."""
+        step, place, length = self.plan.first_step, _Place(0, 0), self._length(0)
+        if not self._sizes:
+            return step + epochs * self._steps_in(length)
+        while place.epoch < epochs:
+            step, place = step + 1, self._after(step, place, length, remember=False)
+        return step
+
+    def _check_fills_a_step(self, step: int, epoch: int) -> None:
+        if self.plan.drop_last and self._length(epoch) < self._size(step):
+            raise UsageError(
+                f"With drop_last, an epoch is too short for the global batch of step {step}, so nothing would be "
+                "left. Lower global_batch, or pass drop_last=False."
+            )
 
     def _read(self, indices: list[int], deadline: float) -> DataDigest | None:
         """Digests the samples. Returns None if time runs out or a sample fails: a step reports that later."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,17 @@ class _Fetcher(Dataset[Any]):
     """A dataset whose items are whole micro-batches, so that each gets the same seed in whichever process loads it."""
 
     def __init__(self, feed: Feed, collate: Collate) -> None:
-        self._feed, self._collate = feed, collate
+        vars(self).update(_feed=feed, _collate=collate)
+
+    # A worker_init_fn takes `get_worker_info().dataset` for the script's dataset, so attributes are passed on to that.
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_feed" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._feed.dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._feed.dataset, name, value)
 
     def __getitem__(self, request: _LoadRequest) -> Any:
         if not request.keys:
@@ -38,7 +48,7 @@ class _Fetcher(Dataset[Any]):
 
 
 class _LoadRequests(Sampler[_LoadRequest]):
-    """Yields a request for each of one rank's micro-batches, from the step in `start` to the end of the job."""
+    """Yields a request for each of one rank's micro-batches, from the step in `start` to the end of the loop."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
@@ -64,7 +74,13 @@ class Loader:
     """Loads this rank's micro-batches. With `num_workers`, a DataLoader prefetches those of the following steps."""
 
     def __init__(
-        self, feed: Feed, device: torch.device, collate: Collate, num_workers: int, prefetch_factor: int
+        self,
+        feed: Feed,
+        device: torch.device,
+        collate: Collate,
+        num_workers: int,
+        prefetch_factor: int,
+        worker_init_fn: Callable[[int], None] | None = None,
     ) -> None:
         self.feed, self._device, self.in_background = feed, device, num_workers > 0
         self._fetcher = _Fetcher(feed, collate)
@@ -79,6 +95,7 @@ class Loader:
                 num_workers=num_workers,
                 prefetch_factor=prefetch_factor,
                 persistent_workers=True,
+                worker_init_fn=worker_init_fn,
                 multiprocessing_context=feed.start_method,
                 pin_memory=device.type == "cuda",
                 generator=torch.Generator(),

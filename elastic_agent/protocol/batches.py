@@ -5,17 +5,23 @@ from __future__ import annotations
 import math
 
 from elastic_agent.protocol.base import Frozen
+from elastic_agent.protocol.manifest import CheckpointId
 
 
 class BatchPlan(Frozen):
-    """Everything that decides which samples a step trains on. It never changes during a job."""
+    """Everything that decides which samples a step trains on. It never changes during a loop."""
 
     samples: int  # 0 for a stream, whose length is not known.
-    global_batch: int
+    global_batch: int  # The largest one, if it `varies`.
     micro_batch: int
     shuffle: bool
     seed: int
     stream: str = ""  # The stream's kind, and the options that decide its order.
+    drop_last: bool = False
+    sampler: str = ""  # The name of its class.
+    varies: bool = False  # The global batch is a function of the step's index.
+    first_step: int = 0  # The steps that the script's earlier loops took.
+    earlier: tuple[CheckpointId, ...] = ()  # The final checkpoint of each of those loops.
 
     @property
     def steps_per_epoch(self) -> int:
@@ -23,20 +29,25 @@ class BatchPlan(Frozen):
 
     @property
     def most_micro_batches(self) -> int:
-        return math.ceil(min(self.global_batch, self.samples or self.global_batch) / self.micro_batch)
+        # A sampler may draw more samples than the dataset has.
+        most = self.samples if self.samples and not self.sampler else self.global_batch
+        return math.ceil(min(self.global_batch, most) / self.micro_batch)
 
-    def micro_batches(self, step: int) -> list[range]:
-        """The step's micro-batches, as positions in the epoch's order."""
-        start = step % self.steps_per_epoch * self.global_batch
-        end = min(start + self.global_batch, self.samples)
-        return [range(at, min(at + self.micro_batch, end)) for at in range(start, end, self.micro_batch)]
+    def micro_batches(self, positions: range) -> list[range]:
+        return [positions[at : at + self.micro_batch] for at in range(0, len(positions), self.micro_batch)]
 
     def difference(self, other: BatchPlan) -> str | None:
         if self.stream != other.stream:
             return f"the data is {self.stream or 'a map-style dataset'}, not {other.stream or 'a map-style dataset'}"
         names = {"samples": "the dataset's length"}
+        if self.sampler != other.sampler:
+            return f"the sampler is {self.sampler or 'none'}, not {other.sampler or 'none'}"
+        if self.varies != other.varies:
+            kinds = ["a number", "a function"]
+            return f"global_batch is {kinds[self.varies]}, not {kinds[other.varies]}"
         for field, mine in self:
-            if mine != (theirs := getattr(other, field)):
+            # A longer job may reach a larger batch.
+            if mine != (theirs := getattr(other, field)) and not (self.varies and field == "global_batch"):
                 return f"{names.get(field, field)} is {mine}, not {theirs}"
         return None
 

@@ -1,5 +1,8 @@
 """Errors whose message is meant for the user."""
 
+import operator
+from typing import Any
+
 
 class ElasticError(Exception):
     """Names a cause and the next move. Running the script again would not help."""
@@ -58,3 +61,9 @@ def name_missing_extra(error: Exception) -> Exception:
             "or list it in --requirements."
         )
     return error
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    if not hasattr(value, "__index__") or operator.index(value) < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return operator.index(value)

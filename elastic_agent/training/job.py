@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import os
 import sys
 import uuid
@@ -14,16 +13,15 @@ from typing import TYPE_CHECKING, Any, SupportsFloat, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from elastic_agent import debug, oom
 from elastic_agent.checkpoint.stateful import InPlace, has_state_dict
 from elastic_agent.comm import default_group
 from elastic_agent.data import seeds
+from elastic_agent.data.arguments import DataArguments
 from elastic_agent.data.feed import Collate, Feed
-from elastic_agent.data.indexed import DATASET, IndexedFeed
-from elastic_agent.data.loader import Loader
-from elastic_agent.data.streams.feed import StreamFeed
+from elastic_agent.data.indexed import DATASET
+from elastic_agent.data.sampling import explain_distributed_sampler
 from elastic_agent.data.streams.iterable import refuse_node_splitter
 from elastic_agent.data.streams.outages import OutagePolicy
 from elastic_agent.data.streams.source import Stream
@@ -31,8 +29,7 @@ from elastic_agent.parallel import determinism
 from elastic_agent.parallel.bitwise import BitwiseReplicas
 from elastic_agent.parallel.ddp import Replicas, check_replicable
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.batches import BatchPlan
-from elastic_agent.protocol.errors import UsageError
+from elastic_agent.protocol.errors import UsageError, whole_number
 from elastic_agent.protocol.spec import RUN_ID_VARIABLE
 from elastic_agent.recovery.agent_client import AgentClient, join
 from elastic_agent.recovery.metrics import as_numbers
@@ -173,16 +170,18 @@ class Job:
         self,
         dataset: Any,
         *,
-        global_batch: int,
-        micro_batch: int,
+        global_batch: int | Callable[[int], int] | None = None,
+        micro_batch: int | None = None,
         total: int | None = None,
         epochs: int | None = None,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
+        sampler: Iterable[int] | None = None,
+        drop_last: bool | None = None,
         collate_fn: Collate | None = None,
-        num_workers: int = 0,
-        prefetch_factor: int = 2,
+        num_workers: int | None = None,
+        prefetch_factor: int | None = None,
     ) -> Iterator[Step]:
-        """The job's remaining steps, out of `total` steps or `epochs` passes over a dataset or a stream."""
+        """The loop's remaining steps, out of `total` steps or `epochs` passes over a dataset, loader or stream."""
         if self._loop is not None:
             raise UsageError(
                 "A script may have one job.steps() loop. Use epochs= for several passes, "
@@ -193,29 +192,13 @@ class Job:
         if not self._modules:
             raise UsageError("Call job.replicate(model) or job.shard(model) before job.steps().")
         default_group.check_unclaimed()
-        if isinstance(dataset, IterableDataset):
-            dataset = Stream(dataset)
-        plan = BatchPlan(
-            samples=0 if isinstance(dataset, Stream) else _length(dataset),
-            global_batch=whole_number("global_batch", global_batch),
-            micro_batch=whole_number("micro_batch", micro_batch),
-            shuffle=bool(shuffle),
-            seed=self._seed,
-        )
+        data = DataArguments(
+            dataset, global_batch, micro_batch, shuffle, sampler, drop_last, collate_fn, num_workers, prefetch_factor
+        ).unwrapped()
         total = None if total is None else whole_number("total", total, least=0)
-        epochs = 0 if epochs is None else whole_number("epochs", epochs, least=0)
-        num_workers, collate = whole_number("num_workers", num_workers, least=0), collate_fn or default_collate
-        feed: Feed
-        if isinstance(dataset, Stream):
-            if self._client.setup.run.spec.max_workers != 1 if self._client else dist.is_torchelastic_launched():
-                refuse_node_splitter(dataset.source)
-            feed = StreamFeed(dataset, plan, total, epochs, self._outage_policy(), ahead=num_workers > 0)
-        else:
-            total = epochs * plan.steps_per_epoch if total is None else total
-            any_data = bool(self._client and DATASET in self._client.setup.run.spec.ignore)
-            feed = IndexedFeed(dataset, plan, total, collate, any_data)
-        tracked = Tracked(self._objects, feed, self.device)
-        loader = Loader(feed, self.device, collate, num_workers, whole_number("prefetch_factor", prefetch_factor))
+        epochs = None if epochs is None else whole_number("epochs", epochs, least=0)
+        feed = self._feed(data, {"seed": self._seed}, total, epochs)
+        tracked, loader = Tracked(self._objects, feed, self.device), data.loader(feed, self.device)
         replicas, session = self._replicas_and_session(tracked)
         self._loop = Loop(self.device, self._modules, self._calls, tracked, loader, session, replicas)
         if not self._client:
@@ -231,6 +214,12 @@ class Job:
     def stop(self) -> None:
         """Make this step the last, on every worker. One worker's call is enough, and a resume honours it."""
         self._running("job.stop()").calls.stop_wanted = True
+
+    def _feed(self, data: DataArguments, place: dict[str, Any], total: int | None, epochs: int | None) -> Feed:
+        spec = self._client.setup.run.spec if self._client else None
+        if isinstance(data.dataset, Stream) and (spec.max_workers != 1 if spec else dist.is_torchelastic_launched()):
+            refuse_node_splitter(data.dataset.source)
+        return data.feed(place, total, epochs, self._outage_policy(), any_data=bool(spec and DATASET in spec.ignore))
 
     def _replicas_and_session(self, tracked: Tracked) -> tuple[Replicas | None, Session | Standalone]:
         if self._bitwise:
@@ -281,6 +270,7 @@ def start(seed: int, bitwise: bool = False) -> Job:
         return _job
     default_group.check_unclaimed()
     debug.configure(os.environ)  # Under plain python there is no runner to have done it.
+    explain_distributed_sampler()
     _job = Job(seed, join(), bool(bitwise))
     return _job
 
@@ -305,20 +295,3 @@ def _claim_device(client: AgentClient | None) -> torch.device:
     if client:
         client.send(m.HasGpu(memory=torch.cuda.get_device_properties(device).total_memory))
     return device
-
-
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    if not hasattr(value, "__index__") or operator.index(value) < least:
-        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return operator.index(value)
-
-
-def _length(dataset: Any) -> int:
-    if isinstance(dataset, DataLoader | str) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise UsageError(
-            "job.steps() takes a map-style dataset, with __len__ and __getitem__, an IterableDataset or "
-            f"elastic_agent.stream(FOLDER), not a {type(dataset).__name__}."
-        )
-    if len(dataset) == 0:
-        raise UsageError("The dataset given to job.steps() is empty.")
-    return len(dataset)

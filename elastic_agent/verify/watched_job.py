@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from torch.utils.data import IterableDataset, Subset
-
+from elastic_agent.data.arguments import DataArguments
+from elastic_agent.data.feed import Feed
 from elastic_agent.parallel import determinism
+from elastic_agent.protocol.errors import whole_number
 from elastic_agent.recovery.agent_client import AgentClient
 from elastic_agent.recovery.session import Session
 from elastic_agent.training import job
@@ -42,16 +43,14 @@ class WatchedJob(job.Job):
         self._gaps: tuple[Gap, ...] = ()
 
     def every(self, n: int, fn: Callable[[], object]) -> None:
-        super().every(min(job.whole_number("n", n), self._orders.period), fn)
+        super().every(min(whole_number("n", n), self._orders.period), fn)
 
     def steps(self, dataset: Any, **options: Any) -> Iterator[Step]:
         determinism.choose_repeatable_kernels(warn_only=True)
-        batch, epochs = options.get("global_batch"), options.get("epochs")
-        indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-        if indexed and isinstance(batch, int) and not isinstance(dataset, IterableDataset | str):
-            samples = batch * self._orders.epoch_steps(epochs)
-            dataset = Subset(dataset, range(samples)) if 0 < samples < len(dataset) else dataset
         return self._watch(super().steps(dataset, **options))
+
+    def _feed(self, data: DataArguments, place: dict[str, Any], total: int | None, epochs: int | None) -> Feed:
+        return super()._feed(data.shortened(self._orders.epoch_steps(epochs), 0), place, total, epochs)
 
     def _watch(self, steps: Iterator[Step]) -> Iterator[Step]:
         assert self._client and self._loop and isinstance(self._loop.session, Session)

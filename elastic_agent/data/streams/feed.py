@@ -11,6 +11,7 @@ from elastic_agent import waits
 from elastic_agent.data import seeds
 from elastic_agent.data.feed import Collate, Feed, Outline, Unusable, marks_match
 from elastic_agent.data.shuffle import Permutation
+from elastic_agent.data.sizes import BatchSizes
 from elastic_agent.data.streams.iterable import IterableSource, summarize
 from elastic_agent.data.streams.opening import open_source
 from elastic_agent.data.streams.outages import OutagePolicy
@@ -64,6 +65,7 @@ class StreamFeed(Feed):
         epochs: int,
         outages: OutagePolicy,
         ahead: bool,
+        sizes: BatchSizes | None = None,
     ) -> None:
         source = open_source(stream, plan.seed, plan.shuffle, outages)
         self._source, self._builder, self._outages = source, BatchBuilder(source, stream), outages
@@ -72,9 +74,11 @@ class StreamFeed(Feed):
         self._identity_mark = float(zlib.crc32(self._identity.encode()))
         self._reader = Reader(source, outages, ahead)
         # These are keyed by step, and reach from the current step to the furthest one that has been prefetched.
-        self._starts = {0: _Position(Cursor(0))}
+        self._starts = {plan.first_step: _Position(Cursor(0))}
         self._batches: dict[int, _Batch] = {}
         self._marks: dict[int, float] = {}
+        self._sizes = sizes
+        self._peeked: dict[int, tuple[_Batch, _Position]] = {}  # With drop_last, a step was cut to see if it is full.
 
     def ends_before(self, step: int) -> bool:
         if self.total is not None:
@@ -86,8 +90,8 @@ class StreamFeed(Feed):
         return not (cursor.number or taken)
 
     def outline(self, step: int) -> Outline:
-        count, size = len(self._batch(step)), self.plan.micro_batch
-        return Outline(self._start(step).cursor.epoch, [range(count)[at : at + size] for at in range(0, count, size)])
+        self._size(step)  # A function must still give the size that was prefetched.
+        return Outline(self._start(step).cursor.epoch, self.plan.micro_batches(range(len(self._batch(step)))))
 
     def keys(self, step: int, positions: range) -> list[Any]:
         return list(map(self._batch(step).row, positions))
@@ -125,10 +129,13 @@ class StreamFeed(Feed):
             )
         start, known = _Position(Cursor(*state["cursor"]), state["taken"]), self._starts.get(step)
         if known is None or (known.cursor[:2], known.taken) != (start.cursor[:2], start.taken):
-            self._starts, self._batches = {step: start}, {}
+            self._starts, self._batches, self._peeked = {step: start}, {}, {}
             self._marks = {} if state["mark"] is None else {step: state["mark"]}
 
     def forget_before(self, step: int) -> None:
+        self._start(step)
+        if self._sizes:
+            self._sizes.forget_before(step)
         for by_step in (self._starts, self._batches, self._marks):
             for earlier in [each for each in by_step if each < step]:
                 del by_step[earlier]
@@ -137,21 +144,42 @@ class StreamFeed(Feed):
         self._reader.close()
 
     def _start(self, step: int) -> _Position:
-        if step not in self._starts:
-            self._batch(step - 1)
+        for earlier in range(max(self._starts), step):
+            self._batch(earlier)
         return self._starts[step]
 
     def _batch(self, step: int) -> _Batch:
         if step not in self._batches:
-            batch, end = self._cut(self._start(step))
+            start = self._start(step)
+            batch, end = self._peeked.pop(step, None) or self._cut(start, self._size(step))
+            if self.plan.drop_last:
+                end = self._past_a_short_batch(step, batch, end)
             if isinstance(self._source, IterableSource):
                 self._note_mark(step, batch)
             self._batches[step], self._starts[step + 1] = batch, end
         return self._batches[step]
 
-    def _cut(self, start: _Position) -> tuple[_Batch, _Position]:
+    def _size(self, step: int) -> int:
+        return self._sizes(step) if self._sizes else self.plan.global_batch
+
+    def _past_a_short_batch(self, step: int, batch: _Batch, end: _Position) -> _Position:
+        """Returns where the next step begins, if an epoch's short last batch is dropped."""
+        if len(batch) < self._size(step):
+            raise UsageError(
+                f"With drop_last, the stream has too few rows for the global batch of step {step}. "
+                "Lower global_batch, or pass drop_last=False."
+            )
+        if end.cursor.number or end.taken:
+            size = len(batch) if step + 1 == self.total else self._size(step + 1)
+            following, after = self._cut(end, size)
+            if len(following) < size:
+                return after
+            self._peeked[step + 1] = following, after
+        return end
+
+    def _cut(self, start: _Position, wanted: int) -> tuple[_Batch, _Position]:
         """Returns the step that begins at `start`, and the position of the next row or else of the next epoch."""
-        (cursor, taken), wanted, runs = start, self.plan.global_batch, []
+        (cursor, taken), runs = start, []
         while cursor.epoch == start.cursor.epoch:
             window = self._reader.window(cursor)
             if positions := range(len(window))[taken : taken + wanted]:
