@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery.session import Session
 from elastic_agent.recovery.standalone import Standalone
 from elastic_agent.recovery.state import Tracked
+from elastic_agent.training.averages import Averages
 from elastic_agent.training.guards import inner_loop
 
 
@@ -57,6 +58,7 @@ class StepState:
     passes: int = 0  # How many have begun.
     outcome: Outcome | None = None  # That of the last pass that gave gradients.
     share: tuple[Group, Portion] | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Pass(abc.ABC):
@@ -76,6 +78,10 @@ class Pass(abc.ABC):
     def seed(self, number: int) -> None:
         self._parts.seed(self._step.index, "micro-batch", number, *self._position)
 
+    def average(self, values: Mapping[str, Any]) -> None:
+        if self.number in self._mine:
+            self._averages.add(self.number, self._step.sizes[self.number], values, "step.average()")
+
     def micro_batches(self) -> Iterator[Any]:
         parts, step, trial = self._parts, self._step, self._parts.buffers.trial
         trained, caches = parts.tracked.trained_buffers, parts.tracked.cached_buffers
@@ -83,6 +89,7 @@ class Pass(abc.ABC):
         while True:
             group = parts.session.group
             parts.buffers.begin(trained, len(step.sizes))
+            self._averages = Averages(len(step.sizes))
             self._begin(group)
             for number, batch in parts.loader.micro_batches(step.index, self._take_share(group)):
                 if group.aborted:
@@ -95,8 +102,10 @@ class Pass(abc.ABC):
                 self._after_micro_batch()
                 parts.buffers.after_micro_batch(number, step.sizes[number])
             if (sums := self._commit(group)) is not None:
-                seconds, changes, *own = sums.split(self._lengths)
-                if trial.is_over(changes, trained, caches) and self._end(own):
+                seconds, changes, lengths, *own = sums.split(self._lengths)
+                means = self._averages.combine(lengths, lambda values: parts.session.agree("step", values))
+                if means is not None and trial.is_over(changes, trained, caches) and self._end(own):
+                    step.metrics |= means
                     break
             parts.buffers.roll_back()
             trial.begin_again()
@@ -136,7 +145,7 @@ class Pass(abc.ABC):
         parts.balancer.stopwatch.stop()
         try:
             own = self._exchange(group)
-            inputs = [parts.balancer.allreduce_input(), parts.buffers.trial.changes(), *own]
+            inputs = [parts.balancer.allreduce_input(), parts.buffers.trial.changes(), self._averages.lengths(), *own]
         except RuntimeError as error:
             if not group.aborted:
                 raise
@@ -184,7 +193,7 @@ class GradientPass(Pass):
 
     def _begin(self, group: Group) -> None:
         parts, step = self._parts, self._step
-        unit = parts.tracked.weight_unit if step.index else None
+        unit = parts.tracked.weight_unit if step.index > parts.plan.first_step else None
         self._weights = LossWeights(step.sizes, group, unit, parts.replicas.bitwise)
         self._backward_done = False
         if step.outcome:  # The script may have kept an earlier pass's gradients, which are views of DDP's buckets.

@@ -51,6 +51,13 @@ class Step:
         return self._state.outcome.loss
 
     @property
+    def metrics(self) -> dict[str, float]:
+        """The global batch's means of what finished passes gave to `average`, the same on every worker."""
+        if not (self._pass and self._pass.over):
+            raise UsageError("step.metrics is known only after the inner loop, since it covers the global batch.")
+        return dict(self._state.metrics)
+
+    @property
     def rows(self) -> slice:
         """The current micro-batch's place in the global batch, for indexing what `gather` has returned."""
         if self._pass is None or self._pass.number is None:
@@ -60,6 +67,15 @@ class Step:
 
     def __iter__(self) -> Iterator[Any]:
         return self._begin_gradients().micro_batches()
+
+    def average(self, **values: Any) -> None:
+        """Count the current micro-batch's metrics toward `metrics`.
+
+        A value is the micro-batch's mean, a tensor with an element for each sample or token, or `(mean, weight)`.
+        """
+        if self._pass is None or self._pass.number is None:
+            raise UsageError("Call step.average() inside the inner loop, `for batch in step`.")
+        self._pass.average(values)
 
     def gather(self, fn: Callable[[Any], Any]) -> Any:
         """Run `fn(batch)` on each micro-batch, and give every worker the results for the whole global batch.
