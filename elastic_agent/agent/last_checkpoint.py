@@ -144,4 +144,4 @@ def _commit(storage: LeasedStorage, checkpoint: CheckpointId, reports: list[Shar
     tree = max((report.tree for report in reports), key=lambda tree: tree.serial).up_to(positions)
     Catalog(storage, checkpoint.run).commit_with(checkpoint, tree)
     shards = tuple(report.saved.shard for report in reports)
-    catalog.commit(storage, Manifest(checkpoint=checkpoint, layout=first.layout, shards=shards))
+    catalog.commit(storage, Manifest(checkpoint=checkpoint, layout=first.layout, shards=shards, marks=first.marks))

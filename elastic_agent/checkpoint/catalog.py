@@ -1,4 +1,4 @@
-"""Commits, lists, verifies and prunes the checkpoints in a job's storage."""
+"""Commits, lists and verifies the checkpoints in a job's storage."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError, MissingKey, StorageError
-from elastic_agent.protocol.manifest import KEPT, CheckpointId, Manifest, Piece, Shard
+from elastic_agent.protocol.manifest import CheckpointId, Manifest, Piece, Shard
 from elastic_agent.storage import Storage, file_checksum
-from elastic_agent.storage.fence import read_fence
+from elastic_agent.storage.fence import Fence, read_fence
 
 T = TypeVar("T")
 
 MANIFEST = "manifest.json"
-_DAMAGED = "damaged"
+# Empty files beside a manifest, so that pruning need not read every manifest.
+DAMAGED, MILESTONE = "damaged", "milestone"
 _SHARD = re.compile(r"__\d+_\d+\.distcp")
 
 
@@ -29,6 +30,8 @@ def key_of(checkpoint: CheckpointId, file: str) -> str:
 
 def commit(storage: Storage, manifest: Manifest) -> None:
     """Makes the checkpoint visible by writing its manifest. All of its shards must be stored already."""
+    if manifest.marks.milestone:
+        storage.put(key_of(manifest.checkpoint, MILESTONE), b"")
     storage.put(key_of(manifest.checkpoint, MANIFEST), manifest.seal(), replace=False)
 
 
@@ -43,8 +46,9 @@ def read_manifest(storage: Storage, checkpoint: CheckpointId) -> Manifest:
 
 
 def committed(storage: Storage) -> list[CheckpointId]:
-    """Lists the checkpoints that have a manifest and are not fenced off, newest first."""
-    return _committed(storage, _attempts(storage))
+    """Lists the checkpoints that the job may resume from, newest first. Those that it went back from are left out."""
+    found, fence = attempts(storage), read_fence(storage)
+    return [*itertools.filterfalse(fence.abandons, whole(found, fence))]
 
 
 def read_newest(
@@ -91,38 +95,32 @@ def check_piece(shard: Shard, piece: Piece, data: bytes) -> None:
 def note_damage(storage: Storage, checkpoint: CheckpointId) -> None:
     """Marks a checkpoint as damaged, so that pruning does not rely on it. Readers still try it, in case of repair."""
     with contextlib.suppress(StorageError):
-        storage.put(key_of(checkpoint, _DAMAGED), b"")
+        storage.put(key_of(checkpoint, DAMAGED), b"")
 
 
-def prune(storage: Storage) -> None:
-    """Deletes all but the newest few undamaged checkpoints. Newer folders stay, since they may still be uploading."""
-    attempts = _attempts(storage)
-    sound = (each for each in _committed(storage, attempts) if _looks_sound(storage, each, attempts[each]))
-    kept = list(itertools.islice(sound, KEPT))
-    for checkpoint, keys in attempts.items():
-        if kept and checkpoint not in kept and checkpoint.order < kept[0].order:
-            # The manifest goes first, so that a half-deleted checkpoint is never listed.
-            storage.delete(sorted(keys, key=lambda key: not key.endswith(MANIFEST)))
+def delete(storage: Storage, keys: list[str]) -> None:
+    """Deletes one checkpoint's keys. The manifest goes first, so that a half-deleted checkpoint is never listed."""
+    storage.delete(sorted(keys, key=lambda key: not key.endswith(MANIFEST)))
 
 
-def _attempts(storage: Storage) -> dict[CheckpointId, list[str]]:
+def attempts(storage: Storage) -> dict[CheckpointId, list[str]]:
     """Maps each checkpoint that has a folder, committed or not, to the keys in that folder."""
-    attempts = defaultdict(list)
+    found = defaultdict(list)
     for key in storage.keys("checkpoints"):
         if checkpoint := CheckpointId.from_folder(key.split("/")[1]):
-            attempts[checkpoint].append(key)
-    return attempts
+            found[checkpoint].append(key)
+    return found
 
 
-def _committed(storage: Storage, attempts: dict[CheckpointId, list[str]]) -> list[CheckpointId]:
-    fence = read_fence(storage)
-    whole = [checkpoint for checkpoint, keys in attempts.items() if key_of(checkpoint, MANIFEST) in keys]
-    return sorted(itertools.filterfalse(fence.voids_checkpoint, whole), key=lambda each: each.order, reverse=True)
+def whole(attempts: dict[CheckpointId, list[str]], fence: Fence) -> list[CheckpointId]:
+    """Lists the checkpoints that have a manifest and are not fenced off, newest first."""
+    found = [checkpoint for checkpoint, keys in attempts.items() if key_of(checkpoint, MANIFEST) in keys]
+    return sorted(itertools.filterfalse(fence.voids_checkpoint, found), key=lambda each: each.order, reverse=True)
 
 
-def _looks_sound(storage: Storage, checkpoint: CheckpointId, keys: list[str]) -> bool:
+def looks_sound(storage: Storage, checkpoint: CheckpointId, keys: list[str]) -> bool:
     try:
         shards = {key_of(checkpoint, shard.file) for shard in read_manifest(storage, checkpoint).shards}
     except DamagedCheckpoint:
         return False
-    return shards <= set(keys) and key_of(checkpoint, _DAMAGED) not in keys
+    return shards <= set(keys) and key_of(checkpoint, DAMAGED) not in keys

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 from elastic_agent.control import files
 from elastic_agent.control.actions import Commit
@@ -10,7 +11,7 @@ from elastic_agent.control.context import Context
 from elastic_agent.control.state import State, StorageTrouble
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import UNEQUAL_STATE
-from elastic_agent.protocol.manifest import CheckpointId, Manifest
+from elastic_agent.protocol.manifest import KEPT, CheckpointId, Manifest
 
 _SHORTEST_AUTO_INTERVAL = 30.0
 _LONGEST_AUTO_INTERVAL = 900.0
@@ -92,7 +93,8 @@ def commit(context: Context, shards: list[m.ShardSaved]) -> None:
     checkpoints.shards = {
         key: each for key, each in checkpoints.shards.items() if key[0].order > first.checkpoint.order
     }
-    manifest = Manifest(checkpoint=first.checkpoint, layout=first.layout, shards=tuple(s.shard for s in shards))
+    parts = tuple(saved.shard for saved in shards)
+    manifest = Manifest(checkpoint=first.checkpoint, layout=first.layout, shards=parts, marks=first.marks)
     context.actions.append(Commit(manifest, files.at_checkpoint(context.state, shards)))
 
 
@@ -102,6 +104,7 @@ def note_committed(context: Context, checkpoint: CheckpointId) -> None:
     checkpoints.step, checkpoints.committed_at, checkpoints.failing = checkpoint.step, context.now, None
     which = "the final" if checkpoint.final and not checkpoint.serial else "a"  # An adapter's script may train again.
     context.record("checkpoint", f"Saved {which} checkpoint at step {checkpoint.step}.")
+    context.send(state.mode.connected, m.CheckpointStored(checkpoint=checkpoint))
     if checkpoints.open and checkpoints.open.request == request:
         halted, checkpoints.open, checkpoints.duration = checkpoints.open.halt, None, context.now - checkpoints.asked_at
         checkpoints.due = min(checkpoints.due or math.inf, checkpoints.asked_at + interval(state))
@@ -122,6 +125,21 @@ def note_listed(state: State, listed: tuple[CheckpointId, ...]) -> None:
         if unknown and (last.run, last.generation) == (state.run, state.mode.generation):
             checkpoints.newest = last
             state.files.add_checkpoint(last)
+
+
+def refuse_unsuited_options(context: Context, kind: Literal["framework", "Horovod", "own saves"]) -> None:
+    """Ends the job if an option would have no effect on this kind of script."""
+    spec = context.state.spec
+    if kind == "own saves" and (spec.keep_every or spec.keep != KEPT):
+        option = "--keep-every" if spec.keep_every else "--keep"
+        cause = "is for the checkpoints that the job saves, and this script saves for itself"
+    elif spec.skip_data:
+        option, cause = "--skip-data", "works only with job.steps()"
+    elif spec.drop and kind != "Horovod":
+        option, cause = "--drop", "works only with job.track() and Horovod's state"
+    else:
+        return
+    context.finish("failed", f"{option} {cause}. Submit the job without it.")
 
 
 def note_storage_failure(context: Context, reason: str, own_disk: bool = False) -> None:

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any
 
-from elastic_agent.checkpoint import catalog
+from elastic_agent.checkpoint import catalog, keeping
 from elastic_agent.control import actions, events
 from elastic_agent.filesync.catalog import Catalog
-from elastic_agent.jobstore import gc, runs
+from elastic_agent.jobstore import gc, run_changes, runs
 from elastic_agent.jobstore.lease import LeasedStorage, LeaseLost
 from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError, StorageError
 from elastic_agent.protocol.spec import Run
@@ -39,12 +39,15 @@ class Committer:
         self.orders: asyncio.Queue[actions.StorageAction] = asyncio.Queue()
         self.committing = asyncio.Lock()
         self.result_unstored = False
+        self._has_saved = False
 
     def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
         """These coroutines run until they are cancelled. An ElasticError from one of them ends the job."""
         return [self._commit(), self._renew(), self._sweep_now_and_then()]
 
     async def read_versions(self) -> None:
+        for sentence in run_changes.of_start(self._run):
+            self.job_log.add("resume", sentence)
         while True:
             try:
                 return self._handle(await asyncio.to_thread(self._read_versions))
@@ -101,6 +104,8 @@ class Committer:
 
     async def _sweep(self, seen_before: gc.Orphans | None) -> gc.Orphans:
         try:
+            if self._has_saved and seen_before is None:
+                await asyncio.to_thread(keeping.prune, self.storage, self._run.spec.keep)
             return await asyncio.to_thread(runs.sweep, self.storage, self._run.number, seen_before)
         except StorageError as error:
             self.job_log.add("warning", f"What lost workers left in storage may stay there: the driver {error}.")
@@ -125,7 +130,9 @@ class Committer:
                 return True
             try:
                 if isinstance(order, actions.Commit):
-                    await asyncio.to_thread(catalog.prune, self.storage)
+                    # Waiting orders list their files from checkpoints that were the newest when they were made.
+                    keep, self._has_saved = self._run.spec.keep + self.orders.qsize(), True
+                    await asyncio.to_thread(keeping.prune, self.storage, keep, [order.tree.checkpoint])
                 if isinstance(order, actions.CommitVersion) or not order.tree.empty:
                     await asyncio.to_thread(self._files.prune, order.tree)
             except StorageError as error:

@@ -65,6 +65,7 @@ class Catalog:
         self._storage, self._run = storage, run
         self._lists: dict[str, Version] = {}
         self._sets: dict[str, Changes] = {}
+        self._named: dict[str, set[str]] = {}  # The objects that each list names. A job may keep hundreds of lists.
 
     def versions(self) -> tuple[list[Version], list[str]]:
         found: list[Version] = []
@@ -119,10 +120,11 @@ class Catalog:
             return
         lists = {_version_key(*place) for place in places if place}
         lists |= {key for key in self._storage.keys("checkpoints") if key.endswith(f"/{FILES}")}
-        used: set[str] = set()
-        for key in lists:
+        self._named = {key: named for key, named in self._named.items() if key in lists}
+        for key in lists - self._named.keys():
             with contextlib.suppress(DamagedCheckpoint):
-                used |= {file.key for file in self._list(key).files.values()}
+                self._named[key] = {file.key for file in self._list(key).files.values()}
+        used = set[str]().union(*self._named.values())
         self._lists = {key: version for key, version in self._lists.items() if key in lists}
 
         def may_be_used(run: int, stream: int, number: int) -> bool:

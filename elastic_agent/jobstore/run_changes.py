@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from elastic_agent.filesync.inventory import Inventory
 from elastic_agent.filesync.selection import abridged
-from elastic_agent.protocol.spec import JobSpec, worker_range
+from elastic_agent.protocol.spec import JobSpec, Run, worker_range
 
 # The fields of a spec that are options of the same name, and the word for each when it has no value.
 _OPTIONS = {
     **dict.fromkeys(("gpus_per_worker", "cpus_per_worker", "checkpoint_every", "step_timeout"), "auto"),
     **dict.fromkeys(("idle_timeout", "on_demand_after"), "never"),
     **dict.fromkeys(("heartbeat_timeout", "storage_timeout", "max_failures", "budget"), "none"),
+    **dict.fromkeys(("keep", "keep_every", "drop"), "none"),
     **dict.fromkeys(("resume_args", "sync_paths", "exclude", "ignore", "data"), "none"),
     "gpu_types": "any",
 }
@@ -26,6 +27,16 @@ def of_spec(old: JobSpec, new: JobSpec) -> Iterator[str]:
     for field in _OPTIONS:
         option = "--" + field.removesuffix("_paths").removesuffix("_types").replace("_", "-")
         yield from _changed(option, _as_typed(old, field), _as_typed(new, field))
+
+
+def of_start(run: Run) -> Iterator[str]:
+    if run.origin:
+        yield f"The job began from step {run.origin.step} of job {run.origin.job}, and has its own copy of that."
+    if (step := run.spec.go_back_to) is not None:
+        yield f"Going back to {'the best step' if step == 'best' else f'step {step}'}. Every checkpoint so far stays."
+    if run.skipped:
+        ranges = " and ".join(f"{first}:{end}" for first, end in run.skipped)
+        yield f"The job skips steps {ranges} and their data (--skip-data)."
 
 
 def of_words(what: str, old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
@@ -73,4 +84,6 @@ def _as_typed(spec: JobSpec, field: str) -> str:
         return _OPTIONS[field]
     if isinstance(value, tuple):
         return f"`{shlex.join(map(str, value))}`"
+    if field.startswith("keep"):
+        return str(value)
     return f"{value:g}{'s' * field.endswith(('_timeout', '_every', '_after'))}"

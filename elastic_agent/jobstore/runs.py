@@ -14,13 +14,14 @@ from collections.abc import Iterator
 
 from elastic_agent.checkpoint import catalog
 from elastic_agent.filesync import catalog as versions
-from elastic_agent.jobstore import gc, lease
+from elastic_agent.jobstore import branching, gc, lease
 from elastic_agent.jobstore.lease import run_key
 from elastic_agent.protocol.errors import ElasticError, MissingKey, StorageError
+from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import JobSpec, Run
 from elastic_agent.protocol.status import JobStatus, LogEntry, Spending
 from elastic_agent.storage import Storage, output_index
-from elastic_agent.storage.fence import Takeover, write_fence
+from elastic_agent.storage.fence import Takeover, read_fence, write_fence
 
 # A live driver rewrites its status and renews its lease this often.
 STATUS_PERIOD = 4.0
@@ -43,7 +44,6 @@ def is_alive(storage: Storage, run: int) -> bool:
 
 def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
     """Starts the job's next run, once the one before has ended or its driver has gone silent."""
-    lease.require_conditional_writes(storage)
     last = max(lease.runs(storage), default=0)
     ended = not last or _has_ended(storage, last)
     term = _PERIODS_TO_TAKE_OVER * STATUS_PERIOD
@@ -51,15 +51,21 @@ def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
         ended = _has_ended(storage, last)  # The write that was seen may have been the run's result.
         if not ended:
             raise already_running(spec.name)
-    before, status = _read_run(storage, last), read_run_status(storage, last)
+    before, status = read_run(storage, last), read_run_status(storage, last)
+    steps_before = max(before.steps_before if before else 0, status.step if status else 0)
+    branch = branching.plan(storage, spec, location, before, trained=steps_before > 0)
+    lease.require_conditional_writes(storage)
+    skipped = before.skipped if before and spec.skip_data != () else ()
     run = Run(
         spec=spec,
         storage=location,
         number=last + 1,
         id=uuid.uuid4().hex,
         first_id=before.lasting_id if before else None,
-        steps_before=max(before.steps_before if before else 0, status.step if status else 0),
+        steps_before=steps_before,
         spent_before=_spent_through(storage, last),
+        origin=branch.origin,
+        skipped=tuple(sorted({*skipped, *(spec.skip_data or ())})),
     )
     leased = lease.LeasedStorage(storage, run.number)
     try:
@@ -70,13 +76,32 @@ def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
         raise already_running(spec.name) from None
     first = JobStatus(name=spec.name, state="starting", updated=time.time(), run_id=run.lasting_id, budget=spec.budget)
     write_status(leased, run, first.model_copy(update=run.spent_before.figures() if run.spent_before else {}))
-    if not ended or run_key(last, _CUT_OFF) in storage.keys("runs"):
-        checkpoint, version = next(iter(catalog.committed(leased)), None), next(iter(versions.committed(leased)), None)
-        write_fence(leased, Takeover(run=run.number, checkpoint=checkpoint, version=version), output_index.read(leased))
+    _fence_off(leased, run.number, not ended or run_key(last, _CUT_OFF) in storage.keys("runs"), branch.go_back_to)
+    if branch.go_back_to:
+        branching.list_files_of(leased, run.number, branch.go_back_to)
+    if branch.discards_copy:
+        branching.discard_copy(leased)
+    if branch.copy:
+        branching.copy(*branch.copy, leased)
     if last:
         with contextlib.suppress(StorageError):  # The sweep at the run's end reports it.
             sweep(leased, run.number)
     return run
+
+
+def _fence_off(storage: Storage, run: int, taking_over: bool, go_back_to: CheckpointId | None) -> None:
+    if not (taking_over or go_back_to):
+        return
+    fence = read_fence(storage)
+    if taking_over:
+        checkpoints, stored = catalog.whole(catalog.attempts(storage), fence), versions.committed(storage)
+        takeover = Takeover(run=run, checkpoint=next(iter(checkpoints), None), version=next(iter(stored), None))
+        update = {"takeovers": (*fence.takeovers, takeover), "outputs": output_index.read(storage)}
+        fence = fence.model_copy(update=update)
+    if go_back_to:
+        going_back = branching.going_back(storage, run, go_back_to)
+        fence = fence.model_copy(update={"goings_back": (*fence.goings_back, going_back)})
+    write_fence(storage, run, fence)
 
 
 def sweep(storage: Storage, run: int, seen_before: gc.Orphans | None = None) -> gc.Orphans:
@@ -150,7 +175,7 @@ def _log_key(run: int, first: int) -> str:
     return f"logs/{run:06d}-{first:012d}.jsonl"
 
 
-def _read_run(storage: Storage, run: int) -> Run | None:
+def read_run(storage: Storage, run: int) -> Run | None:
     try:
         return Run.from_json(storage.get(run_key(run, "run.json")))
     except (MissingKey, ValueError):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import re
 import zlib
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from elastic_agent.protocol.base import Frozen, Sealed
 
-# How many checkpoints, and how many versions of synced folders, a job keeps.
+# How many versions of synced folders a job keeps, and how many checkpoints unless --keep says otherwise.
 KEPT = 3
 # Beside each manifest: the version of the job's files at the checkpoint's step.
 FILES = "files.json"
@@ -105,6 +105,23 @@ class Layout(Frozen):
         return zlib.crc32(repr([(entry.name, entry.dtype, entry.shape) for entry in self.tensors]).encode())
 
 
+class Best(Frozen):
+    """The best value so far of the metric that was given to `job.keep_best`."""
+
+    metric: str
+    mode: Literal["min", "max"]
+    value: float
+    step: int
+
+
+class Marks(Frozen):
+    """What rank 0 notes on a checkpoint. It decides how long the checkpoint stays."""
+
+    time: float | None = None  # In seconds since 1970.
+    milestone: bool = False  # Its step is a multiple of --keep-every.
+    best: Best | None = None
+
+
 class Manifest(Sealed):
     """Format 1 has a checksum for each shard, and format 2 one for each piece. Format 3 comes with a list of files."""
 
@@ -113,6 +130,7 @@ class Manifest(Sealed):
     checkpoint: CheckpointId
     layout: Layout
     shards: tuple[Shard, ...]
+    marks: Marks = Marks()
 
     @property
     def lists_files(self) -> bool:

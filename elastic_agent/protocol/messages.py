@@ -10,7 +10,7 @@ from pydantic import Field
 from elastic_agent.protocol.arithmetic import Arithmetic
 from elastic_agent.protocol.base import Frozen
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
-from elastic_agent.protocol.manifest import CheckpointId, Layout, Shard
+from elastic_agent.protocol.manifest import CheckpointId, Layout, Marks, Shard
 from elastic_agent.protocol.versions import Tree
 
 # Rank 0's report of a checkpoint holds all tracked state that is not a tensor.
@@ -245,6 +245,7 @@ class ShardSaved(Message):
     layout_digest: int
     layout: Layout | None
     pause: float = 0.0
+    marks: Marks = Marks()
     files: Position | None = None  # Where its node's files stood at that step. The agent fills it in.
 
 
@@ -552,7 +553,7 @@ class Save(Message):
 
 
 class CheckpointStored(Message):
-    """Tells an adapter that the driver has committed this checkpoint."""
+    """Tells the workers that the driver has committed this checkpoint."""
 
     checkpoint: CheckpointId
 

@@ -59,6 +59,7 @@ class AgentClient:
         self._planned: Rendezvous | None = None
         self._departure = 0
         self._may_proceed = False
+        self._committed: CheckpointId | None = None
         self._requests, self._answered = 0, set[int]()
         self._place: tuple[int, int] | None = None  # The generation and rank that it last entered with.
         self._call_commits: int | None = None
@@ -154,6 +155,10 @@ class AgentClient:
             self._ask(m.FetchFiles(generation=self._place[0], rank=self._place[1], everything=True))
         return True
 
+    def wait_for_commit(self, checkpoint: CheckpointId, group: Group) -> None:
+        """Waits until the checkpoint is whole in storage, or until the group breaks."""
+        self._wait(lambda: bool(self._committed and self._committed.order >= checkpoint.order), group)
+
     def before_call(self, generation: int, commits: int, group: Group) -> None:
         self._call_commits = commits
         files.flush()
@@ -202,6 +207,8 @@ class AgentClient:
                 self.save_order = order
             case m.FilesDone():
                 self._answered.add(order.number)
+            case m.CheckpointStored():
+                self._committed = order.checkpoint
             case m.Proceed():
                 self._may_proceed = True
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 import traceback
 from collections.abc import Callable, Collection
 from typing import Protocol, TypeVar, cast
@@ -17,7 +18,7 @@ from elastic_agent.checkpoint.staging import Staging
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, StorageError
-from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.manifest import Best, CheckpointId, Marks
 from elastic_agent.protocol.spec import ScriptSetup
 from elastic_agent.recovery import files
 from elastic_agent.storage import Storage, run_storage
@@ -44,6 +45,7 @@ class Checkpointer:
         self._superseded = threading.Event()
         self.served = 0  # The last request for which this rank has taken a snapshot.
         self.loaded: CheckpointId | None = None  # The last checkpoint that this process has read.
+        self.best: Callable[[], Best | None] = lambda: None  # Gives the best value of the state that is being saved.
         self._staging, self._saving_aside = Staging(), threading.Lock()
 
     def snapshot(self, state: FlatState, rank: int, world_size: int, rank_0_only: Collection[int] = ()) -> Snapshot:
@@ -52,6 +54,10 @@ class Checkpointer:
         with waits.declared("waiting"), self._saving_aside:
             pass
         return shards.take_snapshot(state, rank, world_size, self._staging, rank_0_only)
+
+    def is_milestone(self, step: int) -> bool:
+        every = self._client.setup.run.spec.keep_every
+        return bool(every and step and step % every == 0)
 
     def warn(self, text: str) -> None:
         self._client.send(m.Warn(text=text))
@@ -66,23 +72,25 @@ class Checkpointer:
         return order
 
     def save_in_background(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> None:
+        write = self._writer(checkpoint, request, snapshot)
+
         def upload() -> None:
             try:
-                if saved := self._persist(lambda: self._write(checkpoint, request, snapshot), self._superseded):
+                if saved := self._persist(write, self._superseded):
                     self._client.send(saved)
             except Exception as error:
                 if threading.main_thread().is_alive():  # An upload also breaks off when Python shuts down.
                     self._fail(error)
 
         self._client.capture_files(checkpoint)
-        self.served = request
+        self.served = max(self.served, request)
         self._upload = threading.Thread(target=upload, daemon=True)
         self._upload.start()
 
     def save_aside(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot, too_late: threading.Event) -> None:
         """Saves during a call of the script's. The request stays open, in case a step boundary comes first."""
         with self._saving_aside:
-            if saved := self._persist(lambda: self._write(checkpoint, request, snapshot), too_late):
+            if saved := self._persist(self._writer(checkpoint, request, snapshot), too_late):
                 self._client.send(saved)
 
     @waits.declared("waiting")
@@ -90,7 +98,7 @@ class Checkpointer:
         self._superseded.set()
         self.wait_for_upload()
         self._client.capture_files(checkpoint)
-        return self._persist(lambda: self._write(checkpoint, 0, snapshot), threading.Event())
+        return self._persist(self._writer(checkpoint, 0, snapshot), threading.Event())
 
     @waits.declared("waiting")
     def wait_for_upload(self) -> None:
@@ -117,8 +125,11 @@ class Checkpointer:
         finally:
             os._exit(1)
 
-    def _write(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> m.ShardSaved:
-        return m.ShardSaved(
+    def _writer(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> Callable[[], m.ShardSaved]:
+        """Takes the marks now, since training goes on while the shard is written."""
+        milestone = checkpoint.call is None and self.is_milestone(checkpoint.step)
+        marks = Marks(time=time.time(), milestone=milestone, best=self.best())
+        return lambda: m.ShardSaved(
             checkpoint=checkpoint,
             request=request,
             rank=snapshot.rank,
@@ -127,6 +138,7 @@ class Checkpointer:
             layout_digest=snapshot.layout.digest,
             layout=snapshot.layout if snapshot.rank == 0 else None,
             pause=snapshot.seconds,
+            marks=marks,
         )
 
     @waits.declared("waiting")

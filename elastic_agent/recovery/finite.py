@@ -15,6 +15,11 @@ from elastic_agent.protocol.errors import ElasticError, StorageError
 from elastic_agent.protocol.spec import Run
 from elastic_agent.storage import run_storage
 
+_GOING_BACK = (
+    " `elastic-train checkpoints` lists earlier ones: --step N goes back to one, --skip-data FROM:TO leaves bad "
+    "batches out, and --from JOB@STEP begins a new job there."
+)
+
 
 class _Watched(NamedTuple):
     name: str
@@ -83,6 +88,8 @@ def not_finite(problem: str, step: int, last_good: int | str | None) -> ElasticE
     return ElasticError(
         f"The model is not finite after step {step}: {problem}. The last good checkpoint is {where}. "
         "Lower the learning rate, clip the gradients or check the data, and submit the job again to go on from there."
+        + _GOING_BACK
+        * isinstance(last_good, int)
     )
 
 

@@ -73,6 +73,7 @@ class RestartClient:
         self._group: dist.ProcessGroup | None = None
         self._health, self._steps = Health({}), 0
         self._warned: set[str] = set()
+        self._owed: int | None = None  # A multiple of --keep-every that has been reached and not yet saved.
 
     # Messages.
 
@@ -188,7 +189,7 @@ class RestartClient:
 
     def detach(self) -> None:
         self.wait_for_commit()
-        self._group, self._attached = None, False
+        self._group, self._attached, self._owed = None, False, None
         self.send(m.Attached(attached=False))
 
     def gather(self, value: Any) -> list[Any]:
@@ -211,7 +212,18 @@ class RestartClient:
             self._steps += 1
             if alarmed or self._health.suspect or self._steps % COMPARE_EVERY == 2:
                 self.check(step)
-        return bool(request) and request > self._checkpointer.served
+            self.reach(step)
+        return self._owed is not None or (bool(request) and request > self._checkpointer.served)
+
+    def reach(self, step: int) -> None:
+        """Notes a finished step, for --keep-every. `due` does so too, when it is given the step."""
+        if self._owed not in (None, step):
+            raise UsageError(
+                f"--keep-every needs a checkpoint at step {self._owed}, and the job cannot save this script there. "
+                "If it can save only every few steps, give a multiple of those. Otherwise submit the job without it."
+            )
+        saved = self._made and self._made.step == step
+        self._owed = step if self._attached and self._checkpointer.is_milestone(step) and not saved else None
 
     def check(self, step: int) -> None:
         """Collective. Repairs the watched replicas if they differ, and fails the job if no sound one is left."""
@@ -284,7 +296,7 @@ class RestartClient:
             flat, rank_0_only = adapter_state.split(None if rank else state, self._health.replicas(), self.gather)
             snapshot = self._checkpointer.snapshot(flat, rank, int(os.environ["WORLD_SIZE"]), rank_0_only)
         snapshot = dataclasses.replace(snapshot, seconds=time.monotonic() - began)
-        self._made = checkpoint
+        self._made, self._owed = checkpoint, None
         self._checkpointer.save_in_background(checkpoint, request, snapshot)
         self.gather(None)  # Nodes may share a folder, so no rank writes again until all have copied their files.
 

@@ -221,6 +221,15 @@ class Session:
         self.checkpointer.save_in_background(checkpoint := self.checkpoint_id(step), request, self.snapshot(state))
         return checkpoint
 
+    def save_and_wait(self) -> CheckpointId:
+        """Collective. Returns once this very step is in storage. Going on sooner would lose it with any one rank."""
+        while True:
+            self.checkpointer.wait_for_upload()
+            checkpoint = self.save(0, self._state.step, self._state.capture())
+            self.client.wait_for_commit(checkpoint, self.group)
+            if self.agree("boundary", torch.zeros(1, dtype=torch.float64, device="cpu")) is not None:
+                return checkpoint
+
     def finish(self, step: int, snapshot: Snapshot | None) -> bool:
         """Stores the final checkpoint, if given a snapshot, and waits for its commit. False means a peer was lost."""
         if self.client.progress:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -16,7 +17,8 @@ from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.data.feed import Feed
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError
-from elastic_agent.protocol.manifest import Layout
+from elastic_agent.protocol.manifest import Best, Layout
+from elastic_agent.protocol.spec import Run
 
 T = TypeVar("T")
 
@@ -49,7 +51,9 @@ class Tracked:
     def __init__(self, objects: dict[str, Any], feed: Feed | None, device: torch.device) -> None:
         self.objects, self._feed, self._device = dict(objects), feed, device
         self.found: dict[str, Any] = {}  # The objects that the safeguards track, which the script did not name.
-        self.unloaded: list[str] = []  # The names in `found` that the last loaded state lacked.
+        self.run: Run | None = None  # Its options say how far a loaded state may differ from the script.
+        self.unloaded: list[str] = []  # The objects that the last loaded state lacked.
+        self.notes: list[str] = []  # How else it differed, in sentences.
         self.safeguards: Attachment | None = None
         self._set_up_groups = {name: len(each.param_groups) for name, each in self.named(torch.optim.Optimizer)}
         self._plan = feed.plan if feed else None
@@ -57,6 +61,8 @@ class Tracked:
         self.stopped = False
         self.finished = False
         self.next_call: int | None = None  # Set while a function of the user's runs between steps.
+        self.best: Best | None = None
+        self.owes_checkpoint = False  # This very step must be saved before the next is taken.
         self.weight_unit = 1.0  # See parallel/loss_scaling.py.
         self.trained_buffers: list[str] = []  # See parallel/buffer_trial.py.
         self.cached_buffers: list[str] = []
@@ -86,6 +92,12 @@ class Tracked:
             "frozen": [name for name, parameter in self._parameters() if not parameter.requires_grad],
             "evaluating": [name for name, module in self._modules() if not module.training],
         }
+        if self.best:
+            own["best"] = self.best.model_dump()
+        if self.owes_checkpoint:
+            own["owes_checkpoint"] = True
+        if self.run and self.run.origin:
+            own["job"] = self.run.lasting_id
         if self.weight_unit != 1:
             own["weight_unit"] = self.weight_unit
         if self.trained_buffers:
@@ -119,11 +131,13 @@ class Tracked:
         states = tree.join(flat.layout, self._placed(flat))
         own = states.pop(OWN_KEY)
         if (self._plan is None) != (own["plan"] is None):
-            raise _misfit("one of the two uses job.steps() and the other hvd.elastic.run")
-        if self._plan and (difference := self._plan.difference(BatchPlan.model_validate(own["plan"]))):
-            raise _misfit(f"{difference} as when it was saved")
-        if self._feed:
-            self._feed.load(own.get("data", {}), own["step"])
+            raise self._misfit("one of the two uses job.steps() and the other hvd.elastic.run")
+        self.notes = []
+        # The state is that of the job named by --from, until this job has loaded it once.
+        inherited = bool(self.run and self.run.origin and own.get("job") != self.run.lasting_id)
+        if inherited:
+            own |= {"stopped": False, "finished": False, "best": None, "owes_checkpoint": False}
+        self._load_data(own, inherited)
         self._check_names(states, own)
         self._match_groups(states, own.get("added_groups", {}))
         for name, value in self.objects.items():
@@ -137,7 +151,7 @@ class Tracked:
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, ValueError, KeyError) as error:
-                raise _misfit(f"loading {name!r} failed. {' '.join(str(error).split()).rstrip('.')}") from error
+                raise self._misfit(f"loading {name!r} failed. {' '.join(str(error).split()).rstrip('.')}") from error
             if isinstance(value, torch.optim.Optimizer):
                 match_strides(value)
         frozen, evaluating = set(own["frozen"]), set(own["evaluating"])
@@ -151,6 +165,8 @@ class Tracked:
         self.step, self.stopped, self.finished = own["step"], own["stopped"], own["finished"]
         self.next_call, self.weight_unit = own.get("next_call"), own.get("weight_unit", 1.0)
         self.trained_buffers, self.cached_buffers = own.get("trained_buffers", []), own.get("cached_buffers", [])
+        self.best = Best.model_validate(own["best"]) if own.get("best") else None
+        self.owes_checkpoint = own.get("owes_checkpoint", False)
         if self.safeguards:
             self.safeguards.load_state_dict(own.get("safeguards", {}))
 
@@ -194,15 +210,33 @@ class Tracked:
                         "worker would train a copy of its own. Pass its module to job.replicate() or job.shard()."
                     )
 
+    def _load_data(self, own: dict[str, Any], inherited: bool) -> None:
+        if not (self._plan and self._feed):
+            return
+        saved = BatchPlan.model_validate(own["plan"])
+        if difference := self._plan.difference(saved):
+            raise self._misfit(f"{difference} as when it was saved")
+        self._feed.load(own.get("data", {}), own["step"])
+
     def _check_names(self, states: dict[str, Any], own: dict[str, Any]) -> None:
-        self.unloaded = [name for name in self.found if name not in states]
+        """Objects may be added. One may go only by --drop, since it may just have been given another name."""
+        self.unloaded = [name for name in self.objects if name not in states]
+        gone = [name for name in states if name not in self.objects]
+        dropped = [name for name in gone if self.run and name in self.run.spec.drop]
         # A value that the safeguards found is dropped once it is gone or ignored, unless it may only have moved.
-        dropped = set() if self.unloaded else set(own.get("found", ())) - set(self.objects)
-        if set(states) - dropped != set(self.objects) - set(self.unloaded):
-            raise _misfit(f"it holds {sorted(states)}, but the script tracks {sorted(self.objects)}")
+        found = () if self.unloaded else own.get("found", ())
+        if missing := [name for name in gone if name not in (*dropped, *found)]:
+            added = f", and it lacks {', '.join(self.unloaded)}" if self.unloaded else ""
+            flags = " ".join(f"--drop {shlex.quote(name)}" for name in missing)
+            raise self._misfit(
+                f"it holds {', '.join(missing)}, which the script no longer tracks{added}",
+                f"Track what it holds under the same name. To give that up and go on without it, add {flags}.",
+            )
+        if dropped:
+            self.notes.append(f"The job goes on without the checkpoint's {', '.join(dropped)} (--drop).")
         kinds = self._optimizer_kinds()
         if any(own["optimizers"].get(name) != kinds.get(name) for name in states.keys() & self.objects):
-            raise _misfit(f"its optimizers are {own['optimizers']}, not {kinds}")
+            raise self._misfit(f"its optimizers are {own['optimizers']}, not {kinds}")
 
     def _added_groups(self) -> dict[str, list[list[str | None]]]:
         """The names of the parameters in each group that an optimizer was given after the set-up."""
@@ -224,7 +258,7 @@ class Tracked:
                 groups = added.get(name, [])
                 for names in groups[len(groups) - min(len(groups), saved - len(present)) :]:
                     if not set(names) <= parameters.keys():
-                        raise _misfit(f"{name!r} was given a parameter during training that no tracked module has")
+                        raise self._misfit(f"{name!r} was given a parameter during training that no tracked module has")
                     present.append({"params": [parameters[each] for each in names]})
 
     def _placed(self, flat: FlatState) -> list[torch.Tensor]:
@@ -238,6 +272,13 @@ class Tracked:
             tensor.to(self._device) if entry.on_gpu and not entry.name.startswith(movers) else tensor
             for entry, tensor in zip(flat.layout.tensors, flat.tensors, strict=True)
         ]
+
+    def _misfit(self, cause: str, remedy: str | None = None) -> ElasticError:
+        whose, undo = "The job's checkpoint", "Undo the change, or start over under another --name."
+        if self.run and self.run.origin and not self.run.steps_before:
+            whose = f"The checkpoint of --from {self.run.origin}"
+            undo = "Give the script that job's model and optimizer, or leave out --from."
+        return ElasticError(f"{whose} does not fit this script: {cause}. {remedy or undo}")
 
     def _optimizer_kinds(self) -> dict[str, str]:
         return {name: type(optimizer).__name__ for name, optimizer in self.named(torch.optim.Optimizer)}
@@ -281,9 +322,3 @@ def _marks(flat: FlatState) -> dict[str, object]:
             values = fingerprint([sample(tensor)], ())
             marks[entry.name] = tree.local_part(tensor).data_ptr(), torch_private.write_count(tensor), values
     return marks
-
-
-def _misfit(cause: str) -> ElasticError:
-    return ElasticError(
-        f"The job's checkpoint does not fit this script: {cause}. Undo the change, or start over under another --name."
-    )

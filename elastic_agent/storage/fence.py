@@ -2,12 +2,16 @@
 
 Its driver may only be frozen, and storage cannot refuse the write that it was about to make. So the run that takes
 over records where the job stood, and whatever earlier runs add after that point is void for every reader.
+
+The same record says where runs went back to an older checkpoint. The checkpoints and runs that lead up to the newest
+checkpoint are the job's line. The others are abandoned: they stay in storage, but no resume falls back on them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import re
+from collections.abc import Iterator
 
 from elastic_agent.protocol.base import Frozen, Sealed
 from elastic_agent.protocol.errors import DamagedCheckpoint
@@ -23,14 +27,37 @@ class Takeover(Frozen):
     version: tuple[int, int] | None
 
 
+class GoingBack(Frozen):
+    """`run` began from an older checkpoint. `held` are all that the job had then, and they stay for good."""
+
+    run: int
+    to: CheckpointId
+    held: tuple[CheckpointId, ...]
+
+
 class Fence(Sealed):
     """`outputs` stands in for the output indexes of all runs before the last takeover."""
 
     takeovers: tuple[Takeover, ...] = ()
     outputs: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
+    goings_back: tuple[GoingBack, ...] = ()
+
+    def abandons(self, checkpoint: CheckpointId) -> bool:
+        return any(checkpoint.run < each.run and checkpoint.order > each.to.order for each in self._line(None))
+
+    def abandons_run(self, run: int, end: CheckpointId | None = None) -> bool:
+        """Whether a whole run is off the job's line, or off the line that ends at `end`."""
+        return bool(end and run > end.run) or any(each.to.run < run < each.run for each in self._line(end))
+
+    def _line(self, end: CheckpointId | None) -> Iterator[GoingBack]:
+        """Yields the goings back that lead to `end`. A later one may have abandoned the run that made another."""
+        for each in reversed(self.goings_back):
+            if end is None or each.run <= end.run:
+                yield each
+                end = each.to
 
     def voids_checkpoint(self, checkpoint: CheckpointId) -> bool:
-        later = [each.checkpoint for each in self.takeovers if each.run > checkpoint.run]
+        later = [each.checkpoint for each in self.takeovers if each.run > checkpoint.run > 0]  # Run 0 is a copy.
         return any(last is None or checkpoint.order > last.order for last in later)
 
     def voids_version(self, run: int, number: int) -> bool:
@@ -50,6 +77,5 @@ def read_fence(storage: Storage) -> Fence:
     return Fence()
 
 
-def write_fence(storage: Storage, takeover: Takeover, outputs: dict[str, str]) -> None:
-    fence = Fence(takeovers=(*read_fence(storage).takeovers, takeover), outputs=outputs)
-    storage.put(f"runs/{takeover.run:06d}/fence.json", fence.seal(), replace=False)
+def write_fence(storage: Storage, run: int, fence: Fence) -> None:
+    storage.put(f"runs/{run:06d}/fence.json", fence.seal(), replace=False)

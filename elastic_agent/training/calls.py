@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ from typing import Literal, cast
 import torch
 
 from elastic_agent import waits
+from elastic_agent.comm.process_group import own_row
 from elastic_agent.recovery.session import Session
 from elastic_agent.recovery.state import RollbackPoint
+from elastic_agent.training.best import BestWatch
 from elastic_agent.training.guards import Safeguards
 from elastic_agent.training.step import StepParts
 
@@ -30,8 +33,8 @@ class Call:
 
 
 class Calls:
-    def __init__(self, calls: list[Call], parts: StepParts) -> None:
-        self.all, self._parts = calls, parts
+    def __init__(self, calls: list[Call], parts: StepParts, best: BestWatch) -> None:
+        self.all, self._parts, self.best = calls, parts, best
         self.guards: Safeguards | None = None
         # Set by `job.stop()`. It is kept here because a call that runs again must take back the stop that it asked for.
         self.stop_wanted = False
@@ -47,11 +50,11 @@ class Calls:
 
     @waits.declared("long work")
     def _run_one(self, number: int, call: Call) -> None:
-        tracked, stop_wanted = self._parts.tracked, self.stop_wanted
+        tracked, stop_wanted, score = self._parts.tracked, self.stop_wanted, self.best.pending
         modes = [(part, part.training) for root in tracked.of_type(torch.nn.Module) for part in root.modules()]
         while not self._attempt(number, call, before := tracked.remember()):
             tracked.put_back(before)
-            self.stop_wanted = stop_wanted
+            self.stop_wanted, self.best.pending = stop_wanted, score
         for module, training in modes:
             module.training = training
 
@@ -61,8 +64,8 @@ class Calls:
             session.before_call()
         session.publish()
         self._parts.seed(self._parts.tracked.step, "call", number)
-        # The ranks have not agreed on a stop that is wanted, so a checkpoint now would lose it.
-        saves = isinstance(session, Session) and not self.stop_wanted
+        # The ranks have not agreed on a wanted stop or a pending score, so a checkpoint now would lose it.
+        saves = isinstance(session, Session) and not self.stop_wanted and math.isnan(self.best.pending)
         with self._saving_on_a_halt(number, before) if saves else contextlib.nullcontext():
             try:
                 call.function()
@@ -73,7 +76,9 @@ class Calls:
             if isinstance(session, Session):
                 # This comes before the commit point, so that a call whose files are lost with a node runs again.
                 session.client.store_outputs(session.group, insist=call.period is None)
-            return session.agree("call", torch.zeros(1, dtype=torch.float64, device="cpu")) is not None
+            if (scores := session.agree("call", own_row(session.group, [self.best.pending], 1))) is not None:
+                self.best.settle(self._parts.tracked, scores.tolist())
+            return scores is not None
 
     @contextlib.contextmanager
     def _saving_on_a_halt(self, number: int, before: RollbackPoint) -> Iterator[None]:

@@ -37,6 +37,7 @@ from elastic_agent.recovery.protocol import StateKind
 from elastic_agent.recovery.session import Session
 from elastic_agent.recovery.standalone import Standalone
 from elastic_agent.recovery.state import OWN_KEY, Tracked
+from elastic_agent.training.best import BestWatch
 from elastic_agent.training.calls import Call
 from elastic_agent.training.loop import Loop
 from elastic_agent.training.step import Step
@@ -67,6 +68,7 @@ class Job:
         self._shardings: list[Sharding] = []
         self._objects: dict[str, Any] = {}
         self._calls: list[Call] = []
+        self._best = BestWatch()
         self._loop: Loop | None = None
         self._steps: weakref.ref[Generator[Step, None, None]] | None = None
         seeds.seed_all(seed, self.device)
@@ -166,6 +168,11 @@ class Job:
         self._check_in_set_up("job.at_end()")
         self._calls.append(Call(None, fn))
 
+    def keep_best(self, metric: str, mode: str = "min") -> None:
+        """Keep the checkpoint of the step at which `job.log` was given the lowest, or highest, value of `metric`."""
+        self._check_in_set_up("job.keep_best()")
+        self._best.follow(metric, mode)
+
     def steps(
         self,
         dataset: Any,
@@ -200,7 +207,7 @@ class Job:
         feed = self._feed(data, {"seed": self._seed}, total, epochs)
         tracked, loader = Tracked(self._objects, feed, self.device), data.loader(feed, self.device)
         replicas, session = self._replicas_and_session(tracked)
-        self._loop = Loop(self.device, self._modules, self._calls, tracked, loader, session, replicas)
+        self._loop = Loop(self.device, self._modules, self._calls, self._best, tracked, loader, session, replicas)
         if not self._client:
             oom.advise_at_exit()
         steps = self._loop.run(guarded=self._guards_state)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import sys
 import zlib
 from collections.abc import Generator
 
@@ -25,6 +26,7 @@ from elastic_agent.recovery import metrics
 from elastic_agent.recovery.session import Session
 from elastic_agent.recovery.standalone import Standalone
 from elastic_agent.recovery.state import Tracked
+from elastic_agent.training.best import BestWatch
 from elastic_agent.training.boundary import BoundarySync
 from elastic_agent.training.calls import Call, Calls, Period
 from elastic_agent.training.guards import Safeguards
@@ -40,6 +42,7 @@ class Loop:
         device: torch.device,
         modules: list[torch.nn.Module],
         calls: list[Call],
+        best: BestWatch,
         tracked: Tracked,
         loader: Loader,
         session: Session | Standalone,
@@ -63,7 +66,7 @@ class Loop:
             device,
         )
         tracked.check_covers(replicas.parameters)
-        self.calls = Calls(calls, self._parts)
+        self.calls = Calls(calls, self._parts, best)
         self._step: Step | None = None
         self._metrics: dict[str, float | None] = {}
         self._guards: Safeguards | None = None
@@ -77,7 +80,7 @@ class Loop:
         if guarded and isinstance(session, Session):  # Only a job that can lose a worker needs safeguards.
             self._guards = self.calls.guards = self._make_guards(session)
         guards = self._guards
-        self._boundary = BoundarySync(parts, guards, self._done)
+        self._boundary = BoundarySync(parts, guards, self._done, self.calls.best)
         self._join()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._release)
@@ -88,10 +91,12 @@ class Loop:
                 cleanup.enter_context(optimizer.register_step_pre_hook(self._before_optimizer_step))
             if tracked.next_call is not None and any(call.period for call in self.calls.all[tracked.next_call :][:1]):
                 self._between_steps()  # The checkpoint was taken during an `every` call.
+            self._boundary.save_if_owed()
             first = tracked.step
             tracked.check_savable()
             while not self._done():
-                yield from self._one_step()
+                if not self._skips_step():
+                    yield from self._one_step()
                 if tracked.step == first + 1:
                     tracked.check_savable()  # The first step creates much of the state.
                 self._between_steps()
@@ -99,6 +104,7 @@ class Loop:
 
     def log(self, values: dict[str, float | None]) -> None:
         self._metrics |= values
+        self.calls.best.note(values)
         metrics.add(self._tracked.step + (self._step is not None), values)
 
     def script_succeeded(self) -> None:
@@ -164,6 +170,19 @@ class Loop:
             bitwise=determinism.describe(self._device) if parts.replicas.bitwise else None,
         )
 
+    def _skips_step(self) -> bool:
+        """Passes over a step that --skip-data names, as `continue` would at the top of the script's loop."""
+        tracked = self._tracked
+        if not (tracked.run and any(first <= tracked.step < end for first, end in tracked.run.skipped)):
+            return False
+        self._feed.forget_before(tracked.step)
+        tracked.step, tracked.finished, tracked.next_call = tracked.step + 1, False, None
+        self._report()
+        if self._guards:  # The next step that runs is not the one that follows the checkpoint.
+            self._guards.steps.expected = None
+            self._guards.steps.record_next(None)
+        return True
+
     def _one_step(self) -> Generator[Step, None, None]:
         tracked = self._tracked
         tracked.finished, tracked.next_call = False, None
@@ -189,6 +208,11 @@ class Loop:
     def _between_steps(self) -> None:
         self.calls.run(self._is_due)
         self._boundary.run(self.calls.stop_wanted)
+        self._warn_of_no_best(over=False)
+
+    def _warn_of_no_best(self, over: bool) -> None:
+        if self.session.rank == 0 and (text := self.calls.best.warning(self._tracked, self._metrics, over)):
+            self.session.warn(text) if isinstance(self.session, Session) else print(text, file=sys.stderr)
 
     def _is_due(self, period: Period) -> bool:
         if period == "epoch":
@@ -198,8 +222,9 @@ class Loop:
     def _leave(self, step: Step) -> None:
         """The script has left the loop, by `break` or by an exception."""
         tracked, session = self._tracked, self.session
-        tracked.stopped = tracked.finished = True
         tracked.step += has_finished(step)
+        self.calls.best.settle(tracked, [self.calls.best.pending])
+        tracked.stopped, tracked.finished, tracked.owes_checkpoint = True, True, False
         if isinstance(session, Session):
             if self._parts.replicas.sharded and session.group.aborted:
                 session.recover(PeerLost())  # The loss surfaced in the script's forward pass or in its clipping.
@@ -212,7 +237,8 @@ class Loop:
         stored = tracked.finished  # A resume of a finished job has loaded the final checkpoint.
         if not stored:
             self.calls.run(lambda period: period is None)
-            tracked.finished = True
+            tracked.finished, tracked.owes_checkpoint = True, False
+            self._warn_of_no_best(over=True)
             if self._guards and self.calls.all:
                 self._guards.require_finite(tracked.step - 1)
         self._report()

@@ -12,19 +12,20 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from elastic_agent.checkpoint import catalog, extract
+from elastic_agent.checkpoint import catalog, extract, keeping
 from elastic_agent.cli.render.display import complain
 from elastic_agent.client.paths import output_file
 from elastic_agent.filesync import catalog as versions
 from elastic_agent.jobstore import runs
 from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError
 from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.spec import StepChoice
 from elastic_agent.storage import Storage, job_storage
 
 _SAFETENSORS = ".safetensors"
 
 
-def export(name: str, location: str, target: Path, step: int | None, objects: list[str], force: bool) -> str:
+def export(name: str, location: str, target: Path, step: StepChoice | None, objects: list[str], force: bool) -> str:
     """Returns a sentence that says what was written."""
 
     def read(storage: Storage, checkpoint: CheckpointId) -> tuple[str, Any]:
@@ -34,10 +35,13 @@ def export(name: str, location: str, target: Path, step: int | None, objects: li
         chosen = {path: extract.select(outline, path) for path in paths}
         if target.suffix.lower() == _SAFETENSORS:
             _check_flat(chosen)
+        what = f"{' and '.join(paths)} at step {checkpoint.step}"
+        if step == "best" and (best := manifest.marks.best):
+            what += f", where {best.metric} was {best.value:.5g},"
         try:
-            return f"{' and '.join(paths)} at step {checkpoint.step}", extract.read(storage, manifest, paths)
+            return what, extract.read(storage, manifest, paths)
         except DamagedCheckpoint as error:
-            if checkpoint in catalog.committed(storage):
+            if catalog.key_of(checkpoint, catalog.MANIFEST) in catalog.attempts(storage).get(checkpoint, ()):
                 raise
             raise ElasticError(
                 f"Job {name} replaced the checkpoint at step {checkpoint.step} with newer ones while it was read. "
@@ -46,18 +50,18 @@ def export(name: str, location: str, target: Path, step: int | None, objects: li
 
     _check_target(target, force)
     storage = job_storage(location, name)
-    if not (checkpoints := catalog.committed(storage)):
+    if not catalog.committed(storage):
         raise ElasticError(_why_none(name, location, storage))
     if step is None:
         found = catalog.read_newest(storage, read, complain)
-    elif checkpoint := next((each for each in checkpoints if each.step == step), None):
+    else:
+        checkpoint = keeping.choose(storage, name, step)
         try:
             found = read(storage, checkpoint)
         except DamagedCheckpoint as error:
-            raise ElasticError(f"The checkpoint at step {step} is damaged: {error}. Choose another --step.") from error
-    else:
-        steps = ", ".join(map(str, sorted({each.step for each in checkpoints})))
-        raise ElasticError(f"Job {name} has no checkpoint at step {step}. Give --step one of: {steps}.")
+            raise ElasticError(
+                f"The checkpoint at step {checkpoint.step} is damaged: {error}. Choose another --step."
+            ) from error
     assert found
     what, state = found
     _write(state, target, force)

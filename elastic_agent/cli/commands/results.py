@@ -1,15 +1,26 @@
 """The commands that fetch what a job made."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from elastic_agent.cli.parameters import Name, Where
-from elastic_agent.cli.render.display import say
-from elastic_agent.client import paths
+from elastic_agent.cli.parameters import Json, Name, Where
+from elastic_agent.cli.render.display import complain, say
+from elastic_agent.client import checkpoint_options, paths
 from elastic_agent.protocol.spec import check_name
+
+
+def checkpoints(where: Where, name: Name, as_json: Json = False) -> None:
+    """List a job's checkpoints, and why each is kept. This machine must be able to read its storage."""
+    from elastic_agent.cli import lookup
+    from elastic_agent.cli.render import listings
+    from elastic_agent.jobstore import listing
+
+    found = listing.summaries(lookup.find(check_name(name), None, _location(where, name)).stored(), complain)
+    say(json.dumps([each.model_dump() for each in found], indent=2) if as_json else listings.checkpoints(found))
 
 
 def download(
@@ -32,18 +43,23 @@ def export(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .safetensors or .pt file. [default: NAME.safetensors]")
     ] = None,
-    step: Annotated[int | None, typer.Option(min=0, help="Which checkpoint. [default: the newest]")] = None,
+    step: Annotated[str | None, typer.Option(metavar="N|best", help="Which checkpoint. [default: the newest]")] = None,
     objects: Annotated[
         list[str] | None, typer.Option("--object", metavar="NAME", help="As given to job.track. [default: the model]")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write a checkpoint's weights as one file, for load_state_dict. With --storage, it needs no cluster."""
-    if not (location := where.storage_alone()):
-        with where.find(name) as job:
-            location = job.location()
+    chosen, location = checkpoint_options.step(step), _location(where, name)
 
     from elastic_agent.cli.commands import export as exporting
 
     target = Path(os.path.expanduser(output or f"{name}.safetensors"))
-    say(exporting.export(check_name(name), location, target, step, objects or [], force))
+    say(exporting.export(check_name(name), location, target, chosen, objects or [], force))
+
+
+def _location(where: Where, name: str) -> str:
+    if location := where.storage_alone():
+        return location
+    with where.find(name) as job:
+        return job.location()

@@ -7,6 +7,7 @@ import io
 import itertools
 import json
 import math
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -18,9 +19,11 @@ from rich.text import Text
 from elastic_agent.cli.render import phrases
 from elastic_agent.cli.render.display import LogPrinter, as_text, complain, say
 from elastic_agent.jobstore.history.series import Series
-from elastic_agent.protocol.status import JobStatus, LogEntry
+from elastic_agent.jobstore.listing import CheckpointSummary
+from elastic_agent.protocol.status import JobStatus, LogEntry, describe_bytes
 
 _LINES_AT_ONCE = 1000
+_MOST_METRICS = 6
 _ANY_WIDTH = 10**9
 
 
@@ -61,6 +64,18 @@ def jobs(statuses: list[JobStatus]) -> str:
     ]
     header = "NAME", "STATE", "STEP", "WORKERS", "UPDATED", "STORAGE"
     return table(header, rows) if rows else "There are no jobs here. For others, give their --address or --storage."
+
+
+def checkpoints(found: list[CheckpointSummary]) -> str:
+    rows = []
+    for each in found:
+        values = [f"{name} {phrases.number(value)}" for name, value in each.metrics.items()]
+        shown = values[:_MOST_METRICS] + ["..."] * (len(values) > _MOST_METRICS)
+        why = [*(each.kept or ["until the next save"]), *["abandoned"] * each.abandoned, *["damaged"] * each.damaged]
+        age = phrases.span(max(0, time.time() - each.time)) if each.time else "unknown"
+        rows.append((str(each.step), age, describe_bytes(each.size), ", ".join(shown), ", ".join(why)))
+    none = "The job has no checkpoint. It has not saved yet, or its script saves for itself."
+    return table(("STEP", "AGE", "SIZE", "METRICS", "KEPT"), rows) if rows else none
 
 
 def metrics(found: dict[str, Series]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from elastic_agent.control import placement
+from elastic_agent.control import checkpointing, placement
 from elastic_agent.control.context import Context
 from elastic_agent.control.state import Agent, Phase
 from elastic_agent.protocol import messages as m
@@ -25,6 +25,8 @@ def accept_ready(context: Context, mode: InPlaceMode, agent: Agent, ready: m.Rea
     state = context.state
     if state.reference is None:
         state.reference, state.total_steps = ready, ready.total_steps
+        if not ready.plan:
+            checkpointing.refuse_unsuited_options(context, "Horovod")
         if state.spec.min_workers > state.most_workers:
             context.warn_once(
                 f"A step has {state.most_workers} micro-batches, so the job uses that many workers "

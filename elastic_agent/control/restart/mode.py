@@ -129,11 +129,14 @@ class RestartMode(Mode):
                 state.files.trained = True
                 if not agent.worker.attached:
                     from_zero.note_first_step(context, self.starts, group, message)
+                    if not state.files.adapted:
+                        checkpointing.refuse_unsuited_options(context, "own saves")
             case m.Attached() if group:
                 self._note_start(context, group)
                 agent.worker.attached, agent.worker.replaying = message.attached, None
                 state.files.adapted = state.files.trained = state.distributed = True
                 context.send([agent], m.FilesNoted(tree=state.files.tree))  # In case it is cut off from the driver.
+                checkpointing.refuse_unsuited_options(context, "framework")
             case m.Damaged() if message.checkpoint == state.files.checkpoint:
                 worker_group.skip_checkpoint(context, self, message.checkpoint, message.reason)
             case m.Note():
@@ -274,7 +277,6 @@ class RestartMode(Mode):
 
     def on_committed(self, context: Context, checkpoint: CheckpointId, halted: bool) -> None:
         self.state.setbacks, self.held = 0, None
-        context.send(self.connected, m.CheckpointStored(checkpoint=checkpoint))
         # `download` goes by the newest version.
         if files.is_unlisted(self.state) and not files.guards_result(self.state):
             self.state.files.unlisted = False

@@ -84,13 +84,15 @@ class ElasticRun:
         call = "state.commit()" if committed else "state.check_host_updates()"
         rows = world.meet(call, mine.generation, mine.request, mine.halt)
         boundary = protocol.decide_boundary([protocol.BoundaryReport(*row) for row in rows])
-        if self._check(state_leaves=bool(boundary.request or boundary.generation)) and committed:
+        milestone = session.checkpointer.is_milestone(state.step)
+        if self._check(state_leaves=bool(boundary.request or boundary.generation or milestone)) and committed:
             state.last = state.copy()
         self._guards.steps.begin()
         interrupted = boundary.halt or boundary.generation
         if interrupted and not committed:
             state.commit()
-        if boundary.request:
+        if boundary.request or milestone:
+            session.checkpointer.wait_for_upload()
             if state.step == self._entered_at:  # The commit that all have just loaded may never have been checked.
                 self._guards.require_finite(state.step)
             if committed or interrupted:
@@ -101,6 +103,8 @@ class ElasticRun:
             checkpoint = session.save(boundary.request, state.step, state.as_on_rank_0(saved.state))
             if committed:  # Only at a commit has the script promised to go on with the next step.
                 self._guards.steps.record_next(checkpoint)
+            if milestone:  # After a loss the function is entered again, at this step or an earlier one.
+                session.client.wait_for_commit(checkpoint, session.group)
         if boundary.halt:
             world.group().wait_until_aborted()
         if interrupted:

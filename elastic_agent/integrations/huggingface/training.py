@@ -227,6 +227,8 @@ class TrainerRun(trainer_callback.TrainerCallback):  # type: ignore[misc]
             self._stopped_at = self._epoch, self._done
         if not stepped:
             self._epoch, self._done = self._epoch + 1, 0
+        if job and stepped:
+            job.reach(self._step)
         # A stop is not saved, since the checkpoint at the end of the epoch or of the training follows at once.
         if job and not (self._stopping() if stepped else trainer.control.should_training_stop):
             if stepped and next(self._steps) == 2:

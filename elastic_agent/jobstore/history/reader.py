@@ -12,6 +12,7 @@ from elastic_agent.jobstore.history import series
 from elastic_agent.jobstore.history.series import Series
 from elastic_agent.jobstore.runs import read_log, read_run_status
 from elastic_agent.protocol.history import NodeSpan, Page, WorldSize
+from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.status import JobStatus, LogEntry, TimeSpent
 from elastic_agent.storage import Storage
 
@@ -37,10 +38,10 @@ class Timeline:
         return TimeSpent(**{name: sum(getattr(each, name) for each in known) for name in TimeSpent.model_fields})
 
 
-def read_metrics(storage: Storage, warn: Warn) -> dict[str, Series]:
-    """Returns the metrics by name. Steps that were rolled back are left out."""
+def read_metrics(storage: Storage, warn: Warn, end: CheckpointId | None = None) -> dict[str, Series]:
+    """Returns the metrics by name, of the job's line or of the one that ends at `end`. Undone steps are left out."""
     metrics: dict[str, Series] = {}
-    for key, data in _objects(storage, "metrics", "bin"):
+    for key, data in _objects(storage, series.keys(storage, end)):
         try:
             series.extend(metrics, data)
         except ValueError:
@@ -51,7 +52,8 @@ def read_metrics(storage: Storage, warn: Warn) -> dict[str, Series]:
 def read_timeline(storage: Storage, warn: Warn) -> Timeline:
     """Runs of releases that kept no timeline have only their events."""
     pages: dict[int, list[Page]] = {run: [] for run in lease.runs(storage)}
-    for key, data in _objects(storage, "timeline", "json"):
+    keys = [key for key in storage.keys("timeline") if re.fullmatch(r"timeline/\d+-\d+\.json", key)]
+    for key, data in _objects(storage, keys):
         try:
             page = Page.from_json(data)
             pages.setdefault(page.run, []).append(page)
@@ -81,8 +83,7 @@ def _add_run(timeline: Timeline, pages: list[Page], status: JobStatus | None) ->
     timeline.nodes.extend(span.model_copy(update={"end": span.end or seen}) for span in spans.values())
 
 
-def _objects(storage: Storage, folder: str, suffix: str) -> Iterator[tuple[str, bytes]]:
-    keys = [key for key in storage.keys(folder) if re.fullmatch(rf"{folder}/\d+-\d+\.{suffix}", key)]
+def _objects(storage: Storage, keys: list[str]) -> Iterator[tuple[str, bytes]]:
     with ThreadPoolExecutor(8) as pool:
         yield from zip(keys, pool.map(storage.get, keys), strict=True)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import zlib
 from array import array
 from bisect import bisect_left
@@ -12,6 +13,9 @@ from dataclasses import dataclass, field
 
 from elastic_agent.protocol.base import Frozen, Stored
 from elastic_agent.protocol.history import Point, Rewind
+from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.storage import Storage
+from elastic_agent.storage.fence import read_fence
 
 _WIDTH = 8
 
@@ -42,6 +46,12 @@ class _Stretch(Frozen):
 
 class _Header(Stored):
     stretches: tuple[_Stretch, ...]
+
+
+def keys(storage: Storage, end: CheckpointId | None = None) -> list[str]:
+    """Lists the objects of the job's line, or of the one that ends at `end`, oldest first."""
+    fence, matches = read_fence(storage), (re.fullmatch(r"metrics/(\d+)-\d+\.bin", k) for k in storage.keys("metrics"))
+    return [match[0] for match in matches if match and not fence.abandons_run(int(match[1]), end)]
 
 
 def encode(items: Iterable[Point | Rewind]) -> bytes:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from elastic_agent.checkpoint import catalog
+from elastic_agent.checkpoint import catalog, keeping
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, MissingKey
 from elastic_agent.protocol.manifest import CheckpointId
@@ -70,7 +70,7 @@ class Safeguards:
         self._loaded_counters: dict[str, str] = {}
         self._warnings: list[str] = []
         self._steps_here = 0
-        tracked.safeguards = self
+        tracked.safeguards, tracked.run, checkpointer.best = self, client.setup.run, lambda: tracked.best
 
     def objects(self) -> dict[str, Any]:
         """Returns the tracked objects, and the script's other optimizers, schedulers and scalers."""
@@ -106,6 +106,10 @@ class Safeguards:
             self._loaded_terms = {"args": earlier.args} if earlier else {}
         self.steps.expect_after(checkpoint)
         self._warnings = [report] if (report := settings.report()) else []
+        self._warnings += self._tracked.notes
+        if (best := self._tracked.best) and not self._checkpointer.retrying(keeping.has_best):
+            self._tracked.best = None  # A later step had replaced it, and the job has gone back from that one.
+            self._warnings.append(f"The best step so far, {best.step}, is no longer kept, so keep_best begins anew.")
         if names := ", ".join(self._tracked.unloaded):
             self._warnings.append(f"The checkpoint does not hold {names}, so the job goes on with the set-up's.")
         if names := ", ".join(self._lost[:5]):
@@ -117,7 +121,8 @@ class Safeguards:
         if finished and settings.resubmitted and self._has_record:
             self._warnings.append(
                 f"The job finished at step {self._tracked.step}, so only the code after its loop runs. "
-                "To train with the changed script or files, use a new --name."
+                "To train with the changed script or files, use a new --name, with --from JOB@STEP to begin at a "
+                "checkpoint."
             )
 
     def begin(self, reporting: bool, over: bool = False) -> None:

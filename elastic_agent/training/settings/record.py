@@ -95,7 +95,8 @@ class TrainingSettings:
             raise ElasticError(
                 f"The job finished at step {step} and has no more steps to take, so its new settings would have no "
                 f"effect: {'; '.join(self.changes)}. Train with them under a new --name"
-                f"{', or give the job more steps' * extendable}."
+                f"{', or give the job more steps' * extendable}. To begin at one of the job's checkpoints, add "
+                "--from JOB@STEP to the new name, or --step STEP to this one."
             )
 
     def _apply(self, name: str, old: dict[str, Any], new: dict[str, Any]) -> None:

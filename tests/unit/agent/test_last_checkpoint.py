@@ -6,7 +6,7 @@ import pytest
 
 from elastic_agent.agent import last_checkpoint
 from elastic_agent.agent.last_checkpoint import LastCheckpoint
-from elastic_agent.checkpoint import catalog
+from elastic_agent.checkpoint import catalog, keeping
 from elastic_agent.filesync.catalog import changes_key, new_key
 from elastic_agent.jobstore import download, runs
 from elastic_agent.protocol import messages as m
@@ -123,7 +123,7 @@ def test_the_manifest_is_the_drivers_and_the_reports_are_pruned_with_it(storage)
     catalog.commit(storage, Manifest(checkpoint=saved, layout=LAYOUT, shards=[w.shard(0).shard for w in workers]))
     newer = CheckpointId(run=2, generation=1, step=8)
     catalog.commit(storage, Manifest(checkpoint=newer, layout=LAYOUT, shards=()))
-    catalog.prune(storage)  # The first has no shards here, so it is not kept.
+    keeping.prune(storage)  # The first has no shards here, so it is not kept.
     assert storage.keys("checkpoints") == [catalog.key_of(newer, catalog.MANIFEST)]
 
 

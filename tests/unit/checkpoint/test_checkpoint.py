@@ -12,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elastic_agent.checkpoint import catalog, restore, shards, tree
+from elastic_agent.checkpoint import catalog, keeping, restore, shards, tree
 from elastic_agent.checkpoint.staging import Staging
 from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError
 from elastic_agent.protocol.manifest import CheckpointId, Manifest
@@ -106,7 +106,7 @@ def test_pruning_keeps_the_newest_three_and_attempts_that_may_still_finish(stora
     whole = [save(storage, state, step=step) for step in (10, 20, 30)]
     after_falling_back = save(storage, state, generation=2, step=15)
     unfinished = save(storage, state, commit=False, generation=2, step=16)
-    catalog.prune(storage)
+    keeping.prune(storage)
     assert catalog.committed(storage) == [after_falling_back, whole[2], whole[1]]
     folders = {key.split("/")[1] for key in storage.keys("checkpoints")}
     assert folders == {each.folder for each in (*whole[1:], after_falling_back, unfinished)}

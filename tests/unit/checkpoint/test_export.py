@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from elastic_agent.checkpoint import catalog, extract, shards
+from elastic_agent.checkpoint import catalog, extract, keeping, shards
 from elastic_agent.checkpoint.dcp_index import write_index
 from elastic_agent.cli import main
 from elastic_agent.jobstore import download
@@ -133,7 +133,7 @@ def test_a_checkpoint_that_a_running_job_prunes_meanwhile_is_not_called_damaged(
     def train_on(storage, *args):
         for step in (2, 3, 4):
             save(step, model=network())
-        catalog.prune(storage)
+        keeping.prune(storage)
         return read(storage, *args)
 
     read = extract.read

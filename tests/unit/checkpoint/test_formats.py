@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from elastic_agent.checkpoint import catalog, restore
+from elastic_agent.checkpoint import catalog, keeping, restore
 from elastic_agent.filesync import catalog as versions
 from elastic_agent.jobstore import runs
 from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError
@@ -77,7 +77,7 @@ def test_a_scripts_own_save_resumes(stage, folder):
         ("synced", "synced/versions/000001-000000002.json", versions.read),
         ("elastic", "runs/000001/outputs.json", output_index.read),
         ("elastic", MANIFEST, lambda job: catalog.read_newest(job, restore.read_state, pytest.fail)),
-        ("elastic", MANIFEST, catalog.prune),
+        ("elastic", MANIFEST, keeping.prune),
     ],
 )
 def test_a_newer_format_is_refused_and_left_alone(stage, name, key, use):

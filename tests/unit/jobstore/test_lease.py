@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from elastic_agent.checkpoint import catalog
+from elastic_agent.checkpoint import catalog, keeping
 from elastic_agent.filesync import catalog as versions
 from elastic_agent.jobstore import lease, runs
 from elastic_agent.jobstore.lease import LeasedStorage, LeaseLost
@@ -70,7 +70,7 @@ class Driver:
         versions.Catalog(self.storage, run).commit(VersionInfo(run=run, number=number), tree)
 
     def prune(self):
-        catalog.prune(self.storage)
+        keeping.prune(self.storage)
         versions.Catalog(self.storage, self.run.number).prune()
 
 

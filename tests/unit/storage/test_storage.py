@@ -10,7 +10,7 @@ import torch
 from botocore.response import StreamingBody
 from urllib3.exceptions import SSLError
 
-from elastic_agent.checkpoint import catalog, restore, shards, tree
+from elastic_agent.checkpoint import catalog, keeping, restore, shards, tree
 from elastic_agent.checkpoint.staging import Staging
 from elastic_agent.jobstore import download, runs
 from elastic_agent.protocol.errors import ElasticError, KeyExists, MissingKey, StorageError
@@ -141,11 +141,11 @@ def test_damaged_checkpoints_do_not_push_good_ones_out(tmp_path):
     storage.put(catalog.key_of(flipped, "__0_0.distcp"), b"junk")
     storage.delete([catalog.key_of(torn, "__0_0.distcp")])
     storage.put(catalog.key_of(unreadable, catalog.MANIFEST), b"{")
-    catalog.prune(storage)
+    keeping.prune(storage)
     assert catalog.committed(storage) == [unreadable, torn, flipped, good]
     assert catalog.read_newest(storage, restore.read_state, print)
     after_falling_back = save(storage, 11, generation=2)
-    catalog.prune(storage)
+    keeping.prune(storage)
     assert catalog.committed(storage) == [after_falling_back, good]
 
 

@@ -1,0 +1,143 @@
+"""Begins a run somewhere other than the job's newest checkpoint: at another job's (--from) or an older one (--step)."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from elastic_agent.checkpoint import catalog, keeping
+from elastic_agent.filesync import catalog as versions
+from elastic_agent.jobstore.history import series
+from elastic_agent.jobstore.lease import LeasedStorage
+from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError, MissingKey
+from elastic_agent.protocol.history import Rewind
+from elastic_agent.protocol.manifest import FILES, CheckpointId, Manifest, Marks
+from elastic_agent.protocol.spec import JobSpec, Run, Start, StepChoice
+from elastic_agent.protocol.versions import Files, Tree, Version, VersionInfo
+from elastic_agent.storage import Storage, job_storage
+from elastic_agent.storage.fence import GoingBack, read_fence
+
+# What a job has copied from another is stored as the work of a run 0.
+COPIED = 0
+_COPIED_METRICS = f"metrics/{COPIED:06d}-"
+_PART_BYTES, _COPIES_AT_ONCE = 2**24, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Branch:
+    """Where a run is to begin. Making one reads storage and changes nothing."""
+
+    origin: Start | None  # What the job began from, or is about to.
+    copy: tuple[Storage, CheckpointId] | None = None
+    discards_copy: bool = False
+    go_back_to: CheckpointId | None = None
+
+
+def plan(storage: Storage, spec: JobSpec, location: str, before: Run | None, trained: bool) -> Branch:
+    """Raises if the options name a checkpoint that cannot be used. `trained` says that a run has got past step 0."""
+    start, origin = spec.start_from, before.origin if before else None
+    if not (start or origin or spec.go_back_to is not None):
+        return Branch(None)
+    line = catalog.committed(storage)
+    has_own = any(each.run != COPIED for each in line) or any(each.has_save for each in versions.read(storage)[0])
+    # The same command again resumes the job, whatever has become of the other job since.
+    repeated = start and origin and before and start in (origin, before.spec.start_from, Start(job=origin.job))
+    if start and not (repeated and line):
+        if start.job == spec.name:
+            raise ElasticError("--from begins a new job, so it needs another --name. To go back in a job, use --step.")
+        if has_own:
+            began = f"began from {origin}" if origin else "has trained already"
+            raise ElasticError(
+                f"Job {spec.name} {began}, so it cannot begin from {start}. Choose another --name, or leave out --from "
+                "to resume it."
+            )
+        if spec.go_back_to is not None:
+            raise ElasticError(f"--step goes back in a job that exists. For a new job, write --from {start.job}@STEP.")
+        source = job_storage(location, start.job)
+        chosen = _usable(source, start.job, start.step, "the STEP of --from")
+        return Branch(Start(job=start.job, step=chosen.step), (source, chosen), discards_copy=True)
+    if spec.go_back_to is not None:
+        return Branch(origin, go_back_to=_usable(storage, spec.name, spec.go_back_to, "--step"))
+    if origin and not (start or has_own or trained):
+        # The copy may have been refused as unfit. It is given up only if it is not the last one.
+        others = catalog.committed(job_storage(location, origin.job))
+        if not line or any(each.step == origin.step for each in others):
+            return Branch(None, discards_copy=True)
+    return Branch(origin)
+
+
+def going_back(storage: Storage, run: int, to: CheckpointId) -> GoingBack:
+    return GoingBack(run=run, to=to, held=tuple(catalog.whole(catalog.attempts(storage), read_fence(storage))))
+
+
+def list_files_of(storage: Storage, run: int, checkpoint: CheckpointId) -> None:
+    """Makes `download` give a checkpoint's files. A finished job's stay until the run has a checkpoint of its own."""
+    lists = versions.Catalog(storage, run)
+    if (stored := lists.versions()[0]) and not stored[0].final:
+        info = VersionInfo(run=run, number=0, has_save=False, resumable=False, trained=True)
+        lists.commit(info.model_copy(update={"adapted": stored[0].adapted}), Tree(checkpoint=checkpoint))
+
+
+def discard_copy(storage: Storage) -> None:
+    for checkpoint, keys in catalog.attempts(storage).items():
+        if checkpoint.run == COPIED:
+            catalog.delete(storage, keys)
+    storage.delete(key for key in storage.keys("metrics") if key.startswith(_COPIED_METRICS))
+
+
+def copy(source: Storage, checkpoint: CheckpointId, storage: LeasedStorage) -> None:
+    """Copies a checkpoint with its files and its metrics, so that the new job needs nothing of the old one."""
+    own = checkpoint.model_copy(update={"run": COPIED, "generation": 0, "serial": min(checkpoint.serial, 1)})
+
+    def parts(key: str) -> Iterator[bytes]:
+        offset = 0
+        while True:
+            yield (part := source.get_range(key, offset, _PART_BYTES))
+            storage.renew()
+            if len(part) < _PART_BYTES:
+                return
+            offset += _PART_BYTES
+
+    try:
+        manifest, files = _contents(source, checkpoint)
+        sizes = {catalog.key_of(checkpoint, shard.file): shard.size for shard in manifest.shards}
+        names = {catalog.key_of(checkpoint, each.file): catalog.key_of(own, each.file) for each in manifest.shards}
+        for file in files.values():
+            if file.key:
+                names.setdefault(file.key, versions.new_key(COPIED, 0, 0))
+                sizes[file.key] = max(sizes.get(file.key, 0), (file.offset or 0) + file.size)
+        with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
+            list(pool.map(lambda key: storage.put_chunks(names[key], parts(key), 2 * sizes[key] + _PART_BYTES), names))
+    except (DamagedCheckpoint, MissingKey) as error:
+        raise ElasticError(
+            f"The checkpoint at step {checkpoint.step} was removed from {source.url} while it was copied ({error}). "
+            "Submit again. If that job is still running, choose a step that it keeps."
+        ) from error
+    files = {path: file.model_copy(update={"key": names.get(file.key, "")}) for path, file in files.items()}
+    storage.put(catalog.key_of(own, FILES), Version(run=COPIED, number=0, trained=True, files=files).seal())
+    history = itertools.chain(
+        map(source.get, series.keys(source, checkpoint)), [series.encode([Rewind(0, own.step, True)])]
+    )
+    for number, data in enumerate(history):
+        storage.put(f"{_COPIED_METRICS}{number:012d}.bin", data)
+    marks = Marks(time=manifest.marks.time)  # The old job's best value says nothing of other settings or data.
+    catalog.commit(storage, Manifest(checkpoint=own, layout=manifest.layout, shards=manifest.shards, marks=marks))
+
+
+def _usable(storage: Storage, name: str, step: StepChoice | None, option: str) -> CheckpointId:
+    chosen = keeping.choose(storage, name, step, option)
+    with contextlib.suppress(DamagedCheckpoint):
+        if catalog.looks_sound(storage, chosen, catalog.attempts(storage).get(chosen, [])):
+            _contents(storage, chosen)
+            return chosen
+    raise ElasticError(
+        f"The checkpoint at step {chosen.step} of job {name} is damaged. "
+        f"Choose another from `elastic-train checkpoints {name}`."
+    )
+
+
+def _contents(storage: Storage, checkpoint: CheckpointId) -> tuple[Manifest, Files]:
+    return catalog.read_manifest(storage, checkpoint), versions.Catalog(storage).files(Tree(checkpoint=checkpoint))
