@@ -110,8 +110,11 @@ class ElasticScript(Script):
         try:
             yield from self.work(self.habits.step)
             yield from until(lambda: not self.hangs)
-            while (yield from self.session.agree(f"step {index}")) is None:
-                yield from self.work(self.habits.step)
+            for number in range(1 + (index % 3 == 2)):  # Every third step has a second pass.
+                if number:
+                    yield from self.work(self.habits.step / 4)
+                while (yield from self.session.agree(f"step {index}, pass {number}")) is None:
+                    yield from self.work(self.habits.step)
             self.world.invariants.check_step(self)
             if self.drifts and not self.sharded:
                 self.replica, self.drifts = self.replica + 1, False
