@@ -112,7 +112,9 @@ def _receive(peer: socket.socket, own: bytearray) -> bytearray:
     received = _receive_into(peer, memoryview(message), least=_LENGTH.size)
     if message[: _LENGTH.size] != own[: _LENGTH.size]:
         raise UsageError(
-            "The workers have come to different places in the job. Each must run the same steps and functions."
+            "The workers have come to different places in the job. Each must run the same steps and functions, "
+            "and make the same number of passes over a step. Decide that number from step.loss or step.gather(), "
+            "and not from one worker's micro-batches."
         )
     _receive_into(peer, memoryview(message)[received:], least=len(own) - received)
     return message

@@ -33,10 +33,7 @@ def timeout(state: State) -> float:
 def watch(context: Context) -> None:
     state, watched = context.state, context.state.mode.hang_watch()
     if odd := _mismatched(watched.in_lockstep, context.now):
-        advice = (
-            "Every rank must make the same collective calls, so none may stand under `if job.rank == 0`, "
-            "and the same number of passes over a step."
-        )
+        advice = "Every rank must make the same collective calls, so none may stand under `if job.rank == 0`."
         return context.finish("failed", f"{odd} waits in a collective that its peers have not called. {advice}")
     since = max(context.now - _REPORT_LASTS, watched.since)
     stalls = {each: each.worker.stall for each in watched.ranks if each.worker.stall and each.worker.stalled_at > since}

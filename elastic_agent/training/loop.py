@@ -61,6 +61,7 @@ class Loop:
             tracked,
             self._seed,
             self._start,
+            self._end_pass,
             self._accepts,
             zlib.crc32(device_model(device).encode()) % 2**16,
             device,
@@ -253,9 +254,11 @@ class Loop:
         if self._guards:
             self._guards.begin_pass()
 
-    def _accepts(self, loss: float, devices_alike: bool) -> bool:
+    def _end_pass(self) -> None:
         if self._guards and self._parts.plan.most_micro_batches > 1:
             self._guards.draws.inner_loop_ends()
+
+    def _accepts(self, loss: float, devices_alike: bool) -> bool:
         return self._guards is None or self._guards.steps.accepts(loss, devices_alike)
 
     def _done(self) -> bool:

@@ -21,7 +21,7 @@ from elastic_agent.parallel.buffers import Buffers
 from elastic_agent.parallel.ddp import Replicas
 from elastic_agent.parallel.loss_scaling import LossWeights, Outcome, Weight, nothing_if_weightless
 from elastic_agent.protocol.batches import BatchPlan
-from elastic_agent.protocol.errors import UsageError
+from elastic_agent.protocol.errors import PeerLost, UsageError
 from elastic_agent.recovery.session import Session
 from elastic_agent.recovery.standalone import Standalone
 from elastic_agent.recovery.state import Tracked
@@ -41,7 +41,8 @@ class StepParts:
     balancer: LoadBalancer
     tracked: Tracked
     seed: Callable[..., None]
-    on_start: Callable[[], None]
+    on_start: Callable[[], None]  # Called as each pass begins.
+    on_end: Callable[[], None]  # Called as each pass ends.
     # Given a pass's loss, and whether all ranks have one model of device. If it says no, the pass runs again.
     accepts: Callable[[float, bool], bool]
     device_code: int  # Stands for the model of this rank's device, in 16 bits.
@@ -88,6 +89,8 @@ class Pass(abc.ABC):
         trial.begin_step(trained + caches)
         while True:
             group = parts.session.group
+            if self._position:
+                _check_all_go_on(group)
             parts.buffers.begin(trained, len(step.sizes))
             self._averages = Averages(len(step.sizes))
             self._begin(group)
@@ -112,6 +115,7 @@ class Pass(abc.ABC):
             step.attempt += 1
         if not self._position:  # Only the first pass is sure to have used the balancer's current split.
             parts.balancer.observe(step.sizes, seconds)
+        parts.on_end()
         self.over = True
         parts.seed(step.index, "after", *self._position)
 
@@ -236,6 +240,12 @@ class GradientPass(Pass):
         for parameter in self._parts.replicas.parameters if factor != 1 else ():
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
+
+
+def _check_all_go_on(group: Group) -> None:
+    """Raises if a peer has ended the step instead. No other small all-reduce has one byte, so the two do not match."""
+    with contextlib.suppress(PeerLost):  # The pass finds the group aborted, and recovers.
+        group.sum(torch.zeros(1, dtype=torch.uint8, device="cpu"))
 
 
 def _are_alike(sums: torch.Tensor) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -13,7 +15,7 @@ from elastic_agent.protocol.errors import whole_number
 from elastic_agent.recovery.agent_client import AgentClient
 from elastic_agent.recovery.session import Session
 from elastic_agent.training import job
-from elastic_agent.training.step import Step
+from elastic_agent.training.step import Step, has_finished
 from elastic_agent.verify import readings, records, sums
 from elastic_agent.verify.recorder import Recorder, wait_to_be_killed, wait_until
 from elastic_agent.verify.records import Edge, Gap
@@ -21,17 +23,23 @@ from elastic_agent.verify.variables import Variables
 
 
 class _WatchedStep:
-    """A step that calls `summed` between its inner loop and the script's next line."""
+    """A step that calls `summed` between each pass that gives gradients and the script's next line."""
 
-    def __init__(self, step: Step, summed: Callable[[int], None]) -> None:
+    def __init__(self, step: Step, summed: Callable[[str], None]) -> None:
         self._step, self._summed = step, summed
+        self._names = (f"{step.index}-{number}" for number in itertools.count())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._step, name)
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._step
-        self._summed(self._step.index)
+        self._summed(next(self._names))
+
+    def backward(self, *args: Any, **options: Any) -> None:
+        self._step.backward(*args, **options)
+        if has_finished(self._step):  # The loss was the whole batch's.
+            self._summed(next(self._names))
 
 
 class WatchedJob(job.Job):
@@ -56,6 +64,7 @@ class WatchedJob(job.Job):
         assert self._client and self._loop and isinstance(self._loop.session, Session)
         orders, client, checkpointer = self._orders, self._client, self._loop.session.checkpointer
         for step in steps:
+            self._gaps = ()
             self._record(step.index, "start")
             if step.index == orders.lose_at and self._recorder.node == records.FIRST:
                 wait_to_be_killed()
@@ -68,14 +77,16 @@ class WatchedJob(job.Job):
             elif step.index + 1 == orders.grow_at:  # A sharded job grows by way of a checkpoint.
                 wait_until(lambda: client.prepared() or ((order := checkpointer.open_order()) and order.halt))
 
-    def _summed(self, step: int) -> None:
-        names = {id(value): name for name, value in self._objects.items()}
+    def _summed(self, name: str) -> None:
+        names = {id(value): key for key, value in self._objects.items()}
         modules = {names.get(id(module), f"module {place}"): module for place, module in enumerate(self._modules)}
-        file = Path(self._orders.sums, f"{step}.pt")
+        file = Path(self._orders.sums, f"{name}.pt")
         if self._orders.calm:
             sums.store(modules, file)
+        elif not file.exists():
+            self._gaps += (Gap(name="the number of passes", size=math.inf, allowed=0),)
         else:
-            self._gaps = sums.adopt(modules, file, self.rank, self.world_size, exact=self._bitwise)
+            self._gaps += sums.adopt(modules, file, self.rank, self.world_size, exact=self._bitwise)
 
     def _record(self, step: int, edge: Edge, loss: float | None = None) -> None:
         assert self._loop
@@ -88,5 +99,5 @@ class WatchedJob(job.Job):
             variables=Variables(self._recorder.code, self._objects.values()).read() if self.world_size == 1 else {},
             bitwise=self._bitwise,
             loss=loss,
-            gaps=self._gaps if edge == "end" else (),
+            gaps=self._gaps,
         )

@@ -185,6 +185,13 @@ def test_a_collective_is_refused_while_other_ranks_have_no_micro_batch(stage, tm
     assert "step.gather(fn)" in result.reason
 
 
+def test_workers_that_make_different_numbers_of_passes_are_stopped(stage, tmp_path):
+    body = "prepare()\nfor step in steps():\n    for _ in range(1 + job.rank): train(step)"
+    result = stage.run(write_script(tmp_path, body), nodes="ab")
+    assert (result.state, result.failures) == ("failed", 0)
+    assert "the same number of passes" in result.reason
+
+
 def test_values_that_one_pass_collects_for_the_next_are_refused(stage, tmp_path):
     body = """
         prepare()

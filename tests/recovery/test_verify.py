@@ -32,6 +32,26 @@ def verify(tmp_path):
     return run
 
 
+def test_each_pass_over_a_step_is_compared(verify):
+    report = verify(
+        """
+        model = job.replicate(nn.Sequential(nn.Linear(4, 33), nn.BatchNorm1d(33), nn.Dropout(), nn.Linear(33, 1)))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+        job.track(model=model, optimizer=optimizer)
+        for step in steps(total=100, micro_batch=3):
+            for _ in range(1 + step.index % 2):
+                for x, y in step:
+                    step.backward(loss_of(x.float(), y.float()))
+                optimizer.step()
+            whole = step.gather(lambda batch: model(batch[0].float()))
+            step.backward((whole @ whole.T).logsumexp(1).mean())
+            optimizer.step()
+        """
+    )
+    assert report.matches
+    assert report.gap > 0
+
+
 @pytest.mark.parametrize(("wrap", "dtype"), [("replicate", "bfloat16"), ("shard", "float32")])
 def test_a_correct_script_matches_although_its_sums_are_reordered(verify, wrap, dtype):
     report = verify(

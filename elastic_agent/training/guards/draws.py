@@ -24,10 +24,12 @@ class Draws:
         self._before: list[object] = []
         self._ends: dict[str, tuple[object, int | None]] = {}
 
-    def inner_loop_starts(self) -> None:
+    def step_ends(self) -> None:
         self._steps += 1
-        if self._steps > _STEPS:
+        if self._steps == _STEPS:
             self._generators = []
+
+    def inner_loop_starts(self) -> None:
         self._before = [each.mark() for each in self._generators]
 
     def inner_loop_ends(self) -> None:

@@ -144,6 +144,7 @@ class Safeguards:
 
     def end_step(self, rank: int) -> None:
         self.steps.end(rank)
+        self.draws.step_ends()
         self._carried.step_ends()
         self._steps_here += 1
         self._looking = self._steps_here.bit_count() == 1
