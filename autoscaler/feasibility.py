@@ -21,6 +21,9 @@ def impossible(node_types: NodeTypes, demand: Demand, added_by_hand: list[Room])
         return f"--gpu {min(unknown)} is none of this cluster's GPU types: {listed}. {remedy}"
     if demand.gpu_model and demand.gpu_model.lower() not in names:
         return f"The job keeps to the {demand.gpu_model}, which this cluster lacks. Add it with `elastic-train init`."
+    of_model = {name for kind in kinds if kind.gpu_model == demand.gpu_model for name in kind.gpu_names}
+    if demand.gpu_model and demand.gpu_types and demand.gpu_types.isdisjoint({demand.gpu_model.lower(), *of_model}):
+        return f"The job keeps to the {demand.gpu_model}, which --gpu rules out. Change --gpu or turn bitwise off."
     order = Order(node_types, sorted(kinds, key=lambda kind: -workers_on(kind, demand)))
     opted_in = demand.on_demand_after is not None
 

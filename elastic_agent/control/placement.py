@@ -71,6 +71,7 @@ def demand(state: State, now: float) -> Demand:
         on_demand_after=state.spec.on_demand_after,
         draining=notices.draining(state, now),
         gpu_types=frozenset(state.spec.gpu_types),
+        gpu_model=state.gpu_model,
         zone=state.grant.zone,
         movable=state.mode.may_grow,
     )
@@ -117,6 +118,12 @@ def worker_shape(state: State) -> tuple[float, int]:
     return cpus_per_worker(state.spec.cpus_per_worker, gpus, 0, 0), gpus
 
 
+def room_on(state: State, node: Node) -> int:
+    """How many of the job's workers fit on the node when it is empty."""
+    _, gpus = worker_shape(state)
+    return _fit(node.cpus, node.gpus, cpus_per_worker(state.spec.cpus_per_worker, gpus, node.cpus, node.gpus), gpus)
+
+
 def _keep(context: Context, agents: list[Agent], limit: int, nodes: list[Node]) -> None:
     """Starts or releases agents until there are `limit` of them."""
     state = context.state
@@ -135,7 +142,7 @@ def _keep(context: Context, agents: list[Agent], limit: int, nodes: list[Node]) 
     for node in sorted(nodes, key=lambda node: node.id in state.unconfirmed_nodes):
         cpus = cpus_per_worker(state.spec.cpus_per_worker, gpus, node.cpus, node.gpus)
         # Ray's count of free resources lags, so this job's own agents are counted as well.
-        if (slots := _fit(node.cpus, node.gpus, cpus, gpus) - placed[node.id]) <= 0:
+        if (slots := room_on(state, node) - placed[node.id]) <= 0:
             continue
         slots = min(slots, _fit(node.free_cpus, node.free_gpus, cpus, gpus) - requested[node.id])
         if node.id in state.unconfirmed_nodes:

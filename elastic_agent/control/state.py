@@ -11,6 +11,7 @@ from autoscaler.demand import Grant
 from elastic_agent.control.events import Node
 from elastic_agent.control.network.state import Network
 from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.arithmetic import Pin
 from elastic_agent.protocol.manifest import KEPT, CheckpointId
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import Outcome
@@ -253,6 +254,7 @@ class State:
 
     # What the script has told of itself:
     reference: m.Ready | None = None  # The first worker's data and batch plan, which all others must match.
+    pin: Pin | None = None  # See inplace/one_device.py. Until there is a `reference`, it is the run before's.
     suited_sizes: tuple[int, ...] = ()  # If any, the script suits no other world size.
     distributed: bool = False  # The script has shown that it can use several workers.
     returned: str | None = None  # The checksum of what the job's function returned.
@@ -314,6 +316,11 @@ class State:
     @property
     def large(self) -> bool:
         return len(self.agents) > LARGE_JOB
+
+    @property
+    def gpu_model(self) -> str | None:
+        """The only model that a bitwise job may use. A changed script must first show that it is still bitwise."""
+        return self.pin.gpu_model if self.pin and self.pin.revision == self.spec.revision else None
 
     @property
     def most_workers(self) -> int:

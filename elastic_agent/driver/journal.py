@@ -45,6 +45,7 @@ class JournalRecord:
     def first(cls, run: Run, host: str, before: JobStatus | None = None) -> JournalRecord:
         """`before` is the last status of the run before, which knows the checkpoint's age."""
         state = new_state(run.spec, run.number)
+        state.pin = run.pin
         if before and before.checkpoint_age is not None:
             age = before.checkpoint_age + max(0.0, time.time() - before.updated)
             state.checkpoints.step, state.checkpoints.committed_at = before.checkpoint_step, time.monotonic() - age

@@ -56,6 +56,7 @@ def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
     branch = branching.plan(storage, spec, location, before, trained=steps_before > 0)
     lease.require_conditional_writes(storage)
     skipped = before.skipped if before and spec.skip_data != () else ()
+    pin = status.pin if status else before.pin if before else None
     run = Run(
         spec=spec,
         storage=location,
@@ -64,6 +65,7 @@ def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
         first_id=before.lasting_id if before else None,
         steps_before=steps_before,
         spent_before=_spent_through(storage, last),
+        pin=pin if pin and catalog.committed(storage) else None,
         origin=branch.origin,
         skipped=tuple(sorted({*skipped, *(spec.skip_data or ())})),
     )
@@ -75,7 +77,8 @@ def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
             raise
         raise already_running(spec.name) from None
     first = JobStatus(name=spec.name, state="starting", updated=time.time(), run_id=run.lasting_id, budget=spec.budget)
-    write_status(leased, run, first.model_copy(update=run.spent_before.figures() if run.spent_before else {}))
+    spent = run.spent_before.figures() if run.spent_before else {}
+    write_status(leased, run, first.model_copy(update={**spent, "pin": run.pin}))
     _fence_off(leased, run.number, not ended or run_key(last, _CUT_OFF) in storage.keys("runs"), branch.go_back_to)
     if branch.go_back_to:
         branching.list_files_of(leased, run.number, branch.go_back_to)

@@ -45,7 +45,7 @@ def describe(device: torch.device) -> Arithmetic:
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         # Slices of one card, and some variants of it, have its name but fewer multiprocessors.
-        model, variables = f"{gpu.name} with {gpu.multi_processor_count} SMs", variables + _GPU_VARIABLES
+        model, variables = f"the {gpu.name} with {gpu.multi_processor_count} SMs", variables + _GPU_VARIABLES
         software["cuDNN"] = str(torch.backends.cudnn.version())  # type: ignore[no-untyped-call]
     else:
         model = _cpu_model()
@@ -57,5 +57,5 @@ def _cpu_model() -> str:
     with contextlib.suppress(OSError):
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
         fields = re.findall(r"^(?:vendor_id|cpu family|model|CPU implementer|CPU part)\s*: (.*)$", first, re.MULTILINE)
-        return f"the CPU {'-'.join(fields) or platform.machine()}"
-    return f"the CPU {platform.machine()}"
+        return f"CPU model {'-'.join(fields) or platform.machine()}"
+    return f"CPU model {platform.machine()}"

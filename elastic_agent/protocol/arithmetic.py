@@ -16,3 +16,11 @@ class Arithmetic(Frozen):
             if mine != (theirs := other.settings.get(name, mine)):
                 return f"{name} is {mine}, not {theirs}"
         return None
+
+
+class Pin(Frozen):
+    """What a bitwise job keeps to. Each run takes it over from the status of the run before."""
+
+    arithmetic: Arithmetic
+    gpu_model: str | None = None  # As Ray names it, for the fleet.
+    revision: str = ""  # That of the last submission whose script is known to be bitwise.

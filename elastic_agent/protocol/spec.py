@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from elastic_agent.protocol.arithmetic import Pin
 from elastic_agent.protocol.base import Frozen, Stored
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.manifest import KEPT
@@ -147,6 +148,7 @@ class Run(Stored):
     first_id: str | None = None  # That of the job's first run.
     steps_before: int = 0  # How far earlier runs had come, whether or not they saved it.
     spent_before: Spending | None = None
+    pin: Pin | None = None  # What the run before kept to, if it was bitwise and the job has a checkpoint.
     origin: Start | None = None  # The job and the numbered step that this job began from.
     skipped: tuple[tuple[int, int], ...] = ()  # The --skip-data ranges of all runs up to this one.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+from elastic_agent.protocol.arithmetic import Pin
 from elastic_agent.protocol.base import Frozen, Stored
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
@@ -97,6 +98,7 @@ class JobStatus(Stored):
     on_demand_spend: float | None = None
     budget: float | None = None
     spending: Spending | None = None  # What the next run counts on from.
+    pin: Pin | None = None  # What a job with `init(bitwise=True)` keeps to.
 
     @property
     def ended(self) -> bool:

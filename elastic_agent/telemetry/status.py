@@ -52,6 +52,7 @@ def status(state: State, now: float) -> JobStatus:
         metrics=state.metrics,
         seconds_since_step=None if state.outcome or state.stepped_at is None else round(now - state.stepped_at, 1),
         budget=state.spec.budget,
+        pin=state.pin,
     )
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.jobs.recipe import Recipe
+from tests.rig.bitwise import assert_equal_to_plain_python
 from tests.rig.scripts import write_script
 from tests.rig.stage import Stage
 from tests.rig.story import Cue, answer, checkpoint, freeze, join, kill, replace_all, wait_for
@@ -99,6 +100,14 @@ def test_dropout_a_grad_scaler_and_compiled_code_through_a_loss_and_a_join(stage
     scales = [1024, 1024, 2048, 2048, 2048, 1024, 1024, 1024, 2048, 2048, 2048, 4096]
     assert all(row["scale"] == scales[row["step"]] for row in stage.trace.rows())
     assert {row["compilations"] for row in stage.trace.rows()} == {1}
+
+
+def test_a_bitwise_job_has_the_bits_of_plain_python(stage, either_transport, tmp_path):
+    cues = kill(step=3, node="b"), join("d", step=5), *checkpoint(10), replace_all("e", "f", step=10)
+    options = {"args": ["13"], "checkpoint_every": 0.01, "heartbeat_timeout": 30}
+    run_over(either_transport, stage, "transformer.py", *cues, **options)
+    assert stage.trace.world_sizes()[:3] == [3, 2, 3]
+    assert_equal_to_plain_python(stage, tmp_path, "13")
 
 
 def test_a_newcomer_needs_the_state_once_and_a_survivor_keeps_nothing_of_an_old_group(stage, transport):

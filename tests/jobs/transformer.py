@@ -46,9 +46,22 @@ targets[:2] = PADDING  # The first micro-batch has no weight.
 data = torch.utils.data.TensorDataset(tokens[:, :-1], targets)
 model = job.replicate(Transformer().to(job.device, memory_format=torch.channels_last))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=True)
-scaler = torch.amp.GradScaler(job.device.type, growth_interval=3)
+scaler = torch.amp.GradScaler(job.device.type, growth_interval=5)
 job.track(model=model, optimizer=optimizer, scaler=scaler)
 pretend_speed(model, float(os.environ.get("FORWARD_SECONDS", 1)))
+
+
+def embed(batch):
+    point("gathering")
+    return model(batch[0]).mean(1)
+
+
+def update():
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    scaler.step(optimizer)
+    scaler.update()
+
 
 for step in job.steps(data, global_batch=21, micro_batch=2, total=int(sys.argv[1]), shuffle=False):
     where.update(step=step.index, rank=job.rank, world_size=job.world_size)
@@ -62,12 +75,14 @@ for step in job.steps(data, global_batch=21, micro_batch=2, total=int(sys.argv[1
         if x[0, 1] % 10:  # The others are left out.
             overflow = 1e35 if step.index == 2 and x[0, 0] % 2 else 1.0
             step.backward(loss * overflow, weight=(y != PADDING).sum(), scaler=scaler)
-    scaler.unscale_(optimizer)
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    scaler.step(optimizer)
-    scaler.update()
+    update()
+    loss = step.loss
+    if step.index % 3 == 0:  # A second update, with a loss over the whole batch.
+        embeddings = nn.functional.normalize(step.gather(embed))
+        step.backward((embeddings @ embeddings.T).logsumexp(1).mean() * model.gain.float().mean(), scaler=scaler)
+        update()
     assert not torch.backends.cudnn.benchmark
-    trace(step=step.index, world_size=job.world_size, loss=step.loss, scale=scaler.get_scale(), taken=taken)
+    trace(step=step.index, world_size=job.world_size, loss=loss + step.loss, scale=scaler.get_scale(), taken=taken)
     point("after")
 
 if job.rank == 0:

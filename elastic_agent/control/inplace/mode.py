@@ -19,7 +19,7 @@ from collections.abc import Callable
 
 from elastic_agent.control import checkpointing, launching, progress
 from elastic_agent.control.context import Context
-from elastic_agent.control.inplace import drain, ending, file_streams, joining, selection, troubles
+from elastic_agent.control.inplace import drain, ending, file_streams, joining, one_device, selection, troubles
 from elastic_agent.control.mode import HangWatch, LastFiles, Mode, Place
 from elastic_agent.control.state import RUNNING, Agent, JobPhase, Phase, State, without
 from elastic_agent.protocol import messages as m
@@ -204,7 +204,8 @@ class InPlaceMode(Mode):
                 file_streams.note_entry(self, agent, message)
                 self._note_entry(context, agent, message)
             case m.Ready():
-                joining.accept_ready(context, self, agent, message)
+                if one_device.admits(context, agent, message):
+                    joining.accept_ready(context, self, agent, message)
             case m.TreeWanted():
                 worker.tree_wanted = message.request
             case m.Broken():

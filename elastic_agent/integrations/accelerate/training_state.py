@@ -10,6 +10,7 @@ from torch import nn
 
 from elastic_agent import waits
 from elastic_agent.checkpoint.stateful import generator_state, set_generator_state
+from elastic_agent.checkpoint.strides import match_strides
 from elastic_agent.data import generators, seeds
 from elastic_agent.integrations import batches
 from elastic_agent.integrations.accelerate import carried, schedules, values
@@ -151,6 +152,8 @@ class TrainingState:
         for kind, mine in holders.items():
             for each, state in zip(mine, saved[kind], strict=True):
                 each.load_state_dict(state)
+                if isinstance(each, torch.optim.Optimizer):
+                    match_strides(each)
         self.changes.load(saved.get("changes", {}), device)
         values.unpack(saved.get("values", []), device)
         if len(saved.get("numbers", ())) == self._size:  # Each rank may be adding up its own loss.

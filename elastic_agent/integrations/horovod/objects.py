@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from elastic_agent.checkpoint import tree
+from elastic_agent.checkpoint.strides import match_strides
 from elastic_agent.integrations.horovod import collectives, world
 from elastic_agent.recovery.state_transfer import broadcast_state
 
@@ -39,6 +40,7 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int, 
     state = broadcast_state(world.group(), root_rank, tree.split(optimizer.state_dict()) if is_root else None)
     if not is_root:
         optimizer.load_state_dict(tree.join(*state))
+        match_strides(optimizer)
 
 
 def _to_tensor(data: bytes) -> torch.Tensor:

@@ -6,6 +6,7 @@ import torch
 
 from elastic_agent.checkpoint import tree
 from elastic_agent.checkpoint.fingerprint import fingerprint
+from elastic_agent.checkpoint.strides import match_strides
 from elastic_agent.integrations.horovod import world
 from elastic_agent.recovery.protocol import odd_ones_out
 from elastic_agent.recovery.state_transfer import broadcast_state
@@ -38,4 +39,5 @@ def equalize(parts: list[object], at_end: bool, finite: bool) -> list[int]:
                 buffer.detach().copy_(value)
         for optimizer, state in zip(optimizers, theirs["optimizers"], strict=True):
             optimizer.load_state_dict(state)
+            match_strides(optimizer)
     return odd

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from elastic_agent.checkpoint.strides import match_strides
 from elastic_agent.data import seeds
 from elastic_agent.integrations.lightning import folders, metric_states
 from elastic_agent.integrations.lightning.extras import StepState
@@ -84,6 +85,8 @@ def _for_a_trainer(base: Any) -> Any:
             if self.fitting and "groups" in self.fitting.ours:
                 self.fitting.extras.add_groups(self.fitting.ours)
             super().load_optimizer_state_dict(checkpoint)
+            for optimizer in self.optimizers:
+                match_strides(optimizer)
 
         def save_checkpoint(self, checkpoint: Any, filepath: Any, **options: Any) -> None:
             """After training, every node writes the file, since the script may go on to load it on every rank."""
