@@ -18,8 +18,8 @@ _SIGN_IN = "Run `aws configure` or `aws sso login`, or set AWS_PROFILE."
 
 
 class Aws:
-    def __init__(self, region: str | None) -> None:
-        self._session: Any = boto3.Session(region_name=region)
+    def __init__(self, region: str | None, **credentials: Any) -> None:
+        self._session: Any = boto3.Session(region_name=region, **credentials)
         self._clients: dict[str, Any] = {}
         if self._session.get_credentials() is None:
             raise ElasticError(f"No AWS credentials were found. {_SIGN_IN}")

@@ -52,8 +52,9 @@ class IdleWatcher:
         if not due:
             return False
         with tenancy.vacant() as vacant:
-            self._say("Ending the cluster.")
-            return vacant and OwnCluster().end(self._is_due)
+            if ended := vacant and OwnCluster().end(self._is_due):
+                _log.info("The cluster's instances are terminated.")
+        return ended
 
     def _is_due(self) -> bool:
         before, self._seen = self._seen, _ask_ray()
@@ -91,7 +92,13 @@ def _ask_ray() -> ray_private.JobActivity | None:
     """Asks from a child process, since Ray's client may hang, or end its process, when Ray has gone."""
     processes = multiprocessing.get_context("fork")
     answer, sender = processes.Pipe(duplex=False)
-    child = processes.Process(target=lambda: sender.send(ray_private.job_activity(_JOB_ACTORS)))
+
+    def ask() -> None:
+        sys.stderr = os.fdopen(os.dup(2), "w")  # Python's errors are logged, and not the client's pages of native ones.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        sender.send(ray_private.job_activity(_JOB_ACTORS))
+
+    child = processes.Process(target=ask)
     with answer:
         with sender:
             child.start()
@@ -120,10 +127,19 @@ def _detach() -> None:
     os.chdir("/")
 
 
+def _check() -> None:
+    with api.explained():
+        OwnCluster().check()
+
+
 def main(task: str) -> None:
     if task == "check":
-        with api.explained():
-            return OwnCluster().check()
+        return _check()
+    if task != "down":
+        try:
+            _check()
+        except ElasticError as error:  # `ray up` shows this. The watcher starts all the same, in case it passes.
+            print(f"Warning: --autostop may fail to end this cluster. {error}", file=sys.stderr, flush=True)
     idle = tenancy.DOWN_AFTER if task == "down" else options.duration("--autostop", task)
     watcher = IdleWatcher(idle, for_down=task == "down")
     _detach()

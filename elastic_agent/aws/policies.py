@@ -50,7 +50,7 @@ def autoscaling(account: Account, region: str) -> Policy:
     instances, ours = [f"{ec2}:{account.id}:instance/*"], f"{CLUSTER_NAME}*"
     parts = ("image", "key-pair", "network-interface", "security-group", "spot-instances-request", "subnet", "volume")
     return _policy(
-        _allow(["ec2:DescribeInstances", "ec2:DescribeInstanceTypes"], ["*"]),
+        _allow(["ec2:DescribeInstances", "ec2:DescribeInstanceTypes", "ec2:DescribeSubnets"], ["*"]),
         _allow(["ec2:DescribeSpotPriceHistory", "pricing:GetProducts"], ["*"]),
         _allow(["ec2:RunInstances"], instances, {"aws:RequestTag/ray-cluster-name": ours}),
         _allow(["ec2:RunInstances"], [f"{ec2}:*:{part}/*" for part in parts]),

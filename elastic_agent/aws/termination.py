@@ -25,7 +25,7 @@ class OwnCluster:
         provider, self._name = config.get("provider", {}), config.get("cluster_name", "default")
         if provider.get("type") not in ("aws", "external") or not provider.get("region"):
             raise ElasticError("It is not on AWS. End it with `ray down`.")
-        self._ec2 = api.Aws(provider["region"]).client("ec2")
+        self._ec2 = api.Aws(provider["region"], **provider.get("aws_credentials", {})).client("ec2")
         here = tenancy.own_addresses()
         self._head = [each["InstanceId"] for each in self._instances("head") if each.get("PrivateIpAddress") in here]
         if not self._head:

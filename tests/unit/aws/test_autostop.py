@@ -1,10 +1,13 @@
 """The head's watcher and a job's driver, against moto, with a stand-in for what Ray says of its jobs."""
 
+import asyncio
+import gc
 import os
 import shutil
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import yaml
@@ -12,8 +15,13 @@ import yaml
 from autoscaler.ray_private import JobActivity
 from elastic_agent.aws import autostop, layout, template, termination
 from elastic_agent.driver import tenancy
-from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.driver.journal import Journal, JournalRecord
+from elastic_agent.driver.loop import DriverLoop
+from elastic_agent.jobstore import runs
+from elastic_agent.protocol.errors import ElasticError, StorageError
 from elastic_agent.protocol.spec import JobSpec, Submission
+from elastic_agent.protocol.status import DriverStatus
+from elastic_agent.storage import job_storage
 from tests.rig.account import FILE, client, launch, run
 
 IDLE, HOUR, S3 = JobActivity("first", (0, frozenset()), busy=False), 3600, "s3://mine/jobs"
@@ -137,8 +145,21 @@ def test_the_only_copy_of_a_job_or_of_its_log_keeps_the_head(head, tmp_path, mon
     assert not head.wait(watcher := head.watchers[0], HOUR, HOUR)
     shutil.rmtree(tmp_path / "disk/job")
 
-    head.driver(down=True).keep_for_log(S3, head)
-    assert "keeps its log for a day" in head.log[-1] and not head.wait(watcher, HOUR, HOUR)
+    client("s3").create_bucket(Bucket="mine")
+    claimed = runs.claim_run(job_storage(S3, "job"), JobSpec(name="job", script="job.py"), S3)
+    monkeypatch.setattr(runs, "write_status", mock.Mock(side_effect=StorageError))
+
+    async def cancelled_job():
+        record, identity = JournalRecord.first(claimed, "127.0.0.1"), DriverStatus(pid=0, node="head")
+        journal, pool = Journal(tmp_path / "journal"), mock.AsyncMock()
+        loop = DriverLoop(record, journal, pool, identity, tenancy=head.driver(down=True))
+        loop.cancel()
+        await loop.run()
+        return [entry.text for entry in loop.job_log.after(0)]
+
+    assert "keeps its log for a day" in asyncio.run(cancelled_job())[-1]
+    gc.collect()
+    assert not head.wait(watcher, HOUR, HOUR)
     tomorrow = tenancy.time.time() + 25 * HOUR
     monkeypatch.setattr(tenancy, "time", SimpleNamespace(time=lambda: tomorrow))
     assert head.wait(watcher, HOUR) and head.running() == 0

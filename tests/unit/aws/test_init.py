@@ -131,6 +131,13 @@ def test_a_rule_that_is_added_during_the_question_is_kept_and_not_undercut(monke
     assert [each["ID"] for each in kept] == ["mine", "elastic-train-abandoned-uploads"]
 
 
+def test_the_head_may_list_zones_and_end_its_cluster():
+    run()
+    instances = "arn:aws:ec2:us-east-1:123456789012:instance/*"
+    needed = {("ec2:DescribeSubnets", "*"), ("ec2:DescribeInstances", "*"), ("ec2:TerminateInstances", instances)}
+    assert needed <= set(granted(template.HEAD_ROLE))
+
+
 def test_a_bucket_that_only_the_file_names_is_granted_and_not_changed(account):
     run()
     client("s3").create_bucket(Bucket="team")
