@@ -69,7 +69,8 @@ def job_activity(actor_classes: Collection[str]) -> JobActivity | None:
     """Asks Ray without joining it, which would count as a job. Returns None if Ray does not answer."""
 
     async def ask() -> JobActivity:
-        gcs = ray._raylet.GcsClient(address=services.get_ray_address_from_environment("auto", None))
+        raylet: Any = ray._raylet
+        gcs = raylet.GcsClient(address=services.get_ray_address_from_environment("auto", None))
         jobs = gcs.get_all_job_info(skip_submission_job_info_field=True, skip_is_running_tasks_field=True).values()
         drivers = [job for job in jobs if not job.config.ray_namespace.startswith("_ray_internal_")]
         actors = [each for each in (await gcs.async_get_all_actor_info()).values() if each.state != each.DEAD]
