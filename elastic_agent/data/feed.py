@@ -66,6 +66,9 @@ class Feed(ABC):
     @abstractmethod
     def load(self, state: dict[str, Any], step: int) -> None: ...
 
+    def begin_at(self, step: int) -> None:  # noqa: B027
+        """Takes the place of `load` if the earlier steps had other data. A feed that can seek has nothing to do."""
+
     def compare_samples(self) -> None:  # noqa: B027
         """Reads many more samples than `digest`, raises if they differ from the loaded state's, and records them."""
 

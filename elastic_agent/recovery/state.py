@@ -14,6 +14,7 @@ from elastic_agent.checkpoint import tree
 from elastic_agent.checkpoint.fingerprint import fingerprint, sample
 from elastic_agent.checkpoint.strides import match_strides
 from elastic_agent.checkpoint.tree import FlatState
+from elastic_agent.data import resuming
 from elastic_agent.data.feed import Feed
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError
@@ -136,8 +137,13 @@ class Tracked:
         # The state is that of the job named by --from, until this job has loaded it once.
         inherited = bool(self.run and self.run.origin and own.get("job") != self.run.lasting_id)
         if inherited:
-            own |= {"stopped": False, "finished": False, "best": None, "owes_checkpoint": False}
-        self._load_data(own, inherited)
+            # As after a finished job, new settings are then refused unless the script has steps left for them.
+            own |= {"stopped": False, "finished": True, "best": None, "owes_checkpoint": False}
+        if self._feed:
+            saved, data = BatchPlan.model_validate(own["plan"]), own.get("data", {})
+            if not inherited and (difference := resuming.misfit(self._feed.plan, saved)):
+                raise self._misfit(f"{difference} as when it was saved", resuming.OTHER_DATA)
+            self.notes += (resuming.inherit if inherited else resuming.go_on)(self._feed, saved, data, own["step"])
         self._check_names(states, own)
         self._match_groups(states, own.get("added_groups", {}))
         for name, value in self.objects.items():
@@ -209,14 +215,6 @@ class Tracked:
                         f"{type(optimizer).__name__} updates a parameter that is in no replicated module, so each "
                         "worker would train a copy of its own. Pass its module to job.replicate() or job.shard()."
                     )
-
-    def _load_data(self, own: dict[str, Any], inherited: bool) -> None:
-        if not (self._plan and self._feed):
-            return
-        saved = BatchPlan.model_validate(own["plan"])
-        if difference := self._plan.difference(saved):
-            raise self._misfit(f"{difference} as when it was saved")
-        self._feed.load(own.get("data", {}), own["step"])
 
     def _check_names(self, states: dict[str, Any], own: dict[str, Any]) -> None:
         """Objects may be added. One may go only by --drop, since it may just have been given another name."""

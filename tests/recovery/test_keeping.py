@@ -1,15 +1,17 @@
 """Chosen checkpoints stay, and a job goes back to one or begins from another job's."""
 
 import functools
+import re
 
 import pytest
 import torch
 
 from elastic_agent.checkpoint import catalog, extract, keeping
 from elastic_agent.cli.commands.export import export
-from elastic_agent.jobstore import listing
+from elastic_agent.jobstore import deletion, listing
 from elastic_agent.jobstore.history import reader
 from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.spec import Start
 from tests.jobs.recipe import Data, Recipe, build, mean_loss, plain_pytorch
 from tests.rig.story import JOBS, Cue, arguments, checkpoint, freeze, join, kill, replace_all, wait_for
 
@@ -115,3 +117,49 @@ def test_a_job_goes_back_skips_data_and_returns_to_the_line_that_it_left(stage, 
     assert losses(stage.storage) == pytest.approx(first_losses)
     assert keeping.choose(stage.storage, "job", "best").step == 14
     assert validated(stage, tmp_path / "third") == list(range(3, 28, 3))
+
+
+def test_a_new_job_begins_from_another_with_other_data_and_outlives_it(s3_stage, tmp_path):
+    stage, other = s3_stage, Recipe(samples=60, global_batch=10, micro_batch=5)
+    stage.name = "old"
+    run(stage, recipe=Recipe(epochs=2), nodes="a")
+    old, stage.name = stage.storage, "job"
+    stored = {key: old.get(key) for key in old.keys("checkpoints") + old.keys("runs")}
+
+    with pytest.raises(ElasticError, match="no checkpoint at step 4"):
+        run(stage, start_from=Start(job="old", step=4))
+    assert not stage.storage.keys("runs")
+    best = Start(job="old", step="best")
+    reason = run(stage, recipe=Recipe(width=8), nodes="b", start_from=best).reason
+    assert re.match("The checkpoint of --from old@9 does not fit this script: .*size mismatch", reason)
+    assert {key: old.get(key) for key in stored} == stored
+
+    deletion.delete_job(old, "old")
+    cues = replace_all("e", "f", step=10), kill(step=13, rank=0)
+    run(stage, *cues, recipe=other, nodes="cd", start_from=best, min_workers=1)
+    assert "other data: the dataset's length is 60, not 97" in stage.said("warning")
+    close(stage.output()["model"], trained_on([(RECIPE if step < 9 else other, step) for step in range(18)]))
+    assert validated(stage, tmp_path / "files") == [3, 6, 9, 12, 15, 18]
+    assert list(losses(stage.storage)) == list(range(1, 19))
+    assert keeping.choose(stage.storage, "job", "best").step == 15
+    with pytest.raises(ElasticError, match="began from old@9, so it cannot begin from old@3"):
+        run(stage, start_from=Start(job="old", step=3))
+
+
+def test_a_resume_may_change_the_micro_batch_and_add_objects_but_drops_one_only_when_told(stage):
+    run(stage, recipe=Recipe(epochs=1), words=["typo"], nodes="a")
+    assert stage.said("warning").count("no finite value of 'val_los'. It has logged loss, val_loss.") == 1
+    with pytest.raises(ElasticError, match="has no best checkpoint"):
+        keeping.choose(stage.storage, "job", "best")
+
+    larger = Recipe(epochs=2, micro_batch=4)
+    reason = run(stage, recipe=larger, words=["renamed"], nodes="b").reason
+    assert re.search("holds model, which the script no longer tracks, and it lacks net.*--drop model", reason)
+    run(stage, join("d", step=10), recipe=larger, words=["extra"], nodes="c")
+    assert "micro_batch is 4, not 2" in stage.said("warning")
+    assert "does not hold extra" in stage.said("warning")
+    close(stage.output()["model"], trained_on([(RECIPE if step < 9 else larger, step) for step in range(18)]))
+
+    longer = Recipe(epochs=3, micro_batch=4)
+    assert run(stage, recipe=longer, nodes="e", drop=("extra",)).state == "succeeded"
+    assert "without the checkpoint's extra" in stage.said("warning")

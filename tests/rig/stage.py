@@ -32,13 +32,14 @@ class Stage(LocalNodes):
     def __init__(self, folder, storage=None):
         super().__init__(folder)
         self.location = storage or str(folder / "storage")
+        self.name = "job"
         self.node_env = {}
         self.preload = ()
         self.notify = None
 
     @property
     def storage(self):
-        return job_storage(self.location, "job")
+        return job_storage(self.location, self.name)
 
     @property
     def scripts(self):
@@ -55,7 +56,7 @@ class Stage(LocalNodes):
 
     def run(self, script, *cues, nodes="abc", args=(), **spec):
         """Runs a script until the job ends, and fails if a cue did not fire. `spec` holds fields of JobSpec."""
-        spec = JobSpec(name="job", script=str(script), args=args, **spec)
+        spec = JobSpec(name=self.name, script=str(script), args=args, **spec)
         self._begin(runs.claim_run(self.storage, spec, self.location), nodes)
         self._director = Director(self, cues, self.folder)
         self.trace = self._director.trace

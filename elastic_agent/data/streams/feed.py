@@ -132,6 +132,9 @@ class StreamFeed(Feed):
             self._starts, self._batches, self._peeked = {step: start}, {}, {}
             self._marks = {} if state["mark"] is None else {step: state["mark"]}
 
+    def begin_at(self, step: int) -> None:
+        self._starts, self._batches, self._peeked, self._marks = {step: _Position(Cursor(0))}, {}, {}, {}
+
     def forget_before(self, step: int) -> None:
         self._start(step)
         if self._sizes:

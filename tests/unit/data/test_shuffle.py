@@ -56,6 +56,6 @@ def test_a_job_keeps_the_order_that_it_began_with(monkeypatch):
     assert resumed.keys(0, range(100)) == newcomer.keys(0, range(100)) == table
 
 
-def test_another_micro_batch_is_refused_with_both_values():
-    with pytest.raises(ElasticError, match="micro_batch is 2, not 4 as when it was saved"):
-        tracking(feed_of(100, micro_batch=2)).load(tracking(feed_of(100)).capture())
+def test_another_global_batch_is_refused_with_both_values():
+    with pytest.raises(ElasticError, match="global_batch is 4, not 8 as when it was saved"):
+        tracking(feed_of(100, global_batch=4)).load(tracking(feed_of(100)).capture())
