@@ -46,7 +46,7 @@ def describe(device: torch.device) -> Arithmetic:
         gpu = torch.cuda.get_device_properties(device)
         # Slices of one card, and some variants of it, have its name but fewer multiprocessors.
         model, variables = f"the {gpu.name} with {gpu.multi_processor_count} SMs", variables + _GPU_VARIABLES
-        software["cuDNN"] = str(torch.backends.cudnn.version())  # type: ignore[no-untyped-call]
+        software["cuDNN"] = str(torch.backends.cudnn.version())
     else:
         model = _cpu_model()
     return Arithmetic(device=model, settings=software | {name: os.environ.get(name, "unset") for name in variables})
