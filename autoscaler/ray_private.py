@@ -42,13 +42,27 @@ def autoscaler_status() -> ClusterStatus:
     return get_cluster_status(ray.get_runtime_context().gcs_address)
 
 
-def autoscaler_rounds(gcs_address: str) -> int:
-    """A number that changes each time the autoscaler finishes a round. It needs no `ray.init`."""
+def _autoscaler_report(gcs_address: str) -> Any:
     from ray._raylet import GcsClient
     from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
-    reply = GetClusterStatusReply.FromString(GcsClient(address=gcs_address).get_cluster_status(timeout_s=10))
-    return int(reply.autoscaling_state.last_seen_cluster_resource_state_version)
+    reply = GcsClient(address=gcs_address).get_cluster_status(timeout_s=10)
+    return GetClusterStatusReply.FromString(reply).autoscaling_state
+
+
+def autoscaler_rounds(gcs_address: str) -> int:
+    """A number that changes each time the autoscaler finishes a round. It needs no `ray.init`."""
+    return int(_autoscaler_report(gcs_address).last_seen_cluster_resource_state_version)
+
+
+def continue_autoscaler_reports(gcs_address: str) -> None:
+    """Ray discards a report with a lower version than the last, and a restarted autoscaler would count from zero."""
+    from ray.autoscaler.v2 import autoscaler
+    from ray.autoscaler.v2.instance_manager.storage import InMemoryStorage
+
+    storage = InMemoryStorage()
+    storage._version = _autoscaler_report(gcs_address).autoscaler_state_version
+    vars(autoscaler)["InMemoryStorage"] = lambda: storage
 
 
 def aws_provider() -> Any:

@@ -182,7 +182,7 @@ class LaunchHistory:
 
     def news(self, kinds: Sequence[NodeType]) -> str:
         """What stands in the way of these pools. It names no zone, since each change goes into the job's log."""
-        streaks = [(kind, each) for kind in kinds for each in self._streaks(kind)]
+        streaks = [(kind, each) for kind in kinds for each in self._streaks(kind) if not self._is_outdated(each)]
         lacking = {kind.title: each.text for kind, each in streaks if each.cause is Cause.CAPACITY}
         codes = ", ".join(sorted(set(filter(None, lacking.values()))))
         capacity = f"There is no capacity for {', '.join(lacking)}{f' ({codes})' * bool(codes)}." * bool(lacking)

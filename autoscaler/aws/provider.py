@@ -48,6 +48,7 @@ class Ec2Provider(ray_private.aws_provider()):  # type: ignore[misc]
         if self._monitor.logs_dir:  # Commands such as `ray down` on the head make a provider too.
             launches.folder(self._monitor.logs_dir).mkdir(exist_ok=True)
             self._record = launches.read(self._monitor.logs_dir)
+            ray_private.continue_autoscaler_reports(self._monitor.gcs_address)
             watchdog.start(self._monitor.gcs_address, self._monitor.logs_dir)
 
     def create_node(self, node_config: dict[str, Any], tags: dict[str, str], count: int) -> Any:

@@ -18,6 +18,8 @@ def cloud(tmp_path, monkeypatch):
         "PYTHONPATH": str(Path(__file__).parents[2]),
         "PYTHONUNBUFFERED": "1",
         "TMPDIR": str(tmp_path),  # Ray caches the subnets and keys that it found there.
+        # Ray shares SSH connections by this name and the address, which another test's network may have too.
+        "LOGNAME": str(tmp_path),
     }
     for name, value in (AWS_SETTINGS | own).items():
         monkeypatch.setenv(name, value)

@@ -1,7 +1,8 @@
-"""A fake EC2: moto's server, changed so that each instance is a running `Host` and a launch can be refused."""
+"""A fake EC2: moto's server, changed so that each instance is a running `Host` and a call can be refused."""
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from moto.core import DEFAULT_ACCOUNT_ID
 from moto.ec2.exceptions import EC2ClientError
 from moto.ec2.models import ec2_backends
 from moto.ec2.responses.instances import InstanceResponse
+from moto.ec2.responses.tags import TagResponse
 from moto.server import ThreadedMotoServer
 
 from tests.cloud.network import GATEWAY
@@ -22,18 +24,23 @@ URL = f"http://{GATEWAY}:5000"
 class Launch:
     time: float
     instance_type: str
-    refused: bool
+    zone: str
+    granted: int
 
 
 class Ec2:
     def __init__(self, monkeypatch, boot):
         """`boot(instance, public_key)` must start and return a Host."""
-        self.sold_out, self.launches, self.hosts, self.errors = set(), [], {}, []
+        self.launches, self.hosts, self.errors, self._names = [], {}, [], {}
+        # How many spot instances there may be of a type in a zone, and in all.
+        self.stock, self.quota = lambda instance_type, zone: math.inf, math.inf
+        self.tags_to_refuse = 0
         self._boot, self._booting, self._lock = boot, True, threading.RLock()
         self._backend = ec2_backends[DEFAULT_ACCOUNT_ID][REGION]
         for call in ("run_instances", "terminate_instances", "stop_instances"):
             monkeypatch.setattr(InstanceResponse, call, self._with_hosts(getattr(InstanceResponse, call)))
-        logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        monkeypatch.setattr(TagResponse, "create_tags", self._refusing(TagResponse.create_tags))
+        logging.getLogger("werkzeug").setLevel(logging.CRITICAL)  # moto has no price list, and says so at length.
         self._server = ThreadedMotoServer(GATEWAY, 5000, verbose=False)
         self._server.start()
 
@@ -51,6 +58,19 @@ class Ec2:
         with self._lock:
             self._backend.terminate_instances(list(ids))
             self._match_hosts()
+
+    def zone_of(self, id):
+        return self._backend.get_instance(id)._placement.zone
+
+    def name_of(self, id):
+        return self._names[id]
+
+    def obey_shutdowns(self):
+        with self._lock:
+            for id in [id for id, host in self.hosts.items() if host.has_shut_down]:
+                stays = self._backend.get_instance(id).instance_initiated_shutdown_behavior != "terminate"
+                (self._backend.stop_instances if stays else self._backend.terminate_instances)([id])
+                self._match_hosts()
 
     @contextlib.contextmanager
     def slow_boots(self):
@@ -80,13 +100,32 @@ class Ec2:
 
         return answer
 
+    def _refusing(self, call):
+        def answer(request):
+            if self.tags_to_refuse:
+                self.tags_to_refuse -= 1
+                raise EC2ClientError("UnauthorizedOperation", "You are not authorized to perform this operation.")
+            return call(request)
+
+        return answer
+
     def _admit(self, request):
-        instance_type = request._get_param("InstanceType")
-        self.launches.append(Launch(time.monotonic(), instance_type, instance_type in self.sold_out))
-        if instance_type in self.sold_out:
-            raise EC2ClientError("InsufficientInstanceCapacity", f"There is no {instance_type} capacity in this zone.")
+        if not request._get_param("InstanceMarketOptions"):
+            return
+        kind = request._get_param("InstanceType")
+        zone = self._backend.get_subnet(request._get_param("SubnetId")).availability_zone
+        workers = self.instances("worker")
+        in_stock = self.stock(kind, zone) - sum(
+            (each.instance_type, each._placement.zone) == (kind, zone) for each in workers
+        )
+        granted = max(0, min(int(request._get_param("MaxCount")), in_stock, self.quota - len(workers)))
+        self.launches.append(Launch(time.monotonic(), kind, zone, granted))
+        if len(workers) >= self.quota:
+            raise EC2ClientError("MaxSpotInstanceCountExceeded", "Max spot instance count exceeded")
+        if not granted:
+            raise EC2ClientError("InsufficientInstanceCapacity", f"There is no {kind} capacity in {zone}.")
         # EC2 launches as many instances as it can, but moto launches only MinCount.
-        request.params["MinCount"] = request.params["MaxCount"]
+        request.params["MinCount"] = request.params["MaxCount"] = granted
 
     def _match_hosts(self):
         running = {instance.id: instance for instance in self.instances() if instance._state.name == "running"}
@@ -95,6 +134,7 @@ class Ec2:
         for instance in running.values():
             if self._booting and instance.id not in self.hosts:
                 self.hosts[instance.id] = self._boot(instance, self._backend.key_pairs[instance.key_name].public_key)
+                self._names[instance.id] = self.hosts[instance.id].name
 
 
 def _tags(instance):

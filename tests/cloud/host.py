@@ -1,9 +1,12 @@
 """A stand-in for an EC2 instance, with its own network, processes, home and /tmp, an sshd and a metadata service."""
 
+import email
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import psutil
 
 from tests.cloud import network
 from tests.rig.metadata import MetadataMock
@@ -29,6 +32,18 @@ _SETTINGS = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": "100000000",
 }
+# The boot hook's time passes 60 times as fast.
+_FOR_THE_HOOK = {
+    "sleep": 'exec /bin/sleep "$(($1 * 1000 / 60))e-3"',
+    "timeout": 'seconds=$(($1 * 1000 / 60))e-3; shift; exec /usr/bin/timeout "$seconds" "$@"',
+    "shutdown": "touch /run/host/shut-down",
+}
+
+
+def _boot_hook(instance):
+    """The part of the user data that cloud-init would run in every boot."""
+    parts = email.message_from_string(instance.user_data.decode() if instance.user_data else "").walk()
+    return "".join(part.get_payload() for part in parts if part.get_content_type() == "text/cloud-boothook")
 
 
 class Host:
@@ -36,7 +51,7 @@ class Host:
         """Boots a host for moto's `instance`. The host can see `folder`, and keeps its own files in a subfolder."""
         self.id, self.address, self.folder = instance.id, instance.private_ip, folder / instance.id
         self._cable = self.id[:15]
-        name = "ip-" + self.address.replace(".", "-")
+        name = self.name = "ip-" + self.address.replace(".", "-")
         (self.folder / "tmp").mkdir(parents=True)
         (self.folder / "ubuntu/.ssh").mkdir(parents=True)
         # The user "ubuntu" is root by another name, since this machine's Python may be readable only by root.
@@ -45,6 +60,11 @@ class Host:
         self._write("sshd_config", _SSHD_CONFIG)
         self._write("ubuntu/.bashrc", "")
         self._write("ubuntu/.profile", ". ~/.bashrc\n")
+        self._write("boothook", _boot_hook(instance))
+        (self.folder / "bin").mkdir()
+        for program, text in _FOR_THE_HOOK.items():
+            self._write(f"bin/{program}", f"#!/bin/sh\n{text}\n")
+            (self.folder / "bin" / program).chmod(0o755)
 
         unshare = ["unshare", "--net", "--pid", "--uts", "--ipc", "--mount-proc", "--fork", "--kill-child"]
         visible = [folder, sys.prefix, sys.base_prefix]
@@ -66,6 +86,13 @@ class Host:
         self._write("ubuntu/.ssh/environment", "".join(f"{key}={value}\n" for key, value in settings.items()))
         self._write("ubuntu/.ssh/authorized_keys", public_key)
         network.plug_in(self._process.pid, self._cable, self.address)
+
+    @property
+    def has_shut_down(self):
+        return (self.folder / "shut-down").exists()
+
+    def processes(self):
+        return psutil.Process(self._process.pid).children(recursive=True)
 
     def _write(self, name, text):
         (self.folder / name).write_text(text)

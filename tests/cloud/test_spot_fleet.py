@@ -2,19 +2,14 @@
 
 import json
 import re
-import shutil
-import sys
 import time
-from pathlib import Path
 
-import boto3
 import pytest
 import torch
-import yaml
 
-from tests.cloud.ec2 import REGION, URL
+from tests.cloud.cloud import ZONES
 from tests.jobs.recipe import Recipe
-from tests.rig.story import JOBS, arguments, assert_matches_plain_pytorch
+from tests.rig.story import arguments, assert_matches_plain_pytorch
 
 SOLD_OUT, IN_STOCK = "g5.xlarge", "g6.xlarge"
 # Enough steps to outlast the story. With many more, rounding errors would grow past the comparison's tolerance.
@@ -24,13 +19,15 @@ RECIPE = Recipe(epochs=50)
 @pytest.mark.timeout(1200)
 def test_a_job_outlives_its_spot_instances_and_leaves_none_behind(cloud):
     ec2, trace = cloud.ec2, cloud.trace
-    set_up(cloud)
-    cloud.run("ray", "up", "--yes", "cluster.yaml")
-    assert [head.lifecycle for head in ec2.instances()] == [None]
+    cloud.start_cluster([SOLD_OUT, IN_STOCK], nodes=2)
 
-    ec2.sold_out.add(SOLD_OUT)
-    cloud.start("elastic-train", "submit", "job.py", "--", *arguments(RECIPE))
+    # EC2 grants one of the two nodes at first, and refuses to tag it.
+    stock = {(IN_STOCK, ZONES[0]): 1}
+    ec2.stock, ec2.tags_to_refuse = lambda *pool: stock.get(pool, 0), 5
+    cloud.start("elastic-train", "submit", "job.py", "--workers", "1:2", "--", *arguments(RECIPE))
     assert_second_type_is_soon_requested(cloud)
+    cloud.until(lambda: "(InsufficientInstanceCapacity)" in cloud.screen and not ec2.tags_to_refuse, "both refusals")
+    stock[IN_STOCK, ZONES[0]] = 4
     first, second = two_train(cloud)
     assert {(worker.instance_type, worker.lifecycle) for worker in ec2.instances("worker")} == {(IN_STOCK, "spot")}
     name = re.search(r"Job (\S+) runs", cloud.screen)[1]
@@ -47,8 +44,9 @@ def test_a_job_outlives_its_spot_instances_and_leaves_none_behind(cloud):
     ec2.terminate(second)
     (fourth,) = set(two_train(cloud, without=[second])) - {third}
 
-    # All instances get a notice, and no replacement boots in time.
+    # The zone empties. All instances get a notice, and no replacement in the other zone boots in time.
     with ec2.slow_boots():
+        stock = {(IN_STOCK, ZONES[1]): 4}
         deadline = max(ec2.hosts[node].metadata.interrupt(15) for node in (third, fourth))
         cloud.until(lambda: time.time() > deadline, "the deadline of all workers")
         ec2.terminate(third, fourth)
@@ -61,6 +59,8 @@ def test_a_job_outlives_its_spot_instances_and_leaves_none_behind(cloud):
     assert cloud.exit_code() == 0
     assert f"Resumed from the checkpoint at step {resumed['step']}" in cloud.screen
     assert_no_step_was_taken_twice(trace)
+    zones = sorted({(row["step"], ec2.zone_of(row["node"])) for row in trace.rows()})
+    assert zones == [(step, ZONES[step >= resumed["step"]]) for step in range(RECIPE.steps)]
     cloud.run("elastic-train", "download", name, "--output", "download")
     assert_matches_plain_pytorch(torch.load("download/result.pt"), trace, RECIPE)
 
@@ -75,32 +75,11 @@ def test_a_job_outlives_its_spot_instances_and_leaves_none_behind(cloud):
     assert len(ec2.launches) == launches
 
 
-def set_up(cloud):
-    shutil.copy(JOBS / "train.py", "job.py")
-    for module in ("points.py", "recipe.py"):
-        shutil.copy(JOBS / module, module)
-    choices = ["--region", REGION, "--gpu-types", f"{SOLD_OUT},{IN_STOCK}", "--max-nodes", "2"]
-    images = boto3.client("ec2").describe_images()["Images"]  # moto lists no Deep Learning image.
-    image = next(each["ImageId"] for each in images if each["Name"].startswith("ubuntu/"))
-    # MinIO supports neither a public access block nor a rule for uploads. So `init` makes its bucket in moto, and MinIO
-    # gets a plain bucket of the same name.
-    cloud.run("env", "-u", "AWS_ENDPOINT_URL_S3", "elastic-train", "init", *choices, "--image", image, "--yes")
-    (bucket,) = boto3.client("s3", endpoint_url=URL).list_buckets()["Buckets"]
-    boto3.client("s3").create_bucket(Bucket=bucket["Name"])
-
-    # The file needs only these changes: the rig has no package index and no public addresses.
-    config = yaml.safe_load(Path("cluster.yaml").read_text())
-    config["setup_commands"] = [f"ln -sfn {sys.prefix} ~/venv"]
-    config["worker_setup_commands"] = []
-    config["provider"]["use_internal_ips"] = True
-    Path("cluster.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
-
-
 def assert_second_type_is_soon_requested(cloud):
-    launches = cloud.ec2.launches  # The first launch is the head's.
-    granted = cloud.until(lambda: [launch for launch in launches[1:] if not launch.refused], "a worker was launched")[0]
-    assert (launches[1].instance_type, granted.instance_type) == (SOLD_OUT, IN_STOCK)
-    delay = granted.time - launches[1].time
+    launches = cloud.ec2.launches
+    granted = cloud.until(lambda: [launch for launch in launches if launch.granted], "a worker was launched")[0]
+    assert (launches[0].instance_type, granted.instance_type) == (SOLD_OUT, IN_STOCK)
+    delay = granted.time - launches[0].time
     cloud.note(f"{IN_STOCK} was requested {delay:.1f} s after {SOLD_OUT} was refused")
     assert delay < 30
 
