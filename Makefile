@@ -21,9 +21,12 @@ test-all: .venv/dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile tests/frameworks
 	$(BIN)/python -m pytest --ignore $(QUICK_ON_RAY) tests/cluster
 
-# Needs root, MinIO, sshd, rsync, iproute2 and nftables.
+# Needs root, MinIO, sshd, rsync, iproute2 and nftables. Both stories mostly wait, so they run side by side.
 test-cloud: .venv/dev
-	PYTHON=$(CURDIR)/$(BIN)/python tests/cloud/run
+	export PYTHON=$(CURDIR)/$(BIN)/python; \
+		tests/cloud/run tests/cloud/test_no_idle_bill.py & \
+		tests/cloud/run tests/cloud --ignore tests/cloud/test_no_idle_bill.py; \
+		failed=$$?; wait $$! && exit $$failed
 
 # With the machine's own Python, which has the CUDA build of torch.
 test-gpu:

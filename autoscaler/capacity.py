@@ -231,7 +231,7 @@ class Planner:
     def _rooms(self, nodes: Iterable[LiveNode | NodeType]) -> list[Room]:
         def room(node: LiveNode) -> Room:
             kind, names = self._type_of(node), gpu_names(node.gpu_model)
-            return Room(node.cpus, node.gpus, names | kind.gpu_names if kind else names, kind and kind.zone)
+            return Room(node.cpus, node.gpus, names | kind.gpu_names if kind else names, kind.zone if kind else None)
 
         return [room_on(node) if isinstance(node, NodeType) else room(node) for node in nodes]
 

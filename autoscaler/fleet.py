@@ -58,7 +58,8 @@ class Fleet:
             await self._plan()
         grant = self._grants.get(demand.job, Grant())
         restarted_at = at if (at := launches.restarted_at(self._ray_logs)) and at > self._began else None
-        return dataclasses.replace(grant, billing=self._prices and self._prices.billing, restarted_at=restarted_at)
+        billing = self._prices.billing if self._prices else None
+        return dataclasses.replace(grant, billing=billing, restarted_at=restarted_at)
 
     async def withdraw(self, job: str) -> None:
         self._demands.pop(job, None)

@@ -43,8 +43,8 @@ def autoscaler_status() -> ClusterStatus:
 
 
 def _autoscaler_report(gcs_address: str) -> Any:
-    from ray._raylet import GcsClient
-    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+    from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 
     reply = GcsClient(address=gcs_address).get_cluster_status(timeout_s=10)
     return GetClusterStatusReply.FromString(reply).autoscaling_state

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from autoscaler.billing import Product
 from autoscaler.demand import Demand
-from autoscaler.node_types import AwsCluster
+from autoscaler.node_types import AwsCluster, gpu_names
 from autoscaler.packing import Room, seat
 from autoscaler.prices import PriceBook
 from elastic_agent.aws import api, layout
@@ -39,8 +39,8 @@ class Estimate:
             if cluster.region.startswith("cn-"):
                 raise LookupError("Prices in China are not in dollars.")
             book = PriceBook(AwsCluster(cluster.name, cluster.region, 0), cluster.max_nodes)
-            counts = _node_counts(cluster, spec)
             with api.explained():
+                counts = _node_counts(cluster, spec)
                 workers = _workers(book, cluster, counts)
         except Exception as error:  # The price is only advice, whatever went wrong with it.
             self._text = f"Its hourly price is unknown. {error}"
@@ -60,15 +60,23 @@ class Estimate:
 def _node_counts(cluster: ClusterLayout, spec: JobSpec) -> list[tuple[NodeLayout, int, int]]:
     """Each type that can hold the job, with the fewest and the most nodes of it that the job would use."""
     gpus = int(any(node.gpus for node in cluster.workers)) if spec.gpus_per_worker is None else spec.gpus_per_worker
-    demand, counts = Demand(spec.name, 1, 1, gpus, spec.cpus_per_worker), []
+    demand, counts = Demand(spec.name, 1, 1, gpus, spec.cpus_per_worker, gpu_types=frozenset(spec.gpu_types)), []
+    models = _gpu_models(cluster) if spec.gpu_types else {}
     for node in cluster.workers:
-        each, limit = seat([Room(node.cpus, node.gpus)], demand, int(node.cpus)), min(cluster.max_nodes, node.max_nodes)
+        room = Room(node.cpus, node.gpus, gpu_names(models.get(node.instance_type), node.instance_type, node.name))
+        each, limit = seat([room], demand, int(node.cpus)), min(cluster.max_nodes, node.max_nodes)
         if each * limit >= spec.min_workers:
             most = min(limit, math.ceil(spec.max_workers / each)) if spec.max_workers else limit
             counts.append((node, math.ceil(spec.min_workers / each), most))
     if not counts:
         raise LookupError("No one node type holds the job.")
     return counts
+
+
+def _gpu_models(cluster: ClusterLayout) -> dict[str, str]:
+    names = sorted({node.instance_type for node in cluster.workers})
+    found = api.Aws(cluster.region).client("ec2").describe_instance_types(InstanceTypes=names)["InstanceTypes"]
+    return {info["InstanceType"]: info["GpuInfo"]["Gpus"][0]["Name"] for info in found if "GpuInfo" in info}
 
 
 def _workers(book: PriceBook, cluster: ClusterLayout, counts: list[tuple[NodeLayout, int, int]]) -> str:

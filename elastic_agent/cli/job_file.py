@@ -79,8 +79,9 @@ def read(file: Path, keys: Collection[str]) -> dict[str, Entry]:
     entries = _entries(file, _compose(file), lambda key: re.sub(r"[\s_]", "-", key.strip().lstrip("-")).lower())
     for key, entry in entries.items():
         if key not in keys:
-            close = difflib.get_close_matches(key, keys, 1) or [known for known in keys if key and key in known]
-            hint = f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(keys)}."
+            longer = [known for known in keys if key and key in known]
+            close = " or ".join(dict.fromkeys(longer[:1] + difflib.get_close_matches(key, keys, 1)))
+            hint = f"Did you mean {close}?" if close else f"The keys are {', '.join(keys)}."
             raise entry.error(f"there is no key {entry.key!r}. {hint}")
     return {key: entry for key, entry in entries.items() if not entry.node.tag.endswith(":null")}
 

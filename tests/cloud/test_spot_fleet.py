@@ -24,7 +24,7 @@ def test_a_job_outlives_its_spot_instances_and_leaves_none_behind(cloud):
     # EC2 grants one of the two nodes at first, and refuses to tag it.
     stock = {(IN_STOCK, ZONES[0]): 1}
     ec2.stock, ec2.tags_to_refuse = lambda *pool: stock.get(pool, 0), 5
-    cloud.start("elastic-train", "submit", "job.py", "--workers", "1:2", "--", *arguments(RECIPE))
+    cloud.start("elastic-train", "submit", "job.py", "--workers", "1:2", "--gpu", "A10G,g6", "--down", "--", *arguments(RECIPE))
     assert_second_type_is_soon_requested(cloud)
     cloud.until(lambda: "(InsufficientInstanceCapacity)" in cloud.screen and not ec2.tags_to_refuse, "both refusals")
     stock[IN_STOCK, ZONES[0]] = 4
@@ -61,12 +61,13 @@ def test_a_job_outlives_its_spot_instances_and_leaves_none_behind(cloud):
     assert_no_step_was_taken_twice(trace)
     zones = sorted({(row["step"], ec2.zone_of(row["node"])) for row in trace.rows()})
     assert zones == [(step, ZONES[step >= resumed["step"]]) for step in range(RECIPE.steps)]
+
+    cloud.until(lambda: not ec2.instances(), "--down has left no instance")
+    assert re.search(rf"{name} +succeeded", cloud.run("elastic-train", "list")[1])
+    assert json.loads(cloud.run("elastic-train", "status", name, "--json")[1])["state"] == "succeeded"
+    assert f"The job moves from {ZONES[0]} to {ZONES[1]}" in cloud.run("elastic-train", "logs", name)[1]
     cloud.run("elastic-train", "download", name, "--output", "download")
     assert_matches_plain_pytorch(torch.load("download/result.pt"), trace, RECIPE)
-
-    cloud.until(lambda: not ec2.instances("worker"), "no worker instance is left", 300)
-    cloud.run("ray", "down", "--yes", "cluster.yaml")
-    assert ec2.instances() == []
     launches = len(ec2.launches)
     code, screen = cloud.run("elastic-train", "submit", "job.py", check=False)
     assert code != 0

@@ -104,7 +104,7 @@ def test_a_module_and_a_list_of_world_sizes(sent, tmp_path):
 
 BROKEN = {
     "line 2: there is no key 'wokers'. Did you mean workers?": "name: a\nwokers: 2",
-    "Did you mean gpus-per-worker?": "gpus: 1",
+    "Did you mean gpus-per-worker or gpu?": "gpus: 1",
     "The keys are script, args,": "config: other.yaml",
     "line 3: max_failures is also given at line 1": "max-failures: 1\nname: a\nmax_failures: 2",
     "line 3: A is also given at line 2": "env:\n  A: 1\n  A: 2",
