@@ -24,7 +24,9 @@ def test_a_job_outlives_its_spot_instances_and_leaves_none_behind(cloud):
     # EC2 grants one of the two nodes at first, and refuses to tag it.
     stock = {(IN_STOCK, ZONES[0]): 1}
     ec2.stock, ec2.tags_to_refuse = lambda *pool: stock.get(pool, 0), 5
-    cloud.start("elastic-train", "submit", "job.py", "--workers", "1:2", "--gpu", "A10G,g6", "--down", "--", *arguments(RECIPE))
+    cloud.start(
+        "elastic-train", "submit", "job.py", "--workers", "1:2", "--gpu", "A10G,g6", "--down", "--", *arguments(RECIPE)
+    )
     assert_second_type_is_soon_requested(cloud)
     cloud.until(lambda: "(InsufficientInstanceCapacity)" in cloud.screen and not ec2.tags_to_refuse, "both refusals")
     stock[IN_STOCK, ZONES[0]] = 4
