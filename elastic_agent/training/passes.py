@@ -80,7 +80,7 @@ class Pass(abc.ABC):
         self._parts.seed(self._step.index, "micro-batch", number, *self._position)
 
     def average(self, values: Mapping[str, Any]) -> None:
-        if self.number in self._mine:
+        if self.number is not None and self.number in self._mine:
             self._averages.add(self.number, self._step.sizes[self.number], values, "step.average()")
 
     def micro_batches(self) -> Iterator[Any]:
@@ -161,10 +161,13 @@ class Pass(abc.ABC):
 class GradientPass(Pass):
     """Begins with no gradients, and ends with the global batch's on every rank."""
 
+    _backward_done = False
+
     def backward(self, loss: torch.Tensor, weight: Weight | None, scaler: torch.amp.GradScaler | None) -> None:
         """Adds the gradient of the current micro-batch's mean loss."""
         if self._backward_done:
             raise UsageError("step.backward() was called twice for one micro-batch. Add the losses and call it once.")
+        assert self.number is not None
         self._backward_done = True
         with self._until_aborted():
             if self.number in self._mine:

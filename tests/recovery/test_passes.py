@@ -141,6 +141,7 @@ for name, call in {
     "allreduce": "dist.group.WORLD.allreduce([x])",
 }.items():
     refused(f"the collective {name}(). Workers", f"for x, y in step: {call}")
+refused("the collective all_reduce()", "model.bias.register_hook(dist.all_reduce); train(step)")
 refused("the collective barrier()", "step.gather(lambda batch: dist.barrier())")
 for source in ("batches", "cycle", "generated"):
     refused("job.steps(loader)", f"for _ in step: next({source})")

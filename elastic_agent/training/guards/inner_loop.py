@@ -16,6 +16,7 @@ from elastic_agent import torch_private
 from elastic_agent.comm.process_group import Group
 from elastic_agent.protocol.errors import UsageError
 
+_OURS = "elastic_agent.parallel."
 # These run the collectives of a sharded model, whose ranks all take equally many micro-batches.
 _SHARDING = ("torch.distributed.fsdp.", "torch.distributed.tensor.")
 
@@ -44,9 +45,9 @@ def _check_collective(method: str) -> None:
         return
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     calls = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in frames]
-    calls = [(module, name) for module, name in calls if module not in (__name__, Group.__module__)]
-    # We call a group's methods directly, and a script goes through torch.distributed.
-    if not calls or calls[0][0].startswith("elastic_agent.") or any(each.startswith(_SHARDING) for each, _ in calls):
+    # Our gradient sums call a group's methods directly. A script's hook that they run goes through torch.distributed.
+    caller = next((module for module, _ in calls if module.startswith((_OURS, "torch.distributed."))), "")
+    if caller.startswith(_OURS) or any(module.startswith(_SHARDING) for module, _ in calls):
         return
     names = [name for module, name in calls if module.startswith("torch.distributed.") and name != "wrapper"]
     raise UsageError(
