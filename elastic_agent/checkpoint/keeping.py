@@ -81,7 +81,17 @@ def _reasons(
         for each in set(going_back.held).intersection(whole):
             if not found[each]:
                 found[each].append(f"run {going_back.run} went back to step {going_back.to.step}")
+    kept = [each for each, why in found.items() if why]
+    for end in (each for each in whole if each.final and each not in kept):
+        if any(end in _loop_ends(storage, each) for each in kept if each.order > end.order):
+            found[end].append("a later loop begins here")
     return found
+
+
+def _loop_ends(storage: Storage, checkpoint: CheckpointId) -> tuple[CheckpointId, ...]:
+    with contextlib.suppress(DamagedCheckpoint):
+        return catalog.read_manifest(storage, checkpoint).marks.loop_ends
+    return ()
 
 
 def _best(storage: Storage, line: list[CheckpointId]) -> CheckpointId | None:

@@ -88,6 +88,7 @@ class Worker:
     position: tuple[int, bool] = (0, False)  # Its finished steps, and whether it has started the next.
     left: bool = False  # It has left the training loop early.
     ended: m.Ended | None = None
+    next_loop: m.Ready | None = None  # It has come to another loop, and waits for the other members.
     early_logs: list[m.Logged] | None = None  # A newcomer's rows, held until its peers' earlier rows have come.
     tree_wanted: int = 0  # The number of a request for the file tree that has not been answered.
     gpu_memory: int = 0

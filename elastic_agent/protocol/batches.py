@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from elastic_agent.protocol.base import Frozen
-from elastic_agent.protocol.manifest import CheckpointId
 
 
 class BatchPlan(Frozen):
@@ -20,8 +19,8 @@ class BatchPlan(Frozen):
     drop_last: bool = False
     sampler: str = ""  # The name of its class.
     varies: bool = False  # The global batch is a function of the step's index.
-    first_step: int = 0  # The steps that the script's earlier loops took.
-    earlier: tuple[CheckpointId, ...] = ()  # The final checkpoint of each of those loops.
+    loop: int = 0  # How many loops the script has before this one,
+    first_step: int = 0  # and how many steps they took.
 
     @property
     def steps_per_epoch(self) -> int:

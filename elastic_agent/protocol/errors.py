@@ -12,6 +12,10 @@ class UsageError(ElasticError):
     """The script uses the training API in a way that could not survive a resize."""
 
 
+class StateOfOtherLoop(Exception):
+    """A checkpoint was saved in another of the script's `job.steps` loops than the one that tries to load it."""
+
+
 UNEQUAL_STATE = (
     "The tracked state holds different tensors on different workers. "
     "Change tracked objects alike on every rank, and only outside the inner loop."

@@ -120,6 +120,7 @@ class Marks(Frozen):
     time: float | None = None  # In seconds since 1970.
     milestone: bool = False  # Its step is a multiple of --keep-every.
     best: Best | None = None
+    loop_ends: tuple[CheckpointId, ...] = ()  # The final checkpoints of earlier loops, which a new worker needs too.
 
 
 class Manifest(Sealed):

@@ -20,6 +20,8 @@ MAX_MESSAGE_BYTES = 256 * 2**20
 RESUME_ARGS_VARIABLE = "ELASTIC_TRAIN_RESUME_ARGS"
 # In a launch: the job's generation, for the debug log.
 GENERATION_VARIABLE = "ELASTIC_TRAIN_GENERATION"
+# The folders of the final checkpoints of the loops that the job has left behind.
+LOOP_ENDS_VARIABLE = "ELASTIC_TRAIN_LOOP_ENDS"
 # The text of each `Note`, as JSON, and "1" if no stored file has been restored.
 NOTES_VARIABLE, AS_SUBMITTED_VARIABLE = "ELASTIC_TRAIN_NOTES", "ELASTIC_TRAIN_AS_SUBMITTED"
 # In a launch: the folder of the adapter's checkpoint whose files have been restored, or "".
@@ -172,6 +174,7 @@ class HasGpu(Message):
 class Ready(Message):
     """Set-up is over and the process is warm. A Horovod script has no plan.
 
+    A member sends it again when its script comes to another loop.
     If `sharded`, each rank holds only its part of the state, and a process takes part in one generation.
     """
 
@@ -180,6 +183,12 @@ class Ready(Message):
     total_steps: int | None = None
     sharded: bool = False
     bitwise: Arithmetic | None = None  # Given if the script asks for `init(bitwise=True)`.
+
+
+class OtherLoop(Message):
+    """The newest checkpoint belongs to the loop after those that ended with these checkpoints."""
+
+    loop_ends: tuple[CheckpointId, ...]
 
 
 class Arrived(Message):
@@ -556,6 +565,12 @@ class CheckpointStored(Message):
     """Tells the workers that the driver has committed this checkpoint."""
 
     checkpoint: CheckpointId
+
+
+class NextLoop(Message):
+    """All members are `Ready` for another loop. A new generation follows."""
+
+    loop_ends: tuple[CheckpointId, ...]
 
 
 class Proceed(Message):

@@ -59,6 +59,8 @@ class AgentClient:
         self._planned: Rendezvous | None = None
         self._departure = 0
         self._may_proceed = False
+        folders = os.environ.pop(m.LOOP_ENDS_VARIABLE, "").split()
+        self.loop_ends = tuple(filter(None, map(CheckpointId.from_folder, folders)))
         self._committed: CheckpointId | None = None
         self._requests, self._answered = 0, set[int]()
         self._place: tuple[int, int] | None = None  # The generation and rank that it last entered with.
@@ -159,6 +161,11 @@ class AgentClient:
         """Waits until the checkpoint is whole in storage, or until the group breaks."""
         self._wait(lambda: bool(self._committed and self._committed.order >= checkpoint.order), group)
 
+    def begin_next_loop(self, ready: m.Ready) -> None:
+        known = self.loop_ends
+        self.send(ready)
+        self._wait(lambda: self.loop_ends != known, None)
+
     def before_call(self, generation: int, commits: int, group: Group) -> None:
         self._call_commits = commits
         files.flush()
@@ -209,6 +216,9 @@ class AgentClient:
                 self._answered.add(order.number)
             case m.CheckpointStored():
                 self._committed = order.checkpoint
+            case m.NextLoop():
+                self._end_all()
+                self._may_proceed, self.loop_ends = False, order.loop_ends
             case m.Proceed():
                 self._may_proceed = True
 

@@ -46,6 +46,7 @@ class Checkpointer:
         self.served = 0  # The last request for which this rank has taken a snapshot.
         self.loaded: CheckpointId | None = None  # The last checkpoint that this process has read.
         self.best: Callable[[], Best | None] = lambda: None  # Gives the best value of the state that is being saved.
+        self.loop_ends: Callable[[], tuple[CheckpointId, ...]] = tuple
         self._staging, self._saving_aside = Staging(), threading.Lock()
 
     def snapshot(self, state: FlatState, rank: int, world_size: int, rank_0_only: Collection[int] = ()) -> Snapshot:
@@ -128,7 +129,7 @@ class Checkpointer:
     def _writer(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> Callable[[], m.ShardSaved]:
         """Takes the marks now, since training goes on while the shard is written."""
         milestone = checkpoint.call is None and self.is_milestone(checkpoint.step)
-        marks = Marks(time=time.time(), milestone=milestone, best=self.best())
+        marks = Marks(time=time.time(), milestone=milestone, best=self.best(), loop_ends=self.loop_ends())
         return lambda: m.ShardSaved(
             checkpoint=checkpoint,
             request=request,

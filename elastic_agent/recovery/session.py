@@ -97,6 +97,12 @@ class Session:
         self.client.adopt(generation)
         self._regroup(admitting=True)
 
+    def follow(self, earlier: Session, ready: m.Ready) -> None:
+        """Takes the place of an earlier loop's session. Until all members have come this far, a loss restarts them."""
+        self._me = earlier._me
+        self.client.store_outputs(earlier.group, insist=True)
+        self.client.begin_next_loop(ready)
+
     @waits.declared("waiting")
     def _regroup(self, admitting: bool) -> torch.Tensor | None:
         me = self._me

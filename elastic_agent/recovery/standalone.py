@@ -39,15 +39,17 @@ class Standalone:
         self._printed = time.monotonic()
 
     def admit(self) -> None:
-        group = self.group = launched_group()
-        self.rank, self.world_size = group.rank(), group.size()
-        self.publish()
+        self.use(group := launched_group())
         if self._shard:
             self._shard(group)
         elif dist.is_torchelastic_launched() and self.rank == 0:
             state_transfer.send_state(group, [0], self._state.capture())
         elif dist.is_torchelastic_launched():
             self._state.load(state_transfer.receive_state(group, [0], self._state.allocate))
+
+    def use(self, group: Group) -> None:
+        self.group, self.rank, self.world_size = group, group.rank(), group.size()
+        self.publish()
 
     def agree(self, point: CommitPoint, values: torch.Tensor) -> torch.Tensor:
         try:

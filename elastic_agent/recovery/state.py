@@ -17,7 +17,7 @@ from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.data import resuming
 from elastic_agent.data.feed import Feed
 from elastic_agent.protocol.batches import BatchPlan
-from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError
+from elastic_agent.protocol.errors import ElasticError, PeerLost, StateOfOtherLoop, UsageError
 from elastic_agent.protocol.manifest import Best, Layout
 from elastic_agent.protocol.spec import Run
 
@@ -58,7 +58,7 @@ class Tracked:
         self.safeguards: Attachment | None = None
         self._set_up_groups = {name: len(each.param_groups) for name, each in self.named(torch.optim.Optimizer)}
         self._plan = feed.plan if feed else None
-        self.step = 0
+        self.step = feed.plan.first_step if feed else 0
         self.stopped = False
         self.finished = False
         self.next_call: int | None = None  # Set while a function of the user's runs between steps.
@@ -133,6 +133,8 @@ class Tracked:
         own = states.pop(OWN_KEY)
         if (self._plan is None) != (own["plan"] is None):
             raise self._misfit("one of the two uses job.steps() and the other hvd.elastic.run")
+        if self._plan and own["plan"].get("loop", 0) != self._plan.loop:
+            raise StateOfOtherLoop
         self.notes = []
         # The state is that of the job named by --from, until this job has loaded it once.
         inherited = bool(self.run and self.run.origin and own.get("job") != self.run.lasting_id)

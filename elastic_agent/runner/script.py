@@ -55,7 +55,7 @@ def main(command: list[str]) -> int:
     except Exception as caught:
         if file_hooks:
             file_hooks.note_exception(caught)
-        error = name_missing_extra(caught)
+        job.explain(error := name_missing_extra(caught))
         _drop_own_frames(error)
         errors.record_exception(error)
         if isinstance(error, UsageError) or not isinstance(error, ElasticError):

@@ -50,7 +50,9 @@ class Averages:
         own = torch.zeros(starts[-1], dtype=torch.float64, device="cpu")
         for number, words in self._words.items():
             own[starts[number] : starts[number + 1]] = words
-        if (shared := summed(own)) is None or not shared.all():
+        while (shared := summed(own)) is None:  # A peer that was behind comes here too, and does not start over.
+            pass
+        if not shared.all():
             return None
         text, totals = shared.int().numpy().tobytes(), dict[str, tuple[float, float]]()
         for start, end in itertools.pairwise(starts):

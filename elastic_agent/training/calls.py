@@ -31,6 +31,14 @@ class Call:
     period: Period
     function: Callable[[], object]
 
+    def is_like(self, other: Call) -> bool:
+        """Whether both have the same code and the same kind of period, whatever their closures hold."""
+        mine, theirs = (
+            (getattr(each.function, "__code__", each.function), id(getattr(each.function, "__self__", None)))
+            for each in (self, other)
+        )
+        return type(self.period) is type(other.period) and mine == theirs
+
 
 class Calls:
     def __init__(self, calls: list[Call], parts: StepParts, best: BestWatch) -> None:

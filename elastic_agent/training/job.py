@@ -7,7 +7,7 @@ import os
 import sys
 import uuid
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat, TypeVar
 
@@ -39,8 +39,10 @@ from elastic_agent.recovery.standalone import Standalone
 from elastic_agent.recovery.state import OWN_KEY, Tracked
 from elastic_agent.training.best import BestWatch
 from elastic_agent.training.calls import Call
+from elastic_agent.training.evaluation import Evaluation
 from elastic_agent.training.loop import Loop
 from elastic_agent.training.step import Step
+from elastic_agent.training.succession import Handover
 from elastic_agent.training.values import DeclaredValues
 
 if TYPE_CHECKING:  # FSDP takes a second to import.
@@ -68,6 +70,7 @@ class Job:
         self._shardings: list[Sharding] = []
         self._objects: dict[str, Any] = {}
         self._calls: list[Call] = []
+        self._earlier_names: set[str] = set()  # A later loop may give these to other objects.
         self._best = BestWatch()
         self._loop: Loop | None = None
         self._steps: weakref.ref[Generator[Step, None, None]] | None = None
@@ -135,7 +138,7 @@ class Job:
         """
         self._check_in_set_up("job.track()")
         for name, value in objects.items():
-            known = self._objects.get(name, value)
+            known = value if name in self._earlier_names else self._objects.get(name, value)
             if name == OWN_KEY or (known.value if isinstance(known, InPlace) else known) is not value:
                 raise UsageError(f"job.track() already has an object named {name!r}. Choose another name.")
             if not (has_state_dict(value) or InPlace.suits(value)):
@@ -156,21 +159,22 @@ class Job:
     def every(self, n: int, fn: Callable[[], object]) -> None:
         """Run `fn()` on every worker after each `n` steps, and again if a loss interrupts it."""
         self._check_in_set_up("job.every()")
-        self._calls.append(Call(whole_number("n", n), fn))
+        self._add(Call(whole_number("n", n), fn))
 
     def every_epoch(self, fn: Callable[[], object]) -> None:
         """Like `every`, but after the last step of each epoch."""
         self._check_in_set_up("job.every_epoch()")
-        self._calls.append(Call("epoch", fn))
+        self._add(Call("epoch", fn))
 
     def at_end(self, fn: Callable[[], object]) -> None:
-        """Like `every`, but once: after the last step and before the final checkpoint."""
+        """Like `every`, but once a loop: after its last step and before the final checkpoint."""
         self._check_in_set_up("job.at_end()")
-        self._calls.append(Call(None, fn))
+        self._add(Call(None, fn))
 
     def keep_best(self, metric: str, mode: str = "min") -> None:
         """Keep the checkpoint of the step at which `job.log` was given the lowest, or highest, value of `metric`."""
         self._check_in_set_up("job.keep_best()")
+        self._best = BestWatch() if self._loop else self._best
         self._best.follow(metric, mode)
 
     def steps(
@@ -189,10 +193,12 @@ class Job:
         prefetch_factor: int | None = None,
     ) -> Iterator[Step]:
         """The loop's remaining steps, out of `total` steps or `epochs` passes over a dataset, loader or stream."""
-        if self._loop is not None:
+        if self._loop and not self._loop.over:
+            raise UsageError("A job.steps() loop is not over yet. Call job.steps() again only once it has ended.")
+        if self._loop and self._shardings:
             raise UsageError(
-                "A script may have one job.steps() loop. Use epochs= for several passes, "
-                "and step.index or step.epoch to tell phases apart."
+                "With job.shard(), a script may have one job.steps() loop. Begin the next stage as a new job, with "
+                "--from, or use step.index to tell stages apart."
             )
         if (total is None) == (epochs is None):
             raise UsageError("Give job.steps() either total= or epochs=.")
@@ -204,23 +210,62 @@ class Job:
         ).unwrapped()
         total = None if total is None else whole_number("total", total, least=0)
         epochs = None if epochs is None else whole_number("epochs", epochs, least=0)
-        feed = self._feed(data, {"seed": self._seed}, total, epochs)
+        earlier = self._loop.hand_over() if self._loop else Handover()
+        # A later loop must not repeat the first one's order of samples.
+        seed = seeds.derive(self._seed, "loop", earlier.loops) if earlier.loops else self._seed
+        feed = self._feed(data, {"seed": seed, "loop": earlier.loops, "first_step": earlier.steps}, total, epochs)
         tracked, loader = Tracked(self._objects, feed, self.device), data.loader(feed, self.device)
+        if earlier.loops:
+            self._drop_replaced_modules(tracked, earlier)
         replicas, session = self._replicas_and_session(tracked)
-        self._loop = Loop(self.device, self._modules, self._calls, self._best, tracked, loader, session, replicas)
+        modules, calls = list(self._modules), list(self._calls)
+        self._loop = Loop(self.device, modules, calls, self._best, tracked, loader, session, replicas, earlier)
+        self._earlier_names = set(self._objects)
         if not self._client:
             oom.advise_at_exit()
         steps = self._loop.run(guarded=self._guards_state)
         self._steps = weakref.ref(steps)  # Weak, so that `break` closes it.
         return steps
 
+    def evaluate(
+        self,
+        dataset: Any,
+        fn: Callable[[Any], Mapping[str, Any]],
+        *,
+        micro_batch: int | None = None,
+        collate_fn: Collate | None = None,
+        num_workers: int | None = None,
+    ) -> dict[str, float]:
+        """Share a dataset's micro-batches among the workers, and give each the means of what `fn(batch)` returns."""
+        loop = self._loop if self._loop and self._loop.begun else None
+        if self._shardings and not loop:
+            raise UsageError("With job.shard(), call job.evaluate() once the loop has begun and the model is sharded.")
+        data = DataArguments(dataset, micro_batch=micro_batch, collate_fn=collate_fn, num_workers=num_workers)
+        modules = [*self._modules, *(each for each in self._objects.values() if isinstance(each, torch.nn.Module))]
+        evaluation = Evaluation(data, fn, self._seed, self.device, sharded=bool(self._shardings))
+        return evaluation.run(modules, loop.peers() if loop else None)
+
     def log(self, **metrics: SupportsFloat) -> None:
         """Show these numbers with the job's progress."""
         self._running("job.log()").log(as_numbers(metrics, "job.log()"))
 
     def stop(self) -> None:
-        """Make this step the last, on every worker. One worker's call is enough, and a resume honours it."""
+        """Make this step the loop's last, on every worker. One worker's call is enough, and a resume honours it."""
         self._running("job.stop()").calls.stop_wanted = True
+
+    def _add(self, call: Call) -> None:
+        """A function that sets up each stage gives the same functions again, which replace the earlier loop's."""
+        earlier = self._loop.calls.all if self._loop else []
+        repeated = [id(each) for each in earlier if each.is_like(call)]
+        self._calls = [each for each in self._calls if id(each) not in repeated] + [call]
+
+    def _drop_replaced_modules(self, tracked: Tracked, earlier: Handover) -> None:
+        covered, known = tracked.covers(), set(earlier.replicated)
+        self._modules = [
+            module
+            for module in self._modules
+            if any(covered(each) or each not in known for each in module.parameters()) or not [*module.parameters()]
+        ]
 
     def _feed(self, data: DataArguments, place: dict[str, Any], total: int | None, epochs: int | None) -> Feed:
         spec = self._client.setup.run.spec if self._client else None
@@ -254,7 +299,7 @@ class Job:
         return self._loop
 
     def _check_in_set_up(self, what: str) -> None:
-        if self._loop is not None:
+        if self._loop and not self._loop.over:
             raise UsageError(f"Call {what} before job.steps(): a worker that joins later must know of it.")
 
     def _outage_policy(self) -> OutagePolicy:
@@ -287,6 +332,15 @@ def script_succeeded() -> None:
         if _job._steps and (steps := _job._steps()):
             steps.close()
         _job._loop.script_succeeded()
+
+
+def explain(error: Exception) -> None:
+    """Adds a note to an error that only a process which has passed over a loop would meet."""
+    if _job and _job._loop and _job._loop.passed_over and isinstance(error, NameError):
+        error.add_note(
+            "This worker started after an earlier job.steps() loop had ended, and never ran that loop's body. "
+            "Keep what the later code needs from it in job.state()."
+        )
 
 
 def _claim_device(client: AgentClient | None) -> torch.device:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -12,6 +13,7 @@ from collections.abc import Generator
 import torch
 
 from elastic_agent.checkpoint.shards import Snapshot
+from elastic_agent.comm.process_group import Group
 from elastic_agent.data import seeds
 from elastic_agent.data.loader import Loader
 from elastic_agent.parallel import ddp, determinism
@@ -20,12 +22,13 @@ from elastic_agent.parallel.bitwise import BitwiseBuffers
 from elastic_agent.parallel.buffers import Buffers
 from elastic_agent.parallel.stopwatch import Stopwatch
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.errors import PeerLost, UsageError
+from elastic_agent.protocol.errors import PeerLost, StateOfOtherLoop, UsageError
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.recovery import metrics
 from elastic_agent.recovery.session import Session
 from elastic_agent.recovery.standalone import Standalone
 from elastic_agent.recovery.state import Tracked
+from elastic_agent.training import succession
 from elastic_agent.training.best import BestWatch
 from elastic_agent.training.boundary import BoundarySync
 from elastic_agent.training.calls import Call, Calls, Period
@@ -33,6 +36,7 @@ from elastic_agent.training.guards import Safeguards
 from elastic_agent.training.guards.draws import drawn_from
 from elastic_agent.training.guards.steps import device_model
 from elastic_agent.training.step import UNFINISHED, Step, StepParts, before_update, has_finished, has_started
+from elastic_agent.training.succession import Handover
 from elastic_agent.training.variables import ScriptVariables
 
 
@@ -46,7 +50,8 @@ class Loop:
         tracked: Tracked,
         loader: Loader,
         session: Session | Standalone,
-        replicas: ddp.Replicas | None = None,
+        replicas: ddp.Replicas | None,
+        earlier: Handover,
     ) -> None:
         self._feed, self._device, self._tracked, self.session = loader.feed, device, tracked, session
         plan, stopwatch = loader.feed.plan, Stopwatch(device)
@@ -66,7 +71,11 @@ class Loop:
             zlib.crc32(device_model(device).encode()) % 2**16,
             device,
         )
-        tracked.check_covers(replicas.parameters)
+        self._earlier_session, tracked.best = earlier.session, earlier.best
+        self._retired = set(earlier.replicated) - set(replicas.parameters)
+        with succession.frozen(self._retired):
+            tracked.check_covers(replicas.parameters)
+        self._leftovers = earlier.leftovers
         self.calls = Calls(calls, self._parts, best)
         self._step: Step | None = None
         self._metrics: dict[str, float | None] = {}
@@ -75,12 +84,44 @@ class Loop:
         self._left_with: tuple[Snapshot, str | None] | None = None
         self.begun = False
         self.over = False
+        self.passed_over = False  # The job had left this loop behind before this process came to it.
 
     def run(self, guarded: bool) -> Generator[Step, None, None]:
-        tracked, parts, session = self._tracked, self._parts, self.session
-        if guarded and isinstance(session, Session):  # Only a job that can lose a worker needs safeguards.
-            self._guards = self.calls.guards = self._make_guards(session)
-        guards = self._guards
+        session, number = self.session, self._parts.plan.loop
+        try:
+            if guarded and isinstance(session, Session):  # Only a job that can lose a worker needs safeguards.
+                self._guards = self.calls.guards = self._make_guards(session)
+            if isinstance(session, Session) and number < len(session.client.loop_ends):
+                self._pass_over(session, session.client.loop_ends[number])
+            else:
+                yield from self._train()
+        finally:
+            self.over = True
+            self._leftovers = self._guards.leftovers() if self._guards else {}
+            self._seed("end")
+
+    def hand_over(self) -> Handover:
+        """Ends the loop for good, since the script has come to another one."""
+        if not self.passed_over:
+            self.script_succeeded()
+        replicated = [*self._retired, *self._parts.replicas.parameters]
+        for parameter in replicated:  # A process that passed over the loop has no gradients either.
+            parameter.grad = None
+        self.calls.best.pending, tracked = math.nan, self._tracked
+        session = None if self.passed_over else self.session
+        return Handover(self._parts.plan.loop + 1, tracked.step, session, tracked.best, replicated, self._leftovers)
+
+    def peers(self) -> Session | Group:
+        """Returns whom an evaluation is shared with. Only in a step does it have to recover from a loss by itself."""
+        if self._step and not self.over:
+            if has_started(self._step) and not has_finished(self._step):
+                raise UsageError("Call job.evaluate() outside the inner loop. In it, use step.average() for metrics.")
+            if isinstance(self.session, Session):
+                return self.session
+        return self.session.group
+
+    def _train(self) -> Generator[Step, None, None]:
+        tracked, parts, session, guards = self._tracked, self._parts, self.session, self._guards
         self._boundary = BoundarySync(parts, guards, self._done, self.calls.best)
         self._join()
         with contextlib.ExitStack() as cleanup:
@@ -104,17 +145,24 @@ class Loop:
         self._end()
 
     def log(self, values: dict[str, float | None]) -> None:
+        if self.passed_over:
+            return
         self._metrics |= values
         self.calls.best.note(values)
         metrics.add(self._tracked.step + (self._step is not None), values)
 
     def script_succeeded(self) -> None:
         """If the script left the loop with `break`, stores the final checkpoint now that the rest has gone well."""
+        if self.passed_over:
+            raise UsageError(
+                f"The job has gone past loop {self._parts.plan.loop + 1} of its script, but this script has no later "
+                "job.steps() loop. Put that loop back, or begin from a checkpoint of an earlier loop."
+            )
         self._refuse_unfinished_step()
         if self._step and any(call.period is None for call in self.calls.all):
             raise UsageError("`break` skips the functions given to job.at_end(). Call job.stop() instead.")
         if self._left_with and isinstance(self.session, Session):
-            snapshot, problem = self._left_with
+            (snapshot, problem), self._left_with = self._left_with, None
             if self._guards and problem:
                 raise self._guards.not_finite(problem, self._tracked.step - 1)
             if not self.session.finish(self._tracked.step, snapshot):
@@ -125,7 +173,8 @@ class Loop:
         # A set-up can learn the world size only from the environment.
         world_size = int(os.environ.get("WORLD_SIZE", 1)) if ScriptVariables.running().mentions("WORLD_SIZE") else None
         length = {"the number of steps": feed.total}
-        guards = Safeguards(tracked, session.client, session.checkpointer, world_size, length, feed.dataset)
+        client, checkpointer = session.client, session.checkpointer
+        guards = Safeguards(tracked, client, checkpointer, world_size, length, feed.dataset, leftovers=self._leftovers)
         guards.untracked.late_state.batch_sizes |= {feed.plan.micro_batch, feed.plan.global_batch}
 
         def on_restore(checkpoint: CheckpointId | None) -> None:
@@ -150,9 +199,45 @@ class Loop:
             if not replicas.sharded:
                 replicas.prepare_ahead()
                 ddp.warm_up()
+            self.session.checkpointer.loop_ends = functools.partial(getattr, self.session.client, "loop_ends")
+        if self._earlier_session:
+            self._follow(self._earlier_session)
+            self._earlier_session = None  # It holds the earlier loop's optimizer, and a copy of its state.
+        elif isinstance(self.session, Session):
             self.session.client.send(self._describe())
-        self.session.admit()
+            try:
+                self.session.admit()
+            except StateOfOtherLoop:
+                succession.restart_in_other_loop(self.session)
+        else:
+            self.session.admit()
         self.begun = True
+
+    def _follow(self, earlier: Session | Standalone) -> None:
+        """Goes on with the workers that ran the loop before."""
+        session, ready = self.session, self._describe() if isinstance(self.session, Session) else None
+        if self._guards and earlier.rank == 0:
+            with self._guards.untracked.generators_kept():
+                self._feed.compare_samples()
+        succession.start_alike(earlier.group, self._tracked)
+        if isinstance(session, Standalone):
+            return session.use(earlier.group)
+        assert ready and isinstance(earlier, Session)
+        session.follow(earlier, ready)
+        session.admit()
+
+    def _pass_over(self, session: Session, end: CheckpointId) -> None:
+        tracked = self._tracked
+        with contextlib.closing(self._parts.loader):
+            self.session = succession.pass_over(session, tracked, end)
+            if tracked.finished and not self._done():
+                raise UsageError(
+                    f"Loop {self._parts.plan.loop + 1} ended at step {tracked.step}, and the job has gone on to the "
+                    f"next, so it cannot be made longer. Undo the change, or go back with --step {tracked.step}."
+                )
+        if self._guards:
+            self._guards.check_counters()
+        self.begun = self.passed_over = True
 
     def _describe(self) -> m.Ready:
         parts = self._parts
@@ -247,7 +332,6 @@ class Loop:
             while not session.finish(tracked.step, None if stored else session.snapshot(tracked.capture())):
                 session.recover(PeerLost())
         session.publish()
-        self._seed("end")
 
     def _start(self) -> None:
         self._report()
@@ -266,6 +350,8 @@ class Loop:
 
     def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._refuse_unfinished_step()
+        if self._retired:
+            succession.refuse_updates_of(self._retired, optimizer)
         if self._step:
             before_update(self._step, optimizer)
 
@@ -280,6 +366,5 @@ class Loop:
         seeds.seed_all(seeds.derive(self._parts.plan.seed, *position), self._device)
 
     def _release(self) -> None:
-        self.over = True
         self._parts.replicas.release()
         self._parts.loader.close()

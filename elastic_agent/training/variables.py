@@ -60,6 +60,7 @@ class ScriptVariables:
 
     most_values = 200_000
     most_items = 2000  # A larger container is taken for data.
+    hidden: Mapping[str, int] = {}  # A variable is not walked while it holds the object with this id.
 
     def __init__(self, *folders: str | os.PathLike[str]) -> None:
         self._folders = tuple(f"{os.fspath(folder).rstrip('/')}/" for folder in folders)
@@ -96,6 +97,12 @@ class ScriptVariables:
             except Exception:
                 continue
             yield place, value
+
+    def identities(self) -> dict[str, int]:
+        """Returns the id of each variable's value, other than a plain number."""
+        return {
+            name: id(value) for name, (value, _) in self._roots().items() if not isinstance(value, int | float | None)
+        }
 
     def mentions(self, word: str) -> bool:
         """Whether the source of one of the script's modules holds the word."""
@@ -134,7 +141,11 @@ class ScriptVariables:
             if title != "__main__" and self._is_own(module):
                 for name, value in vars(module).items():
                     roots[f"{title}.{name}"] = value, functools.partial(getattr, module, name)
-        return {name: root for name, root in roots.items() if not name.endswith("__")}
+        return {
+            name: root
+            for name, root in roots.items()
+            if not name.endswith("__") and self.hidden.get(name) != id(root[0])
+        }
 
     def _is_own_file(self, file: str) -> bool:
         # A virtual environment may lie in the script's folder.

@@ -58,7 +58,12 @@ class WatchedJob(job.Job):
         return self._watch(super().steps(dataset, **options))
 
     def _feed(self, data: DataArguments, place: dict[str, Any], total: int | None, epochs: int | None) -> Feed:
-        return super()._feed(data.shortened(self._orders.epoch_steps(epochs), 0), place, total, epochs)
+        first = place["first_step"]
+        if first and first + 1 >= self._orders.asked:  # A worker cannot join just before a loop's first step.
+            total, epochs = 0, None
+        else:
+            data = data.shortened(self._orders.epoch_steps(epochs), first)
+        return super()._feed(data, place, total, epochs)
 
     def _watch(self, steps: Iterator[Step]) -> Iterator[Step]:
         assert self._client and self._loop and isinstance(self._loop.session, Session)

@@ -32,6 +32,7 @@ def note_ended(context: Context, mode: InPlaceMode, agent: Agent, ended: m.Ended
     checkpointing.withdraw_request(context)
     context.kill_workers([other for other in state.in_phase(*RUNNING) if other not in through])
     mode.recall_leavers(context)
+    mode.loop_end = ended.saved.checkpoint if ended.saved else state.files.checkpoint
     if ended.saved:
         mode.final = ended.saved.checkpoint
         checkpointing.commit(context, [each.saved for each in through.values() if each.saved])

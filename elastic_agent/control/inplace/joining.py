@@ -23,7 +23,8 @@ _STARTING = (Phase.KILLING, Phase.IDLE, Phase.SETTING_UP)
 
 def accept_ready(context: Context, mode: InPlaceMode, agent: Agent, ready: m.Ready) -> None:
     state = context.state
-    if state.reference is None:
+    known = state.reference and state.reference.plan
+    if state.reference is None or (ready.plan and known and ready.plan.loop != known.loop):
         state.reference, state.total_steps = ready, ready.total_steps
         if not ready.plan:
             checkpointing.refuse_unsuited_options(context, "Horovod")
@@ -37,7 +38,7 @@ def accept_ready(context: Context, mode: InPlaceMode, agent: Agent, ready: m.Rea
             "The dataset gives other values each time a sample is read, so a preemption will change the model. "
             "Draw its random numbers from torch's, NumPy's or Python's global generator."
         )
-    if difference := _difference(ready, state.reference):
+    if difference := difference_of(ready, state.reference):
         reason = f"{agent} is refused, since its data differs from its peers': {difference}."
         return placement.refuse(context, agent, reason, math.inf, advice=" Give every node the same data.")
     mode.longest_set_up = max(mode.longest_set_up, context.now - agent.since)
@@ -57,7 +58,7 @@ def awaits_old_members(mode: InPlaceMode, now: float) -> bool:
     return any(agent.was_member and now - agent.since < timeout for agent in mode.state.in_phase(*_STARTING))
 
 
-def _difference(ready: m.Ready, reference: m.Ready) -> str | None:
+def difference_of(ready: m.Ready, reference: m.Ready) -> str | None:
     if not (ready.plan and reference.plan):
         return None
     if ready.total_steps != reference.total_steps and ready.plan == reference.plan:

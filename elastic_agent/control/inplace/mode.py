@@ -19,7 +19,7 @@ from collections.abc import Callable
 
 from elastic_agent.control import checkpointing, launching, progress
 from elastic_agent.control.context import Context
-from elastic_agent.control.inplace import drain, ending, file_streams, joining, one_device, selection, troubles
+from elastic_agent.control.inplace import drain, ending, file_streams, joining, loops, one_device, selection, troubles
 from elastic_agent.control.mode import HangWatch, LastFiles, Mode, Place
 from elastic_agent.control.state import RUNNING, Agent, JobPhase, Phase, State, without
 from elastic_agent.protocol import messages as m
@@ -46,6 +46,8 @@ class InPlaceMode(Mode):
         self.broken_reason = ""
         self.diverged_at: float | None = None
         self.final: CheckpointId | None = None  # The final checkpoint, while the workers wait for its commit.
+        self.loop_end: CheckpointId | None = None  # The final checkpoint of the loop that ended last.
+        self.loop_ends: tuple[CheckpointId, ...] = ()  # Those of the loops that new workers pass over.
 
     @property
     def live(self) -> bool:
@@ -125,7 +127,7 @@ class InPlaceMode(Mode):
     def admit(self, context: Context) -> None:
         for agent in self.state.in_phase(Phase.IDLE) if launching.may_launch(self.state) else []:
             if file_streams.restore_before_launch(context, self, agent):
-                launching.launch(context, [agent], {})
+                launching.launch(context, [agent], loops.environment(self))
         # With no holder left, the next generation must load the checkpoint that is about to be committed.
         loading_too_soon = self.state.checkpoints.committing and not self.holders
         if not (self.state.loop_over or loading_too_soon or any(agent.worker.left for agent in self.members)):
@@ -203,6 +205,10 @@ class InPlaceMode(Mode):
             case m.Entered():
                 file_streams.note_entry(self, agent, message)
                 self._note_entry(context, agent, message)
+            case m.Ready() if worker.ended:
+                loops.note_next(context, self, agent, message)
+            case m.OtherLoop():
+                loops.restart_in(context, self, message.loop_ends)
             case m.Ready():
                 if one_device.admits(context, agent, message):
                     joining.accept_ready(context, self, agent, message)

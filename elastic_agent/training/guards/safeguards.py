@@ -34,7 +34,7 @@ class Safeguards:
     """Runs all the guards for one script. Create it on the script's call stack, after the set-up and before any load.
 
     `world_size` is the one that the set-up saw, or None if it did not ask. `length` holds the settings that say how
-    long the job is.
+    long the job is. `leftovers` is what `leftovers()` gave at the end of the script's last loop.
     """
 
     def __init__(
@@ -46,10 +46,13 @@ class Safeguards:
         length: Mapping[str, Any],
         dataset: object = None,
         horovod: bool = False,
+        leftovers: Mapping[str, int] | None = None,
     ) -> None:
         spec = client.setup.run.spec
         self._tracked, self._client, self._checkpointer = tracked, client, checkpointer
         script = ScriptVariables.running()
+        script.hidden = leftovers or {}
+        self._set_up = script.identities()
         found, source = find(script, tracked, dataset), SourceCode(script.files(), [] if horovod else script.stack())
         self._counters = Counters(source, [] if horovod else found, spec.ignore)
         self._terms, self._loaded_terms = terms_of(spec.args, source, found), dict[str, Any]()
@@ -128,7 +131,7 @@ class Safeguards:
     def begin(self, reporting: bool, over: bool = False) -> None:
         """Starts the guards once the first state is in place. `over` means that no step is left."""
         if not over:
-            self._counters.check(self._loaded_counters, self._tracked.step)
+            self.check_counters()
             self._warnings += self._counters.warnings()
         self.untracked.begin()
         self.steps.watch(self.objects())
@@ -136,6 +139,14 @@ class Safeguards:
             self.draws = Draws(self.untracked.generators())
         for text in self._warnings if reporting else ():
             self._warn(text)
+
+    def check_counters(self) -> None:
+        self._counters.check(self._loaded_counters, self._tracked.step)
+
+    def leftovers(self) -> dict[str, int]:
+        """Returns the ids of the values that loops have put in the script's variables, and that are not saved."""
+        now, saved = ScriptVariables.running().identities(), self.untracked.state_dict()
+        return {name: each for name, each in now.items() if self._set_up.get(name) != each and name not in saved}
 
     def begin_pass(self) -> None:
         self.draws.inner_loop_starts()

@@ -1,0 +1,114 @@
+"""Loaders, samplers, evaluations and several loops end as under plain python, through every kind of fault."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from elastic_agent.checkpoint import keeping
+from tests.rig.scripts import run_alone, write_script
+from tests.rig.story import JOBS, Cue, answer, checkpoint, freeze, join, kill, replace_all
+
+SCRIPT = JOBS / "loops.py"
+
+
+def assert_ends_as_alone(stage, tmp_path, *args, script=SCRIPT):
+    assert (stage.result.state, stage.result.failures) == ("succeeded", 0)
+    code, output = run_alone(tmp_path, script, *args)
+    assert code == 0, output
+    torch.testing.assert_close(stage.output(), torch.load(tmp_path / "alone/outputs/result.pt"), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", ["loader", "sampler"])
+def test_through_losses_in_evaluations_a_join_and_a_total_loss(stage, tmp_path, kind):
+    """An evaluation in step 0 comes from the loop's body, and one after step 3 or 7 from an `every_epoch` function."""
+    cues = [
+        kill(at="evaluating", step=0, node="c"),
+        join("d", step=1),
+        answer("miss", at="closing", step=4, node="b"),
+        Cue(lambda stage, visit: stage.kill("d"), at="missed"),
+        (freeze if kind == "loader" else kill)(at="evaluating", step=7 if kind == "loader" else 6, node="b"),
+        *checkpoint(9),
+        replace_all("e", "f", step=9),
+    ]
+    stage.run(SCRIPT, *cues, args=[kind], checkpoint_every=0.01, heartbeat_timeout=1.5)
+    assert_ends_as_alone(stage, tmp_path, kind)
+    stage.trace.assert_undisturbed("a", 9)
+    assert stage.trace.world_sizes() == [2, 3, 2, 1, 2]
+    assert stage.said("resume") == "Resumed from the checkpoint at step 9."
+
+    result, epochs = stage.output(), [row for row in stage.rows() if "val_loss" in row]
+    assert [row["step"] for row in epochs] == ([4, 8, 12] if kind == "loader" else [4, 7, 10])
+    assert result["state"]["lowest"] == min(row["val_loss"] for row in epochs)
+    if kind == "loader":
+        assert keeping.choose(stage.storage, "job", "best").step == min(epochs, key=lambda row: row["val_loss"])["step"]
+        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Tanh(), nn.Linear(8, 2)).double().eval()
+        model.load_state_dict(result["model"])
+        x, y = result["held_out"]
+        assert epochs[-1]["val_loss"] == pytest.approx(cross_entropy(model(x), y).item(), abs=1e-12)
+        assert epochs[-1]["accuracy"] == (model(x).argmax(1) == y).sum().item() / 23
+
+
+def test_a_sharded_model_with_a_sampler_and_evaluations(stage, tmp_path):
+    cues = [*checkpoint(5), kill(at="evaluating", step=6, node="c")]
+    stage.run(SCRIPT, *cues, args=["sampler", "shard"], checkpoint_every=0.01)
+    assert_ends_as_alone(stage, tmp_path, "sampler")
+
+
+def test_two_loops_through_a_loss_between_them_joins_and_total_losses(stage, tmp_path):
+    """The first total loss comes before the second loop has a checkpoint, so the job goes back to the first's end."""
+    cues = [
+        kill(step=1, node="c"),
+        kill(at="between", node="b"),
+        join("d", step=6),
+        replace_all("e", step=8),
+        join("f", step=9),
+        kill(step=12, node="e"),
+    ]
+    stage.run(SCRIPT, *cues, args=["stages"])
+    assert_ends_as_alone(stage, tmp_path, "stages")
+    assert (stage.result.step, stage.result.total_steps) == (15, 15)
+    assert [row["step"] for row in stage.trace.of("a")] == list(range(8))
+    assert [(row["step"], row["epoch"]) for row in stage.trace.of("e")] == [(6 + n, n // 3) for n in range(6)]
+    assert stage.trace.of("d") and stage.trace.of("f")[-1]["step"] == 14
+    assert (stage.download(tmp_path / "files") / "stages.txt").read_text() == "pretrained\n"
+    torch.testing.assert_close(stage.output("pretrained.pt"), torch.load(tmp_path / "alone/outputs/pretrained.pt"))
+
+
+def test_a_new_run_goes_on_in_the_second_loop_although_only_one_checkpoint_is_kept(stage, tmp_path):
+    cancel = Cue(lambda stage, visit: stage.cancel(), at="before", step=11, rank=0)
+    saving = answer("await an order to save", at="after", step=11, times=9)
+    options = {"args": ["stages"], "keep": 1, "checkpoint_every": 0.01}
+    assert stage.run(SCRIPT, *checkpoint(8), *checkpoint(10), cancel, saving, nodes="a", **options).state == "cancelled"
+    assert ["a later loop begins here"] in keeping.reasons(stage.storage, 1).values()
+    stage.run(SCRIPT, nodes="bc", **options)
+    assert_ends_as_alone(stage, tmp_path, "stages")
+    assert min(row["step"] for row in stage.trace.rows()) > 10
+
+
+def test_loops_that_end_early_and_a_script_that_loses_its_last_loop(stage, tmp_path):
+    body = """
+        from tests.jobs.points import point, where
+
+        prepare()
+        ends = job.state(steps=[])
+        for ending in ("stop", "break", None)[: int(sys.argv[1])]:
+            job.every(2, lambda: ends.steps.append(0))
+            for step in steps(total=4):
+                where.update(step=step.index, rank=job.rank, world_size=job.world_size)
+                point("forward")
+                train(step)
+                point("after")
+                if step.index % 2 and ending == "stop":
+                    job.stop()
+                elif step.index % 2 and ending == "break":
+                    break
+            nn.init.normal_(model.bias)
+        save(calls=len(ends.steps))
+    """
+    script = write_script(tmp_path, body)
+    stage.run(script, join("c", step=4), kill(step=7, node="a"), nodes="ab", args=["3"])
+    assert_ends_as_alone(stage, tmp_path, "3", script=script)
+    assert (stage.result.step, stage.output()["calls"]) == (8, 3)
+    result = stage.run(script, nodes="d", args=["2"])
+    assert result.state == "failed" and "this script has no later job.steps() loop" in result.reason
