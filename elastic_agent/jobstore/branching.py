@@ -90,7 +90,9 @@ def discard_copy(storage: Storage) -> None:
 
 def copy(source: Storage, checkpoint: CheckpointId, storage: LeasedStorage) -> None:
     """Copies a checkpoint with its files and its metrics, so that the new job needs nothing of the old one."""
-    own = checkpoint.model_copy(update={"run": COPIED, "generation": 0, "serial": min(checkpoint.serial, 1)})
+
+    def renamed(each: CheckpointId, loop: int) -> CheckpointId:
+        return each.model_copy(update={"run": COPIED, "generation": loop, "serial": min(each.serial, 1)})
 
     def parts(key: str) -> Iterator[bytes]:
         offset = 0
@@ -103,8 +105,15 @@ def copy(source: Storage, checkpoint: CheckpointId, storage: LeasedStorage) -> N
 
     try:
         manifest, files = _contents(source, checkpoint)
-        sizes = {catalog.key_of(checkpoint, shard.file): shard.size for shard in manifest.shards}
-        names = {catalog.key_of(checkpoint, each.file): catalog.key_of(own, each.file) for each in manifest.shards}
+        # A worker needs the checkpoints with which the script's earlier loops ended too.
+        manifests = [*(catalog.read_manifest(source, end) for end in manifest.marks.loop_ends), manifest]
+        copies = {renamed(each.checkpoint, loop): each for loop, each in enumerate(manifests)}
+        *ends, own = copies
+        sizes, names = dict[str, int](), dict[str, str]()
+        for copied, each in copies.items():
+            for shard in each.shards:
+                key = catalog.key_of(each.checkpoint, shard.file)
+                sizes[key], names[key] = shard.size, catalog.key_of(copied, shard.file)
         for file in files.values():
             if file.key:
                 names.setdefault(file.key, versions.new_key(COPIED, 0, 0))
@@ -117,14 +126,17 @@ def copy(source: Storage, checkpoint: CheckpointId, storage: LeasedStorage) -> N
             "Submit again. If that job is still running, choose a step that it keeps."
         ) from error
     files = {path: file.model_copy(update={"key": names.get(file.key, "")}) for path, file in files.items()}
-    storage.put(catalog.key_of(own, FILES), Version(run=COPIED, number=0, trained=True, files=files).seal())
+    for copied in copies:
+        storage.put(catalog.key_of(copied, FILES), Version(run=COPIED, number=0, trained=True, files=files).seal())
     history = itertools.chain(
         map(source.get, series.keys(source, checkpoint)), [series.encode([Rewind(0, own.step, True)])]
     )
     for number, data in enumerate(history):
         storage.put(f"{_COPIED_METRICS}{number:012d}.bin", data)
-    marks = Marks(time=manifest.marks.time)  # The old job's best value says nothing of other settings or data.
-    catalog.commit(storage, Manifest(checkpoint=own, layout=manifest.layout, shards=manifest.shards, marks=marks))
+    for loop, (copied, each) in enumerate(copies.items()):
+        # The old job's best value says nothing of other settings or data.
+        marks = Marks(time=each.marks.time, loop_ends=tuple(ends[:loop]))
+        catalog.commit(storage, Manifest(checkpoint=copied, layout=each.layout, shards=each.shards, marks=marks))
 
 
 def _usable(storage: Storage, name: str, step: StepChoice | None, option: str) -> CheckpointId:

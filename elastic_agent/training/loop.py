@@ -179,7 +179,8 @@ class Loop:
 
         def on_restore(checkpoint: CheckpointId | None) -> None:
             if checkpoint:
-                guards.restored(tracked.finished and self._done())
+                over = tracked.finished and self._done()
+                guards.restored(over and not succession.is_continued(session, checkpoint))
             if not checkpoint or checkpoint.run != session.client.setup.run.number:
                 with guards.untracked.generators_kept():
                     feed.compare_samples()
@@ -224,6 +225,8 @@ class Loop:
             return session.use(earlier.group)
         assert ready and isinstance(earlier, Session)
         session.follow(earlier, ready)
+        if earlier.rank == 0:
+            succession.mark_continued(session)
         session.admit()
 
     def _pass_over(self, session: Session, end: CheckpointId) -> None:

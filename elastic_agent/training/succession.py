@@ -27,6 +27,8 @@ from elastic_agent.recovery.session import Session
 from elastic_agent.recovery.standalone import Standalone
 from elastic_agent.recovery.state import Tracked
 
+_CONTINUED = "continued"
+
 
 @dataclass(frozen=True)
 class Handover:
@@ -38,7 +40,7 @@ class Handover:
     best: Best | None = None
     replicated: list[torch.nn.Parameter] = field(default_factory=list)
     # The ids of what the loops' bodies left in variables. A process that passed over them does not have those values.
-    leftovers: Mapping[str, int] = field(default_factory=dict)
+    leftovers: Mapping[str, int] | None = None
 
 
 def pass_over(session: Session, tracked: Tracked, end: CheckpointId) -> Standalone:
@@ -53,6 +55,18 @@ def pass_over(session: Session, tracked: Tracked, end: CheckpointId) -> Standalo
     os.environ.update(RANK="0", WORLD_SIZE="1")
     (alone := Standalone(tracked)).use(Group(dist.HashStore(), 0, 1, "127.0.0.1"))
     return alone
+
+
+def mark_continued(session: Session) -> None:
+    """Notes that another loop has begun after the last final checkpoint."""
+    key = catalog.key_of(session.client.loop_ends[-1], _CONTINUED)
+    session.checkpointer.retrying(lambda storage: storage.put(key, b""))
+
+
+def is_continued(session: Session, end: CheckpointId) -> bool:
+    """Whether a job whose newest checkpoint is final had more to do, so that new settings may still have an effect."""
+    key = catalog.key_of(end, _CONTINUED)
+    return session.checkpointer.retrying(lambda storage: key in storage.keys(key.rpartition("/")[0]))
 
 
 def start_alike(group: Group, tracked: Tracked) -> None:

@@ -75,7 +75,7 @@ SCRIPTS = {
         assert_trained()
     """,
     "loop": """
-        <<docs/reference/api.md: job.steps(>>
+        <<docs/reference/api.md: job.replicate(>>
         assert_trained()
         Net().load_state_dict(torch.load("outputs/model.pt"))
     """,
@@ -86,6 +86,20 @@ SCRIPTS = {
             <<docs/reference/api.md: weight=>>
             optimizer.step()
         assert_trained()
+    """,
+    "evaluation": """
+        job, model, optimizer = set_up(Net())
+        val_set = dataset
+        <<docs/reference/api.md: def score>>
+        assert_trained()
+        assert step.metrics["accuracy"] in (0, 0.25, 0.5, 0.75, 1)
+    """,
+    "loops": """
+        job, model, optimizer = set_up(Net())
+        corpus = labelled = dataset
+        <<docs/reference/loops.md: job.steps(>>
+        assert step.index == 2 and [state["step"] for state in optimizer.state.values()] == [1, 1]
+        Net().load_state_dict(torch.load("pretrained.pt"))
     """,
     "passes": """
         from torch.nn.functional import normalize, softplus

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from elastic_agent.checkpoint import keeping
+from elastic_agent.protocol.spec import Start
 from tests.rig.scripts import run_alone, write_script
 from tests.rig.story import JOBS, Cue, answer, checkpoint, freeze, join, kill, replace_all
 
@@ -112,3 +113,43 @@ def test_loops_that_end_early_and_a_script_that_loses_its_last_loop(stage, tmp_p
     assert (stage.result.step, stage.output()["calls"]) == (8, 3)
     result = stage.run(script, nodes="d", args=["2"])
     assert result.state == "failed" and "this script has no later job.steps() loop" in result.reason
+
+
+TWO_LOOPS = """
+    from tests.jobs.points import point, where
+
+    prepare()
+    rate, last = float(sys.argv[1]), 1.0
+    optimizer.param_groups[0]["lr"] = rate
+    for step in steps(total=2):
+        train(step)
+        last = step.loss
+    scale = 1 / last if "forgetful" in sys.argv else 1.0
+    for step in steps(total=4):
+        where.update(step=step.index, rank=job.rank, world_size=job.world_size)
+        point("before")
+        for x, y in step:
+            step.backward(scale * loss_of(x, y))
+        optimizer.step()
+        point("after")
+    save(rate=optimizer.param_groups[0]["lr"])
+"""
+
+
+def test_a_value_that_a_newcomer_cannot_have_from_the_first_loop_is_named(stage, tmp_path):
+    result = stage.run(write_script(tmp_path, TWO_LOOPS), join("b", step=2), nodes="a", args=["0.1", "forgetful"])
+    assert result.state == "failed" and "`scale` has another value as this loop begins" in result.reason
+
+
+def test_a_second_loop_takes_new_settings_with_or_without_a_checkpoint_and_in_a_new_job(stage, tmp_path):
+    script, options = write_script(tmp_path, TWO_LOOPS), {"nodes": "a", "max_failures": 0, "keep_every": 4}
+    assert stage.run(script, answer("raise", at="before", step=3), args=["0.1"], **options).state == "failed"
+    assert stage.run(script, answer("raise", at="before", step=5), args=["0.2"], **options).state == "failed"
+    assert stage.run(script, args=["0.3"], **options).state == "succeeded"
+    expected = stage.output()
+    assert expected["rate"] == pytest.approx(0.3)
+
+    (folder := tmp_path / "storage").joinpath("job").rename(folder / "old")
+    stage.run(script, args=["0.3"], start_from=Start(job="old", step=4), **options)
+    assert stage.said("resume").endswith("Resumed from the checkpoint at step 4.")
+    torch.testing.assert_close(stage.output(), expected, rtol=0, atol=1e-12)

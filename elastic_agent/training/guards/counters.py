@@ -18,10 +18,7 @@ from elastic_agent.protocol.spec import is_ignored
 from elastic_agent.training.guards.source import SourceCode
 from elastic_agent.training.variables import Place
 
-_REMEDY = (
-    "Compute it from step.index, or keep it in a dictionary that the set-up makes, as in "
-    "`state = {{'{name}': {value}}}`, which the job tracks"
-)
+_REMEDY = "Compute it from step.index, or make `state = job.state({name}={value})` in the set-up and use state.{name}"
 
 
 class Counters:

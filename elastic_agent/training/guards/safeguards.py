@@ -19,6 +19,7 @@ from elastic_agent.storage import Storage
 from elastic_agent.training.guards.carried import CarriedValues
 from elastic_agent.training.guards.counters import Counters
 from elastic_agent.training.guards.draws import Draws
+from elastic_agent.training.guards.inputs import LoopInputs
 from elastic_agent.training.guards.source import SourceCode
 from elastic_agent.training.guards.steps import StepChecks, StepRecord
 from elastic_agent.training.guards.terms import changed_terms, terms_of
@@ -34,7 +35,7 @@ class Safeguards:
     """Runs all the guards for one script. Create it on the script's call stack, after the set-up and before any load.
 
     `world_size` is the one that the set-up saw, or None if it did not ask. `length` holds the settings that say how
-    long the job is. `leftovers` is what `leftovers()` gave at the end of the script's last loop.
+    long the job is. `leftovers` is what `leftovers()` gave at the end of the loop before, if any.
     """
 
     def __init__(
@@ -63,6 +64,8 @@ class Safeguards:
             self.untracked.watch_plain_values(found, source)
         # An elastic function creates its local variables again each time that it is entered.
         self.untracked.late_state.new_variables_count = not horovod
+        self._inputs = None if leftovers is None else LoopInputs(found, source, tracked.covers(), spec.ignore)
+        self._loaded_inputs: dict[str, float] = {}
         self.finite = FiniteCheck(tracked.objects)
         self._settings = TrainingSettings(self.objects(), spec, world_size or 1, length)
         self.steps = StepChecks(checkpointer, self._settings.revision, spec.ignore, self._counters.harmless, self._warn)
@@ -85,6 +88,7 @@ class Safeguards:
         return {
             "settings": self._settings.record(self._tracked.finished),
             "terms": self._terms,
+            "inputs": self._inputs.values if self._inputs else {},
             "counters": self._counters.state_dict(),
             "adopted": self.untracked.state_dict(),
             "expected": self.steps.expected and self.steps.expected.to_json().decode(),
@@ -92,6 +96,7 @@ class Safeguards:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded_terms, self._loaded_counters = state.get("terms", {}), state.get("counters", {})
+        self._loaded_inputs = state.get("inputs", {})
         self._lost = self.untracked.load_state_dict(state.get("adopted", {}))
         self.steps.expected = StepRecord.from_json(state["expected"]) if state.get("expected") else None
         self.steps.begin()
@@ -132,6 +137,8 @@ class Safeguards:
         """Starts the guards once the first state is in place. `over` means that no step is left."""
         if not over:
             self.check_counters()
+            if self._inputs and not self._settings.resubmitted:
+                self._inputs.compare(self._loaded_inputs)
             self._warnings += self._counters.warnings()
         self.untracked.begin()
         self.steps.watch(self.objects())
