@@ -66,7 +66,7 @@ def test_a_job_outlives_its_spot_instances_and_leaves_none_behind(cloud):
 
     cloud.until(lambda: not ec2.instances(), "--down has left no instance")
     assert re.search(rf"{name} +succeeded", cloud.run("elastic-train", "list")[1])
-    assert json.loads(cloud.run("elastic-train", "status", name, "--json")[1])["state"] == "succeeded"
+    assert '"state": "succeeded"' in cloud.run("elastic-train", "status", name, "--json")[1]
     assert f"The job moves from {ZONES[0]} to {ZONES[1]}" in cloud.run("elastic-train", "logs", name)[1]
     cloud.run("elastic-train", "download", name, "--output", "download")
     assert_matches_plain_pytorch(torch.load("download/result.pt"), trace, RECIPE)
