@@ -2,8 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS ?= .venv/peers
+GPU_PYTHON ?= 3.12
 
-.PHONY: demo test test-all test-cloud test-gpu soak lint bench bench-peers bench-large
+.PHONY: demo test test-all test-cloud test-gpu gpu-wheels soak lint bench bench-peers bench-large
 
 demo: .venv/examples
 	$(BIN)/elastic-train submit examples/digits.py --chaos 20s --checkpoint-every 5s -- --pause 0.1
@@ -28,9 +29,16 @@ test-cloud: .venv/dev
 		tests/cloud/run tests/cloud --ignore tests/cloud/test_no_idle_bill.py; \
 		failed=$$?; wait $$! && exit $$failed
 
-# With the machine's own Python, which has the CUDA build of torch.
+# With the machine's own Python, which has the CUDA build of torch. What it lacks comes from .gpu-wheels.
 test-gpu:
-	$(PYTHON) -m pytest -m gpu tests/gpu
+	$(PYTHON) -m tests.gpu.wheels -m pytest -m gpu tests/gpu
+
+# For a GPU machine with no network. Run it where pip works, and copy .gpu-wheels along with the checkout.
+gpu-wheels:
+	rm -rf .gpu-wheels
+	$(PYTHON) -m pip download --quiet --dest .gpu-wheels --only-binary :all: --python-version $(GPU_PYTHON) \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--constraint constraints.txt --requirement tests/gpu/wheels.txt
 
 # About two and a half hours. Its last parts need root, MinIO, iproute2 and nftables.
 soak: .venv/dev
