@@ -21,6 +21,7 @@ T = TypeVar("T")
 MANIFEST = "manifest.json"
 # Empty files beside a manifest, so that pruning need not read every manifest.
 DAMAGED, MILESTONE = "damaged", "milestone"
+CONTINUED = "continued"  # Another of the script's loops has begun after this final checkpoint.
 _SHARD = re.compile(r"__\d+_\d+\.distcp")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -47,7 +48,7 @@ def choose(storage: Storage, name: str, step: StepChoice | None, option: str = "
     if step == "best":
         found = _best(storage, line)
     else:
-        found = next((each for each in (*line, *whole) if step in (None, each.step)), None)
+        found = next((c for c in (*line, *whole) if step in (None, c.step, f"{c.step}-run{c.run}")), None)
     if found:
         return found
     steps = sorted({each.step for each in whole})
@@ -64,16 +65,18 @@ def _reasons(
     whole = catalog.whole(attempts, fence)
     line = [each for each in whole if not fence.abandons(each)]
     found: dict[CheckpointId, list[str]] = defaultdict(list)
-    newer: CheckpointId | None = None  # The last sound checkpoint that was looked at.
-    for each in line:
-        marked = catalog.key_of(each, catalog.MILESTONE) in attempts[each]
-        # A milestone is saved again after a loss, and at the end of the loop.
-        if marked and not each.final and newer and newer.step == each.step and "--keep-every" in found[newer]:
-            continue
+    milestones = {each for each in line if catalog.key_of(each, catalog.MILESTONE) in attempts[each]}
+    repeated = {  # A milestone is saved again after a loss, and at the end of the loop.
+        older
+        for newer, older in itertools.pairwise(line)
+        if {newer, older} <= milestones and newer.step == older.step and not older.final
+        if catalog.looks_sound(storage, newer, attempts[newer])
+    }
+    for each in itertools.filterfalse(repeated.__contains__, line):
         if keep and catalog.looks_sound(storage, each, attempts[each]):
             found[each].append("newest")
-            keep, newer = keep - 1, each
-        if marked:
+            keep -= 1
+        if each in milestones:
             found[each].append("--keep-every")
     if best := _best(storage, [each for each in line if catalog.key_of(each, catalog.DAMAGED) not in attempts[each]]):
         found[best].append("best")

@@ -25,25 +25,26 @@ def keep_every(given: str | int | None) -> int | None:
     return None if str(given).strip().lower() == "none" else count("--keep-every", str(given), "steps")
 
 
+def _choice(given: object) -> StepChoice | None:
+    text = str(given).strip().lower()
+    return text if re.fullmatch(r"best|(0|[1-9]\d*)-run\d+", text, re.ASCII) else _number(text)
+
+
 def step(given: str | int | None) -> StepChoice | None:
-    if given is None:
-        return None
-    if str(given).strip().lower() == "best":
-        return "best"
-    if (number := _number(given)) is None:
+    if given is not None and _choice(given) is None:
         raise ElasticError(f"--step takes a step's number or best, not {str(given)!r}.")
-    return number
+    return _choice(given)
 
 
 def start(given: str | None) -> Start | None:
     if given is None:
         return None
     job, at, chosen = (part.strip() for part in str(given).partition("@"))
-    if not is_name(job) or (at and chosen.lower() != "best" and _number(chosen) is None):
+    if not is_name(job) or (at and _choice(chosen) is None):
         raise ElasticError(
             f"--from takes JOB, JOB@STEP or JOB@best, where JOB names a job in the same --storage, not {given!r}."
         )
-    return Start(job=job, step=step(chosen) if at else None)
+    return Start(job=job, step=_choice(chosen))
 
 
 def skip_data(given: Iterable[str]) -> tuple[tuple[int, int], ...] | None:

@@ -45,7 +45,7 @@ def plan(storage: Storage, spec: JobSpec, location: str, before: Run | None, tra
     has_own = any(each.run != COPIED for each in line) or any(each.has_save for each in versions.read(storage)[0])
     # The same command again resumes the job, whatever has become of the other job since.
     repeated = start and origin and before and start in (origin, before.spec.start_from, Start(job=origin.job))
-    if start and not (repeated and line):
+    if start and not (repeated and (has_own or (line and origin and line[0].step == origin.step))):
         if start.job == spec.name:
             raise ElasticError("--from begins a new job, so it needs another --name. To go back in a job, use --step.")
         if has_own:
@@ -90,53 +90,51 @@ def discard_copy(storage: Storage) -> None:
 
 def copy(source: Storage, checkpoint: CheckpointId, storage: LeasedStorage) -> None:
     """Copies a checkpoint with its files and its metrics, so that the new job needs nothing of the old one."""
-
-    def renamed(each: CheckpointId, loop: int) -> CheckpointId:
-        return each.model_copy(update={"run": COPIED, "generation": loop, "serial": min(each.serial, 1)})
-
-    def parts(key: str) -> Iterator[bytes]:
-        offset = 0
-        while True:
-            yield (part := source.get_range(key, offset, _PART_BYTES))
-            storage.renew()
-            if len(part) < _PART_BYTES:
-                return
-            offset += _PART_BYTES
-
     try:
         manifest, files = _contents(source, checkpoint)
-        # A worker needs the checkpoints with which the script's earlier loops ended too.
-        manifests = [*(catalog.read_manifest(source, end) for end in manifest.marks.loop_ends), manifest]
-        copies = {renamed(each.checkpoint, loop): each for loop, each in enumerate(manifests)}
-        *ends, own = copies
-        sizes, names = dict[str, int](), dict[str, str]()
-        for copied, each in copies.items():
-            for shard in each.shards:
-                key = catalog.key_of(each.checkpoint, shard.file)
-                sizes[key], names[key] = shard.size, catalog.key_of(copied, shard.file)
-        for file in files.values():
-            if file.key:
-                names.setdefault(file.key, versions.new_key(COPIED, 0, 0))
-                sizes[file.key] = max(sizes.get(file.key, 0), (file.offset or 0) + file.size)
+        # A script with several loops needs the checkpoints with which the earlier ones ended.
+        old = [*(catalog.read_manifest(source, end) for end in manifest.marks.loop_ends), manifest]
+        ids = [
+            each.checkpoint.model_copy(update={"run": COPIED, "generation": at, "serial": min(checkpoint.serial, 1)})
+            for at, each in enumerate(old)
+        ]
+        objects = {
+            catalog.key_of(each.checkpoint, shard.file): (catalog.key_of(own, shard.file), shard.size)
+            for each, own in zip(old, ids, strict=True)
+            for shard in each.shards
+        }
+        objects |= {file.key: (versions.new_key(COPIED, 0, 0), file.size) for file in files.values() if file.key}
         with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
-            list(pool.map(lambda key: storage.put_chunks(names[key], parts(key), 2 * sizes[key] + _PART_BYTES), names))
+            list(pool.map(lambda key: _copy_object(source, key, storage, *objects[key]), objects))
     except (DamagedCheckpoint, MissingKey) as error:
         raise ElasticError(
-            f"The checkpoint at step {checkpoint.step} was removed from {source.url} while it was copied ({error}). "
-            "Submit again. If that job is still running, choose a step that it keeps."
+            f"The checkpoint at step {checkpoint.step} in {source.url} could not be copied whole: {error}. "
+            "If that job is still running, it may have replaced the checkpoint. Choose a step that it keeps."
         ) from error
-    files = {path: file.model_copy(update={"key": names.get(file.key, "")}) for path, file in files.items()}
-    for copied in copies:
-        storage.put(catalog.key_of(copied, FILES), Version(run=COPIED, number=0, trained=True, files=files).seal())
-    history = itertools.chain(
-        map(source.get, series.keys(source, checkpoint)), [series.encode([Rewind(0, own.step, True)])]
-    )
-    for number, data in enumerate(history):
+    history = map(source.get, series.keys(source, checkpoint))
+    for number, data in enumerate(itertools.chain(history, [series.encode([Rewind(0, checkpoint.step, True)])])):
         storage.put(f"{_COPIED_METRICS}{number:012d}.bin", data)
-    for loop, (copied, each) in enumerate(copies.items()):
+    files = {path: each.model_copy(update={"key": each.key and objects[each.key][0]}) for path, each in files.items()}
+    for at, (each, own) in enumerate(zip(old, ids, strict=True)):
+        storage.put(catalog.key_of(own, FILES), Version(run=COPIED, number=0, trained=True, files=files).seal())
+        if catalog.key_of(each.checkpoint, catalog.CONTINUED) in source.keys(f"checkpoints/{each.checkpoint.folder}"):
+            storage.put(catalog.key_of(own, catalog.CONTINUED), b"")
         # The old job's best value says nothing of other settings or data.
-        marks = Marks(time=each.marks.time, loop_ends=tuple(ends[:loop]))
-        catalog.commit(storage, Manifest(checkpoint=copied, layout=each.layout, shards=each.shards, marks=marks))
+        marks = Marks(time=each.marks.time, loop_ends=tuple(ids[:at]))
+        catalog.commit(storage, Manifest(checkpoint=own, layout=each.layout, shards=each.shards, marks=marks))
+
+
+def _copy_object(source: Storage, key: str, storage: LeasedStorage, target: str, size: int) -> None:
+    """`size` may be too small for an object that holds many small files."""
+
+    def parts() -> Iterator[bytes]:
+        for offset in itertools.count(0, _PART_BYTES):
+            yield (part := source.get_range(key, offset, _PART_BYTES))
+            storage.renew()  # The driver's own renewals begin only after the copy.
+            if len(part) < _PART_BYTES:
+                return
+
+    storage.put_chunks(target, parts(), size)
 
 
 def _usable(storage: Storage, name: str, step: StepChoice | None, option: str) -> CheckpointId:

@@ -34,9 +34,6 @@ def of_start(run: Run) -> Iterator[str]:
         yield f"The job began from step {run.origin.step} of job {run.origin.job}, and has its own copy of that."
     if (step := run.spec.go_back_to) is not None:
         yield f"Going back to {'the best step' if step == 'best' else f'step {step}'}. Every checkpoint so far stays."
-    if run.skipped:
-        ranges = " and ".join(f"{first}:{end}" for first, end in run.skipped)
-        yield f"The job skips steps {ranges} and their data (--skip-data)."
 
 
 def of_words(what: str, old: Sequence[str], new: Sequence[str]) -> Iterator[str]:

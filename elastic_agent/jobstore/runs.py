@@ -42,6 +42,12 @@ def is_alive(storage: Storage, run: int) -> bool:
     return bool(run) and not _has_ended(storage, run) and lease.is_renewed(storage, run, term)
 
 
+def plan_start(storage: Storage, spec: JobSpec, location: str) -> branching.Branch:
+    """Raises if --from or --step names a checkpoint that cannot be used. It changes nothing."""
+    last = max(lease.runs(storage), default=0)
+    return branching.plan(storage, spec, location, read_run(storage, last), trained=_steps_through(storage, last) > 0)
+
+
 def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
     """Starts the job's next run, once the one before has ended or its driver has gone silent."""
     last = max(lease.runs(storage), default=0)
@@ -52,8 +58,7 @@ def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
         if not ended:
             raise already_running(spec.name)
     before, status = read_run(storage, last), read_run_status(storage, last)
-    steps_before = max(before.steps_before if before else 0, status.step if status else 0)
-    branch = branching.plan(storage, spec, location, before, trained=steps_before > 0)
+    branch = plan_start(storage, spec, location)
     lease.require_conditional_writes(storage)
     skipped = before.skipped if before and spec.skip_data != () else ()
     pin = status.pin if status else before.pin if before else None
@@ -63,7 +68,7 @@ def claim_run(storage: Storage, spec: JobSpec, location: str) -> Run:
         number=last + 1,
         id=uuid.uuid4().hex,
         first_id=before.lasting_id if before else None,
-        steps_before=steps_before,
+        steps_before=_steps_through(storage, last),
         spent_before=_spent_through(storage, last),
         pin=pin if pin and catalog.committed(storage) else None,
         origin=branch.origin,
@@ -183,6 +188,11 @@ def read_run(storage: Storage, run: int) -> Run | None:
         return Run.from_json(storage.get(run_key(run, "run.json")))
     except (MissingKey, ValueError):
         return None
+
+
+def _steps_through(storage: Storage, run: int) -> int:
+    record, status = read_run(storage, run), read_run_status(storage, run)
+    return max(record.steps_before if record else 0, status.step if status else 0)
 
 
 def _spent_through(storage: Storage, run: int) -> Spending | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field, field_validator, model_validator
 
@@ -51,7 +51,7 @@ class DataSource(Frozen):
         return not self.folder.startswith(("/", "~"))
 
 
-StepChoice = int | Literal["best"]
+StepChoice = int | str  # The text is "best", or a step and the run that saved it, as in "40-run1".
 
 
 class Start(Frozen):

@@ -128,7 +128,8 @@ class Tracked:
             for entry in layout.tensors
         ]
 
-    def load(self, flat: FlatState) -> None:
+    def load(self, flat: FlatState, trains_on: bool = True) -> None:
+        """Without `trains_on`, the state is that of a loop which the job has left behind."""
         states = tree.join(flat.layout, self._placed(flat))
         own = states.pop(OWN_KEY)
         if (self._plan is None) != (own["plan"] is None):
@@ -140,7 +141,8 @@ class Tracked:
         inherited = bool(self.run and self.run.origin and own.get("job") != self.run.lasting_id)
         if inherited:
             # As after a finished job, new settings are then refused unless the script has steps left for them.
-            own |= {"stopped": False, "finished": True, "best": None, "owes_checkpoint": False}
+            own |= {"finished": True, "best": None, "owes_checkpoint": False}
+            own["stopped"] &= not trains_on
         if self._feed:
             saved, data = BatchPlan.model_validate(own["plan"]), own.get("data", {})
             if not inherited and (difference := resuming.misfit(self._feed.plan, saved)):
@@ -232,6 +234,10 @@ class Tracked:
                 f"it holds {', '.join(missing)}, which the script no longer tracks{added}",
                 f"Track what it holds under the same name. To give that up and go on without it, add {flags}.",
             )
+        for name, module in self.named(torch.nn.Module):
+            # One that was built on the meta device has been left without values, for the checkpoint to fill.
+            if name not in states and name not in self.found and any(map(tree.is_sharded, module.parameters())):
+                raise self._misfit(f"it lacks {name}, and a resume cannot add a sharded module")
         if dropped:
             self.notes.append(f"The job goes on without the checkpoint's {', '.join(dropped)} (--drop).")
         kinds = self._optimizer_kinds()

@@ -262,8 +262,11 @@ class Loop:
     def _skips_step(self) -> bool:
         """Passes over a step that --skip-data names, as `continue` would at the top of the script's loop."""
         tracked = self._tracked
-        if not (tracked.run and any(first <= tracked.step < end for first, end in tracked.run.skipped)):
+        ranges = [each for each in (tracked.run.skipped if tracked.run else ()) if tracked.step in range(*each)]
+        if not ranges:
             return False
+        if self.session.rank == 0 and tracked.step == ranges[0][0]:
+            self.session.warn(f"Skipping from step {tracked.step} to step {ranges[0][1]} (--skip-data).")
         self._feed.forget_before(tracked.step)
         tracked.step, tracked.finished, tracked.next_call = tracked.step + 1, False, None
         self._report()

@@ -27,8 +27,6 @@ from elastic_agent.recovery.session import Session
 from elastic_agent.recovery.standalone import Standalone
 from elastic_agent.recovery.state import Tracked
 
-_CONTINUED = "continued"
-
 
 @dataclass(frozen=True)
 class Handover:
@@ -46,7 +44,8 @@ class Handover:
 def pass_over(session: Session, tracked: Tracked, end: CheckpointId) -> Standalone:
     """Loads the state with which a loop ended. Returns a session in which this process runs the code after it alone."""
     try:
-        tracked.load(session.checkpointer.retrying(lambda storage: restore.read_state(storage, end, tracked.allocate)))
+        state = session.checkpointer.retrying(lambda storage: restore.read_state(storage, end, tracked.allocate))
+        tracked.load(state, trains_on=False)
     except DamagedCheckpoint as error:
         raise ElasticError(
             f"A new worker needs the checkpoint with which a loop ended at step {end.step}, and {error}. Restore it "
@@ -59,13 +58,13 @@ def pass_over(session: Session, tracked: Tracked, end: CheckpointId) -> Standalo
 
 def mark_continued(session: Session) -> None:
     """Notes that another loop has begun after the last final checkpoint."""
-    key = catalog.key_of(session.client.loop_ends[-1], _CONTINUED)
+    key = catalog.key_of(session.client.loop_ends[-1], catalog.CONTINUED)
     session.checkpointer.retrying(lambda storage: storage.put(key, b""))
 
 
 def is_continued(session: Session, end: CheckpointId) -> bool:
     """Whether a job whose newest checkpoint is final had more to do, so that new settings may still have an effect."""
-    key = catalog.key_of(end, _CONTINUED)
+    key = catalog.key_of(end, catalog.CONTINUED)
     return session.checkpointer.retrying(lambda storage: key in storage.keys(key.rpartition("/")[0]))
 
 

@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 
+from elastic_agent.cli.commands.export import export
 from tests.rig import manual
 from tests.rig.processes import ForkedScript
 from tests.rig.stage import Stage
@@ -116,17 +117,15 @@ def test_the_unchanged_script_resumes_by_its_flag(stage, tmp_path):
     assert stage.output("last.pt")[0] == 2
 
 
-def test_the_best_model_outlives_the_node_that_saved_it(stage, tmp_path):
+def test_the_best_model_outlives_a_node_and_is_exported(stage, tmp_path):
     source = with_fault_point(sample("best").text, "job.log(loss=")
-    source += "model.load_state_dict(torch.load('best.pt'))\n"
-    source += "print('kept', cross_entropy(model(val_points), val_labels).item())\n"
-    result = stage.run(write(tmp_path / "job", source), kill(at="stepped", step=250, rank=0), nodes="ab")
+    result = stage.run(write(tmp_path / "job", source), kill(at="stepped", step=100, rank=0), nodes="ab")
 
     losses = {row["step"]: row["val_loss"] for row in stage.rows() if "val_loss" in row}
     best = min(losses, key=losses.get)
-    assert best < 250 and (result.state, result.step) == ("succeeded", best + 3 * 40)
-    assert float(re.search(r"kept (\S+)", stage.said("output"))[1]) == pytest.approx(losses[best], rel=1e-5)
-    assert (stage.download(tmp_path / "download") / "best.pt").exists()
+    assert (result.state, result.step) == ("succeeded", best + 10 * 8)
+    said = export("job", stage.location, tmp_path / "best.pt", "best", [], False)
+    assert f"at step {best}, where val_loss was {losses[best]:.5g}" in said
 
 
 def test_a_job_is_scaled_and_cancelled_and_goes_on_with_new_settings(stage, tmp_path):

@@ -16,7 +16,7 @@ from elastic_agent.storage.environment import default_storage
 
 GoBack = Annotated[str | None, typer.Option(metavar="N|best", help="Go back to this checkpoint of the job.")]
 SkipData = Annotated[
-    list[str] | None, typer.Option(metavar="FROM:TO", help="Train on nothing between these steps. May be repeated.")
+    list[str] | None, typer.Option(metavar="FROM:TO", help="Skip the steps between these. May be repeated.")
 ]
 
 

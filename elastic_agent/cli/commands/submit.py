@@ -21,7 +21,9 @@ from elastic_agent.client import bundle, local_cluster, paths
 from elastic_agent.client.chaos import FaultInjector
 from elastic_agent.client.jobs_api import Client
 from elastic_agent.filesync.selection import Selection
+from elastic_agent.jobstore import runs
 from elastic_agent.protocol.spec import Submission
+from elastic_agent.storage import job_storage
 from elastic_agent.storage.environment import default_storage
 
 _INTERRUPTED = 130
@@ -37,6 +39,8 @@ class JobPackage:
 
     def send(self, client: Client, env: dict[str, str]) -> str:
         say(self.selection.summary())
+        if start := self.submission.spec.start_from:
+            say(f"Before a new job starts, the checkpoint of {start} is copied for it.")
         with tempfile.TemporaryDirectory() as scratch:
             archive = bundle.pack(self.selection, Path(scratch))
             return client.submit(self.submission, archive, env)
@@ -96,6 +100,8 @@ def submit_embedded(package: JobPackage, faults: Faults) -> int:
     spec = local_cluster.fit_to_machine(package.submission.spec)
     if not (storage := spec.storage or default_storage()).startswith("s3://"):
         paths.writable_folder("--storage", Path(os.path.expanduser(storage)))
+    if spec.start_from or spec.go_back_to is not None:  # A mistake need not wait for a cluster to start.
+        runs.plan_start(job_storage(storage, spec.name), spec, storage)
     spec = spec.model_copy(update={"storage": storage})
     package = package.with_settings(**dict(spec))
     nodes = phrases.count(spec.max_workers or 0, "GPU node" if spec.gpus_per_worker else "CPU node")

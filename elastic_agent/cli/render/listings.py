@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
+from rich import filesize
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -20,7 +21,7 @@ from elastic_agent.cli.render import phrases
 from elastic_agent.cli.render.display import LogPrinter, as_text, complain, say
 from elastic_agent.jobstore.history.series import Series
 from elastic_agent.jobstore.listing import CheckpointSummary
-from elastic_agent.protocol.status import JobStatus, LogEntry, describe_bytes
+from elastic_agent.protocol.status import JobStatus, LogEntry
 
 _LINES_AT_ONCE = 1000
 _MOST_METRICS = 6
@@ -71,9 +72,13 @@ def checkpoints(found: list[CheckpointSummary]) -> str:
     for each in found:
         values = [f"{name} {phrases.number(value)}" for name, value in each.metrics.items()]
         shown = values[:_MOST_METRICS] + ["..."] * (len(values) > _MOST_METRICS)
-        why = [*(each.kept or ["until the next save"]), *["abandoned"] * each.abandoned, *["damaged"] * each.damaged]
+        why = [
+            *(each.kept or ["until the next save"]),
+            *[f"abandoned ({each.step}-run{each.run})"] * each.abandoned,
+            *["damaged"] * each.damaged,
+        ]
         age = phrases.span(max(0, time.time() - each.time)) if each.time else "unknown"
-        rows.append((str(each.step), age, describe_bytes(each.size), ", ".join(shown), ", ".join(why)))
+        rows.append((str(each.step), age, filesize.decimal(each.size), ", ".join(shown), ", ".join(why)))
     none = "The job has no checkpoint. It has not saved yet, or its script saves for itself."
     return table(("STEP", "AGE", "SIZE", "METRICS", "KEPT"), rows) if rows else none
 

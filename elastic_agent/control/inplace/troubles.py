@@ -75,7 +75,7 @@ def note_failing(context: Context, mode: InPlaceMode, agent: Agent, failing: m.F
             context,
             agent,
             f"Node {agent.node.address} is avoided for {placement.EXCLUDED_FOR / 60:g} minutes, and larger GPUs train "
-            "on. Take its kind out of the cluster, or give the next job a smaller micro_batch.",
+            "on. Take its kind out of the cluster, or submit again with a smaller micro_batch.",
         )
     elif failing.broken is None:
         faults.fail(context, agent, "raised an exception", failing.traceback)
@@ -91,9 +91,4 @@ def _has_too_small_a_gpu(mode: InPlaceMode, agent: Agent) -> bool:
 def memory_advice(state: State) -> str:
     if state.reference is None:
         return "It has not reached a micro-batch yet, so use nodes with more memory, or job.shard() for the model."
-    if state.checkpoints.step is None:
-        return "Lower micro_batch in job.steps(), which leaves the global batch as it is, and submit it again."
-    return (
-        "Lower micro_batch in job.steps() and start over under another --name, since a checkpoint fixes it. "
-        "To resume this job instead, use activation checkpointing or nodes with more memory."
-    )
+    return "Lower micro_batch in job.steps(), which leaves the global batch as it is, and submit it again."

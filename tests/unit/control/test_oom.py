@@ -29,13 +29,13 @@ def test_the_advice_under_plain_python(monkeypatch, capsys):
     assert "ran out of host memory. Lower micro_batch" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("checkpoint", "advice"), [(None, "submit it again"), (5, "under another --name")])
-def test_the_advice_can_be_followed(checkpoint, advice):
+def test_the_advice_can_be_followed():
     driver = Driver(node("a"), max_failures=0).train(1)
-    driver.state.checkpoints.step = checkpoint
     driver.hear(OUT_OF_MEMORY, 1)
     assert driver.status.state == "failed"
-    assert all(words in driver.status.reason for words in ("ran out of GPU memory", "Lower micro_batch", advice))
+    assert all(
+        words in driver.status.reason for words in ("ran out of GPU memory", "Lower micro_batch", "submit it again")
+    )
 
 
 @pytest.mark.parametrize(
