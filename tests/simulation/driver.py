@@ -66,10 +66,10 @@ class Driver:
         if self.listening:
             self._handle(_TICK)
 
-    def survey(self, nodes):
-        if self.listening and nodes != self._listed:
-            self._listed = nodes
-            self._handle(events.NodesSeen(nodes))
+    def survey(self, nodes, grant):
+        if self.listening and (nodes, grant) != self._listed:
+            self._listed = nodes, grant
+            self._handle(events.NodesSeen(nodes, grant))
             placement.demand(self.driver_state.state, self._clock.now)
             status.status(self.driver_state.state, self._clock.now)
 

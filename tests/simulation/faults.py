@@ -70,7 +70,7 @@ class Faults(Process):
         for node in world.nodes:
             if world.state.excluded_until.get(node.name, 0) > self.clock.now + partitions.EXCLUDED_FOR:
                 node.go_down(connections_close=True)
-        while sum(node.cpus for node in world.nodes if not node.draining) < world.state.spec.min_workers:
+        while sum(node.cpus for node in world.nodes if node.serves_job) < world.state.spec.min_workers:
             world.add_node()
 
     def _wait(self, condition):
@@ -143,6 +143,13 @@ class Faults(Process):
     def join(self, node, seconds):
         for _ in range(self.random.randint(1, 2)):
             self.world.add_node()
+
+    def move(self, node, seconds):
+        """The fleet names another zone, perhaps one that the job has been in. Its nodes come one by one."""
+        world = self.world
+        world.zone = self.random.choice([zone for zone in "abc" if zone != world.zone])
+        for _ in range(self.random.randint(0, world.schedule.nodes)):
+            self._in(self.random.choice((0, 0, 3, 10)), world.add_node)
 
     def scale(self, node, seconds):
         schedule = self.world.schedule

@@ -189,6 +189,7 @@ class Invariants:
             places = sorted((order.rank, order.world_size) for order in ranks.values())
             assert places == [(rank, len(ranks)) for rank in range(len(ranks))], "A generation's ranks do not add up."
             assert number > self._generation, "A generation's number was used again."
+            self._check_zone(ranks)
             # After a loss the survivors regroup at once, even if they are about to shrink or to halt.
             if not ranks.keys() <= self._members or any(order.planned for order in ranks.values()):
                 self._check_size(len(ranks))
@@ -202,8 +203,12 @@ class Invariants:
             assert not self._running, "Two worker groups run at once."
             assert [int(env["RANK"]) for _, env in launches] == list(range(int(launches[0][1]["WORLD_SIZE"])))
             self._check_size(len(launches))
+            self._check_zone(agent for agent, _ in launches)
             self._launched_with = self._stored_step
         self._running |= {agent for agent, _ in launches}
+
+    def _check_zone(self, agents):
+        assert len({self._world.agents[agent].node.zone for agent in agents}) == 1, "A generation spans two zones."
 
     def _check_size(self, size):
         self.largest_size = max(self.largest_size, size)

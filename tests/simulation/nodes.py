@@ -11,7 +11,7 @@ from elastic_agent.protocol import messages as m
 class Node:
     def __init__(self, world, name, cpus):
         self._world, self._clock, self.name, self.cpus = world, world.clock, name, cpus
-        self.agents, self.backlog = [], []
+        self.agents, self.backlog, self.zone = [], [], world.zone
         self.silent = self.at_risk = False
         self.deadline, self.listed_until = None, math.inf
         self.folders, self.baselines = defaultdict(dict), defaultdict(dict)
@@ -21,6 +21,10 @@ class Node:
     @property
     def draining(self):
         return self.at_risk or self.deadline is not None or self.listed_until < math.inf
+
+    @property
+    def serves_job(self):
+        return self.zone == self._world.zone and not self.draining
 
     @property
     def scripts(self):

@@ -11,11 +11,11 @@ KINDS = (
     *["kill", "silence", "notice", "join", "scale"] * 3,
     *["sigterm", "kill_script", "exception", "hang", "drift", "partition", "lag", "outage"] * 2,
     *["kill_all", "warn_all", "rebalance", "slow_storage", "cancel"],
-    *["kill_driver"] * 4,
+    *["kill_driver", "move"] * 4,
     *["stall_driver", "stall_driver", "kill_driver_twice", "stall_all"],
 )
 DRIVER_KINDS = ("kill_driver", "kill_driver", "kill_driver_twice", "stall_driver", "stall_all")
-GENTLE_KINDS = ("notice", "join", "scale", "warn_all", "rebalance")
+GENTLE_KINDS = ("notice", "join", "scale", "warn_all", "rebalance", "move")
 LONG_NOTICES = (30, 45, 120)
 
 

@@ -5,6 +5,7 @@ import random
 from collections import deque
 from dataclasses import dataclass
 
+from autoscaler.demand import Grant
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.telemetry import status
 from tests.simulation.clock import Clock, Process
@@ -81,6 +82,7 @@ class World:
         if schedule.sharded:
             self.script_class = ShardedScript
         self.nodes, self.agents, self.released, self.meshes, self.beaten = [], {}, set(), {}, {}
+        self.zone = "a"  # Where the fleet has put the job, and new nodes come.
         self.partitions = []  # Pairs of nodes that lose all packets between them.
         self.resetting, self.resets = 0, 0  # Partitions that reset connections instead, and how often they have.
         self.numbers, self.story = itertools.count(1), deque(maxlen=400)
@@ -113,7 +115,7 @@ class World:
         self.story.append((self.clock.now, what))
 
     def add_node(self):
-        if sum(node.cpus for node in self.nodes if not node.draining) < MOST_WORKERS:
+        if sum(node.cpus for node in self.nodes if node.serves_job) < MOST_WORKERS:
             self.nodes.append(Node(self, f"node-{len(self.nodes)}", self.schedule.per_node))
 
     def _keep_time(self):
@@ -125,7 +127,9 @@ class World:
                 for agent in () if node.silent else node.agents:
                     agent.beat()
             driver.confirm()
-            driver.survey(tuple(node.listing() for node in self.nodes if now < node.listed_until))
+            listed = [node for node in self.nodes if now < node.listed_until]
+            grant = Grant(zone=self.zone, unsuitable=frozenset(node.name for node in listed if node.zone != self.zone))
+            driver.survey(tuple(node.listing() for node in listed), grant)
             if over_at is not None and now > over_at + _TO_END:
                 raise AssertionError(f"The job does not end: {status.status(self.state, now)}")
             ticks = 4 if driver.listening and self._deadline_is_near(now) else 1
