@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import psutil
+import tenacity
 
 from autoscaler import ray_private
 from autoscaler.aws import launches
@@ -18,6 +19,8 @@ from autoscaler.aws import launches
 # A round takes about 2 s, and a call to EC2 that gets no answer is given up after a minute.
 STUCK_AFTER = 90.0
 STUCK_VARIABLE = "ELASTIC_TRAIN_AUTOSCALER_TIMEOUT"
+# Once Ray's control store has been away for this long, the workers end themselves.
+_GONE_AFTER = 900.0
 
 
 def start(gcs_address: str, ray_logs: Path) -> None:
@@ -29,11 +32,13 @@ def start(gcs_address: str, ray_logs: Path) -> None:
 
 def watch(gcs_address: str, ray_logs: Path, monitor: psutil.Process, command: list[str], timeout: float) -> None:
     """Ends with an error when Ray's control store has gone."""
+    # A stall of the control store may end the monitor, so the watchdog must outlast it.
+    patiently = tenacity.Retrying(stop=tenacity.stop_after_delay(_GONE_AFTER), wait=tenacity.wait_fixed(timeout / 10))
     rounds = None
     while True:
         time.sleep(timeout / 3)
         moved_at = time.monotonic()
-        while (latest := ray_private.autoscaler_rounds(gcs_address)) == rounds:
+        while (latest := patiently(ray_private.autoscaler_rounds, gcs_address)) == rounds:
             if time.monotonic() - moved_at > timeout:
                 print(f"{time.ctime()}: The autoscaler has stood still for {timeout:g} s. Restarting it.", flush=True)
                 with contextlib.suppress(psutil.NoSuchProcess):  # psutil checks that the id has not been reused.

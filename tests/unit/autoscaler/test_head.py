@@ -4,10 +4,11 @@ import email
 import json
 import subprocess
 
+import psutil
 import pytest
 import yaml
 
-from autoscaler.aws import prepare, user_data
+from autoscaler.aws import launches, prepare, user_data, watchdog
 from autoscaler.aws.set_up_log import SetUpLog
 from autoscaler.node_types import CONFIG_VARIABLE, read_node_types
 
@@ -52,3 +53,19 @@ def test_a_set_up_log_ends_with_the_failing_commands_output_and_no_password(tmp_
     with pytest.raises(subprocess.CalledProcessError):
         log.check_call(["sh", "-c", r"printf '\033[31mNo https://me:secret@index/x\r\n'; exit 3"])
     assert log.last_lines() == "    No https://index/x\n    (The command's exit code was 3.)"
+
+
+def test_the_watchdog_outlasts_a_control_store_that_does_not_answer(tmp_path, monkeypatch):
+    def rounds(_):
+        if launches.restarted_at(tmp_path):
+            raise SystemExit
+        if errors:
+            raise errors.pop()
+        return 7
+
+    errors, monitor = [TimeoutError(), TimeoutError()], psutil.Popen(["sleep", "60"])
+    monkeypatch.setattr(watchdog.ray_private, "autoscaler_rounds", rounds)
+    launches.folder(tmp_path).mkdir()
+    with pytest.raises(SystemExit):
+        watchdog.watch("head:6379", tmp_path, monitor, ["true"], timeout=0.01)
+    assert monitor.wait() == -9
