@@ -15,7 +15,7 @@ from autoscaler.feasibility import impossible
 from autoscaler.node_types import NodeType, NodeTypes, gpu_names
 from autoscaler.observation import BootTracker, LiveNode, Observation
 from autoscaler.order import Order, room_on, workers_on
-from autoscaler.packing import Room, seat, share_out
+from autoscaler.packing import Grow, Room, ceded, seat, share_out
 from autoscaler.refusals import LaunchHistory
 from autoscaler.zones import Prospects, Stay
 
@@ -69,14 +69,16 @@ class Planner:
         zones = {None, *(each.zone for each in demands)}
         launched = [node for node in stock.spot if (kind := self._type_of(node)) and kind.zone in zones]
         # Replacements for nodes that then stayed can take the cluster past its limit.
-        extra = sorted(launched, key=lambda node: (-node.gpus, -node.cpus))[self._node_types.working_nodes :]
-        shares = share_out(self._rooms(node for node in stock.spot if node not in extra), demands)
+        needed = self._needed(launched, demands) if len(demands) > 1 else set()
+        ranked = sorted(launched, key=lambda node: (node not in needed, -node.gpus, -node.cpus))
+        extra = set(ranked[self._node_types.working_nodes :])
+        shares = share_out(rooms := self._rooms(node for node in stock.spot if node not in extra), demands)
         self._short_since = {d.job: self._short_since.get(d.job, now) for d in demands if shares[d.job] < d.fewest}
         self._history.urgent_since = max(self._short_since.values(), default=-math.inf)
 
         possible = [each for each in demands if not problems[each.job]]
         room_for = self._node_types.working_nodes - len(launched)
-        order = self._order(possible, stock, seen, room_for, now)
+        order = self._order(possible, stock, seen, room_for, self._node_types.working_nodes - len(needed), now)
         grants = {
             each.job: Grant(
                 share=shares[each.job] if len(demands) > 1 or extra else None,
@@ -93,13 +95,20 @@ class Planner:
                 if each.job in self._short_since
                 else None,
                 zone=each.zone,
-                unsuitable=frozenset(node.id for node in seen.nodes if not self._accepts(each, node)),
+                unsuitable=self._unsuitable(each, seen.nodes + seen.leaving, ceded(rooms, each, demands)),
                 jobs=len(demands),
                 embedded=bool(self._types) and not self._node_types.other_machines,
             )
             for each in demands
         }
         return Plan(order.wanted, grants)
+
+    def _needed(self, nodes: list[LiveNode], demands: list[Demand]) -> set[LiveNode]:
+        """The nodes that the jobs' minimums take."""
+        largest_first = sorted(nodes, key=lambda node: (-node.gpus, -node.cpus))
+        rooms = self._rooms(largest_first)
+        share_out(list(rooms), [replace(each, most=each.fewest) for each in demands])
+        return {node for node, room in zip(largest_first, rooms, strict=True) if room.jobs}
 
     def _take_stock(self, seen: Observation, draining: frozenset[str], now: float) -> _Stock:
         booting, spot, on_demand = self._boots.update(seen, now), list[LiveNode](), list[LiveNode]()
@@ -131,7 +140,7 @@ class Planner:
         return [replace(each, zone=self._stays[each.job].zone) for each in demands]
 
     def _prospects(self, demand: Demand, jobs: list[Demand], stock: _Stock, seen: Observation, now: float) -> Prospects:
-        def workers_by_zone(nodes: list[LiveNode | NodeType]) -> Counter[str]:
+        def workers_by_zone(nodes: list[LiveNode | NodeType], jobs: list[Demand]) -> Counter[str]:
             found: Counter[str] = Counter()
             occupied = sorted({room.zone for room in self._rooms(nodes) if room.zone} | {self._stays[demand.job].zone})
             for zone in occupied:
@@ -142,20 +151,26 @@ class Planner:
         pools = self._pools(demand, stock.preference, now)
         fresh = [kind for kind in pools if self._history.troubled_at(kind, now) == -math.inf]
         askable = [kind for kind in pools if self._history.allowance(kind, stock.booting, now)]
+        # A node that is only at risk may train for hours, so it is not left for a zone that has fewer.
+        at_risk = [node for node in seen.nodes if node.id in demand.at_risk]
+        overdue = [replace(each, most=each.fewest) for each in jobs if self._is_overdue(each, now)]
         largest = max((workers_on(kind, demand) for kind in pools), default=0)
         return Prospects(
             fewest=demand.fewest,
             most=min(demand.most, largest * self._node_types.working_nodes),
-            spot=workers_by_zone(stock.coming_spot),
-            on_demand=workers_by_zone(stock.coming_on_demand) if self._is_overdue(demand, now) else Counter(),
+            spot=workers_by_zone([*stock.coming_spot, *at_risk], jobs),
+            on_demand=workers_by_zone(stock.coming_on_demand, overdue),
             untried=_zones_of(kind for kind in fresh if not kind.on_demand),
+            untried_on_demand=_zones_of(kind for kind in fresh if kind.on_demand),
             unanswered=set(_zones_of(self._types[name] for name in seen.asked if name in self._types)),
             next_pools=_zones_of(fresh or askable[:1]),
             meets_quota=self._history.meets_quota(pools),
             movable=demand.movable,
         )
 
-    def _order(self, demands: list[Demand], stock: _Stock, seen: Observation, room_for: int, now: float) -> Order:
+    def _order(
+        self, demands: list[Demand], stock: _Stock, seen: Observation, room_for: int, room_for_minimums: int, now: float
+    ) -> Order:
         names = [*(node.type for node in seen.nodes), *seen.booting.values()]
         order = Order(
             self._node_types,
@@ -169,19 +184,32 @@ class Planner:
         def add(demand: Demand, on_demand: bool = False) -> Room | None:
             return order.add(lambda kind: kind.on_demand == on_demand and self._suits(kind, demand))
 
-        def add_within_limit(demand: Demand) -> Room | None:
-            return add(demand) if sum(n for kind, n in order.wanted.items() if not kind.on_demand) < room_for else None
+        def within(limit: int) -> Grow:
+            return lambda each: (
+                add(each) if sum(n for k, n in order.wanted.items() if not k.on_demand) < limit else None
+            )
 
         # On-demand nodes come first, so that requests for spot nodes cannot use up the cluster's limit.
         soon, fallback = share_out(self._rooms(stock.coming_spot), demands), self._rooms(stock.on_demand)
         for each in demands:
             if self._is_overdue(each, now):
                 seat(fallback, each, each.fewest - soon[each.job], lambda demand: add(demand, on_demand=True))
-        share_out(rooms := self._rooms(stock.spot), demands, add_within_limit)
+        # A job that can use none of a full cluster's nodes gets its minimum, and the others then give as many up.
+        minimums = [replace(each, most=each.fewest) for each in demands]
+        if len(demands) > 1 and self._fit(minimums, stock, room_for_minimums):
+            share_out(self._rooms(stock.spot), minimums, within(room_for_minimums))
+        added = [kind for kind in order.wanted.elements() if not kind.on_demand]
+        share_out(rooms := self._rooms([*stock.spot, *added]), demands, within(room_for))
         for each in demands:
             if (stay := self._stays.get(each.job)) and stay.trial:
                 seat(rooms, replace(each, zone=stay.trial), stay.enough, add)
         return order
+
+    def _fit(self, minimums: list[Demand], stock: _Stock, limit: int) -> bool:
+        """Whether the jobs could all have their minimums with no more than `limit` new spot nodes."""
+        order = Order(self._node_types, [kind for kind in stock.preference if not kind.on_demand])
+        share_out(self._rooms(stock.spot), minimums, lambda each: order.add(lambda k: self._suits(k, each)))
+        return order.wanted.total() <= limit
 
     def _hopeless(self, demand: Demand, stock: _Stock, seen: Observation, order: Order, jobs: int) -> str | None:
         """Only a job that has nothing booting, and no other type to try, is given up."""
@@ -223,6 +251,10 @@ class Planner:
 
     def _type_of(self, node: LiveNode) -> NodeType | None:
         return self._types.get(node.type or "")
+
+    def _unsuitable(self, demand: Demand, nodes: Sequence[LiveNode], others: set[frozenset[str]]) -> frozenset[str]:
+        rooms = zip(nodes, self._rooms(nodes), strict=True)
+        return frozenset(n.id for n, room in rooms if room.names in others or not demand.accepts(room.names, room.zone))
 
     def _accepts(self, demand: Demand, node: LiveNode) -> bool:
         (room,) = self._rooms([node])

@@ -18,6 +18,7 @@ class Demand:
     cpus: int | None = None
     on_demand_after: float | None = None
     draining: frozenset[str] = frozenset()
+    at_risk: frozenset[str] = frozenset()  # Those of the draining nodes that have no deadline, and still train.
     since: float = 0.0  # Older jobs come first, in whatever order their drivers are heard.
     gpu_types: frozenset[str] = frozenset()  # If any, a node must go by one of these names, in lower case.
     gpu_model: str | None = None  # If set, a node must also have this model of GPU.
@@ -46,7 +47,7 @@ class Grant:
     impossible: str | None = None
     hopeless: str | None = None  # Why the job cannot get back to its minimum, however long it waits.
     zone: str | None = None
-    unsuitable: frozenset[str] = frozenset()  # Nodes in another zone, or with a GPU that the job does not want.
+    unsuitable: frozenset[str] = frozenset()  # Nodes in another zone, of an unwanted type, or left to a choosier job.
     jobs: int = 1
     billing: Billing | None = None  # Only on AWS.
     embedded: bool = False

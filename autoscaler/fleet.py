@@ -97,7 +97,7 @@ class Fleet:
             if status
             else {}
         )
-        nodes = tuple(
+        alive = tuple(
             LiveNode(
                 id=node["NodeID"],
                 type=types.get(node["NodeID"]),
@@ -106,8 +106,8 @@ class Fleet:
                 gpu_model=gpu_model(node["Resources"]),
             )
             for node in listed
-            if node["NodeID"] not in leaving
         )
+        nodes = tuple(node for node in alive if node.id not in leaving)
         if not status:
             return Observation(nodes)
         record = launches.read(self._ray_logs)
@@ -115,6 +115,7 @@ class Fleet:
         products = {kind.name: Product(kind.instance_type or "", kind.zone) for kind in self._node_types.types}
         return Observation(
             nodes,
+            leaving=tuple(node for node in alive if node.id in leaving),
             reasons=record.reasons,
             prices={name: offers[product] for name, product in products.items() if product in offers},
             failed_boots=tuple(boot for boot in record.failed_boots if boot.at >= self._began),

@@ -29,6 +29,7 @@ class Observation:
     """`booting` gives each instance's type. The other mappings are by type, with times on the planner's clock."""
 
     nodes: tuple[LiveNode, ...] = ()
+    leaving: tuple[LiveNode, ...] = ()  # Ray is draining these, so they are not among `nodes`.
     booting: Mapping[str, str] = field(default_factory=dict)
     asked: Mapping[str, float] = field(default_factory=dict)
     refused: Mapping[str, float] = field(default_factory=dict)
@@ -51,9 +52,13 @@ class BootTracker:
         self._reported: set[str] = set()
         self._known: set[str] = set()
         self._arrivals: Counter[NodeType] = Counter()
+        self._has_looked = False
 
     def update(self, seen: Observation, now: float) -> list[NodeType]:
         """Returns the types of the instances that may yet join."""
+        if seen.proven and not self._has_looked:
+            self._history.shrank_at = now  # The nodes of an earlier job may have ended just before the fleet began.
+        self._has_looked = True
         booting = {key: self._types[name] for key, name in seen.booting.items() if name in self._types}
         live = {node.id: self._types[node.type] for node in seen.nodes if node.type in self._types}
         for key in booting.keys() - self._boots.keys():

@@ -16,6 +16,7 @@ MANY_MORE, SHORT_FOR, IN_PLACE_FOR = 1.5, 600.0, 1800.0
 _LONGEST_ANSWER = 120.0
 # A trial that launches too few nodes has cost their boots, so that zone is left alone for a time that doubles.
 FIRST_REST, _LONGEST_REST, _LONGEST_REST_BELOW_MIN = 900.0, 4 * 3600.0, 3600.0
+_ON_DEMAND = "on demand in "  # A zone's on-demand pools rest apart from its spot pools.
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Prospects:
     spot: Counter[str]  # The workers that it would have on spot nodes in each zone.
     on_demand: Counter[str]
     untried: list[str]  # The zones with a spot pool that has not failed lately, best first.
+    untried_on_demand: list[str]  # Likewise, once the job may have on-demand nodes.
     unanswered: set[str]  # Those with a launch under way.
     next_pools: list[str]  # The zones that are worth asking for any node that the job may have, best first.
     meets_quota: bool
@@ -48,6 +50,8 @@ class Stay:
     def review(self, seen: Prospects, now: float) -> None:
         held = seen.spot[self.zone]
         below = held < seen.fewest
+        if held + seen.on_demand[self.zone] >= seen.fewest:
+            self._wasted = {key: value for key, value in self._wasted.items() if not key.startswith(_ON_DEMAND)}
         if held >= seen.most:
             self.trial = self._short = None
             return
@@ -76,6 +80,17 @@ class Stay:
             if exhausted and not self.trial:
                 rested = (zone for zone in seen.untried if now >= self._rests_until(zone, below))
                 self.trial, self._trial_since = next(rested, None), now
+            unserved = held + seen.on_demand[self.zone] < seen.fewest and self.zone not in seen.untried_on_demand
+            if exhausted and unserved and not self.trial:
+                self._follow_on_demand(seen, now)
+
+    def _follow_on_demand(self, seen: Prospects, now: float) -> None:
+        """The job cannot train on what its zone has, spot or on demand, so it loses nothing by trying another."""
+        rested = (zone for zone in seen.untried_on_demand if now >= self._rests_until(_ON_DEMAND + zone, True))
+        if zone := next(rested, None):
+            for each in (self.zone, zone):
+                self._waste(_ON_DEMAND + each, now)
+            self.zone, self.since = zone, now
 
     def _end_trial(self, zone: str, seen: Prospects, below: bool, now: float) -> None:
         self.trial, got = None, seen.spot[zone]
@@ -96,7 +111,8 @@ class Stay:
 
     def _move(self, zone: str, now: float) -> None:
         self.zone, self.since, self.trial, self._short = zone, now, None, None
-        self._wasted.clear()
+        # A job that finds no on-demand node in a zone comes straight back, and must not set out again at once.
+        self._wasted = {key: value for key, value in self._wasted.items() if key.startswith(_ON_DEMAND)}
 
 
 def _has_answered(zone: str, seen: Prospects) -> bool:

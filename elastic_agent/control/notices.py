@@ -55,6 +55,11 @@ def release_unneeded(context: Context) -> None:
 
 def draining(state: State, now: float) -> frozenset[str]:
     """The nodes that get no new agent, and that the fleet is to replace."""
-    at_risk = (node for node, since in state.at_risk.items() if now - since < _RISK_EXPIRES)
     excluded = (node for node, until in state.excluded_until.items() if now < until)
-    return frozenset([*state.notices, *at_risk, *excluded, *state.network.excluded])
+    return frozenset([*state.notices, *only_at_risk(state, now), *excluded, *state.network.excluded])
+
+
+def only_at_risk(state: State, now: float) -> frozenset[str]:
+    """The nodes that are at risk and have no deadline."""
+    at_risk = frozenset(node for node, since in state.at_risk.items() if now - since < _RISK_EXPIRES)
+    return at_risk.difference(state.notices)

@@ -70,6 +70,7 @@ def demand(state: State, now: float) -> Demand:
         cpus=state.spec.cpus_per_worker,
         on_demand_after=state.spec.on_demand_after,
         draining=notices.draining(state, now),
+        at_risk=notices.only_at_risk(state, now),
         gpu_types=frozenset(state.spec.gpu_types),
         gpu_model=state.gpu_model,
         zone=state.grant.zone,

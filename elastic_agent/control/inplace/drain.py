@@ -69,7 +69,9 @@ def _dismiss(context: Context, agent: Agent) -> None:
     else:
         why = "spot nodes are back" if agent.node.id in state.grant.on_demand_nodes else "the job has enough"
         why = "others cannot reach it" if any(agent.node.id in pair for pair in state.network.cut) else why
-        why = f"the job moves to {state.grant.zone}" if agent.node.id in state.grant.unsuitable else why
+        if agent.node.id in state.grant.unsuitable:
+            stays = agent.node.machine and agent.node.machine.zone == state.grant.zone
+            why = "another job needs its type" if stays else f"the job moves to {state.grant.zone}"
         why = "too few others can be had" if state.grant.hopeless else why
         context.record("info", f"Gave up {agent} at step {state.step}: {why}.")
     context.release(agent)

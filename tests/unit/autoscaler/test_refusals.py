@@ -19,16 +19,18 @@ QUOTA, CAPACITY = "MaxSpotInstanceCountExceeded", "InsufficientInstanceCapacity"
 class Cloud:
     """`refusal(kind)` gives EC2's code, or None for a launch. The set-up fails on the `broken` instance types."""
 
-    def __init__(self, *demands, refusal=lambda kind: None, broken=(), nodes=4, reports_boots=True):
+    def __init__(self, *demands, refusal=lambda kind: None, broken=(), nodes=4, reports_boots=True, on_demand=False):
         pools = [
             NodeType(f"{name}.{zone}", 4, 1, 2 * nodes, False, "label", zone, f"spot-{name}", name, model)
             for name, model in MODELS.items()
             for zone in "abc"
         ]
+        pools += [NodeType(f"dear.{zone}", 4, 1, 2 * nodes, True, "label", zone, "dear") for zone in "abc" * on_demand]
         self.planner = Planner(NodeTypes(tuple(pools), 2 * nodes, nodes, True, reports_boots=reports_boots))
         self.demands, self.refusal, self.broken, self.reports_boots = list(demands), refusal, broken, reports_boots
         self.live, self.booting, self.launched, self.calls = {}, {}, [], []
         self.refused, self.reasons, self.failed, self.now, self.ids = {}, {}, [], 0, itertools.count()
+        self.proven = False
 
     def run(self, seconds):
         """Stops early if the first job is given up, and returns its grant."""
@@ -45,7 +47,7 @@ class Cloud:
                 refused=self.refused,
                 reasons=self.reasons,
                 failed_boots=tuple(self.failed),
-                proven=bool(self.live),
+                proven=self.proven or bool(self.live),
             )
             plan = self.planner.plan(seen, self.demands, self.now)
             self.grants = list(plan.grants.values())
@@ -62,6 +64,11 @@ class Cloud:
         else:
             self.booting[f"i-{next(self.ids)}"] = kind, self.now
             self.launched.append(kind)
+
+    def holding(self, capacity):
+        """Limits each pool to so many nodes, and any other to none."""
+        self.refusal = lambda kind: CAPACITY if self.launched.count(kind) >= capacity.get(kind.name, 0) else None
+        return self
 
     @property
     def instances(self):
@@ -160,7 +167,7 @@ def test_a_job_gets_only_the_gpu_types_that_it_names(name):
     cloud = Cloud(Demand("other", 1, 1), Demand("job", 2, 2, gpu_types=frozenset({name}), since=1))
     cloud.run(2 * BOOT)
     assert [kind.gpu_model for kind in cloud.live.values()] == ["L4", "A10G", "A10G"]
-    assert [grant.unsuitable for grant in cloud.grants] == [set(), {"i-0"}]
+    assert [grant.unsuitable for grant in cloud.grants] == [{"i-1", "i-2"}, {"i-0"}]
 
 
 def test_a_gpu_type_that_the_cluster_lacks_launches_nothing():
@@ -171,3 +178,62 @@ def test_a_gpu_type_that_the_cluster_lacks_launches_nothing():
 
 def test_a_restarted_fleet_leaves_each_job_in_its_zone():
     assert Cloud(Demand("job", 1, 1, zone="c")).run(10).zone == "c"
+
+
+def test_a_new_job_waits_for_the_quota_that_the_last_jobs_instances_still_fill():
+    cloud = Cloud(Demand("job", 2, 2), refusal=lambda kind: QUOTA if cloud.now < 200 else None)
+    cloud.proven = True
+    assert not cloud.run(900).hopeless
+    assert len(cloud.live) == 2
+
+
+def test_nodes_that_are_only_at_risk_are_not_left_for_a_zone_with_fewer():
+    cloud = Cloud(job := Demand("job", 1, 4)).holding({"g6.xlarge.a": 4, "g6.xlarge.b": 1})
+    cloud.run(2 * BOOT)
+    cloud.demands = [replace(job, draining=frozenset(cloud.live), at_risk=frozenset(cloud.live))]
+    assert cloud.run(600).zone == "a"
+    cloud.demands = [replace(job, draining=frozenset(cloud.live))]
+    assert cloud.run(300).zone == "b"
+
+
+def test_a_job_below_its_minimum_moves_to_the_zone_that_has_on_demand_nodes():
+    cloud = Cloud(Demand("job", 3, 3, on_demand_after=60), on_demand=True).holding({"g6.xlarge.a": 1, "dear.c": 9})
+    assert cloud.run(900).zone == "c"
+    assert [kind.name for kind in cloud.launched] == ["g6.xlarge.a", *["dear.c"] * 3]
+
+
+def test_a_job_that_needs_another_type_gets_its_minimum_in_a_full_cluster():
+    cloud = Cloud(Demand("first", 1, 4))
+    cloud.run(2 * BOOT)
+    cloud.demands.append(Demand("second", 2, 4, gpu_types=frozenset({"t4"}), since=1))
+    cloud.run(2 * BOOT)
+    assert [grant.share for grant in cloud.grants] == [2, 2]
+    assert len(cloud.launched) == 6
+
+    cloud = Cloud(Demand("first", 3, 4))
+    cloud.run(2 * BOOT)
+    cloud.demands.append(Demand("second", 2, 4, gpu_types=frozenset({"t4"}), since=1))
+    cloud.run(2 * BOOT)
+    assert len(cloud.launched) == 4
+
+
+def test_a_node_that_ray_drains_still_counts_as_in_its_zone():
+    seen = Observation((LiveNode("new", "g6.xlarge.b", 4, 1),), leaving=(LiveNode("old", "g6.xlarge.a", 4, 1),))
+    assert Cloud().planner.plan(seen, [Demand("job", 1, 1, zone="b")], 0).grants["job"].unsuitable == {"old"}
+
+
+def test_a_job_that_can_use_any_type_leaves_the_only_node_that_another_can_use():
+    cloud = Cloud(Demand("first", 1, 4)).holding({"g6.xlarge.a": 1, "g5.xlarge.a": 1})
+    cloud.run(2 * BOOT)
+    cloud.demands.append(Demand("second", 1, 1, gpu_types=frozenset({"l4"}), since=1))
+    cloud.run(10)
+    assert [(grant.share, grant.unsuitable) for grant in cloud.grants] == [(1, {"i-0"}), (1, {"i-1"})]
+
+
+@pytest.mark.parametrize("capacity", [{"g6.xlarge.a": 1, "dear.a": 1}, {"dear.a": 1, "dear.b": 1}])
+def test_a_job_that_no_zone_can_serve_does_not_wander_with_its_nodes(capacity):
+    older = Demand("older", 1, 1, gpu_types=frozenset({"dear"}), on_demand_after=1e9)
+    cloud = Cloud(older, Demand("job", 3, 3, on_demand_after=60, since=1), on_demand=True).holding(capacity)
+    cloud.run(300)
+    zones = [cloud.run(10) and cloud.grants[1].zone for _ in range(60)]
+    assert len(set(zones)) == 1
