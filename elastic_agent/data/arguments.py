@@ -150,7 +150,8 @@ class DataArguments:
         own["global_batch"] = size
         own["micro_batch"] = min(size, self.global_batch) if isinstance(self.global_batch, int) else size
         given = {name: value for name, value in vars(self).items() if value is not None and name != "batched"}
-        return DataArguments(**own | given | {"dataset": loader.dataset})
+        own |= given | {"dataset": loader.dataset}
+        return DataArguments(**own)
 
 
 def length_of(dataset: Any) -> int:

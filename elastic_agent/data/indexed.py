@@ -79,7 +79,7 @@ class IndexedFeed(Feed):
         end = min(taken + self._size(step), self._length(epoch))
         if self._order and (bounds := self._order.of_epoch(epoch).bounds):
             return Outline(epoch, list(itertools.starmap(range, itertools.pairwise(bounds[taken : end + 1]))))
-        return Outline(epoch, self.plan.micro_batches(range(taken, end)))
+        return Outline(epoch, self.plan.divide(range(taken, end)))
 
     def keys(self, step: int, positions: range) -> list[int]:
         epoch = self._start(step).epoch

@@ -32,7 +32,12 @@ class BatchPlan(Frozen):
         most = self.samples if self.samples and not self.sampler else self.global_batch
         return math.ceil(min(self.global_batch, most) / self.micro_batch)
 
-    def micro_batches(self, positions: range) -> list[range]:
+    def micro_batches(self, step: int) -> list[range]:
+        """The step's micro-batches, as positions in the epoch's order, if all steps but an epoch's last are full."""
+        start = step % self.steps_per_epoch * self.global_batch
+        return self.divide(range(start, min(start + self.global_batch, self.samples)))
+
+    def divide(self, positions: range) -> list[range]:
         return [positions[at : at + self.micro_batch] for at in range(0, len(positions), self.micro_batch)]
 
     def difference(self, other: BatchPlan) -> str | None:

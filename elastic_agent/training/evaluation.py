@@ -17,7 +17,7 @@ from elastic_agent.data.arguments import DataArguments, length_of
 from elastic_agent.data.load_balance import Padded, Portion
 from elastic_agent.data.loader import Loader
 from elastic_agent.data.streams.source import Stream
-from elastic_agent.protocol.errors import UsageError
+from elastic_agent.protocol.errors import PeerLost, UsageError
 from elastic_agent.recovery.session import Session
 from elastic_agent.training.averages import Averages, Sum
 
@@ -77,7 +77,15 @@ class Evaluation:
 def _summing(peers: Session | Group | None) -> Sum:
     if isinstance(peers, Session):
         return lambda values: peers.agree("call", values)
-    return peers.sum if peers else lambda values: values
+
+    def summed(values: torch.Tensor) -> torch.Tensor:
+        try:
+            return peers.sum(values) if peers else values
+        except PeerLost as error:
+            error.add_note("Every rank must call job.evaluate(), so it may not stand under `if job.rank == 0`.")
+            raise
+
+    return summed
 
 
 @contextlib.contextmanager

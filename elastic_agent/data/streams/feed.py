@@ -91,7 +91,7 @@ class StreamFeed(Feed):
 
     def outline(self, step: int) -> Outline:
         self._size(step)  # A function must still give the size that was prefetched.
-        return Outline(self._start(step).cursor.epoch, self.plan.micro_batches(range(len(self._batch(step)))))
+        return Outline(self._start(step).cursor.epoch, self.plan.divide(range(len(self._batch(step)))))
 
     def keys(self, step: int, positions: range) -> list[Any]:
         return list(map(self._batch(step).row, positions))
@@ -154,7 +154,7 @@ class StreamFeed(Feed):
     def _batch(self, step: int) -> _Batch:
         if step not in self._batches:
             start = self._start(step)
-            batch, end = self._peeked.pop(step, None) or self._cut(start, self._size(step))
+            batch, end = self._peeked.pop(step) if step in self._peeked else self._cut(start, self._size(step))
             if self.plan.drop_last:
                 end = self._past_a_short_batch(step, batch, end)
             if isinstance(self._source, IterableSource):
