@@ -20,6 +20,7 @@ import psutil
 
 from autoscaler.notices import Notice
 from elastic_agent import debug
+from elastic_agent.agent import node_environment
 from elastic_agent.agent.driver_client import DriverClient
 from elastic_agent.agent.file_sync import ORDERS, FileSync
 from elastic_agent.agent.last_checkpoint import LastCheckpoint
@@ -128,6 +129,16 @@ class AgentLoop:
         await asyncio.to_thread(remove_abandoned, self._host.node, self._host.scratch)
         await NodeData(self._run, working_dir, self._send).provide()
 
+    async def _install(self, order: m.Install) -> None:
+        await asyncio.to_thread(remove_abandoned, self._host.node, self._host.scratch)
+        report, variables = await node_environment.provide(order, self._sync.node, self._env, self._send)
+        self._env = self._env | variables
+        if variables and (stale := self._spare):  # It has imported from the node's own Python.
+            stale.obey(m.Kill())
+            while self._spare is stale:
+                await asyncio.sleep(0.02)
+        self._send(report)
+
     async def _save_without_driver(self) -> None:
         outcome = await self._last.save(self._storage, self._obey)
         print(f"Worker {self._invitation.worker} is cut off from its driver, and stops. {outcome}", file=sys.stderr)
@@ -145,6 +156,8 @@ class AgentLoop:
                 self._worker.obey(m.Kill())
         elif isinstance(order, m.Probe):
             self._prober.orders.put_nowait(order)
+        elif isinstance(order, m.Install):
+            self._children.add(self._tasks.create_task(self._install(order)))
         elif isinstance(order, m.Launch):
             self._worker, self._spare = self._spare or self._start_process(), None
             self._worker.obey(m.Launch(env=order.env | _gloo_interface(self._host.address) | self._env))

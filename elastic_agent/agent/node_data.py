@@ -13,12 +13,12 @@ from typing import IO
 
 from elastic_agent import retries
 from elastic_agent.agent import data_copier
+from elastic_agent.agent.node_folder import exclusively
 from elastic_agent.filesync.scope import PARTIAL
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import DataSource, Run
 from elastic_agent.storage.mirror import READERS_LOCK
 
-_POLL = 0.1
 _ATTEMPTS = 3
 
 
@@ -56,9 +56,7 @@ class NodeData:
         order = data_copier.CopyOrder(
             url=source.url, folder=str(folder), aside=str(aside), timeout=self._run.spec.storage_timeout
         )
-        with (aside / "copy.lock").open("a") as lock:
-            while not _try_lock(lock):
-                await asyncio.sleep(_POLL)
+        async with exclusively(aside / "copy.lock") as lock:
             # The last copy's result serves the same run's other agents, so that they need not list the source.
             noted, this_run = aside / "result", f"{self._run.id} ".encode()
             if folder.is_dir() and noted.exists() and (note := noted.read_bytes()).startswith(this_run):
@@ -90,11 +88,3 @@ class NodeData:
             with contextlib.suppress(ProcessLookupError):
                 copier.kill()
             await copier.wait()
-
-
-def _try_lock(lock: IO[str]) -> bool:
-    """It does not wait, since a thread that waited for the lock could not be cancelled."""
-    with contextlib.suppress(BlockingIOError):
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False

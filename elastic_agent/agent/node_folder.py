@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import fcntl
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
+from typing import IO
 
 from elastic_agent.protocol.spec import Run
 
 _TOMBSTONE = "-removed-"
+_POLL = 0.1
 
 
 @contextlib.contextmanager
@@ -26,8 +29,20 @@ def node_folder(run: Run, node: str, parent: Path) -> Iterator[Path]:
         _leave(folder, descriptor)
 
 
+@contextlib.asynccontextmanager
+async def exclusively(file: Path) -> AsyncIterator[IO[str]]:
+    """Holds the file's lock. It polls, since a thread that waited for the lock could not be cancelled."""
+    with file.open("a") as lock:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            await asyncio.sleep(_POLL)
+        yield lock
+
+
 def remove_abandoned(node: str, parent: Path) -> None:
-    """Frees the room of folders whose last agent was killed, since each may hold a copy of some job's --data."""
+    """Frees the room of folders whose last agent was killed, since each may hold some job's --data and packages."""
     pattern = f"elastic-train-{'[0-9a-f]' * 32}-{node[:16]}"
     for tombstone in parent.glob(f"{pattern}{_TOMBSTONE}*"):
         shutil.rmtree(tombstone, ignore_errors=True)

@@ -18,6 +18,8 @@ _TEXTS = {
     m.Stacks: "text",
     m.StorageFailed: "reason",
     m.DataFailed: "reason",
+    m.Installing: "doing",
+    m.InstallFailed: "reason",
 }
 _SECRET_NAME = re.compile(r"(?i)pass|pwd|secret|credential|(?<![a-z])(pin|auth|otp|pw)(?![a-z])|(key|token)(?![a-z])")
 _SWITCH = re.compile(r"(?i).{0,2}|true|false|yes|off|none|null")

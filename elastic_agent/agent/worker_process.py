@@ -13,14 +13,18 @@ from pathlib import Path
 
 from autoscaler import subreaper
 
+# Names the Python that has the job's packages, if that is not the agent's.
+PYTHON_VARIABLE = "ELASTIC_TRAIN_PYTHON"
+
 
 class WorkerProcess:
     def __init__(self, command: list[str], env: dict[str, str], folder: Path) -> None:
         self.logs = [folder / "stdout.log", folder / "stderr.log"]
         self._error_file = folder / "error.json"
+        python = env.get(PYTHON_VARIABLE, sys.executable)
         with self.logs[0].open("wb") as stdout, self.logs[1].open("wb") as stderr:
             self._subreaper = subprocess.Popen(
-                subreaper.wrapped([sys.executable, "-u", "-m", "elastic_agent.runner", *command]),
+                subreaper.wrapped([python, "-u", "-m", "elastic_agent.runner", *command]),
                 env=os.environ | env | {"TORCHELASTIC_ERROR_FILE": str(self._error_file)},
                 cwd=folder,  # `python -m` would otherwise import from the submitted folder, and not from its copy.
                 stdout=stdout,

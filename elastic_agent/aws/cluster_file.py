@@ -7,6 +7,7 @@ from typing import Any
 
 from elastic_agent.aws.template import PLACEHOLDER
 from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.spec import Submission
 
 DEFAULT = Path("cluster.yaml")
 _NEEDED = ("cluster_name", "provider.type", "provider.region", "auth.ssh_user")
@@ -38,6 +39,12 @@ def load(file: Path) -> dict[str, Any]:
         if value is not None and not (isinstance(value, str) and value.strip()):
             raise ElasticError(f"In the cluster file {file}, {key} must be text. Write it in quotes.")
     return config
+
+
+def bound_for(file: Path, submission: Submission) -> Submission:
+    """Notes whether `init` made the cluster. Every file that it has written links this package in so, edited or not."""
+    by_init = "elastic-train.pth" in repr(parse(file).get("setup_commands"))
+    return submission.model_copy(update={"on_cluster_of_init": by_init})
 
 
 def read(file: Path) -> str:

@@ -65,6 +65,6 @@ def _through_tunnel(packed: Packed, file: Path) -> Handle:
         for warning in upgrade.warnings(file):
             _log.warning(warning)
         (archive := Path(scratch, "working-dir.zip")).write_bytes(packed.archive)
-        relay = client.submit(packed.submission, archive, {})
+        relay = client.submit(cluster_file.bound_for(file, packed.submission), archive, {})
         job_places.remember(file, spec.name, client.wait_until_accepted(relay, _log.warning).storage)
         return RelayedHandle(client, relay, spec, opened.pop_all())

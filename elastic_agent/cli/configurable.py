@@ -71,6 +71,8 @@ class ConfigurableCommand(TyperCommand):
             values = [shlex.join(entry.words())]
         elif key == "workers":
             values = [",".join(entry.texts())]
+        elif key == "requirements":
+            values = ["none" if entry.text().strip().lower() == "none" else _beside(entry)]
         elif Path in (hint, *get_args(hint)) or (key == "storage" and _is_relative_folder(entry.text())):
             values = [_beside(entry)]
         else:

@@ -80,10 +80,7 @@ class Client:
                 f"The working folder is {size / 2**20:.0f} MB when compressed, and Ray takes less than "
                 f"{_LARGEST_UPLOAD // 2**20} MB. List data in .gitignore, or give a smaller --working-dir."
             )
-        runtime_env: dict[str, Any] = {"working_dir": str(working_dir), "env_vars": env}
-        if submission.requirements:
-            runtime_env["pip"] = list(submission.requirements)
-        return self._start_relay("start", submission, runtime_env)
+        return self._start_relay("start", submission, {"working_dir": str(working_dir), "env_vars": env})
 
     def wait_until_accepted(self, relay: str, on_delay: Callable[[str], None] = lambda reason: None) -> JobStatus:
         explain_at = time.monotonic() + 15
@@ -306,7 +303,7 @@ def _had_driver(details: JobDetails) -> bool:
 
 def _starting(details: JobDetails) -> str:
     if details.status == "PENDING":
-        return "Waiting for Ray to unpack the job and install its requirements."
+        return "Waiting for Ray to unpack the job."
     return "Waiting for the driver to check the storage, and that no other cluster runs this job."
 
 

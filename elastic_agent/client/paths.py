@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import math
 import os
-import re
 from pathlib import Path
 
 from autoscaler.trace import BadTrace, Trace, read_trace
+from elastic_agent.packages.reading import Reader
 from elastic_agent.protocol.errors import ElasticError
 
 _NOT_SCRIPTS = {
@@ -35,32 +34,11 @@ def output_file(target: Path, suffixes: tuple[str, ...], kind: str) -> None:
         raise ElasticError(f"--output takes the name of {kind} file, not {target}.")
 
 
-def requirements(file: Path | None, including: tuple[Path, ...] = ()) -> list[str]:
-    """Ray takes the lines and not the file, so other files that it names are read here."""
-    if file is None:
-        return []
-    if file.resolve() in including:
-        raise ElasticError(f"--requirements {file} includes itself. Remove that -r line.")
-    try:
-        data = file.read_bytes()
-        # PowerShell's `>` writes UTF-16, which pip knows by its byte order mark.
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise ElasticError(f"Cannot read --requirements {file}: {error.strerror}. Check its path.") from None
-    except UnicodeDecodeError:
-        raise ElasticError(f"--requirements {file} is not UTF-8 text. Save it as UTF-8.") from None
-    found, lines = [], re.sub(r"(?m)^([^#\n]*)\\\r?\n", r"\1", text).splitlines()  # As in pip, a backslash joins lines.
-    for line in filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)):
-        if nested := re.fullmatch(r"(?:-r|--requirement)[\s=]*(.+)", line):
-            found += requirements(file.parent / nested[1], (*including, file.resolve()))
-        elif re.match(r"(-c|--constraint|-e|--editable)(?!.*://)|\.", line):
-            raise ElasticError(
-                f"--requirements {file}: {line!r} names a local path, which the nodes do not have. "
-                "Name a package or a URL, or put the code in the working folder."
-            )
-        else:
-            found.append(line)
-    return found
+def requirements(given: str | None, working_dir: Path) -> tuple[str, ...] | None:
+    """Returns the lines of --requirements, or None if that leaves it to the working folder's files."""
+    if given is None:
+        return None
+    return () if given.strip().lower() == "none" else Reader(working_dir).read(Path(given).expanduser())
 
 
 def trace(file: Path | None, speed: float, fewest: int) -> Trace | None:

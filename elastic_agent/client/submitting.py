@@ -22,6 +22,7 @@ from elastic_agent.client.connecting import connect, has_own_cluster
 from elastic_agent.client.handle import Handle
 from elastic_agent.driver import lookup
 from elastic_agent.filesync import revision, selection
+from elastic_agent.packages.reading import Reader
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import FUNCTION_MODULE, Submission
 from elastic_agent.storage.environment import default_storage
@@ -60,7 +61,7 @@ def pack(
     *,
     connected: bool = True,
     working_dir: str | os.PathLike[str] | None = None,
-    requirements: Sequence[str] = (),
+    requirements: Sequence[str] | None = None,
     env: Mapping[str, str] | None = None,
     without: str | Sequence[str] = (),
     notify: str | None = None,
@@ -83,6 +84,7 @@ def pack(
         )
     variables = options.environment([f"{name}={value}" for name, value in (env or {}).items()])
     webhook = options.webhook(notify)
+    lines = tuple(Reader(folder or Path()).lines(requirements or (), folder or Path()))
     options.check_down(down, spec.storage, embedded=connected and not has_own_cluster())
     with tempfile.TemporaryDirectory() as scratch:
         chosen = selection.select(
@@ -100,9 +102,10 @@ def pack(
     spec, actor_env = connect(spec) if connected else (spec, {})
     objects = {"call": payload.put((target, tuple(args), dict(kwargs or {})))} if callable(target) else {}
     call = revision.Fingerprints().of_parts("call", (ray.get(part) for part in objects["call"])) if objects else ""
-    submission = Submission(spec=spec, env=variables, requirements=tuple(requirements), notify=webhook, down=down)
-    runtime_env = {"env_vars": actor_env} | ({"pip": list(requirements)} if requirements else {})
-    return Packed(revision.revised(submission, chosen.inventory, call), archive, objects, runtime_env)
+    submission = Submission(
+        spec=spec, env=variables, requirements=lines, finds_requirements=requirements is None, notify=webhook, down=down
+    )
+    return Packed(revision.revised(submission, chosen.inventory, call), archive, objects, {"env_vars": actor_env})
 
 
 def _home_of(function: Callable[..., object]) -> Path | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from elastic_agent.protocol.manifest import Manifest
 from elastic_agent.protocol.messages import Message, Row
+from elastic_agent.protocol.packages import PackageLock
 from elastic_agent.protocol.status import Topic
 from elastic_agent.protocol.versions import Tree, VersionInfo
 
@@ -55,6 +56,13 @@ class ListCheckpoints:
 
 
 @dataclass(frozen=True)
+class StoreLock:
+    """Store the versions of the job's packages, retrying until that works."""
+
+    lock: PackageLock
+
+
+@dataclass(frozen=True)
 class Report:
     """Add rows to the job's metrics."""
 
@@ -69,5 +77,5 @@ class Record:
     text: str
 
 
-StorageAction = Commit | CommitVersion | ListCheckpoints  # These are carried out one at a time, in order.
+StorageAction = Commit | CommitVersion | ListCheckpoints | StoreLock  # They are carried out one at a time, in order.
 Action = StartAgent | ReleaseAgent | Send | StorageAction | Report | Record

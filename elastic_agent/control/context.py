@@ -49,6 +49,8 @@ class Context:
         if state.outcome is None:
             if outcome == "cancelled":
                 reason = " ".join(filter(None, [state.cancelled_for, reason])) or None
+            if outcome == "failed" and reason and state.not_installed:
+                reason += f"\n\nThe script ran without its packages. {state.not_installed}"
             state.outcome = outcome, reason and _sentence(reason)
             state.closing, state.agents = Closing(self.now, state.agents), {}
             state.enter(JobPhase.CLOSING)

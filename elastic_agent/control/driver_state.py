@@ -29,7 +29,7 @@ class DriverState:
         return exchange.is_new(number)
 
     def handle(self, event: events.Event, now: float) -> list[actions.Action]:
-        if isinstance(event, events.Committed | events.VersionCommitted | events.CheckpointsListed):
+        if isinstance(event, events.Committed | events.VersionCommitted | events.CheckpointsListed | events.LockStored):
             del self.commits[0]
         return [self._note(action) for action in machine.decide(self.state, event, now)]
 
@@ -55,7 +55,7 @@ class DriverState:
                 self.exchanges[action.agent] = Exchange()
             case actions.ReleaseAgent():
                 del self.exchanges[action.agent]
-            case actions.Commit() | actions.CommitVersion() | actions.ListCheckpoints():
+            case actions.Commit() | actions.CommitVersion() | actions.ListCheckpoints() | actions.StoreLock():
                 self.commits.append(action)
             case actions.Send():
                 agents = tuple(agent for agent in action.agents if agent in self.exchanges)

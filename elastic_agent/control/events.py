@@ -80,6 +80,11 @@ class CheckpointsListed:
 
 
 @dataclass(frozen=True)
+class LockStored:
+    pass
+
+
+@dataclass(frozen=True)
 class CommitFailed:
     reason: str
 
@@ -121,6 +126,7 @@ Event = (
     | VersionCommitted
     | VersionsRead
     | CheckpointsListed
+    | LockStored
     | CommitFailed
     | CancelRequested
     | StacksRequested

@@ -13,7 +13,6 @@ from elastic_agent.control import (
     budget,
     checkpointing,
     closing,
-    data_copies,
     events,
     faults,
     files,
@@ -27,15 +26,16 @@ from elastic_agent.control.actions import Action
 from elastic_agent.control.context import Context
 from elastic_agent.control.mode import Mode
 from elastic_agent.control.network import partitions, probing
+from elastic_agent.control.preparing import data_copies, installs
 from elastic_agent.control.restart.mode import RestartMode
-from elastic_agent.control.state import RUNNING, Agent, Phase, State
+from elastic_agent.control.state import RUNNING, Agent, Need, Phase, State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import JobSpec, worker_range
 
 # These are frequent, so the policies wait for the next tick to act on them.
 _ROUTINE = {m.Beat, m.StoreEntries, m.Progress, m.Arrived, m.Output, m.Logged, m.Stalled, m.Probed, m.Replaying}
 # In a large job, these are frequent too.
-_AT_START = m.Hello, m.Warm, m.DataProgress
+_AT_START = m.Hello, m.Warm, m.DataProgress, m.Installing
 
 
 def new_state(spec: JobSpec, run: int = 1) -> State:
@@ -72,6 +72,7 @@ def _policies(mode: Mode) -> tuple[Callable[[Context], None], ...]:
         budget.finish_cancel,  # After `store_files`, whose uploads it waits for.
         notices.release_unneeded,
         placement.place_agents,  # After all releases, so that replacements are requested at once.
+        installs.order_installs,
         mode.admit,
         checkpointing.request_if_due,  # Last, so that a new generation's members get the request after their ranks.
     )
@@ -161,8 +162,10 @@ def _hear_agent(context: Context, agent: Agent, message: m.Message) -> None:
                 context.move(agent, Phase.IDLE)
             else:
                 state.mode.on_message(context, agent, message)
-        case m.DataProgress() | m.DataFailed() | m.DataReady() if agent.phase is Phase.COPYING:
+        case m.DataProgress() | m.DataFailed() | m.DataReady() if Need.DATA in agent.needs:
             data_copies.hear(context, agent, message)
+        case m.Installing() | m.Installed() | m.InstallFailed() if Need.PACKAGES in agent.needs:
+            installs.hear(context, agent, message)
         case m.Output(from_agent=True):
             pass
         case m.Warm():

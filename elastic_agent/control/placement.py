@@ -12,7 +12,8 @@ from elastic_agent.control import notices
 from elastic_agent.control.actions import StartAgent
 from elastic_agent.control.context import Context
 from elastic_agent.control.events import Node
-from elastic_agent.control.state import Agent, Phase, State, without
+from elastic_agent.control.preparing import installs, needs
+from elastic_agent.control.state import UNPREPARED, Agent, Phase, State, without
 from elastic_agent.protocol import messages as m
 
 OLDEST_TORCH = (2, 11)
@@ -50,10 +51,10 @@ def place_agents(context: Context) -> None:
         if node.id not in draining and context.now >= state.retry_at.get(node.id, -math.inf)
     ]
     spot = [agent for agent in lasting if agent.node.id not in grant.on_demand_nodes]
-    limit = state.most_workers if grant.share is None else min(state.most_workers, grant.share)
+    limit = installs.room(state) if grant.share is None else min(installs.room(state), grant.share)
     _keep(context, spot, limit, [node for node in nodes if node.id not in grant.on_demand_nodes])
     # A copy of --data may take hours, so a spot agent takes an on-demand one's place only once it has the data.
-    supplied = [agent for agent in spot if agent.hello and agent.phase is not Phase.COPYING]
+    supplied = [agent for agent in spot if agent.phase not in UNPREPARED]
     gap = state.fewest_workers - sum(agent.id in state.agents for agent in supplied)
     on_demand = [node for node in nodes if node.id in grant.on_demand_nodes and grant.may_use_on_demand]
     _keep(context, [a for a in lasting if a.node.id in grant.on_demand_nodes], max(0, gap), on_demand)
@@ -65,7 +66,7 @@ def demand(state: State, now: float) -> Demand:
     return Demand(
         job=state.spec.name,
         fewest=state.fewest_workers,
-        most=state.most_workers if growing else max(state.fewest_workers, len(state.agents)),
+        most=installs.room(state) if growing else max(state.fewest_workers, len(state.agents)),
         gpus=state.spec.gpus_per_worker if state.gpus_per_worker is None else state.gpus_per_worker,
         cpus=state.spec.cpus_per_worker,
         on_demand_after=state.spec.on_demand_after,
@@ -169,7 +170,7 @@ def greet(context: Context, agent: Agent, hello: m.Hello) -> None:
             )
     agent.hello, agent.heard, state.failed_starts = hello, context.now, 0
     state.unconfirmed_nodes.discard(agent.node.id)
-    context.move(agent, Phase.COPYING if state.spec.data else Phase.IDLE)
+    needs.begin(context, agent)
     if hello.notice:
         notices.note_report(context, agent, hello.notice)
 

@@ -13,6 +13,7 @@ from elastic_agent.control.network.state import Network
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.arithmetic import Pin
 from elastic_agent.protocol.manifest import KEPT, CheckpointId
+from elastic_agent.protocol.packages import PackageLock
 from elastic_agent.protocol.spec import JobSpec
 from elastic_agent.protocol.status import Outcome
 from elastic_agent.protocol.versions import Tree, VersionInfo, resumable
@@ -45,7 +46,7 @@ class Phase(Enum):
     """The states of one agent and its worker. The values are what `status` shows."""
 
     REQUESTED = "starting"  # The agent has not connected yet.
-    COPYING = "copying data"  # The agent waits for its node's copy of --data.
+    PREPARING = "preparing"  # The agent waits for its node's `Need`s, which `status` shows instead.
     IDLE = "idle"  # The agent has no worker.
     SETTING_UP = "setting up"
     READY = "ready"  # The worker waits to be admitted to a generation.
@@ -55,6 +56,14 @@ class Phase(Enum):
     DONE = "done"
 
 
+class Need(Enum):
+    """What a node must have before its agents get workers. The values are what `status` shows meanwhile."""
+
+    PACKAGES = "installing"
+    DATA = "copying data"
+
+
+UNPREPARED = (Phase.PREPARING, Phase.REQUESTED)  # These agents cannot be given a worker yet.
 RUNNING = (Phase.SETTING_UP, Phase.READY, Phase.MEMBER, Phase.LEAVING)
 # Stands in for "as many as the cluster allows".
 _UNLIMITED = 100_000
@@ -114,6 +123,8 @@ class Agent:
     heard: float = 0.0  # When its last heartbeat came.
     hello: m.Hello | None = None
     blind: str | None = None  # Why its node cannot see preemption notices.
+    needs: list[Need] = field(default_factory=list)
+    installing: str | None = None  # What uv last said, once the agent has been told to install.
     copying: m.DataProgress | None = None  # Only the agent that does its node's copying reports this.
     warm: bool = False  # It has a spare process that has imported torch.
     was_member: bool = False
@@ -212,6 +223,20 @@ class Incident:
 
 
 @dataclass
+class Packages:
+    """The Python packages that the job's nodes install. See preparing/installs.py."""
+
+    source: str  # The file or the option that names them.
+    lines: tuple[str, ...]
+    optional: bool = False  # They were only found, and the job has never had any.
+    lock: PackageLock | None = None
+    settled: bool = False  # A node of this run has installed the lock.
+    failures: int = 0  # In a row, since it was settled.
+    failed_at: float = -math.inf
+    failed_nodes: set[str] = field(default_factory=set)
+
+
+@dataclass
 class Closing:
     """The job has its outcome, and these agents are kept until their last files are stored."""
 
@@ -243,6 +268,8 @@ class State:
     agents: dict[int, Agent] = field(default_factory=dict)
     last_agent: int = 0
     gpus_per_worker: int | None = None
+    packages: Packages | None = None
+    not_installed: str | None = None  # Why the job runs without the packages that its folder names.
     data_digests: dict[str, str] = field(default_factory=dict)  # Each --data source as the first node listed it.
 
     # Nodes in trouble, by their ids:

@@ -19,6 +19,7 @@ from elastic_agent.agent.payload import PART_BYTES, Payload, returned_name
 from elastic_agent.driver.journal import Journal, JournalRecord
 from elastic_agent.driver.loop import DriverLoop
 from elastic_agent.driver.ray_pool import RayPool
+from elastic_agent.driver.requirements import Requirements
 from elastic_agent.driver.tenancy import Tenancy
 from elastic_agent.filesync import transfer
 from elastic_agent.jobstore import download, runs, stored_code
@@ -49,6 +50,7 @@ class Driver:
         self._payload: asyncio.Future[Payload] = asyncio.Future()
         self._loop: DriverLoop | None = None
         self._readers = 0
+        self._requirements = Requirements(submission, Path.cwd())
         if not has_payload:
             self._payload.set_result({})
         if found := self._journal.read():
@@ -90,11 +92,16 @@ class Driver:
             if not payload:  # A function's arguments may be huge, and its code is in the program that submits it.
                 changes = await asyncio.to_thread(stored_code.store, run_storage(run), run, submission, Path.cwd())
             await asyncio.to_thread(self._tenancy.begin, location)
+            packages = await asyncio.to_thread(self._requirements.packages, storage)
         except StorageError as error:
             return f"The driver {error}. Check that it exists and that the head may use it, or give another --storage."
         except ElasticError as error:
             return str(error)
-        loop = self._drive(JournalRecord.first(run, ray.util.get_node_ip_address(), before))
+        record = JournalRecord.first(run, ray.util.get_node_ip_address(), before)
+        record.driver_state.state.packages = packages
+        loop = self._drive(record)
+        for warning in self._requirements.warnings:
+            loop.job_log.add("warning", warning)
         for sentence in changes:
             loop.job_log.add("resume", sentence)
         self._tenancy.announce(loop.job_log)
@@ -140,7 +147,7 @@ class Driver:
 
     def _drive(self, record: JournalRecord, earlier: Mapping[str, Iterable[Any]] | None = None) -> DriverLoop:
         self._storage = run_storage(record.run)
-        pool = RayPool(record.run, self._submission.env, self._payload)
+        pool = RayPool(record.run, self._submission.env | self._requirements.logins, self._payload)
         self._loop = DriverLoop(
             record, self._journal, pool, self._identity, earlier, self._submission.notify, self._tenancy
         )

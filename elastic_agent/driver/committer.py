@@ -11,7 +11,7 @@ from typing import Any
 from elastic_agent.checkpoint import catalog, keeping
 from elastic_agent.control import actions, events
 from elastic_agent.filesync.catalog import Catalog
-from elastic_agent.jobstore import gc, run_changes, runs
+from elastic_agent.jobstore import gc, run_changes, runs, stored_code
 from elastic_agent.jobstore.lease import LeasedStorage, LeaseLost
 from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError, StorageError
 from elastic_agent.protocol.spec import Run
@@ -126,7 +126,7 @@ class Committer:
                 self._handle(events.CommitFailed(f"the driver {error}"))
                 return False
             self._handle(done)
-            if isinstance(order, actions.ListCheckpoints):
+            if isinstance(order, actions.ListCheckpoints | actions.StoreLock):
                 return True
             try:
                 if isinstance(order, actions.Commit):
@@ -140,6 +140,9 @@ class Committer:
             return True
 
     def _store(self, order: actions.StorageAction) -> events.Event:
+        if isinstance(order, actions.StoreLock):
+            stored_code.store_lock(self.storage, order.lock)
+            return events.LockStored()
         if isinstance(order, actions.ListCheckpoints):
             return events.CheckpointsListed(tuple(catalog.committed(self.storage)))
         try:

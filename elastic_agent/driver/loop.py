@@ -186,7 +186,7 @@ class DriverLoop:
                 stopping = self._spawn(self._pool.stop_agent(action.agent))
                 self._stopping.add(stopping)
                 stopping.add_done_callback(self._stopping.discard)
-            case actions.Commit() | actions.CommitVersion() | actions.ListCheckpoints():
+            case actions.Commit() | actions.CommitVersion() | actions.ListCheckpoints() | actions.StoreLock():
                 self._committer.orders.put_nowait(action)
 
     def _debug(self, item: events.Event | actions.Action) -> None:

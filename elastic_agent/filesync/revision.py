@@ -18,6 +18,7 @@ from pathlib import Path
 
 from elastic_agent import debug
 from elastic_agent.filesync.inventory import Inventory
+from elastic_agent.protocol.packages import LOGIN_PREFIX, split_logins
 from elastic_agent.protocol.spec import EARLIER_FUNCTION_MODULE, FUNCTION_MODULE, Submission
 from elastic_agent.storage.environment import home
 
@@ -42,7 +43,8 @@ class Fingerprints:
         return self.of_parts(f"file {name}", [file.read_bytes()])
 
     def of_env(self, env: Mapping[str, str]) -> dict[str, str]:
-        names = (name for name in env if name != debug.VARIABLE)  # Debug logging does not make it another job.
+        # Neither debug logging nor the login to a package index makes it another job.
+        names = (name for name in env if name != debug.VARIABLE and not name.startswith(LOGIN_PREFIX))
         return {name: self.of_parts(f"env {name}", [os.fsencode(env[name])]) for name in names}
 
     def of_parts(self, label: str, parts: Iterable[bytes]) -> str:
@@ -57,6 +59,7 @@ def revised(submission: Submission, inventory: Inventory, call: str = "") -> Sub
     spec = submission.spec
     # Checkpoints hold the revision, so it must not change when the module that calls a function moves.
     script = EARLIER_FUNCTION_MODULE if spec.script == FUNCTION_MODULE else spec.script
-    facts = script, spec.args, submission.requirements, inventory.public, inventory.private, inventory.env, call
+    requirements, _ = split_logins(submission.requirements)
+    facts = script, spec.args, requirements, inventory.public, inventory.private, inventory.env, call
     revision = hashlib.sha256(json.dumps([*facts, *map(str, spec.data)], sort_keys=True).encode()).hexdigest()[:32]
     return submission.with_settings(revision=revision)

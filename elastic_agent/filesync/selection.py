@@ -19,6 +19,7 @@ from elastic_agent.filesync.inventory import INVENTORY_FILE, Inventory, LeftOut
 from elastic_agent.filesync.patterns import Patterns, is_secret
 from elastic_agent.filesync.revision import Fingerprints
 from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.protocol.packages import LOGIN
 from elastic_agent.storage import file_checksum
 
 MOST_BYTES = 250 * 2**20
@@ -154,7 +155,7 @@ class _Survey:
             secret = not is_dir and (_holds_secret(self._root, name) or _has_keys(path, "script", _SECRET_KEYS))
             private = outside or secret or gitignore.ignored(path, rules)
             # The notebook or shell script that submits the job may spell out its --notify URL.
-            if private or (not is_dir and _spells_out(path, self._webhook)):
+            if private or (not is_dir and (_spells_out(path, self._webhook) or _holds_index_login(path))):
                 self.private[name] = self._measure(name, is_dir)
             elif not _can_send(name, path):
                 raise ElasticError(f"{path} cannot be read, or its name cannot be sent. Leave it out with --exclude.")
@@ -226,6 +227,15 @@ def _can_send(name: str, path: Path) -> bool:
 
 def _holds_secret(root: Path, name: str) -> bool:
     return is_secret(name) or bool(_PRIVATE_KEY.search(_if_small(root / name)))
+
+
+def _holds_index_login(file: Path) -> bool:
+    """Tells whether a file that names packages has a URL with a password or a token. Any text file may be one."""
+    if file.suffix not in (".txt", ".in", ".pip", ".toml", ".lock") and file.name != "pip.conf":
+        return False
+    named = re.search(r"(?i)requirements|constraints|\.(toml|lock|conf)$", "/".join(file.parts[-2:]))
+    text = _if_small(file, MOST_BYTES if named else _LARGEST_SECRET).replace(b"\0", b"").decode(errors="replace")
+    return bool(LOGIN.search(text) and (named or re.search(r"(?m)^\s*-[-ife]|git\+http|\w\s*@\s*http", text)))
 
 
 def _has_keys(file: Path, *keys: str) -> bool:

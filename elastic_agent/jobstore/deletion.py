@@ -16,7 +16,7 @@ _OWN = {
     "checkpoints": r"step-\d+-run\d+-gen\d+[^/]*/[^/]+",
     "synced": r"versions/\d+-\d+\.json|files/\d+-\d+-[0-9a-f]{32}",
     "outputs": r"[0-9a-f]{32}",
-    "code": r"run-\d+\.json|[0-9a-f]{64}\.zip",
+    "code": r"(run-\d+|packages)\.json|[0-9a-f]{64}\.zip",
     "logs": r"\d{6}-\d{12}\.jsonl",
     "metrics": r"\d{6}-\d{12}\.bin",
     "timeline": r"\d{6}-\d{12}\.json",

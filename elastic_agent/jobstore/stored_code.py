@@ -19,10 +19,12 @@ from elastic_agent.jobstore import run_changes
 from elastic_agent.jobstore.runs import read_run_status
 from elastic_agent.protocol.base import Sealed
 from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError, MissingKey
+from elastic_agent.protocol.packages import PackageLock, split_logins
 from elastic_agent.protocol.spec import JobSpec, Run, Submission
 from elastic_agent.storage import Storage, file_checksum
 
 _AGAIN = "Submit its script with the same --name and --storage."
+_LOCK_KEY = "code/packages.json"
 
 
 class StoredCode(Sealed):
@@ -30,6 +32,7 @@ class StoredCode(Sealed):
     code_sha256: str
     env_names: tuple[str, ...]
     requirements: tuple[str, ...]
+    finds_requirements: bool = False
     inventory: Inventory | None = None  # Earlier releases stored none.
     notifies: bool = False  # The run had a --notify URL, which is a secret and is not stored.
 
@@ -44,11 +47,13 @@ def store(storage: Storage, run: Run, submission: Submission, folder: Path) -> l
                 entry.external_attr = (folder / name).stat().st_mode << 16
                 packed.writestr(entry, (folder / name).read_bytes(), zipfile.ZIP_DEFLATED, 1)
         storage.upload(_archive_key(checksum := file_checksum(archive)), archive)
+    requirements, logins = split_logins(submission.requirements)
     code = StoredCode(
         spec=run.spec,
         code_sha256=checksum,
-        env_names=tuple(name for name in submission.env if name != debug.VARIABLE),
-        requirements=submission.requirements,
+        env_names=tuple(name for name in submission.env | logins if name != debug.VARIABLE),
+        requirements=requirements,
+        finds_requirements=submission.finds_requirements,
         inventory=inventory,
         notifies=bool(submission.notify),
     )
@@ -72,13 +77,26 @@ def fetch(storage: Storage, folder: Path, warn: Callable[[str], None]) -> tuple[
     return code, _unpack(storage, code, folder)
 
 
+def store_lock(storage: Storage, lock: PackageLock) -> None:
+    storage.put(_LOCK_KEY, lock.seal())
+
+
+def read_lock(storage: Storage) -> PackageLock | None:
+    try:
+        return PackageLock.unseal(storage.get(_LOCK_KEY))
+    except MissingKey:
+        return None
+    except DamagedCheckpoint:
+        raise ElasticError(f"{storage.url}/{_LOCK_KEY} is damaged. Delete it to resolve the packages anew.") from None
+
+
 def _changes(storage: Storage, old: StoredCode, new: StoredCode, inventory: Inventory) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
         before = old.inventory or _unpack(storage, old, Path(scratch))
     return [
         *run_changes.of_inventory(before, inventory),
         *run_changes.of_spec(old.spec, new.spec),
-        *run_changes.of_words("The requirements", old.requirements, new.requirements),
+        *run_changes.of_words("The requirements", split_logins(old.requirements)[0], new.requirements),
         *["The last run had --notify, and this one has not."] * (old.notifies and not new.notifies),
     ]
 

@@ -11,6 +11,7 @@ from elastic_agent.protocol.arithmetic import Arithmetic
 from elastic_agent.protocol.base import Frozen
 from elastic_agent.protocol.batches import BatchPlan, DataDigest
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Marks, Shard
+from elastic_agent.protocol.packages import PackageLock
 from elastic_agent.protocol.versions import Tree
 
 # Rank 0's report of a checkpoint holds all tracked state that is not a tensor.
@@ -158,6 +159,20 @@ class DataFailed(Message):
 
 class DataReady(Message):
     """The node has all of the job's --data."""
+
+
+class Installing(Message):
+    doing: str  # A line of uv's.
+
+
+class Installed(Message):
+    lock: PackageLock
+    count: int | None  # How many packages the node lacked, or None if workers run in the node's own Python.
+    unmet: tuple[str, ...] = ()
+
+
+class InstallFailed(Message):
+    reason: str
 
 
 # From a worker to the driver, through its agent.
@@ -444,6 +459,14 @@ class Confirm(Message):
 
 class Dismiss(Message):
     """The agent is no longer part of the job, and is to end."""
+
+
+class Install(Message):
+    """Give the node the job's packages. Unless `settled`, the lock is an earlier run's, and may no longer fit."""
+
+    lines: tuple[str, ...]
+    lock: PackageLock | None
+    settled: bool
 
 
 class Launch(Message):

@@ -129,7 +129,10 @@ class Submission(Frozen):
 
     spec: JobSpec
     env: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
-    requirements: tuple[str, ...] = ()
+    requirements: tuple[str, ...] = Field(default=(), repr=False)  # Their URLs may hold logins.
+    # With no `requirements`, the working folder's are installed if both of these hold.
+    finds_requirements: bool = False
+    on_cluster_of_init: bool = False
     notify: str | None = Field(default=None, repr=False)  # A webhook's URL.
     down: bool = False  # It concerns this one cluster, so no later run inherits it.
 

@@ -34,6 +34,9 @@ _REPEAT_AFTER = 1.0
 # Writes to files directly in these folders are not the script's. `verify` keeps its records there.
 unwatched_folders: set[str] = set()
 
+# With a job's packages, the worker's Python lies on top of the node's.
+_PYTHONS = (sys.prefix, *(folder for folder in sys.path if folder.endswith("-packages")))
+
 
 class FileHooks:
     def __init__(self, setup: ScriptSetup, send: Callable[[m.Message], None]) -> None:
@@ -79,7 +82,7 @@ class FileHooks:
                 return
             elif arguments[2] & (os.O_WRONLY | os.O_RDWR):
                 self._note_write(_real_path(arguments[0]), appends=bool(arguments[2] & os.O_APPEND))
-            elif not self.has_read_a_checkpoint and not (name := os.fsdecode(arguments[0])).startswith(sys.prefix):
+            elif not self.has_read_a_checkpoint and not (name := os.fsdecode(arguments[0])).startswith(_PYTHONS):
                 name = name.removeprefix(self._root)
                 in_a_checkpoint = name.endswith(".json") and named_like_a_save(os.path.dirname(name))
                 self.has_read_a_checkpoint = in_a_checkpoint or (named_like_a_save(name) and not in_a_cache(name))

@@ -53,3 +53,4 @@ def _adopt(env: dict[str, str], setup: ScriptSetup) -> None:
             del os.environ[name]
     os.environ.update(env)
     os.chdir(setup.working_dir)
+    importlib.invalidate_caches()  # A folder on the import path may have been restored since the process started.

@@ -13,7 +13,7 @@ from elastic_agent.telemetry.job_log import JobLog
 class ProgressLog:
     def __init__(self, state: State, job_log: JobLog) -> None:
         self._state, self._job_log = state, job_log
-        self._shown_step, self._shown_replay, self._shown_copy = state.step, "", ""
+        self._shown_step, self._shown_replay, self._shown_preparing = state.step, "", ""
         self._began, self._shown_at = time.monotonic(), 0.0
         self._shown_reason: str | None = None
 
@@ -21,7 +21,7 @@ class ProgressLog:
         now = time.monotonic()
         shown = status.status(self._state, now)
         reason = shown.reason if shown.state in ("starting", "waiting") else self._state.grant.news
-        if reason and reason not in (self._shown_reason, status.replay(self._state), status.copying(self._state)):
+        if reason and reason not in (self._shown_reason, status.replay(self._state), status.preparing(self._state)):
             self._job_log.add("info", reason)
         self._shown_reason = reason
         if now - self._shown_at >= min(30, max(1, (now - self._began) / 10)):  # Often at first, rarely overnight.
@@ -33,9 +33,9 @@ class ProgressLog:
         if (replay := status.replay(state)) and replay != self._shown_replay:
             self._shown_replay = replay
             self._job_log.add("progress", replay)
-        if (copy := status.copying(state)) and copy != self._shown_copy:
-            self._shown_copy = copy
-            self._job_log.add("progress", copy)
+        if (preparing := status.preparing(state)) and preparing != self._shown_preparing:
+            self._shown_preparing = preparing
+            self._job_log.add("progress", preparing)
         if state.step != self._shown_step and (state.reference or state.step):
             self._shown_step = state.step
             progress = m.Progress(step=state.step, metrics=state.metrics)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from elastic_agent.control import files, idleness, placement
 from elastic_agent.control.network import partitions
-from elastic_agent.control.state import RUNNING, Agent, JobPhase, Phase, State
+from elastic_agent.control.preparing import needs
+from elastic_agent.control.state import RUNNING, Agent, JobPhase, Need, Phase, State
 from elastic_agent.protocol.status import JobState, JobStatus, WorkerStatus, describe_bytes
 
 
@@ -14,7 +15,7 @@ def status(state: State, now: float) -> JobStatus:
         reason = replay(state) or _stuck(state, now) or reason
         has_other_news = job_state == "stopping" or lacks_nodes(state) or (job_state == "running" and reason)
         if not has_other_news:
-            reason = copying(state) or reason
+            reason = preparing(state) or reason
     saved_at = state.checkpoints.committed_at
     holders = set(state.mode.holders)
     ranked = {agent.id: agent for agent in state.mode.members if agent.phase is Phase.MEMBER or agent in holders}
@@ -80,9 +81,23 @@ def replay(state: State) -> str | None:
     return f"Replaying the data up to where it was saved: {slowest.done:,}{total}."
 
 
-def copying(state: State) -> str | None:
+def preparing(state: State) -> str | None:
+    return " ".join(filter(None, [_installing(state), _copying(state)])) or None
+
+
+def _installing(state: State) -> str | None:
+    busy = [agent for agent in needs.waiting_for(state, Need.PACKAGES) if agent.installing is not None]
+    if not (busy and state.packages):
+        return None
+    nodes, doing = len({agent.node.id for agent in busy}), next((a.installing for a in busy if a.installing), None)
+    return f"Installing the packages of {state.packages.source} on {nodes} node{'s' * (nodes != 1)}" + (
+        f": {doing}." if doing else "."
+    )
+
+
+def _copying(state: State) -> str | None:
     """How far the slowest node has come with its --data."""
-    reports = {agent.node.id: agent.copying for agent in state.in_phase(Phase.COPYING) if agent.copying}
+    reports = {agent.node.id: agent.copying for agent in needs.waiting_for(state, Need.DATA) if agent.copying}
     if not (going := [report for report in reports.values() if not report.whole]):
         return None
     slowest = min(going, key=lambda report: (not report.trouble, report.done / (report.size or 1)))
@@ -104,6 +119,8 @@ def _stuck(state: State, now: float) -> str | None:
 def _agent_state(state: State, agent: Agent, ranked: bool, holds_state: bool) -> str:
     if agent.node.id in state.network.excluded and not ranked:
         return "left out"
+    if agent.needs:
+        return agent.needs[0].value
     return "joining" if agent.phase is Phase.MEMBER and not holds_state else agent.phase.value
 
 
@@ -137,7 +154,7 @@ def _condition(state: State, now: float) -> tuple[JobState, str | None]:
         lack = f"Waiting for a node with {room}: the job has {len(placed)} of {state.fewest_workers} workers.{kept}"
         return "waiting", f"{lack} {news}" if news else lack
     starting = "the script's set-up" if state.in_phase(Phase.SETTING_UP) else "workers to start"
-    if state.in_phase(Phase.COPYING) and not state.in_phase(Phase.SETTING_UP):
+    if needs.waiting_for(state, Need.DATA) and not state.in_phase(Phase.SETTING_UP):
         starting = "the nodes to copy --data"
     doing = doing or (files.MOVING if state.files.committing else f"Waiting for {starting}.")
     return "waiting" if state.announced_size else "starting", storage_trouble or doing + kept

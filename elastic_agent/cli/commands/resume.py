@@ -69,7 +69,14 @@ def stored_package(
         }
     )
     spec = code.spec.model_copy(update=changes)
-    submission = Submission(spec=spec, env=env, requirements=code.requirements, notify=webhook, down=down)
+    submission = Submission(
+        spec=spec,
+        env=env,
+        requirements=code.requirements,
+        finds_requirements=code.finds_requirements,
+        notify=webhook,
+        down=down,
+    )
     known = before if before.key_id == now.key_id else run_changes.with_fingerprints_of(now, before)
     if (known.private, known.env) != (now.private, now.env):
         submission = revision.revised(submission, now)

@@ -86,7 +86,9 @@ def submit(
         str | None, typer.Option(metavar="URL", help="A webhook to tell of the job's end or a long wait.")
     ] = None,
     working_dir: Annotated[Path | None, typer.Option(help="The folder to send. [default: the script's]")] = None,
-    requirements: Annotated[Path | None, typer.Option(help="A pip requirements file to install.")] = None,
+    requirements: Annotated[
+        str | None, typer.Option(metavar="FILE|none", help="Packages to install. [default: the folder's, on AWS]")
+    ] = None,
     env: Env = None,
     down: Annotated[bool, typer.Option(help="End the cluster after the job.", show_default=False)] = False,
     detach: Annotated[bool, typer.Option(help="Return once the job has started.", show_default=False)] = False,
@@ -101,9 +103,16 @@ def submit(
     options.check_down(down, spec.storage, embedded=where is None)
     if (trace := paths.trace(replay, speed, spec.min_workers)) and not spec.max_workers:
         spec = spec.model_copy(update={"max_workers": max(trace.nodes)})
-    packages = tuple(paths.requirements(requirements))
+    packages = paths.requirements(requirements, folder)
     variables, webhook = options.environment(env or []), options.webhook(notify)
-    submission = Submission(spec=spec, env=variables, requirements=packages, notify=webhook, down=down)
+    submission = Submission(
+        spec=spec,
+        env=variables,
+        requirements=packages or (),
+        finds_requirements=packages is None,
+        notify=webhook,
+        down=down,
+    )
     period = None if chaos is None else options.duration("--chaos", chaos)
 
     from elastic_agent.filesync import revision, selection

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autoscaler.trace import Trace
-from elastic_agent.aws import job_places, upgrade
+from elastic_agent.aws import cluster_file, job_places, upgrade
 from elastic_agent.cli.destination import Remote, reach
 from elastic_agent.cli.render import following, phrases
 from elastic_agent.cli.render.display import LogPrinter, OutputLost, complain, say
@@ -65,6 +65,7 @@ def run(package: JobPackage, cluster: str | Path | None, detach: bool, faults: F
     if isinstance(cluster, Path):
         from elastic_agent.aws.estimate import Estimate  # Imports boto3, which is slow.
 
+        package = dataclasses.replace(package, submission=cluster_file.bound_for(cluster, package.submission))
         price = Estimate(cluster, package.submission.spec).text  # The look-up runs while the tunnel opens.
         for warning in upgrade.warnings(cluster):
             complain(f"Warning: {warning}")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from elastic_agent.control import checkpointing, placement
 from elastic_agent.control.context import Context
-from elastic_agent.control.state import Agent, Phase
+from elastic_agent.control.state import UNPREPARED, Agent, Phase
 from elastic_agent.protocol import messages as m
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def accept_ready(context: Context, mode: InPlaceMode, agent: Agent, ready: m.Rea
 def is_gathering(mode: InPlaceMode, ready: list[Agent], now: float) -> bool:
     """Whether these ready workers are to wait for others."""
     timeout = GATHER_WHILE_TRAINING if mode.live else _GATHER_FOR_RETRY if mode.state.retrying else GATHER_AT_START
-    coming = any(map(mode.state.expects, mode.state.in_phase(Phase.REQUESTED, Phase.COPYING, *_STARTING)))
+    coming = any(map(mode.state.expects, mode.state.in_phase(*UNPREPARED, *_STARTING)))
     return coming and now - min(agent.since for agent in ready) < timeout
 
 

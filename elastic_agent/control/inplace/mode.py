@@ -21,7 +21,7 @@ from elastic_agent.control import checkpointing, launching, progress
 from elastic_agent.control.context import Context
 from elastic_agent.control.inplace import drain, ending, file_streams, joining, loops, one_device, selection, troubles
 from elastic_agent.control.mode import HangWatch, LastFiles, Mode, Place
-from elastic_agent.control.state import RUNNING, Agent, JobPhase, Phase, State, without
+from elastic_agent.control.state import RUNNING, UNPREPARED, Agent, JobPhase, Phase, State, without
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
 
@@ -29,7 +29,7 @@ _SHORTEST_HANG_TIMEOUT = 60.0
 
 
 class InPlaceMode(Mode):
-    unneeded_phases = (Phase.READY, Phase.SETTING_UP, Phase.KILLING, Phase.IDLE, Phase.COPYING, Phase.REQUESTED)
+    unneeded_phases = (Phase.READY, Phase.SETTING_UP, Phase.KILLING, Phase.IDLE, *UNPREPARED)
     acts_at_ticks = reports_steps = True
 
     def __init__(self, state: State) -> None:

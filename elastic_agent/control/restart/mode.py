@@ -19,7 +19,7 @@ from elastic_agent.control.network import partitions
 from elastic_agent.control.restart import file_checkpoints, from_zero, stopping, worker_group
 from elastic_agent.control.restart.save_pattern import SavePattern
 from elastic_agent.control.restart.worker_group import WorkerGroup
-from elastic_agent.control.state import RUNNING, Agent, JobPhase, Phase, State
+from elastic_agent.control.state import RUNNING, UNPREPARED, Agent, JobPhase, Phase, State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
 
@@ -35,7 +35,7 @@ _SHORTEST_HANG_TIMEOUT = 300.0
 class RestartMode(Mode):
     """`generation` counts the launches of a worker group."""
 
-    unneeded_phases = (Phase.IDLE, Phase.COPYING, Phase.REQUESTED)
+    unneeded_phases = (Phase.IDLE, *UNPREPARED)
 
     def __init__(self, state: State) -> None:
         super().__init__(state)

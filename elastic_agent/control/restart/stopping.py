@@ -11,7 +11,7 @@ from elastic_agent.control import placement
 from elastic_agent.control.budget import stop_allowance
 from elastic_agent.control.context import Context
 from elastic_agent.control.restart.worker_group import Stop, WorkerGroup
-from elastic_agent.control.state import RUNNING, Phase
+from elastic_agent.control.state import RUNNING, UNPREPARED, Phase
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import CANCEL_DEADLINE
 
@@ -76,8 +76,8 @@ def _plan_resize(context: Context, mode: RestartMode, group: WorkerGroup) -> Non
         return
     group.resize_since = context.now if group.resize_since is None else group.resize_since
     waited = context.now - group.resize_since
-    coming = any(state.expects(agent) for agent in state.in_phase(Phase.REQUESTED, Phase.IDLE) if not agent.warm)
-    coming |= bool(state.in_phase(Phase.COPYING))
+    cold = [agent for agent in state.in_phase(Phase.IDLE) if not agent.warm]
+    coming = any(map(state.expects, [*cold, *state.in_phase(*UNPREPARED)]))
     if len(members) < len(chosen) < state.most_workers and waited < GATHER and coming:
         return
     if mode.attached or mode.saved_at > group.resize_since or waited >= NEXT_SAVE:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from elastic_agent.control import checkpointing, files, launching, placement
 from elastic_agent.control.actions import ListCheckpoints
 from elastic_agent.control.context import Context
-from elastic_agent.control.state import RUNNING, Agent, Phase, State
+from elastic_agent.control.state import RUNNING, UNPREPARED, Agent, Phase, State
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.versions import resumable
@@ -110,7 +110,7 @@ def _gather(context: Context, mode: RestartMode) -> WorkerGroup | None:
     idle = placement.choose(state, state.in_phase(Phase.IDLE), context.now)
     if state.in_phase(*RUNNING, Phase.KILLING) or mode.round or len(idle) < state.fewest_workers:
         return None
-    coming = any(map(state.expects, state.in_phase(Phase.REQUESTED, Phase.COPYING)))
+    coming = any(map(state.expects, state.in_phase(*UNPREPARED)))
     if coming and len(idle) < state.most_workers and context.now - min(agent.since for agent in idle) < GATHER:
         return None
     if mode.held == "save":

@@ -11,7 +11,7 @@ from elastic_agent.cli import lookup, main
 from elastic_agent.cli.commands import running, submit
 from elastic_agent.cli.lookup import FoundJob
 from elastic_agent.cli.render import display
-from elastic_agent.client import local_cluster, options, paths
+from elastic_agent.client import local_cluster, options
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import JobSpec, worker_range
 from elastic_agent.protocol.status import JobStatus
@@ -62,7 +62,7 @@ def cli(tmp_path, monkeypatch, capsys):
         ("submit job.py --storage s3://", "s3://BUCKET/PREFIX or a folder"),
         ("submit job.py --env secret", "NAME=VALUE"),
         ("submit job.py --working-dir folder", "outside --working-dir"),
-        ("submit job.py --requirements missing.txt", "Cannot read --requirements"),
+        ("submit job.py --requirements missing.txt", "Cannot read missing.txt"),
         ("submit job.py --detach", "--detach needs --address"),
         ("submit job.py --chaos 5s --address http://127.0.0.1:9", "Give one"),
         ("submit job.py --address http://127.0.0.1:9", "No Ray dashboard answers"),
@@ -179,13 +179,6 @@ def test_options_as_typed():
     assert options.environment(["A=b=c", "EMPTY="]) == {"A": "b=c", "EMPTY": ""}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_requirements_saved_on_windows(tmp_path, encoding):
-    text = "\ufeffnumpy>=2 \r\n\r\n# Comment\r\n  rich \\\r\n>=13  # Why\r\n"
-    (tmp_path / "r.txt").write_bytes(text.encode(encoding))
-    assert paths.requirements(tmp_path / "r.txt") == ["numpy>=2", "rich >=13"]
-
-
 def test_env_takes_a_value_from_the_shell(monkeypatch):
     monkeypatch.setenv("TOKEN", "a=b")
     assert options.environment(["TOKEN"]) == {"TOKEN": "a=b"}
@@ -249,13 +242,3 @@ def test_odd_output_stays_text(tmp_path, capsys):
         display.say(line)
     assert capsys.readouterr().out.splitlines() == ["100%", "\ufffd[bold]\ufffd[2J", "x" * LONGEST_LINE]
     assert tail.read(ended=True) == ["x"]
-
-
-def test_requirements_may_include_others(tmp_path):
-    write(
-        tmp_path, {"r.txt": "-r more/r.txt\nrich", "more/r.txt": "numpy", "loop.txt": "-rloop.txt", "c.txt": "-c r.txt"}
-    )
-    assert paths.requirements(tmp_path / "r.txt") == ["numpy", "rich"]
-    for name, message in {"loop.txt": "includes itself", "c.txt": "-c r.txt"}.items():
-        with pytest.raises(ElasticError, match=message):
-            paths.requirements(tmp_path / name)

@@ -1,10 +1,10 @@
-"""Follows the copying of --data. An agent gets no worker until its node has all of it, so no timeout applies."""
+"""Follows the copying of --data."""
 
 from __future__ import annotations
 
-from elastic_agent.control import placement
 from elastic_agent.control.context import Context
-from elastic_agent.control.state import Agent, Phase
+from elastic_agent.control.preparing import needs
+from elastic_agent.control.state import Agent, Need
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.status import describe_bytes
 
@@ -20,7 +20,7 @@ def hear(context: Context, agent: Agent, message: m.DataProgress | m.DataFailed 
             _refuse(context, agent, message.url, message.reason)
         case m.DataReady():
             agent.copying = None
-            context.move(agent, Phase.IDLE)
+            needs.meet(context, agent, Need.DATA)
 
 
 def _note_progress(context: Context, agent: Agent, progress: m.DataProgress) -> None:
@@ -36,10 +36,7 @@ def _note_progress(context: Context, agent: Agent, progress: m.DataProgress) -> 
 def _refuse(context: Context, agent: Agent, url: str, reason: str) -> None:
     """A job that needs the node fails, since it would otherwise pay for nodes that can never train."""
     state, text = context.state, f"Node {agent.node.address} cannot copy --data {url}. {reason}"
-    supplied = len(state.agents) - len(state.in_phase(Phase.REQUESTED, Phase.COPYING))
-    if supplied < state.fewest_workers:
+    if needs.prepared(state) < state.fewest_workers or not state.has_trained:
         return context.finish("failed", text)
-    placement.refuse(context, agent, text, _PAUSE_AFTER_FAILURE)
-    for neighbour in state.in_phase(Phase.COPYING):  # Each would take its turn at the same copy.
-        if neighbour.node.id == agent.node.id:
-            context.release(neighbour)
+    context.record("warning", text)
+    needs.give_up_node(context, agent.node.id, _PAUSE_AFTER_FAILURE)

@@ -1,0 +1,1 @@
+"""What a node needs before its agents get workers: the job's --data and its packages."""
