@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import signal
 import tempfile
 import threading
@@ -173,7 +174,7 @@ class Stage(LocalNodes):
         self._loop = asyncio.get_running_loop()
         self._driver_is_dead, self._restart = False, asyncio.Event()
         try:
-            return await asyncio.wait_for(self._keep_driving(), 120)
+            return await asyncio.wait_for(self._keep_driving(), float(os.environ.get("STORY_SECONDS", 120)))
         finally:
             for script in itertools.chain(*self.processes.values()):
                 script.signal(signal.SIGKILL)
