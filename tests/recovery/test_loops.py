@@ -153,3 +153,42 @@ def test_a_second_loop_takes_new_settings_with_or_without_a_checkpoint_and_in_a_
     stage.run(script, args=["0.3"], start_from=Start(job="old", step=4), **options)
     assert stage.said("resume").endswith("Resumed from the checkpoint at step 4.")
     torch.testing.assert_close(stage.output(), expected, rtol=0, atol=1e-12)
+
+
+def test_a_stream_and_then_another_model_are_equal_to_the_bit(stage, tmp_path):
+    body = """
+        import json
+        from tests.jobs.points import point, trace, where
+
+        def fit(source, **options):
+            optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+            schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
+            job.track(model=job.replicate(model))
+            for step in job.steps(source, **options):
+                where.update(step=step.index, rank=job.rank, world_size=job.world_size)
+                point("before")
+                for x in step:
+                    step.backward((model(x) - (teacher(x).detach() if teacher else 1)).square().mean())
+                optimizer.step()
+                schedule.step()
+                trace(step=step.index, world_size=job.world_size)
+                point("after")
+
+        open("rows.jsonl", "w").write("".join(json.dumps(row) + "\\n" for row in torch.randn(26, 4).tolist()))
+        model, teacher, state = nn.Linear(4, 1), None, job.state(epochs=0)
+        job.every_epoch(lambda: setattr(state, "epochs", state.epochs + 1))
+        fit(elastic_agent.stream("rows.jsonl", torch.tensor), global_batch=12, micro_batch=4, epochs=2, drop_last=True)
+        where.update(step=None)
+        point("between")
+        teacher, model = model, nn.Sequential(nn.Linear(4, 3), nn.Dropout(), nn.Linear(3, 1))
+        fit(rows := torch.randn(16, 4), global_batch=8, micro_batch=4, total=8)
+        scores = job.evaluate(rows, lambda x: {"mean": model(x)}, micro_batch=3, num_workers=1)
+        save(epochs=state.epochs, **scores)
+    """
+    script = write_script(tmp_path, body)
+    script.write_text(script.read_text().replace("init()", "init(bitwise=True)"))
+    cues = [freeze(at="between", node="d"), *checkpoint(9), replace_all("e", at="after", step=9)]
+    stage.run(script, *cues, nodes="abd", checkpoint_every=0.01, heartbeat_timeout=1.5)
+    assert (stage.result.state, stage.result.failures, stage.output()["epochs"]) == ("succeeded", 0, 6)
+    assert run_alone(tmp_path, script)[0] == 0
+    torch.testing.assert_close(stage.output(), torch.load(tmp_path / "alone/outputs/result.pt"), rtol=0, atol=0)

@@ -263,3 +263,27 @@ def test_the_command_finds_an_order_that_differs_between_processes_and_leaves_no
     assert "Mismatch at step 0, before it began, with no fault yet:\n  model.classes\n" in done.stdout
     assert list(tmp_path.glob("*/*")) == [script]
     assert not [each for each in psutil.process_iter(["cwd"]) if str(tmp_path) in (each.info["cwd"] or "")]
+
+
+def test_a_loader_with_a_sampler_and_three_loops(verify):
+    """The total loss comes in the second loop, and the third is past the compared steps."""
+    report = verify(
+        """
+        from torch.utils.data import DataLoader, WeightedRandomSampler
+
+        prepare()
+        state = job.state(scores=[])
+        job.every_epoch(lambda: state.scores.append(job.evaluate(data, score, micro_batch=8)))
+        score = lambda batch: {"loss": loss_of(*batch)}
+        loader = DataLoader(data, 4, sampler=WeightedRandomSampler(torch.ones(30), 10_000))
+        for total in (2, 10_000, 10_000):
+            for step in job.steps(loader, global_batch=lambda index: 8 + index % 2, total=total):
+                train(step)
+            optimizer = torch.optim.AdamW(model.parameters())
+            job.track(optimizer=optimizer)
+        assert state.scores
+        save()
+        """,
+        steps=6,
+    )
+    assert report.matches and report.files == []
