@@ -106,7 +106,7 @@ class Installer:
         output = self._write("pins.txt", list(newest.values()))
         await self._uv.run(
             *("pip", "compile", wanted, "--output-file", output, "--python", sys.executable, "--no-annotate"),
-            *(["--constraint", self._write("constraints.txt", constraints)] if constraints else []),
+            *(["--constraint", str(self._write("constraints.txt", constraints))] if constraints else []),
             *("--override", self._write("overrides.txt", [f"{OWN_NAME} ; sys_platform == 'none'"])),
         )
         pins = [line.strip(" \\") for line in output.read_text().splitlines() if re.match(r"[^\s#-]", line)]
