@@ -96,7 +96,7 @@ def _changes(storage: Storage, old: StoredCode, new: StoredCode, inventory: Inve
     return [
         *run_changes.of_inventory(before, inventory),
         *run_changes.of_spec(old.spec, new.spec),
-        *run_changes.of_words("The requirements", split_logins(old.requirements)[0], new.requirements),
+        *run_changes.of_words("--requirements", split_logins(old.requirements)[0], new.requirements),
         *["The last run had --notify, and this one has not."] * (old.notifies and not new.notifies),
     ]
 
