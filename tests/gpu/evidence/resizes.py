@@ -1,0 +1,32 @@
+"""Tells a story to a running job without holding it up, so that the job's times mean something."""
+
+import math
+
+from tests.gpu.evidence.launch import SharedCard
+from tests.rig.story import Cue
+
+
+def tell(story, folder, width):
+    """Runs jobs/resized.py on the nodes "a" and "b". The generator `story(stage)` goes on after each step of "a"."""
+    stage = SharedCard(folder)
+    telling, errors = story(stage), []
+
+    def go_on(stage, visit):
+        try:
+            return next(telling, "stop")
+        except Exception as error:  # The job must still stop.
+            errors.append(error)
+            return "stop"
+
+    cue = Cue(go_on, at="after", node="a", times=math.inf)
+    stage.succeed("resized.py", cue, args=[str(width)], nodes="ab")
+    if errors:
+        raise errors[0]
+    stage.trace.assert_undisturbed("a", stage.result.step)
+    stage.trace.assert_replicas_agree()
+
+
+def settle(stage, world_size, steps):
+    """Yields until "a" has taken that many steps in a row at this size."""
+    while [row["world_size"] for row in stage.trace.of("a")[-steps:]] != [world_size] * steps:
+        yield
