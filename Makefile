@@ -30,8 +30,9 @@ test-cloud: .venv/dev
 		failed=$$?; wait $$! && exit $$failed
 
 # With the machine's own Python, which has the CUDA build of torch. What it lacks comes from .gpu-wheels.
+# That may be a newer pytest, so the machine's own plugins are left out.
 test-gpu:
-	$(PYTHON) -m tests.gpu.wheels -m pytest -m gpu tests/gpu
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m tests.gpu.wheels -m pytest -p pytest_timeout -m gpu tests/gpu
 
 # For a GPU machine with no network. Run it where pip works, and copy .gpu-wheels along with the checkout.
 gpu-wheels:
@@ -45,6 +46,7 @@ soak: .venv/dev
 	SCHEDULES=$${SCHEDULES:-100000} SEED=$${SEED:-$$(date +%s)} \
 		$(BIN)/python -m pytest --numprocesses auto --timeout 0 -rP tests/simulation
 	$(BIN)/python -m pytest -m soak tests/cluster
+	$(BIN)/python -m tests.gpu.evidence --cpu --seconds 1800 --out build/evidence
 	for seed in $${SEEDS:-1 2 3}; do SEED=$$seed PYTHON=$(CURDIR)/$(BIN)/python tests/soak/run || exit; done
 	BITWISE=1 SEED=4 PYTHON=$(CURDIR)/$(BIN)/python tests/soak/run
 
