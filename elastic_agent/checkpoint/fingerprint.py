@@ -30,9 +30,14 @@ def fingerprint(
     checksum = zlib.crc32(repr([float(value) for value in values if isinstance(value, int | float)]).encode())
     # All sums are started before the first is read, so that a GPU is kept busy.
     for sums in [_sums(value) for value in values if isinstance(value, torch.Tensor) and is_plain(value)]:
-        on_host = sums.cpu().contiguous()
-        checksum = zlib.crc32(ctypes.string_at(on_host.data_ptr(), on_host.nbytes), checksum)
+        checksum = crc(sums, checksum)
     return (checksum % 2**30 + 1) * (1 if finite else -1)
+
+
+def crc(tensor: torch.Tensor, start: int = 0) -> int:
+    """The CRC-32 of the tensor's bytes. It needs no NumPy, which a worker may lack."""
+    on_host = tensor.cpu().contiguous()
+    return zlib.crc32(ctypes.string_at(on_host.data_ptr(), on_host.nbytes), start)
 
 
 def sample(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any
 
-import numpy
 import torch
 
 
 def get_state() -> dict[str, Any]:
     """Returns the state of the global generators, including that of the current GPU if CUDA is in use."""
-    plain = tuple(part.tolist() if isinstance(part, numpy.ndarray) else part for part in numpy.random.get_state())
-    state = {"python": random.getstate(), "numpy": plain, "torch": torch.get_rng_state()}
+    state = {"python": random.getstate(), "torch": torch.get_rng_state()}
+    if numpy := sys.modules.get("numpy"):  # A worker need not have it.
+        parts = numpy.random.get_state()
+        state["numpy"] = tuple(part.tolist() if isinstance(part, numpy.ndarray) else part for part in parts)
     return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
 
 
 def set_state(state: dict[str, Any] | None) -> None:
     if state:
         random.setstate(state["python"])
-        numpy.random.set_state(state["numpy"])
+        if "numpy" in state:
+            import numpy
+
+            numpy.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
         if "cuda" in state and torch.cuda.is_initialized():
             torch.cuda.set_rng_state(state["cuda"])

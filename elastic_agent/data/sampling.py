@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.utils.data import Dataset, DistributedSampler
 
 from elastic_agent import waits
+from elastic_agent.checkpoint import fingerprint
 from elastic_agent.checkpoint.stateful import generator_state, is_array
 from elastic_agent.data import generators, seeds
 from elastic_agent.protocol.errors import UsageError
@@ -137,7 +138,7 @@ class SampledOrder:
         if outside := indices[(indices < -size) | (indices >= size)][:1].tolist():
             raise UsageError(f"The sampler {self.name} yields {outside[0]}, but the dataset has {size} samples.")
         bounds = [0, *itertools.accumulate(map(len, batches))] if self.batched else None
-        return Draw(indices, bounds, zlib.crc32(indices.numpy().tobytes(), zlib.crc32(repr(bounds).encode())))
+        return Draw(indices, bounds, fingerprint.crc(indices, zlib.crc32(repr(bounds).encode())))
 
 
 @functools.cache

@@ -6,6 +6,7 @@ say, and then a vector in which each has a place of that length for its names an
 
 from __future__ import annotations
 
+import array
 import itertools
 import json
 import math
@@ -54,7 +55,7 @@ class Averages:
             pass
         if not shared.all():
             return None
-        text, totals = shared.int().numpy().tobytes(), dict[str, tuple[float, float]]()
+        text, totals = array.array("i", shared.int().tolist()).tobytes(), dict[str, tuple[float, float]]()
         for start, end in itertools.pairwise(starts):
             for name, total, weight in json.loads(text[4 * start : 4 * end] or "[]"):
                 before = totals.get(name, (0.0, 0.0))
