@@ -26,7 +26,7 @@ def go_on(feed: Feed, saved: BatchPlan, state: dict[str, Any], step: int) -> lis
     return [
         f"micro_batch is {feed.plan.micro_batch}, not {saved.micro_batch}. Each step keeps its samples, but dropout "
         "and augmentation draw other random numbers, and BatchNorm and losses within a micro-batch see other groups. "
-        f"The job can now use up to {feed.plan.most_micro_batches} workers."
+        f"The largest useful world size is now {feed.plan.most_micro_batches}."
     ]
 
 

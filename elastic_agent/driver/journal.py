@@ -46,7 +46,7 @@ class JournalRecord:
         """`before` is the last status of the run before, which knows the checkpoint's age."""
         state = new_state(run.spec, run.number)
         state.pin = run.pin
-        if before and before.checkpoint_age is not None:
+        if before and before.checkpoint_age is not None and run.spec.go_back_to is None:
             age = before.checkpoint_age + max(0.0, time.time() - before.updated)
             state.checkpoints.step, state.checkpoints.committed_at = before.checkpoint_step, time.monotonic() - age
         return cls(run, DriverAddress(host), DriverState(state))
