@@ -10,13 +10,13 @@ import ast
 import contextlib
 import copy
 import itertools
+import sys
 import time
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -54,8 +54,8 @@ def packed(value: Any, storages: Collection[int] = ()) -> dict[str, Any]:
         if isinstance(item, torch.Tensor) and is_plain(item) and _storage(item) not in storages:
             on_device |= item.device.type != "cpu"
             return item.detach()
-        if isinstance(item, numpy.ndarray | numpy.generic) and item.dtype.kind in "biuf" and item.size <= 2**20:
-            return numpy.array(item) if item.ndim else item.item()
+        if _is_numpy(item, "ndarray", "generic") and item.dtype.kind in "biuf" and item.size <= 2**20:
+            return sys.modules["numpy"].array(item) if item.ndim else item.item()
         if isinstance(item, dict):
             return {plain(key): plain(part) for key, part in item.items()}
         if isinstance(item, list | deque) or type(item) in (tuple, set):
@@ -77,7 +77,7 @@ def unpacked(current: Any, saved: Mapping[str, Any], device: torch.device, stora
             else:
                 old.detach().copy_(new)
             return old
-        if isinstance(new, numpy.ndarray) and isinstance(old, numpy.ndarray) and old.shape == new.shape:
+        if _is_numpy(new, "ndarray") and _is_numpy(old, "ndarray") and old.shape == new.shape:
             old[...] = new
             return old
         if isinstance(new, dict):
@@ -243,7 +243,8 @@ def holds_array(value: Any) -> bool:
     """Returns whether the value holds a module or an array, and not only single numbers such as a running loss."""
     if isinstance(value, dict | list | tuple):
         return any(map(holds_array, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, nn.Module) or (isinstance(value, torch.Tensor | numpy.ndarray) and value.ndim > 0)
+    is_array = isinstance(value, torch.Tensor) or _is_numpy(value, "ndarray")
+    return isinstance(value, nn.Module) or (is_array and value.ndim > 0)
 
 
 def _bare(value: Any) -> Any:
@@ -268,7 +269,7 @@ def _fits(first: Any, value: Any) -> bool:
     """Returns whether a variable's first value can be turned into this one in place."""
     if isinstance(value, torch.Tensor):
         return first is torch.Tensor
-    return type(first) is type(value) and has_identity(value) and not isinstance(value, numpy.generic)
+    return type(first) is type(value) and has_identity(value) and not _is_numpy(value, "generic")
 
 
 def _is_clock(value: Any) -> bool:
@@ -282,7 +283,7 @@ def _digest(value: Any) -> Any:
         return {key: _digest(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_digest, value))
-    return value.tobytes() if isinstance(value, numpy.ndarray) else repr(value)
+    return value.tobytes() if _is_numpy(value, "ndarray") else repr(value)
 
 
 def _owner(name: str) -> str | None:
@@ -298,3 +299,9 @@ def _assign(owner: Any, name: str, value: Any) -> None:
             setattr(owner, name.rpartition(".")[2], value)
     elif isinstance(owner, dict | list | deque):
         owner[ast.literal_eval(name.rpartition("[")[2][:-1])] = value
+
+
+def _is_numpy(value: Any, *names: str) -> bool:
+    """A worker need not have NumPy, and a script that has not imported it has none of its values."""
+    numpy = sys.modules.get("numpy")
+    return bool(numpy) and isinstance(value, tuple(getattr(numpy, name) for name in names))
