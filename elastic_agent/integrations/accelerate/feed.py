@@ -242,8 +242,7 @@ class BatchFeed:
     def _deal_exactly(self, plan: BatchPlan, epoch: int, done: int) -> Iterator[tuple[list[int], Part]]:
         """A rank that has run out of micro-batches gets the step's first one again, with a weight of 0."""
         order = batches.exact_order(plan, epoch)
-        for step in range(done, self.rounds()):
-            pieces = plan.micro_batches(range(plan.samples)[step * plan.global_batch :][: plan.global_batch])
+        for pieces in map(plan.micro_batches, range(done, self.rounds())):
             mine, total = share(len(pieces), self._rank, self._world_size), sum(map(len, pieces))
             for slot in range(self.per_step):
                 piece, counts = (pieces[mine[slot]], 1) if slot < len(mine) else (pieces[0], 0)
