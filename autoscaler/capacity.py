@@ -96,6 +96,7 @@ class Planner:
                 else None,
                 zone=each.zone,
                 unsuitable=self._unsuitable(each, seen.nodes + seen.leaving, ceded(rooms, each, demands)),
+                booting=any(self._suits(kind, each) for kind in set(stock.booting)),
                 jobs=len(demands),
                 embedded=bool(self._types) and not self._node_types.other_machines,
             )

@@ -48,6 +48,7 @@ class Grant:
     hopeless: str | None = None  # Why the job cannot get back to its minimum, however long it waits.
     zone: str | None = None
     unsuitable: frozenset[str] = frozenset()  # Nodes in another zone, of an unwanted type, or left to a choosier job.
+    booting: bool = False  # Whether nodes that the job can use are booting in its zone.
     jobs: int = 1
     billing: Billing | None = None  # Only on AWS.
     embedded: bool = False

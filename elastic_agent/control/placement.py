@@ -101,7 +101,8 @@ def in_one_zone(state: State, candidates: list[Agent]) -> list[Agent]:
         return new
     starting = (agent for agent in without([*state.agents.values()], candidates) if agent.node.id not in unsuitable)
     lasting = sum(agent.node.id not in state.notices for agent in members)
-    takes_over = len(new) >= state.fewest_workers and (len(new) >= lasting or not any(map(state.expects, starting)))
+    more_coming = state.grant.booting or any(map(state.expects, starting))
+    takes_over = len(new) >= state.fewest_workers and (len(new) >= lasting or not more_coming)
     return new if takes_over else members
 
 

@@ -1,5 +1,7 @@
 """What the driver does when the fleet moves its job to another zone, or gives it up."""
 
+from dataclasses import replace
+
 from autoscaler.demand import Grant
 from elastic_agent.control import actions, events
 from elastic_agent.protocol import messages as m
@@ -51,3 +53,14 @@ def test_a_job_that_is_given_up_saves_first_and_only_if_it_is_below_its_minimum(
     assert (driver.state.outcome, driver.sent(m.Save)) == (None, [((1,), m.Save(request=1, halt=True))])
     driver(events.AgentGone(1, "its connection closed"))
     assert driver.state.outcome == ("failed", "The job cannot get the 2 workers that it needs. A quota.")
+
+
+def test_the_first_node_of_the_new_zone_does_not_take_over_while_others_boot():
+    driver = Driver(*OLD, min_workers=1, max_workers=2).train(1, 2)
+    driver(events.NodesSeen((*OLD, NEW[0]), replace(MOVED.grant, booting=True)))
+    driver.greet(3)
+    driver.hear(READY, 3)
+    driver.wait(20)
+    assert not driver.sent(m.Save)
+    driver(events.NodesSeen((*OLD, NEW[0]), MOVED.grant))
+    assert driver.sent(m.Save) == [((1, 2), m.Save(request=1, halt=True))]
