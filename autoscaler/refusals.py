@@ -35,7 +35,7 @@ class Cause(Enum):
 
     @property
     def lasting(self) -> bool:
-        """Whether waiting cannot fix it. Such a cause holds for a type in every zone."""
+        """Whether waiting cannot fix it. Unless a subnet is at fault, it holds for a type in every zone."""
         return self not in (Cause.CAPACITY, Cause.OTHER)
 
 
@@ -101,8 +101,8 @@ class LaunchHistory:
 
     def __init__(self, backs_off: bool) -> None:
         self._backs_off = backs_off
-        self._pools: dict[str, _Streak] = {}  # Refusals that may pass, by the pool's name.
-        self._types: dict[str, _Streak] = {}  # Those that last, by the type's title.
+        self._pools: dict[str, _Streak] = {}  # Refusals that concern one zone, by the pool's name.
+        self._types: dict[str, _Streak] = {}  # The others, by the type's title.
         self._boots: dict[str, _Streak] = {}  # Failed boots, likewise.
         self._any_boots: _Streak | None = None
         self._refused_at: dict[str, float] = {}
@@ -114,7 +114,8 @@ class LaunchHistory:
             return
         self._refused_at[kind.name], self._last_refusal = at, max(at, self._last_refusal)
         cause = reason.cause
-        table, key = (self._types, kind.title) if cause.lasting else (self._pools, kind.name)
+        everywhere = cause.lasting and not reason.code.startswith("InvalidSubnet")
+        table, key = (self._types, kind.title) if everywhere else (self._pools, kind.name)
         known = table.get(key)
         self.note_launch(kind)
         if known and known.cause is cause and not self._is_outdated(known):

@@ -237,3 +237,9 @@ def test_a_job_that_no_zone_can_serve_does_not_wander_with_its_nodes(capacity):
     cloud.run(300)
     zones = [cloud.run(10) and cloud.grants[1].zone for _ in range(60)]
     assert len(set(zones)) == 1
+
+
+def test_a_subnet_that_has_gone_rules_out_only_its_zone():
+    cloud = Cloud(Demand("job", 1, 1), refusal=lambda kind: "InvalidSubnetID.NotFound" if kind.zone == "a" else None)
+    assert (cloud.run(200).zone, len(cloud.live)) == ("b", 1)
+    assert Cloud(Demand("job", 1, 1), refusal=lambda kind: "InvalidSubnetID.NotFound").run(900).hopeless
