@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import logging
 import math
 import threading
@@ -11,7 +12,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import tenacity
 from botocore.exceptions import BotoCoreError, ClientError
 from ray.autoscaler import tags as ray_tags
 from ray.autoscaler.node_launch_exception import NodeLaunchException
@@ -95,11 +95,15 @@ class Ec2Provider(ray_private.aws_provider()):  # type: ignore[misc]
         runner = self._set_up_log(node_id) if self._monitor.logs_dir else process_runner
         return super().get_command_runner(log_prefix, node_id, auth_config, cluster_name, runner, *rest, **options)
 
-    # EC2 may not know a new instance yet, or the tag that the head's role asks for.
-    @tenacity.retry(stop=tenacity.stop_after_attempt(4), wait=tenacity.wait_exponential(0.5), reraise=True)
     def _tag(self, node: str, tags: dict[str, str]) -> None:
         named = {"Name" if key == ray_tags.TAG_RAY_NODE_NAME else key: value for key, value in tags.items()}
-        self.ec2.meta.client.create_tags(Resources=[node], Tags=[{"Key": k, "Value": v} for k, v in named.items()])
+        request = {"Resources": [node], "Tags": [{"Key": k, "Value": v} for k, v in named.items()]}
+        for pause in (0.5, 1, 2):  # EC2 may not know a new instance yet, or the tag that the head's role asks for.
+            with contextlib.suppress(BotoCoreError, ClientError):
+                self.ec2.meta.client.create_tags(**request)
+                return
+            time.sleep(pause)
+        self.ec2.meta.client.create_tags(**request)
 
     def _give_up(self, node: str, how: str) -> None:
         kind = self.node_tags(node)[_TYPE]

@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 import psutil
-import tenacity
 
 from autoscaler import ray_private
 from autoscaler.aws import launches
@@ -32,13 +31,11 @@ def start(gcs_address: str, ray_logs: Path) -> None:
 
 def watch(gcs_address: str, ray_logs: Path, monitor: psutil.Process, command: list[str], timeout: float) -> None:
     """Ends with an error when Ray's control store has gone."""
-    # A stall of the control store may end the monitor, so the watchdog must outlast it.
-    patiently = tenacity.Retrying(stop=tenacity.stop_after_delay(_GONE_AFTER), wait=tenacity.wait_fixed(timeout / 10))
     rounds = None
     while True:
         time.sleep(timeout / 3)
         moved_at = time.monotonic()
-        while (latest := patiently(ray_private.autoscaler_rounds, gcs_address)) == rounds:
+        while (latest := _rounds(gcs_address, pause=timeout / 10)) == rounds:
             if time.monotonic() - moved_at > timeout:
                 print(f"{time.ctime()}: The autoscaler has stood still for {timeout:g} s. Restarting it.", flush=True)
                 with contextlib.suppress(psutil.NoSuchProcess):  # psutil checks that the id has not been reused.
@@ -48,6 +45,16 @@ def watch(gcs_address: str, ray_logs: Path, monitor: psutil.Process, command: li
                 break
             time.sleep(timeout / 10)
         rounds = latest
+
+
+def _rounds(gcs_address: str, pause: float) -> int:
+    """A stall of the control store may end the monitor, so the watchdog must outlast it."""
+    deadline = time.monotonic() + _GONE_AFTER
+    while time.monotonic() < deadline:
+        with contextlib.suppress(Exception):
+            return ray_private.autoscaler_rounds(gcs_address)
+        time.sleep(pause)
+    return ray_private.autoscaler_rounds(gcs_address)
 
 
 def main(gcs_address: str, ray_logs: str, pid: str, *command: str) -> None:

@@ -1,6 +1,8 @@
 """A cluster file from an earlier release still works, and `init` brings it up to date."""
 
 import errno
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,14 @@ def test_the_old_file_is_still_read_by_the_commands_and_the_fleet(monkeypatch):
     assert [kind.gpus for kind in node_types.read_node_types().types] == [4, 1, 4, 1]
     finding = next(examine(FILE))
     assert finding.verdict == "warning" and "unset LD_LIBRARY_PATH" in finding.text
+
+
+def test_what_an_upgrade_starts_on_the_head_needs_only_what_the_old_file_installs():
+    """An edited file keeps its set-up commands, and the packages that travel with a job do not reach Ray's monitor."""
+    absent = ["tenacity", "jinja2", "typer", "torch", "numpy"]
+    started = [template.PREPARE_MODULE, template.AUTOSTOP_MODULE, node_types.AWS_PROVIDER.rpartition(".")[0]]
+    program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {', '.join(started)}"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_an_unedited_file_is_written_anew_with_its_choices():
