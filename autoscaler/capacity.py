@@ -179,7 +179,7 @@ class Planner:
             existing=[self._types[name] for name in names if name in self._types],
             booting=stock.booting,
             allowance=lambda kind: self._history.allowance(kind, stock.booting, now),
-            most_booting=self._history.most_booting(seen.proven, now),
+            most_booting=self._history.most_booting(seen.proven, now) - (len(seen.booting) - len(stock.booting)),
         )
 
         def add(demand: Demand, on_demand: bool = False) -> Room | None:

@@ -71,7 +71,7 @@ class BootTracker:
         for key, (kind, since) in self._boots.items():
             if now - since > SLOW_BOOT and key not in self._given_up:
                 self._given_up.add(key)
-                self._note_missing(kind, now)
+                self._history.note_reclaim(kind, now)  # It is not waited for, and has not failed until it ends.
         for boot in seen.failed_boots:
             if boot.instance not in self._reported and boot.type in self._types:
                 self._reported.add(boot.instance)
@@ -86,7 +86,7 @@ class BootTracker:
         """Ray gives an instance and its node different ids, so an arrival is matched with an ended boot by type."""
         arrived = Counter(kind for key, kind in live.items() if key not in self._known)
         self._arrivals = (self._arrivals + arrived) & Counter(kind for kind, _ in self._boots.values())
-        gone = self._boots.keys() - booting.keys() - self._given_up
+        gone = self._boots.keys() - booting.keys()
         ended = Counter(self._boots[key][0] for key in gone)
         for kind in (missing := ended - self._arrivals).elements():
             self._note_missing(kind, now)

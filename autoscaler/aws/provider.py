@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import logging
 import math
+import os
 import threading
 import time
 from collections import Counter
@@ -19,18 +20,19 @@ from ray.autoscaler.node_launch_exception import NodeLaunchException
 from autoscaler import ray_private
 from autoscaler.aws import launches, user_data, watchdog
 from autoscaler.aws.set_up_log import SetUpLog
-from autoscaler.observation import SLOW_BOOT
 from autoscaler.refusals import FailedBoot, Reason
 
 _log = logging.getLogger("ray.autoscaler.elastic_train")  # Ray's own loggers write to monitor.log.
 # Ray would try a third time, and then keep the node for 40 s more.
 _SET_UP_TRIES = 2
+# Just under Ray's own limit, at which it would end the node and keep no reason.
+_LONGEST_SET_UP = 0.97 * float(os.environ.get("RAY_AUTOSCALER_RECONCILE_RAY_INSTALL_STATUS_TIMEOUT_S", 1800))
 # Ray replaces a failed node in the same round. The fleet needs a moment to hear of the failure and change its request.
 _HOLD = 10.0
 # Ray repeats a launch in the round in which it reports the refusal, and EC2 need not be asked again so soon.
 _REFUSAL_STANDS = 4.0
 _LONGEST_MESSAGE = 300  # A refused permission comes with a page of base64.
-_STATUS, _KIND, _TYPE = ray_tags.TAG_RAY_NODE_STATUS, ray_tags.TAG_RAY_NODE_KIND, ray_tags.TAG_RAY_USER_NODE_TYPE
+_STATUS, _TYPE = ray_tags.TAG_RAY_NODE_STATUS, ray_tags.TAG_RAY_USER_NODE_TYPE
 
 
 class Ec2Provider(ray_private.aws_provider()):  # type: ignore[misc]
@@ -42,7 +44,7 @@ class Ec2Provider(ray_private.aws_provider()):  # type: ignore[misc]
         self._monitor = parser.parse_known_args()[0]
         self._lock = threading.RLock()
         self._failures: Counter[str] = Counter()
-        self._booting_since: dict[str, float] = {}
+        self._setting_up_since: dict[str, float] = {}
         self._given_up: set[str] = set()
         self._refused_until: dict[str, float] = {}
         if self._monitor.logs_dir:  # Commands such as `ray down` on the head make a provider too.
@@ -65,18 +67,19 @@ class Ec2Provider(ray_private.aws_provider()):  # type: ignore[misc]
 
     def non_terminated_nodes(self, tag_filters: dict[str, str]) -> list[str]:
         nodes: list[str] = super().non_terminated_nodes(tag_filters)
-        for node in nodes if self._monitor.logs_dir else ():
-            known = self.node_tags(node)
-            booting = known.get(_KIND) == ray_tags.NODE_KIND_WORKER and known.get(_STATUS) != ray_tags.STATUS_UP_TO_DATE
-            if booting and time.monotonic() - self._booting_since.setdefault(node, time.monotonic()) > SLOW_BOOT:
-                self._give_up(node, f"had not finished its set-up after {SLOW_BOOT / 60:g} minutes")
+        for node in nodes:
+            if time.monotonic() - self._setting_up_since.get(node, math.inf) > _LONGEST_SET_UP:
+                self._give_up(node, f"had not finished its set-up after {_LONGEST_SET_UP / 60:.0f} minutes")
         return nodes
 
     def set_node_tags(self, node_id: str, tags: dict[str, str]) -> None:
         """Ray batches these calls, and one that fails leaves its other threads waiting for ever."""
         with self.tag_cache_lock:
             self.tag_cache[node_id].update(tags)  # The autoscaler goes by this copy.
-        if tags.get(_STATUS) == ray_tags.STATUS_UP_TO_DATE and not self._record.proven:
+        if tags.get(_STATUS) == ray_tags.STATUS_WAITING_FOR_SSH:
+            self._setting_up_since.setdefault(node_id, time.monotonic())
+        if tags.get(_STATUS) == ray_tags.STATUS_UP_TO_DATE:
+            self._setting_up_since.pop(node_id, None)
             with self._lock:
                 self._record.proven = True
                 launches.write(self._monitor.logs_dir, self._record)

@@ -137,6 +137,14 @@ def test_a_failing_set_up_launches_few_nodes_and_shows_the_log(most, reports_boo
     assert len(cloud.launched) == MOST_FAILED_BOOTS
 
 
+@pytest.mark.parametrize("reports_boots", [True, False])
+def test_a_slow_set_up_is_no_failure_and_launches_no_more_nodes(monkeypatch, reports_boots):
+    monkeypatch.setitem(globals(), "BOOT", 1200)
+    cloud = Cloud(Demand("job", 4, 4), reports_boots=reports_boots)
+    assert not cloud.run(1220).hopeless
+    assert len(cloud.launched) == len(cloud.live) == 4
+
+
 def test_a_set_up_that_fails_on_one_type_gives_way_to_the_next():
     cloud = Cloud(Demand("job", 4, 4), broken=["g6.xlarge"])
     assert not cloud.run(3600).hopeless
