@@ -73,6 +73,7 @@ class AgentLoop:
         self._spare: Supervisor | None = None
         self._children: set[asyncio.Task[None]] = set()
         self._watching = asyncio.Lock()
+        self._gpu_checked = False
         self._reported_on = 1  # The number of the connection that last carried the notice.
 
     async def run(self) -> None:
@@ -165,10 +166,12 @@ class AgentLoop:
             self._worker.obey(order)
 
     def _start_process(self) -> Supervisor:
+        gpu = self._host.device and self._env.get("CUDA_VISIBLE_DEVICES", self._host.device)
         setup = ScriptSetup(
             run=self._run,
             address=self._host.address,
-            gpu=bool(self._host.device),
+            gpu=bool(gpu),
+            unchecked_gpu=None if self._gpu_checked else gpu,
             working_dir=str(root := self._sync.node.root),
             saves_dir=str(root / SAVES),
             output_dir=str(root / OUTPUTS),
@@ -230,6 +233,7 @@ class AgentLoop:
     def _send(self, message: m.Message) -> None:
         debug.log_message(_log, "report", message)
         self._last.note(message)
+        self._gpu_checked |= isinstance(message, m.GpuChecked)
         self._driver.send(self._secrets.hide(message))
 
     def _open_storage(self) -> str | None:

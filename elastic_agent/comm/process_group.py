@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 
 from elastic_agent import torch_private, waits
-from elastic_agent.comm import gloo_sockets, nccl, tree_allreduce
+from elastic_agent.comm import gloo_sockets, gpu_progress, nccl, tree_allreduce
 from elastic_agent.comm.work import DeviceWork, HostWork, Works
 from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.protocol.messages import NCCL_FAILED
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 # Heartbeats detect lost peers, not this timeout. A collective may rightly wait hours for a peer that is evaluating.
@@ -92,6 +93,8 @@ class Group(dist.ProcessGroup):
         """Waits for this rank's NCCL collectives, and raises PeerLost if an abort may have spoiled their results."""
         if self._nccl is not None and not self.aborted:
             self._nccl.finish()
+            if gpu_progress.current:
+                gpu_progress.current.forget()
         self._check()
 
     def confirm_on_all_ranks(self) -> None:
@@ -198,6 +201,8 @@ class Group(dist.ProcessGroup):
         synchronous = nccl.is_synchronous(args, kwargs)
         # FSDP2 overlaps these with computation, so do not block. No result is kept before the next confirm().
         overlapped = method in torch_private.SHARDED_COLLECTIVES and communicator.on_side_stream()
+        if gpu_progress.current:
+            gpu_progress.current.mark(self._collectives)
         inner = communicator.launch(method, args, kwargs)
 
         def wait() -> None:
@@ -218,7 +223,9 @@ class Group(dist.ProcessGroup):
             return torch_private.nccl_backend(store, self.rank(), self.size(), _COLLECTIVE_TIMEOUT)
 
         self.barrier().wait()  # The creation has a timeout, and a peer may still be compiling for minutes.
-        self._nccl = nccl.Communicator(create, self.size(), device, self._aborted, self._fail)
+        self._nccl = nccl.Communicator(
+            create, self.size(), device, self._aborted, lambda cause: self._fail(cause, NCCL_FAILED)
+        )
         self._in_thread(self._nccl.created.wait).wait()
         return self._nccl
 
@@ -288,8 +295,8 @@ class Group(dist.ProcessGroup):
             self._pending.remove(work)
         work.settle(None)
 
-    def _fail(self, cause: str) -> None:
-        reason = f"A collective failed: {cause}"
+    def _fail(self, cause: str, what: str = "A collective failed: ") -> None:
+        reason = what + cause
         if self.abort_with(reason):
             self._on_failure(reason)
 

@@ -1,7 +1,8 @@
 """Finds a worker whose process lives but does not train, in either mode. See --step-timeout.
 
 A worker that starts no collective for a while sends `Stalled` reports. The hung one has started fewer collectives than
-the peers that wait for it, or sends no report at all because it holds the GIL.
+the peers that wait for it, or sends no report at all because it holds the GIL. A host runs ahead of its GPU,
+so where a GPU stands still, what counts is how many collectives the GPU has reached.
 """
 
 from __future__ import annotations
@@ -44,7 +45,8 @@ def watch(context: Context) -> None:
         state.recent_hangs.append(faults.incident(context))
         for agent in hung:
             who = f"all scripts, because of {agent}" if watched.opaque else agent
-            cause = f"it made no progress for {limit:g} s (--step-timeout)"
+            wedged = agent in stalls and stalls[agent].gpu_stuck_after is not None
+            cause = f"{'its GPU' if wedged else 'it'} made no progress for {limit:g} s (--step-timeout)"
             context.record("loss", f"Restarting {who}{faults.at_step(state)}: {cause}. Its stack follows.")
         restart(context, hung, healthy=without(watched.ranks, hung))
 
@@ -76,7 +78,7 @@ def _mismatched(ranks: Sequence[Agent], now: float) -> Agent | None:
 
 def _hung(context: Context, watched: HangWatch, stalls: Stalls, limit: float) -> list[Agent]:
     """A --step-timeout is applied as given. The default restarts only workers that also show no sign of work."""
-    ranks, behind = watched.ranks, _behind(stalls)
+    ranks, behind = watched.ranks, _behind(stalls, all_report=len(stalls) == len(watched.ranks))
     if watched.regrouping and context.now - watched.since < limit:
         return []
     if watched.opaque and not _all_stand_still(ranks, stalls, context.now, limit):
@@ -94,8 +96,14 @@ def _hung(context: Context, watched: HangWatch, stalls: Stalls, limit: float) ->
     return ranks if not suspects and all(stall.idle >= _ALL_ALIKE * limit for stall in stalls.values()) else idle
 
 
-def _behind(stalls: Stalls) -> set[Agent]:
+def _behind(stalls: Stalls, all_report: bool) -> set[Agent]:
     """The ranks that others wait for in some process group, and that wait for nobody themselves."""
+    if stuck := {agent: stall.gpu_stuck_after for agent, stall in stalls.items() if stall.gpu_stuck_after is not None}:
+        # Sound GPUs stop at different places behind a collective that cannot finish, so only the last are to blame.
+        places = {agent: stall.collectives for agent, stall in stalls.items()} | stuck
+        rear = min(places.values())
+        last = {agent for agent, place in places.items() if place == rear}
+        return set() if len(last) == len(places) else last if all_report else last - stuck.keys()
     if not any(stall.groups for stall in stalls.values()):  # With one group, every rank behind the first holds it up.
         front = max((stall.collectives for stall in stalls.values()), default=0)
         return {agent for agent, stall in stalls.items() if stall.collectives < front}

@@ -16,6 +16,7 @@ from elastic_agent.control import (
     events,
     faults,
     files,
+    gpus,
     hangs,
     idleness,
     notices,
@@ -66,6 +67,7 @@ def _policies(mode: Mode) -> tuple[Callable[[Context], None], ...]:
     """The policies in the order in which they run. Those that remove workers come before those that add them."""
     return (
         partitions.keep_connected,  # First, so that no worker is blamed for a failure of the network.
+        gpus.watch,  # Likewise for a failure of a node's GPU.
         mode.recover,
         mode.drain,
         mode.store_files,  # Before `admit`: a worker may need its files before it can enter the next generation.
@@ -170,6 +172,8 @@ def _hear_agent(context: Context, agent: Agent, message: m.Message) -> None:
             pass
         case m.Warm():
             agent.warm = True
+        case m.GpuChecked():
+            gpus.note_check(context, agent, message)
         case m.Probed():
             probing.note_probed(state, agent, message)
         case m.Activity():
@@ -205,6 +209,7 @@ def _hear_worker(context: Context, agent: Agent, message: m.Message) -> None:
     match message:
         case m.Progress():
             progress.note_progress(state, worker, message, context.now)
+            gpus.note_progress(state, agent, message)
         case m.Stalled():
             progress.note_stalled(state, worker, message, context.now)
         case m.Returned():

@@ -128,6 +128,7 @@ class Agent:
     copying: m.DataProgress | None = None  # Only the agent that does its node's copying reports this.
     warm: bool = False  # It has a spare process that has imported torch.
     was_member: bool = False
+    has_stepped: bool = False  # One of its workers has finished a step in place, so it is no newcomer.
     activity: str = "clean"  # What is happening to its node's files: see `m.Activity`.
     restore: int = 0  # The number of the last restore of files that it was ordered to do.
     worker: Worker = field(default_factory=Worker)
@@ -215,6 +216,17 @@ class JobFiles:
         return bool(self.adapter_checkpoint) or any(version.has_save for version in resumable(self.versions))
 
 
+@dataclass
+class GpuHealth:
+    """What the job has learnt of its nodes' GPUs. See gpus.py."""
+
+    proven: bool = False  # Some node has passed its check.
+    doubts: dict[int, str] = field(default_factory=dict)  # By agent, the problems that are not certain to matter.
+    bad_nodes: list[float] = field(default_factory=list)  # `trained_for` at each exclusion since the last good node.
+    enough_tried: bool = False  # The job asks for no more nodes than it has.
+    hopeless: str | None = None  # Why it cannot get back to its minimum.
+
+
 @dataclass(frozen=True)
 class Incident:
     time: float
@@ -278,6 +290,7 @@ class State:
     unconfirmed_nodes: set[str] = field(default_factory=set)  # They have lost an agent, though Ray still lists them.
     retry_at: dict[str, float] = field(default_factory=dict)  # No agent is started on the node before then.
     excluded_until: dict[str, float] = field(default_factory=dict)  # Likewise, and the fleet replaces the node.
+    gpus: GpuHealth = field(default_factory=GpuHealth)
     strikes: list[tuple[str, float]] = field(default_factory=list)  # Where and when workers hung or were killed.
 
     # What the script has told of itself:
@@ -340,6 +353,11 @@ class State:
     def sharded(self) -> bool:
         """Whether the state lives only while all members do, so that it reaches the next generation by a checkpoint."""
         return bool(self.reference and self.reference.sharded)
+
+    @property
+    def hopeless(self) -> str | None:
+        """Why the job cannot get back to its minimum, however long it waits."""
+        return self.gpus.hopeless or self.grant.hopeless
 
     @property
     def large(self) -> bool:

@@ -179,12 +179,15 @@ class Buffers:
             table = group.gather_rows(self._activities())
             for entry, column in zip(self._all, map(list, zip(*table, strict=True)), strict=True):
                 if any(column):
-                    inputs.append(entry.allreduce_input(column, group.rank()).flatten().cpu())
+                    inputs.append(entry.allreduce_input(column, group.rank()).flatten())
                     self._active.append((entry, column, len(inputs[-1])))
-        return inputs
+        # Each copy between the host and the GPU waits for the GPU, so all buffers travel as one tensor.
+        return [torch.cat([each.to(inputs[0].device) for each in inputs]).cpu()] if inputs else []
 
     @torch.no_grad()
     def apply(self, totals: torch.Tensor, samples: int) -> None:
+        if self._active:
+            totals = totals.to(self._active[0][0].start.device)
         for entry, column, length in self._active:
             entry.apply(totals[:length], column, samples)
             totals = totals[length:]

@@ -103,7 +103,7 @@ class LossWeights:
 
 
 def as_weight(weight: object, loss: torch.Tensor) -> Weight:
-    """Checks a weight. A tensor on the loss's device is read only when the step ends, to avoid waiting for the GPU."""
+    """Checks a weight. The range of a tensor on the loss's device is checked when the step ends, on all ranks."""
     if isinstance(weight, torch.Tensor) and weight.numel() == 1 and not weight.is_complex():
         if weight.device == loss.device:
             return weight.detach().reshape(()).to(torch.float64, copy=True)
@@ -118,13 +118,15 @@ def as_weight(weight: object, loss: torch.Tensor) -> Weight:
 
 @contextlib.contextmanager
 def nothing_if_weightless(loss: torch.Tensor, weight: Weight | None) -> Iterator[None]:
-    """Zeroes the block's gradients if the weight is zero. A mean over no tokens may give NaN, and 0 * NaN is NaN."""
+    """Zeroes the block's gradients if the weight is zero. A mean over no tokens may give NaN, and 0 * NaN is NaN.
+
+    Reading a tensor waits for the forward pass. That costs less than a hook and a masked copy for every gradient.
+    """
     with contextlib.ExitStack() as hooks:
-        if isinstance(weight, torch.Tensor) or weight == 0:
-            counts = torch.as_tensor(weight > 0, device=loss.device)
+        if weight is not None and not weight > 0:
 
             def mask(gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
-                return tuple(each if each is None else each.where(counts.to(each.device), 0) for each in gradients)
+                return tuple(each if each is None else torch.zeros_like(each) for each in gradients)
 
             for leaf in _leaves(loss):
                 hooks.enter_context(leaf.register_prehook(mask))

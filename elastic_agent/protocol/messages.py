@@ -27,6 +27,8 @@ LOOP_ENDS_VARIABLE = "ELASTIC_TRAIN_LOOP_ENDS"
 NOTES_VARIABLE, AS_SUBMITTED_VARIABLE = "ELASTIC_TRAIN_NOTES", "ELASTIC_TRAIN_AS_SUBMITTED"
 # In a launch: the folder of the adapter's checkpoint whose files have been restored, or "".
 CHECKPOINT_VARIABLE = "ELASTIC_TRAIN_CHECKPOINT"
+# How the reason of a `Broken` begins if NCCL is what failed.
+NCCL_FAILED = "An NCCL collective failed: "
 
 Purpose = Literal["at rest", "last"]
 # A node's stream of change sets, and the number of one of them.
@@ -186,6 +188,13 @@ class HasGpu(Message):
     memory: int  # Bytes.
 
 
+class GpuChecked(Message):
+    """A `problem` that is not `certain` may do the job no harm, if all of its nodes have it."""
+
+    problem: str | None = None
+    certain: bool = True
+
+
 class Ready(Message):
     """Set-up is over and the process is warm. A Horovod script has no plan.
 
@@ -252,6 +261,7 @@ class Stalled(Message):
     idle: float
     excused: bool = False
     summing: bool = False  # The last collective was one of the job's own small all-reduces.
+    gpu_stuck_after: int | None = None  # If its GPU stands still, how many of those collectives the GPU has reached.
     # The other fields are for restart mode, in which an optimizer's step counts as progress too.
     groups: dict[str, int] = {}  # noqa: RUF012 (the collectives that it has started in each process group)
     training: bool = False  # Its set-up is over.

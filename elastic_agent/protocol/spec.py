@@ -166,6 +166,7 @@ class ScriptSetup(Frozen):
     run: Run
     address: str
     gpu: bool
+    unchecked_gpu: str | None = None  # CUDA_VISIBLE_DEVICES for the agent's GPU, until a worker has checked it.
     working_dir: str
     saves_dir: str
     socket: str = ""

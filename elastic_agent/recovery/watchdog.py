@@ -20,6 +20,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from elastic_agent import processes, torch_private, waits
+from elastic_agent.comm import gpu_progress
 from elastic_agent.comm.process_group import Group
 from elastic_agent.protocol import messages as m
 
@@ -79,7 +80,8 @@ class Watchdog:
         stacks = {} if excused or position != self._position else _stacks()
         stack, cpu_used = stacks.get(self._watched, []), self._cpu_seconds()
         self._stack_changes.append(stack != self._stack)
-        computes = cpu_used - self._cpu_used > _WORKING_CPU_SHARE * _PERIOD
+        # A thread that waits for the GPU spins, which is no work unless the GPU gets on.
+        computes = cpu_used - self._cpu_used > _WORKING_CPU_SHARE * _PERIOD and details.get("gpu_stuck_after") is None
         self._position, self._stack, self._cpu_used = position, stack, cpu_used
         if stacks:
             self._seconds += elapsed
@@ -95,8 +97,9 @@ class Watchdog:
 
     def _progress(self) -> tuple[object, dict[str, Any]]:
         """Returns a value that changes with any progress, or None before there is a group, and fields of the report."""
-        position = Group.position
-        return position, {"collectives": position and position[1], "summing": Group.summing}
+        position, gpu = Group.position, gpu_progress.current
+        stuck = gpu.stuck_after(position[1]) if position and gpu else None
+        return position, {"collectives": position and position[1], "summing": Group.summing, "gpu_stuck_after": stuck}
 
     def _is_waiting(self) -> bool:
         return waits.reason_of(self._watched) == "waiting"

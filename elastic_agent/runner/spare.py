@@ -10,7 +10,7 @@ from elastic_agent import debug
 from elastic_agent.integrations import import_hook
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import ScriptSetup
-from elastic_agent.recovery import metrics, restart_client
+from elastic_agent.recovery import gpu_check, metrics, restart_client
 from elastic_agent.recovery.connection import Connection
 from elastic_agent.runner import unsent
 
@@ -23,10 +23,14 @@ _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def wait_for_launch(setup: ScriptSetup) -> Connection:
+    # This forks, so it comes before any thread starts. The check then runs during the imports.
+    verdict = gpu_check.check_in_child(setup.unchecked_gpu) if setup.unchecked_gpu else None
     connection, launches = Connection(setup.socket), queue.SimpleQueue[m.Launch]()
     saves = restart_client.RestartClient(setup, connection)
     connection.listen(lambda order: launches.put(order) if isinstance(order, m.Launch) else saves.obey(order))
     _warm_up()
+    if verdict:
+        gpu_check.report(verdict(), connection.send)
     connection.send(m.Warm())
     _adopt((launch := launches.get()).env, setup)
     debug.configure(os.environ)

@@ -31,6 +31,7 @@ from elastic_agent.parallel.ddp import Replicas, check_replicable
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import UsageError, whole_number
 from elastic_agent.protocol.spec import RUN_ID_VARIABLE
+from elastic_agent.recovery import gpu_check
 from elastic_agent.recovery.agent_client import AgentClient, join
 from elastic_agent.recovery.metrics import as_numbers
 from elastic_agent.recovery.protocol import StateKind
@@ -344,15 +345,11 @@ def explain(error: Exception) -> None:
 
 
 def _claim_device(client: AgentClient | None) -> torch.device:
-    if client and not client.setup.gpu:
-        return torch.device("cpu")
+    if client:
+        return gpu_check.claim(client.setup, client.send)
     if not torch.cuda.is_available():
-        if client:
-            client.send(m.Warn(text="It has a GPU that its torch cannot use, so it trains on the CPU."))
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)
     torch.cuda.init()
-    if client:
-        client.send(m.HasGpu(memory=torch.cuda.get_device_properties(device).total_memory))
     return device

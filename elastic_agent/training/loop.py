@@ -24,7 +24,7 @@ from elastic_agent.parallel.stopwatch import Stopwatch
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost, StateOfOtherLoop, UsageError
 from elastic_agent.protocol.manifest import CheckpointId
-from elastic_agent.recovery import metrics
+from elastic_agent.recovery import gpu_check, metrics
 from elastic_agent.recovery.session import Session
 from elastic_agent.recovery.standalone import Standalone
 from elastic_agent.recovery.state import Tracked
@@ -197,6 +197,7 @@ class Loop:
         if not replicas.sharded:  # A sharded model may be on the meta device until it is admitted.
             self._tracked.check_savable()
         if isinstance(self.session, Session):
+            gpu_check.prove(self._device, self.session.client.setup, self.session.client.send)
             if not replicas.sharded:
                 replicas.prepare_ahead()
                 ddp.warm_up()

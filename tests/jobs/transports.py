@@ -14,16 +14,43 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-from points import point, trace
+from points import point, sessions, trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from elastic_agent import torch_private
-from elastic_agent.comm import nccl, process_group
+from elastic_agent.comm import gpu_progress, nccl, process_group
 from elastic_agent.comm.process_group import Group
+from elastic_agent.recovery import gpu_check
 
 TRANSPORT = os.environ["TRANSPORT"]
 _kept = []  # Gloo's destructor would wait for a silent peer.
+_wedged = threading.Event()
 _on_host = contextvars.ContextVar("on_host", default=False)
+
+
+class Event:
+    """Stands in for a CUDA event, which a wedged GPU never reaches."""
+
+    cuda_event, reached = 0, False
+
+    def __init__(self, blocking=False):
+        pass
+
+    def record(self, stream):
+        self.reached = not _wedged.is_set()
+
+    def synchronize(self):
+        if not self.reached:
+            threading.Event().wait()
+
+    wait = synchronize
+
+
+def mark(self, collective, original=gpu_progress.GpuProgress.mark):
+    """On "wedge", the GPU never gets to this collective, though the host launches it and all that follow."""
+    if point("launching") == "wedge":
+        _wedged.set() if TRANSPORT == "cpu" else torch.cuda._sleep(2**50)
+    original(self, collective)
 
 
 class StandIn:
@@ -47,7 +74,7 @@ class StandIn:
             copies = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), args)
             pairs = [pair for pair in zip(*map(tree_leaves, (args, copies)), strict=True) if torch.is_tensor(pair[0])]
             future = torch.futures.Future(devices=[pairs[0][0].device] if pairs[0][0].is_cuda else None)
-            inner = getattr(self._gloo, method)(*copies)
+            inner = Event() if _wedged.is_set() else getattr(self._gloo, method)(*copies)
 
             def end(junk):
                 with self._lock:
@@ -74,12 +101,14 @@ class StandIn:
 
 class WithPoints:
     def __init__(self, *args):
-        point("creating")
+        self._in_set_up = args[2] == 1 and not (sessions and hasattr(sessions[-1], "group"))
+        if point("checking" if self._in_set_up else "creating") == "fail":
+            raise torch.distributed.DistBackendError("NCCL error: unhandled system error\nLast error:\nNo interface.")
         self._backend = _create(*args)
-        trace(communicator=args[2])
+        trace(**{"checked" if self._in_set_up else "communicator": args[2]})
 
     def abort(self):
-        answer = point("aborting")
+        answer = None if self._in_set_up else point("aborting")
         self._backend.abort()
         if answer == "poison" and TRANSPORT == "cpu":
             nccl.torch.cuda.synchronize.side_effect = RuntimeError("CUDA error: device-side assert triggered")
@@ -88,7 +117,8 @@ class WithPoints:
                 torch._assert_async(torch.zeros((), device="cuda"))
 
     def get_error(self):
-        return SimpleNamespace(name=answer) if (answer := point("polling")) else self._backend.get_error()
+        answer = None if self._in_set_up else point("polling")
+        return SimpleNamespace(name=answer) if answer else self._backend.get_error()
 
     def __getattr__(self, name):
         return getattr(self._backend, name)
@@ -114,11 +144,14 @@ def gpu_of(args):
 
 _create = torch_private.nccl_backend if TRANSPORT == "nccl" else StandIn
 torch_private.nccl_backend = WithPoints
+gpu_progress.GpuProgress.mark = mark
 nccl.ABORT_DEADLINE = float(os.environ.get("ABORT_DEADLINE", nccl.ABORT_DEADLINE))
 if TRANSPORT == "cpu":
     cuda = mock.Mock()
     cuda.default_stream = cuda.current_stream
     nccl.torch, process_group._gpu_of = SimpleNamespace(cuda=cuda, zeros=torch.zeros), gpu_of
+    gpu_progress.torch = SimpleNamespace(cuda=mock.Mock(Event=Event))
+    gpu_progress._driver, gpu_check._is_gpu = mock.Mock, lambda device: True
     Group.sum, Group.broadcast_vector = on_host(Group.sum), on_host(Group.broadcast_vector)
 sys.argv = sys.argv[1:]
 runpy.run_path(str(Path(__file__).parent / sys.argv[0]), run_name="__main__")

@@ -72,6 +72,6 @@ def _dismiss(context: Context, agent: Agent) -> None:
         if agent.node.id in state.grant.unsuitable:
             stays = agent.node.machine and agent.node.machine.zone == state.grant.zone
             why = "another job needs its type" if stays else f"the job moves to {state.grant.zone}"
-        why = "too few others can be had" if state.grant.hopeless else why
+        why = "too few others can be had" if state.hopeless else why
         context.record("info", f"Gave up {agent} at step {state.step}: {why}.")
     context.release(agent)

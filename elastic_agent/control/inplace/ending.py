@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from typing import TYPE_CHECKING
 
-from elastic_agent.control import checkpointing, faults
+from elastic_agent.control import checkpointing, faults, gpus
 from elastic_agent.control.context import Context
 from elastic_agent.control.state import RUNNING, Agent, JobPhase, Phase
 from elastic_agent.protocol import messages as m
@@ -54,7 +54,8 @@ def note_exit(context: Context, mode: InPlaceMode, agent: Agent, exited: m.Exite
         context.move(agent, Phase.IDLE)
         mode.on_loss(context, phase)
     elif exited.code:
-        faults.note_crash(context, agent, exited)
+        if not gpus.blames_for_crash(context, agent, exited):
+            faults.note_crash(context, agent, exited)
     elif state.loop_over or state.reference is None:
         context.move(agent, Phase.DONE)
         if not state.in_phase(*RUNNING):

@@ -44,6 +44,7 @@ class InPlaceMode(Mode):
         self.evacuees: set[int] = set()  # These agents leave once a checkpoint is committed.
         self.longest_set_up = 0.0
         self.broken_reason = ""
+        self.nccl_failure: tuple[Agent, str] | None = None  # Who first reported one since `broken_at`, and why.
         self.diverged_at: float | None = None
         self.final: CheckpointId | None = None  # The final checkpoint, while the workers wait for its commit.
         self.loop_end: CheckpointId | None = None  # The final checkpoint of the loop that ended last.
@@ -215,7 +216,7 @@ class InPlaceMode(Mode):
             case m.TreeWanted():
                 worker.tree_wanted = message.request
             case m.Broken():
-                troubles.note_broken(context, self, message)
+                troubles.note_broken(context, self, agent, message)
             case m.Failing():
                 troubles.note_failing(context, self, agent, message)
             case m.Left():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from elastic_agent.control import faults, placement
+from elastic_agent.control import faults, gpus, placement
 from elastic_agent.control.context import Context
 from elastic_agent.control.state import Agent, Phase, State
 from elastic_agent.protocol import messages as m
@@ -18,11 +18,15 @@ _CHECK_NETWORK = "Check that the nodes can reach each other on any TCP port."
 _LARGER = 1.1
 
 
-def note_broken(context: Context, mode: InPlaceMode, broken: m.Broken) -> None:
+def note_broken(context: Context, mode: InPlaceMode, agent: Agent, broken: m.Broken) -> None:
     """A collective has failed. Usually the loss that explains it is reported a moment later."""
     # Once the loop is over, no collective needs the driver's help: the worker that it fails under reports that.
-    if broken.generation >= mode.floor and mode.broken_at is None and not context.state.loop_over:
-        mode.broken_at, mode.broken_reason = context.now, broken.reason
+    if broken.generation < mode.floor or context.state.loop_over:
+        return
+    if mode.broken_at is None:
+        mode.broken_at, mode.broken_reason, mode.nccl_failure = context.now, broken.reason, None
+    if broken.reason.startswith(m.NCCL_FAILED):
+        mode.nccl_failure = mode.nccl_failure or (agent, broken.reason)
 
 
 def watch(context: Context, mode: InPlaceMode) -> None:
@@ -38,6 +42,8 @@ def watch(context: Context, mode: InPlaceMode) -> None:
         # A newcomer that its peers cannot reach must not keep them from training.
         for agent in [a for a in mode.members if not a.worker.entered] if mode.holders else []:
             placement.refuse(context, agent, f"{agent} could not join. {_CHECK_NETWORK}")
+        if mode.nccl_failure:
+            gpus.blame_for_nccl(context, *mode.nccl_failure)
         mode.interrupt(context)
         faults.count_setback(context, f"{mode.broken_reason} {_CHECK_NETWORK}")
     late = stragglers(mode) if context.now - mode.ordered_at > _REGROUP_DEADLINE else []
@@ -77,7 +83,7 @@ def note_failing(context: Context, mode: InPlaceMode, agent: Agent, failing: m.F
             f"Node {agent.node.address} is avoided for {placement.EXCLUDED_FOR / 60:g} minutes, and larger GPUs train "
             "on. Take its kind out of the cluster, or submit again with a smaller micro_batch.",
         )
-    elif failing.broken is None:
+    elif failing.broken is None and not gpus.blames_for_exception(context, agent, failing):
         faults.fail(context, agent, "raised an exception", failing.traceback)
 
 

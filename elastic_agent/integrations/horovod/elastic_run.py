@@ -10,6 +10,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from elastic_agent import waits
 from elastic_agent.checkpoint import tree
 from elastic_agent.comm.process_group import own_row
@@ -18,7 +20,7 @@ from elastic_agent.integrations.horovod.commits import CommittedState, LastCommi
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost, UsageError
 from elastic_agent.protocol.manifest import CheckpointId
-from elastic_agent.recovery import protocol
+from elastic_agent.recovery import gpu_check, protocol
 from elastic_agent.recovery.agent_client import AgentClient
 from elastic_agent.recovery.session import Session, repair_report
 from elastic_agent.training.guards import Safeguards
@@ -44,6 +46,8 @@ class ElasticRun:
             state.current(), client, self._session.checkpointer, world.size(), length, horovod=True
         )
         self._begun = False
+        chosen = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+        gpu_check.prove(chosen or gpu_check.claim(client.setup, client.send), client.setup, client.send)
         client.send(m.Ready())
 
     @property
