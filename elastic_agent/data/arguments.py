@@ -75,6 +75,7 @@ class DataArguments:
         epochs: int | None,
         outages: OutagePolicy | None = None,
         any_data: bool = False,
+        epochs_drawn: dict[int, int] | None = None,
     ) -> Feed:
         """`place` holds the plan's fields that say where in the job the loop is. `total` counts this loop's steps."""
         dataset, streamed = self.dataset, isinstance(self.dataset, Stream)
@@ -106,7 +107,10 @@ class DataArguments:
             assert outages
             feed = StreamFeed(dataset, plan, total, epochs or 0, outages, bool(self.num_workers), sizes)
         else:
-            feed = IndexedFeed(dataset, plan, total, self.collate_fn or default_collate, any_data, epochs, order, sizes)
+            # The script's sampler never advances, so a loop for each epoch would otherwise repeat one order.
+            first_epoch = epochs_drawn.get(order.checksum, 0) if order and epochs_drawn else 0
+            collate = self.collate_fn or default_collate
+            feed = IndexedFeed(dataset, plan, total, collate, any_data, epochs, order, sizes, first_epoch)
             feed.start_method = self.context
         if sizes:
             feed.plan = feed.plan.model_copy(update={"global_batch": sizes.largest(plan.first_step, feed.total)})

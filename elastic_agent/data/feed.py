@@ -66,6 +66,10 @@ class Feed(ABC):
     @abstractmethod
     def load(self, state: dict[str, Any], step: int) -> None: ...
 
+    def epochs_drawn(self, step: int) -> dict[int, int]:
+        """Maps the checksum of a sampler's first order to the epochs of it that the job has begun before this step."""
+        return {}
+
     def begin_at(self, step: int) -> None:  # noqa: B027
         """Takes the place of `load` if the earlier steps had other data. A feed that can seek has nothing to do."""
 

@@ -54,9 +54,11 @@ class IndexedFeed(Feed):
         epochs: int | None = None,
         order: SampledOrder | None = None,
         sizes: BatchSizes | None = None,
+        first_epoch: int = 0,
     ) -> None:
         """`any_data` lets the job resume from a state that was saved with other samples."""
         self._any_data, self._epochs, self._order, self._sizes = any_data, epochs, order, sizes
+        self._first_epoch = first_epoch  # The sampler's epoch with which this loop begins.
         self._known: DataDigest | None = None
         self._survey: list[str] = []
         self.dataset, self.plan, self._collate = dataset, plan, collate
@@ -77,14 +79,14 @@ class IndexedFeed(Feed):
         epoch, taken = self._start(step)
         self._check_fills_a_step(step, epoch)
         end = min(taken + self._size(step), self._length(epoch))
-        if self._order and (bounds := self._order.of_epoch(epoch).bounds):
+        if self._order and (bounds := self._order.of_epoch(self._first_epoch + epoch).bounds):
             return Outline(epoch, list(itertools.starmap(range, itertools.pairwise(bounds[taken : end + 1]))))
         return Outline(epoch, self.plan.divide(range(taken, end)))
 
     def keys(self, step: int, positions: range) -> list[int]:
         epoch = self._start(step).epoch
         if self._order:
-            return self._order.of_epoch(epoch).indices[positions.start : positions.stop].tolist()
+            return self._order.of_epoch(self._first_epoch + epoch).indices[positions.start : positions.stop].tolist()
         if self._computed:
             order = Permutation(self.plan.samples, seeds.derive(self.plan.seed, "epoch", epoch))
             return [order[position] for position in positions]
@@ -99,8 +101,14 @@ class IndexedFeed(Feed):
         place = self._start(step)
         if self._order and not place.taken:
             self._order.check_unchanged()
-        drawn = self._order and self._order.of_epoch(place.epoch).checksum
+        drawn = self._order and self._order.of_epoch(self._first_epoch + place.epoch).checksum
         return zlib.crc32(repr((*place, self._size(step), drawn)).encode())
+
+    def epochs_drawn(self, step: int) -> dict[int, int]:
+        if not self._order:
+            return {}
+        epoch, taken = self._start(step)
+        return {self._order.checksum: self._first_epoch + epoch + bool(taken)}
 
     def forget_before(self, step: int) -> None:
         self._start(step)
@@ -161,7 +169,7 @@ class IndexedFeed(Feed):
     def _length(self, epoch: int) -> int:
         if not self._order:
             return self.plan.samples
-        draw = self._order.of_epoch(epoch)
+        draw = self._order.of_epoch(self._first_epoch + epoch)
         return len(draw.bounds) - 1 if draw.bounds else len(draw.indices)
 
     def _size(self, step: int, remember: bool = True) -> int:

@@ -57,7 +57,8 @@ class BestWatch:
         self._warned = True
         return (
             f"job.keep_best() has no best checkpoint, since the script has logged no finite value of {self.metric!r}. "
-            f"It has logged {', '.join(logged) or 'nothing'}. Give job.keep_best() a name that job.log() is given."
+            f"It has logged {', '.join(logged) or 'nothing'}. Give job.keep_best() a name that job.log() is given in a "
+            "step, or in an every, every_epoch or at_end function. A value that is logged after a loop does not count."
         )
 
     def _so_far(self, tracked: Tracked) -> Best | None:

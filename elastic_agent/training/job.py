@@ -212,9 +212,7 @@ class Job:
         total = None if total is None else whole_number("total", total, least=0)
         epochs = None if epochs is None else whole_number("epochs", epochs, least=0)
         earlier = self._loop.hand_over() if self._loop else Handover()
-        # A later loop must not repeat the first one's order of samples.
-        seed = seeds.derive(self._seed, "loop", earlier.loops) if earlier.loops else self._seed
-        feed = self._feed(data, {"seed": seed, "loop": earlier.loops, "first_step": earlier.steps}, total, epochs)
+        feed = self._feed(data, earlier, total, epochs)
         tracked, loader = Tracked(self._objects, feed, self.device), data.loader(feed, self.device)
         if earlier.loops:
             self._drop_replaced_modules(tracked, earlier)
@@ -268,11 +266,15 @@ class Job:
             if any(covered(each) or each not in known for each in module.parameters()) or not [*module.parameters()]
         ]
 
-    def _feed(self, data: DataArguments, place: dict[str, Any], total: int | None, epochs: int | None) -> Feed:
+    def _feed(self, data: DataArguments, earlier: Handover, total: int | None, epochs: int | None) -> Feed:
+        # A later loop must not repeat the first one's order of samples.
+        seed = seeds.derive(self._seed, "loop", earlier.loops) if earlier.loops else self._seed
+        place = {"seed": seed, "loop": earlier.loops, "first_step": earlier.steps}
         spec = self._client.setup.run.spec if self._client else None
         if isinstance(data.dataset, Stream) and (spec.max_workers != 1 if spec else dist.is_torchelastic_launched()):
             refuse_node_splitter(data.dataset.source)
-        return data.feed(place, total, epochs, self._outage_policy(), any_data=bool(spec and DATASET in spec.ignore))
+        any_data = bool(spec and DATASET in spec.ignore)
+        return data.feed(place, total, epochs, self._outage_policy(), any_data, earlier.epochs_drawn)
 
     def _replicas_and_session(self, tracked: Tracked) -> tuple[Replicas | None, Session | Standalone]:
         if self._bitwise:

@@ -75,7 +75,7 @@ class Loop:
         self._retired = set(earlier.replicated) - set(replicas.parameters)
         with succession.frozen(self._retired):
             tracked.check_covers(replicas.parameters)
-        self._leftovers = earlier.leftovers
+        self._leftovers, self._epochs_drawn = earlier.leftovers, earlier.epochs_drawn
         self.calls = Calls(calls, self._parts, best)
         self._step: Step | None = None
         self._metrics: dict[str, float | None] = {}
@@ -109,7 +109,8 @@ class Loop:
             parameter.grad = None
         self.calls.best.pending, tracked = math.nan, self._tracked
         session = None if self.passed_over else self.session
-        return Handover(self._parts.plan.loop + 1, tracked.step, session, tracked.best, replicated, self._leftovers)
+        loops, drawn = self._parts.plan.loop + 1, self._epochs_drawn | self._feed.epochs_drawn(tracked.step)
+        return Handover(loops, tracked.step, session, tracked.best, replicated, self._leftovers, drawn)
 
     def peers(self) -> Session | Group:
         """Returns whom an evaluation is shared with. Only in a step does it have to recover from a loss by itself."""

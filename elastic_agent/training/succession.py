@@ -39,6 +39,7 @@ class Handover:
     replicated: list[torch.nn.Parameter] = field(default_factory=list)
     # The ids of what the loops' bodies left in variables. A process that passed over them does not have those values.
     leftovers: Mapping[str, int] | None = None
+    epochs_drawn: dict[int, int] = field(default_factory=dict)  # See `Feed.epochs_drawn`.
 
 
 def pass_over(session: Session, tracked: Tracked, end: CheckpointId) -> Standalone:
