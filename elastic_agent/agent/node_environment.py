@@ -13,7 +13,7 @@ from elastic_agent.agent.worker_process import PYTHON_VARIABLE
 from elastic_agent.filesync.node import NodeFiles
 from elastic_agent.packages.installer import Installer
 from elastic_agent.packages.node_packages import NodePackages
-from elastic_agent.packages.uv import InstallError, Uv
+from elastic_agent.packages.uv import MOST_SECONDS, InstallError, Uv
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.packages import PackageLock
 
@@ -25,12 +25,15 @@ async def provide(
     folder, env = node.folder / "packages", {**os.environ, **env}
     try:
         folder.mkdir(exist_ok=True)
-        async with exclusively(folder / "lock") as held:
+        async with asyncio.timeout(MOST_SECONDS) as waiting, exclusively(folder / "lock") as held:
+            waiting.reschedule(None)  # From here on, `Uv` keeps the time, and can say what it was doing.
             if order.settled and order.lock and (noted := _place(folder, order.lock).with_suffix(".json")).exists():
                 report = m.Installed.from_json(noted.read_bytes())
             else:
                 uv = Uv(folder, node.submitted, env, held.fileno(), lambda line: send(m.Installing(doing=line)))
                 report = await _install(order, uv, folder, node.root)
+    except TimeoutError:
+        return m.InstallFailed(reason=f"Another worker there had not finished after {MOST_SECONDS:g} s."), {}
     except Exception as error:  # An agent that died of it would be replaced for ever.
         return m.InstallFailed(reason=str(error) if isinstance(error, InstallError | OSError) else repr(error)), {}
     if report.count is None:

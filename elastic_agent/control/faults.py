@@ -10,6 +10,7 @@ import signal
 
 from elastic_agent.control import placement
 from elastic_agent.control.context import Context
+from elastic_agent.control.preparing import installs
 from elastic_agent.control.state import Agent, Incident, Phase, State
 from elastic_agent.protocol import messages as m
 
@@ -47,6 +48,7 @@ def lose_agent(context: Context, agent: Agent, cause: str) -> None:
     context.release(agent)
     state.mode.on_loss(context, phase)
     state.total_losses += held_state and not state.mode.holders and agent.node.id not in state.notices
+    installs.note_loss(context, agent, cause)
     if state.failed_starts > _MOST_FAILED_STARTS and not state.agents:
         context.finish("failed", f"Workers keep failing to start: {cause}.")
 

@@ -11,15 +11,17 @@ import shutil
 import signal
 import sys
 import sysconfig
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from autoscaler import subreaper
 from elastic_agent import retries
+from elastic_agent.protocol.packages import LOGIN_PREFIX
 
 _ATTEMPTS, _LAST_LINES = 3, 25
 # A build from source may be slow, but a node must not be billed for ever for one that hangs.
-_MOST_SECONDS = 3600.0
+MOST_SECONDS = 3600.0
 _QUIET = {"NO_COLOR": "1", "UV_NO_PROGRESS": "1", "UV_NO_WRAP": "1", "GIT_TERMINAL_PROMPT": "0", "PIP_NO_INPUT": "1"}
 _FROM_PIP = {"PIP_INDEX_URL": "UV_INDEX_URL", "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL", "PIP_CERT": "SSL_CERT_FILE"}
 
@@ -41,8 +43,14 @@ class Uv:
         """Each process inherits the descriptor `lock`, so that none begins while that of a dead agent still writes."""
         self._folder, self.cwd, self._lock, self._say = folder, cwd, lock, say
         self.env = {ours: env[pips] for pips, ours in _FROM_PIP.items() if pips in env} | dict(env) | _QUIET
+        # uv expands a line only once, and a login may have a variable of its own, as in ${TOKEN}:x-oauth-basic.
+        self.env |= {name: self.expanded(value) for name, value in env.items() if name.startswith(LOGIN_PREFIX)}
+        self._deadline = time.monotonic() + MOST_SECONDS
         if not os.access(os.path.expanduser("~"), os.W_OK):
             self.env.setdefault("UV_CACHE_DIR", str(folder / "cache"))
+
+    def expanded(self, text: str) -> str:
+        return re.sub(r"\$\{(\w+)\}", lambda variable: self.env.get(variable[1], variable[0]), text)
 
     async def run(self, *arguments: str | Path) -> None:
         command = [await self._find(), *map(str, arguments)]
@@ -76,7 +84,7 @@ class Uv:
         assert process.stderr
         last = collections.deque[str](maxlen=_LAST_LINES)
         try:
-            async with asyncio.timeout(_MOST_SECONDS):
+            async with asyncio.timeout(self._deadline - time.monotonic()):
                 async for data in process.stderr:
                     if line := re.sub(r"(?<=://)[^/\s]+@", "", data.decode(errors="replace").rstrip())[:2000]:
                         last.append(line)
@@ -84,7 +92,7 @@ class Uv:
                             self._say(line.strip())
                 code = await process.wait()
         except TimeoutError:
-            raise InstallError("\n".join([*last, f"It had not finished after {_MOST_SECONDS:g} s."])) from None
+            raise InstallError("\n".join([*last, f"It had not finished after {MOST_SECONDS:g} s."])) from None
         finally:
             with contextlib.suppress(ProcessLookupError):
                 process.send_signal(signal.SIGHUP)  # The subreaper then ends all that the command has started.

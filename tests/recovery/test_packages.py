@@ -1,17 +1,25 @@
 """A job's packages, with real uv, driver, agents and workers."""
 
+import asyncio
+import functools
+import http.server
 import os
 import shutil
 import sysconfig
+import threading
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
+from elastic_agent.agent import node_environment
+from elastic_agent.agent.node_folder import exclusively
 from elastic_agent.agent.worker_process import WorkerProcess
 from elastic_agent.control.preparing import installs
 from elastic_agent.driver.journal import JournalRecord
 from elastic_agent.driver.requirements import Requirements
-from elastic_agent.jobstore import deletion
+from elastic_agent.jobstore import deletion, stored_code
+from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.spec import JobSpec, Submission
 from tests.jobs.recipe import Recipe
 from tests.rig.processes import ForkedScript
@@ -94,3 +102,39 @@ def test_a_job_runs_without_what_cannot_be_resolved_and_says_so_if_it_fails(stag
     assert "absent was not found" in stage.said("warning")
     reason = run(stage, wheels, "absent", "import absent", nodes="a", max_failures=0).reason
     assert "No module named 'absent'" in reason and "absent was not found" in reason
+
+
+def test_the_driver_dies_during_an_install_and_then_the_resolving_node(stage, wheels):
+    def restart_the_driver():
+        stage.kill_driver()
+        stage.restart_driver()
+
+    def replace_the_node():
+        stage.kill("a")
+        stage.add("b")
+
+    faults = [restart_the_driver, replace_the_node, restart_the_driver]
+
+    class Index(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):  # uv waits for the answer, so each fault comes in mid-install.
+            if faults:
+                faults.pop(0)()
+            return super().send_head()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Index, directory=wheels)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        result = run(stage, wheels, f"-f http://127.0.0.1:{server.server_port}\ntiny", "", nodes="a")
+        server.shutdown()
+    assert (result.state, faults) == ("succeeded", [])
+    assert "tiny==1.0" in stored_code.read_lock(stage.storage).pins
+
+
+def test_an_agent_gives_up_on_a_frozen_one_that_holds_the_nodes_lock(tmp_path, monkeypatch):
+    async def wait_behind_it():
+        async with exclusively(tmp_path / "packages/lock"), asyncio.timeout(20):
+            order = m.Install(lines=("tiny",), lock=None, settled=False)
+            return await node_environment.provide(order, SimpleNamespace(folder=tmp_path), {}, print)
+
+    (tmp_path / "packages").mkdir()
+    monkeypatch.setattr(node_environment, "MOST_SECONDS", 0.2)
+    assert "Another worker" in asyncio.run(wait_behind_it())[0].reason

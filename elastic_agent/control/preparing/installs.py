@@ -47,13 +47,33 @@ def hear(context: Context, agent: Agent, message: m.Installing | m.Installed | m
             agent.warm &= message.count is None  # Its spare process has been replaced.
             needs.meet(context, agent, Need.PACKAGES)
         case m.InstallFailed():
-            text = f"Node {agent.node.address} cannot install the packages of {packages.source}.\n{message.reason}"
-            if packages.settled:
-                _try_again(context, packages, agent, text)
-            elif packages.optional:
-                _go_on_without(context, text)
-            else:
-                context.finish("failed", text)
+            _fail(context, packages, agent, message.reason)
+
+
+def note_loss(context: Context, agent: Agent, cause: str) -> None:
+    """A build that takes all of a node's memory kills the agent, which then cannot report the failure."""
+    packages = context.state.packages
+    was_installing = Need.PACKAGES in agent.needs and agent.installing is not None
+    if packages and was_installing and agent.node.id not in context.state.notices:
+        _count_failure(context, packages)
+        if packages.failures >= MOST_FAILURES:
+            reason = f"Workers keep being lost in mid-install: {cause}. A build may be using up the node's memory."
+            _fail(context, packages, agent, reason)
+
+
+def _fail(context: Context, packages: Packages, agent: Agent, reason: str) -> None:
+    text = f"Node {agent.node.address} cannot install the packages of {packages.source}.\n{reason}"
+    if packages.settled:
+        _try_again(context, packages, agent, text)
+    elif packages.optional:
+        _go_on_without(context, text)
+    else:
+        context.finish("failed", text)
+
+
+def _count_failure(context: Context, packages: Packages) -> None:
+    if context.now >= packages.failed_at + PAUSE_AFTER_FAILURE:  # Nodes that fail together count once.
+        packages.failures, packages.failed_at = packages.failures + 1, context.now
 
 
 def _settle(context: Context, packages: Packages, report: m.Installed) -> None:
@@ -86,8 +106,7 @@ def _go_on_without(context: Context, text: str) -> None:
 def _try_again(context: Context, packages: Packages, agent: Agent, text: str) -> None:
     """Another node has installed the same, so the cause may pass, or lie with this node."""
     state, node = context.state, agent.node.id
-    if context.now >= packages.failed_at + PAUSE_AFTER_FAILURE:  # Nodes that fail together count once.
-        packages.failures, packages.failed_at = packages.failures + 1, context.now
+    _count_failure(context, packages)
     needed, last = needs.prepared(state) < state.fewest_workers, packages.failures >= MOST_FAILURES
     if needed and last:
         return context.finish("failed", text)

@@ -1,6 +1,8 @@
 """What the driver decides while nodes install the job's packages."""
 
-from elastic_agent.control import actions, placement
+import pytest
+
+from elastic_agent.control import actions, events, placement
 from elastic_agent.control.preparing import installs
 from elastic_agent.control.state import Packages
 from elastic_agent.protocol import messages as m
@@ -38,6 +40,25 @@ def test_one_agent_resolves_and_another_takes_over_if_it_is_lost():
     driver.hear(DONE, 2)
     assert driver.did(actions.StoreLock) == [actions.StoreLock(LOCK)]
     assert driver.status.workers[0].state == "copying data"
+
+
+@pytest.mark.parametrize(("optional", "preempted"), [(False, False), (True, False), (False, True)])
+def test_an_install_that_keeps_killing_its_agent_is_given_up(optional, preempted):
+    driver = Driver(node("0"), max_workers=1)
+    driver.state.packages = Packages("requirements.txt", ("tiny",), optional)
+    for agent in range(1, installs.MOST_FAILURES + 1):
+        assert driver.state.packages and not driver.state.outcome
+        driver.greet(agent)
+        driver.wait(installs.PAUSE_AFTER_FAILURE + 1)
+        driver.see(node(str(agent)))
+        if preempted:
+            driver.hear(m.NoticeReport(seconds_left=120, source="EC2"), agent)
+        driver(events.AgentGone(agent, "its node ran out of memory"))
+    assert bool(driver.state.outcome) == (not optional and not preempted)
+    if optional:
+        assert "out of memory" in driver.state.not_installed
+    elif not preempted:
+        assert driver.status.state == "failed" and "out of memory" in driver.status.reason
 
 
 def test_packages_that_were_asked_for_fail_the_job_at_once():
