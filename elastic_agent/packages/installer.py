@@ -28,19 +28,20 @@ _INCLUDES = ("--requirement ", "--constraint ")
 
 class Installer:
     def __init__(self, lines: Sequence[str], node: NodePackages, uv: Uv, folder: Path) -> None:
-        self._lines, self._node, self._uv, self._folder = lines, node, uv, folder
         self.request = hashlib.sha256("\n".join([node.base, *lines]).encode(errors="replace")).hexdigest()
+        lines = [line for line in lines if not node.is_index_of_another_torch(line)]
+        self._lines, self._node, self._uv, self._folder = lines, node, uv, folder
         self._wanted = list(_without_this_package([line for line in lines if line[0] != "-"]))
         self._options = [line for line in lines if line[0] == "-" and line.split()[0] not in _REWRITTEN]
         for place in (*self._values("--find-links"), *uv.env.get("PIP_FIND_LINKS", "").split()):
-            if "://" in (path := self._expanded(place)):
+            if "://" in (path := uv.expanded(place)):
                 self._options.append(f"--find-links {place}")
             elif (uv.cwd / path).exists():  # pip passes over a missing folder, and uv would fail.
                 self._options.append(f"--find-links {(uv.cwd / path).as_uri()}")
         self._options += ["--no-index"] * (uv.env.get("PIP_NO_INDEX", "").lower() in ("1", "true", "yes", "on"))
         for option, variable in _VARIABLES.items():
             if values := self._values(option):
-                uv.env[variable] = " ".join(dict.fromkeys(map(self._expanded, values))) or "allow"
+                uv.env[variable] = " ".join(dict.fromkeys(map(uv.expanded, values))) or "allow"
         if self._values("--extra-index-url") or "PIP_EXTRA_INDEX_URL" in uv.env:
             uv.env.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")  # These were written for pip, which does so.
 
@@ -91,9 +92,9 @@ class Installer:
             await self._uv.run("pip", "install", "--no-deps", "--python", environment / "bin/python", "-r", file)
         # This is written last, so that uv never sees the node's packages or removes one.
         site = Path(sysconfig.get_path("purelib", "venv", {"base": environment, "platbase": environment}))
-        (site / "zz-elastic-train.pth").write_text(
-            f"{node_packages.link_to_node()}; import sys; sys.path += {folders!a}\n"
-        )
+        # An editable project comes before any installed copy of it, and after the standard library.
+        first = f"import site, sys; at = sys.path.index(site.getsitepackages()[0]); sys.path[at:at] = {folders!a}"
+        (site / "zz-elastic-train.pth").write_text(f"{first}; {node_packages.link_to_node()}\n")
         return len(lacking)
 
     async def _compile(self, loose: set[str], preferred: list[str]) -> list[str]:
@@ -104,10 +105,11 @@ class Installer:
         # uv keeps the versions that it finds in the output file.
         newest = {each.name: line for line in preferred if (each := parsed(line)) and applies(each) and not each.url}
         output = self._write("pins.txt", list(newest.values()))
+        never = [f"{name} ; sys_platform == 'none'" for name in (OWN_NAME, *self._node.left_out())]
         await self._uv.run(
             *("pip", "compile", wanted, "--output-file", output, "--python", sys.executable, "--no-annotate"),
             *(["--constraint", str(self._write("constraints.txt", constraints))] if constraints else []),
-            *("--override", self._write("overrides.txt", [f"{OWN_NAME} ; sys_platform == 'none'"])),
+            *("--override", self._write("overrides.txt", never)),
         )
         pins = [line.strip(" \\") for line in output.read_text().splitlines() if re.match(r"[^\s#-]", line)]
         unwanted = (OWN_NAME, *self._node.kept)
@@ -132,9 +134,6 @@ class Installer:
         urls = _URL.findall("\n".join(self._lines))
         logins = {host: login for login, host, _ in urls if login} | {host + path: login for login, host, path in urls}
         return _URL.sub(lambda url: f"://{logins.get(url[2] + url[3], logins.get(url[2], ''))}{url[2]}{url[3]}", pin)
-
-    def _expanded(self, value: str) -> str:
-        return re.sub(r"\$\{(\w+)\}", lambda variable: self._uv.env.get(variable[1], variable[0]), value)
 
     def _values(self, option: str) -> list[str]:
         return [line.removeprefix(option).strip() for line in self._lines if line.split()[0] == option]

@@ -31,6 +31,9 @@ CUDA_LIBRARY = re.compile(
     r"nvidia-(cu(blas|da-(cupti|nvrtc|runtime)|dnn|fft|file|rand|solver|sparse(lt)?)|nccl|nv(jitlink|shmem|tx))(-cu\d+)?"
 )
 _KEPT = re.compile(rf"torch|ray|(pytorch-)?triton|cuda-(toolkit|bindings)|{CUDA_LIBRARY.pattern}")
+# These have the same files for every CUDA, and torch loads the first ones on the import path.
+_FOR_ANY_CUDA = re.compile(r"(nvidia-(?:cudnn|cusparselt|nccl|nvshmem))(?:-cu\d+)?")
+_TORCH_INDEX = re.compile(r"--(?:(?:extra-)?index-url|find-links) \S*download\.pytorch\.org/(\S*)")
 # Each release of these is built for one release of torch.
 _FOLLOW_TORCH = ("torchaudio", "torchcodec", "torchvision", "xformers")
 
@@ -69,6 +72,11 @@ class NodePackages:
         found = reversed(list(importlib.metadata.distributions(path=site_folders())))
         self._installed = {normalized(name): each for each in found if (name := each.name)}
         self._installed.pop(OWN_NAME, None)
+        # PYTHONPATH or a .pth file may lead to the node's torch or Ray.
+        elsewhere = importlib.metadata.distributions(path=[path for path in sys.path if path not in site_folders()])
+        for each in elsewhere:
+            if _KEPT.fullmatch(name := normalized(each.name or "")):
+                self._installed[name] = importlib.metadata.distribution(name)
         self.versions = {name: each.version for name, each in self._installed.items()}
         self.kept = {name: version for name, version in self.versions.items() if _KEPT.fullmatch(name)}
 
@@ -82,6 +90,20 @@ class NodePackages:
         """Requirements that keep torch, Ray and this package working, whatever else is installed."""
         own = [line for line in OWN_NEEDS if re.split("[<>]", line)[0] in self.versions]
         return [*(f"{name}=={version}" for name, version in self.kept.items()), *own]
+
+    def left_out(self) -> list[str]:
+        """What is never resolved: the node's CUDA libraries, and packages that have its files under another name."""
+        names = {name for name in self.kept if CUDA_LIBRARY.fullmatch(name)}
+        for library in filter(None, map(_FOR_ANY_CUDA.fullmatch, self.kept)):
+            names |= {library[1], *(f"{library[1]}-cu{cuda}" for cuda in range(11, 16))}
+        if tritons := {"triton", "pytorch-triton"} & self.kept.keys():
+            names |= {"triton", "pytorch-triton"} - tritons
+        return sorted(names)
+
+    def is_index_of_another_torch(self, line: str) -> bool:
+        """Such an index has a torchvision for another CUDA, which the node's torch would refuse."""
+        index, build = _TORCH_INDEX.match(line), self.kept.get("torch", "").partition("+")[2]
+        return bool(index and not (build and build in index[1].split("/")))
 
     def tied(self) -> set[str]:
         """The packages of which only some versions go with `needs`."""

@@ -18,6 +18,7 @@ _OPTION = re.compile(r"(--[\w-]+|-\w)[\s=]*(.*)")
 _LONG = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable", "-f": "--find-links", "-i": "--index-url"}
 _LOCAL = re.compile(r"(?:([\w.-]+)(\[.*?\])?\s*@\s*)?(?:file:(?://)?)?([^\[;]+?)\s*(\[.*?\])?\s*(;.*)?")
 _NAMED = re.compile(r"\s*([\w.-]+)\s*(\[.*?\])?[^;]*(;.*)?", re.DOTALL)
+_NEVER_REPLACED = ("elastic-train", "ray", "torch")
 _ARCHIVES = (".whl", ".tar.gz", ".zip")
 
 
@@ -61,7 +62,7 @@ class Reader:
         """`folder` is where the paths of other files start."""
         for line in filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)):
             match = _OPTION.fullmatch(line)
-            option, value = (_LONG.get(match[1], match[1]), match[2].strip("\"'")) if match else ("", line)
+            option, value = (_LONG.get(match[1], match[1]), _unquoted(match[2])) if match else ("", line)
             is_url = bool(re.search(r"(?<!file)://|\+file://", value.partition(";")[0]))
             if option in ("", "--editable"):
                 yield from [value] if is_url else self._requirement(value, folder, editable=bool(option))
@@ -118,6 +119,9 @@ class Reader:
             if inside and (builds or (folder / "setup.py").is_file()):
                 yield inside + (f"[{','.join(extras)}]" if extras else "")
             return
+        if (name := normalized(settings["project"].get("name", ""))) in _NEVER_REPLACED:
+            yield f"{name}[{','.join(extras)}]"
+            return
         optional = settings["project"].get("optional-dependencies", {})
         parts = {"": dependencies} | {normalized(name): lines for name, lines in optional.items()}
         for part in ("", *map(normalized, extras)):
@@ -169,6 +173,10 @@ class Reader:
 
     def _shown(self, file: Path) -> str:
         return (self._inside(file) or str(file)).removeprefix("./")
+
+
+def _unquoted(value: str) -> str:
+    return re.sub(r"^([\"'])(.*)\1$", r"\2", value)
 
 
 def _dependencies(folder: Path) -> list[str] | None:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -32,7 +33,7 @@ def project(tmp_path, monkeypatch):
     return folder
 
 
-def installer(project):
+def installer(project, node=node):
     lines, logins = split_logins(reading.find(project, pytest.fail)[1])
     scratch = project.parent / "node"
     return Installer(lines, node(), Uv(scratch, project, os.environ | logins, 0, print), scratch)
@@ -77,6 +78,42 @@ def test_a_package_that_needs_another_pydantic_is_refused(project):
         asyncio.run(installer(project).resolve(None))
 
 
+def test_nothing_comes_before_the_nodes_cuda_torch(project, monkeypatch):
+    """This torch is not in site-packages, and its NCCL has been upgraded by hand."""
+    for package in [("torch", "2.99", "nvidia-nccl-cu13==2.1"), ("nvidia-nccl-cu13", "2.2"), ("triton", "3")]:
+        with zipfile.ZipFile(wheel(project.parent / "built", *package)) as archive:
+            archive.extractall(project.parent / "elsewhere")
+    monkeypatch.syspath_prepend(project.parent / "elsewhere")
+    for name in ("torch", "nvidia-nccl-cu12", "pytorch-triton"):
+        wheel(project / "wheels", name, "3")
+    wheel(project / "wheels", "xgboost", "1", "nvidia-nccl-cu12")
+    wheel(project / "wheels", "torchvision", "1", "torch")
+    wheel(other_cuda := project / "download.pytorch.org/whl/cu118", "torchvision", "1+cu118", "torch")
+    lines = ["--no-index", "-f wheels", f"-f {other_cuda.as_uri()}", "xgboost", "torchvision", "pytorch-triton"]
+    (project / "requirements.txt").write_text("\n".join(lines))
+
+    cuda_node = functools.cache(node_packages.NodePackages)
+    lock = asyncio.run(installer(project, cuda_node).resolve(None))
+
+    assert cuda_node().lacking(lock.pins) == ["torchvision==1", "xgboost==1"]
+
+
+def test_an_editable_project_wins_over_an_installed_copy(project, monkeypatch):
+    monkeypatch.setenv("UV_SYSTEM_PYTHON", "1")  # Many images set this.
+    wheel(project / "wheels", "tiny", "1")
+    wheel(project / "wheels", "user", "1", "tiny")
+    for name, module in {"tiny": "tiny", "jinja2": "jinja2", "ray": "ray", "elastic-train": "autoscaler"}.items():
+        (project / name / "src").mkdir(parents=True)
+        (project / name / f"src/{module}.py").write_text("VERSION = 'mine'")
+        (project / name / "pyproject.toml").write_text(f'[project]\nname = "{name}"')
+    (project / "requirements.txt").write_text(
+        "--no-index\n-f wheels\nuser\n-e tiny\n-e jinja2\n-e ray\n-e elastic-train"
+    )
+    lock = asyncio.run((made := installer(project)).resolve(None))
+    program = "import tiny, jinja2, sys; print(tiny.VERSION, jinja2.VERSION, sum(p.endswith('/src') for p in sys.path))"
+    assert install_and_run(project, made, lock, program) == ["mine", "mine", "2"]
+
+
 def test_a_uv_project_gets_its_locked_versions_and_its_own_code(project):
     wheel(project / "wheels", "tiny", "1.0")
     wheel(project / "files", "local", "1", "tiny")
@@ -109,7 +146,11 @@ def test_a_source_package_can_be_resolved_with_the_nodes_build_tools(project):
     assert node().lacking(asyncio.run(made.resolve(None)).pins) == ["./lib"]
 
 
-def test_logins_reach_the_index_and_not_the_lock(project):
+@pytest.mark.parametrize("login", ["me:hunter2", "${WHO}:hunter2"])
+def test_logins_reach_the_index_and_not_the_lock(project, monkeypatch, login):
+    monkeypatch.setenv("WHO", "me")
+    monkeypatch.setenv("TOKEN", "hunter2")
+
     class Index(http.server.SimpleHTTPRequestHandler):
         def send_head(self):
             if self.headers["Authorization"] == "Basic " + base64.b64encode(b"me:hunter2").decode():
@@ -120,8 +161,9 @@ def test_logins_reach_the_index_and_not_the_lock(project):
     wheel(served, "direct", "1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Index, directory=served)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        url = f"http://me:hunter2@127.0.0.1:{server.server_port}"
-        (project / "requirements.txt").write_text(f"-i {url}/simple\ntiny\ndirect @ {url}/direct-1-py3-none-any.whl")
+        url = f"http://{login}@127.0.0.1:{server.server_port}"
+        direct = f"direct @ {url}/direct-1-py3-none-any.whl?token=${{TOKEN}}"
+        (project / "requirements.txt").write_text(f"-i {url}/simple\ntiny\n{direct}")
         lock = asyncio.run((made := installer(project)).resolve(None))
         printed = install_and_run(project, made, lock, "import direct, tiny; print(tiny.VERSION)")
         server.shutdown()
