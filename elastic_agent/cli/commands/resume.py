@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import getpass
+import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from elastic_agent.cli.commands.submit import JobPackage
@@ -16,6 +17,7 @@ from elastic_agent.filesync.inventory import Inventory
 from elastic_agent.filesync.patterns import Patterns
 from elastic_agent.filesync.selection import Selection, abridged, grouped
 from elastic_agent.jobstore import run_changes, stored_code
+from elastic_agent.packages.reading import Reader
 from elastic_agent.protocol.errors import ElasticError
 from elastic_agent.protocol.spec import FUNCTION_MODULE, Submission
 from elastic_agent.storage import job_storage
@@ -72,7 +74,7 @@ def stored_package(
     submission = Submission(
         spec=spec,
         env=env,
-        requirements=code.requirements,
+        requirements=tuple(_current_form(code.requirements)),
         finds_requirements=code.finds_requirements,
         notify=webhook,
         down=down,
@@ -82,6 +84,12 @@ def stored_package(
         submission = revision.revised(submission, now)
     files = {file: scratch / file for file in before.public} | {file: working_dir / file for file in private}
     return JobPackage(submission, Selection(scratch, files, now))
+
+
+def _current_form(lines: Sequence[str]) -> Iterator[str]:
+    """Earlier releases stored pip's options as they were typed."""
+    for line in lines:
+        yield from Reader(Path()).lines([line], Path()) if re.match(r"-\w|--[\w-]+=|--editable", line) else [line]
 
 
 def _ask_for_webhook() -> str | None:

@@ -60,3 +60,14 @@ def test_a_login_goes_to_the_workers_and_resume_asks_for_it(sent, cluster, tmp_p
     again = stored_package("job", location, None, {LOGIN: "me:new"}, tmp_path / "b", Path("code")).submission
     assert again.requirements == (f"--index-url https://${{{LOGIN}}}@index.test/simple", "found")
     assert again.spec.revision == submission.spec.revision
+
+
+def test_resume_reads_the_lines_that_an_earlier_release_stored(sent, cluster, tmp_path):  # noqa: F811
+    submit()
+    lines = "-e git+https://host/a#egg=a", "--trusted-host=host", "-f gone", '--constrain b<2 ; os_name == "posix"'
+    submission = cluster.submission.model_copy(update={"requirements": lines})
+    storage = job_storage(location := str(tmp_path / "store"), "job")
+    write(tmp_path / "head", {name: data.decode() for name, data in cluster.files.items()})
+    stored_code.store(storage, runs.claim_run(storage, submission.spec, location), submission, tmp_path / "head")
+    again = stored_package("job", location, None, {}, tmp_path / "a", Path("code")).submission
+    assert again.requirements == ("git+https://host/a#egg=a", "--trusted-host host", "--find-links gone", lines[3])
