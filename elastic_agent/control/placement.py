@@ -39,7 +39,7 @@ def place_agents(context: Context) -> None:
         context.finish("failed", grant.impossible)
     elif _is_stranded(state) and not state.mode.has_unsaved_work:
         workers = f"{state.fewest_workers} worker{'s' * (state.fewest_workers > 1)}"
-        context.finish("failed", f"The job cannot get the {workers} that it needs. {grant.hopeless}")
+        context.finish("failed", f"The job cannot get the {workers} that it needs. {state.hopeless}")
     if state.outcome or state.loop_over or state.cancelled_at is not None:
         return
     draining = notices.draining(state, context.now) | grant.draining | grant.unsuitable
@@ -66,7 +66,9 @@ def demand(state: State, now: float) -> Demand:
     return Demand(
         job=state.spec.name,
         fewest=state.fewest_workers,
-        most=installs.room(state) if growing else max(state.fewest_workers, len(state.agents)),
+        most=installs.room(state)
+        if growing and not state.gpus.enough_tried
+        else max(state.fewest_workers, len(state.agents)),
         gpus=state.spec.gpus_per_worker if state.gpus_per_worker is None else state.gpus_per_worker,
         cpus=state.spec.cpus_per_worker,
         on_demand_after=state.spec.on_demand_after,
@@ -108,7 +110,7 @@ def in_one_zone(state: State, candidates: list[Agent]) -> list[Agent]:
 
 def _is_stranded(state: State) -> bool:
     """Whether the job is below its minimum for good. Its members then save, and it fails."""
-    if not state.grant.hopeless or state.loop_over or state.cancelled_at is not None:
+    if not state.hopeless or state.loop_over or state.cancelled_at is not None:
         return False
     return sum(agent.node.id not in state.notices for agent in state.agents.values()) < state.fewest_workers
 
