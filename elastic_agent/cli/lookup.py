@@ -247,7 +247,8 @@ def _on_embedded_cluster(name: str, note: local_cluster.LocalJob) -> FoundJob:
 def _in_storage(name: str, location: str, silent_periods: int = 5) -> FoundJob:
     if not (status := runs.read_status(job_storage(location, name))):
         raise NoSuchJob(
-            f"There is no job named {name} in {location}. Give the --address or --storage that it was submitted with."
+            f"There is no job named {name} in {location}. Check the name with `elastic-train list`, "
+            "or give the --address or --storage that it was submitted with."
         )
     if not status.ended and (silence := time.time() - status.updated) > silent_periods * runs.STATUS_PERIOD:
         reason = f"Its driver has been silent for {phrases.span(silence)}. Submit again with --name {name} to resume."
