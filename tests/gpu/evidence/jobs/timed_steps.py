@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -76,9 +77,13 @@ def count_waits(events):
     (span,) = (each.time_range for each in on_host if each.name == "profiled steps")
     within = [each for each in on_host if span.start <= each.time_range.start <= span.end]
     waits = [each for each in within if each.name.startswith("cu") and "Synchronize" in each.name]
-    launches = sum("LaunchKernel" in each.name for each in within)
+    launches = Counter(each.device_resource_id for each in within if "LaunchKernel" in each.name)
+    by_thread = Counter((each.name, each.device_resource_id) for each in waits)
+    record(system=SYSTEM, ranks=RANKS, waits_by_thread=list(by_thread.items()), launching_threads=list(launches))
+    # A thread that only watches the GPU holds up no step.
+    waits = [each for each in waits if each.device_resource_id in launches]
     items = sum(each.name == "aten::_local_scalar_dense" for each in within)
-    counts = {"item_calls": items / PROFILED, "launches": launches / PROFILED}
+    counts = {"item_calls": items / PROFILED, "launches": launches.total() / PROFILED}
     if launches:  # Otherwise the profiler saw nothing of CUDA, and a count of 0 would mislead.
         microseconds = sum(each.time_range.elapsed_us() for each in waits)
         counts |= {"host_waits": len(waits) / PROFILED, "host_wait_ms": microseconds / PROFILED / 1000}
