@@ -71,16 +71,26 @@ def unhook(ddp: DistributedDataParallel) -> None:
     ddp._remove_autograd_hooks()
 
 
-def before_each_draw(check: Callable[[], None]) -> None:
-    """Has the iterator of every DataLoader call `check` before it gives a batch."""
-    iterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
-    draw = iterator.__next__
+def before_each_draw(check: Callable[[object], object]) -> None:
+    """Has the iterator of every DataLoader call `check` with itself before it gives a batch."""
+    _before_loader_method("__next__", check)
 
-    def checked(self: object) -> object:
-        check()
-        return draw(self)
 
-    iterator.__next__ = checked
+def before_each_start(note: Callable[[object], object]) -> None:
+    """Likewise before it begins an epoch. With persistent workers, one iterator serves every epoch."""
+    _before_loader_method("__init__", note)
+    _before_loader_method("_reset", note)
+
+
+def _before_loader_method(name: str, hook: Callable[[object], object]) -> None:
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    method = getattr(iterator, name)
+
+    def hooked(self: object, *args: Any, **more: Any) -> object:
+        hook(self)
+        return method(self, *args, **more)
+
+    setattr(iterator, name, hooked)
 
 
 def reset_parameters(module: torch.nn.Module) -> None:

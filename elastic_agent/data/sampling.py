@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import operator
+import weakref
 import zlib
 from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
@@ -143,19 +144,35 @@ class SampledOrder:
 
 @functools.cache
 def explain_distributed_sampler() -> None:
-    """Replaces torch's advice to call init_process_group(), which a `job.steps` script must not follow."""
-    create = DistributedSampler.__init__
+    """Lets the set-up make a bare DistributedSampler for `job.steps`, which reads a copy of it with one replica.
+
+    torch would advise init_process_group(), which a `job.steps` script must not call.
+    """
+    create, iterate = DistributedSampler.__init__, DistributedSampler.__iter__
+    bare = weakref.WeakSet[Any]()
 
     @functools.wraps(create)
     def checked(self: Any, dataset: Any, num_replicas: Any = None, rank: Any = None, *args: Any, **more: Any) -> None:
         if None in (num_replicas, rank) and not dist.is_initialized():
-            raise UsageError(
-                f"A DistributedSampler cannot learn the world size in the set-up. {_WHOLE} "
-                "Use shuffle=True in its place, or give it num_replicas=1 and rank=0."
-            )
+            if type(self) is not DistributedSampler:
+                raise UsageError(
+                    f"A {type(self).__name__} cannot learn the world size in the set-up. {_WHOLE} "
+                    "Give it num_replicas=1 and rank=0."
+                )
+            num_replicas, rank = 1, 0
+            bare.add(self)
         create(self, dataset, num_replicas, rank, *args, **more)
 
+    def iterate_unless_bare(self: Any) -> Any:
+        if type(self) is DistributedSampler and self in bare:
+            raise UsageError(
+                "A DistributedSampler from the set-up cannot divide samples among the workers, since those change. "
+                "Pass its loader to job.steps() or job.evaluate(), or make it in the function that uses it."
+            )
+        return iterate(self)
+
     DistributedSampler.__init__ = checked  # type: ignore[method-assign]
+    DistributedSampler.__iter__ = iterate_unless_bare  # type: ignore[method-assign]
 
 
 def _parts(value: Any) -> list[Any]:

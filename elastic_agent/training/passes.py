@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from elastic_agent import torch_private
 from elastic_agent.comm.process_group import Group
 from elastic_agent.data.load_balance import Padded, Portion
 from elastic_agent.data.loader import Loader
@@ -58,6 +59,7 @@ class StepState:
     attempt: int = 0
     passes: int = 0  # How many have begun.
     outcome: Outcome | None = None  # That of the last pass that gave gradients.
+    writes: int | None = None  # `count_writes` as that pass ended, until an optimizer steps.
     share: tuple[Group, Portion] | None = None
     metrics: dict[str, float] = field(default_factory=dict)
 
@@ -235,7 +237,7 @@ class GradientPass(Pass):
         self._correct_gradients(outcome.correction)
         parts.buffers.apply(buffers, sum(step.sizes))
         parts.tracked.weight_unit = max(outcome.unit, parts.tracked.weight_unit if step.outcome else 0.0)
-        step.outcome = outcome
+        step.outcome, step.writes = outcome, count_writes(parts.replicas.parameters)
         return True
 
     @torch.no_grad()
@@ -243,6 +245,12 @@ class GradientPass(Pass):
         for parameter in self._parts.replicas.parameters if factor != 1 else ():
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
+
+
+def count_writes(parameters: list[torch.nn.Parameter]) -> int:
+    """Returns a number that changes when a weight or a gradient is changed in place, or all gradients are cleared."""
+    tensors = (tensor for each in parameters if (grad := each.grad) is not None for tensor in (each, grad))
+    return sum(1 + torch_private.write_count(tensor) for tensor in tensors)
 
 
 def _check_all_go_on(group: Group) -> None:

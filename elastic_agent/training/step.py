@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from elastic_agent.parallel.loss_scaling import as_weight
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.training import whole_batch
-from elastic_agent.training.passes import GradientPass, Pass, StepParts, StepState
+from elastic_agent.training.passes import GradientPass, Pass, StepParts, StepState, count_writes
 from elastic_agent.training.whole_batch import GatherPass
 
 __all__ = ["UNFINISHED", "Step", "StepParts", "before_update", "has_finished", "has_started"]
@@ -36,6 +37,7 @@ class Step:
         self._gathers: list[GatherPass] = []  # Those that wait for a backward pass.
         self._stale: list[torch.Tensor] = []  # The leaves of those that can no longer have one.
         self._cleared: set[torch.Tensor] = set()  # The parameters whose gradients a later pass has cleared.
+        self._unused: set[torch.Tensor] = set()  # Those of them whose gradients the script had done nothing with.
         self._updated: set[torch.optim.Optimizer] = set()
 
     @property
@@ -142,8 +144,13 @@ class Step:
     def _begin_gradients(self) -> GradientPass:
         self._start()
         self._stale, self._gathers = [*self._stale, *(leaf for each in self._gathers for leaf in each.leaves)], []
-        if self._state.outcome:
-            self._cleared.update(each for each in self._parts.replicas.parameters if each.grad is not None)
+        if outcome := self._state.outcome:
+            parameters = self._parts.replicas.parameters
+            self._cleared.update(cleared := [each for each in parameters if each.grad is not None])
+            if not outcome.empty and math.isfinite(outcome.loss) and self._state.writes == count_writes(parameters):
+                self._unused.update(cleared)
+            else:
+                self._unused.clear()
         self._pass = GradientPass(self._parts, self._state)
         return self._pass
 
@@ -159,12 +166,20 @@ def has_finished(step: Step) -> bool:
 
 def before_update(step: Step, optimizer: torch.optim.Optimizer) -> None:
     """Called when a tracked optimizer is about to step, outside any pass."""
-    if step._cleared and optimizer not in step._updated:
+    step._state.writes = None
+    if step._cleared:
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        if all(each.grad is None for each in parameters) and not step._cleared.isdisjoint(parameters):
+        bare = optimizer not in step._updated and all(each.grad is None for each in parameters)
+        if bare and not step._cleared.isdisjoint(parameters):
             raise UsageError(
                 "An optimizer steps with no gradients, since each pass over a step clears those of the pass before. "
                 "Call its step() right after the inner loop that is meant for it."
+            )
+        if not step._unused.isdisjoint(parameters):
+            raise UsageError(
+                "An optimizer steps after two passes over a step, but passes do not add up: the second has cleared "
+                "the first one's gradients. Add the losses in one inner loop. If the first pass's gradients are not "
+                "meant for this update, call zero_grad() between the two."
             )
     step._updated.add(optimizer)
     if step._state.outcome and step._state.outcome.empty:

@@ -68,11 +68,11 @@ def main():
     noise, dice, counter = numpy.random.default_rng(0), random.Random(0), Counter()
     average, late = torch.zeros(3, 100, dtype=torch.float64), numpy.zeros(3)
     running, losses, last, best = torch.zeros(()), [], None, None
-    counts = itertools.count()  # The job can neither read nor restore it.
+    next_count = itertools.count().__next__  # The job can neither read nor restore it.
     for step in job.steps(data, global_batch=12, micro_batch=4, total=total):
         where.update(step=step.index, rank=job.rank, world_size=job.world_size)
         point("before")
-        count = next(counts)
+        count = next_count()
         shift = noise.normal() + dice.random() + counter.count / 10 + count * ("loss by count" in does)
         for rows in step:
             point("forward")

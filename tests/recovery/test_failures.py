@@ -95,7 +95,7 @@ INNER = "prepare()\nfor step in steps():\n    for x, y in step:\n        "
         ("prepare(); steps(epochs=1)", "either total= or epochs="),
         ("prepare(); steps(micro_batch=0)", "micro_batch must be a whole number of at least 1"),
         ("prepare(); data = []; steps()", "is empty"),
-        ("torch.utils.data.DistributedSampler(data)", "Use shuffle=True in its place"),
+        ("list(torch.utils.data.DistributedSampler(data))", "Pass its loader to job.steps()"),
         ("job.track(count=3)", "cannot save 'count'"),
         ("job.replicate(nn.Linear(4, 1)); steps()", "is not tracked"),
         ("prepare(); optimizer.add_param_group({'params': nn.Linear(1, 1).weight}); steps()", "no replicated module"),

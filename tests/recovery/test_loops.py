@@ -119,26 +119,48 @@ TWO_LOOPS = """
     from tests.jobs.points import point, where
 
     prepare()
-    rate, last = float(sys.argv[1]), 1.0
+    rate, last, shifts = float(sys.argv[1]), 1.0, ()
     optimizer.param_groups[0]["lr"] = rate
     for step in steps(total=2):
         train(step)
         last = step.loss
-    scale = 1 / last if "forgetful" in sys.argv else 1.0
+        if "leftover" in sys.argv:
+            shifts = (last,)
+    scale = 1 / last if "number" in sys.argv else 1.0
+    weights = torch.tensor([1.0, 2.0]).roll(int("tensor" in sys.argv and last != 1))
+    teacher = nn.Linear(4, 1).double().requires_grad_(False)
+    teacher.bias += last * ("model" in sys.argv)
+    if "dataset" in sys.argv:
+        data = torch.utils.data.Subset(list(data), [0, *([1, 2] if last == 1 else [2, 1]), *range(3, 12)])
     for step in steps(total=4):
         where.update(step=step.index, rank=job.rank, world_size=job.world_size)
         point("before")
         for x, y in step:
-            step.backward(scale * loss_of(x, y))
+            step.backward(scale * weights[0] * loss_of(x, y + teacher(x) + sum(shifts)))
         optimizer.step()
         point("after")
     save(rate=optimizer.param_groups[0]["lr"])
 """
 
 
-def test_a_value_that_a_newcomer_cannot_have_from_the_first_loop_is_named(stage, tmp_path):
-    result = stage.run(write_script(tmp_path, TWO_LOOPS), join("b", step=2), nodes="a", args=["0.1", "forgetful"])
-    assert result.state == "failed" and "`scale` has another value as this loop begins" in result.reason
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("number", "scale"),
+        ("tensor", "weights"),
+        ("model", "teacher.bias"),
+        ("leftover", "shifts"),
+    ],
+)
+def test_a_value_that_a_newcomer_cannot_have_from_the_first_loop_is_named(stage, tmp_path, kind, name):
+    result = stage.run(write_script(tmp_path, TWO_LOOPS), join("b", step=2), nodes="a", args=["0.1", kind])
+    assert result.state == "failed" and f"`{name}` has another value as this loop begins" in result.reason
+
+
+def test_data_that_no_newcomer_can_have_from_the_first_loop_ends_the_job(stage, tmp_path):
+    loss = replace_all("b", at="before", step=3)
+    result = stage.run(write_script(tmp_path, TWO_LOOPS), loss, nodes="a", args=["0.1", "dataset"])
+    assert result.state == "failed" and "A new worker never ran the earlier loops" in result.reason
 
 
 def test_a_second_loop_takes_new_settings_with_or_without_a_checkpoint_and_in_a_new_job(stage, tmp_path):
@@ -192,3 +214,26 @@ def test_a_stream_and_then_another_model_are_equal_to_the_bit(stage, tmp_path):
     assert (stage.result.state, stage.result.failures, stage.output()["epochs"]) == ("succeeded", 0, 6)
     assert run_alone(tmp_path, script)[0] == 0
     torch.testing.assert_close(stage.output(), torch.load(tmp_path / "alone/outputs/result.pt"), rtol=0, atol=0)
+
+
+def test_a_notice_a_cancel_and_a_new_driver_between_loops_and_a_newcomer_two_loops_behind(stage, tmp_path):
+    body = """
+        from tests.jobs.points import point, where
+
+        prepare()
+        for _ in range(3):
+            for step in steps(total=3):
+                where.update(step=step.index, rank=job.rank, world_size=job.world_size)
+                train(step)
+                point("after")
+            point("between")
+            nn.init.normal_(model.bias)
+            where.update(step=None)
+        save()
+    """
+    script = write_script(tmp_path, body)
+    warn = Cue(lambda stage, visit: (stage.add("c"), stage.warn("b", seconds=60)), at="between", step=2, node="b")
+    cancel = Cue(lambda stage, visit: stage.cancel(), at="between", step=5, rank=0)
+    assert stage.run(script, warn, cancel, nodes="ab").state == "cancelled"
+    stage.run(script, join("e", step=6), nodes="d")
+    assert_ends_as_alone(stage, tmp_path, script=script)

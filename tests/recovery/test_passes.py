@@ -152,6 +152,13 @@ refused("must run to its end", "for _ in step: train(step)")
 refused("must run to its end", "train(step)\\nfor _ in step: break")
 refused("must run to its end", "step.gather(embed); optimizer.step()")
 refused("clears those of the pass before", "for b in step: step.backward(loss_of(*b))\\nlist(step); optimizer.step()")
+PASS = "for b in step: step.backward(loss_of(*b))\\n"
+refused("passes do not add up", PASS + "train(step)")
+refused("passes do not add up", "train(step)\\n" + PASS + "step.backward(step.gather(embed).sum()); optimizer.step()")
+for between in ("optimizer.zero_grad()", "model.zero_grad(set_to_none=False)", "model.bias.detach().add_(1)"):
+    refused("", f"{PASS}{between}; train(step)")
+SCALED = "s = torch.amp.GradScaler('cpu', 3e38)\\nfor b in step: step.backward(1e300 * loss_of(*b), scaler=s)\\n"
+refused("", SCALED + "s.step(optimizer); train(step)")
 refused("only inside the inner loop", "step.rows")
 refused("takes the place of the inner loop", "for x, y in step: step.gather(model(x))")
 refused("returned a scalar", "step.gather(lambda batch: embed(batch).sum())")

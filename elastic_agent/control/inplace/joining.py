@@ -18,6 +18,10 @@ GATHER_AT_START = 5.0
 GATHER_WHILE_TRAINING = 10.0
 # A retry waits longer, since at a smaller world size it could step around the rank that failed.
 _GATHER_FOR_RETRY = 120.0
+_LATER_LOOP = (
+    "A new worker never ran the earlier loops. If a later loop's data is made from values that they computed, keep "
+    "those in job.state(). Otherwise give every node the same data."
+)
 _STARTING = (Phase.KILLING, Phase.IDLE, Phase.SETTING_UP)
 
 
@@ -40,6 +44,9 @@ def accept_ready(context: Context, mode: InPlaceMode, agent: Agent, ready: m.Rea
         )
     if difference := difference_of(ready, state.reference):
         reason = f"{agent} is refused, since its data differs from its peers': {difference}."
+        if ready.plan and ready.plan.loop and (not mode.holders or math.inf in state.retry_at.values()):
+            # The script is then the likelier cause, and every newcomer would be refused in turn.
+            return context.finish("failed", f"{reason} {_LATER_LOOP}")
         return placement.refuse(context, agent, reason, math.inf, advice=" Give every node the same data.")
     mode.longest_set_up = max(mode.longest_set_up, context.now - agent.since)
     context.move(agent, Phase.READY)

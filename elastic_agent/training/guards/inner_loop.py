@@ -58,7 +58,7 @@ def _check_collective(method: str) -> None:
     )
 
 
-def _check_draw() -> None:
+def _check_draw(iterator: object) -> None:
     if threading.get_ident() in _threads:
         raise UsageError(
             "The inner loop draws from a DataLoader of the script's own, so its samples would depend on the world "

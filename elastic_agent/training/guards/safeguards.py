@@ -20,6 +20,7 @@ from elastic_agent.training.guards.carried import CarriedValues
 from elastic_agent.training.guards.counters import Counters
 from elastic_agent.training.guards.draws import Draws
 from elastic_agent.training.guards.inputs import LoopInputs
+from elastic_agent.training.guards.iterators import CarriedIterators
 from elastic_agent.training.guards.source import SourceCode
 from elastic_agent.training.guards.steps import StepChecks, StepRecord
 from elastic_agent.training.guards.terms import changed_terms, terms_of
@@ -64,12 +65,13 @@ class Safeguards:
             self.untracked.watch_plain_values(found, source)
         # An elastic function creates its local variables again each time that it is entered.
         self.untracked.late_state.new_variables_count = not horovod
-        self._inputs = None if leftovers is None else LoopInputs(found, source, tracked.covers(), spec.ignore)
+        self._inputs = None if leftovers is None else LoopInputs(script, found, source, tracked, spec.ignore)
         self._loaded_inputs: dict[str, float] = {}
         self.finite = FiniteCheck(tracked.objects)
         self._settings = TrainingSettings(self.objects(), spec, world_size or 1, length)
         self.steps = StepChecks(checkpointer, self._settings.revision, spec.ignore, self._counters.harmless, self._warn)
         self.draws, self._carried = Draws([]), CarriedValues(script, source, spec.ignore)
+        self._iterators = CarriedIterators(script, source, [] if horovod else found, tracked, spec.ignore)
         self._has_record = self._looking = False
         self._follows_workers, self._horovod = world_size is not None, horovod
         self._lost: list[str] = []
@@ -140,6 +142,8 @@ class Safeguards:
             if self._inputs and not self._settings.resubmitted:
                 self._inputs.compare(self._loaded_inputs)
             self._warnings += self._counters.warnings()
+            if not self._horovod:
+                self._iterators.begin()
         self.untracked.begin()
         self.steps.watch(self.objects())
         if self._client.setup.run.spec.max_workers != 1:
@@ -164,15 +168,18 @@ class Safeguards:
         self.steps.end(rank)
         self.draws.step_ends()
         self._carried.step_ends()
+        self._iterators.step_ends()
         self._steps_here += 1
         self._looking = self._steps_here.bit_count() == 1
 
     def changes(self, state_leaves: bool) -> list[int]:
         """Returns `Untracked.changes()` after steps 1, 2, 4, 8 and so on, and when a checkpoint or a join is due."""
+        self._iterators.check_loaders()
         if not (self._looking or state_leaves):
             return []
         self._looking = False
         self.untracked.late_state.check()
+        self._iterators.check_variables()
         return self.untracked.changes()
 
     def is_complete(self) -> bool:
