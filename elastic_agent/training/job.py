@@ -73,6 +73,7 @@ class Job:
         self._calls: list[Call] = []
         self._earlier_names: set[str] = set()  # A later loop may give these to other objects.
         self._best = BestWatch()
+        self._stopped_late = False  # After the last loop that is harmless.
         self._loop: Loop | None = None
         self._steps: weakref.ref[Generator[Step, None, None]] | None = None
         seeds.seed_all(seed, self.device)
@@ -196,6 +197,11 @@ class Job:
         """The loop's remaining steps, out of `total` steps or `epochs` passes over a dataset, loader or stream."""
         if self._loop and not self._loop.over:
             raise UsageError("A job.steps() loop is not over yet. Call job.steps() again only once it has ended.")
+        if self._stopped_late:
+            raise UsageError(
+                "job.stop() was called between two loops, where there is none to stop. To leave a job.steps() loop "
+                "out, put it under an `if`."
+            )
         if self._loop and self._shardings:
             raise UsageError(
                 "With job.shard(), a script may have one job.steps() loop. Begin the next stage as a new job, with "
@@ -250,7 +256,8 @@ class Job:
 
     def stop(self) -> None:
         """Make this step the loop's last, on every worker. One worker's call is enough, and a resume honours it."""
-        self._running("job.stop()").calls.stop_wanted = True
+        loop = self._running("job.stop()")
+        loop.calls.stop_wanted, self._stopped_late = True, loop.over
 
     def _add(self, call: Call) -> None:
         """A function that sets up each stage gives the same functions again, which replace the earlier loop's."""
@@ -335,6 +342,11 @@ def script_succeeded() -> None:
         if _job._steps and (steps := _job._steps()):
             steps.close()
         _job._loop.script_succeeded()
+        if _job._calls != _job._loop.calls.all:
+            raise UsageError(
+                "A function was given to job.every(), job.every_epoch() or job.at_end() after the last job.steps() "
+                "loop, so it never ran. Give it before the loop, or call it yourself."
+            )
 
 
 def explain(error: Exception) -> None:

@@ -92,6 +92,7 @@ INNER = "prepare()\nfor step in steps():\n    for x, y in step:\n        "
         (INNER + "job.evaluate(data, dict, micro_batch=2)", "use step.average()"),
         ("prepare(); job.at_end(print)\nfor step in steps(): break", "skips the functions given to job.at_end()"),
         ("prepare(); steps(); job.track(late=model)", "before job.steps()"),
+        ("prepare(); list(steps(total=0)); job.stop(); steps()", "job.stop() was called between two loops"),
         ("prepare(); steps(epochs=1)", "either total= or epochs="),
         ("prepare(); steps(micro_batch=0)", "micro_batch must be a whole number of at least 1"),
         ("prepare(); data = []; steps()", "is empty"),
@@ -121,6 +122,11 @@ def test_misuse_is_not_retried(stage, tmp_path):
     result = stage.run(write_script(tmp_path, INNER + "break"))
     assert (result.state, result.failures) == ("failed", 0)
     assert "job.stop()" in result.reason
+
+
+def test_a_function_that_is_given_after_the_last_loop_is_refused(stage, tmp_path):
+    result = stage.run(write_script(tmp_path, "prepare(); list(steps(total=0)); job.at_end(print)"), nodes="a")
+    assert result.state == "failed" and "so it never ran" in result.reason
 
 
 def test_unsavable_state_is_named_before_it_is_sent_to_a_peer(stage, tmp_path):

@@ -37,7 +37,7 @@ class Stateful:
     taken = 0
 
     def __iter__(self):
-        for batch in itertools.islice(DataLoader(data, 8), self.taken, None):
+        for batch in itertools.islice(DataLoader(data, 8, generator=torch.Generator()), self.taken, None):
             self.taken += 1
             yield batch
         self.taken = 0
