@@ -133,8 +133,8 @@ class CarriedIterators:
 
 @functools.cache
 def _install() -> None:
-    torch_private.before_each_start(lambda iterator: (guard := _active()) and guard.started(iterator))
-    torch_private.before_each_draw(lambda iterator: (guard := _active()) and guard.drawn(iterator))
+    torch_private.before_each_start(lambda iterator: guard.started(iterator) if (guard := _active()) else None)
+    torch_private.before_each_draw(lambda iterator: guard.drawn(iterator) if (guard := _active()) else None)
 
 
 def _zipped(loop: ast.For | None) -> list[str]:
