@@ -57,13 +57,13 @@ class WatchedJob(job.Job):
         determinism.choose_repeatable_kernels(warn_only=True)
         return self._watch(super().steps(dataset, **options))
 
-    def _feed(self, data: DataArguments, place: dict[str, Any], total: int | None, epochs: int | None) -> Feed:
-        first = place["first_step"]
+    def _feed(self, data: DataArguments, earlier: Handover, total: int | None, epochs: int | None) -> Feed:
+        first = earlier.steps
         if first and first + 1 >= self._orders.asked:  # A worker cannot join just before a loop's first step.
             total, epochs = 0, None
         else:
             data = data.shortened(self._orders.epoch_steps(epochs), first)
-        return super()._feed(data, place, total, epochs)
+        return super()._feed(data, earlier, total, epochs)
 
     def _watch(self, steps: Iterator[Step]) -> Iterator[Step]:
         assert self._client and self._loop and isinstance(self._loop.session, Session)
