@@ -16,6 +16,7 @@ from elastic_agent.recovery.agent_client import AgentClient
 from elastic_agent.recovery.session import Session
 from elastic_agent.training import job
 from elastic_agent.training.step import Step, has_finished
+from elastic_agent.training.succession import Handover
 from elastic_agent.verify import readings, records, sums
 from elastic_agent.verify.recorder import Recorder, wait_to_be_killed, wait_until
 from elastic_agent.verify.records import Edge, Gap
