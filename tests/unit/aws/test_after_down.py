@@ -93,7 +93,7 @@ def test_jobs_are_read_without_the_cluster_and_resumed_on_the_next(cluster):
     for verb in ("logs", "events", "metrics", "report", "download --checkpoint", "export"):
         assert "is from s3://mine/jobs" in (result := command(f"{verb} elastic")).stderr and result.stdout
     assert all(Path(made).exists() for made in ("elastic/manifest.json", "elastic.safetensors", "elastic.html"))
-    with pytest.raises(ElasticError, match="no job named other in s3://mine/jobs. Check the name with"):
+    with pytest.raises(ElasticError, match=r"no job named other in s3://mine/jobs\. Check the name with"):
         command("status other")
     with pytest.raises(ElasticError, match="Start it with `ray up"):
         command("resume apart")
