@@ -161,7 +161,10 @@ class Tracked:
             except torch.OutOfMemoryError:
                 raise
             except (RuntimeError, ValueError, KeyError) as error:
-                raise self._misfit(f"loading {name!r} failed. {' '.join(str(error).split()).rstrip('.')}") from error
+                lines = str(error).strip().splitlines()  # torch gives a line to each tensor that does not fit.
+                said = " ".join(" ".join(lines[:3]).split()).rstrip(".")
+                more = f" ({len(lines) - 3} more left out)" if len(lines) > 3 else ""
+                raise self._misfit(f"loading {name!r} failed. {said}{more}") from error
             if isinstance(value, torch.optim.Optimizer):
                 match_strides(value)
         frozen, evaluating = set(own["frozen"]), set(own["evaluating"])

@@ -237,3 +237,40 @@ def test_a_notice_a_cancel_and_a_new_driver_between_loops_and_a_newcomer_two_loo
     assert stage.run(script, warn, cancel, nodes="ab").state == "cancelled"
     stage.run(script, join("e", step=6), nodes="d")
     assert_ends_as_alone(stage, tmp_path, script=script)
+
+
+def test_a_loop_for_each_epoch_goes_on_with_the_samplers_next_epoch(stage, tmp_path):
+    body = """
+        from tests.jobs.points import point, where
+
+        prepare()
+        sampler, seen = torch.utils.data.DistributedSampler(data, 1, 0), job.state(first=[], wanted=[])
+        for epoch in range(3):
+            sampler.set_epoch(epoch)
+            seen.wanted.append(data[next(iter(sampler))][1].item())
+            for step in steps(sampler=sampler, total=None, epochs=1):
+                where.update(step=step.index, rank=job.rank, world_size=job.world_size)
+                point("forward")
+                with torch.no_grad():
+                    seen.first.append(step.gather(lambda batch: batch[1])[0].item())
+                train(step)
+                point("after")
+        save(first=seen.first[::3], wanted=seen.wanted)
+    """
+    script = write_script(tmp_path, body)
+    stage.run(script, join("b", step=6), kill(step=8, node="a"), nodes="a")
+    assert_ends_as_alone(stage, tmp_path, script=script)
+    assert stage.output()["first"] == stage.output()["wanted"]
+
+
+def test_more_steps_for_a_job_that_stopped_early_are_refused_with_that_cause(stage, tmp_path):
+    body = """
+        prepare()
+        for step in steps(total=int(sys.argv[1])):
+            train(step)
+            job.stop()
+    """
+    script = write_script(tmp_path, body)
+    assert stage.run(script, nodes="a", args=["4"]).step == 1
+    reason = stage.run(script, nodes="a", args=["8"]).reason
+    assert "was ended by job.stop() or break at step 1" in reason and "give the job more steps" not in reason

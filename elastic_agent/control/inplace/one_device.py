@@ -49,7 +49,8 @@ def _begin(context: Context, agent: Agent, arithmetic: Arithmetic | None) -> Non
             context.record("resume", "This run turns bitwise off, so its rounding depends on the workers.")
         return
     context.record("info", f"The job is bitwise, and keeps to {arithmetic.device}.")
-    if not earlier and state.files.checkpoint:
+    # A checkpoint that came by --from does not say how the other job summed.
+    if not earlier and state.files.checkpoint and not state.spec.start_from:
         context.record("resume", "This run turns bitwise on. The steps before it were summed in any order.")
     elif earlier and (difference := arithmetic.difference(earlier.arithmetic)):
         context.record("warning", f"In this run {difference}, so it may round differently from the one before.")

@@ -127,7 +127,7 @@ class Safeguards:
         if finished:
             if settings.resubmitted and not settings.changes:
                 settings.changes = changed_terms(self._loaded_terms, self._terms)
-            settings.refuse_if_changed(self._tracked.step, extendable=not self._horovod)
+            settings.refuse_if_changed(self._tracked.step, extendable=not self._horovod, stopped=self._tracked.stopped)
         if finished and settings.resubmitted and self._has_record:
             self._warnings.append(
                 f"The job finished at step {self._tracked.step}, so only the code after its loop runs. "

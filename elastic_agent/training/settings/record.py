@@ -89,14 +89,15 @@ class TrainingSettings:
         changes = [f"The job goes on with new settings: {'; '.join(self.changes)}."] if self.changes else []
         return " ".join(changes + self.notes) or None
 
-    def refuse_if_changed(self, step: int, extendable: bool = True) -> None:
+    def refuse_if_changed(self, step: int, extendable: bool = True, stopped: bool = False) -> None:
         """Raises if settings have changed. Call it after `resume` when the job has finished and has no step left."""
         if self.changes:
+            ended = "was ended by job.stop() or break" if stopped else "finished"
+            longer = ", or give the job more steps" if extendable and not stopped else ""
             raise ElasticError(
-                f"The job finished at step {step} and has no more steps to take, so its new settings would have no "
-                f"effect: {'; '.join(self.changes)}. Train with them under a new --name"
-                f"{', or give the job more steps' * extendable}. To begin at one of the job's checkpoints, add "
-                "--from JOB@STEP to the new name, or --step STEP to this one."
+                f"The job {ended} at step {step} and has no more steps to take, so its new settings would have no "
+                f"effect: {'; '.join(self.changes)}. Train with them under a new --name{longer}. To begin at one of "
+                "the job's checkpoints, add --from JOB@STEP to the new name, or --step STEP to this one."
             )
 
     def _apply(self, name: str, old: dict[str, Any], new: dict[str, Any]) -> None:

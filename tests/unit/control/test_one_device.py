@@ -8,6 +8,8 @@ from elastic_agent.control import actions, events, placement
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.arithmetic import Arithmetic, Pin
 from elastic_agent.protocol.batches import DataDigest
+from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.spec import Start
 from tests.unit.control.test_control import READY, Driver, node
 
 
@@ -79,3 +81,13 @@ def test_a_resume_keeps_to_the_model_unless_its_script_has_turned_bitwise_off():
     set_up(off, 1, None)
     assert (off.members, wanted(off), off.status.pin) == ([1], None, None)
     assert "turns bitwise off" in said(off)
+
+
+@pytest.mark.parametrize("start", [None, Start(job="old", step=4)])
+def test_only_a_jobs_own_earlier_steps_are_said_to_be_summed_in_any_order(start):
+    driver = Driver(node("a"), start_from=start)
+    driver.greet(1)
+    driver.hear(m.Initialized(), 1)
+    driver.state.files.checkpoint = CheckpointId(run=0, generation=1, step=4)
+    set_up(driver, 1, arithmetic("CPU"))
+    assert "The job is bitwise" in said(driver) and ("turns bitwise on" in said(driver)) == (start is None)
