@@ -124,9 +124,12 @@ class Marks(Frozen):
 
 
 class Manifest(Sealed):
-    """Format 1 has a checksum for each shard, and format 2 one for each piece. Format 3 comes with a list of files."""
+    """Format 1 has a checksum for each shard, and format 2 one for each piece. Format 3 comes with a list of files.
 
-    FORMAT: ClassVar[int] = 3
+    Format 4 has `marks`. A release that does not know them would delete the checkpoints that they keep.
+    """
+
+    FORMAT: ClassVar[int] = 4
     format: int = FORMAT
     checkpoint: CheckpointId
     layout: Layout

@@ -12,10 +12,12 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator
+from typing import ClassVar
 
 from elastic_agent.protocol.base import Frozen, Sealed
-from elastic_agent.protocol.errors import DamagedCheckpoint
+from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError, MissingKey
 from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.spec import Run
 from elastic_agent.storage.base import Storage
 
 
@@ -36,8 +38,13 @@ class GoingBack(Frozen):
 
 
 class Fence(Sealed):
-    """`outputs` stands in for the output indexes of all runs before the last takeover."""
+    """`outputs` stands in for the output indexes of all runs before the last takeover.
 
+    Format 2 has `goings_back`. A release that does not know them would go on from an abandoned checkpoint.
+    """
+
+    FORMAT: ClassVar[int] = 2
+    format: int = FORMAT
     takeovers: tuple[Takeover, ...] = ()
     outputs: dict[str, str] = {}  # noqa: RUF012 (pydantic copies defaults)
     goings_back: tuple[GoingBack, ...] = ()
@@ -74,7 +81,18 @@ def read_fence(storage: Storage) -> Fence:
             # If the fence is damaged, a late checkpoint counts. It is whole, and ranks below all of the later run's.
             with contextlib.suppress(DamagedCheckpoint):
                 return Fence.unseal(storage.get(key))
+            if _went_back(storage, key):
+                raise ElasticError(
+                    f"{storage.url}/{key} is damaged, and only it says which checkpoints the job has gone back from. "
+                    "Restore it from a backup. Or delete it, and resume with the --step to go on from."
+                )
     return Fence()
+
+
+def _went_back(storage: Storage, fence_key: str) -> bool:
+    with contextlib.suppress(MissingKey, ValueError):
+        return Run.from_json(storage.get(fence_key.replace("fence.json", "run.json"))).spec.go_back_to is not None
+    return False
 
 
 def write_fence(storage: Storage, run: int, fence: Fence) -> None:

@@ -62,6 +62,16 @@ def test_a_checkpoint_of_a_later_format_resumes(stage, tmp_path, monkeypatch, nu
     assert (stage.download(tmp_path / "download") / "first.txt").read_text() == "from the first run"
 
 
+def test_a_job_that_went_back_resumes_on_its_line_and_keeps_what_it_chose(stage):
+    stored(stage, "kept", "format4")
+    stage.run(FIXTURES / "scored_regression.py", nodes="a", keep=1)
+    assert_matches_plain_pytorch(stage, "result.pt", first_step=5)
+    run, held = runs.read_run(stage.storage, 3), ["run 2 went back to step 4"]
+    assert (str(run.origin), run.skipped) == ("old@1", ((100, 101),))
+    kept = {each.step: why for each, why in keeping.reasons(stage.storage, 1).items()}
+    assert kept == {2: ["--keep-every"], 3: ["best"], 4: ["--keep-every"], 6: held, 7: held, 12: ["newest"]}
+
+
 @pytest.mark.parametrize("folder", ["format1", "format3"])
 def test_a_scripts_own_save_resumes(stage, folder):
     stored(stage, "synced", folder)
@@ -83,7 +93,7 @@ def test_a_scripts_own_save_resumes(stage, folder):
 def test_a_newer_format_is_refused_and_left_alone(stage, name, key, use):
     rewrite(storage := stored(stage, name), key, format=9)
     before = [storage.keys(folder) for folder in ("runs", "checkpoints", "synced")]
-    with pytest.raises(ElasticError, match=r"stored in format 9, and this release reads up to format [123]\. Upgrade"):
+    with pytest.raises(ElasticError, match=r"stored in format 9, and this release reads up to format [1-4]\. Upgrade"):
         use(storage)
     assert [storage.keys(folder) for folder in ("runs", "checkpoints", "synced")] == before
 
