@@ -130,8 +130,13 @@ def note_listed(state: State, listed: tuple[CheckpointId, ...]) -> None:
 def refuse_unsuited_options(context: Context, kind: Literal["framework", "Horovod", "own saves"]) -> None:
     """Ends the job if an option would have no effect on this kind of script."""
     spec = context.state.spec
-    if kind == "own saves" and (spec.keep_every or spec.keep != KEPT):
-        option = "--keep-every" if spec.keep_every else "--keep"
+    given = {
+        "--from": spec.start_from,
+        "--step": spec.go_back_to is not None,
+        "--keep-every": spec.keep_every,
+        "--keep": spec.keep != KEPT,
+    }
+    if kind == "own saves" and (option := next(filter(given.get, given), None)):
         cause = "is for the checkpoints that the job saves, and this script saves for itself"
     elif spec.skip_data:
         option, cause = "--skip-data", "works only with job.steps()"

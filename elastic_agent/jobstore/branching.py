@@ -41,11 +41,15 @@ def plan(storage: Storage, spec: JobSpec, location: str, before: Run | None, tra
     start, origin = spec.start_from, before.origin if before else None
     if not (start or origin or spec.go_back_to is not None):
         return Branch(None)
-    line = catalog.committed(storage)
-    has_own = any(each.run != COPIED for each in line) or any(each.has_save for each in versions.read(storage)[0])
+    line, whole = catalog.committed(storage), catalog.whole(catalog.attempts(storage), read_fence(storage))
+    has_own = any(each.run != COPIED for each in whole) or any(each.has_save for each in versions.read(storage)[0])
     # The same command again resumes the job, whatever has become of the other job since.
-    repeated = start and origin and before and start in (origin, before.spec.start_from, Start(job=origin.job))
-    if start and not (repeated and (has_own or (line and origin and line[0].step == origin.step))):
+    repeated = origin and before and start in (origin, before.spec.start_from)
+    if has_own:
+        resumes = bool(repeated or (origin and start == Start(job=origin.job)))
+    else:
+        resumes = bool(repeated and origin and line and line[0].step == origin.step)
+    if start and not resumes:
         if start.job == spec.name:
             raise ElasticError("--from begins a new job, so it needs another --name. To go back in a job, use --step.")
         if has_own:

@@ -176,6 +176,12 @@ class RestartClient:
 
     def attach(self, name: str, undo_set_up: bool = True) -> None:
         """Collective. Begins a training, which calls `due` after each step, so that a notice needs no SIGTERM."""
+        origin, kind = self.setup.run.origin, name.rpartition("-")[0]
+        if origin and not self._begun and not any(self._saves.glob(f"{kind}-*/*")):
+            raise UsageError(
+                f"The checkpoint of --from {origin} does not fit this script: it was saved by another kind of training "
+                "loop. Leave out --from, and load the weights that `elastic-train export` gives."
+            )
         self.form_group()
         if undo_set_up:
             self.undo_set_up()

@@ -1,6 +1,7 @@
 """--keep-every, --step and --from for the scripts that do not use `job.steps`, and the LoRA example's best adapter."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,16 @@ def test_each_multiple_is_kept_and_a_new_job_trains_on_from_one(stage, kind):
 def test_a_script_that_saves_for_itself_is_refused_keep_every(stage):
     reason = stage.run(JOBS / "horovod_plain.py", nodes="a", keep_every=2).reason
     assert reason.startswith("--keep-every is for the checkpoints that the job saves, and this script saves for itself")
+
+
+def test_a_script_that_cannot_load_the_checkpoint_of_from_does_not_train_from_random_weights(stage):
+    fixtures, start = JOBS.parent / "fixtures", Start(job="old")
+    shutil.copytree(fixtures / "format3/elastic", Path(stage.location, "old"))
+    reason = stage.run(fixtures / "lightning_regression.py", nodes="a", start_from=start).reason
+    assert "--from old@5 does not fit this script: it was saved by another kind of training loop" in reason
+    assert not stage.trace.rows()
+    reason = stage.run(JOBS / "torchrun.py", nodes="b", start_from=start).reason
+    assert reason.startswith("--from is for the checkpoints that the job saves, and this script saves for itself")
 
 
 def test_the_lora_examples_best_adapter_loads_in_peft_and_has_the_best_loss(stage, tmp_path):

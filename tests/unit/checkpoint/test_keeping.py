@@ -21,9 +21,9 @@ def storage(tmp_path):
     return job_storage(str(tmp_path), "job")
 
 
-def train(storage, *steps, ends=True, generation=1, best=None, **spec):
+def train(storage, *steps, ends=True, generation=1, best=None, location="", **spec):
     """A run that saves these steps, of which the multiples of 10 are milestones."""
-    run = runs.claim_run(storage, JobSpec(name="job", script="job.py", **spec), "")
+    run = runs.claim_run(storage, JobSpec(name="job", script="job.py", **spec), str(location))
     for step in steps:
         marks = Marks(milestone=step % 10 == 0, best=best and Best(metric="loss", mode="min", value=1, step=best))
         checkpoint = CheckpointId(run=run.number, generation=generation, step=step)
@@ -101,3 +101,34 @@ def test_the_options_as_typed():
     for option, text in {"keep": "0", "keep_every": "5m", "start_from": "a@", "step": "-1", "skip_data": "9:9"}.items():
         with pytest.raises(ElasticError, match=f"^--{option.removeprefix('start_').replace('_', '-')} takes"):
             options.job_spec("job.py", False, (), "job", {option: text}, True)
+
+
+def test_a_job_that_has_gone_back_to_its_copy_cannot_begin_from_another(storage, tmp_path):
+    train(job_storage(str(tmp_path), "old"), 10, 20)
+    train(storage, 11, start_from=Start(job="old", step=10), location=tmp_path)
+    train(storage, go_back_to=10, location=tmp_path)
+    with pytest.raises(ElasticError, match="began from old@10, so it cannot begin from old@20"):
+        train(storage, start_from=Start(job="old", step=20), location=tmp_path)
+    assert line(storage) == [(0, 10)]
+
+
+def test_a_job_that_has_saved_nothing_takes_the_newest_step_once_from_names_none(storage, tmp_path):
+    train(old := job_storage(str(tmp_path), "old"), 10, 20)
+    train(storage, start_from=Start(job="old", step=10), location=tmp_path)
+    train(storage, start_from=Start(job="old"), location=tmp_path)
+    assert line(storage) == [(0, 20)]
+    train(old, 30)
+    train(storage, start_from=Start(job="old"), location=tmp_path)
+    assert line(storage) == [(0, 20)]
+
+
+def test_a_damaged_record_of_a_going_back_brings_no_abandoned_checkpoint_back_and_deletes_none(storage):
+    train(storage, 11, 12, 13)
+    train(storage, go_back_to=11)
+    storage.put("runs/000002/fence.json", b"{")
+    for use in (catalog.committed, lambda job: keeping.prune(job, 1)):
+        with pytest.raises(ElasticError, match=r"fence\.json is damaged"):
+            use(storage)
+    storage.delete(["runs/000002/fence.json"])
+    train(storage, go_back_to=11)
+    assert (line(storage), len(catalog.attempts(storage))) == ([(1, 11)], 3)
