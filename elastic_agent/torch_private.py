@@ -76,18 +76,18 @@ def before_each_draw(check: Callable[[object], object]) -> None:
     _before_loader_method("__next__", check)
 
 
-def before_each_start(note: Callable[[object], object]) -> None:
-    """Likewise before it begins an epoch. With persistent workers, one iterator serves every epoch."""
+def before_each_start(note: Callable[[object, Any], object]) -> None:
+    """Likewise, with its loader, before each epoch. With persistent workers, one iterator serves every epoch."""
     _before_loader_method("__init__", note)
     _before_loader_method("_reset", note)
 
 
-def _before_loader_method(name: str, hook: Callable[[object], object]) -> None:
+def _before_loader_method(name: str, hook: Callable[..., object]) -> None:
     iterator = torch.utils.data.dataloader._BaseDataLoaderIter
     method = getattr(iterator, name)
 
     def hooked(self: object, *args: Any, **more: Any) -> object:
-        hook(self)
+        hook(self, *[*args, *more.values()][:1])
         return method(self, *args, **more)
 
     setattr(iterator, name, hooked)

@@ -79,6 +79,11 @@ def test_an_iterator_that_a_newcomer_would_start_again_is_refused(stage, tmp_pat
     assert f"`{name}`" in result.reason and "keeps its position" in result.reason
 
 
+def test_a_tracked_loader_that_would_shift_a_newcomers_random_numbers_is_refused(stage, tmp_path):
+    result = stage.run(script(tmp_path, LEGAL.replace(", generator=torch.Generator()", "")), nodes="a")
+    assert result.state == "failed" and "Give it `generator=torch.Generator()`" in result.reason
+
+
 def test_a_tracked_loader_a_validation_loader_and_a_bare_distributed_sampler_are_right(stage, tmp_path):
     head, draw = (
         "step in job.steps(loader, global_batch=12, total=8)",

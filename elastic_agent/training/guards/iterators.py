@@ -61,6 +61,7 @@ class CarriedIterators:
         self._counts: dict[tuple[str, str], int] = {}
         self._fresh: weakref.WeakSet[Any] = weakref.WeakSet()  # The loaders' iterators that this step has started.
         self._judged: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._unseeded: weakref.WeakSet[Any] = weakref.WeakSet()  # Their start drew from the global generator.
         self._error: UsageError | None = None
 
     def begin(self) -> None:
@@ -90,8 +91,10 @@ class CarriedIterators:
             if self._source.effect_of(place.last_word.rpartition(".")[2]) and not self._is_saved(value):
                 raise refusal(place, _FACT, _REMEDY)
 
-    def started(self, iterator: object) -> None:
+    def started(self, iterator: object, loader: DataLoader[Any]) -> None:
         self._fresh.add(iterator)
+        if loader.generator is None:
+            self._unseeded.add(iterator)
 
     def drawn(self, iterator: object) -> None:
         if iterator in self._fresh or iterator in self._judged:
@@ -104,6 +107,9 @@ class CarriedIterators:
         running = [frame for frame in frames if frame.f_code.co_flags & inspect.CO_GENERATOR]
         readers = {id(frame.f_locals.get("self")) for frame in running}
         if self._is_saved(iterator) or not readers.isdisjoint(map(id, self._saved)):
+            if iterator in self._unseeded and not is_ignored("DataLoader", self._ignore):
+                fact = "in a tracked object draws a random number when it starts, as it would again in a new worker"
+                self._error = refusal(_named("DataLoader"), fact, "Give it `generator=torch.Generator()`")
             return
         holders = [
             place
@@ -133,7 +139,7 @@ class CarriedIterators:
 
 @functools.cache
 def _install() -> None:
-    torch_private.before_each_start(lambda iterator: guard.started(iterator) if (guard := _active()) else None)
+    torch_private.before_each_start(lambda *start: guard.started(*start) if (guard := _active()) else None)
     torch_private.before_each_draw(lambda iterator: guard.drawn(iterator) if (guard := _active()) else None)
 
 
