@@ -105,6 +105,7 @@ class FolderStorage:
         except OSError as error:
             if isinstance(error, FileExistsError) and path.is_file():
                 raise KeyExists(f"{path} already exists") from error
+            self._check_there()  # The folder may have gone during the write.
             raise self._error("write to", error) from error
         finally:
             with contextlib.suppress(OSError):

@@ -119,7 +119,7 @@ def test_delete_leaves_empty_folders_of_the_user_and_stops_a_driver_that_wakes(c
 @pytest.mark.parametrize("reused", [False, True])
 def test_a_deleted_jobs_driver_leaves_no_commit_for_the_next_job_of_its_name(command, tmp_path, reused):
     storage = store(tmp_path, "job", "failed")
-    woken = lease.LeasedStorage(storage, 1, runs._read_run(storage, 1).id)
+    woken = lease.LeasedStorage(storage, 1, runs.read_run(storage, 1).id)
     woken.renew()
     command("delete job --yes")
     if reused:
