@@ -156,7 +156,7 @@ def test_a_bucket_that_cannot_be_written(ray_stage, tmp_path):
     code, screen = ray_stage.cli("submit", write_script(tmp_path, ""), "--storage", "s3://no-such-bucket/runs")
     assert code == 1
     assert len(screen.splitlines()) == 3
-    assert re.search(r"The driver cannot write to s3://no-such-bucket/runs/\S+ \(NoSuchBucket\)", screen)
+    assert re.search(r"The driver cannot list s3://no-such-bucket/runs/\S+ \(NoSuchBucket\)", screen)
 
 
 def test_a_wrong_token_and_an_unknown_name(ray_stage):
