@@ -85,6 +85,8 @@ def submit_remote(package: JobPackage, remote: Remote, detach: bool, price: Call
         location = client.wait_until_accepted(relay, say).storage
         job_places.remember(remote.file, name, location)
         if detach:
+            if package.submission.down:  # The job's log says so too, but this user will not see that.
+                say("The cluster will end itself once the job is stored and no other is running.")
             say(come_back)
             return 0
         return following.submitted(client, name, relay, LogPrinter())

@@ -82,6 +82,10 @@ def test_the_price_follows_the_workers_that_a_node_holds(monkeypatch, settings, 
     assert expected in estimate.Estimate(FILE, JobSpec(name="job", script="job.py", **settings)).text()
 
 
+def test_a_user_who_detaches_is_told_that_the_cluster_will_end(cluster):
+    assert "The cluster will end itself" in submit("--down")
+
+
 def test_a_refused_or_silent_look_up_does_not_hold_up_the_job(account, cluster, monkeypatch):
     account.refusals["DescribeSpotPriceHistory"] = "UnauthorizedOperation"
     assert "price is unknown. AWS refused DescribeSpotPriceHistory" in submit()
