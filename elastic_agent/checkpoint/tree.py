@@ -58,10 +58,10 @@ def empty(entry: TensorEntry, shape: Sequence[int]) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype_named(entry.dtype), device="cpu")
 
 
-def is_numpy(value: object) -> bool:
+def is_numpy(value: object, kinds: tuple[str, ...] = ("ndarray", "generic")) -> bool:
     """Whether `value` is a NumPy array or scalar. NumPy is optional, so this does not import it."""
     numpy = sys.modules.get("numpy")
-    return bool(numpy and isinstance(value, numpy.ndarray | numpy.generic))
+    return bool(numpy and isinstance(value, tuple(getattr(numpy, kind) for kind in kinds)))
 
 
 def is_sharded(value: object) -> bool:

@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from elastic_agent.checkpoint.fingerprint import fingerprint, is_plain
 from elastic_agent.checkpoint.stateful import generator_state
+from elastic_agent.checkpoint.tree import is_numpy
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.protocol.spec import is_ignored
 from elastic_agent.training import variables
@@ -54,7 +55,7 @@ def packed(value: Any, storages: Collection[int] = ()) -> dict[str, Any]:
         if isinstance(item, torch.Tensor) and is_plain(item) and _storage(item) not in storages:
             on_device |= item.device.type != "cpu"
             return item.detach()
-        if _is_numpy(item, "ndarray", "generic") and item.dtype.kind in "biuf" and item.size <= 2**20:
+        if is_numpy(item) and item.dtype.kind in "biuf" and item.size <= 2**20:
             return sys.modules["numpy"].array(item) if item.ndim else item.item()
         if isinstance(item, dict):
             return {plain(key): plain(part) for key, part in item.items()}
@@ -77,7 +78,7 @@ def unpacked(current: Any, saved: Mapping[str, Any], device: torch.device, stora
             else:
                 old.detach().copy_(new)
             return old
-        if _is_numpy(new, "ndarray") and _is_numpy(old, "ndarray") and old.shape == new.shape:
+        if is_numpy(new, ("ndarray",)) and is_numpy(old, ("ndarray",)) and old.shape == new.shape:
             old[...] = new
             return old
         if isinstance(new, dict):
@@ -243,7 +244,7 @@ def holds_array(value: Any) -> bool:
     """Returns whether the value holds a module or an array, and not only single numbers such as a running loss."""
     if isinstance(value, dict | list | tuple):
         return any(map(holds_array, value.values() if isinstance(value, dict) else value))
-    is_array = isinstance(value, torch.Tensor) or _is_numpy(value, "ndarray")
+    is_array = isinstance(value, torch.Tensor) or is_numpy(value, ("ndarray",))
     return isinstance(value, nn.Module) or (is_array and value.ndim > 0)
 
 
@@ -269,7 +270,7 @@ def _fits(first: Any, value: Any) -> bool:
     """Returns whether a variable's first value can be turned into this one in place."""
     if isinstance(value, torch.Tensor):
         return first is torch.Tensor
-    return type(first) is type(value) and has_identity(value) and not _is_numpy(value, "generic")
+    return type(first) is type(value) and has_identity(value) and not is_numpy(value, ("generic",))
 
 
 def _is_clock(value: Any) -> bool:
@@ -283,7 +284,7 @@ def _digest(value: Any) -> Any:
         return {key: _digest(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_digest, value))
-    return value.tobytes() if _is_numpy(value, "ndarray") else repr(value)
+    return value.tobytes() if is_numpy(value, ("ndarray",)) else repr(value)
 
 
 def _owner(name: str) -> str | None:
@@ -299,9 +300,3 @@ def _assign(owner: Any, name: str, value: Any) -> None:
             setattr(owner, name.rpartition(".")[2], value)
     elif isinstance(owner, dict | list | deque):
         owner[ast.literal_eval(name.rpartition("[")[2][:-1])] = value
-
-
-def _is_numpy(value: Any, *names: str) -> bool:
-    """A worker need not have NumPy, and a script that has not imported it has none of its values."""
-    numpy = sys.modules.get("numpy")
-    return bool(numpy) and isinstance(value, tuple(getattr(numpy, name) for name in names))
