@@ -13,13 +13,18 @@ from elastic_agent.checkpoint import tree
 
 _READ_WHOLE = 4096
 _SAMPLED = 251
+# A prime, so that values which move by whole rows of a weight land in other columns.
+_COLUMNS = 1031
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def fingerprint(
     parameters: Iterable[torch.Tensor], optimizers: Iterable[torch.optim.Optimizer], finite: bool = True
 ) -> int:
-    """Returns a checksum that is the same on any device. It is never 0, and is negative unless `finite`."""
+    """Returns a checksum that is the same on any device. It is never 0, and is negative unless `finite`.
+
+    Checkpoints hold the fingerprints of datasets, so a release must not change the value.
+    """
     values: list[object] = [*parameters]
     for optimizer in optimizers:
         for group in optimizer.param_groups:
@@ -27,11 +32,27 @@ def fingerprint(
             for parameter in group["params"]:
                 state = optimizer.state.get(parameter, {})
                 values += [state[name] for name in sorted(state)]
-    checksum = zlib.crc32(repr([float(value) for value in values if isinstance(value, int | float)]).encode())
+    total = zlib.crc32(repr([float(value) for value in values if isinstance(value, int | float)]).encode())
     # All sums are started before the first is read, so that a GPU is kept busy.
     for sums in [_sums(value) for value in values if isinstance(value, torch.Tensor) and is_plain(value)]:
-        checksum = crc(sums, checksum)
-    return (checksum % 2**30 + 1) * (1 if finite else -1)
+        total = crc(sums, total)
+    return (total % 2**30 + 1) * (1 if finite else -1)
+
+
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a few KB that change with the tensor's bytes. It reads them once, and does not wait for a GPU.
+
+    The bytes are laid out in rows of 64-bit integers, and the columns are summed. Integer sums wrap around, need no
+    copy, and do not depend on the order of the additions, so they are the same on any device.
+    """
+    values = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    if values.stride(0) != 1 or values.storage_offset() * values.element_size() % 8 or values.data_ptr() % 8:
+        values = values.clone(memory_format=torch.contiguous_format)
+    data = values.view(torch.uint8)
+    if len(data) <= 8 * _COLUMNS:
+        return data
+    summed = (len(data) - 1) // (8 * _COLUMNS) * 8 * _COLUMNS
+    return torch.cat([data[:summed].view(torch.int64).view(-1, _COLUMNS).sum(0).view(torch.uint8), data[summed:]])
 
 
 def crc(tensor: torch.Tensor, start: int = 0) -> int:

@@ -12,6 +12,7 @@ from typing import Protocol, TypeVar, cast
 
 from elastic_agent import oom, retries, waits
 from elastic_agent.checkpoint import catalog, restore, shards, tree
+from elastic_agent.checkpoint.lending import Lender
 from elastic_agent.checkpoint.restore import Allocate
 from elastic_agent.checkpoint.shards import Snapshot, Superseded
 from elastic_agent.checkpoint.staging import Staging
@@ -47,6 +48,7 @@ class Checkpointer:
         self.loaded: CheckpointId | None = None  # The last checkpoint that this process has read.
         self.best: Callable[[], Best | None] = lambda: None  # Gives the best value of the state that is being saved.
         self.loop_ends: Callable[[], tuple[CheckpointId, ...]] = tuple
+        self.lender = Lender()
         self._staging, self._saving_aside = Staging(), threading.Lock()
 
     def snapshot(self, state: FlatState, rank: int, world_size: int, rank_0_only: Collection[int] = ()) -> Snapshot:

@@ -12,6 +12,7 @@ from collections.abc import Generator
 
 import torch
 
+from elastic_agent.checkpoint.lending import Lender
 from elastic_agent.checkpoint.shards import Snapshot
 from elastic_agent.comm.process_group import Group
 from elastic_agent.data import seeds
@@ -71,6 +72,7 @@ class Loop:
             zlib.crc32(device_model(device).encode()) % 2**16,
             device,
         )
+        self._lender = session.checkpointer.lender if isinstance(session, Session) else Lender()
         self._earlier_session, tracked.best = earlier.session, earlier.best
         self._retired = set(earlier.replicated) - set(replicas.parameters)
         with succession.frozen(self._retired):
@@ -127,6 +129,7 @@ class Loop:
         self._join()
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._release)
+            cleanup.enter_context(self._lender.serving(self._buffers))
             if guards:
                 cleanup.callback(guards.steps.close)
                 guards.begin(reporting=session.rank == 0 or not parts.replicas.sharded, over=self._done())
@@ -300,6 +303,7 @@ class Loop:
             self._guards.end_step(self.session.rank)
 
     def _between_steps(self) -> None:
+        self._lender.recall()
         self.calls.run(self._is_due)
         self._boundary.run(self.calls.stop_wanted)
         self._warn_of_no_best(over=False)
@@ -316,6 +320,7 @@ class Loop:
     def _leave(self, step: Step) -> None:
         """The script has left the loop, by `break` or by an exception."""
         tracked, session = self._tracked, self.session
+        self._lender.recall()
         tracked.step += has_finished(step)
         self.calls.best.settle(tracked, [self.calls.best.pending])
         tracked.stopped, tracked.finished, tracked.owes_checkpoint = True, True, False
@@ -347,17 +352,22 @@ class Loop:
             self._guards.begin_pass()
 
     def _end_pass(self) -> None:
+        self._lender.recall()  # Any update may follow, and not only one by a tracked optimizer.
         if self._guards and self._parts.plan.most_micro_batches > 1:
             self._guards.draws.inner_loop_ends()
 
     def _accepts(self, loss: float, devices_alike: bool) -> bool:
         return self._guards is None or self._guards.steps.accepts(loss, devices_alike)
 
+    def _buffers(self) -> list[torch.Tensor]:
+        return [buffer for module in self._tracked.of_type(torch.nn.Module) for buffer in module.buffers()]
+
     def _done(self) -> bool:
         return self._tracked.stopped or self._feed.ends_before(self._tracked.step)
 
     def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         self._refuse_unfinished_step()
+        self._lender.recall()
         if self._retired:
             succession.refuse_updates_of(self._retired, optimizer)
         if self._step:
