@@ -38,7 +38,6 @@ def parse() -> argparse.Namespace:
     )
     option("--systems", nargs="+", type=str.lower, choices=runs.ENTRANTS, default=runs.ENTRANTS, help="default: all")
     option("--events", type=within(int, 1, 1000), default=5, metavar="N", help="of each kind (default: %(default)s)")
-    option("--kill-every", type=within(float, 0, 3600), default=60, metavar="SECONDS", help="default: %(default)s")
     option("--trace", action="append", default=[], metavar="FILE:FIRST-LAST", help="ticks to replay; may be repeated")
     option(
         "--peers", type=Path, default=os.environ.get("PEERS", _ROOT / ".venv/peers"), help="their environment ($PEERS)"
@@ -82,7 +81,7 @@ def earlier_results(file: Path, work: Workload) -> Results:
         sys.exit(f"{file} does not hold results of this benchmark. Move it away, or give another --output.")
 
 
-def carry_out(run: runs.Run, work: Workload, peers_python: str, results: Results, file: Path) -> bool:
+def carry_out(run: runs.Run, peers_python: str, results: Results, file: Path) -> bool:
     """Makes one run and returns whether it finished. Figures are stored as they come, so a failure keeps them."""
     logs = file.parent / "logs" / run.name
     shutil.rmtree(logs, ignore_errors=True)
@@ -92,7 +91,7 @@ def carry_out(run: runs.Run, work: Workload, peers_python: str, results: Results
     try:
         with (
             tempfile.TemporaryDirectory() as scratch,
-            contextlib.closing(run.measure(Setting(work, peers_python, logs, Path(scratch)))) as figures,
+            contextlib.closing(run.measure(Setting(peers_python, logs, Path(scratch)))) as figures,
         ):
             for measure, system, value in figures:
                 print(f"  {system}: {measure}: {value:.4g}", flush=True)
@@ -104,7 +103,8 @@ def carry_out(run: runs.Run, work: Workload, peers_python: str, results: Results
         results.failures[run.name] = str(error) or repr(error)
         print(f"  {error}\n  Its logs are in {logs}.", flush=True)
     results.write(file)
-    print(f"  That took {(time.monotonic() - began) / 60:.1f} min.", flush=True)
+    file.with_suffix(".md").write_text(report.markdown(results))
+    print(f"  That took {(time.monotonic() - began) / 60:.1f} min, of {run.seconds / 60:.1f} planned.", flush=True)
     return run.name not in results.failures
 
 
@@ -114,7 +114,7 @@ def main() -> None:
     if "trace" in (args.parts or ()) and not args.trace:
         sys.exit("The part `trace` needs --trace FILE:FIRST-LAST.")
     windows = [read_window(text, work.micro_batches) for text in args.trace]
-    chosen = list(runs.choose(args.parts or runs.PARTS, args.systems, args.events, args.kill_every, windows))
+    chosen = list(runs.choose(args.parts or runs.PARTS, args.systems, args.events, work, windows))
     file = args.output.absolute() / "results.json"
     results, peers_python = earlier_results(file, work), str(args.peers.absolute() / "bin" / "python")
     if args.report:
@@ -139,7 +139,7 @@ def main() -> None:
     finished = []
     for run in chosen:
         print(f"\n{run.name}", flush=True)
-        finished.append(carry_out(run, work, peers_python, results, file))
+        finished.append(carry_out(run, peers_python, results, file))
     file.with_suffix(".md").write_text(table := report.markdown(results))
     print(f"\n{table}", flush=True)
     if has_peers:

@@ -19,9 +19,8 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
-from benchmarks.jobs.workload import Workload
+from benchmarks.jobs.workload import NODES, Workload
 from benchmarks.ranks import meet, run_together
-from benchmarks.scenarios import NODES
 from benchmarks.systems.base import RunFailed
 from elastic_agent.checkpoint import catalog, restore, shards, tree
 from elastic_agent.checkpoint.fingerprint import fingerprint

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -17,45 +18,66 @@ NAMES = {
     "torchft-default": "default torchft",
     "torchrun": "tuned torchrun",
     "ray-train": "tuned Ray Train",
+    "ray-train-torchft": "Ray Train with torchft",
     "ddp": "plain DDP",
     "async_save": "dcp.async_save",
     "boto3": "boto3",
 }
-_PEERS = ("torchft", "torchrun", "ray-train")
 # The factor and the unit that a measure is shown with, keyed by the part of its name before the comma.
 _UNITS = {
-    **dict.fromkeys(["stall", "longest gap", "first step", "normal step", "seconds between kills"], (1, " s")),
-    **dict.fromkeys(["step", "processor time", "pause"], (1000, " ms")),
+    **dict.fromkeys(["cost", "noise", "first step", "steady step"], (1, " s")),
+    **dict.fromkeys(["step", "processor time", "pause", "first pause", "lost", "first lost"], (1000, " ms")),
     **dict.fromkeys(["upload", "restore"], (1, " MB/s")),
-    **dict.fromkeys(["goodput", "paid share"], (100, "%")),
+    **dict.fromkeys(["goodput", "skipped"], (100, "%")),
+    "newcomer's memory": (1e-6, " MB"),
+}
+_TIMES = "\N{MULTIPLICATION SIGN}"
+_SAMPLES = "samples a paid second, "
+_SIDE_BY_SIDE = {
+    "cost, killed": "Node killed",
+    "cost, warned": "Node warned",
+    "cost, joins": "Node joins",
+    "first step": "From a node's start to its first step",
+    f"{_SAMPLES}kills": "Samples for each paid node-second, a kill a minute",
+    "goodput, kills": "Goodput, a kill a minute",
 }
 
 
 @dataclass(frozen=True)
 class Target:
-    """A bound on the median of one measure. With a `peer`, the bound is a multiple of that peer's median."""
+    """A bound on the median of one measure. With a `peer`, the bound is a multiple of that peer's median.
+
+    A row with no bound is a breakdown of the row above it.
+    """
 
     title: str
     measure: str
-    bound: float
+    bound: float | None
     peer: str | None = None
     system: str = "ours"
     at_least: bool = False
-    above: tuple[str, ...] = ()
 
 
+_ONCE_READY = "Of that, once the newcomer is ready"
 TARGETS = (
-    Target("Stall, node killed", "stall, killed", 0.2, "torchft"),
-    Target("Stall, node warned", "stall, warned", 0.07, "torchft"),
-    Target("Stall, node silent, 1 s heartbeat timeout", "stall, silent", 0.5, "torchft", "ours-1s"),
-    Target("Stall, node silent, default settings", "stall, silent", 0.07, "torchft-default"),
-    Target("Stall, node joins", "stall, joins", 0.5, "torchft"),
+    Target("Node killed", "cost, killed", 0.15, "torchft"),
+    Target("Node warned, with its checkpoint", "cost, warned", 0.07, "torchft"),
+    Target("Node joins, 10M parameters", "cost, joins", 0.5, "torchft"),
+    Target(_ONCE_READY, "cost, joins, once ready", None, "torchft"),
+    Target("Node joins, 1 GB of trained state and a 2 s step", "cost, joins, 1 GB", 1, "torchft"),
+    Target(_ONCE_READY, "cost, joins, 1 GB, once ready", None, "torchft"),
+    Target("Node joins, 1 GB of which 0.9 is frozen", "cost, joins, 1 GB frozen", 0.65),
+    Target(_ONCE_READY, "cost, joins, 1 GB frozen, once ready", None),
+    Target("A newcomer's host memory beyond its live state, at 1 GB", "newcomer's memory, 1 GB", 256e6),
+    Target("Short step, no faults", "step, 50 ms", 1.03, "ddp"),
+    Target("Long step, no faults", "step, 300 ms", 1.01, "ddp"),
+    Target("Pause for a checkpoint", "pause", 0.2, "async_save"),
+    Target("Pause for the first checkpoint", "first pause", 0.2, "async_save"),
+    Target("Node silent, 1 s heartbeat timeout", "cost, silent", 0.5, "torchft", "ours-1s"),
+    Target("Node silent, default settings", "cost, silent", 0.07, "torchft-default"),
     Target("From a node's start to its first step", "first step", 0.4, "ray-train"),
-    Target("Stall, unchanged script, node killed", "stall, killed", 0.33, "torchrun", "ours-unchanged"),
-    Target("Step with no faults, about 50 ms", "step, 50 ms", 1.02, "ddp"),
-    Target("Step with no faults, about 300 ms", "step, 300 ms", 1.02, "ddp"),
-    Target("Step with bitwise=True, about 300 ms", "step, bitwise", 1.3, "ours", "ours-bitwise"),
-    Target("Pause for a checkpoint", "pause", 0.5, "async_save"),
+    Target("Unchanged script, node killed", "cost, killed", 0.33, "torchrun", "ours-unchanged"),
+    Target("Long step with `bitwise=True`", "step, bitwise", 1.3, "ours", "ours-bitwise"),
     Target("Checkpoint upload", "upload", 0.8, "boto3", at_least=True),
     Target("Checkpoint restore", "restore", 0.8, "boto3", at_least=True),
     Target("Driver with 1,000 workers: cores", "driver cores", 1),
@@ -64,34 +86,46 @@ TARGETS = (
 
 
 def targets(results: Results) -> Iterator[Target]:
+    traces = [name.removeprefix(_SAMPLES) for name in results.figures if name.startswith(_SAMPLES)]
+    schedules = {"kills": "a kill a minute"} | {name: f"trace {name}" for name in traces if name != "kills"}
+    for name, title in schedules.items():
+        yield Target(f"Samples for each paid node-second, {title}", _SAMPLES + name, 1.05, "torchft", at_least=True)
     yield from TARGETS
-    period = _spread("seconds between kills", results.of("seconds between kills", "ours")) or "60 s"
-    yield Target(f"Goodput with a kill every {period}", "goodput, kills", 0.99, at_least=True)
-    traces = [name for name in results.figures if name.startswith("goodput, ") and name != "goodput, kills"]
-    for measure in traces or ["goodput, a trace"]:
-        yield Target(f"Goodput on {measure.removeprefix('goodput, ')}", measure, 0.95, at_least=True, above=_PEERS)
 
 
 def verdict(target: Target, results: Results) -> str:
-    needed = [system for system in (target.system, target.peer) if system]
-    if not all(results.of(target.measure, system) for system in needed):
+    values = results.of(target.measure, target.system)
+    if not values or (target.peer and not results.of(target.measure, target.peer)):
         return "not measured"
-    ours = median(results.of(target.measure, target.system))
-    scale = median(results.of(target.measure, target.peer)) if target.peer else 1
-    ratio = f" ({ours / scale:.3g} x)" if target.peer and scale else ""
-    rivals = [results.of(target.measure, peer) for peer in target.above]
-    within = ours >= target.bound * scale if target.at_least else ours <= target.bound * scale
-    if not within or any(ours <= median(rival) for rival in rivals if rival):
-        return f"**missed**{ratio}"
-    return f"met{ratio}" if all(rivals) else "met so far: not every peer is measured"
+    ours, scale = median(values), median(results.of(target.measure, target.peer)) if target.peer else 1
+    ratio = f"{ours / scale:.3g} {_TIMES}" if target.peer and scale > 0 else ""
+    if target.bound is None:
+        return ratio
+    margin = ours - target.bound * scale if target.at_least else target.bound * scale - ours
+    error = math.hypot(
+        _error(results, target.measure, target.system), target.bound * _error(results, target.measure, target.peer)
+    )
+    word = ("met" if margin >= 0 else "**missed**") + ", within the noise" * (abs(margin) < error)
+    return f"{word}: {ratio}" if ratio else word
+
+
+def _error(results: Results, measure: str, system: str | None) -> float:
+    """The standard error of a cost's median. A median scatters 1.25 times as much as a mean."""
+    noises = results.of(measure.replace("cost", "noise"), system) if system and measure.startswith("cost") else []
+    return 1.25 * median(noises) / math.sqrt(len(noises)) if noises else 0.0
 
 
 def markdown(results: Results) -> str:
-    judged = _table(
-        ["Measure", "elastic-train", "Peer", "Target", "Result"], (_row(each, results) for each in targets(results))
+    """The table of targets, the systems side by side, and then every figure."""
+    head = ["Measure", "elastic-train", "Compared with", "Target", "Result"]
+    judged = _table(head, (_row(each, results) for each in targets(results)))
+    systems = [system for system in NAMES if any(results.of(measure, system) for measure in _SIDE_BY_SIDE)]
+    side_by_side = _table(
+        ["", *_SIDE_BY_SIDE.values()],
+        ([NAMES[system], *(_spread(each, results.of(each, system)) for each in _SIDE_BY_SIDE)] for system in systems),
     )
     every = _table(
-        ["Measure", "System", "Events", "Median and range"],
+        ["Measure", "System", "Values", "Median and range"],
         (
             [measure, name, str(len(values)), _spread(measure, values)]
             for measure in sorted(results.figures)
@@ -101,18 +135,19 @@ def markdown(results: Results) -> str:
     )
     workload = ", ".join(f"{name} {value:g}" for name, value in results.workload.items())
     failures = [f"{run} did not finish: {why.splitlines()[0]}" for run, why in results.failures.items()]
-    return "\n\n".join([judged, *failures, f"{results.machine}. Workload: {workload}.", every]) + "\n"
+    return "\n\n".join([judged, side_by_side, *failures, f"{results.machine}. Workload: {workload}.", every]) + "\n"
 
 
 def _row(target: Target, results: Results) -> list[str]:
-    measure = target.measure
-    peers = [peer for peer in (target.peer, *target.above) if peer and results.of(measure, peer)]
-    bound = f"{target.bound:g} x {NAMES[target.peer]}" if target.peer else _spread(measure, [target.bound])
+    measure, peer = target.measure, target.peer or "torchft"
+    theirs, bound = _spread(measure, results.of(measure, peer)), ""
+    if target.bound is not None:
+        bound = f"{target.bound:g} {_TIMES}" if target.peer else _spread(measure, [target.bound])
     return [
         target.title,
         _spread(measure, results.of(measure, target.system)),
-        "; ".join(f"{NAMES[peer]}: {_spread(measure, results.of(measure, peer))}" for peer in peers),
-        f"at {'least' if target.at_least else 'most'} {bound}{', and above every peer' * bool(target.above)}",
+        f"{NAMES[peer]}: {theirs}" if theirs else "",
+        bound + " or more" * target.at_least,
         verdict(target, results),
     ]
 

@@ -3,44 +3,51 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from benchmarks import checkpoints, driver_scale, scenarios, step_time
-from benchmarks.systems.base import Setting, System
+from benchmarks import checkpoints, driver_scale, events, spot, step_time
+from benchmarks.jobs.workload import Workload
+from benchmarks.systems.base import Figures, Setting, System
 from benchmarks.systems.ours import Ours, OursUnchanged, OursWithShortTimeout
-from benchmarks.systems.ray_train import RayTrain
+from benchmarks.systems.ray_train import RayTrain, RayTrainWithTorchft
 from benchmarks.systems.torchft import Torchft, TorchftByDefault
 from benchmarks.systems.torchrun import Torchrun
-from benchmarks.windows import NOTICE, Window
+from benchmarks.windows import BOOT, NOTICE, Window
 
-FAULTS = ("killed", "warned", "silent")
-PARTS = (*FAULTS, "trace", "step", "bitwise", "pause", "rates", "driver")
-Figures = Iterator[tuple[str, str, float]]  # Measure, system and value.
+LOSSES = ("killed", "warned", "silent")
+# Each has 1 GB of state. Its part's name gives the workload, and the label of its measures.
+LARGE = {
+    "large": (Workload(width=2900, micro_batches=3, sleep=0.5), ", 1 GB"),
+    "frozen": (Workload(width=912, frozen_layers=270, micro_batches=3, sleep=0.5), ", 1 GB frozen"),
+}
+PARTS = (*LOSSES, *LARGE, "kills", "trace", "step", "bitwise", "pause", "rates", "driver")
+_NEVER = 1e6
+Measured = Iterator[tuple[str, str, float]]  # Measure, system and value.
 
 
 @dataclass(frozen=True)
 class Entrant:
-    """A system to measure. `cycle` is about how many seconds it takes, on two cores, to lose and replace a node."""
+    """A system to measure, with about how many seconds it takes on two cores to start, to add a node and to recover."""
 
     system: type[System]
-    cycle: float
-    parts: tuple[str, ...] = (*FAULTS, "trace")
-
-    @property
-    def is_peer(self) -> bool:
-        return not issubclass(self.system, Ours)
+    starts: float
+    joins: float
+    recovers: float
+    parts: tuple[str, ...] = (*LOSSES, "kills", "trace")
 
 
 ENTRANTS = {
-    "ours": Entrant(Ours, 30),
-    "ours-1s": Entrant(OursWithShortTimeout, 30, ("silent",)),
-    "ours-unchanged": Entrant(OursUnchanged, 50, ("killed", "trace")),
-    "torchft": Entrant(Torchft, 20),
-    "torchft-default": Entrant(TorchftByDefault, 80, ("silent",)),
-    "torchrun": Entrant(Torchrun, 45),
-    "ray-train": Entrant(RayTrain, 90),
+    "ours": Entrant(Ours, 20, 11, 0.5, PARTS),
+    "torchft": Entrant(Torchft, 2, 5, 1.5, PARTS),
+    "ray-train-torchft": Entrant(RayTrainWithTorchft, 20, 16, 1.5, ("killed", "silent")),
+    "ours-1s": Entrant(OursWithShortTimeout, 20, 11, 1, ("silent",)),
+    "torchft-default": Entrant(TorchftByDefault, 2, 5, 60, ("silent",)),
+    "ours-unchanged": Entrant(OursUnchanged, 20, 14, 2, ("killed", "kills", "trace")),
+    "torchrun": Entrant(Torchrun, 1, 13, 8),
+    "ray-train": Entrant(RayTrain, 20, 25, 30),
 }
 
 
@@ -48,54 +55,81 @@ ENTRANTS = {
 class Run:
     name: str
     seconds: float
-    measure: Callable[[Setting], Figures]
+    measure: Callable[[Setting], Measured]
     needs_peers: bool = False
 
 
 def choose(
-    parts: Sequence[str], systems: Sequence[str], events: int, kill_every: float, windows: Sequence[Window]
+    parts: Sequence[str], systems: Sequence[str], count: int, work: Workload, windows: Sequence[Window]
 ) -> Iterator[Run]:
-    entrants = {name: entrant for name, entrant in ENTRANTS.items() if name in systems}
-    for name, entrant in entrants.items():
-        if kinds := [kind for kind in FAULTS if kind in parts and kind in entrant.parts]:
-            cycles = {
-                "killed": max(kill_every, entrant.cycle),
-                "warned": NOTICE + entrant.cycle,
-                "silent": entrant.cycle,
-            }
-            scenario = functools.partial(scenarios.faults, kinds=kinds, events=events, kill_every=kill_every)
-            seconds = 40 + events * sum(cycles[kind] for kind in kinds)
-            measure = functools.partial(_put_through, name, scenario)
-            yield Run("-".join([name, *kinds]), seconds, measure, entrant.is_peer)
-    if "ours" in systems:
-        if "step" in parts:
-            yield Run("step", 40 + 18 * events, lambda setting: step_time.measure(setting.work, events))
-        if "bitwise" in parts:
-            yield Run("bitwise", 20 + 14 * events, lambda setting: step_time.measure_bitwise(setting.work, events))
-        if "pause" in parts:
-            yield Run(
-                "pause", 15 + 3 * events, lambda setting: checkpoints.pauses(setting.work, events, setting.scratch)
-            )
-        if "rates" in parts:
-            yield Run(
-                "rates", 25 + 12 * events, lambda setting: checkpoints.rates(setting.work, events, setting.scratch)
-            )
-        if "driver" in parts:
-            yield Run("driver", 30 + 15 * events, lambda _: _drive(events))
-    for window in windows if "trace" in parts else ():
-        for name in [name for name, entrant in entrants.items() if "trace" in entrant.parts]:
-            scenario = functools.partial(scenarios.replay, window=window)
-            measure = functools.partial(_put_through, name, scenario)
-            yield Run(f"{name}-{window.name}", 30 + window.seconds, measure, entrants[name].is_peer)
+    """The systems take each part one after another, so that the machine drifts little between those compared."""
+
+    def taking(*some: str) -> list[str]:
+        return [name for name in ENTRANTS if name in systems and {*some} & {*parts} & {*ENTRANTS[name].parts}]
+
+    for name in taking(*LOSSES):
+        losses = [loss for loss in LOSSES if name in taking(loss)]
+        yield _events(name, "-".join(losses), [kind for loss in losses for kind in (loss, "joins")] * count, work)
+    for part, (large, label) in LARGE.items():
+        for name in taking(part):
+            yield _events(name, part, (["joins", "killed"] * count)[:-1], large, label)
+    for name in taking("kills"):
+        entrant = ENTRANTS[name]
+        minute = min(BOOT, entrant.joins + _until_skipped(entrant, work))
+        seconds = 1.2 * entrant.joins + entrant.system.calm + count * minute
+        yield _run(name, "kills", seconds, functools.partial(spot.kills, count=count), work)
+    for window in windows:
+        for name in taking("trace"):
+            seconds = _replay_seconds(ENTRANTS[name], work, window)
+            yield _run(name, window.name, seconds, functools.partial(spot.replay, window=window), work)
+    alone = [
+        Run("step", 40 + 18 * count, lambda setting: step_time.measure(work, count)),
+        Run("bitwise", 20 + 14 * count, lambda setting: step_time.measure_bitwise(work, count)),
+        Run("pause", 15 + 3 * count, lambda setting: checkpoints.pauses(work, count, setting.scratch)),
+        Run("rates", 25 + 12 * count, lambda setting: checkpoints.rates(work, count, setting.scratch)),
+        Run("driver", 30 + 15 * count, lambda _: _drive(count)),
+    ]
+    yield from (run for run in alone if "ours" in taking(run.name))
 
 
-def _put_through(name: str, scenario: Callable[[System], scenarios.Figures], setting: Setting) -> Figures:
-    with contextlib.closing(ENTRANTS[name].system(setting)) as system:
-        system.start()
-        for measure, value in scenario(system):
-            yield measure, name, value
+def _events(name: str, part: str, kinds: Sequence[str], work: Workload, label: str = "") -> Run:
+    entrant = ENTRANTS[name]
+    if entrant.system.in_place:
+        # An event costs such a job no finished step, so periodic checkpoints would only add noise to its span.
+        work = dataclasses.replace(work, checkpoint_every=_NEVER)
+    gigabytes = work.state_bytes / 1e9
+    step = work.sleep * work.micro_batches / 2 + 1.5 * gigabytes
+    settles = max(entrant.system.calm, 2 * step) + max(events.STEADY_SECONDS, 4 * step) + 1.5 * step
+    joins = entrant.joins + 8 * gigabytes
+    more = {"joins": joins, "killed": entrant.recovers, "warned": NOTICE, "silent": entrant.recovers + 2 + settles}
+    seconds = 1.6 * joins + settles + sum(more[kind] + settles for kind in kinds)
+    return _run(name, part, seconds, functools.partial(events.measure, kinds=kinds, label=label), work)
 
 
-def _drive(losses: int) -> Figures:
+def _until_skipped(entrant: Entrant, work: Workload) -> float:
+    return entrant.system.calm + spot.STEADY_PERIODS * work.checkpoint_every + 1
+
+
+def _replay_seconds(entrant: Entrant, work: Workload, window: Window) -> float:
+    seconds, nodes = 0.0, 0
+    for change, until in zip(window.changes, window.ends, strict=True):
+        nodes += {"add": 1, "warn": 0, "kill": -1}[change.verb]
+        busy = (entrant.joins if change.verb == "add" else entrant.recovers) + _until_skipped(entrant, work)
+        seconds += min(until - change.at, busy if nodes else entrant.system.sees_a_loss)
+    return seconds + (0 if nodes else entrant.joins)
+
+
+def _run(name: str, part: str, seconds: float, scenario: Callable[[System], Figures], work: Workload) -> Run:
+    entrant = ENTRANTS[name]
+
+    def measure(setting: Setting) -> Measured:
+        with contextlib.closing(entrant.system(work, setting)) as system:
+            system.start()
+            yield from ((measure, name, value) for measure, value in scenario(system))
+
+    return Run(f"{name}-{part}", entrant.starts + seconds, measure, not issubclass(entrant.system, Ours))
+
+
+def _drive(losses: int) -> Measured:
     for name, values in driver_scale.measure(losses=losses).items():
         yield from ((f"driver {name.replace('_', ' ')}", "ours", value) for value in values)

@@ -14,9 +14,8 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from benchmarks.jobs import ddp, elastic
-from benchmarks.jobs.workload import Workload
+from benchmarks.jobs.workload import NODES, Workload
 from benchmarks.ranks import meet, run_together
-from benchmarks.scenarios import NODES
 from benchmarks.systems.base import free_port
 
 _TURNS_AN_EVENT, _STEPS_A_TURN = 4, 5

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 import random
 import re
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from autoscaler.trace import BadTrace, Trace, read_trace
 
 SPEED = 10
 NOTICE = 120 / SPEED
-# Time with no nodes counts for nothing, so it is cut to what the slowest system needs to see that they are gone.
-LONGEST_EMPTY = 30.0
+# The seconds from a node's request to its start. The trace's speed does not shorten them, and they are paid for.
+BOOT = 60.0
 
 
 class Change(NamedTuple):
@@ -29,6 +29,12 @@ class Window:
     name: str
     changes: tuple[Change, ...]
     seconds: float
+    paid: float  # In node-seconds.
+
+    @property
+    def ends(self) -> list[float]:
+        """The time until which each change is the latest."""
+        return [*(change.at for change in self.changes[1:]), self.seconds]
 
 
 def read_window(text: str, most_nodes: int) -> Window:
@@ -42,22 +48,27 @@ def read_window(text: str, most_nodes: int) -> Window:
     nodes = trace.nodes[first : last + 1]
     if not 0 < max(nodes) <= most_nodes:
         raise BadTrace(f"{text} peaks at {max(nodes)} nodes. Give a window that peaks at 1 to {most_nodes}.")
-    return plan(f"{file.stem}:{first}-{last}", Trace(trace.gap, nodes))
+    if not (window := plan(f"{file.stem}:{first}-{last}", Trace(trace.gap, nodes))).changes:
+        raise BadTrace(
+            f"No node of {text} outlasts its boot of {BOOT:g} s at {SPEED} times the speed. Give more ticks."
+        )
+    return window
 
 
 def plan(name: str, trace: Trace) -> Window:
     """Schedules a trace's changes. The seed is fixed, so that every system loses the same nodes."""
-    chance, numbers = random.Random(0), itertools.count()
-    changes: list[Change] = []
-    added: dict[int, float] = {}
-    now = 0.0
-    for count, ticks in itertools.groupby(trace.nodes):
-        while len(added) < count:
-            added[node := next(numbers)] = now
-            changes.append(Change(now, "add", node))
-        for node in chance.sample(list(added), len(added) - count):
-            warned = max(added.pop(node), now - NOTICE)
-            changes += [Change(warned, "warn", node, now - warned), Change(now, "kill", node)]
-        lasts = len(list(ticks)) * trace.gap / SPEED
-        now += lasts if count else min(lasts, LONGEST_EMPTY)
-    return Window(name, tuple(sorted(changes, key=lambda change: change.at)), now)
+    chance, tick = random.Random(0), trace.gap / SPEED
+    booted: list[float] = []  # When each node that is paid for has booted, or will have.
+    lives: list[tuple[float, float]] = []
+    for at, count in enumerate(trace.nodes):
+        booted += [at * tick + BOOT] * (count - len(booted))
+        while len(booted) > count:
+            lives.append((booted.pop(chance.randrange(len(booted))), at * tick))
+    lives += [(start, math.inf) for start in booted]
+    seconds, changes = len(trace.nodes) * tick, []
+    for node, (start, end) in enumerate(sorted(life for life in lives if life[0] < min(life[1], seconds))):
+        changes.append(Change(start, "add", node))
+        if end < seconds:
+            warned = max(start, end - NOTICE)
+            changes += [Change(warned, "warn", node, end - warned), Change(end, "kill", node)]
+    return Window(name, tuple(sorted(changes, key=lambda change: change.at)), seconds, sum(trace.nodes) * tick)

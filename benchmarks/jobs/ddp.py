@@ -37,7 +37,7 @@ def train_until(agreed_to_stop: Callable[[], bool]) -> None:
     """Trains from the last checkpoint until the ranks agree to stop, and then saves one."""
     work = Workload.of_this_node()
     model, optimizer, data = work.build()
-    note_ready()
+    note_ready(model)
     saves = Saves(model, optimizer, work.checkpoint_every)
     for index in steps(work, model, optimizer, data, first := saves.restore()):
         note_step(index, dist.get_world_size(), work.global_batch)

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator
 
+import torch
+
 import elastic_agent
 from benchmarks.jobs.workload import Workload, note_ready, note_step
 
 
 def steps(
-    work: Workload, on_ready: Callable[[], None] = lambda: None, bitwise: bool = False
+    work: Workload, on_ready: Callable[[torch.nn.Module], None] = lambda _: None, bitwise: bool = False
 ) -> Iterator[tuple[int, int]]:
     """Trains, and yields each finished step's index and world size."""
     job = elastic_agent.init(bitwise=bitwise)
     model, optimizer, data = work.build()
     job.track(model=job.replicate(model), optimizer=optimizer)
-    on_ready()
+    on_ready(model)
     for step in job.steps(
         data, global_batch=work.global_batch, micro_batch=work.micro_batch, total=10**7, shuffle=False
     ):

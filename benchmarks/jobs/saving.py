@@ -21,10 +21,12 @@ class Saves:
         self._slot = time.time() // period
 
     def state(self) -> dict[str, Any]:
-        return {"model": self._model.state_dict(), "optimizer": self._optimizer.state_dict()}
+        """Leaves frozen weights out, as a careful user would: every node has built the same ones."""
+        trained = {name: each.detach() for name, each in self._model.named_parameters() if each.requires_grad}
+        return {"model": trained, "optimizer": self._optimizer.state_dict()}
 
     def load(self, state: dict[str, Any]) -> None:
-        self._model.load_state_dict(state["model"])
+        self._model.load_state_dict(state["model"], strict=False)
         self._optimizer.load_state_dict(state["optimizer"])
 
     def restore(self) -> int:

@@ -15,7 +15,7 @@ from benchmarks.jobs.workload import Workload, note_ready, note_step
 
 def flat_gradients(model: torch.nn.Module) -> torch.Tensor:
     """Makes all gradients views of one tensor to all-reduce. torchft's DDP wrapper crashes when a gloo peer dies."""
-    parameters = list(model.parameters())
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     sizes = [parameter.numel() for parameter in parameters]
     flat = torch.zeros(sum(sizes))
     for parameter, part in zip(parameters, flat.split(sizes), strict=True):
@@ -23,20 +23,20 @@ def flat_gradients(model: torch.nn.Module) -> torch.Tensor:
     return flat
 
 
-def main(lighthouse: str, tuned: bool) -> None:
+def train(lighthouse: str, tuned: bool, terminated: threading.Event) -> None:
     work = Workload.of_this_node()
     model, optimizer, data = work.build()
     gradients, saves = flat_gradients(model), Saves(model, optimizer, work.checkpoint_every)
-    note_ready()
+    note_ready(model)
     first = saves.restore()  # In case no replica is left to heal from.
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    timeout = {"timeout": timedelta(seconds=2)} if tuned else {}
+    # The timeout finds a silent peer, and must also leave a newcomer time to fetch the state.
+    timeout = {"timeout": timedelta(seconds=max(2, 15 * work.state_bytes / 1e9))} if tuned else {}
     manager = Manager(
         group := ProcessGroupGloo(**timeout),
         saves.load,
         saves.state,
         min_replica_size=1,
-        use_async_quorum=not tuned,
         init_sync=False,
         rank=0,
         world_size=1,
@@ -47,8 +47,6 @@ def main(lighthouse: str, tuned: bool) -> None:
         **timeout,
     )
     manager.load_state_dict({"step": first, "batches_committed": 0})
-    terminated = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     while not terminated.is_set():
         try:
             manager.start_quorum()
@@ -73,4 +71,6 @@ def main(lighthouse: str, tuned: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], tuned=sys.argv[2] == "tuned")
+    sigterm = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: sigterm.set())
+    train(sys.argv[1], sys.argv[2] == "tuned", sigterm)

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import time
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
 
 WORKLOAD, NODE, NOTES, CHECKPOINT = "BENCH_WORKLOAD", "BENCH_NODE", "BENCH_NOTES", "BENCH_CHECKPOINT"
+NODES = 3
+# The wait for stragglers keeps its long default, since a shorter one than a step would drop healthy replicas.
+LIGHTHOUSE_TUNING = {"heartbeat_timeout_ms": 1000, "quorum_tick_ms": 20}
 _LAYERS, _STEPS_AN_EPOCH = 10, 50
 
 
@@ -23,6 +28,7 @@ class Workload:
     micro_batch: int = 4
     sleep: float = 0.03
     checkpoint_every: float = 10.0
+    frozen_layers: int = 0  # They come before the trained ones.
 
     @classmethod
     def of_this_node(cls) -> Workload:
@@ -35,13 +41,19 @@ class Workload:
     def global_batch(self) -> int:
         return self.micro_batches * self.micro_batch
 
+    @property
+    def state_bytes(self) -> int:
+        return 4 * (self.width + 1) * self.width * (3 * _LAYERS + self.frozen_layers)
+
     def build(self) -> tuple[nn.Module, torch.optim.Optimizer, torch.Tensor]:
         torch.manual_seed(0)
-        model = nn.Sequential(
-            *(part for _ in range(_LAYERS) for part in (nn.Linear(self.width, self.width), nn.Tanh()))
-        )
+        layers = [nn.Linear(self.width, self.width) for _ in range(self.frozen_layers + _LAYERS)]
+        for layer in layers[: self.frozen_layers]:
+            layer.requires_grad_(False)
+        model = nn.Sequential(*(part for layer in layers for part in (layer, nn.Tanh())))
         data = torch.randn(_STEPS_AN_EPOCH * self.global_batch, self.width)
-        return model, torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), data
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return model, torch.optim.AdamW(trained, lr=1e-4, fused=True), data
 
     def share(self, data: torch.Tensor, step: int, rank: int, world_size: int) -> tuple[torch.Tensor, ...]:
         """Returns a rank's micro-batches. The global batch is the same at any world size."""
@@ -54,16 +66,24 @@ class Workload:
         return nn.functional.mse_loss(model(batch), batch)
 
 
-def note_ready() -> None:
-    """Logs that the script has imported and built all that it needs, so that this node could take a step."""
-    _note()
+def note_ready(model: nn.Module) -> None:
+    """Logs that the script has built its model, and at its first forward pass, the memory that it has given back."""
+
+    def note_memory(*_: object) -> None:
+        hook.remove()
+        kilobytes = dict(re.findall(r"(Vm\w+):\s*(\d+)", Path("/proc/self/status").read_text()))
+        _note("memory", 1024 * (int(kilobytes["VmHWM"]) - int(kilobytes["VmRSS"])))
+
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the kernel's record of peak memory.
+    hook = model.register_forward_pre_hook(note_memory)
+    _note("ready")
 
 
 def note_step(index: int, world_size: int, samples: int) -> None:
     """Logs a finished step. `samples` counts those of all ranks."""
-    _note(index, world_size, samples)
+    _note("step", index, world_size, samples)
 
 
-def _note(*fields: int) -> None:
+def _note(*fields: object) -> None:
     with open(os.environ[NOTES], "a") as notes:
         notes.write(" ".join(map(str, (os.environ[NODE], time.time(), *fields))) + "\n")

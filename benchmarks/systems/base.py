@@ -12,9 +12,10 @@ import subprocess
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
@@ -24,7 +25,9 @@ from benchmarks.jobs.workload import CHECKPOINT, NODE, NOTES, WORKLOAD, Workload
 
 # A peer trains on through a notice until this many seconds are left, which is enough for a step and a save.
 PEER_LEAVES_AHEAD = 4.0
-_TIMEOUT = 300.0
+_TIMEOUT = 150.0
+Figures = Iterator[tuple[str, float]]  # Measure and value.
+T = TypeVar("T")
 
 
 class RunFailed(Exception):
@@ -33,7 +36,6 @@ class RunFailed(Exception):
 
 @dataclass(frozen=True)
 class Setting:
-    work: Workload
     peers_python: str
     logs: Path
     scratch: Path
@@ -42,15 +44,19 @@ class Setting:
 class System(ABC):
     """A job that runs from `start` to `close`. Its nodes are process trees, numbered from 0 in the order added."""
 
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
+    in_place = False  # Whether survivors keep their processes and their state.
+    calm = 1.5  # For how many seconds after a resize its steps may still be slow.
+    sees_a_loss = 5.0  # The most seconds that it needs to see that its last node has gone.
+
+    def __init__(self, work: Workload, setting: Setting) -> None:
+        self.work, self.setting = work, setting
         self.lives: list[Life] = []
         self.cleanup = contextlib.ExitStack()
         self._subreapers: list[psutil.Process] = []
         self._notes = self.cleanup.enter_context((setting.logs / "steps.txt").open("w+"))
         self._unread = ""
         self.env = os.environ | {
-            WORKLOAD: setting.work.to_json(),
+            WORKLOAD: work.to_json(),
             NOTES: self._notes.name,
             CHECKPOINT: str(setting.scratch / "checkpoints" / "last.pt"),
         }
@@ -103,13 +109,13 @@ class System(ABC):
     def present(self) -> list[int]:
         return [node for node, life in enumerate(self.lives) if life.lost > time.time()]
 
-    def wait_for(self, condition: Callable[[], object], what: str) -> None:
-        """Waits until `condition` holds, and keeps `lives` up to date meanwhile."""
+    def wait_for(self, look: Callable[[], T | None], what: str) -> T:
+        """Waits until `look` finds something, and keeps `lives` up to date meanwhile."""
         deadline = time.monotonic() + _TIMEOUT
         while True:
-            self._read_notes()
-            if condition():
-                return
+            self.read_notes()
+            if found := look():
+                return found
             if time.monotonic() > deadline:
                 raise RunFailed(f"Gave up waiting for {what} after {_TIMEOUT:g} s.")
             time.sleep(0.25)
@@ -136,17 +142,19 @@ class System(ABC):
         if line not in (text := log.read_text(errors="replace")):
             raise RunFailed(f"The {name} did not start: {text.strip()[-500:]}")
 
+    def read_notes(self) -> None:
+        *lines, self._unread = (self._unread + self._notes.read()).split("\n")
+        for node, at, kind, *numbers in map(str.split, lines):
+            life = self.lives[int(node)]
+            if kind == "step":
+                life.steps.append(Step(float(at), *map(int, numbers)))
+            elif kind == "ready":
+                life.ready = min(life.ready, float(at))
+            else:
+                life.passing_memory = int(numbers[0])
+
     def _note_loss(self, node: int) -> None:
         self.lives[node].lost = min(self.lives[node].lost, time.time())
-
-    def _read_notes(self) -> None:
-        *lines, self._unread = (self._unread + self._notes.read()).split("\n")
-        for node, at, *step in map(str.split, lines):
-            life = self.lives[int(node)]
-            if step:
-                life.steps.append(Step(float(at), *map(int, step)))
-            else:
-                life.ready = min(life.ready, float(at))
 
 
 def free_port() -> int:

@@ -17,6 +17,7 @@ _JOBS = Path(jobs.__file__).parent
 
 
 class Ours(System):
+    in_place = True
     script = "elastic.py"
     options: tuple[str, ...] = ()
 
@@ -26,11 +27,10 @@ class Ours(System):
         self.cleanup.callback(self._cluster.close)
         self._cluster.head.wait_until_up()
         client = node_environment({}, self._cluster.token) | {"RAY_ADDRESS": self._cluster.url}
-        work = self.setting.work
         submit = [
             *(_COMMAND, "submit", str(_JOBS / self.script), "--name=bench", "--detach", *self.options),
-            *(f"--storage={self.setting.scratch / 'storage'}", f"--checkpoint-every={work.checkpoint_every:g}s"),
-            *(f"--workers=1:{work.micro_batches}", "--gpus-per-worker=0"),
+            *(f"--storage={self.setting.scratch / 'storage'}", f"--checkpoint-every={self.work.checkpoint_every:f}s"),
+            *(f"--workers=1:{self.work.micro_batches}", "--gpus-per-worker=0"),
         ]
         self.wait_for_line("submission", self.spawn("submission", submit, client), "Follow it with")
         self.cleanup.callback(self._keep_log, client)
@@ -57,4 +57,6 @@ class OursWithShortTimeout(Ours):
 
 
 class OursUnchanged(Ours):
+    in_place = False
+    calm = 15.0  # New spare processes import torch after each restart.
     script = "ddp.py"

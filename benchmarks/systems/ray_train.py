@@ -25,18 +25,21 @@ _TUNING = {
 
 
 class RayTrain(System):
+    sees_a_loss = 30.0
+    mode = "elastic"
+
     def start(self) -> None:
         # A local cluster drops Ray's variables from its environment, so a wrapper around Python sets them.
         python = self.setting.scratch / "python"
         tuned = ["env", *map("=".join, _TUNING.items()), self.setting.peers_python]
         python.write_text(f'#!/bin/sh\nexec {shlex.join(tuned)} "$@"\n')
         python.chmod(0o700)
-        self._cluster = LocalCluster(self.env, str(python))
+        self._cluster = LocalCluster(self.env | {"TORCHFT_USE_OTEL": "false"}, str(python))
         self.cleanup.callback(self._cluster.close)
         self.cleanup.callback(self._keep_logs)
         self._cluster.head.wait_until_up()
         storage = str(self.setting.scratch / "storage")
-        command = [str(python), "-m", "benchmarks.jobs.ray_train_driver", str(self._cluster.port), storage]
+        command = [str(python), "-m", "benchmarks.jobs.ray_train_driver", str(self._cluster.port), storage, self.mode]
         env = node_environment({}, self._cluster.token) | {"RAY_TMPDIR": str(self._cluster.folder / "head")}
         # The controller runs on the driver's node, so connect the driver while the head is the only node.
         self.wait_for_line("driver", self.spawn("driver", command, env), "Connected.")
@@ -47,3 +50,10 @@ class RayTrain(System):
     def _keep_logs(self) -> None:
         for log in self._cluster.folder.glob("*/session_2*/logs/train/*.log"):
             shutil.copy(log, self.setting.logs)
+
+
+class RayTrainWithTorchft(RayTrain):
+    """Survivors go on in place only while the number of workers is fixed, and notices are ignored in this mode."""
+
+    in_place = True
+    mode = "torchft"

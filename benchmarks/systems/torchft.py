@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from benchmarks.jobs.workload import LIGHTHOUSE_TUNING
 from benchmarks.systems.base import System, free_port
 
 
 class Torchft(System):
+    in_place = True
     mode = "tuned"
-    options: tuple[str, ...] = ("--heartbeat_timeout_ms=1000", "--join_timeout_ms=1000", "--quorum_tick_ms=20")
+    options: tuple[str, ...] = tuple(f"--{name}={value}" for name, value in LIGHTHOUSE_TUNING.items())
 
     def start(self) -> None:
         self._address = f"127.0.0.1:{free_port()}"

@@ -16,7 +16,7 @@ class Torchrun(System):
     def launch(self, node: int, env: Mapping[str, str]) -> int:
         command = [
             *(self.setting.peers_python, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"),
-            *(f"--nnodes=1:{self.setting.work.micro_batches}", "--nproc-per-node=1", "--max-restarts=1000000"),
+            *(f"--nnodes=1:{self.work.micro_batches}", "--nproc-per-node=1", "--max-restarts=1000000"),
             *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{self._store.port}", f"--rdzv-conf={_RENDEZVOUS}"),
             *("--rdzv-id=bench", f"--log-dir={self.setting.scratch}", "-m", "benchmarks.jobs.ddp"),
         ]
