@@ -8,14 +8,15 @@ import torch
 
 from elastic_agent.comm import nccl
 from elastic_agent.comm.process_group import Group
+from elastic_agent.parallel.buckets import gradient_dtype
 from elastic_agent.parallel.buffers import Buffers
-from elastic_agent.parallel.ddp import Replicas
+from elastic_agent.parallel.ddp import Replicas, describe
 from elastic_agent.parallel.tree_sum import TreeSum
 from elastic_agent.protocol.errors import UsageError
 
 
 class BitwiseReplicas(Replicas):
-    """Sums the gradients without DDP. Half precision is summed in float32, and rounded once."""
+    """Sums the gradients without buckets. Half precision is summed in float32, and rounded once."""
 
     bitwise = True
 
@@ -24,10 +25,10 @@ class BitwiseReplicas(Replicas):
         nccl.connect_all_pairs()
         self._sums: list[tuple[list[torch.nn.Parameter], TreeSum]] = []
         self._used: set[torch.nn.Parameter] = set()
-        self._world_size = 0
+        self._world_size, self._interrupted = 0, False
 
     def prepare_ahead(self) -> None:
-        """There is no wrapper to build."""
+        """The sums depend on the world size, which is not known yet."""
 
     def begin(self, group: Group, count: int) -> None:
         for parameter in self.parameters:
@@ -35,11 +36,11 @@ class BitwiseReplicas(Replicas):
         if any(map(torch.nn.parameter.is_lazy, self.parameters)):
             raise UsageError("A lazy module has no parameters yet. Run one forward pass before job.steps().")
         trained = [parameter for parameter in self.parameters if parameter.requires_grad]
-        wanted = [(id(parameter), parameter.dtype, parameter.device) for parameter in trained]
+        wanted = describe(trained)
         if self._interrupted or (wanted, group.size()) != (self._wrapped, self._world_size):
             kinds: dict[tuple[torch.device, torch.dtype], list[torch.nn.Parameter]] = {}
             for parameter in trained:
-                dtype = torch.promote_types(_gradient_dtype(parameter).to_real(), torch.float32)
+                dtype = torch.promote_types(gradient_dtype(parameter).to_real(), torch.float32)
                 kinds.setdefault((parameter.device, dtype), []).append(parameter)
             self._sums = [(alike, TreeSum(alike, dtype, group.size())) for (_, dtype), alike in kinds.items()]
             self._trained, self._wrapped, self._world_size = trained, wanted, group.size()
@@ -60,7 +61,7 @@ class BitwiseReplicas(Replicas):
         self._interrupted = True
         for parameters, total in self._sums:
             for parameter, gradient in zip(parameters, total.finish(self._group), strict=True):
-                parameter.grad = gradient.detach().to(_gradient_dtype(parameter))
+                parameter.grad = gradient.detach().to(gradient_dtype(parameter))
 
     def allreduce_input(self) -> torch.Tensor:
         self._interrupted = False
@@ -124,7 +125,3 @@ class BitwiseBuffers(Buffers):
     def apply(self, totals: torch.Tensor, samples: int) -> None:
         if self._totals is not None:
             super().apply(self._totals, samples)
-
-
-def _gradient_dtype(parameter: torch.nn.Parameter) -> torch.dtype:
-    return getattr(parameter, "grad_dtype", None) or parameter.dtype

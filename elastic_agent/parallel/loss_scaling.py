@@ -12,12 +12,12 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from elastic_agent.comm.process_group import Group
+from elastic_agent.parallel.buckets import leaves
 from elastic_agent.protocol.errors import UsageError
 
 Weight = float | torch.Tensor
@@ -128,19 +128,9 @@ def nothing_if_weightless(loss: torch.Tensor, weight: Weight | None) -> Iterator
             def mask(gradients: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
                 return tuple(each if each is None else torch.zeros_like(each) for each in gradients)
 
-            for leaf in _leaves(loss):
+            for leaf in leaves(loss):
                 hooks.enter_context(leaf.register_prehook(mask))
         yield
-
-
-def _leaves(loss: torch.Tensor) -> list[Any]:
-    seen: set[Any] = set()
-    waiting: list[Any] = [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return [node for node in seen if not node.next_functions]
 
 
 def _slots(values: Mapping[int, Weight], count: int) -> torch.Tensor:

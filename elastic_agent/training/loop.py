@@ -204,7 +204,6 @@ class Loop:
             gpu_check.prove(self._device, self.session.client.setup, self.session.client.send)
             if not replicas.sharded:
                 replicas.prepare_ahead()
-                ddp.warm_up()
             self.session.checkpointer.loop_ends = functools.partial(getattr, self.session.client, "loop_ends")
         if self._earlier_session:
             self._follow(self._earlier_session)

@@ -205,7 +205,7 @@ class GradientPass(Pass):
         unit = parts.tracked.weight_unit if step.index > parts.plan.first_step else None
         self._weights = LossWeights(step.sizes, group, unit, parts.replicas.bitwise)
         self._backward_done = False
-        if step.outcome:  # The script may have kept an earlier pass's gradients, which are views of DDP's buckets.
+        if step.outcome:  # The script may have kept an earlier pass's gradients, which are views of the buckets.
             parts.replicas.release()
         parts.replicas.begin(group, len(step.sizes))
 

@@ -123,7 +123,6 @@ class Step:
             raise UsageError("After step.gather(), the loss is the whole global batch's, so it takes no weight=.")
         weight = None if weight is None else as_weight(weight, loss)
         if not loss.requires_grad:
-            # Left to torch, this would fail or pass with the split, since a rank's last loss gets a graph from DDP.
             if weight is not None and weight == 0:
                 return
             raise UsageError(

@@ -8,25 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from elastic_agent.comm import nccl
-from elastic_agent.comm.process_group import Group
 from elastic_agent.parallel import tree_sum
 from elastic_agent.parallel.bitwise import BitwiseBuffers, BitwiseReplicas
 from elastic_agent.parallel.loss_scaling import LossWeights
 from elastic_agent.parallel.tree_sum import TreeSum
 from elastic_agent.protocol.errors import UsageError
-
-
-@pytest.fixture(scope="module")
-def worlds():
-    stores = {size: dist.HashStore() for size in (1, 2, 3, 5)}
-    groups = {size: [Group(store, rank, size, "127.0.0.1") for rank in range(size)] for size, store in stores.items()}
-    yield groups
-    for group in itertools.chain(*groups.values()):
-        group.abort_with("Done.")
 
 
 @pytest.fixture(autouse=True)

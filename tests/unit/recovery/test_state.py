@@ -11,7 +11,6 @@ from torch import nn
 from elastic_agent.checkpoint import tree
 from elastic_agent.checkpoint.stateful import InPlace
 from elastic_agent.data.streams.iterable import refuse_node_splitter
-from elastic_agent.parallel.ddp import bucket_megabytes
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery.state import Tracked
 
@@ -40,15 +39,13 @@ def test_a_dictionary_is_loaded_into_its_own_tensors():
     assert present == {"average": average, "best": 0.5} and average.tolist() == [1, 1]
 
 
-def test_many_tensors_are_loaded_and_reduced_in_linear_time(monkeypatch):
+def test_many_tensors_are_loaded_in_linear_time(monkeypatch):
     old = nn.ModuleList(nn.Linear(1, 1) for _ in range(1500))
     new = copy.deepcopy(old)
     nn.init.ones_(old[-1].weight)
     monkeypatch.setattr(nn.Module, "load_state_dict", None)
     Tracked({"model": new}, None, CPU).load(Tracked({"model": old}, None, CPU).capture())
     assert new[-1].weight == 1
-    assert bucket_megabytes(list(old.parameters())) * 2**20 == 2000 * 4
-    assert bucket_megabytes(list(old[0].parameters())) is None
 
 
 def test_a_lazy_layer_is_refused_with_the_remedy():
