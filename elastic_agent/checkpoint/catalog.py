@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
+import json
 import re
 import zlib
 from collections import defaultdict
@@ -23,10 +25,43 @@ MANIFEST = "manifest.json"
 DAMAGED, MILESTONE = "damaged", "milestone"
 CONTINUED = "continued"  # Another of the script's loops has begun after this final checkpoint.
 _SHARD = re.compile(r"__\d+_\d+\.distcp")
+_SHARED = re.compile(r"step-[\w-]+/frozen-[0-9a-f]{32}\.distcp")
+_PINS = "needs-"
 
 
 def key_of(checkpoint: CheckpointId, file: str) -> str:
-    return f"checkpoints/{checkpoint.folder}/{file}"
+    """The name of a shared file has its folder already."""
+    return f"checkpoints/{file}" if "/" in file else f"checkpoints/{checkpoint.folder}/{file}"
+
+
+def shared_file(checkpoint: CheckpointId, content: str) -> str:
+    """Names a new file of frozen rows. The same `content` must mean the same bytes, since a write may be repeated."""
+    return f"{checkpoint.folder}/frozen-{hashlib.sha256(content.encode()).hexdigest()[:32]}.distcp"
+
+
+def is_shared(key: str) -> bool:
+    return bool(_SHARED.fullmatch(key.removeprefix("checkpoints/")))
+
+
+def pin(storage: Storage, checkpoint: CheckpointId, source: Manifest) -> None:
+    """Keeps the shared files of `source` until `checkpoint` has a manifest or is given up.
+
+    The pin counts only if `source` is still committed afterwards, since `keeping.prune` may have begun already.
+    """
+    pins = json.dumps([shard.file for shard in source.shared_files]).encode()
+    storage.put(key_of(checkpoint, f"{_PINS}{source.checkpoint.folder}.json"), pins)
+
+
+def needed_by(storage: Storage, checkpoint: CheckpointId, keys: list[str]) -> set[str]:
+    """Returns the keys of the shared files that an attempt uses, or may use if it has no sound manifest."""
+    if key_of(checkpoint, MANIFEST) in keys:
+        with contextlib.suppress(DamagedCheckpoint):
+            return {key_of(checkpoint, shard.file) for shard in read_manifest(storage, checkpoint).shared_files}
+    needed = set(filter(is_shared, keys))
+    for key in (key for key in keys if key.startswith(key_of(checkpoint, _PINS))):
+        with contextlib.suppress(MissingKey, ValueError):
+            needed |= {key_of(checkpoint, file) for file in json.loads(storage.get(key))}
+    return needed
 
 
 def commit(storage: Storage, manifest: Manifest) -> None:
@@ -41,7 +76,9 @@ def read_manifest(storage: Storage, checkpoint: CheckpointId) -> Manifest:
         manifest = Manifest.unseal(storage.get(key_of(checkpoint, MANIFEST)))
     except MissingKey as error:
         raise DamagedCheckpoint("its manifest is unreadable") from error
-    if strays := [shard.file for shard in manifest.shards if not _SHARD.fullmatch(shard.file)]:
+    strays = [shard.file for shard in manifest.shards if not _SHARD.fullmatch(shard.file)]
+    strays += [piece.file for rows in manifest.frozen for piece in rows.pieces if not _SHARED.fullmatch(piece.file)]
+    if strays:
         raise DamagedCheckpoint(f"its manifest names {strays[0]!r}, which is not a shard")
     return manifest
 
@@ -119,9 +156,10 @@ def whole(attempts: dict[CheckpointId, list[str]], fence: Fence) -> list[Checkpo
     return sorted(itertools.filterfalse(fence.voids_checkpoint, found), key=lambda each: each.order, reverse=True)
 
 
-def looks_sound(storage: Storage, checkpoint: CheckpointId, keys: list[str]) -> bool:
+def looks_sound(storage: Storage, checkpoint: CheckpointId, attempts: dict[CheckpointId, list[str]]) -> bool:
     try:
-        shards = {key_of(checkpoint, shard.file) for shard in read_manifest(storage, checkpoint).shards}
+        files = {key_of(checkpoint, shard.file) for shard in read_manifest(storage, checkpoint).files}
     except DamagedCheckpoint:
         return False
-    return shards <= set(keys) and key_of(checkpoint, DAMAGED) not in keys
+    keys = set(itertools.chain(*attempts.values()))
+    return files <= keys and key_of(checkpoint, DAMAGED) not in keys

@@ -27,9 +27,21 @@ def prune(storage: Storage, keep: int = KEPT, in_use: Collection[CheckpointId | 
     attempts = catalog.attempts(storage)
     kept = _reasons(storage, attempts, read_fence(storage), keep)
     if newest := next((each for each, why in kept.items() if "newest" in why), None):
-        for checkpoint, keys in attempts.items():
-            if checkpoint not in kept and checkpoint not in in_use and checkpoint.order < newest.order:
-                catalog.delete(storage, keys)
+        gone = [each for each in attempts if each not in kept and each not in in_use and each.order < newest.order]
+        for checkpoint in gone:
+            catalog.delete(storage, [*itertools.filterfalse(catalog.is_shared, attempts[checkpoint])])
+        _prune_shared(storage, gone, {key for each in gone for key in attempts[each] if catalog.is_shared(key)})
+
+
+def _prune_shared(storage: Storage, gone: list[CheckpointId], unclaimed: set[str]) -> None:
+    """Deletes the frozen rows in the folders of deleted checkpoints, unless another attempt needs them."""
+    # This listing follows the deletion of the manifests, so it shows the pin of any rank that has relied on one.
+    attempts = catalog.attempts(storage) if unclaimed else {}
+    for checkpoint in sorted(attempts.keys() - gone, key=lambda each: each.order, reverse=True):
+        if unclaimed:
+            unclaimed -= catalog.needed_by(storage, checkpoint, attempts[checkpoint])
+    if unclaimed:
+        storage.delete(sorted(unclaimed))
 
 
 def has_best(storage: Storage) -> bool:
@@ -70,10 +82,10 @@ def _reasons(
         older
         for newer, older in itertools.pairwise(line)
         if {newer, older} <= milestones and newer.step == older.step and not older.final
-        if catalog.looks_sound(storage, newer, attempts[newer])
+        if catalog.looks_sound(storage, newer, attempts)
     }
     for each in itertools.filterfalse(repeated.__contains__, line):
-        if keep and catalog.looks_sound(storage, each, attempts[each]):
+        if keep and catalog.looks_sound(storage, each, attempts):
             found[each].append("newest")
             keep -= 1
         if each in milestones:

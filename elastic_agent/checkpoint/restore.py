@@ -7,19 +7,21 @@ import io
 import pickle
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 from elastic_agent.checkpoint import catalog, tree
+from elastic_agent.checkpoint.digest import digests
 from elastic_agent.checkpoint.shards import RowRange
 from elastic_agent.protocol.errors import DamagedCheckpoint, MissingKey, StorageError
-from elastic_agent.protocol.manifest import CheckpointId, Layout, Manifest, Piece, Shard
+from elastic_agent.protocol.manifest import CheckpointId, FrozenRows, Layout, Manifest, Piece, Shard, SharedPiece
 from elastic_agent.storage import Storage
 
 Allocate = Callable[[Layout], list[torch.Tensor]]
+Target = tuple[RowRange, torch.Tensor]  # The tensor holds just those rows.
 
 # Adjacent pieces of a shard are fetched with one request, up to this size.
 _REQUEST_BYTES = 2**23 + 2**16
@@ -32,7 +34,7 @@ def read_state(storage: Storage, checkpoint: CheckpointId, allocate: Allocate = 
     with _noting_damage(storage, checkpoint):
         manifest = catalog.read_manifest(storage, checkpoint)
     tensors = allocate(manifest.layout)
-    _read_into(
+    read_into(
         storage, manifest, [(RowRange.whole(index, tensor.shape), tensor) for index, tensor in enumerate(tensors)]
     )
     return tree.FlatState(manifest.layout, tensors)
@@ -47,14 +49,50 @@ def read_rows(storage: Storage, manifest: Manifest, wanted: Sequence[RowRange]) 
     return tensors
 
 
-def _read_into(storage: Storage, manifest: Manifest, targets: Sequence[tuple[RowRange, torch.Tensor]]) -> None:
-    """Fills each target tensor with its rows. After an error, no thread is left writing to the half-filled tensors."""
+def read_into(storage: Storage, manifest: Manifest, targets: Sequence[Target]) -> None:
+    """Fills each target with its rows. Frozen rows that it has already are not fetched."""
+    _read_into(storage, manifest, targets, _held(manifest, targets))
+
+
+def equal_to_stored(manifest: Manifest, tensors: Mapping[int, torch.Tensor]) -> set[int]:
+    """Given whole tensors by their index in the layout, returns those that the manifest's digests show to be equal."""
+    entries, held_rows = manifest.layout.tensors, dict.fromkeys(tensors, 0)
+    targets = [
+        (RowRange.whole(at, each.shape), each) for at, each in tensors.items() if each.shape == entries[at].shape
+    ]
+    for piece in _held(manifest, targets):
+        held_rows[piece.tensor] += piece.rows
+    return {rows.tensor for rows, _ in targets if held_rows[rows.tensor] == rows.count}
+
+
+def _held(manifest: Manifest, targets: Sequence[Target]) -> set[Piece]:
+    """Returns the pieces whose values are in the targets already."""
+    by_tensor: dict[int, list[Target]] = defaultdict(list)
+    for target in targets:
+        by_tensor[target[0].tensor].append(target)
+    inside: list[tuple[FrozenRows, torch.Tensor]] = []
+    for frozen in manifest.frozen:
+        if len(by_tensor[frozen.tensor]) == 1:
+            [(rows, tensor)] = by_tensor[frozen.tensor]
+            if 0 <= (first := frozen.first_row - rows.first) <= rows.count - frozen.rows:
+                inside.append((frozen, RowRange(0, first, frozen.rows).of([tensor.detach()])))
+    found = zip(inside, digests([values for _, values in inside]), strict=True)
+    return {piece for (frozen, _), digest in found if digest == frozen.digest for piece in frozen.pieces}
+
+
+def _read_into(storage: Storage, manifest: Manifest, targets: Sequence[Target], held: Collection[Piece] = ()) -> None:
+    """After an error, no thread is left writing to the half-filled tensors."""
     reader = _Reader(storage, manifest, targets)
     with _noting_damage(storage, manifest.checkpoint):
         for shard in manifest.shards:
             if not shard.ranged:
                 reader.read_whole(shard)
-        requests = [(shard, run) for shard in manifest.shards if shard.ranged for run in _runs(reader.needed(shard))]
+        requests = [
+            (shard, run)
+            for shard in manifest.files
+            if shard.ranged
+            for run in _runs([piece for piece in reader.needed(shard) if piece not in held])
+        ]
         largest = max((run[-1].end - run[0].offset for _, run in requests), default=1)
         with ThreadPoolExecutor(max(1, min(_READERS, _BYTES_IN_FLIGHT // largest))) as pool:
             list(pool.map(lambda request: reader.read_run(*request), requests))
@@ -64,9 +102,9 @@ def _read_into(storage: Storage, manifest: Manifest, targets: Sequence[tuple[Row
 class _Reader:
     """Copies the stored pieces of a checkpoint into the target tensors whose rows they overlap."""
 
-    def __init__(self, storage: Storage, manifest: Manifest, targets: Sequence[tuple[RowRange, torch.Tensor]]) -> None:
+    def __init__(self, storage: Storage, manifest: Manifest, targets: Sequence[Target]) -> None:
         self._storage, self._manifest = storage, manifest
-        self._targets: dict[int, list[tuple[RowRange, torch.Tensor]]] = defaultdict(list)
+        self._targets: dict[int, list[Target]] = defaultdict(list)
         for rows, tensor in targets:
             if tensor.numel():
                 self._targets[rows.tensor].append((rows, torch.atleast_1d(tensor.detach())))
@@ -77,7 +115,7 @@ class _Reader:
     def check_coverage(self) -> None:
         """Raises if no piece holds a wanted row, which would otherwise be left as uninitialized memory."""
         stored = defaultdict(list)
-        for shard in self._manifest.shards:
+        for shard in self._manifest.files:
             for piece in shard.pieces:
                 stored[piece.tensor].append((piece.first_row, piece.rows))
         for index, targets in self._targets.items():
@@ -114,8 +152,9 @@ class _Reader:
             raise StorageError(f"cannot stage a shard in {tempfile.gettempdir()} ({error})") from error
 
     def _deliver(self, piece: Piece, values: torch.Tensor) -> None:
+        unused = piece.first_row - piece.stored_first_row if isinstance(piece, SharedPiece) else 0
         for target, first, last in self._overlaps(piece):
-            target.copy_(torch.atleast_1d(values)[first:last])
+            target.copy_(torch.atleast_1d(values)[unused + first : unused + last])
 
     def _overlaps(self, piece: Piece) -> Iterator[tuple[torch.Tensor, int, int]]:
         """Yields each slice of a target that the piece fills, with the start and end of the piece's rows for it."""
@@ -129,10 +168,10 @@ class _Reader:
 
 
 def _runs(pieces: list[Piece]) -> list[list[Piece]]:
-    """Groups adjacent pieces into runs that each take one request."""
+    """Groups adjacent pieces into runs that each take one request. Several may be parts of one stored piece."""
     runs: list[list[Piece]] = []
     for piece in pieces:
-        if runs and runs[-1][-1].end == piece.offset and piece.end - runs[-1][0].offset <= _REQUEST_BYTES:
+        if runs and runs[-1][-1].end >= piece.offset and piece.end - runs[-1][0].offset <= _REQUEST_BYTES:
             runs[-1].append(piece)
         else:
             runs.append([piece])

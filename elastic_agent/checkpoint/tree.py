@@ -9,13 +9,13 @@ from __future__ import annotations
 import json
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.protocol.manifest import Layout, TensorEntry
+from elastic_agent.protocol.manifest import Layout, Role, TensorEntry
 
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
@@ -28,7 +28,7 @@ class FlatState(NamedTuple):
     tensors: list[torch.Tensor]
 
 
-def split(state: Any) -> FlatState:
+def split(state: Any, role: Callable[[str, torch.Tensor], Role] = lambda *_: "trained") -> FlatState:
     """Separates a state's structure from its tensors. The returned tensors share their memory with the state."""
     splitter = _Splitter()
     tree = json.dumps(splitter.encode(state, ()), separators=(",", ":"))
@@ -39,6 +39,7 @@ def split(state: Any) -> FlatState:
             shape=tuple(tensor.shape),
             on_gpu=tensor.is_cuda,
             sharded=is_sharded(tensor),
+            role=role(name, tensor),
         )
         for name, tensor in splitter.tensors.items()
     )

@@ -14,7 +14,7 @@ from elastic_agent.jobstore.history import series
 from elastic_agent.jobstore.lease import LeasedStorage
 from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError, MissingKey
 from elastic_agent.protocol.history import Rewind
-from elastic_agent.protocol.manifest import FILES, CheckpointId, Manifest, Marks
+from elastic_agent.protocol.manifest import FILES, CheckpointId, Manifest, Marks, Shard
 from elastic_agent.protocol.spec import JobSpec, Run, Start, StepChoice
 from elastic_agent.protocol.versions import Files, Tree, Version, VersionInfo
 from elastic_agent.storage import Storage, job_storage
@@ -107,6 +107,11 @@ def copy(source: Storage, checkpoint: CheckpointId, storage: LeasedStorage) -> N
             for each, own in zip(old, ids, strict=True)
             for shard in each.shards
         }
+        # The frozen rows of all of them go into the last one's folder, where pruning finds them.
+        shared = {shard.file: shard.size for each in old for shard in each.shared_files}
+        moved = {file: catalog.shared_file(ids[-1], file) for file in shared}
+        for file, size in shared.items():
+            objects[catalog.key_of(checkpoint, file)] = catalog.key_of(checkpoint, moved[file]), size
         objects |= {file.key: (versions.new_key(COPIED, 0, 0), file.size) for file in files.values() if file.key}
         with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
             list(pool.map(lambda key: _copy_object(source, key, storage, *objects[key]), objects))
@@ -125,7 +130,15 @@ def copy(source: Storage, checkpoint: CheckpointId, storage: LeasedStorage) -> N
             storage.put(catalog.key_of(own, catalog.CONTINUED), b"")
         # The old job's best value says nothing of other settings or data.
         marks = Marks(time=each.marks.time, loop_ends=tuple(ids[:at]))
-        catalog.commit(storage, Manifest(checkpoint=own, layout=each.layout, shards=each.shards, marks=marks))
+        shards = tuple(_with_files(shard, moved) for shard in each.shards)
+        catalog.commit(storage, Manifest(checkpoint=own, layout=each.layout, shards=shards, marks=marks))
+
+
+def _with_files(shard: Shard, moved: dict[str, str]) -> Shard:
+    fields = shard.model_dump()
+    for piece in (piece for rows in fields["frozen"] for piece in rows["pieces"]):
+        piece["file"] = moved[piece["file"]]
+    return Shard.model_validate(fields)
 
 
 def _copy_object(source: Storage, key: str, storage: LeasedStorage, target: str, size: int) -> None:
@@ -144,7 +157,7 @@ def _copy_object(source: Storage, key: str, storage: LeasedStorage, target: str,
 def _usable(storage: Storage, name: str, step: StepChoice | None, option: str) -> CheckpointId:
     chosen = keeping.choose(storage, name, step, option)
     with contextlib.suppress(DamagedCheckpoint):
-        if catalog.looks_sound(storage, chosen, catalog.attempts(storage).get(chosen, [])):
+        if catalog.looks_sound(storage, chosen, catalog.attempts(storage)):
             _contents(storage, chosen)
             return chosen
     raise ElasticError(

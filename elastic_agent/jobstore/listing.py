@@ -22,7 +22,7 @@ class CheckpointSummary(Frozen):
     step: int
     run: int
     time: float | None  # Earlier releases did not record it.
-    size: int  # Of the shards, in bytes.
+    size: int  # Of the shards and the frozen weights, which it may share with others, in bytes.
     metrics: dict[str, float | None]  # Each metric's last value up to the step.
     kept: tuple[str, ...]  # Why it stays. With no reason, it goes after the next save.
     abandoned: bool  # The job has gone back from it.
@@ -40,7 +40,7 @@ def summaries(storage: Storage, warn: Callable[[str], None]) -> list[CheckpointS
         abandoned, time, size, why = fence.abandons(each), None, 0, reasons.get(each, [])
         with contextlib.suppress(DamagedCheckpoint):
             manifest = catalog.read_manifest(storage, each)
-            time, size = manifest.marks.time, sum(shard.size for shard in manifest.shards)
+            time, size = manifest.marks.time, sum(shard.size for shard in manifest.files)
             best = manifest.marks.best
             why = [f"best {best.metric}" if best and reason == "best" else reason for reason in why]
         end = next(last for last in whole if last.run == each.run) if abandoned else None
@@ -52,7 +52,7 @@ def summaries(storage: Storage, warn: Callable[[str], None]) -> list[CheckpointS
             metrics=_metrics_at(history(end), each),
             kept=tuple(why),
             abandoned=abandoned,
-            damaged=not catalog.looks_sound(storage, each, attempts[each]),
+            damaged=not catalog.looks_sound(storage, each, attempts),
         )
         found.append(summary)
     return found

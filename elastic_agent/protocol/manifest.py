@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import zlib
+from collections import defaultdict
 from typing import ClassVar, Literal
 
 from elastic_agent.protocol.base import Frozen, Sealed
@@ -71,18 +72,52 @@ class Piece(Frozen):
         return self.offset + self.length
 
 
+class SharedPiece(Piece):
+    """A piece in a file that many checkpoints may use. After a resize, it may be only some of the stored rows."""
+
+    file: str  # As FOLDER/NAME, where FOLDER is that of the attempt that wrote it.
+    file_size: int
+    stored_first_row: int
+    stored_rows: int
+
+
+class FrozenRows(Frozen):
+    """Consecutive rows of a tensor that no optimizer trains. They are stored again only if their digest changes."""
+
+    digest: str
+    pieces: tuple[SharedPiece, ...]
+    changed: bool = False  # The tensor was trained or had other values in an earlier checkpoint.
+
+    @property
+    def tensor(self) -> int:
+        return self.pieces[0].tensor
+
+    @property
+    def first_row(self) -> int:
+        return self.pieces[0].first_row
+
+    @property
+    def rows(self) -> int:
+        return sum(piece.rows for piece in self.pieces)
+
+
 class Shard(Frozen):
-    """Either each piece has a checksum, or the file has one."""
+    """Either each piece has a checksum, or the file has one. `frozen` is the rest of the rank's share."""
 
     file: str
     size: int
     sha256: str = ""
     pieces: tuple[Piece, ...]
+    frozen: tuple[FrozenRows, ...] = ()
 
     @property
     def ranged(self) -> bool:
         """Whether a piece can be verified without the rest."""
         return all(piece.crc32 is not None for piece in self.pieces)
+
+
+# An optimizer updates a trained tensor. A frozen one is a parameter that none does. Buffers and the rest are others.
+Role = Literal["trained", "frozen", "other"]
 
 
 class TensorEntry(Frozen):
@@ -91,6 +126,15 @@ class TensorEntry(Frozen):
     shape: tuple[int, ...]
     on_gpu: bool = False
     sharded: bool = False  # Each rank held only some of its rows.
+    role: Role = "trained"
+
+
+class PeftAdapter(Frozen):
+    """What `export --adapter` needs to write a folder that PEFT loads."""
+
+    module: str  # The dotted name of the PEFT model in the state.
+    name: str
+    config: str  # The text of adapter_config.json.
 
 
 class Layout(Frozen):
@@ -98,11 +142,14 @@ class Layout(Frozen):
 
     tree: str
     tensors: tuple[TensorEntry, ...]
+    peft: tuple[PeftAdapter, ...] = ()
 
     @property
     def digest(self) -> int:
         """Equal on ranks whose shares fit together."""
-        return zlib.crc32(repr([(entry.name, entry.dtype, entry.shape) for entry in self.tensors]).encode())
+        # The roles decide which rank stores which rows, unless a tensor is sharded.
+        entries = [(each.name, each.dtype, each.shape, each.sharded or each.role) for each in self.tensors]
+        return zlib.crc32(repr(entries).encode())
 
 
 class Best(Frozen):
@@ -127,9 +174,10 @@ class Manifest(Sealed):
     """Format 1 has a checksum for each shard, and format 2 one for each piece. Format 3 comes with a list of files.
 
     Format 4 has `marks`. A release that does not know them would delete the checkpoints that they keep.
+    Format 5 has frozen rows, which lie in other checkpoints' folders too.
     """
 
-    FORMAT: ClassVar[int] = 4
+    FORMAT: ClassVar[int] = 5
     format: int = FORMAT
     checkpoint: CheckpointId
     layout: Layout
@@ -139,3 +187,22 @@ class Manifest(Sealed):
     @property
     def lists_files(self) -> bool:
         return self.format >= 3
+
+    @property
+    def frozen(self) -> list[FrozenRows]:
+        return [rows for shard in self.shards for rows in shard.frozen]
+
+    @property
+    def shared_files(self) -> list[Shard]:
+        """Describes each file of frozen rows like a shard, with the pieces that this checkpoint uses."""
+        found: dict[tuple[str, int], list[Piece]] = defaultdict(list)
+        for piece in (piece for rows in self.frozen for piece in rows.pieces):
+            found[piece.file, piece.file_size].append(piece)
+        return [
+            Shard(file=file, size=size, pieces=tuple(sorted(pieces, key=lambda piece: piece.offset)))
+            for (file, size), pieces in found.items()
+        ]
+
+    @property
+    def files(self) -> list[Shard]:
+        return [*self.shards, *self.shared_files]

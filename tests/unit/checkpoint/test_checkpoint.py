@@ -96,8 +96,8 @@ def test_any_damage_to_a_manifest_is_noticed(storage):
 
 
 def test_a_newer_format_is_refused():
-    with pytest.raises(ElasticError, match=r"format 5.*up to format 4.*Upgrade"):
-        Manifest.from_json(json.dumps({"format": 5}))
+    with pytest.raises(ElasticError, match=r"format 6.*up to format 5.*Upgrade"):
+        Manifest.from_json(json.dumps({"format": 6}))
 
 
 def test_pruning_keeps_the_newest_three_and_attempts_that_may_still_finish(storage):

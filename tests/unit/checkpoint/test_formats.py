@@ -93,7 +93,7 @@ def test_a_scripts_own_save_resumes(stage, folder):
 def test_a_newer_format_is_refused_and_left_alone(stage, name, key, use):
     rewrite(storage := stored(stage, name), key, format=9)
     before = [storage.keys(folder) for folder in ("runs", "checkpoints", "synced")]
-    with pytest.raises(ElasticError, match=r"stored in format 9, and this release reads up to format [1-4]\. Upgrade"):
+    with pytest.raises(ElasticError, match=r"stored in format 9, and this release reads up to format [1-5]\. Upgrade"):
         use(storage)
     assert [storage.keys(folder) for folder in ("runs", "checkpoints", "synced")] == before
 
