@@ -6,6 +6,7 @@ Heartbeats come from the agent and not from the worker, so a script that holds t
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import os
 import socket
@@ -134,11 +135,15 @@ class AgentLoop:
         await asyncio.to_thread(remove_abandoned, self._host.node, self._host.scratch)
         report, variables = await node_environment.provide(order, self._sync.node, self._env, self._send)
         self._env = self._env | variables
-        if variables and (stale := self._spare):  # It has imported from the node's own Python.
+        if variables:
+            await self._discard_spare()  # It has imported from the node's own Python.
+        self._send(report)
+
+    async def _discard_spare(self) -> None:
+        if stale := self._spare:
             stale.obey(m.Kill())
             while self._spare is stale:
                 await asyncio.sleep(0.02)
-        self._send(report)
 
     async def _save_without_driver(self) -> None:
         outcome = await self._last.save(self._storage, self._obey)
@@ -161,7 +166,7 @@ class AgentLoop:
             self._children.add(self._tasks.create_task(self._install(order)))
         elif isinstance(order, m.Launch):
             self._worker, self._spare = self._spare or self._start_process(), None
-            self._worker.obey(m.Launch(env=order.env | _gloo_interface(self._host.address) | self._env))
+            self._worker.obey(m.Launch(env=order.env | _interfaces(self._host) | self._env))
         elif self._worker:
             self._worker.obey(order)
 
@@ -187,6 +192,9 @@ class AgentLoop:
         if worker is not self._worker:
             self._spare = None
             return
+        if self._host.device and worker.doubts_gpu(exited.code):
+            self._gpu_checked = False  # The next process checks it again.
+            await self._discard_spare()
         await self._report_notice()  # If the whole node got SIGTERM, then exit code 0 is no success.
         self._worker = None
         self._send(exited.model_copy(update={"free_port": self._free_port()}))
@@ -200,6 +208,8 @@ class AgentLoop:
     def _wants_spare(self) -> bool:
         if not (worker := self._worker):
             return True
+        if self._host.device and not self._gpu_checked:
+            return False  # Its check would compete with the script for the GPU's memory.
         assert worker.launched_at
         due = worker.started_at + _SPARE_AFTER_START if worker.started_at else worker.launched_at + _SPARE_AFTER_LAUNCH
         return (worker.sharded or not worker.elastic) and time.monotonic() >= due
@@ -251,12 +261,28 @@ class AgentLoop:
             return int(server.getsockname()[1])
 
 
-def _gloo_interface(address: str) -> dict[str, str]:
-    """Names the interface with this address. Gloo would use what the host name resolves to, often loopback."""
-    for interface, addresses in () if "GLOO_SOCKET_IFNAME" in os.environ else psutil.net_if_addrs().items():
-        if [each.address for each in addresses if each.family == socket.AF_INET][:1] == [address]:
-            return {"GLOO_SOCKET_IFNAME": interface}
-    return {}
+def _interfaces(host: Host) -> dict[str, str]:
+    """Names the interface with the node's address, unless the node has a setting of its own.
+
+    Gloo would use what the host name resolves to, often loopback, and NCCL the first interface, which may be a bridge.
+    """
+    chosen = {}
+    for interface, addresses in psutil.net_if_addrs().items():
+        if [each.address for each in addresses if each.family == socket.AF_INET][:1] == [host.address]:
+            chosen["GLOO_SOCKET_IFNAME"] = interface
+            # NCCL takes a name without "=" for a prefix, and what follows a colon for a port.
+            if host.device and ":" not in interface and not _is_in_nccl_files("NCCL_SOCKET_IFNAME"):
+                chosen["NCCL_SOCKET_IFNAME"] = f"={interface}"
+            break
+    return {name: value for name, value in chosen.items() if name not in os.environ}
+
+
+def _is_in_nccl_files(setting: str) -> bool:
+    for file in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
+        with contextlib.suppress(OSError):
+            if any(line.startswith(f"{setting}=") for line in Path(file).read_text(errors="replace").splitlines()):
+                return True
+    return False
 
 
 def _message_of(notice: Notice) -> m.NoticeReport:

@@ -57,7 +57,7 @@ class Supervisor:
         self.elastic = self.sharded = False
         self._writers: list[asyncio.StreamWriter] = []  # The worker's connections. `init()` opens a second one.
         self._launch: m.Launch | None = None
-        self._failing = self._lost_peer = False
+        self._failing = self._lost_peer = self._hung = self._cuda_failed = False
         self._kill_at: float | None = None
         self._finished = False  # The worker was killed after the script had returned, so it counts as a success.
         self._activity = activity.ActivityMeter()
@@ -100,6 +100,7 @@ class Supervisor:
             self._kill_at = time.monotonic() + _EXIT_GRACE * self._failing
             self._finished = order.as_finished
             if order.show_stack:
+                self._hung = not order.as_finished
                 self.obey(m.ShowStacks())
         elif isinstance(order, m.ShowStacks):
             self._stacks_due += 1
@@ -116,6 +117,10 @@ class Supervisor:
     @property
     def idle(self) -> float:
         return self._activity.idle
+
+    def doubts_gpu(self, code: int) -> bool:
+        """Whether the worker, which has exited with this code, ended in a way that a broken GPU would explain."""
+        return self._hung or self._cuda_failed or (code < 0 and -code not in (signal.SIGKILL, signal.SIGTERM))
 
     def is_dead(self) -> bool:
         return self.pid is not None and processes.state(self.pid) in "ZX"
@@ -252,6 +257,7 @@ class Supervisor:
             case m.Failing() | m.Refused():
                 self._failing = True
                 self._forward_output()
+        self._cuda_failed |= isinstance(message, m.Failing) and "CUDA" in message.traceback.upper()
         self._send(message)
 
     def _forward_output(self, ended: bool = False) -> bool:

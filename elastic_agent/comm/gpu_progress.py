@@ -27,14 +27,17 @@ class GpuProgress:
     def __init__(self, device: torch.device) -> None:
         self._device, self._ended = device, threading.Event()
         self._marks = deque[tuple[torch.cuda.Event, int | None]]()
-        self._beat = self._record()
         self._awaited: int | None = None
         self._waiting_since: float | None = None
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def start(self) -> None:
+        """Has the job's own groups mark their collectives, and begins to watch."""
         global current
         current = self
+        self.watch()
+
+    def watch(self) -> None:
         self._thread.start()
         atexit.register(self.end)
 
@@ -51,9 +54,14 @@ class GpuProgress:
         """Drops the events, once the host has seen all collectives finish."""
         self._marks.clear()
 
+    def stuck_for(self) -> float:
+        """Returns how long the GPU has stood before one event, or 0 if that is too short to mean anything."""
+        seconds = 0.0 if (since := self._waiting_since) is None else time.monotonic() - since
+        return seconds if seconds >= _STUCK_AFTER else 0.0
+
     def stuck_after(self, started: int) -> int | None:
         """Returns how many of the `started` collectives the GPU has reached, or None unless it stands still."""
-        if (since := self._waiting_since) is None or time.monotonic() - since < _STUCK_AFTER:
+        if not self.stuck_for():
             return None
         ahead = [self._awaited, *(collective for _, collective in self._marks.copy())]
         return next((collective - 1 for collective in ahead if collective is not None), started)
@@ -70,13 +78,15 @@ class GpuProgress:
             driver = _driver()
             # By default, waiting for an event here would spoil a CUDA graph that the script is capturing.
             driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
-            self._beat.synchronize()  # This makes the device's context current on this thread.
+            self._waiting_since = time.monotonic()
+            (beat := self._record()).synchronize()  # This makes the device's context current on this thread.
+            self._waiting_since = None
             while not self._ended.wait(_PERIOD):
                 self._pass_marks()  # These come first, since recording blocks while the GPU's queue is full.
                 self._waiting_since = time.monotonic()
                 # Not every release of torch lets go of the GIL in `record`. None is the default stream.
-                driver.cuEventRecord(ctypes.c_void_p(self._beat.cuda_event), None)
-                self._marks.append((self._beat, None))
+                driver.cuEventRecord(ctypes.c_void_p(beat.cuda_event), None)
+                self._marks.append((beat, None))
                 self._pass_marks()
                 self._waiting_since = None
         self._waiting_since = None

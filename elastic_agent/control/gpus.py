@@ -34,7 +34,8 @@ def note_check(context: Context, agent: Agent, checked: m.GpuChecked) -> None:
     if not checked.problem:
         gpus.proven = True
         gpus.doubts.pop(agent.id, None)
-        if not state.mode.reports_steps:  # The check is all that such a node can show.
+        # A script with no torch optimizer shows no steps, so the check is all that its node can show.
+        if not (state.mode.reports_steps or any(other.has_stepped for other in state.agents.values())):
             gpus.bad_nodes, gpus.hopeless = [], None
     elif checked.certain:
         _exclude(context, [agent], checked.problem)
@@ -44,6 +45,12 @@ def note_check(context: Context, agent: Agent, checked: m.GpuChecked) -> None:
 
 def note_progress(state: State, agent: Agent, progress: m.Progress) -> None:
     if not agent.has_stepped and agent.worker.entered and progress.step > agent.worker.entered_at:
+        agent.has_stepped, state.gpus.bad_nodes, state.gpus.hopeless = True, [], None
+
+
+def note_stalled(state: State, agent: Agent, stalled: m.Stalled) -> None:
+    """In restart mode, a step time shows that the script has been through a whole step."""
+    if not (agent.has_stepped or state.mode.reports_steps) and stalled.step_time is not None:
         agent.has_stepped, state.gpus.bad_nodes, state.gpus.hopeless = True, [], None
 
 
@@ -91,6 +98,24 @@ def blames_for_crash(context: Context, agent: Agent, exited: m.Exited) -> bool:
     crashed = exited.code < 0 and -exited.code not in (signal.SIGKILL, signal.SIGTERM)
     problem = f"before its first step it died of signal {-exited.code}"
     return crashed and bool(context.state.gpus_per_worker) and _blames(context, agent, problem)
+
+
+def blames_in_worker_group(context: Context, suspect: Agent) -> bool:
+    """Whether a failure in restart mode, which showed first on `suspect`, is a node's and not the script's."""
+    state, members = context.state, context.state.mode.members
+    failing, exited = suspect.worker.failing, suspect.worker.exited
+    if state.gpus.proven and (doubted := next((a for a in members if a.id in state.gpus.doubts), None)):
+        _exclude(context, [doubted], state.gpus.doubts[doubted.id])
+        return True
+    if not failing:
+        return exited is not None and blames_for_crash(context, suspect, exited)
+    if failing.broken is None:
+        return blames_for_exception(context, suspect, failing)
+    errors = _GPU_ERROR.findall(failing.traceback)
+    if blamed := bool(errors) and {agent.has_stepped for agent in members} == {True, False}:
+        blame_for_nccl(context, suspect, errors[-1])
+        faults.count_setback(context, f"{errors[-1].rstrip('.')}. {_REMEDY}")
+    return blamed
 
 
 def _blames(context: Context, agent: Agent, problem: str) -> bool:

@@ -41,14 +41,16 @@ def watch(context: Context) -> None:
     if not (stalls or (watched.ranks and state.spec.step_timeout)) or any(each.excused for each in stalls.values()):
         return
     limit = timeout(state)
-    if hung := _hung(context, watched, stalls, limit):
+    stuck = _stuck_gpus(watched, stalls, context.now, limit)
+    if hung := stuck or _hung(context, watched, stalls, limit):
         state.recent_hangs.append(faults.incident(context))
         for agent in hung:
             who = f"all scripts, because of {agent}" if watched.opaque else agent
-            wedged = agent in stalls and stalls[agent].gpu_stuck_after is not None
+            wedged = stuck or (agent in stalls and stalls[agent].gpu_stuck_after is not None)
             cause = f"{'its GPU' if wedged else 'it'} made no progress for {limit:g} s (--step-timeout)"
             context.record("loss", f"Restarting {who}{faults.at_step(state)}: {cause}. Its stack follows.")
-        restart(context, hung, healthy=without(watched.ranks, hung))
+        # Of several GPUs that stand still, all but one may be sound. Each is checked before its next script.
+        restart(context, hung, healthy=[] if len(stuck) > 1 else without(watched.ranks, hung))
 
 
 def restart(context: Context, hung: list[Agent], healthy: list[Agent]) -> None:
@@ -94,6 +96,21 @@ def _hung(context: Context, watched: HangWatch, stalls: Stalls, limit: float) ->
     if watched.opaque:
         return idle if idle == suspects and _are_in_a_step(context, idle, stalls) else []
     return ranks if not suspects and all(stall.idle >= _ALL_ALIKE * limit for stall in stalls.values()) else idle
+
+
+def _stuck_gpus(watched: HangWatch, stalls: Stalls, now: float, limit: float) -> list[Agent]:
+    """In restart mode, the ranks whose GPUs stand still, unless they wait for a rank that may yet come.
+
+    The script's own groups record no events, so a wedged GPU cannot be told from those that wait for it.
+    """
+    if not (watched.opaque and len(stalls) == len(watched.ranks)):
+        return []
+    stuck = [agent for agent, stall in stalls.items() if stall.gpu_stuck_for > max(0, limit - _REPORT_LASTS)]
+    if not (stuck and _all_stand_still(watched.ranks, stalls, now, limit)):
+        return []
+    awaited = _behind(stalls, all_report=True) or watched.ranks
+    others_idle = all(stall.idle >= limit for agent, stall in stalls.items() if agent not in stuck)
+    return stuck if others_idle and all(agent in stuck for agent in awaited) else []
 
 
 def _behind(stalls: Stalls, all_report: bool) -> set[Agent]:

@@ -212,6 +212,7 @@ def _hear_worker(context: Context, agent: Agent, message: m.Message) -> None:
             gpus.note_progress(state, agent, message)
         case m.Stalled():
             progress.note_stalled(state, worker, message, context.now)
+            gpus.note_stalled(state, agent, message)
         case m.Returned():
             state.returned = message.checksum
         case m.Replaying():

@@ -266,6 +266,7 @@ class Stalled(Message):
     groups: dict[str, int] = {}  # noqa: RUF012 (the collectives that it has started in each process group)
     training: bool = False  # Its set-up is over.
     in_step: bool = False  # It is idle in a loader, a module, a backward pass or an optimizer.
+    gpu_stuck_for: float = 0.0  # How long its GPU has stood still, by its own fault or waiting for a peer's.
     step_time: float | None = None
     since_step: float | None = None
 

@@ -6,8 +6,8 @@ group at once, which ends every collective in progress with `PeerLost`. The trai
 
 from __future__ import annotations
 
+import functools
 import os
-import re
 import signal
 import threading
 import time
@@ -21,11 +21,10 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, PeerLost
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import SETUP_VARIABLE, SIGTERM_GRACE, ScriptSetup
-from elastic_agent.recovery import files, metrics, restart_client, watchdog
+from elastic_agent.recovery import files, gpu_check, metrics, restart_client, watchdog
 from elastic_agent.recovery.connection import Connection
 
 _PROGRESS_PERIOD = 0.2
-_HARDWARE_FAULT = re.compile(r"CUDA error: uncorrectable (ECC|NVLink) error.*")
 
 current: AgentClient | None = None
 
@@ -37,7 +36,7 @@ def join() -> AgentClient | None:
     if setup := os.environ.pop(SETUP_VARIABLE, None):
         restart_client.make_current(None)
         current = AgentClient(ScriptSetup.from_json(setup))
-        nccl.survive_losses(current.restart)
+        nccl.survive_losses(functools.partial(gpu_check.restart, current.send))
         current.send(m.Initialized())
         current.treat_sigterm_as_notice()
         metrics.send_through(current.send)
@@ -90,17 +89,11 @@ class AgentClient:
         if isinstance(error, ElasticError):
             self.send(m.Refused(reason=str(error)))
             return
-        if fault := _HARDWARE_FAULT.match(str(error)):
-            self.restart(f"Its GPU is faulty: {fault[0]}")
+        gpu_check.restart_if_faulty(error, self.send)
         broken = self.broken_generation()
         if broken is None and isinstance(error, PeerLost):  # The loss surfaced only after the regroup.
             broken = 0
         self.send(oom.failing(error, broken))
-
-    def restart(self, reason: str) -> None:
-        """Kills this process, which counts as a loss and not as a failure. An orderly exit would wait for the GPU."""
-        self.send(m.Warn(text=f"{reason.rstrip('.')}. Its script restarts."))
-        os.kill(os.getpid(), signal.SIGKILL)
 
     def treat_sigterm_as_notice(self) -> None:
         """Kubernetes and Slurm signal first and kill later. A handler of the script's own is left in place."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import threading
 import time
@@ -21,6 +22,11 @@ from elastic_agent.protocol.spec import ScriptSetup
 
 # A new cloud node reads CUDA's libraries from a disk that is still being fetched, which can take minutes.
 DEADLINE = 300.0
+# A script that has just been killed, of this job or another, holds the GPU and its memory until it is gone.
+_BUSY_FOR, _BUSY_POLL = 60.0, 1.0
+_BUSY = re.compile("busy or unavailable|out of memory")
+_NCCL_MEMORY = re.compile("out of memory|Failed to CUDA (calloc|malloc)")
+_HARDWARE_FAULT = re.compile(r"CUDA error: uncorrectable (ECC|NVLink) error.*")
 _NVIDIA = "0x10de"
 _NO_GPU = "It has a GPU that its torch cannot use, so it trains on the CPU."
 
@@ -100,12 +106,23 @@ def report(verdict: m.GpuChecked, send: Send) -> None:
             threading.Event().wait()
 
 
+def restart_if_faulty(error: BaseException, send: Send) -> None:
+    if fault := _HARDWARE_FAULT.match(str(error)):
+        restart(send, f"Its GPU is faulty: {fault[0]}")
+
+
+def restart(send: Send, reason: str) -> None:
+    """Kills this process, which counts as a loss and not as a failure. An orderly exit would wait for the GPU."""
+    send(m.Warn(text=f"{reason.rstrip('.')}. Its script restarts."))
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def _verdicts() -> Iterator[m.GpuChecked]:
     """The last one holds. Each stage begins with the one for a process that does not get through it."""
     library = "CUDA"
     try:
         yield _failed(library, "it crashed or hung")
-        _multiply(device := _select(0))
+        device = _multiply_once_free()
         library = "NCCL"
         yield _failed(library, "it crashed or hung", certain=False)
         nccl.survive_losses(lambda reason: None)
@@ -113,6 +130,18 @@ def _verdicts() -> Iterator[m.GpuChecked]:
         yield m.GpuChecked()
     except Exception as error:
         yield _failed(library, error, certain=library == "CUDA")
+
+
+def _multiply_once_free() -> torch.device:
+    deadline = time.monotonic() + _BUSY_FOR
+    while True:
+        try:
+            _multiply(device := _select(0))
+            return device
+        except RuntimeError as error:
+            if not (oom.exhausted(error) or _BUSY.search(str(error))) or time.monotonic() > deadline:
+                raise
+        time.sleep(_BUSY_POLL)
 
 
 @contextlib.contextmanager
@@ -125,6 +154,8 @@ def _proving(library: str, send: Send) -> Iterator[None]:
     except Exception as error:
         if oom.exhausted(error):  # The script's set-up has filled the memory.
             raise
+        if _NCCL_MEMORY.search(str(error)):  # Likewise. As a PeerLost, it would be taken for a loss.
+            raise torch.OutOfMemoryError(f"The GPU has no memory left for NCCL: {error}") from None
         report(_failed(library, error), send)
     finally:
         timer.cancel()

@@ -125,6 +125,7 @@ class RestartWatchdog(Watchdog):
     _stepped_at: float | None = None
     _step_time: float | None = None
     _progress_at = 0.0
+    _gpu: gpu_progress.GpuProgress | None = None
     _children: processes.Usage | None = None  # What the child processes had used when they last worked.
 
     def start(self) -> None:
@@ -140,12 +141,15 @@ class RestartWatchdog(Watchdog):
         if _current is self:  # The script's exit handlers are no hang. Only --idle-timeout bounds them.
             self._send(m.Stalled(collectives=0, seconds=0, idle=0, excused=True))
 
-    def _note_step(self, *_: object) -> None:
+    def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling():  # Reading the clock would break the graph.
             return
         before, self._stepped_at = self._stepped_at, time.monotonic()
         if before is not None:
             self._step_time = max(self._stepped_at - before, 0.9 * (self._step_time or 0))
+        if not self._gpu and _current is self and (device := _gpu_of(optimizer)):
+            self._gpu = gpu_progress.GpuProgress(device)
+            self._gpu.watch()
 
     def _progress(self) -> tuple[object, dict[str, Any]]:
         groups, stepped_at = torch_private.collectives_started(), self._stepped_at
@@ -157,6 +161,7 @@ class RestartWatchdog(Watchdog):
             "collectives": sum(groups.values()),
             "groups": groups,
             "training": training,
+            "gpu_stuck_for": self._gpu.stuck_for() if self._gpu else 0.0,
         } | pace
 
     def _is_waiting(self) -> bool:
@@ -189,6 +194,12 @@ class RestartWatchdog(Watchdog):
         stuck = stalled.idle and self._stack and not self._stack[0].module.startswith("torch.distributed")
         in_step = bool(stuck) and any(call.module.startswith(_STEP) for call in self._stack)
         self._send(stalled.model_copy(update={"in_step": in_step}))
+
+
+def _gpu_of(optimizer: torch.optim.Optimizer) -> torch.device | None:
+    """The current device will not do, since a script need not set it, and to use another would take memory there."""
+    first = next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
+    return first.device if first is not None and first.is_cuda else None
 
 
 def _stacks() -> dict[int, list[_Call]]:

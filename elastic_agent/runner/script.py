@@ -17,7 +17,7 @@ from elastic_agent import oom
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError, name_missing_extra
 from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
-from elastic_agent.recovery import agent_client, files, metrics, restart_client, stacks
+from elastic_agent.recovery import agent_client, files, gpu_check, metrics, restart_client, stacks
 from elastic_agent.recovery.connection import Connection
 from elastic_agent.recovery.watchdog import RestartWatchdog
 from elastic_agent.runner import autodetect, late_set_up, spare, unsent
@@ -95,6 +95,7 @@ def _report(error: Exception, connection: Connection | None) -> None:
     elif connection and isinstance(error, ElasticError):
         connection.send(m.Refused(reason=str(error)))
     elif connection:
+        gpu_check.restart_if_faulty(error, connection.send)
         broken = 0 if _caused_by_a_peer(error) else None
         connection.send(oom.failing(error, broken))
 

@@ -17,3 +17,36 @@ def test_if_no_node_can_use_its_gpu_the_job_fails_with_the_cause(stage, tmp_path
     result = stage.run(script, nodes="ab")
     assert (result.state, result.failures, stage.said("output")) == ("failed", 0, "")
     assert all(words in result.reason for words in ("CUDA does not work with torch", "--gpus-per-worker 0"))
+
+
+UNCHANGED = """
+import os, pathlib, torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+optimizer = torch.optim.SGD([weight := torch.zeros(1)])
+starts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+for step in range(4):
+    if step == 3 and not starts and os.environ["STORY_NODE"] == "b":
+        pathlib.Path(os.environ["BROKEN_GPU"]).touch()
+        while True:  # It spins, as it would in .item().
+            pass
+    dist.all_reduce(weight)
+    optimizer.step()
+if not (once := pathlib.Path(os.environ["BROKEN_GPU"] + ".ecc")).exists():
+    once.touch()
+    raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+print("finished with", dist.get_world_size(), os.environ["NCCL_SOCKET_IFNAME"])
+"""
+
+
+def test_an_unchanged_script_outlives_a_gpu_that_wedges_for_good_and_a_memory_fault(stage, tmp_path, monkeypatch):
+    monkeypatch.setattr(hangs, "timeout", lambda state: 600 if state.recent_hangs else 3.0)
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    stage.gpu, stage.preload = "0", ("tests.rig.pretend_gpu",)
+    stage.node_env = {node: {"BROKEN_GPU": str(tmp_path / f"broken-{node}")} for node in "ab"}
+    (script := tmp_path / "unchanged.py").write_text(UNCHANGED)
+    assert stage.run(script, nodes="ab", max_failures=0).state == "succeeded"
+    assert "its GPU made no progress for 3 s" in stage.said("loss")
+    assert "is avoided for 30 minutes: CUDA does not work" in stage.said("warning")
+    assert "Its GPU is faulty: CUDA error: uncorrectable ECC" in stage.said("warning")
+    assert stage.said("output").endswith("finished with 1 =lo")

@@ -11,7 +11,7 @@ import signal
 from collections.abc import Callable
 from typing import Literal
 
-from elastic_agent.control import checkpointing, faults, files, progress
+from elastic_agent.control import checkpointing, faults, files, gpus, progress
 from elastic_agent.control.context import Context
 from elastic_agent.control.inplace.mode import InPlaceMode
 from elastic_agent.control.mode import HangWatch, LastFiles, Mode, Place
@@ -252,6 +252,9 @@ class RestartMode(Mode):
         suspects = [*(a for a in members if a.worker.raised), *crashed, *(a for a in members if a.worker.failing)]
         if not suspects:
             self.restart_all(context)
+        elif gpus.blames_in_worker_group(context, suspects[0]):
+            if self.group and not self.state.outcome:
+                self.restart_all(context)
         elif failing := suspects[0].worker.failing:
             faults.fail(context, suspects[0], "raised an exception", failing.traceback)
         elif exited := suspects[0].worker.exited:

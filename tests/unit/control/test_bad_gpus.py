@@ -10,6 +10,7 @@ from elastic_agent.control import events, placement
 from elastic_agent.protocol import messages as m
 from tests.unit.control.test_control import READY, Driver, node
 from tests.unit.control.test_hang_policy import stall
+from tests.unit.control.test_restart_mode import answer_sync, running
 
 NO_DRIVER = m.GpuChecked(problem="CUDA does not work: Found no NVIDIA driver")
 NO_NCCL = m.GpuChecked(problem="NCCL does not work: no interface", certain=False)
@@ -159,6 +160,69 @@ def test_a_bad_newcomer_does_not_stop_an_unchanged_script():
     cluster.hear(NO_NCCL, 2)
     cluster.hear(m.Warm(), 2)
     assert (cluster.members, cluster.demand.draining, cluster.sent(m.Kill)) == ([1], {"n2"}, [])
+
+
+NCCL_ERROR = m.Failing(traceback="torch.distributed.DistBackendError: NCCL error: no route", broken=0)
+CUDNN_ERROR = m.Failing(traceback="RuntimeError: cuDNN error: CUDNN_STATUS_NOT_INITIALIZED", broken=None)
+STEPPED = m.Stalled(collectives=9, seconds=0, idle=0, step_time=1)
+
+
+def worker_group_with_a_newcomer():
+    cluster = Cluster(2)
+    cluster.greet(1, 2)
+    cluster.hear(m.GpuChecked(), 1, 2)
+    cluster.hear(m.Started(distributed=True, may_attach=False), 1)
+    cluster.hear(STEPPED, 1, 2)
+    cluster.greet(cluster.add())
+    cluster.hear(m.Exited(code=-9), 1, 2)
+    answer_sync(cluster)
+    cluster.hear(m.Started(distributed=True, may_attach=False), 1)
+    assert cluster.members == [1, 2, 3]
+    return cluster
+
+
+@pytest.mark.parametrize(
+    ("messages", "blamed"),
+    [
+        ([(CUDNN_ERROR, 3)], True),
+        ([(m.Exited(code=-11), 3)], True),
+        ([(NCCL_ERROR, 1)], True),
+        ([(NO_NCCL, 3), (m.Exited(code=-6), 1)], True),
+        ([(CUDNN_ERROR, 1)], False),
+        ([(m.Failing(traceback="KeyError: 3", broken=None), 3)], False),
+        ([(STEPPED, 3), (NCCL_ERROR, 1)], False),
+    ],
+)
+def test_a_newcomer_that_breaks_an_unchanged_script_is_excluded_and_that_is_no_failure(messages, blamed):
+    cluster = worker_group_with_a_newcomer()
+    for message, worker in messages:
+        cluster.hear(message, worker)
+    cluster.wait(5)
+    assert (cluster.status.failures, set(cluster.state.excluded_until)) == ((0, {"n3"}) if blamed else (1, set()))
+    assert bool(cluster.state.outcome) != blamed
+
+
+@pytest.mark.parametrize(
+    ("ranks", "named", "struck"),  # For each rank: its collectives, and how long its GPU and its host have stood still.
+    [
+        ([(8, 300, 0)], [1], 0),
+        ([(8, 300, 0), (8, 300, 0)], [1, 2], 0),
+        ([(7, 300, 0), (8, 300, 0)], [1, 2], 0),  # The first may only have been reading its loss.
+        ([(7, 300, 0), (8, 0, 300)], [1], 1),
+        ([(8, 300, 0), (8, 200, 0)], [], 0),
+        ([(7, 0, 0), (8, 300, 0)], [], 0),  # The first evaluates, and the second waits for it.
+        ([(7, 0, 300), (8, 300, 0)], [], 0),  # The first waits on purpose.
+        ([(7, 300, 0), (8, 0, 0)], [], 0),  # The first may be receiving from the second.
+    ],
+)
+def test_an_unchanged_script_restarts_when_its_gpus_stand_still_and_no_rank_can_free_them(ranks, named, struck):
+    driver = running("ab"[: len(ranks)])
+    for worker, (count, gpu, idle) in enumerate(ranks, 1):
+        report = {"groups": {"0": count}, "gpu_stuck_for": gpu, "idle": idle}
+        driver.hear(m.Stalled(collectives=count, seconds=300, training=True, **report), worker)
+    driver.wait(0.1)
+    assert [worker for workers, kill in driver.sent(m.Kill) if kill.show_stack for worker in workers] == named
+    assert (len(driver.state.strikes), driver.state.failures) == (struck, 0)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import time
 
 import psutil
 import torch
+import torch._dynamo
 
 import elastic_agent.runner.script  # noqa: F401 (fails here, and not in every worker, if a package is missing)
 from tests.gpu.evidence.part import REHEARSAL, record
