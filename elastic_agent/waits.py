@@ -21,14 +21,14 @@ _replay = mmap.mmap(-1, _REPLAY.size)
 
 
 @contextlib.contextmanager
-def declared(reason: Reason) -> Iterator[None]:
-    """Declares the reason for the calling thread. It works as a `with` block and as a decorator."""
-    reasons = _reasons[threading.get_ident()]
+def declared(reason: Reason, thread: int | None = None) -> Iterator[None]:
+    """Declares the reason for a thread, by default the calling one. It works as a `with` block and as a decorator."""
+    reasons = _reasons[thread or threading.get_ident()]
     reasons.append(reason)
     try:
         yield
     finally:
-        reasons.pop()
+        reasons.remove(reason)
 
 
 def reason_of(thread: int) -> Reason | None:

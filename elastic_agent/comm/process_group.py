@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import json
+import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -68,6 +69,11 @@ class Group(dist.ProcessGroup):
     @property
     def connected(self) -> bool:
         return self._connecting.is_completed() and not self.aborted
+
+    @property
+    def node(self) -> str:
+        """Is the same for ranks that reach each other without the network."""
+        return self._address or socket.gethostname()
 
     @property
     def aborted(self) -> bool:
@@ -155,10 +161,10 @@ class Group(dist.ProcessGroup):
         received = self.broadcast_vector(torch.frombuffer(bytearray(data + b" "), dtype=torch.uint8), root)
         return ctypes.string_at(received.data_ptr(), len(received) - 1)
 
-    def run_on_gloo(self, action: Callable[[Any], object]) -> None:
+    def start_on_gloo(self, action: Callable[[Any], object]) -> dist.Work:
         """Calls `action` with the gloo backend on another thread, so that an abort can end a wait for its transfers."""
         self._connecting.wait()
-        self._in_thread(lambda: action(self._live_gloo())).wait()
+        return self._in_thread(lambda: action(self._live_gloo()))
 
     def getBackendName(self) -> str:
         return "elastic"

@@ -88,12 +88,12 @@ class Rendezvous:
 
     def _open(self, rank: int, size: int, name: str = "everyone") -> Group:
         with self._lock:
-            group = Group(dist.PrefixStore(name, self.store), rank, size, self._address, self._failed)
+            group = Group(dist.PrefixStore(name, self.store), rank, size, self._address, self.fail)
             self._groups.append(group)
             if self.ended:
                 group.abort_with(self.ended)
             return group
 
-    def _failed(self, reason: str) -> None:
+    def fail(self, reason: str) -> None:
         self.end(reason)
         self._send(Broken(generation=self.number, reason=reason))

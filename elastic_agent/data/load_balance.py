@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
@@ -39,6 +40,13 @@ class Portion:
     @classmethod
     def even(cls, rank: int, world_size: int) -> Portion:
         return cls(rank, (1.0,) * world_size)
+
+    @classmethod
+    def sparing(cls, rank: int, world_size: int, working: Sequence[int], everyone: bool) -> Portion:
+        """Splits a step evenly among the `working` ranks. The others get one micro-batch if `everyone`, or none."""
+        if rank in working and not everyone:  # This is equal to its earlier portion, so its prefetched data is kept.
+            return cls.even(working.index(rank), len(working))
+        return cls(rank, tuple(1.0 if each in working else math.inf for each in range(world_size)), everyone)
 
     def numbers(self, count: int) -> range:
         """Returns this rank's numbers among a step's `count` micro-batches. Ranks take consecutive runs, in order."""

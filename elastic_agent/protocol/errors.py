@@ -16,6 +16,7 @@ class StateOfOtherLoop(Exception):
     """A checkpoint was saved in another of the script's `job.steps` loops than the one that tries to load it."""
 
 
+STATE_TORN = "The script wrote to its state while that was being sent to a new worker."
 UNEQUAL_STATE = (
     "The tracked state holds different tensors on different workers. "
     "Change tracked objects alike on every rank, and only outside the inner loop."

@@ -36,6 +36,14 @@ class StateKind(enum.Enum):
     ROLLED_BACK = enum.auto()  # Every rank keeps a copy to go back to after a loss, as Horovod's `commit()` does.
 
 
+class Overlap(enum.IntEnum):
+    """Whether the holders go on with the next step while they send the state, and what a newcomer does in it."""
+
+    NONE = 0
+    ONE_MICRO_BATCH = 1
+    NO_MICRO_BATCH = 2
+
+
 class RankPosition(NamedTuple):
     """What a rank tells the others when a new generation meets."""
 
@@ -43,11 +51,15 @@ class RankPosition(NamedTuple):
     discarded: int  # What `commits` was when it gave its state up for a repair, or NO_STATE.
     admitting: int  # Whether it is at a step boundary, where it can hand the state to newcomers.
     step: int
+    overlap: int = Overlap.NONE  # The most that it allows, if it is a holder.
 
 
 @dataclass(frozen=True)
 class LoadCheckpoint:
-    """Nobody has the state. These ranks load the newest checkpoint, or keep their set-up's, and all meet again."""
+    """Nobody has the state. These ranks load the newest checkpoint, or keep their set-up's, and all meet again.
+
+    The other ranks help to read it.
+    """
 
     ranks: Sequence[int]
 
@@ -61,10 +73,15 @@ class Reinstate:
 
 @dataclass(frozen=True)
 class Admit:
-    """The holders send the state to every other rank. Every rank then counts one more commit point."""
+    """The holders send the state to every other rank. Every rank then counts one more commit point.
+
+    A newcomer counts it only once it has all of the state. Until then the holders cannot pass their next commit point,
+    so after a loss they find it either level with them or with no state, even if they have gone on with an `overlap`.
+    """
 
     holders: list[int]
     commits: int
+    overlap: Overlap = Overlap.NONE
 
 
 @dataclass(frozen=True)
@@ -92,8 +109,30 @@ def plan_regroup(positions: Sequence[RankPosition], kind: StateKind) -> LoadChec
         # Any copy can be continued from, but their buffers differ. So everyone takes the newest one.
         return Admit([max(holders, key=lambda rank: positions[rank].step)], commits)
     if all(positions[rank].commits == commits and positions[rank].admitting for rank in holders):
-        return Admit(holders, commits)
+        overlap = min(positions[rank].overlap for rank in holders) if len(holders) < len(ranks) else Overlap.NONE
+        return Admit(holders, commits, Overlap(overlap))
     return CatchUp(holders, ahead, commits)
+
+
+def plan_routes(nodes: Sequence[int], holders: Sequence[int], claims: Sequence[int]) -> list[list[list[int]]]:
+    """Chains the newcomers, each of which passes on what it gets, so that the state enters a node at most once.
+
+    Returns a list of paths for each chain. A path is a holder and then the chain, and carries an equal part of the
+    state. Newcomers share a chain only if they have equal `claims`, and so need the same tensors.
+    """
+    local: dict[int | None, list[int]] = {}
+    for rank in holders:
+        local.setdefault(nodes[rank], []).append(rank)
+    chains: dict[tuple[int | None, int], list[int]] = {}
+    for rank in sorted(set(range(len(nodes))) - set(holders), key=lambda rank: (nodes[rank], rank)):
+        chains.setdefault((nodes[rank] if nodes[rank] in local else None, claims[rank]), []).append(rank)
+    return [[[holder, *chain] for holder in local.get(node, holders)] for (node, _), chain in chains.items()]
+
+
+def plan_ring(nodes: Sequence[int]) -> list[list[int]]:
+    """Returns the path along which each rank gives its part of a checkpoint to all others, node after node."""
+    ring = sorted(range(len(nodes)), key=nodes.__getitem__)
+    return [ring[start:] + ring[:start] for start in range(len(ring))]
 
 
 @dataclass
@@ -104,8 +143,8 @@ class Participant:
     discarded: int = NO_STATE
     source: StateSource = "peer"
 
-    def position(self, admitting: bool, step: int) -> RankPosition:
-        return RankPosition(self.commits, self.discarded, admitting, step)
+    def position(self, admitting: bool, step: int, overlap: Overlap = Overlap.NONE) -> RankPosition:
+        return RankPosition(self.commits, self.discarded, admitting, step, overlap)
 
     def commit(self) -> None:
         self.commits += 1
@@ -113,6 +152,10 @@ class Participant:
     def discard(self) -> None:
         """Gives up a state that differs from the other replicas, so that the next admission replaces it."""
         self.discarded, self.commits = self.commits, NO_STATE
+
+    def overwrite(self) -> None:
+        """Another state is being received into this rank's tensors, so a discarded one cannot be taken back."""
+        self.discarded = NO_STATE
 
     def reinstate(self) -> None:
         self.commits = self.discarded

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 import torch
 
 from elastic_agent import debug, waits
+from elastic_agent.checkpoint.lending import Loan, Torn
 from elastic_agent.checkpoint.shards import Snapshot
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.comm import default_group
 from elastic_agent.comm.process_group import Group
 from elastic_agent.comm.rendezvous import Rendezvous
+from elastic_agent.data.load_balance import Portion
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.protocol.errors import STATE_TORN, PeerLost
 from elastic_agent.protocol.manifest import CheckpointId, Layout
-from elastic_agent.recovery import protocol, state_transfer
+from elastic_agent.recovery import protocol, resume
 from elastic_agent.recovery.agent_client import AgentClient
 from elastic_agent.recovery.checkpointer import Checkpointer
-from elastic_agent.recovery.protocol import Boundary, BoundaryReport, CommitPoint, RankPosition, StateKind
+from elastic_agent.recovery.protocol import Boundary, BoundaryReport, CommitPoint, Overlap, RankPosition, StateKind
+from elastic_agent.recovery.room import Room
+from elastic_agent.recovery.state_transfer import Transfer
 
 _log = logging.getLogger(__name__)
 
@@ -61,7 +67,11 @@ class Session:
     ) -> None:
         self.client, self.kind, self.checkpointer = client, kind, Checkpointer(client)
         self._state, self._install = state, install
-        self._read = read or (lambda checkpointer, group: checkpointer.read_newest(state.allocate))
+        self._read, self._room = read, Room(state.allocate)
+        self._claim_frozen: Callable[[Room], None] = lambda room: None
+        # A loop that has a `Lender` serving, and that follows `portion`, may raise this.
+        self.overlap = Overlap.NONE
+        self._overlapping: tuple[Group, int, protocol.Admit] | None = None  # With the step that the transfer overlaps.
         self._me = protocol.Participant()
         self._last_sum = torch.zeros(0, dtype=torch.float64, device="cpu")
         self._rendezvous: Rendezvous | None = None
@@ -73,6 +83,20 @@ class Session:
     @property
     def generation(self) -> int:
         return self._rendezvous.number if self._rendezvous else 0
+
+    def prepare(self, modules: Collection[torch.nn.Module], optimizers: Collection[torch.optim.Optimizer]) -> None:
+        """Digests the frozen weights and touches memory, which shortens the admission. Call it just before `Ready`."""
+        state = self._state
+        self._claim_frozen = lambda room: room.claim_frozen(state.capture(), modules, optimizers)
+        self._claim_frozen(self._room)
+        self._room.touch_for(optimizers)
+
+    def portion(self) -> Portion | None:
+        """Returns this rank's portion of a step during which newcomers receive the state, and None for other steps."""
+        if not self._overlapping or self._overlapping[:2] != (self.group, self._state.step):
+            return None
+        plan = self._overlapping[2]
+        return Portion.sparing(self.rank, self.world_size, plan.holders, plan.overlap is Overlap.ONE_MICRO_BATCH)
 
     # Commit points and regrouping.
 
@@ -108,16 +132,17 @@ class Session:
         me = self._me
         while True:
             rendezvous = self.client.rendezvous()
+            overlap = self.overlap if self.checkpointer.lender.lends else Overlap.NONE
             everyone = rendezvous.everyone
             self.client.send(m.Arrived(generation=rendezvous.number))
             try:
-                rows = everyone.gather_rows([*me.position(admitting, self._state.step)])
+                rows = everyone.gather_rows([*me.position(admitting, self._state.step, overlap)])
                 self.client.retire_before(rendezvous)
                 plan = protocol.plan_regroup([RankPosition(*row) for row in rows], self.kind)
                 _log.debug("Generation %d has met: %s", rendezvous.number, plan)
                 match plan:
-                    case protocol.LoadCheckpoint() if everyone.rank() in plan.ranks:
-                        self._restore(rendezvous)
+                    case protocol.LoadCheckpoint():
+                        self._restore(rendezvous, plan)
                     case protocol.Reinstate() if everyone.rank() == plan.rank:
                         me.reinstate()
                     case protocol.Admit():
@@ -132,30 +157,61 @@ class Session:
                 self._enter(rendezvous, plan.holders)
                 return shared_sum if verdict == "finish" else None
 
-    def _restore(self, rendezvous: Rendezvous) -> None:
+    def _restore(self, rendezvous: Rendezvous, plan: protocol.LoadCheckpoint) -> None:
+        everyone, loads = rendezvous.everyone, rendezvous.everyone.rank() in plan.ranks
+        self.checkpointer.lender.recall()
         if self.kind is StateKind.SHARDED:  # The ranks read together, with collectives on the default group.
-            self._use(rendezvous, rendezvous.everyone)
-        if state := self._read(self.checkpointer, rendezvous.everyone):
+            self._use(rendezvous, everyone)
+        if self._read:
+            state = self._read(self.checkpointer, everyone) if loads else None
+        else:
+            state = resume.read_replicated(self.checkpointer, everyone, self._room)
+        if not loads:
+            return self._room.claim_all(state) if state else None
+        if self._room.is_spoiled(replaced_by=state):
+            self.client.restart("Its set-up's state was half overwritten, and no whole state is left to replace it")
+        if state:
             self._state.load(state)
         self.on_restore(self.checkpointer.loaded if state else None)
         # Only rank 0 tells the driver where the state came from, so that the log says it once.
-        self._me.load("peer" if rendezvous.everyone.rank() else "checkpoint" if state else "set-up")
+        self._me.load("peer" if everyone.rank() else "checkpoint" if state else "set-up")
 
     def _hand_over(self, rendezvous: Rendezvous, plan: protocol.Admit) -> None:
         everyone = rendezvous.everyone
         rendezvous.abort_subgroups()
         if everyone.rank() not in plan.holders:
-            self._state.load(state_transfer.receive_state(everyone, plan.holders, self._state.allocate))
+            self._receive(Transfer(everyone, plan.holders, None, self._room.claims))
         elif len(plan.holders) < everyone.size():
             # Other holders may get through and go on, so this one does too. It regroups at its next commit point.
             with contextlib.suppress(PeerLost):
-                state_transfer.send_state(everyone, plan.holders, self._state.capture())
+                self._send(rendezvous, plan)
+        self._overlapping = (everyone, self._state.step, plan) if plan.overlap else None
         self._me.admit(plan)
         self._enter(rendezvous, list(range(everyone.size())))
+
+    def _receive(self, transfer: Transfer) -> None:
+        def overwrite() -> None:
+            self._me.overwrite()
+            self._room.note_writes(transfer.layout)
+
+        self.checkpointer.lender.recall()
+        transfer.use(tensors := self._room.allocate(transfer.layout))
+        transfer.run(on_write=functools.cache(overwrite), on_refuted=self._room.withdraw)
+        self._state.load(FlatState(transfer.layout, tensors))
+
+    def _send(self, rendezvous: Rendezvous, plan: protocol.Admit) -> None:
+        layout, tensors = self._state.capture()
+        transfer = Transfer(rendezvous.everyone, plan.holders, layout, {})
+        transfer.use(tensors)
+        if not plan.overlap:
+            return transfer.run()
+        arguments = transfer, transfer.borrow(self.checkpointer.lender), rendezvous, threading.get_ident()
+        threading.Thread(target=_send_aside, args=arguments, daemon=True).start()
 
     def _enter(self, rendezvous: Rendezvous, holders: list[int]) -> None:
         """While newcomers wait for a step boundary, the holders train in a group of their own."""
         whole = len(holders) == rendezvous.everyone.size()
+        self._room = Room(self._state.allocate)
         self._use(rendezvous, rendezvous.everyone if whole else rendezvous.subgroup(holders))
         entered = m.Entered(
             generation=self.generation,
@@ -203,6 +259,7 @@ class Session:
             if group.rank() in boundary.repair:
                 self.warn(repair_report(self._state.step, len(boundary.repair), group.size()))
                 self._me.discard()
+                self._claim_frozen(self._room)
             self.admit()
         boundary = boundary.after_repair(regrouped=self.group is not group, over=over)
         if boundary.request:
@@ -255,6 +312,19 @@ class Session:
     def before_call(self) -> None:
         """Marks the files, so that what a function of the script's writes is undone if the function must run again."""
         self.client.before_call(self.generation, self._me.commits, self.group)
+
+
+def _send_aside(transfer: Transfer, loan: Loan, rendezvous: Rendezvous, training_thread: int) -> None:
+    """If this fails, the generation ends, and the holders redo their pass without the newcomers."""
+    try:
+        with waits.declared("waiting", training_thread), loan.reading():
+            transfer.run()
+    except PeerLost:
+        pass
+    except Torn:
+        rendezvous.fail(STATE_TORN)
+    except Exception as error:
+        rendezvous.fail(f"Sending the state failed: {error!r}.")
 
 
 def repair_report(step: int, odd: int, world_size: int) -> str:

@@ -18,8 +18,9 @@ from elastic_agent.data import resuming
 from elastic_agent.data.feed import Feed
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import ElasticError, PeerLost, StateOfOtherLoop, UsageError
-from elastic_agent.protocol.manifest import Best, Layout
+from elastic_agent.protocol.manifest import Best, Layout, TensorEntry
 from elastic_agent.protocol.spec import Run
+from elastic_agent.recovery.room import live_tensors
 
 T = TypeVar("T")
 
@@ -112,21 +113,26 @@ class Tracked:
         return tree.split({name: value.state_dict() for name, value in self.objects.items()} | {OWN_KEY: own})
 
     def allocate(self, layout: Layout) -> list[torch.Tensor]:
-        """Allocates tensors for an incoming state. Those that have a place on the GPU already stay in host memory."""
+        """Returns tensors for an incoming state: the live ones where they fit, which are then overwritten in place.
+
+        Of the rest, those that have a place on the GPU already stay in host memory.
+        """
+        live = live_tensors(self.objects)
         present = tuple(
             f"{name}."
             for name, value in self.objects.items()
             if isinstance(value, torch.nn.Module)
             or (isinstance(value, torch.optim.Optimizer) and getattr(value, "state", None))
         )
-        return [
-            torch.empty(
-                entry.shape,
-                dtype=tree.dtype_named(entry.dtype),
-                device=self._device if entry.on_gpu and not entry.name.startswith(present) else "cpu",
-            )
-            for entry in layout.tensors
-        ]
+
+        def room(entry: TensorEntry) -> torch.Tensor:
+            own, dtype = live.get(entry.name), tree.dtype_named(entry.dtype)
+            if own is not None and (own.shape, own.dtype) == (entry.shape, dtype):
+                return own
+            device = self._device if entry.on_gpu and not entry.name.startswith(present) else "cpu"
+            return torch.empty(entry.shape, dtype=dtype, device=device)
+
+        return list(map(room, layout.tensors))
 
     def load(self, flat: FlatState, trains_on: bool = True) -> None:
         """Without `trains_on`, the state is that of a loop which the job has left behind."""

@@ -8,10 +8,11 @@ import time
 from types import SimpleNamespace
 
 from elastic_agent.checkpoint import shards
+from elastic_agent.comm import relay
 from elastic_agent.comm.process_group import Group
 from elastic_agent.parallel import stopwatch
 from elastic_agent.protocol.errors import PeerLost
-from elastic_agent.recovery import restart_client, state_transfer
+from elastic_agent.recovery import restart_client
 from elastic_agent.recovery.session import Session
 
 WATCHED = json.loads(os.environ.get("STORY_POINTS", "[]"))
@@ -81,7 +82,7 @@ def add_points_inside_the_library():
         setattr(owner, name, lambda *args: (point(label), original(*args))[1])
 
     before(Session, "recover", "regroup")
-    before(state_transfer, "exchange_chunks", "transfer")
+    before(relay, "exchange_chunk", "transfer")
     agree = Session.agree
 
     def agree_or_miss_the_answer(self, commit_point, values):

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from elastic_agent import torch_private
 from elastic_agent.comm import gpu_progress, nccl, process_group
 from elastic_agent.comm.process_group import Group
-from elastic_agent.recovery import gpu_check, state_transfer
+from elastic_agent.recovery import gpu_check
 
 TRANSPORT = os.environ["TRANSPORT"]
 _kept = []  # Gloo's destructor would wait for a silent peer.
@@ -153,6 +153,5 @@ if TRANSPORT == "cpu":
     gpu_progress.torch = SimpleNamespace(cuda=mock.Mock(Event=Event))
     gpu_progress._driver, gpu_check._is_gpu = mock.Mock, lambda device: True
     Group.sum, Group.broadcast_vector = on_host(Group.sum), on_host(Group.broadcast_vector)
-    state_transfer._move = on_host(state_transfer._move)
 sys.argv = sys.argv[1:]
 runpy.run_path(str(Path(__file__).parent / sys.argv[0]), run_name="__main__")

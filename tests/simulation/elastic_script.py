@@ -64,6 +64,7 @@ class ElasticScript(Script):
             thread = self.thread
             while thread and thread.__name__ not in _OWN_WAITS:
                 thread = thread.gi_yieldfrom
+            thread = thread or self.session.sending
             now, stood_still = self.clock.now, max(0, self.clock.now - self._looked_at - 2)
             self.moved_at, self._looked_at = now if thread else min(now, self.moved_at + stood_still), now
             seconds = now - self.moved_at
@@ -107,6 +108,8 @@ class ElasticScript(Script):
     def _step(self, breaks):
         index = self.tracked.step
         self._report(started=True)
+        if self.session.overlaps:
+            self.session.overlap = protocol.Overlap.NO_MICRO_BATCH
         try:
             yield from self.work(self.habits.step)
             yield from until(lambda: not self.hangs)

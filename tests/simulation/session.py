@@ -1,15 +1,25 @@
 """Simulated I/O for recovery/protocol.py, which makes every decision here as it does in a real worker."""
 
 import contextlib
+import signal
+from typing import NamedTuple
 
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.errors import PeerLost
+from elastic_agent.protocol.errors import STATE_TORN, PeerLost
 from elastic_agent.recovery import protocol
 from tests.simulation.clock import until
 from tests.simulation.network import Group
 
 # Every rank's post goes to every other. In a large group, a few stand for all.
 _MOST_POSTS = 4
+
+
+class Offer(NamedTuple):
+    """What a holder sends. It is `torn` if the script writes to the state before that has been read."""
+
+    tracked: tuple
+    replica: int
+    torn: bool
 
 
 class Rendezvous:
@@ -22,7 +32,7 @@ class Rendezvous:
         keys = {f"{name}/{poster}" for poster in range(min(size, _MOST_POSTS))}
         if rank < _MOST_POSTS:
             self._script.send(m.StoreEntries(generation=self.number, values={f"{name}/{rank}": ""}))
-        group = Group(self._script, (self.number, name), rank, size, lambda: keys <= self.posts, self._failed)
+        group = Group(self._script, (self.number, name), rank, size, lambda: keys <= self.posts, self.fail)
         self.groups.append(group)
         if self.ended:
             group.abort()
@@ -33,9 +43,9 @@ class Rendezvous:
         for group in self.groups:
             group.abort()
 
-    def _failed(self):
+    def fail(self, reason="A collective failed."):
         self.end()
-        self._script.send(m.Broken(generation=self.number, reason="A collective failed."))
+        self._script.send(m.Broken(generation=self.number, reason=reason))
 
 
 class Session:
@@ -43,6 +53,8 @@ class Session:
         self._script, self._rendezvous_by_number = script, {}
         self._kind, self._me, self._departure = kind, protocol.Participant(), 0
         self._current = self._planned = self._entered = self._last_sum = self._rank = None
+        self.overlap, self.sending, self._overwritten = protocol.Overlap.NONE, False, False
+        self.overlaps = kind is protocol.StateKind.REPLICATED
         self.group = self.published = self.save_order = None
 
     @property
@@ -103,12 +115,13 @@ class Session:
             rendezvous, everyone = self._current, self._current.everyone
             script.send(m.Arrived(generation=rendezvous.number))
             try:
-                positions = yield from everyone.gather("table", me.position(admitting, script.tracked.step))
+                position = me.position(admitting, script.tracked.step, self.overlap)
+                positions = yield from everyone.gather("table", position)
                 for number in [number for number in self._rendezvous_by_number if number < rendezvous.number]:
                     self._rendezvous_by_number.pop(number).end()
                 match plan := protocol.plan_regroup(positions, self._kind):
-                    case protocol.LoadCheckpoint() if everyone.rank in plan.ranks:
-                        me.load((yield from script.restore(everyone)))
+                    case protocol.LoadCheckpoint():
+                        yield from self._restore(everyone, plan)
                     case protocol.Reinstate() if everyone.rank == plan.rank:
                         me.reinstate()
                     case protocol.Admit():
@@ -123,19 +136,59 @@ class Session:
                 yield from self._enter(rendezvous, plan.holders)
                 return shared_sum if verdict == "finish" else None
 
+    def _restore(self, group, plan):
+        script = self._script
+        if not script.sharded:  # Every rank reads a part.
+            yield from script.world.store.reach(script.send)
+            yield from group.gather("read")
+        if group.rank in plan.ranks:
+            if self._overwritten and not script.world.store.newest:
+                script.exit(-signal.SIGKILL)
+                yield from until(lambda: False)
+            self._me.load((yield from script.restore(group)))
+
     def _hand_over(self, rendezvous, plan):
         script, group = self._script, rendezvous.everyone
         for part in rendezvous.groups[1:]:
             part.abort()
-        if len(plan.holders) < group.size:
-            yield script.about(script.habits.write)
-            if group.rank not in plan.holders:
-                script.tracked, script.replica = (yield from group.gather("transfer"))[plan.holders[0]]
-            else:
-                with contextlib.suppress(PeerLost):
-                    yield from group.gather("transfer", (script.tracked, script.replica))
+        if group.rank not in plan.holders:
+            yield from self._receive(group, plan)
+        elif len(plan.holders) < group.size:
+            with contextlib.suppress(PeerLost):
+                yield from self._send(rendezvous, plan)
         self._me.admit(plan)
         yield from self._enter(rendezvous, range(group.size))
+
+    def _receive(self, group, plan):
+        script = self._script
+        offers = yield from group.gather("layout")
+        self._me.overwrite()
+        self._overwritten = True
+        yield script.about(script.habits.write)
+        if not plan.overlap:
+            yield from group.gather("transfer")
+        elif group.aborted or any(offers[rank].torn for rank in plan.holders):
+            yield from until(lambda: group.aborted)
+            raise PeerLost("The transfer broke off.")
+        script.tracked, script.replica, _ = offers[plan.holders[0]]
+
+    def _send(self, rendezvous, plan):
+        def send_aside():
+            yield seconds
+            self.sending = False
+            if torn and not rendezvous.ended:
+                self.overlap, self.overlaps = protocol.Overlap.NONE, False
+                rendezvous.fail(STATE_TORN)
+
+        script = self._script
+        seconds, torn = script.about(script.habits.write), bool(plan.overlap) and script.random.random() < 0.1
+        yield from rendezvous.everyone.gather("layout", Offer(script.tracked, script.replica, torn))
+        if plan.overlap:
+            self.sending = True
+            script.spawn(send_aside())
+        else:
+            yield seconds
+            yield from rendezvous.everyone.gather("transfer")
 
     def _enter(self, rendezvous, holders):
         script, self._entered, everyone = self._script, rendezvous, rendezvous.everyone
@@ -144,6 +197,7 @@ class Session:
             self.publish()
         else:
             self.group = rendezvous.open(f"part{holders}", holders.index(everyone.rank), len(holders))
+        self._overwritten = False
         step, source = script.tracked.step, self._me.enter()
         script.send(m.Entered(generation=self.generation, step=step, source=source, checkpoint=script.loaded))
         before, self._rank = self._rank, self.group.rank

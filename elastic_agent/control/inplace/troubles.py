@@ -8,6 +8,7 @@ from elastic_agent.control import faults, gpus, placement
 from elastic_agent.control.context import Context
 from elastic_agent.control.state import Agent, Phase, State
 from elastic_agent.protocol import messages as m
+from elastic_agent.protocol.errors import STATE_TORN
 
 if TYPE_CHECKING:
     from elastic_agent.control.inplace.mode import InPlaceMode
@@ -23,6 +24,9 @@ def note_broken(context: Context, mode: InPlaceMode, agent: Agent, broken: m.Bro
     # Once the loop is over, no collective needs the driver's help: the worker that it fails under reports that.
     if broken.generation < mode.floor or context.state.loop_over:
         return
+    if broken.reason == STATE_TORN:
+        context.record("info", f"{STATE_TORN} The step runs again, and the others then wait while the state is sent.")
+        return mode.interrupt(context)
     if mode.broken_at is None:
         mode.broken_at, mode.broken_reason, mode.nccl_failure = context.now, broken.reason, None
     if broken.reason.startswith(m.NCCL_FAILED):
