@@ -148,7 +148,7 @@ class Session:
             self._me.load((yield from script.restore(group)))
 
     def _hand_over(self, rendezvous, plan):
-        script, group = self._script, rendezvous.everyone
+        group = rendezvous.everyone
         for part in rendezvous.groups[1:]:
             part.abort()
         if group.rank not in plan.holders:
