@@ -19,6 +19,10 @@ NAMES = {
     "torchrun": "tuned torchrun",
     "ray-train": "tuned Ray Train",
     "ray-train-torchft": "Ray Train with torchft",
+    "ours-trainer": "elastic-train, Trainer",
+    "torchrun-trainer": "tuned torchrun, Trainer",
+    "ours-lightning": "elastic-train, Lightning",
+    "torchrun-lightning": "tuned torchrun, Lightning",
     "ddp": "plain DDP",
     "async_save": "dcp.async_save",
     "boto3": "boto3",
@@ -73,6 +77,19 @@ TARGETS = (
     Target("Long step, no faults", "step, 300 ms", 1.01, "ddp"),
     Target("Pause for a checkpoint", "pause", 0.2, "async_save"),
     Target("Pause for the first checkpoint", "first pause", 0.2, "async_save"),
+    *(
+        target
+        for name, ours, theirs in (
+            ("Trainer", "ours-trainer", "torchrun-trainer"),
+            ("Lightning", "ours-lightning", "torchrun-lightning"),
+        )
+        for target in (
+            Target(f"Unchanged {name} script, node killed", "cost, killed", 0.1, theirs, ours),
+            Target("Its finished steps that are redone", "redone, killed", 0, system=ours),
+            Target("Its goodput with a kill a minute", "goodput, kills", 0.97, system=ours, at_least=True),
+            Target("Its step with no faults", "steady step, 3 nodes", 1.03, theirs, ours),
+        )
+    ),
     Target("Node silent, 1 s heartbeat timeout", "cost, silent", 0.5, "torchft", "ours-1s"),
     Target("Node silent, default settings", "cost, silent", 0.07, "torchft-default"),
     Target("From a node's start to its first step", "first step", 0.4, "ray-train"),
@@ -139,7 +156,8 @@ def markdown(results: Results) -> str:
 
 
 def _row(target: Target, results: Results) -> list[str]:
-    measure, peer = target.measure, target.peer or "torchft"
+    measure = target.measure
+    peer = target.peer or ("torchft" if target.system == "ours" else target.system.replace("ours", "torchrun"))
     theirs, bound = _spread(measure, results.of(measure, peer)), ""
     if target.bound is not None:
         bound = f"{target.bound:g} {_TIMES}" if target.peer else _spread(measure, [target.bound])

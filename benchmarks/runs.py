@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from benchmarks import checkpoints, driver_scale, events, spot, step_time
 from benchmarks.jobs.workload import Workload
 from benchmarks.systems.base import Figures, Setting, System
-from benchmarks.systems.ours import Ours, OursUnchanged, OursWithShortTimeout
+from benchmarks.systems.ours import Ours, OursUnchanged, OursWithLightning, OursWithShortTimeout, OursWithTrainer
 from benchmarks.systems.ray_train import RayTrain, RayTrainWithTorchft
 from benchmarks.systems.torchft import Torchft, TorchftByDefault
-from benchmarks.systems.torchrun import Torchrun
+from benchmarks.systems.torchrun import Torchrun, TorchrunWithLightning, TorchrunWithTrainer
 from benchmarks.windows import BOOT, NOTICE, Window
 
 LOSSES = ("killed", "warned", "silent")
@@ -42,12 +42,16 @@ class Entrant:
 ENTRANTS = {
     "ours": Entrant(Ours, 20, 11, 0.5, PARTS),
     "torchft": Entrant(Torchft, 2, 5, 1.5, PARTS),
-    "ray-train-torchft": Entrant(RayTrainWithTorchft, 20, 16, 1.5, ("killed", "silent")),
+    "ray-train-torchft": Entrant(RayTrainWithTorchft, 30, 16, 1.5, ("killed", "silent")),
     "ours-1s": Entrant(OursWithShortTimeout, 20, 11, 1, ("silent",)),
     "torchft-default": Entrant(TorchftByDefault, 2, 5, 60, ("silent",)),
     "ours-unchanged": Entrant(OursUnchanged, 20, 14, 2, ("killed", "kills", "trace")),
     "torchrun": Entrant(Torchrun, 1, 13, 8),
     "ray-train": Entrant(RayTrain, 20, 25, 30),
+    "ours-trainer": Entrant(OursWithTrainer, 20, 19, 0.5, ("killed", "kills")),
+    "torchrun-trainer": Entrant(TorchrunWithTrainer, 1, 25, 18, ("killed", "kills")),
+    "ours-lightning": Entrant(OursWithLightning, 20, 17, 0.5, ("killed", "kills")),
+    "torchrun-lightning": Entrant(TorchrunWithLightning, 1, 22, 15, ("killed", "kills")),
 }
 
 
@@ -127,7 +131,7 @@ def _run(name: str, part: str, seconds: float, scenario: Callable[[System], Figu
             system.start()
             yield from ((measure, name, value) for measure, value in scenario(system))
 
-    return Run(f"{name}-{part}", entrant.starts + seconds, measure, not issubclass(entrant.system, Ours))
+    return Run(f"{name}-{part}", entrant.starts + seconds, measure, issubclass(entrant.system, Torchft | RayTrain))
 
 
 def _drive(losses: int) -> Measured:

@@ -31,16 +31,19 @@ def train_with_torchft() -> None:
 
 def trainer(name: str, storage: str, mode: str) -> TorchTrainer:
     if mode == "torchft":
-        # With a range of workers, Ray Train would restart all of them at every resize.
-        function, workers = train_with_torchft, NODES
+        function = train_with_torchft
         config = TorchftConfig({"min_replicas": 1, **LIGHTHOUSE_TUNING}, backend="gloo")
+        # With a range of workers, Ray Train would restart all of them at every resize.
+        off_the_head = {"ray.io/node-id": f"!{ray.get_runtime_context().get_node_id()}"}
+        scaling = ray.train.ScalingConfig(num_workers=NODES, label_selector=off_the_head)
     else:
-        function, workers = train, (1, Workload.of_this_node().micro_batches)
-        config = TorchConfig("gloo", timeout_s=ddp.START_TIMEOUT.seconds)
+        function, config = train, TorchConfig("gloo", timeout_s=ddp.START_TIMEOUT.seconds)
+        workers = 1, Workload.of_this_node().micro_batches
+        scaling = ray.train.ScalingConfig(num_workers=workers, elastic_resize_monitor_interval_s=1)
     return TorchTrainer(
         function,
         torch_config=config,
-        scaling_config=ray.train.ScalingConfig(num_workers=workers, elastic_resize_monitor_interval_s=1),
+        scaling_config=scaling,
         run_config=ray.train.RunConfig(name, storage, failure_config=ray.train.FailureConfig(max_failures=-1)),
     )
 

@@ -14,8 +14,8 @@ from torch import nn
 
 WORKLOAD, NODE, NOTES, CHECKPOINT = "BENCH_WORKLOAD", "BENCH_NODE", "BENCH_NOTES", "BENCH_CHECKPOINT"
 NODES = 3
-# The wait for stragglers keeps its long default, since a shorter one than a step would drop healthy replicas.
-LIGHTHOUSE_TUNING = {"heartbeat_timeout_ms": 1000, "quorum_tick_ms": 20}
+# The wait for stragglers is the command's default. A shorter one than a step would drop healthy replicas.
+LIGHTHOUSE_TUNING = {"heartbeat_timeout_ms": 1000, "join_timeout_ms": 60000, "quorum_tick_ms": 20}
 _LAYERS, _STEPS_AN_EPOCH = 10, 50
 
 
@@ -42,6 +42,11 @@ class Workload:
         return self.micro_batches * self.micro_batch
 
     @property
+    def steps_between_saves(self) -> int:
+        """For the frameworks, which count steps. One takes about 0.3 s."""
+        return round(self.checkpoint_every / 0.3)
+
+    @property
     def state_bytes(self) -> int:
         return 4 * (self.width + 1) * self.width * (3 * _LAYERS + self.frozen_layers)
 
@@ -61,7 +66,7 @@ class Workload:
         return data[first : first + self.global_batch].split(self.micro_batch)[rank::world_size]
 
     def loss(self, model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
-        time.sleep(self.sleep)
+        time.sleep(self.sleep * len(batch) / self.micro_batch)
         # The model can never reach this target. Vanishing gradients would turn into slow denormal numbers.
         return nn.functional.mse_loss(model(batch), batch)
 

@@ -60,3 +60,11 @@ class OursUnchanged(Ours):
     in_place = False
     calm = 15.0  # New spare processes import torch after each restart.
     script = "ddp.py"
+
+
+class OursWithTrainer(Ours):
+    script = "with_trainer.py"
+
+
+class OursWithLightning(Ours):
+    script = "with_lightning.py"

@@ -27,11 +27,12 @@ _TUNING = {
 class RayTrain(System):
     sees_a_loss = 30.0
     mode = "elastic"
+    settings = _TUNING
 
     def start(self) -> None:
         # A local cluster drops Ray's variables from its environment, so a wrapper around Python sets them.
         python = self.setting.scratch / "python"
-        tuned = ["env", *map("=".join, _TUNING.items()), self.setting.peers_python]
+        tuned = ["env", *map("=".join, self.settings.items()), self.setting.peers_python]
         python.write_text(f'#!/bin/sh\nexec {shlex.join(tuned)} "$@"\n')
         python.chmod(0o700)
         self._cluster = LocalCluster(self.env | {"TORCHFT_USE_OTEL": "false"}, str(python))
@@ -57,3 +58,5 @@ class RayTrainWithTorchft(RayTrain):
 
     in_place = True
     mode = "torchft"
+    # The lighthouse is an actor that must run on the head, and cannot be scheduled on a head with no CPU.
+    settings = _TUNING | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
