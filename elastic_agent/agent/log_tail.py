@@ -29,7 +29,7 @@ class LogTail:
         # Output resumes only with some allowance saved up, or every other line would be a message about the limit.
         if self._skipped and self._allowance >= 5 * _LINES_PER_SECOND:
             lines.append(self._sum_up())
-        for path in self._offsets:
+        for path in [path for path, offset in self._offsets.items() if path.stat().st_size > offset]:
             with path.open("rb") as file:
                 start = file.seek(self._offsets[path])
                 while file.tell() - start < _BYTES_PER_READ and (line := file.readline(LONGEST_LINE)):

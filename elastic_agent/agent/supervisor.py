@@ -179,9 +179,11 @@ class Supervisor:
 
     async def _pause(self) -> None:
         """Sleeps until the next poll, or until the files that a held launch waits for are restored."""
+        if not self._held:
+            return await asyncio.sleep(_POLL)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_POLL):
-                await (self._sync.restored.wait() if self._held else asyncio.Event().wait())
+                await self._sync.restored.wait()
 
     def _begin(self) -> None:
         (launch, *others), self._held = self._held, []
