@@ -254,15 +254,16 @@ class Group(dist.ProcessGroup):
             opened = gloo_sockets.listeners() - before
             self._tree.listen(self._address or min(opened)[0])
         self._store.set(f"listener/{self.rank()}", json.dumps(sorted(opened)))
+        store = dist.PrefixStore("gloo", self._store)
+        gloo = torch_private.gloo_backend(store, self.rank(), self.size(), device, _CONNECT_TIMEOUT)
+        torch_private.set_timeout(gloo, _COLLECTIVE_TIMEOUT)
+        self._tree.connect(_CONNECT_TIMEOUT.total_seconds())
+        # These are read only now, so that all of a rank's entries travel through the store together.
         endpoints = {
             (host, port)
             for rank in range(self.size())
             for host, port in json.loads(self._store.get(f"listener/{rank}"))
         }
-        store = dist.PrefixStore("gloo", self._store)
-        gloo = torch_private.gloo_backend(store, self.rank(), self.size(), device, _CONNECT_TIMEOUT)
-        torch_private.set_timeout(gloo, _COLLECTIVE_TIMEOUT)
-        self._tree.connect(_CONNECT_TIMEOUT.total_seconds())
         connections = gloo_sockets.connections_with(endpoints)
         with self._lock:
             if not self.aborted:
