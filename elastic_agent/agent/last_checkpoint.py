@@ -121,7 +121,10 @@ class LastCheckpoint:
         if not set(keys) <= set(storage.keys(f"checkpoints/{checkpoint.folder}")):
             return False
         with ThreadPoolExecutor(8) as pool:
-            _commit(storage, checkpoint, list(map(ShardReport.unseal, pool.map(storage.get, keys))))
+            reports = list(map(ShardReport.unseal, pool.map(storage.get, keys)))
+        if len({report.saved.fingerprint for report in reports}) > 1:
+            return False  # The replicas differed. The ranks repair that before the checkpoint at which they halt.
+        _commit(storage, checkpoint, reports)
         return True
 
     def _check_still_wanted(self, storage: LeasedStorage) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -19,11 +19,15 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def fingerprint(
-    parameters: Iterable[torch.Tensor], optimizers: Iterable[torch.optim.Optimizer], finite: bool = True
+    parameters: Iterable[torch.Tensor],
+    optimizers: Iterable[torch.optim.Optimizer],
+    finite: bool = True,
+    reduce: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> int:
     """Returns a checksum that is the same on any device. It is never 0, and is negative unless `finite`.
 
-    Checkpoints hold the fingerprints of datasets, so a release must not change the value.
+    Checkpoints hold the fingerprints of datasets, so a release must not change the value. Where none is stored,
+    `reduce=checksum` takes half the time.
     """
     values: list[object] = [*parameters]
     for optimizer in optimizers:
@@ -34,7 +38,7 @@ def fingerprint(
                 values += [state[name] for name in sorted(state)]
     total = zlib.crc32(repr([float(value) for value in values if isinstance(value, int | float)]).encode())
     # All sums are started before the first is read, so that a GPU is kept busy.
-    for sums in [_sums(value) for value in values if isinstance(value, torch.Tensor) and is_plain(value)]:
+    for sums in [(reduce or _sums)(each) for each in values if isinstance(each, torch.Tensor) and is_plain(each)]:
         total = crc(sums, total)
     return (total % 2**30 + 1) * (1 if finite else -1)
 

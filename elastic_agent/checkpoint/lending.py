@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
@@ -32,6 +33,7 @@ class Loan:
         self._lender = lender
         self.tensors = [each.detach() for each in tensors]
         self.ended = threading.Event()
+        self.waited = 0.0  # How many seconds training has waited for the reader.
         self._checksums: dict[int, torch.Tensor] = {}
         for index, values in enumerate(self.tensors):
             if values.nbytes > _SMALL and not volatile(values):
@@ -108,5 +110,7 @@ class Lender:
     def recall(self) -> None:
         """Waits for all readers. Call it before anything is expected to write to the state."""
         while self._loans:
+            loan, began = self._loans.pop(), time.monotonic()
             with waits.declared("waiting"):
-                self._loans.pop().ended.wait()
+                loan.ended.wait()
+            loan.waited = time.monotonic() - began

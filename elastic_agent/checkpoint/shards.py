@@ -86,14 +86,26 @@ class Snapshot:
     copies: list[tuple[RowRange, Copy]]
     overwritten: threading.Event
     seconds: float
+    fingerprint: int = 0  # That of the replica, if the ranks have not compared theirs at the boundary.
 
 
 def take_snapshot(
     state: FlatState, rank: int, world_size: int, staging: Staging | None = None, rank_0_only: Collection[int] = ()
 ) -> Snapshot:
-    """Copies an equal part of what all ranks have, and this rank's rows of what is sharded.
+    """Copies this rank's share at once."""
+    began = time.monotonic()
+    pieces = share_of(state, rank, world_size, rank_0_only)
+    copies, overwritten = (staging or Staging()).fill([values for _, values in pieces])
+    placed = [(rows, copy) for (rows, _), copy in zip(pieces, copies, strict=True)]
+    return Snapshot(rank, world_size, state.layout, placed, overwritten, time.monotonic() - began)
 
-    `rank_0_only` has the indices of tensors that may differ between the ranks. Rank 0 copies those whole.
+
+def share_of(
+    state: FlatState, rank: int, world_size: int, rank_0_only: Collection[int] = ()
+) -> list[tuple[RowRange, torch.Tensor]]:
+    """Returns views of an equal part of what all ranks have, and of this rank's rows of what is sharded.
+
+    `rank_0_only` has the indices of tensors that may differ between the ranks. Rank 0 takes those whole.
     """
     replicated = [
         torch.empty(0) if is_sharded(tensor) or index in rank_0_only else tensor
@@ -105,11 +117,7 @@ def take_snapshot(
             share.append((RowRange.of_rank(index, tensor.shape, rank, world_size), local_part(tensor)))
         elif index in rank_0_only and rank == 0:
             share.append((RowRange.whole(index, tensor.shape), tensor))
-    began = time.monotonic()
-    pieces = [piece for each in share for piece in _pieces_of(*each)]
-    copies, overwritten = (staging or Staging()).fill([values for _, values in pieces])
-    placed = [(rows, copy) for (rows, _), copy in zip(pieces, copies, strict=True)]
-    return Snapshot(rank, world_size, state.layout, placed, overwritten, time.monotonic() - began)
+    return [piece for each in share for piece in _pieces_of(*each)]
 
 
 def write_shard(storage: Storage, checkpoint: CheckpointId, snapshot: Snapshot) -> Shard:

@@ -47,7 +47,9 @@ def request_if_due(context: Context) -> None:
         checkpoints.due = context.now + interval(state)
     if _is_due(state, context.now):
         checkpoints.requests += 1
-        checkpoints.open = m.Save(request=checkpoints.requests, halt=state.mode.halting)
+        checkpoints.open = m.Save(
+            request=checkpoints.requests, halt=state.mode.halting, at_boundary=checkpoints.at_boundary
+        )
         checkpoints.asked, checkpoints.asked_at, checkpoints.due = set(), context.now, math.inf
     if checkpoints.open:  # Workers that join while the request is open get it too.
         context.send([agent for agent in writers if agent.id not in checkpoints.asked], checkpoints.open)
@@ -77,8 +79,26 @@ def collect_shard(context: Context, saved: m.ShardSaved) -> None:
         return
     shards = checkpoints.shards.setdefault((saved.checkpoint, saved.world_size), {})
     shards[saved.rank] = saved
-    if len(shards) == saved.world_size:
+    if len(shards) < saved.world_size:
+        return
+    if len({each.fingerprint for each in shards.values()}) == 1:
         commit(context, list(shards.values()))
+    else:
+        del checkpoints.shards[saved.checkpoint, saved.world_size]
+        note_dropped(context, saved.request, "the workers' parameters differed while it was copied")
+
+
+def note_dropped(context: Context, request: int, reason: str) -> None:
+    """A snapshot that was copied in the background is not sound. At a boundary, the ranks can repair or explain it."""
+    checkpoints = context.state.checkpoints
+    if not checkpoints.open or checkpoints.open.request != request:
+        return
+    context.record(
+        "info",
+        f"A checkpoint is taken again, because {reason}. From now on, training waits while the state is copied.",
+    )
+    checkpoints.at_boundary = True
+    withdraw_request(context)
 
 
 def commit(context: Context, shards: list[m.ShardSaved]) -> None:

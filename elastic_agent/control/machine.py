@@ -195,6 +195,8 @@ def _hear_agent(context: Context, agent: Agent, message: m.Message) -> None:
             notices.note_report(context, agent, message)
         case m.StorageFailed():
             checkpointing.note_storage_failure(context, f"{agent} {message.reason}", message.own_disk)
+        case m.SaveDropped():
+            checkpointing.note_dropped(context, message.request, message.reason)
         case m.ShardSaved():
             checkpointing.collect_shard(context, message)
         case _ if agent.phase in RUNNING:  # What a worker says after the order to kill it no longer counts.

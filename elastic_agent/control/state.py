@@ -168,6 +168,7 @@ class Checkpoints:
     due: float | None = None
     duration: float = 0.0  # Of the last checkpoint, from its request to its commit.
     pause: float = 0.0  # How long training stood still for it.
+    at_boundary: bool = False  # A snapshot that was copied in the background has had to be dropped.
     shards: dict[tuple[CheckpointId, int], dict[int, m.ShardSaved]] = field(default_factory=dict)
     committing: dict[CheckpointId, int] = field(default_factory=dict)  # With the request that each answers.
     newest: CheckpointId | None = None

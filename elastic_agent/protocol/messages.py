@@ -282,6 +282,14 @@ class ShardSaved(Message):
     pause: float = 0.0
     marks: Marks = Marks()
     files: Position | None = None  # Where its node's files stood at that step. The agent fills it in.
+    fingerprint: int = 0  # Of its replica, unless the ranks have compared theirs. All shards must have the same.
+
+
+class SaveDropped(Message):
+    """The snapshot that was copied in the background may be torn or not finite, so no shard will come."""
+
+    request: int
+    reason: str
 
 
 class StorageFailed(Message):
@@ -593,6 +601,7 @@ class Save(Message):
 
     request: int
     halt: bool
+    at_boundary: bool = False  # Copy and check the state before training goes on, as a halt does too.
 
 
 class CheckpointStored(Message):

@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Callable, Collection
 from typing import Protocol, TypeVar, cast
 
+import torch
+
 from elastic_agent import oom, retries, waits
 from elastic_agent.checkpoint import catalog, restore, shards, tree
 from elastic_agent.checkpoint.lending import Lender
@@ -22,6 +24,7 @@ from elastic_agent.protocol.errors import ElasticError, StorageError
 from elastic_agent.protocol.manifest import Best, CheckpointId, Marks
 from elastic_agent.protocol.spec import ScriptSetup
 from elastic_agent.recovery import files
+from elastic_agent.recovery.lent_snapshot import DeferredChecks, LentSnapshot, Unsound
 from elastic_agent.storage import Storage, run_storage
 
 T = TypeVar("T")
@@ -56,7 +59,22 @@ class Checkpointer:
         # A save during a call races a notice's deadline, so it is allowed to finish.
         with waits.declared("waiting"), self._saving_aside:
             pass
+        self.lender.recall()
         return shards.take_snapshot(state, rank, world_size, self._staging, rank_0_only)
+
+    def reserve(self, size: int, device: torch.device) -> None:
+        """Touches and pins memory in the background for a share of about `size` bytes, so that no save has to."""
+
+        def prepare() -> None:
+            with contextlib.suppress(OSError, RuntimeError):  # A save will meet any real error itself.
+                self._staging.reserve(size, device)
+
+        threading.Thread(target=prepare).start()
+
+    def may_defer(self, request: int) -> bool:
+        """Whether the snapshot for this request may be copied and checked after the boundary."""
+        order = self._client.save_order
+        return bool(order and order.request == request and not (order.halt or order.at_boundary))
 
     def is_milestone(self, step: int) -> bool:
         every = self._client.setup.run.spec.keep_every
@@ -75,17 +93,32 @@ class Checkpointer:
         return order
 
     def save_in_background(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> None:
-        write = self._writer(checkpoint, request, snapshot)
+        self._client.capture_files(checkpoint)
+        self._start_upload(checkpoint, request, self._marks(checkpoint), lambda: snapshot)
 
+    def lend_and_save(
+        self, checkpoint: CheckpointId, request: int, state: FlatState, place: tuple[int, int], checks: DeferredChecks
+    ) -> None:
+        """Copies, checks and uploads the share in the background. `place` is the rank and the world size."""
+        self._client.capture_files(checkpoint)
+        marks, lent = self._marks(checkpoint), LentSnapshot(state, *place, self.lender, checks)
+        self._start_upload(checkpoint, request, marks, lambda: lent.take(self._staging))
+        if not self.lender.lends:
+            self.lender.recall()
+
+    def _start_upload(self, checkpoint: CheckpointId, request: int, marks: Marks, take: Callable[[], Snapshot]) -> None:
         def upload() -> None:
             try:
-                if saved := self._persist(write, self._superseded):
+                if saved := self._persist(self._writer(checkpoint, request, marks, take()), self._superseded):
                     self._client.send(saved)
+            except Superseded:
+                pass
+            except Unsound as error:
+                self._client.send(m.SaveDropped(request=request, reason=str(error)))
             except Exception as error:
                 if threading.main_thread().is_alive():  # An upload also breaks off when Python shuts down.
                     self._fail(error)
 
-        self._client.capture_files(checkpoint)
         self.served = max(self.served, request)
         self._upload = threading.Thread(target=upload, daemon=True)
         self._upload.start()
@@ -93,7 +126,7 @@ class Checkpointer:
     def save_aside(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot, too_late: threading.Event) -> None:
         """Saves during a call of the script's. The request stays open, in case a step boundary comes first."""
         with self._saving_aside:
-            if saved := self._persist(self._writer(checkpoint, request, snapshot), too_late):
+            if saved := self._persist(self._writer(checkpoint, request, self._marks(checkpoint), snapshot), too_late):
                 self._client.send(saved)
 
     @waits.declared("waiting")
@@ -101,7 +134,7 @@ class Checkpointer:
         self._superseded.set()
         self.wait_for_upload()
         self._client.capture_files(checkpoint)
-        return self._persist(self._writer(checkpoint, 0, snapshot), threading.Event())
+        return self._persist(self._writer(checkpoint, 0, self._marks(checkpoint), snapshot), threading.Event())
 
     @waits.declared("waiting")
     def wait_for_upload(self) -> None:
@@ -128,10 +161,14 @@ class Checkpointer:
         finally:
             os._exit(1)
 
-    def _writer(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> Callable[[], m.ShardSaved]:
-        """Takes the marks now, since training goes on while the shard is written."""
+    def _marks(self, checkpoint: CheckpointId) -> Marks:
+        """Call it at the boundary, since training goes on while the shard is written."""
         milestone = checkpoint.call is None and self.is_milestone(checkpoint.step)
-        marks = Marks(time=time.time(), milestone=milestone, best=self.best(), loop_ends=self.loop_ends())
+        return Marks(time=time.time(), milestone=milestone, best=self.best(), loop_ends=self.loop_ends())
+
+    def _writer(
+        self, checkpoint: CheckpointId, request: int, marks: Marks, snapshot: Snapshot
+    ) -> Callable[[], m.ShardSaved]:
         return lambda: m.ShardSaved(
             checkpoint=checkpoint,
             request=request,
@@ -142,6 +179,7 @@ class Checkpointer:
             layout=snapshot.layout if snapshot.rank == 0 else None,
             pause=snapshot.seconds,
             marks=marks,
+            fingerprint=snapshot.fingerprint,
         )
 
     @waits.declared("waiting")

@@ -19,6 +19,7 @@ _GOING_BACK = (
     " `elastic-train checkpoints` lists earlier ones: --step N goes back to one, --skip-data FROM:TO leaves bad "
     "batches out, and --from JOB@STEP begins a new job there."
 )
+_MODELS = (torch.nn.Module, torch.optim.Optimizer)
 
 
 class _Watched(NamedTuple):
@@ -36,6 +37,7 @@ class FiniteCheck:
 
     def __init__(self, objects: Mapping[str, object]) -> None:
         self._objects = objects
+        self._may_be_infinite: set[str] = set()  # Only those that have been found not to be finite.
         # A tensor on the meta device gets its values later, and may turn out to be a mask.
         self._allowed = {
             *self._faults(),
@@ -46,6 +48,16 @@ class FiniteCheck:
         """Returns a text such as "model.0.weight holds NaN", or None. Only this rank's rows of a shard are read."""
         return next((fault for fault in self._faults() if fault not in self._allowed), None)
 
+    def problem_in(self, name: str, values: torch.Tensor) -> str | None:
+        """Like `problem`, for a copy of some rows of the state's tensor `name`. Any thread may call it."""
+        if not _can_overflow(values) or values.sum().isfinite():
+            return None
+        models = (root for root, each in [*self._objects.items()] if isinstance(each, _MODELS))
+        if not name.startswith(tuple(f"{root}." for root in models)):
+            return None
+        faults = _faults_of(_Watched(name, values, name in self._may_be_infinite))
+        return next((fault for fault in faults if fault not in self._allowed), None)
+
     def _faults(self) -> Iterator[str]:
         local = (each._replace(tensor=tree.local_part(each.tensor)) for each in self._watched())
         watched = [each for each in local if _can_overflow(each.tensor)]
@@ -53,10 +65,9 @@ class FiniteCheck:
         sums = [each.tensor.detach().sum() for each in watched]
         for each, total in zip(watched, sums, strict=True):
             if (value := total.item()) - value != 0:
-                if each.tensor.isnan().any():
-                    yield f"{each.name} holds NaN"
-                if not each.may_be_infinite and each.tensor.isinf().any():
-                    yield f"{each.name} holds infinity"
+                if each.may_be_infinite:
+                    self._may_be_infinite.add(each.name)
+                yield from _faults_of(each)
 
     def _watched(self) -> Iterator[_Watched]:
         seen: set[torch.Tensor] = set()
@@ -98,6 +109,13 @@ def last_checkpoint(run: Run) -> int | str | None:
     with contextlib.suppress(StorageError):
         return next((checkpoint.step for checkpoint in catalog.committed(run_storage(run))), None)
     return "the newest in storage"
+
+
+def _faults_of(watched: _Watched) -> Iterator[str]:
+    if watched.tensor.isnan().any():
+        yield f"{watched.name} holds NaN"
+    if not watched.may_be_infinite and watched.tensor.isinf().any():
+        yield f"{watched.name} holds infinity"
 
 
 def _can_overflow(tensor: torch.Tensor) -> bool:

@@ -26,6 +26,7 @@ from elastic_agent.protocol.manifest import CheckpointId, Layout
 from elastic_agent.recovery import protocol, resume
 from elastic_agent.recovery.agent_client import AgentClient
 from elastic_agent.recovery.checkpointer import Checkpointer
+from elastic_agent.recovery.lent_snapshot import DeferredChecks
 from elastic_agent.recovery.protocol import Boundary, BoundaryReport, CommitPoint, Overlap, RankPosition, StateKind
 from elastic_agent.recovery.room import Room
 from elastic_agent.recovery.state_transfer import Transfer
@@ -253,8 +254,18 @@ class Session:
         generation = self.generation if newcomers_wait else self.client.prepared()
         return BoundaryReport(generation, order.request if order else 0, bool(order and order.halt))
 
-    def carry_out(self, boundary: Boundary, group: Group, over: bool, on_save: Callable[[CheckpointId], None]) -> bool:
-        """Acts on what the ranks of `group` have decided. Returns False if they must sync again after a halt."""
+    def carry_out(
+        self,
+        boundary: Boundary,
+        group: Group,
+        over: bool,
+        on_save: Callable[[CheckpointId], None],
+        deferred: DeferredChecks | None = None,
+    ) -> bool:
+        """Acts on what the ranks of `group` have decided. Returns False if they must sync again after a halt.
+
+        With `deferred`, a checkpoint is copied and checked in the background.
+        """
         if boundary.repair:
             if group.rank() in boundary.repair:
                 self.warn(repair_report(self._state.step, len(boundary.repair), group.size()))
@@ -263,7 +274,7 @@ class Session:
             self.admit()
         boundary = boundary.after_repair(regrouped=self.group is not group, over=over)
         if boundary.request:
-            on_save(self.save(boundary.request, self._state.step, self._state.capture()))
+            on_save(self.save(boundary.request, self._state.step, self._state.capture(), deferred))
         if boundary.halt:
             group.wait_until_aborted()
         if boundary.generation:
@@ -279,9 +290,13 @@ class Session:
         """Copies this rank's share of the state to host memory."""
         return self.checkpointer.snapshot(state, self.group.rank(), self.group.size())
 
-    def save(self, request: int, step: int, state: FlatState) -> CheckpointId:
+    def save(self, request: int, step: int, state: FlatState, deferred: DeferredChecks | None = None) -> CheckpointId:
         """Uploads this rank's share in the background. The driver commits the checkpoint once it has every share."""
-        self.checkpointer.save_in_background(checkpoint := self.checkpoint_id(step), request, self.snapshot(state))
+        checkpoint, place = self.checkpoint_id(step), (self.group.rank(), self.group.size())
+        if deferred:
+            self.checkpointer.lend_and_save(checkpoint, request, state, place, deferred)
+        else:
+            self.checkpointer.save_in_background(checkpoint, request, self.snapshot(state))
         return checkpoint
 
     def save_and_wait(self) -> CheckpointId:

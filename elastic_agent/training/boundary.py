@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import torch
 
-from elastic_agent.checkpoint.fingerprint import fingerprint
+from elastic_agent.checkpoint.fingerprint import checksum, fingerprint
 from elastic_agent.comm.process_group import Group, own_row
 from elastic_agent.data.feed import check_marks
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.recovery import protocol
+from elastic_agent.recovery.lent_snapshot import DeferredChecks
 from elastic_agent.recovery.protocol import BoundaryReport
 from elastic_agent.recovery.session import Session
 from elastic_agent.training.best import BestWatch
@@ -36,6 +37,8 @@ class BoundarySync:
     def __init__(self, parts: StepParts, guards: Safeguards | None, over: Callable[[], bool], best: BestWatch) -> None:
         self._parts, self._guards, self._over, self._best = parts, guards, over, best
         self._last_group: Callable[[], Group | None] = lambda: None
+        self._defers = False  # The checks before this boundary's checkpoint run in the background.
+        self._reserved_for = 0  # The smallest world size for which staging memory has been prepared.
 
     def run(self, stop_wanted: bool) -> None:
         session, tracked = self._parts.session, self._parts.tracked
@@ -58,8 +61,10 @@ class BoundarySync:
                 continue  # The ranks have not checked the state as they do before a checkpoint.
             if owed and not boundary.halt:  # A second checkpoint of this step would have the same name.
                 boundary = dataclasses.replace(boundary, request=0)
-            if session.carry_out(boundary, group, self._over(), self._saved):
-                return self.save_if_owed()
+            deferred = self._deferred_checks(group) if boundary.request and self._defers else None
+            if session.carry_out(boundary, group, self._over(), self._saved, deferred):
+                self.save_if_owed()
+                return self._reserve_staging(session)
 
     def save_if_owed(self) -> None:
         """Collective. Saves a best step or a multiple of --keep-every. A newcomer takes part before its first step."""
@@ -78,7 +83,8 @@ class BoundarySync:
         regrouped, self._last_group = self._last_group() is not group, weakref.ref(group)
         in_full = regrouped or over or step % protocol.COMPARE_EVERY == 0
         saving = bool(report.request) or parts.tracked.owes_checkpoint
-        checking = in_full or saving
+        self._defers = parts.session.checkpointer.may_defer(report.request)
+        checking = in_full or parts.tracked.owes_checkpoint or (saving and not self._defers)
         problem = guards.finite.problem() if guards and checking else None
         changes = guards.changes(state_leaves=saving or bool(report.generation) or over) if guards else []
         if checking and group.size() > 1 and not parts.replicas.sharded:
@@ -87,10 +93,33 @@ class BoundarySync:
         return report, _Checks(checks.mark, bool(problem), rates, len(changes)), problem, changes
 
     def _fingerprint(self, in_full: bool, finite: bool) -> int:
-        # Frozen parameters need not be tracked, and then could not be repaired.
-        trained = [parameter for parameter in self._parts.replicas.parameters if parameter.requires_grad]
         # Leaving the optimizers out reads a third as much. A difference there shows in the parameters a step later.
-        return fingerprint(trained, self._parts.tracked.of_type(torch.optim.Optimizer) if in_full else (), finite)
+        optimizers = self._parts.tracked.of_type(torch.optim.Optimizer) if in_full else ()
+        return fingerprint(self._trained(), optimizers, finite, reduce=checksum)
+
+    def _trained(self) -> list[torch.nn.Parameter]:
+        # Frozen parameters need not be tracked, and then could not be repaired.
+        return [parameter for parameter in self._parts.replicas.parameters if parameter.requires_grad]
+
+    def _deferred_checks(self, group: Group) -> DeferredChecks:
+        compared = self._trained() if group.size() > 1 and not self._parts.replicas.sharded else []
+        problem_in = self._guards.finite.problem_in if self._guards else lambda name, values: None
+        return DeferredChecks([each.detach() for each in compared], problem_in)
+
+    def _reserve_staging(self, session: Session) -> None:
+        """Runs after the first step, which creates the optimizers' state, and whenever a rank's share has grown."""
+        tracked, size = self._parts.tracked, session.group.size()
+        if 0 < self._reserved_for <= size or self._over():
+            return
+        self._reserved_for = size
+        optimizers = tracked.of_type(torch.optim.Optimizer)
+        states = [each for optimizer in optimizers for each in getattr(optimizer, "state", {}).values()]
+        tensors = [each for state in states if isinstance(state, dict) for each in state.values()]
+        first = tracked.step == 1  # Frozen weights are stored only by a job's first checkpoint.
+        for module in tracked.of_type(torch.nn.Module):
+            tensors += [each for each in (*module.parameters(), *module.buffers()) if first or each.requires_grad]
+        total = sum(each.numel() * each.element_size() for each in tensors if isinstance(each, torch.Tensor))
+        session.checkpointer.reserve(total // size, self._parts.device)
 
     def _compare(self, rows: Sequence[_Checks], problem: str | None, changes: list[int]) -> None:
         session, guards, step = self._parts.session, self._guards, self._parts.tracked.step

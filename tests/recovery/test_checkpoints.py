@@ -243,11 +243,11 @@ def test_a_full_storage_folder_pauses_no_step_and_costs_one_copy_of_the_state(st
         tmp_path,
         """
         import resource, threading
-        from elastic_agent.checkpoint import shards
+        from elastic_agent.checkpoint.staging import Staging
         from elastic_agent.recovery import agent_client
 
-        copies, take = [], shards.take_snapshot
-        shards.take_snapshot = lambda *args: copies.append(None) or take(*args)
+        copies, fill = [], Staging.fill
+        Staging.fill = lambda *args: copies.append(None) or fill(*args)
         failed, send = threading.Event(), agent_client.current.send
         agent_client.current.send = lambda said: (send(said), type(said).__name__ == "StorageFailed" and failed.set())
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)

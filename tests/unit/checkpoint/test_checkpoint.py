@@ -80,7 +80,7 @@ def test_pinned_memory_is_kept_from_forked_processes(monkeypatch):
     monkeypatch.setattr(torch.cuda, "cudart", lambda: cudart)
     monkeypatch.setattr(torch.cuda, "check_error", lambda _: None)
     [copy], _ = (staging := Staging()).fill([torch.ones(2)])
-    staging._pin()
+    staging._blocks[0].pin(-1)  # This index selects no device.
     mapping = re.search(rf"(?ms)^{copy.values.data_ptr():x}-.*?VmFlags:(.*?)$", Path("/proc/self/smaps").read_text())
     assert "dc" in mapping[1].split()
 

@@ -10,6 +10,7 @@ import pytest
 
 from elastic_agent import waits
 from elastic_agent.checkpoint import tree
+from elastic_agent.checkpoint.lending import Lender
 from elastic_agent.checkpoint.staging import Staging
 from elastic_agent.comm.process_group import Group
 from elastic_agent.recovery.checkpointer import Checkpointer
@@ -45,6 +46,6 @@ def test_waiting_for_an_upload_to_free_the_staging_memory_is_no_hang():
         yield
 
     seen = []
-    checkpointer = SimpleNamespace(_saving_aside=upload_under_way(), _staging=Staging())
+    checkpointer = SimpleNamespace(_saving_aside=upload_under_way(), _staging=Staging(), lender=Lender())
     Checkpointer.snapshot(checkpointer, tree.split({}), 0, 1)
     assert seen == ["waiting"]
