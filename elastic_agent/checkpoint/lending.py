@@ -17,7 +17,7 @@ import torch
 from elastic_agent import waits
 from elastic_agent.checkpoint.fingerprint import checksum, is_plain
 
-_SMALL = 2**16  # Copying this much costs no more than its checksum.
+SMALL = 2**16  # Copying this much costs no more than its checksum.
 # A larger buffer is copied to host memory, since its GPU may have no room for it.
 _LARGEST_CLONED = 2**24
 
@@ -36,7 +36,7 @@ class Loan:
         self.waited = 0.0  # How many seconds training has waited for the reader.
         self._checksums: dict[int, torch.Tensor] = {}
         for index, values in enumerate(self.tensors):
-            if values.nbytes > _SMALL and not volatile(values):
+            if values.nbytes > SMALL and not volatile(values):
                 self._checksums[index] = checksum(values)
             else:
                 self.tensors[index] = values.to(values.device if values.nbytes <= _LARGEST_CLONED else "cpu", copy=True)

@@ -6,14 +6,14 @@ If there is any doubt about it, it is dropped. The driver then asks for one that
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from elastic_agent.checkpoint import shards
 from elastic_agent.checkpoint.fingerprint import checksum, fingerprint
-from elastic_agent.checkpoint.lending import Lender, Torn
+from elastic_agent.checkpoint.lending import SMALL, Lender, Torn
 from elastic_agent.checkpoint.shards import Snapshot, Superseded
 from elastic_agent.checkpoint.staging import Staging
 from elastic_agent.checkpoint.tree import FlatState
@@ -22,7 +22,7 @@ from elastic_agent.checkpoint.tree import FlatState
 class DeferredChecks(NamedTuple):
     """The checks that the ranks have left out of the boundary's sync."""
 
-    replicated: list[torch.Tensor]  # These must be equal on all ranks. The driver compares their fingerprints.
+    replicated: Sequence[torch.Tensor]  # These must be equal on all ranks. The driver compares their fingerprints.
     # Given the name of a tensor and some of its values, returns a text such as "model.0.weight holds NaN", or None.
     problem_in: Callable[[str, torch.Tensor], str | None]
 
@@ -37,6 +37,9 @@ class LentSnapshot:
     def __init__(self, state: FlatState, rank: int, world_size: int, lender: Lender, checks: DeferredChecks) -> None:
         began = time.monotonic()
         self._layout, self._rank, self._world_size, self._checks = state.layout, rank, world_size, checks
+        self._replicated = [
+            each.detach().clone() if each.nbytes <= SMALL else each.detach() for each in checks.replicated
+        ]
         pieces = shards.share_of(state, rank, world_size)
         self._rows, self._loan = [rows for rows, _ in pieces], lender.lend([values for _, values in pieces])
         self._seconds = time.monotonic() - began
@@ -44,7 +47,7 @@ class LentSnapshot:
     def take(self, staging: Staging) -> Snapshot:
         with self._loan.reading() as tensors:
             # The replicas are read without a checksum. An early write can make them seem to differ, which is safe.
-            replica = fingerprint(self._checks.replicated, (), reduce=checksum)
+            replica = fingerprint(self._replicated, (), reduce=checksum)
             copies, overwritten = staging.fill(tensors)
         for index, (rows, copy) in enumerate(zip(self._rows, copies, strict=True)):
             name = self._layout.tensors[rows.tensor].name

@@ -38,6 +38,7 @@ class BoundarySync:
         self._parts, self._guards, self._over, self._best = parts, guards, over, best
         self._last_group: Callable[[], Group | None] = lambda: None
         self._defers = False  # The checks before this boundary's checkpoint run in the background.
+        self._differed = False  # The replicas needed a repair when they were last compared, so they may again.
         self._reserved_for = 0  # The smallest world size for which staging memory has been prepared.
 
     def run(self, stop_wanted: bool) -> None:
@@ -53,6 +54,7 @@ class BoundarySync:
             rows = table.view(-1, len(row)).tolist()
             boundary = protocol.decide_boundary([BoundaryReport(*map(int, each[: len(report)])) for each in rows])
             tracked.stopped = boundary.stop
+            self._differed = bool(boundary.repair) if report.fingerprint else self._differed
             self._compare(found := [_Checks(*each[len(report) :]) for each in rows], problem, changes)
             self._best.settle(tracked, [each.score for each in found])
             if not isinstance(session, Session):
@@ -83,7 +85,7 @@ class BoundarySync:
         regrouped, self._last_group = self._last_group() is not group, weakref.ref(group)
         in_full = regrouped or over or step % protocol.COMPARE_EVERY == 0
         saving = bool(report.request) or parts.tracked.owes_checkpoint
-        self._defers = parts.session.checkpointer.may_defer(report.request)
+        self._defers = not self._differed and parts.session.checkpointer.may_defer(report.request)
         checking = in_full or parts.tracked.owes_checkpoint or (saving and not self._defers)
         problem = guards.finite.problem() if guards and checking else None
         changes = guards.changes(state_leaves=saving or bool(report.generation) or over) if guards else []
@@ -102,9 +104,11 @@ class BoundarySync:
         return [parameter for parameter in self._parts.replicas.parameters if parameter.requires_grad]
 
     def _deferred_checks(self, group: Group) -> DeferredChecks:
-        compared = self._trained() if group.size() > 1 and not self._parts.replicas.sharded else []
+        compared: Sequence[torch.Tensor] = (
+            self._trained() if group.size() > 1 and not self._parts.replicas.sharded else []
+        )
         problem_in = self._guards.finite.problem_in if self._guards else lambda name, values: None
-        return DeferredChecks([each.detach() for each in compared], problem_in)
+        return DeferredChecks(compared, problem_in)
 
     def _reserve_staging(self, session: Session) -> None:
         """Runs after the first step, which creates the optimizers' state, and whenever a rank's share has grown."""
