@@ -1,5 +1,7 @@
 """The checks of a node and the events that follow its GPU, on a real card."""
 
+import textwrap
+
 import pytest
 
 from elastic_agent.control import hangs
@@ -42,3 +44,21 @@ def test_a_graph_is_captured_while_the_gpu_is_followed_and_batch_norms_add_no_wa
     """
     run_over(transport, stage, str(write_script(tmp_path, script)), nodes="ab", min_workers=2, heartbeat_timeout=30)
     assert max(row["waits"] for row in stage.trace.rows("waits")) < 50
+
+
+def test_an_unchanged_script_is_restarted_when_its_gpu_wedges_and_the_sound_node_stays(stage, tmp_path, monkeypatch):
+    text = """
+        import os, torch
+
+        optimizer = torch.optim.SGD([weight := torch.zeros(1, device="cuda")])
+        optimizer.step()
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            torch.cuda._sleep(2**50)
+        print("finished with", weight.item())
+    """
+    monkeypatch.setattr(hangs, "timeout", lambda state: 600 if state.recent_hangs else 4.0)
+    (script := tmp_path / "unchanged.py").write_text(textwrap.dedent(text))
+    stage.gpu = "0"
+    assert stage.run(script, nodes="a", max_failures=0, heartbeat_timeout=30).state == "succeeded"
+    assert "its GPU made no progress for 4 s" in stage.said("loss")
+    assert "is avoided" not in stage.said()

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -110,7 +111,15 @@ class Schedule:
             "TEST_DEVICE": "cpu" if self._report.rehearsal else "cuda",
             "TMPDIR": str(folder),
             **({"CUDA_VISIBLE_DEVICES": ""} if self._report.rehearsal else {}),
+            **_bytecode_cache(self._scratch),
         }
+
+
+def _bytecode_cache(scratch):
+    """uv installs no bytecode, and images often forbid writing any. Each part would then compile torch again."""
+    if (torch := find_spec("torch")) and torch.cached and os.path.exists(torch.cached):
+        return {}
+    return {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
 
 
 def _chosen(parts, texts):
