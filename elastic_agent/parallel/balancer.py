@@ -20,16 +20,18 @@ class LoadBalancer:
         self.stopwatch = stopwatch
         self._group: Callable[[], Group | None] = lambda: None
 
-    def begin(self, group: Group) -> Portion:
+    def begin(self, group: Group, given: Portion | None = None) -> Portion:
+        """A step whose portion is `given` says nothing about the ranks' speeds."""
         if self._group() is not group:
             # A new group starts from the even split, which a worker that has seen no step can compute too.
             self._group, self._rank, self._split = weakref.ref(group), group.rank(), Split(self._count, group.size())
         self.stopwatch.start()
-        return self._split.portion(self._rank)
+        self._timed = given is None
+        return given or self._split.portion(self._rank)
 
     def allreduce_input(self) -> torch.Tensor:
         seconds = torch.zeros(len(self._split.counts), dtype=torch.float64, device="cpu")
-        seconds[self._rank] = self.stopwatch.seconds()
+        seconds[self._rank] = self.stopwatch.seconds() if self._timed else 0
         return seconds
 
     def observe(self, sizes: list[int], seconds: torch.Tensor) -> None:

@@ -206,6 +206,7 @@ class Ready(Message):
     data: DataDigest | None = None
     total_steps: int | None = None
     sharded: bool = False
+    untracked: str | None = None  # A digest of the frozen parameters that are replicated and not tracked.
     bitwise: Arithmetic | None = None  # Given if the script asks for `init(bitwise=True)`.
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ import torch
 
 from elastic_agent import torch_private
 from elastic_agent.checkpoint import tree
-from elastic_agent.checkpoint.fingerprint import fingerprint, sample
+from elastic_agent.checkpoint.digest import digests
+from elastic_agent.checkpoint.fingerprint import fingerprint, is_plain, sample
 from elastic_agent.checkpoint.strides import match_strides
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.data import resuming
@@ -214,6 +216,12 @@ class Tracked:
         """Tells whether a tensor is part of the state as it is now."""
         saved = {_place(tensor) for tensor in self.capture().tensors}
         return lambda tensor: _place(tensor) in saved
+
+    def digest_uncovered(self, replicated: list[torch.nn.Parameter]) -> str | None:
+        """Returns a digest of the parameters that are no part of the state, and so cannot be sent to a newcomer."""
+        covered = self.covers()
+        found = digests([each for each in replicated if is_plain(each) and not covered(each)])
+        return hashlib.sha256("".join(found).encode()).hexdigest() if found else None
 
     def check_covers(self, replicated: list[torch.nn.Parameter]) -> None:
         """Refuses untracked or unreplicated parameters, which would silently change the model at the first resize."""

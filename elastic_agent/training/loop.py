@@ -36,6 +36,7 @@ from elastic_agent.training.calls import Call, Calls, Period
 from elastic_agent.training.guards import Safeguards
 from elastic_agent.training.guards.draws import drawn_from
 from elastic_agent.training.guards.steps import device_model
+from elastic_agent.training.overlap import OverlapWatch
 from elastic_agent.training.step import UNFINISHED, Step, StepParts, before_update, has_finished, has_started
 from elastic_agent.training.succession import Handover
 from elastic_agent.training.variables import ScriptVariables
@@ -80,6 +81,7 @@ class Loop:
         self._leftovers, self._epochs_drawn = earlier.leftovers, earlier.epochs_drawn
         self.calls = Calls(calls, self._parts, best)
         self._step: Step | None = None
+        self._overlap = OverlapWatch()
         self._metrics: dict[str, float | None] = {}
         self._guards: Safeguards | None = None
         # The state with which the script left the loop early, and what in it is not finite.
@@ -209,7 +211,10 @@ class Loop:
             self._follow(self._earlier_session)
             self._earlier_session = None  # It holds the earlier loop's optimizer, and a copy of its state.
         elif isinstance(self.session, Session):
-            self.session.client.send(self._describe())
+            ready, tracked = self._describe(), self._tracked
+            if not replicas.sharded:
+                self.session.prepare([*tracked.of_type(torch.nn.Module)], [*tracked.of_type(torch.optim.Optimizer)])
+            self.session.client.send(ready)
             try:
                 self.session.admit()
             except StateOfOtherLoop:
@@ -260,6 +265,7 @@ class Loop:
             data=data,
             total_steps=self._feed.total,
             sharded=parts.replicas.sharded,
+            untracked=None if parts.replicas.sharded else self._tracked.digest_uncovered(parts.replicas.parameters),
             bitwise=determinism.describe(self._device) if parts.replicas.bitwise else None,
         )
 
@@ -284,6 +290,7 @@ class Loop:
         tracked.finished, tracked.next_call = False, None
         step = self._step = Step(tracked.step, self._parts)
         self._seed(step.index, "before")
+        self._overlap.step_begins()
         if self._guards:
             self._guards.steps.begin()
         try:
@@ -347,6 +354,8 @@ class Loop:
 
     def _start(self) -> None:
         self._report()
+        if isinstance(self.session, Session) and not self._parts.replicas.sharded:
+            self.session.overlap = self._overlap.pass_starts()
         if self._guards:
             self._guards.begin_pass()
 

@@ -139,7 +139,7 @@ class Pass(abc.ABC):
     def _take_share(self, group: Group) -> Portion:
         """Starts the clock, and returns this rank's portion, which only a new group changes within a step."""
         parts, step = self._parts, self._step
-        portion = parts.balancer.begin(group)
+        portion = parts.balancer.begin(group, parts.session.portion() if isinstance(parts.session, Session) else None)
         if step.share and step.share[0] is group:
             portion = step.share[1]
         step.share, self._mine = (group, portion), portion.numbers(len(step.sizes))

@@ -22,6 +22,7 @@ _LATER_LOOP = (
     "A new worker never ran the earlier loops. If a later loop's data is made from values that they computed, keep "
     "those in job.state(). Otherwise give every node the same data."
 )
+_TRACK_FROZEN = " Add their module to job.track(), or have every worker build it alike, after elastic_agent.init()."
 _STARTING = (Phase.KILLING, Phase.IDLE, Phase.SETTING_UP)
 
 
@@ -48,6 +49,11 @@ def accept_ready(context: Context, mode: InPlaceMode, agent: Agent, ready: m.Rea
             # The script is then the likelier cause, and every newcomer would be refused in turn.
             return context.finish("failed", f"{reason} {_LATER_LOOP}")
         return placement.refuse(context, agent, reason, math.inf, advice=" Give every node the same data.")
+    if ready.untracked != state.reference.untracked:
+        reason = f"{agent} is refused, since frozen parameters that the script does not track differ from its peers'."
+        if math.inf in state.retry_at.values():  # The script is then the likelier cause.
+            return context.finish("failed", reason + _TRACK_FROZEN)
+        return placement.refuse(context, agent, reason, math.inf, advice=_TRACK_FROZEN)
     mode.longest_set_up = max(mode.longest_set_up, context.now - agent.since)
     context.move(agent, Phase.READY)
 
