@@ -23,7 +23,7 @@ from elastic_agent.data.load_balance import Portion
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import STATE_TORN, PeerLost
 from elastic_agent.protocol.manifest import CheckpointId, Layout
-from elastic_agent.recovery import protocol, resume
+from elastic_agent.recovery import gpu_check, protocol, resume
 from elastic_agent.recovery.agent_client import AgentClient
 from elastic_agent.recovery.checkpointer import Checkpointer
 from elastic_agent.recovery.lent_snapshot import DeferredChecks
@@ -170,7 +170,7 @@ class Session:
         if not loads:
             return self._room.claim_all(state) if state else None
         if self._room.is_spoiled(replaced_by=state):
-            self.client.restart("Its set-up's state was half overwritten, and no whole state is left to replace it")
+            gpu_check.restart(self.client.send, "Its state was half overwritten, and none is left to replace it")
         if state:
             self._state.load(state)
         self.on_restore(self.checkpointer.loaded if state else None)

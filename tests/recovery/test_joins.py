@@ -8,7 +8,7 @@ import torch
 
 from elastic_agent.checkpoint import catalog
 from tests.jobs.adapter_recipe import EARLY_WRITES, STEPS, WIDTH, plain_pytorch
-from tests.rig.story import JOBS, Cue, checkpoint, freeze, join, kill, wait_for
+from tests.rig.story import JOBS, Cue, answer, checkpoint, freeze, join, kill, wait_for
 
 SCRIPT = JOBS / "adapter.py"
 LAYER = WIDTH * WIDTH * 8
@@ -21,6 +21,11 @@ def assert_exact(stage):
 
 def layers(stage, node, what="received"):
     return sum(row[what] for row in stage.trace.rows(what) if row["node"] == node) / LAYER
+
+
+def join_after(node, step):
+    """Every rank waits for the next group, so the node joins at this very boundary."""
+    return join(node, step=step), answer("await the next group", at="after", step=step, times=math.inf)
 
 
 def sending_waits_for_a_forward_pass(after):
@@ -45,7 +50,7 @@ def test_holders_train_while_they_send_what_a_newcomer_lacks(stage):
         wait_for(lambda: "refused" in stage.said("warning"), "a refusal")
 
     stage.node_env |= {"c": {"DIFFERS": "base"}, "odd": {"DIFFERS": "encoder"}}
-    joins = join("b", step=1), join("c", step=4), join("d", step=(torn := EARLY_WRITES[1]) - 1)
+    joins = *join_after("b", 1), *join_after("c", 4), *join_after("d", (torn := EARLY_WRITES[1]) - 1)
     waits = [*sending_waits_for_a_forward_pass(after=1), *sending_waits_for_a_forward_pass(after=torn - 1)]
     worked = []
     note = Cue(lambda stage, visit: worked.append((visit.node, visit.step)), times=math.inf)
