@@ -71,7 +71,8 @@ def _written(loop: ast.For) -> Iterator[str]:
     for node in ast.walk(loop):
         if isinstance(getattr(node, "ctx", None), ast.Store):
             yield from names_in(node, ast.Store) | names_in(node, ast.Load)
-        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            yield from names_in(node.value.func, ast.Load)
-            if getattr(node.value.func, "attr", "") not in ("backward", "average"):
-                yield from (each.id for each in node.value.args if isinstance(each, ast.Name))
+        elif isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+            if isinstance(call.func, ast.Attribute) or names_in(call, ast.Load) != names_in(call.func, ast.Load):
+                yield from names_in(call.func, ast.Load)
+            if getattr(call.func, "attr", "") not in ("backward", "average"):
+                yield from (each.id for each in call.args if isinstance(each, ast.Name))
