@@ -13,9 +13,8 @@ from typing import Protocol, TypeVar, cast
 import torch
 
 from elastic_agent import oom, retries, waits
-from elastic_agent.checkpoint import catalog, restore, shards, tree
+from elastic_agent.checkpoint import shards
 from elastic_agent.checkpoint.lending import Lender
-from elastic_agent.checkpoint.restore import Allocate
 from elastic_agent.checkpoint.shards import Snapshot, Superseded
 from elastic_agent.checkpoint.staging import Staging
 from elastic_agent.checkpoint.tree import FlatState
@@ -140,14 +139,6 @@ class Checkpointer:
     def wait_for_upload(self) -> None:
         if self._upload:
             self._upload.join()
-
-    def read_newest(self, allocate: Allocate = tree.allocate) -> FlatState | None:
-        def read(storage: Storage, checkpoint: CheckpointId) -> FlatState:
-            state = restore.read_state(storage, checkpoint, allocate)
-            self.loaded = checkpoint
-            return state
-
-        return self._persist(lambda: catalog.read_newest(self._storage, read, self.warn), threading.Event())
 
     def retrying(self, read: Callable[[Storage], T]) -> T:
         return cast(T, self._persist(lambda: read(self._storage), threading.Event()))

@@ -92,6 +92,9 @@ class Session:
         self._claim_frozen(self._room)
         self._room.touch_for(optimizers)
 
+    def began_with_overlap(self, group: Group) -> bool:
+        return bool(self._overlapping and self._overlapping[0] is group)
+
     def portion(self) -> Portion | None:
         """Returns this rank's portion of a step during which newcomers receive the state, and None for other steps."""
         if not self._overlapping or self._overlapping[:2] != (self.group, self._state.step):
