@@ -44,7 +44,8 @@ def note_check(context: Context, agent: Agent, checked: m.GpuChecked) -> None:
 
 
 def note_progress(state: State, agent: Agent, progress: m.Progress) -> None:
-    if not agent.has_stepped and agent.worker.entered and progress.step > agent.worker.entered_at:
+    worker = agent.worker
+    if not (agent.has_stepped or progress.spared) and worker.entered and progress.step > worker.entered_at:
         agent.has_stepped, state.gpus.bad_nodes, state.gpus.hopeless = True, [], None
 
 

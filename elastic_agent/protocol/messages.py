@@ -244,6 +244,7 @@ class Progress(Message):
 
     step: int
     started: bool = False
+    spared: bool = False  # The worker's only finished step, if any, is the one in which it joined with no micro-batch.
     metrics: dict[str, float | None] = Field(default_factory=dict, exclude=True)  # They travel in `Logged`.
 
     def describe(self, total: int | None = None) -> str:

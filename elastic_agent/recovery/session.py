@@ -73,6 +73,7 @@ class Session:
         # A loop that has a `Lender` serving, and that follows `portion`, may raise this.
         self.overlap = Overlap.NONE
         self._overlapping: tuple[Group, int, protocol.Admit] | None = None  # With the step that the transfer overlaps.
+        self._spared_in: int | None = None  # The step in which this rank joined with no micro-batch.
         self._me = protocol.Participant()
         self._last_sum = torch.zeros(0, dtype=torch.float64, device="cpu")
         self._rendezvous: Rendezvous | None = None
@@ -185,6 +186,7 @@ class Session:
         rendezvous.abort_subgroups()
         if everyone.rank() not in plan.holders:
             self._receive(Transfer(everyone, plan.holders, None, self._room.claims))
+            self._spared_in = self._state.step if plan.overlap is Overlap.NO_MICRO_BATCH else None
         elif len(plan.holders) < everyone.size():
             # Other holders may get through and go on, so this one does too. It regroups at its next commit point.
             with contextlib.suppress(PeerLost):
@@ -322,7 +324,8 @@ class Session:
     # Reports to the driver.
 
     def report(self, progress: m.Progress) -> None:
-        self.client.progress = progress
+        spared = self._spared_in is not None and progress.step <= self._spared_in + 1
+        self.client.progress = progress.model_copy(update={"spared": True}) if spared else progress
 
     def warn(self, text: str) -> None:
         self.client.send(m.Warn(text=text))

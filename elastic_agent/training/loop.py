@@ -354,7 +354,8 @@ class Loop:
 
     def _start(self) -> None:
         self._report()
-        if isinstance(self.session, Session) and not self._parts.replicas.sharded:
+        # `verify`, which has no safeguards, must see a newcomer compute its full share.
+        if self._guards and isinstance(self.session, Session) and not self._parts.replicas.sharded:
             self.session.overlap = self._overlap.pass_starts()
         if self._guards:
             self._guards.begin_pass()

@@ -105,6 +105,14 @@ def test_of_several_newcomers_only_one_that_failed_first_is_excluded(first, memb
     assert len(set(cluster.state.retry_at.values())) == (0 if excluded else 2)
 
 
+def test_a_step_with_no_micro_batch_does_not_clear_a_newcomer():
+    cluster = Cluster(1).train(1).step()
+    cluster.join()
+    cluster.hear(m.Progress(step=cluster.state.step + 1, spared=True), 2)
+    cluster.break_nccl(2)
+    assert cluster.demand.draining == {"n2"}
+
+
 def test_after_its_first_step_a_newcomer_is_not_blamed():
     cluster = Cluster(1).train(1).step()
     cluster.join()

@@ -66,3 +66,11 @@ def test_an_order_takes_effect_once_every_rank_has_it_and_a_stop_at_once():
 def test_a_loss_voids_the_checkpoint_and_a_repair_that_admits_newcomers_voids_everything():
     assert Boundary(request=2, generation=3).after_repair(regrouped=True, over=False) == Boundary(generation=3)
     assert Boundary(repair=(1,), request=2, generation=3).after_repair(regrouped=True, over=False) == Boundary()
+
+
+def test_a_discarded_replica_that_is_half_overwritten_is_not_reinstated():
+    me = Participant(commits=7)
+    me.discard()
+    assert plan_regroup([me.position(True, 3)], StateKind.REPLICATED) == Reinstate(0)
+    me.overwrite()
+    assert plan_regroup([me.position(True, 3)], StateKind.REPLICATED) == LoadCheckpoint([0])
