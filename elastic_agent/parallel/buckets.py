@@ -82,7 +82,7 @@ class Buckets:
             # One unused parameter would hold up all later buckets, but searching the graph for it takes time.
             absent = self._idle - {getattr(leaf, "variable", None) for leaf in leaves(loss)} if self._idle else set()
             for bucket in self._buckets:
-                bucket.awaited = set(bucket.parameters) - absent
+                bucket.awaited = bucket.views.keys() - absent
             self._group = group
             self.accumulate(loss)
             self._idle = absent.union(*(bucket.awaited for bucket in self._buckets))
