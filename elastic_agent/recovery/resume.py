@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from elastic_agent.checkpoint import catalog, restore, tree
+from elastic_agent.checkpoint.shards import RowRange
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.comm.process_group import Group
 from elastic_agent.protocol.errors import DamagedCheckpoint
@@ -26,7 +27,7 @@ def read_replicated(checkpointer: Checkpointer, group: Group, room: Room) -> Fla
         layout, claims, room.claims = manifest.layout, room.claims, {}
         # A checkpoint that was damaged before must not spoil the set-up again, or its workers would restart for ever.
         transfer = Transfer(group, [], layout, {} if suspect else claims)
-        transfer.use(tensors := tree.allocate(layout) if suspect else room.allocate(layout))
+        transfer.use(tensors := tree.allocate(layout) if suspect else room.allocate(layout), _to_pieces(manifest))
         if not suspect:
             room.note_writes(layout)
         targets = [(rows, rows.of(tensors)) for rows in transfer.own_rows()]
@@ -68,6 +69,20 @@ def together(checkpointer: Checkpointer, group: Group, read: Callable[[Storage],
     if finders := [rank for rank, (length,) in enumerate(group.gather_rows([len(damage)])) if length]:
         raise DamagedCheckpoint(group.broadcast_bytes(damage, finders[0]).decode())
     return result
+
+
+def _to_pieces(manifest: Manifest) -> Callable[[RowRange], RowRange]:
+    """Moves a range's edges on to where stored pieces begin, so that no piece is fetched by two ranks."""
+    edges = [{0, entry.shape[0] if entry.shape else 1} for entry in manifest.layout.tensors]
+    for piece in (piece for file in manifest.files for piece in file.pieces):
+        edges[piece.tensor].add(piece.first_row)
+
+    def align(rows: RowRange) -> RowRange:
+        ends = rows.first, rows.first + rows.count
+        first, last = (min(edge for edge in edges[rows.tensor] if edge >= end) for end in ends)
+        return RowRange(rows.tensor, first, last - first)
+
+    return align
 
 
 def _open(storage: Storage, checkpoint: CheckpointId) -> tuple[Manifest, bool]:

@@ -71,8 +71,8 @@ class Transfer:
         self._shares: list[_Share] = []
         self._check: Callable[[torch.Tensor, torch.Tensor], None] = lambda piece, copy: None
 
-    def use(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Takes the tensors that this rank reads or writes, which have the layout's shapes and dtypes."""
+    def use(self, tensors: Sequence[torch.Tensor], align: Callable[[RowRange], RowRange] = lambda rows: rows) -> None:
+        """Takes the tensors that this rank reads or writes. `align` may move the edges between the senders' parts."""
         rank = self._group.rank()
         for paths, claims in self._routes:
             claimed = {at: claims[each.name] for at, each in enumerate(self.layout.tensors) if each.name in claims}
@@ -80,7 +80,8 @@ class Transfer:
             judges = _divide({at: tensors[at].nbytes for at in claimed}, len(paths))
             for part, path in enumerate(paths):
                 if rank in path:
-                    place, rows = path.index(rank), list(portion(rest, part, len(paths)))
+                    place = path.index(rank)
+                    rows = [each for each in map(align, portion(rest, part, len(paths))) if each.count]
                     share = _Share(
                         source=path[place - 1] if place else None,
                         target=path[place + 1] if place + 1 < len(path) else None,
