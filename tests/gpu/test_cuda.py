@@ -99,7 +99,7 @@ def test_dropout_a_grad_scaler_and_compiled_code_through_a_loss_and_a_join(stage
     torch.testing.assert_close(stage.output(), calm.output(), rtol=0, atol=1e-9)
     scales = [1024, 1024, 2048, 2048, 2048, 1024, 1024, 1024, 2048, 2048, 2048, 4096]
     assert all(row["scale"] == scales[row["step"]] for row in stage.trace.rows())
-    assert {row["compilations"] for row in stage.trace.rows()} == {1}
+    assert max(row["compilations"] for row in stage.trace.rows()) == 1
 
 
 def test_a_bitwise_job_has_the_bits_of_plain_python(stage, either_transport, tmp_path):

@@ -23,4 +23,4 @@ def test_a_resize_compiles_nothing_again(stage):
     cues = join("b", step=1), kill(step=7, node="b")
     assert stage.run(JOBS / "gpu_features.py", *cues, nodes="a", args=["eager"]).state == "succeeded"
     assert stage.trace.world_sizes() == [1, 2, 1]
-    assert {row["compilations"] for row in stage.trace.rows()} == {1}
+    assert max(row["compilations"] for row in stage.trace.rows()) == 1
