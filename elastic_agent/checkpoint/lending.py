@@ -8,6 +8,7 @@ the boundary, and whatever the reader has read must be verified against it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -52,7 +53,7 @@ class Loan:
         try:
             with contextlib.ExitStack() as stack:
                 for gpu, boundary in self._boundary.items():
-                    stream = torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
+                    stream = _side_stream(gpu)
                     stream.wait_event(boundary)
                     stack.enter_context(torch.cuda.device(gpu))  # A new thread's current device would be GPU 0.
                     stack.enter_context(torch.cuda.stream(stream))
@@ -114,3 +115,9 @@ class Lender:
             with waits.declared("waiting"):
                 loan.ended.wait()
             loan.waited = time.monotonic() - began
+
+
+@functools.cache
+def _side_stream(gpu: torch.device) -> torch.cuda.Stream:
+    """torch hands out the streams of a small pool in turn, so a new one for each loan would at times be NCCL's."""
+    return torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import threading
 import time
-import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import IO, cast
 
 import torch
 
 from elastic_agent.checkpoint.catalog import key_of
+from elastic_agent.checkpoint.framing import MOST_FRAMING, Framed
 from elastic_agent.checkpoint.staging import Copy, Staging
 from elastic_agent.checkpoint.tree import FlatState, is_sharded, local_part
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Piece, Shard
@@ -20,8 +19,6 @@ from elastic_agent.storage import Storage
 
 # A reader fetches whole pieces, so a piece's size limits how much it reads beyond the rows that it wants.
 PIECE_BYTES = 2**22
-# An upper bound on the bytes that `torch.save` adds around a tensor's values, which are about 1.5 KB.
-_MOST_FRAMING = 2**13
 
 
 @dataclass(frozen=True)
@@ -125,7 +122,7 @@ def write_shard(storage: Storage, checkpoint: CheckpointId, snapshot: Snapshot) 
     name = f"__{snapshot.rank}_0.distcp"
     pieces: list[Piece] = []
 
-    def chunks(outputs: Iterable[_Saved]) -> Iterator[bytes | memoryview]:
+    def chunks(outputs: Iterable[Framed]) -> Iterator[bytes | memoryview]:
         for (rows, _), saved in zip(snapshot.copies, outputs, strict=True):
             yield from saved.chunks
             # Storage reads the staging memory directly, so check afterwards that no newer snapshot overwrote it.
@@ -145,25 +142,8 @@ def write_shard(storage: Storage, checkpoint: CheckpointId, snapshot: Snapshot) 
     copies = [copy for _, copy in snapshot.copies]
     pool = ThreadPoolExecutor(2)
     try:
-        most = sum(len(copy.data) + _MOST_FRAMING for copy in copies)
-        storage.put_chunks(key_of(checkpoint, name), chunks(pool.map(_Saved, copies)), most)
+        most = sum(len(copy.data) + MOST_FRAMING for copy in copies)
+        storage.put_chunks(key_of(checkpoint, name), chunks(pool.map(Framed, copies)), most)
     finally:
         pool.shutdown(cancel_futures=True)
     return Shard(file=name, size=pieces[-1].end if pieces else 0, pieces=tuple(pieces))
-
-
-class _Saved:
-    """Collects the output of `torch.save` as chunks. A large chunk of values is a view of the staging memory."""
-
-    def __init__(self, copy: Copy) -> None:
-        self._data = copy.data
-        self.chunks: list[bytes | memoryview] = []
-        self.crc32 = 0
-        torch.save(copy.values, cast(IO[bytes], self))
-
-    def write(self, data: memoryview) -> None:
-        self.crc32 = zlib.crc32(data, self.crc32)
-        self.chunks.append(self._data if len(data) == len(self._data) > _MOST_FRAMING else bytes(data))
-
-    def flush(self) -> None:
-        """Does nothing, but `torch.save` requires the method."""

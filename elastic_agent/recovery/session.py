@@ -74,6 +74,7 @@ class Session:
         self.overlap = Overlap.NONE
         self._overlapping: tuple[Group, int, protocol.Admit] | None = None  # With the step that the transfer overlaps.
         self._spared_in: int | None = None  # The step in which this rank joined with no micro-batch.
+        self._smooth: Group | None = None
         self._me = protocol.Participant()
         self._last_sum = torch.zeros(0, dtype=torch.float64, device="cpu")
         self._rendezvous: Rendezvous | None = None
@@ -93,8 +94,9 @@ class Session:
         self._claim_frozen(self._room)
         self._room.touch_for(optimizers)
 
-    def began_with_overlap(self, group: Group) -> bool:
-        return bool(self._overlapping and self._overlapping[0] is group)
+    def began_smoothly(self, group: Group) -> bool:
+        """Whether training never stood still for the group: workers only left, or joined during a step."""
+        return group is self._smooth
 
     def portion(self) -> Portion | None:
         """Returns this rank's portion of a step during which newcomers receive the state, and None for other steps."""
@@ -192,6 +194,8 @@ class Session:
             with contextlib.suppress(PeerLost):
                 self._send(rendezvous, plan)
         self._overlapping = (everyone, self._state.step, plan) if plan.overlap else None
+        only_left = plan.commits > 0 and len(plan.holders) == everyone.size()
+        self._smooth = everyone if plan.overlap or only_left else None
         self._me.admit(plan)
         self._enter(rendezvous, list(range(everyone.size())))
 

@@ -83,17 +83,17 @@ class BoundarySync:
             return BoundaryReport(), checks, None, []
         report, over = parts.session.boundary_report(), self._over()
         regrouped, self._last_group = self._last_group() is not group, weakref.ref(group)
-        # A state that has only just been copied can differ only by what its first step did, which the parameters show.
-        copied = regrouped and parts.session.began_with_overlap(group)
-        in_full = (regrouped and not copied) or over or step % protocol.COMPARE_EVERY == 0
+        # If no work was redone or loaded, the new group can differ only by its first step, which the parameters show.
+        smooth = regrouped and parts.session.began_smoothly(group)
+        in_full = (regrouped and not smooth) or over or step % protocol.COMPARE_EVERY == 0
         saving = bool(report.request) or parts.tracked.owes_checkpoint
         self._defers = not self._differed and parts.session.checkpointer.may_defer(report.request)
         checking = in_full or parts.tracked.owes_checkpoint or (saving and not self._defers)
         problem = guards.finite.problem() if guards and checking else None
         changes = guards.changes(state_leaves=saving or bool(report.generation) or over) if guards else []
-        if (checking or copied) and group.size() > 1 and not parts.replicas.sharded:
+        if (checking or smooth) and group.size() > 1 and not parts.replicas.sharded:
             report = report._replace(fingerprint=self._fingerprint(in_full, finite=not problem))
-        rates = guards.steps.rates() if guards and (checking or copied) else math.nan
+        rates = guards.steps.rates() if guards and (checking or smooth) else math.nan
         return report, _Checks(checks.mark, bool(problem), rates, len(changes)), problem, changes
 
     def _fingerprint(self, in_full: bool, finite: bool) -> int:

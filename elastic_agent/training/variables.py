@@ -64,6 +64,8 @@ class ScriptVariables:
 
     def __init__(self, *folders: str | os.PathLike[str]) -> None:
         self._folders = tuple(f"{os.fspath(folder).rstrip('/')}/" for folder in folders)
+        # Every checkpoint and resize asks about thousands of modules while training waits.
+        self._is_own_file = functools.cache(self._lies_in_folders)
 
     @classmethod
     def running(cls) -> ScriptVariables:
@@ -147,7 +149,7 @@ class ScriptVariables:
             if not name.endswith("__") and self.hidden.get(name) != id(root[0])
         }
 
-    def _is_own_file(self, file: str) -> bool:
+    def _lies_in_folders(self, file: str) -> bool:
         # A virtual environment may lie in the script's folder.
         inside = (file.removeprefix(folder) for folder in self._folders if file.startswith(folder))
         return any("-packages/" not in path for path in inside) and not file.startswith(_PACKAGE)

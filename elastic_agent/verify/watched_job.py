@@ -69,6 +69,8 @@ class WatchedJob(job.Job):
     def _watch(self, steps: Iterator[Step]) -> Iterator[Step]:
         assert self._client and self._loop and isinstance(self._loop.session, Session)
         orders, client, checkpointer = self._orders, self._client, self._loop.session.checkpointer
+        # The trial needs the checkpoint of one exact step, and one that is copied in the background may be dropped.
+        checkpointer.may_defer = lambda request: False  # type: ignore[method-assign]
         for step in steps:
             self._gaps = ()
             self._record(step.index, "start")

@@ -8,12 +8,12 @@ from tests.rig.scripts import write_script
 # The copy is held back until the script has come to `worst_moment()`, and the script then waits for the copy.
 SCRIPT = """
 import threading
-from elastic_agent.checkpoint.lending import Loan
+from elastic_agent.recovery.lent_snapshot import LentSnapshot
 
-reading, loans, go = Loan.reading, [], threading.Event()
-create = Loan.__init__
-Loan.__init__ = lambda self, *args: (go.clear(), create(self, *args), loans.append(self))[1]
-Loan.reading = lambda self: (go.wait(), reading(self))[1]
+take, loans, go = LentSnapshot.take, [], threading.Event()
+create = LentSnapshot.__init__
+LentSnapshot.__init__ = lambda self, *args: (go.clear(), create(self, *args), loans.append(self._loan))[1]
+LentSnapshot.take = lambda *args: (go.wait(), take(*args))[1]
 
 def worst_moment():
     go.set()

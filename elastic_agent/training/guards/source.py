@@ -34,6 +34,7 @@ class SourceCode:
         self.functions: dict[str, list[Function]] = {}
         self.files: dict[ast.AST, str] = {}
         loops: dict[tuple[str, int], ast.For] = {}
+        self._effect_of: dict[str, str | None] = {}
         self._conditions: list[ast.If] = []
         self._words = set[str]().union(*map(words_in, trees.values()))
         for file, tree in trees.items():
@@ -70,7 +71,9 @@ class SourceCode:
 
     def effect_of(self, name: str) -> str | None:
         """Says how a variable's value at a step's start affects training, as in "goes into the loss at job.py:12"."""
-        return next(self._effects(name), (None,))[0]
+        if name not in self._effect_of:
+            self._effect_of[name] = next(self._effects(name), (None,))[0]
+        return self._effect_of[name]
 
     def effect_of_losing(self, name: str) -> str | None:
         """Like `effect_of`, but only for a variable that depends on earlier steps, such as a count or a best score."""

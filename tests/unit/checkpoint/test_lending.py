@@ -1,9 +1,12 @@
+import functools
+import resource
 import threading
 
 import pytest
 import torch
 
 from elastic_agent.checkpoint.lending import Lender, Torn
+from elastic_agent.checkpoint.staging import Staging
 
 
 def read(loan):
@@ -59,3 +62,22 @@ def test_an_update_waits_for_the_reader_even_if_that_fails():
     threading.Timer(0.05, reader).start()
     lender.recall()
     assert order == ["read"]
+
+
+def test_staging_memory_is_ready_before_a_save_and_stays_through_resizes():
+    def pages_touched_by(action):
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        return action(), resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    staging, pieces, addresses = Staging(), [torch.ones(2**20)] * 24, set()
+    Staging().fill(pieces[:1])
+    for count in (16, 24, 16, 24):
+        staging.reserve(count * 2**22, torch.device("cpu"))
+        blocks = [*staging._blocks]
+        (copies, _), faults = pages_touched_by(functools.partial(staging.fill, pieces[:count]))
+        assert staging._blocks == blocks
+        assert faults < 1000
+        addresses.add(copies[0].values.data_ptr())
+    assert len(addresses) == 1
+    staging.fill(pieces[:1])
+    assert len(staging._blocks) == 1, "A share that has become small gives memory back."
