@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -117,6 +117,23 @@ def choose_gradient_dtypes(sharded: Any) -> None:
     """Makes FSDP choose its gradient dtypes again. It does so only once, for the parameters that are trained then."""
     if group := sharded._get_fsdp_state()._fsdp_param_group:
         group._init_mp_dtypes()
+
+
+def forget_forward_passes(sharded: Any) -> None:
+    """Drops the order of forward passes that had no backward pass, from which FSDP would choose what to prefetch."""
+    state = sharded._get_fsdp_state()
+    getattr(state._comm_ctx, "post_forward_order", []).clear()  # The first forward pass creates it.
+    if group := state._fsdp_param_group:
+        group._post_forward_indices.clear()
+
+
+def register_group(group: dist.ProcessGroup, ranks: Iterable[int]) -> None:
+    """Enters a group that torch did not create in its tables, under the group's own name."""
+    c10d: Any = dist.distributed_c10d
+    c10d._world.pg_map[group] = c10d._world.pg_map[dist.group.WORLD]
+    c10d._world.pg_group_ranks[group] = {rank: place for place, rank in enumerate(ranks)}
+    c10d._unregister_process_group(group.group_name)
+    c10d._register_process_group(group.group_name, group)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

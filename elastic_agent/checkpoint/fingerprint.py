@@ -36,6 +36,7 @@ def fingerprint(
             for parameter in group["params"]:
                 state = optimizer.state.get(parameter, {})
                 values += [state[name] for name in sorted(state)]
+    values = [*map(tree.local_part, values)]
     total = zlib.crc32(repr([float(value) for value in values if isinstance(value, int | float)]).encode())
     # All sums are started before the first is read, so that a GPU is kept busy.
     for sums in [(reduce or _sums)(each) for each in values if isinstance(each, torch.Tensor) and is_plain(each)]:

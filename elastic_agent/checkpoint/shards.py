@@ -7,6 +7,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -60,6 +61,14 @@ def portion(tensors: Sequence[torch.Tensor], part: int, parts: int) -> Iterator[
         start += tensor.nbytes
 
 
+def own_rows(index: int, sharded: Any, rank: int, world_size: int) -> tuple[RowRange, torch.Tensor]:
+    """Returns the rows of a sharded tensor that a rank stores, and their values. Ranks with the same shard share it."""
+    size = sharded.device_mesh.size()
+    held = RowRange.of_rank(index, sharded.shape, rank % size, size)
+    part = RowRange.of_rank(0, [held.count], rank // size, world_size // size)
+    return RowRange(index, held.first + part.first, part.count), part.of([local_part(sharded)])
+
+
 def _pieces_of(rows: RowRange, values: torch.Tensor) -> Iterator[tuple[RowRange, torch.Tensor]]:
     """Cuts `values`, which holds `rows`, into views of about PIECE_BYTES. A piece has at least one whole row."""
     if values.nbytes:
@@ -111,7 +120,7 @@ def share_of(
     share = [(rows, rows.of(replicated)) for rows in portion(replicated, rank, world_size)]
     for index, tensor in enumerate(state.tensors):
         if is_sharded(tensor):
-            share.append((RowRange.of_rank(index, tensor.shape, rank, world_size), local_part(tensor)))
+            share.append(own_rows(index, tensor, rank, world_size))
         elif index in rank_0_only and rank == 0:
             share.append((RowRange.whole(index, tensor.shape), tensor))
     return [piece for each in share for piece in _pieces_of(*each)]

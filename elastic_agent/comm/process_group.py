@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,9 +24,18 @@ from elastic_agent.protocol.messages import NCCL_FAILED
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 # Heartbeats detect lost peers, not this timeout. A collective may rightly wait hours for a peer that is evaluating.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
+# A group counts its parts' collectives with its own. Ranks differ in those, so its own round the count up to this.
+_ROUND_COUNT = 2**24
 
 _opening_listener = threading.Lock()
 _open_groups: set[Group] = set()
+
+
+class Parts(NamedTuple):
+    """A rank's two subgroups in a job with shard groups."""
+
+    within: Group  # The ranks that hold one copy of the model together.
+    across: Group | None  # Those that hold the same shard, if there are others.
 
 
 class Group(dist.ProcessGroup):
@@ -48,10 +57,12 @@ class Group(dist.ProcessGroup):
         size: int,
         address: str | None,
         on_failure: Callable[[str], None] = lambda reason: None,
+        whole: Group | None = None,
     ) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg, arg-type, unused-ignore]
         self._store, self._address, self._on_failure = store, address, on_failure
         self._lock = threading.RLock()
+        self._whole, self._parts = whole, dict[str, Group]()
         self._pending: set[HostWork] = set()
         self._gloo: Any = None
         self._nccl: nccl.Communicator | None = None
@@ -68,7 +79,8 @@ class Group(dist.ProcessGroup):
 
     @property
     def connected(self) -> bool:
-        return self._connecting.is_completed() and not self.aborted
+        parts = [*self._parts.values()]
+        return self._connecting.is_completed() and not self.aborted and all(part.connected for part in parts)
 
     @property
     def node(self) -> str:
@@ -89,7 +101,26 @@ class Group(dist.ProcessGroup):
             pending, self._pending = self._pending, set()
         for work in pending:
             work.settle(reason)
+        for part in [*self._parts.values()]:
+            part.abort_with(reason)
         return True
+
+    def split(self, size: int) -> Parts:
+        """Divides the ranks into runs of `size`. The parts connect in the background, and end with this group."""
+        (run, place), runs = divmod(self.rank(), size), self.size() // size
+        across = self._part(f"across/{place}", run, runs) if runs > 1 else None
+        return Parts(self._part(f"within/{run}", place, size), across)
+
+    def _part(self, name: str, rank: int, size: int) -> Group:
+        if size == self.size():
+            return self
+        with self._lock:
+            if name not in self._parts:
+                store = dist.PrefixStore(name, self._store) if size > 1 else dist.HashStore()
+                self._parts[name] = Group(store, rank, size, self._address, whole=self)
+                if self._failure is not None:
+                    self._parts[name].abort_with(self._failure)
+            return self._parts[name]
 
     @waits.declared("waiting")
     def wait_until_aborted(self) -> None:
@@ -97,6 +128,8 @@ class Group(dist.ProcessGroup):
 
     def confirm(self) -> None:
         """Waits for this rank's NCCL collectives, and raises PeerLost if an abort may have spoiled their results."""
+        for part in [*self._parts.values()]:
+            part.confirm()
         if self._nccl is not None and not self.aborted:
             self._nccl.finish()
             if gpu_progress.current:
@@ -177,8 +210,9 @@ class Group(dist.ProcessGroup):
         return self._name
 
     def _begin(self, counted: bool = True, summing: bool = False) -> None:
-        self._collectives += counted
-        Group.position = id(self), self._collectives
+        counter = self._whole or self
+        counter._collectives += counted * (_ROUND_COUNT - self._collectives % _ROUND_COUNT if self._parts else 1)
+        Group.position = id(counter), counter._collectives
         if counted:
             Group.summing = summing
         self._connecting.wait()
@@ -208,7 +242,7 @@ class Group(dist.ProcessGroup):
         # FSDP2 overlaps these with computation, so do not block. No result is kept before the next confirm().
         overlapped = method in torch_private.SHARDED_COLLECTIVES and communicator.on_side_stream()
         if gpu_progress.current:
-            gpu_progress.current.mark(self._collectives)
+            gpu_progress.current.mark((self._whole or self)._collectives)
         inner = communicator.launch(method, args, kwargs)
 
         def wait() -> None:
@@ -303,6 +337,8 @@ class Group(dist.ProcessGroup):
         work.settle(None)
 
     def _fail(self, cause: str, what: str = "A collective failed: ") -> None:
+        if self._whole is not None:  # Whoever is woken here must find the whole group aborted.
+            return self._whole._fail(cause, what)
         reason = what + cause
         if self.abort_with(reason):
             self._on_failure(reason)
@@ -337,6 +373,7 @@ def _one_by_one(method: str) -> Callable[..., dist.Work]:
 
 _WITH_FUTURES = ("allreduce", "allgather", "broadcast", "barrier", "reduce", "gather", "scatter")
 _WITHOUT_FUTURES = ("allreduce_coalesced", "alltoall", "alltoall_base", "reduce_scatter", "send", "recv")
+COLLECTIVES = (*_WITH_FUTURES, *_WITHOUT_FUTURES, *torch_private.BACKEND_METHODS, *torch_private.COALESCED_METHODS)
 for _name in _WITH_FUTURES + _WITHOUT_FUTURES:
     setattr(Group, _name, _collective(_name))
 for _name, _method in torch_private.BACKEND_METHODS.items():

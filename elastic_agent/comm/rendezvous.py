@@ -60,7 +60,7 @@ class Rendezvous:
     """Owns one generation's groups. When any of them fails, it aborts them all and tells the driver."""
 
     def __init__(self, order: Generation, address: str, send: Callable[[Message], None]) -> None:
-        self.number = order.number
+        self.number, self.group_size = order.number, order.group_size
         self.store = ChannelStore(lambda key, value: send(StoreEntries(generation=order.number, values={key: value})))
         self._address, self._send = address, send
         self._lock = threading.RLock()

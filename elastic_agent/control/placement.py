@@ -132,6 +132,13 @@ def room_on(state: State, node: Node) -> int:
 def _keep(context: Context, agents: list[Agent], limit: int, nodes: list[Node]) -> None:
     """Starts or releases agents until there are `limit` of them."""
     state = context.state
+    caps = _whole_groups_on(state, nodes, limit)
+    for node_id, cap in caps.items():
+        here = [agent for agent in agents if agent.node.id == node_id]
+        idle = [agent for agent in reversed(here) if agent.phase in state.mode.unneeded_phases]
+        for agent in idle[: max(0, len(here) - cap)]:
+            context.release(agent)
+            agents = without(agents, [agent])
     if sum(agent.phase is not Phase.REQUESTED for agent in agents) >= limit:
         unneeded = state.mode.unneeded_phases  # Any other agent leaves when the mode changes the world size.
         ranked = sorted(agents, key=lambda agent: unneeded.index(agent.phase) if agent.phase in unneeded else -1)
@@ -147,7 +154,7 @@ def _keep(context: Context, agents: list[Agent], limit: int, nodes: list[Node]) 
     for node in sorted(nodes, key=lambda node: node.id in state.unconfirmed_nodes):
         cpus = cpus_per_worker(state.spec.cpus_per_worker, gpus, node.cpus, node.gpus)
         # Ray's count of free resources lags, so this job's own agents are counted as well.
-        if (slots := room_on(state, node) - placed[node.id]) <= 0:
+        if (slots := caps.get(node.id, room_on(state, node)) - placed[node.id]) <= 0:
             continue
         slots = min(slots, _fit(node.free_cpus, node.free_gpus, cpus, gpus) - requested[node.id])
         if node.id in state.unconfirmed_nodes:
@@ -158,6 +165,19 @@ def _keep(context: Context, agents: list[Agent], limit: int, nodes: list[Node]) 
             state.agents[state.last_agent] = Agent(state.last_agent, node, cpus, context.now)
             context.actions.append(StartAgent(state.last_agent, node.id, cpus, gpus))
             counted += 1
+
+
+def _whole_groups_on(state: State, nodes: list[Node], limit: int) -> dict[str, int]:
+    """How many workers each node may have so that no shard group spans nodes, if the job can be had that way."""
+    if (size := state.group_size) < 2 or not any(room_on(state, node) % size for node in nodes):
+        return {}
+    placed, (_, gpus), caps = Counter(agent.node.id for agent in state.agents.values()), worker_shape(state), {}
+    for node in nodes:
+        cpus = cpus_per_worker(state.spec.cpus_per_worker, gpus, node.cpus, node.gpus)
+        room = min(room_on(state, node), placed[node.id] + _fit(node.free_cpus, node.free_gpus, cpus, gpus))
+        caps[node.id] = room - room % size
+    certain = sum(cap for node_id, cap in caps.items() if node_id not in state.unconfirmed_nodes)
+    return caps if certain >= limit else {}
 
 
 def greet(context: Context, agent: Agent, hello: m.Hello) -> None:

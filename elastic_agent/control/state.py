@@ -93,6 +93,7 @@ class Worker:
     # In-place mode:
     arrived: int = 0  # The newest generation in which it has waited for its peers.
     entered: int = 0  # The newest generation in which it has held the training state.
+    group: tuple[int, int] | None = None  # In a job with shard groups, the generation and place that its own began at.
     entered_at: int = 0  # The step at which it first held the state.
     position: tuple[int, bool] = (0, False)  # Its finished steps, and whether it has started the next.
     left: bool = False  # It has left the training loop early.
@@ -297,6 +298,7 @@ class State:
     # What the script has told of itself:
     reference: m.Ready | None = None  # The first worker's data and batch plan, which all others must match.
     pin: Pin | None = None  # See inplace/one_device.py. Until there is a `reference`, it is the run before's.
+    default_group_size: int = 0  # What the driver has chosen for a sharded script that names none.
     suited_sizes: tuple[int, ...] = ()  # If any, the script suits no other world size.
     distributed: bool = False  # The script has shown that it can use several workers.
     returned: str | None = None  # The checksum of what the job's function returned.
@@ -352,8 +354,17 @@ class State:
 
     @property
     def sharded(self) -> bool:
-        """Whether the state lives only while all members do, so that it reaches the next generation by a checkpoint."""
         return bool(self.reference and self.reference.sharded)
+
+    @property
+    def group_size(self) -> int:
+        """How many workers hold one copy of a sharded state, or 0 if the job has no such groups."""
+        return (self.reference and self.reference.group_size) or self.default_group_size
+
+    @property
+    def fully_sharded(self) -> bool:
+        """Whether the state lives only while all members do, so that it reaches the next generation by a checkpoint."""
+        return self.sharded and not self.group_size
 
     @property
     def hopeless(self) -> str | None:
@@ -372,10 +383,12 @@ class State:
     @property
     def most_workers(self) -> int:
         useful = self.reference.plan.most_micro_batches if self.reference and self.reference.plan else _UNLIMITED
-        return self.allowed(min(self.spec.max_workers or useful, useful))
+        return max(self.group_size, self.allowed(min(self.spec.max_workers or useful, useful)))
 
     @property
     def fewest_workers(self) -> int:
+        if step := self.group_size:
+            return min(min(self.world_sizes, default=-(-self.spec.min_workers // step) * step), self.most_workers)
         suited = (size for size in self.world_sizes if self.suited_sizes and size >= self.spec.min_workers)
         return min(min(suited, default=self.spec.min_workers), self.most_workers)
 
@@ -383,6 +396,8 @@ class State:
     def world_sizes(self) -> tuple[int, ...]:
         """The only world sizes that the job may use. Empty if any will do."""
         listed = self.spec.world_sizes
+        if step := self.group_size:
+            return tuple(size for size in listed if size % step == 0)
         return tuple(size for size in self.suited_sizes if size in listed or not listed) or self.suited_sizes or listed
 
     def expects(self, agent: Agent) -> bool:
@@ -391,4 +406,5 @@ class State:
 
     def allowed(self, workers: int) -> int:
         """The largest world size that so many workers may form."""
-        return max((size for size in self.world_sizes if size <= workers), default=workers)
+        whole = workers - workers % (self.group_size or 1)
+        return max((size for size in self.world_sizes if size <= workers), default=whole)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from elastic_agent.comm.process_group import Group
+from elastic_agent.comm.shard_group import Activity
 from elastic_agent.parallel.buckets import Buckets
 from elastic_agent.protocol.errors import UsageError
 
@@ -31,6 +33,7 @@ class Replicas:
     """Sums a step's gradients. `on_computed` is called when this rank's are complete, before it waits for its peers."""
 
     sharded = False
+    group_size = 0  # What a sharded script has asked for.
     bitwise = False
 
     def __init__(self, modules: list[torch.nn.Module], on_computed: Callable[[], None]) -> None:
@@ -74,6 +77,10 @@ class Replicas:
             self._buckets.accumulate(loss)
         if self._first_with_grad is None:
             self._first_with_grad = next((p for p in self.parameters if p.grad is not None), None)
+
+    def during(self, activity: Activity) -> contextlib.AbstractContextManager[object]:
+        """Marks what the script runs in the block. Only a sharded model communicates there, and needs to know."""
+        return contextlib.nullcontext()
 
     def finish(self) -> None:
         """Joins the reduction if no backward pass has, as on a rank that had no micro-batch."""

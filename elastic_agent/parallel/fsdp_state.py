@@ -28,7 +28,7 @@ def read_own(storage: Storage, checkpoint: CheckpointId, tracked: Tracked, mesh:
     manifest = catalog.read_manifest(storage, checkpoint)
     entries, sharded = manifest.layout.tensors, _to_be_sharded(manifest.layout, tracked)
     wanted = [
-        RowRange.of_rank(index, entry.shape, mesh.get_rank(), mesh.size())
+        RowRange.of_rank(index, entry.shape, mesh.get_local_rank(), mesh.size())
         if cut
         else RowRange.whole(index, entry.shape)
         for index, (entry, cut) in enumerate(zip(entries, sharded, strict=True))
@@ -53,6 +53,18 @@ def start_alike(tracked: Tracked, group: Group) -> None:
         layout, tensors = state_transfer.receive_state(group, [0], allocate)
         found = zip(layout.tensors, tensors, strict=True)
         tracked.load(FlatState(layout, [rows.get(entry.name, tensor) for entry, tensor in found]))
+
+
+def as_rows(state: FlatState) -> FlatState:
+    """Turns a rank's state into plain tensors, for the ranks of other groups that are to hold the same shards."""
+    return tree.split({"layout": state.layout.to_json().decode(), "rows": [*map(tree.local_part, state.tensors)]})
+
+
+def from_rows(received: FlatState, mesh: DeviceMesh) -> FlatState:
+    parts = tree.join(*received)
+    layout = Layout.from_json(parts["layout"])
+    found = zip(parts["rows"], layout.tensors, strict=True)
+    return FlatState(layout, [_spread(rows, entry.shape, mesh) if entry.sharded else rows for rows, entry in found])
 
 
 def refuse_pickled_shards() -> None:
@@ -84,7 +96,7 @@ def adapt_optimizer(optimizer: torch.optim.Optimizer, mesh: DeviceMesh) -> None:
                         f"{type(optimizer).__name__} made its state on the meta device, where it has no values. "
                         "Build the model on the CPU, or choose another optimizer."
                     )
-                rows = RowRange.of_rank(0, value.shape, mesh.get_rank(), mesh.size())
+                rows = RowRange.of_rank(0, value.shape, mesh.get_local_rank(), mesh.size())
                 state[key] = _spread(rows.of([value]).clone(), value.shape, mesh)
 
 

@@ -199,7 +199,7 @@ class Ready(Message):
     """Set-up is over and the process is warm. A Horovod script has no plan.
 
     A member sends it again when its script comes to another loop.
-    If `sharded`, each rank holds only its part of the state, and a process takes part in one generation.
+    If `sharded`, each rank holds only its part of the state. `group_size` is the script's, or 0 if it names none.
     """
 
     plan: BatchPlan | None = None
@@ -207,6 +207,7 @@ class Ready(Message):
     total_steps: int | None = None
     sharded: bool = False
     untracked: str | None = None  # A digest of the frozen parameters that are replicated and not tracked.
+    group_size: int = 0
     bitwise: Arithmetic | None = None  # Given if the script asks for `init(bitwise=True)`.
 
 
@@ -586,6 +587,7 @@ class Generation(Message):
     rank: int
     world_size: int
     planned: bool
+    group_size: int = 0  # If given, each run of so many ranks holds one copy of a sharded state.
 
 
 class Depart(Message):

@@ -195,6 +195,8 @@ class AgentClient:
                 rendezvous = self._rendezvous_by_number[order.number] = Rendezvous(order, self.setup.address, self.send)
                 if order.planned and self._current:
                     self._planned = rendezvous
+                    if order.group_size:  # Newcomers connect these parts once they have sharded the model.
+                        rendezvous.everyone.split(order.group_size)
                 else:
                     self._current = rendezvous
             case m.Depart():

@@ -32,7 +32,7 @@ class StateKind(enum.Enum):
     """How the ranks hold the job's state."""
 
     REPLICATED = enum.auto()  # Every rank has an equal copy.
-    SHARDED = enum.auto()  # Every rank has a different part, so the state is whole only while all of them have it.
+    SHARDED = enum.auto()  # Every rank of a group has a different part, and every group has an equal copy.
     ROLLED_BACK = enum.auto()  # Every rank keeps a copy to go back to after a loss, as Horovod's `commit()` does.
 
 
@@ -93,12 +93,17 @@ class CatchUp:
     commits: int
 
 
-def plan_regroup(positions: Sequence[RankPosition], kind: StateKind) -> LoadCheckpoint | Reinstate | Admit | CatchUp:
-    """Decides what the ranks of a new generation do. `positions` has one entry for each rank."""
+def plan_regroup(
+    positions: Sequence[RankPosition], kind: StateKind, group_size: int = 0
+) -> LoadCheckpoint | Reinstate | Admit | CatchUp:
+    """Decides what the ranks of a new generation do. `positions` has one entry for each rank.
+
+    The driver keeps only whole groups, so either all ranks of a group have their shards or none has.
+    """
     ranks = range(len(positions))
     holders = [rank for rank in ranks if positions[rank].commits != NO_STATE]
-    if kind is StateKind.SHARDED and len(holders) < len(ranks):
-        return LoadCheckpoint(ranks)
+    if kind is StateKind.SHARDED and len(holders) < (group_size or len(ranks)):
+        return LoadCheckpoint(range(group_size or len(ranks)))
     if not holders:
         # A replica that merely differed from its lost peers is a better start than an older checkpoint.
         newest = max(ranks, key=lambda rank: positions[rank].discarded)
@@ -217,13 +222,13 @@ class Boundary:
         return replace(self, request=0) if regrouped else self
 
 
-def decide_boundary(reports: Sequence[BoundaryReport]) -> Boundary:
+def decide_boundary(reports: Sequence[BoundaryReport], group_size: int = 0) -> Boundary:
     """The driver's orders reach the ranks at different times, so one takes effect only once every rank has it."""
     request = _unanimous([report.request for report in reports])
     halt = bool(request) and all(report.halt for report in reports)
     return Boundary(
         stop=any(report.stop for report in reports),
-        repair=tuple(odd_ones_out([report.fingerprint for report in reports])),
+        repair=_odd_groups_out([report.fingerprint for report in reports], group_size or 1),
         request=request,
         halt=halt,
         generation=0 if halt else _unanimous([report.generation for report in reports]),
@@ -245,6 +250,14 @@ def odd_ones_out(fingerprints: Sequence[int], by_majority: bool = True) -> list[
     candidates = [value for value in fingerprints if value > 0] or fingerprints
     right = Counter(candidates).most_common(1)[0][0] if by_majority else candidates[0]
     return [rank for rank, value in enumerate(fingerprints) if value != right]
+
+
+def _odd_groups_out(fingerprints: Sequence[int], size: int) -> tuple[int, ...]:
+    """Returns all ranks of the groups whose copy differs from the right one."""
+    groups = [fingerprints[first : first + size] for first in range(0, len(fingerprints), size)]
+    joined = [sum(abs(value) << 32 * place for place, value in enumerate(group)) for group in groups]
+    signed = [value * (min(group) > 0 or -1) * all(group) for value, group in zip(joined, groups, strict=True)]
+    return tuple(group * size + place for group in odd_ones_out(signed) for place in range(size))
 
 
 def _unanimous(values: Sequence[int]) -> int:

@@ -47,11 +47,24 @@ class JobState(Protocol):
     def load(self, state: FlatState, /) -> None: ...
 
 
+class Shards(Protocol):
+    """The part of a sharded state that each rank holds. `group_size` ranks hold a copy together, or all if it is 0."""
+
+    def prepare(self, everyone: Group, group_size: int) -> None:
+        """Called before a generation meets. A newcomer that will be sent its shards makes room for them."""
+
+    def use(self, group: Group) -> None:
+        """The model's collectives go to this rank's part of `group` from now on."""
+
+    def transfer(self, group: Group, holders: list[int]) -> FlatState | None:
+        """Collective. Returns this rank's shards as the holders have them, or None on a holder."""
+
+
 class Session:
     """Keeps one rank in step with the others through losses and joins.
 
     `read` gives the newest checkpoint's state where each rank must read its own part. `install` is handed each group
-    that the script's own collectives may use.
+    that the script's own collectives may use. `shards` is given with a sharded state.
     """
 
     group: Group
@@ -65,7 +78,9 @@ class Session:
         kind: StateKind = StateKind.REPLICATED,
         read: Callable[[Checkpointer, Group], FlatState | None] | None = None,
         install: Callable[[Group], None] = default_group.install,
+        shards: Shards | None = None,
     ) -> None:
+        self._shards, self.group_size = shards, 0
         self.client, self.kind, self.checkpointer = client, kind, Checkpointer(client)
         self._state, self._install = state, install
         self._read, self._room = read, Room(state.allocate)
@@ -123,6 +138,17 @@ class Session:
         _log.debug("Regrouping after a %s.", type(error).__name__)
         return self._regroup(admitting=False)
 
+    def run_once(self, collective: Callable[[], None]) -> None:
+        """Makes a commit point of a collective outside a pass. A loss repeats only that, among the survivors."""
+        while True:
+            try:
+                collective()
+            except PeerLost as error:
+                self.recover(error)
+                continue
+            if self.agree("call", torch.zeros(1, dtype=torch.float64, device="cpu")) is not None:
+                return
+
     def admit(self, generation: int = 0) -> None:
         """At a step boundary, moves to a planned generation if one is given, and shares the state with newcomers."""
         self.client.adopt(generation)
@@ -142,10 +168,13 @@ class Session:
             overlap = self.overlap if self.checkpointer.lender.lends else Overlap.NONE
             everyone = rendezvous.everyone
             self.client.send(m.Arrived(generation=rendezvous.number))
+            if self._shards:
+                self.group_size = rendezvous.group_size
+                self._shards.prepare(everyone, self.group_size)
             try:
                 rows = everyone.gather_rows([*me.position(admitting, self._state.step, overlap)])
                 self.client.retire_before(rendezvous)
-                plan = protocol.plan_regroup([RankPosition(*row) for row in rows], self.kind)
+                plan = protocol.plan_regroup([RankPosition(*row) for row in rows], self.kind, self.group_size)
                 _log.debug("Generation %d has met: %s", rendezvous.number, plan)
                 match plan:
                     case protocol.LoadCheckpoint():
@@ -186,7 +215,11 @@ class Session:
     def _hand_over(self, rendezvous: Rendezvous, plan: protocol.Admit) -> None:
         everyone = rendezvous.everyone
         rendezvous.abort_subgroups()
-        if everyone.rank() not in plan.holders:
+        if self._shards:
+            with contextlib.suppress(*[PeerLost] * (everyone.rank() in plan.holders)):
+                if received := self._shards.transfer(everyone, plan.holders):
+                    self._state.load(received)
+        elif everyone.rank() not in plan.holders:
             self._receive(Transfer(everyone, plan.holders, None, self._room.claims))
             self._spared_in = self._state.step if plan.overlap is Overlap.NO_MICRO_BATCH else None
         elif len(plan.holders) < everyone.size():
@@ -234,6 +267,8 @@ class Session:
 
     def _use(self, rendezvous: Rendezvous, group: Group) -> None:
         self._rendezvous, self.group = rendezvous, group
+        if self._shards:
+            self._shards.use(group)
         if group is rendezvous.everyone:
             self.publish()
         else:
@@ -271,10 +306,13 @@ class Session:
         on_save: Callable[[CheckpointId], None],
         deferred: DeferredChecks | None = None,
     ) -> bool:
-        """Acts on what the ranks of `group` have decided. Returns False if they must sync again after a halt.
+        """Acts on what the ranks of `group` have decided. Returns False if they must sync again.
 
         With `deferred`, a checkpoint is copied and checked in the background.
         """
+        if boundary.repair and self._shards:
+            self._repair_shards(self._shards, boundary.repair, group)
+            return False
         if boundary.repair:
             if group.rank() in boundary.repair:
                 self.warn(repair_report(self._state.step, len(boundary.repair), group.size()))
@@ -289,6 +327,15 @@ class Session:
         if boundary.generation:
             self.admit(boundary.generation)
         return not boundary.halt
+
+    def _repair_shards(self, shards: Shards, odd: tuple[int, ...], group: Group) -> None:
+        """Nobody gives its shards up, since a group must stay whole. After a loss, the next sync compares again."""
+        received = None
+        with contextlib.suppress(PeerLost):
+            received = shards.transfer(group, [rank for rank in range(group.size()) if rank not in odd])
+        if received:
+            self._state.load(received)
+            self.warn(repair_report(self._state.step, len(odd), group.size()))
 
     # Checkpoints.
 

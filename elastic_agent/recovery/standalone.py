@@ -34,6 +34,8 @@ def launched_group() -> Group:
 class Standalone:
     """Every rank starts from rank 0's state, unless `shard` is given to divide the state among the group."""
 
+    group_size = 0  # Replicas are not compared here.
+
     def __init__(self, state: JobState, shard: Callable[[Group], object] | None = None) -> None:
         self._state, self._shard = state, shard
         self._printed = time.monotonic()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from elastic_agent.checkpoint.fingerprint import checksum, fingerprint
+from elastic_agent.checkpoint.tree import local_part
 from elastic_agent.comm.process_group import Group, own_row
 from elastic_agent.data.feed import check_marks
 from elastic_agent.protocol.manifest import CheckpointId
@@ -52,7 +53,8 @@ class BoundarySync:
             if (table := session.agree("boundary", own_row(group, row, len(row)))) is None:
                 continue
             rows = table.view(-1, len(row)).tolist()
-            boundary = protocol.decide_boundary([BoundaryReport(*map(int, each[: len(report)])) for each in rows])
+            reports = [BoundaryReport(*map(int, each[: len(report)])) for each in rows]
+            boundary = protocol.decide_boundary(reports, session.group_size)
             tracked.stopped = boundary.stop
             self._differed = bool(boundary.repair) if report.fingerprint else self._differed
             self._compare(found := [_Checks(*each[len(report) :]) for each in rows], problem, changes)
@@ -91,10 +93,14 @@ class BoundarySync:
         checking = in_full or parts.tracked.owes_checkpoint or (saving and not self._defers)
         problem = guards.finite.problem() if guards and checking else None
         changes = guards.changes(state_leaves=saving or bool(report.generation) or over) if guards else []
-        if (checking or smooth) and group.size() > 1 and not parts.replicas.sharded:
+        if (checking or smooth) and self._has_copies(group):
             report = report._replace(fingerprint=self._fingerprint(in_full, finite=not problem))
         rates = guards.steps.rates() if guards and (checking or smooth) else math.nan
         return report, _Checks(checks.mark, bool(problem), rates, len(changes)), problem, changes
+
+    def _has_copies(self, group: Group) -> bool:
+        parts = self._parts
+        return group.size() > (parts.session.group_size or (group.size() if parts.replicas.sharded else 1))
 
     def _fingerprint(self, in_full: bool, finite: bool) -> int:
         # Leaving the optimizers out reads a third as much. A difference there shows in the parameters a step later.
@@ -106,9 +112,7 @@ class BoundarySync:
         return [parameter for parameter in self._parts.replicas.parameters if parameter.requires_grad]
 
     def _deferred_checks(self, group: Group) -> DeferredChecks:
-        compared: Sequence[torch.Tensor] = (
-            self._trained() if group.size() > 1 and not self._parts.replicas.sharded else []
-        )
+        compared = [*map(local_part, self._trained())] if self._has_copies(group) else []
         problem_in = self._guards.finite.problem_in if self._guards else lambda name, values: None
         return DeferredChecks(compared, problem_in)
 

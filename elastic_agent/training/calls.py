@@ -76,7 +76,8 @@ class Calls:
         saves = isinstance(session, Session) and not self.stop_wanted and math.isnan(self.best.pending)
         with self._saving_on_a_halt(number, before) if saves else contextlib.nullcontext():
             try:
-                call.function()
+                with self._parts.replicas.during("call"):
+                    call.function()
             except Exception as error:
                 if not session.group.aborted:
                     raise

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
 import sys
 import uuid
@@ -69,6 +69,7 @@ class Job:
         self.device = _claim_device(client)
         self._modules: list[torch.nn.Module] = []
         self._shardings: list[Sharding] = []
+        self._group_size = 0
         self._objects: dict[str, Any] = {}
         self._calls: list[Call] = []
         self._earlier_names: set[str] = set()  # A later loop may give these to other objects.
@@ -114,11 +115,13 @@ class Job:
         wrap: Wrappable | Iterable[Wrappable] = (),
         init: Callable[[torch.nn.Module], object] | None = None,
         mixed_precision: torch.dtype | MixedPrecisionPolicy | None = None,
+        group_size: int | None = None,
     ) -> Module:
         """Have FSDP2 divide the module among the workers once the loop begins. Returns the module itself.
 
         `wrap` names the submodules that are gathered one at a time, and `init` gives values to what is on the meta
-        device. See docs/reference/fsdp.md.
+        device. With `group_size`, each group of so many workers holds a copy, and outlives the loss of another group.
+        See docs/reference/fsdp.md.
         """
         from elastic_agent.parallel.fsdp import Sharding
 
@@ -128,8 +131,12 @@ class Job:
                 "job.shard() does not work with init(bitwise=True), since the order of FSDP's sums depends on the "
                 "workers. Use job.replicate(), or leave bitwise out."
             )
+        size = self._group_size if group_size is None else whole_number("group_size", group_size)
+        if self._group_size not in (0, size):
+            raise UsageError(f"job.shard() was given group_size={self._group_size} before. A job has one group size.")
         seed = seeds.derive(self._seed, "init", len(self._shardings))
         self._shardings.append(Sharding(module, wrap, init, mixed_precision, seed))
+        self._group_size = size
         self._modules.append(module)
         return module
 
@@ -248,7 +255,8 @@ class Job:
         data = DataArguments(dataset, micro_batch=micro_batch, collate_fn=collate_fn, num_workers=num_workers)
         modules = [*self._modules, *(each for each in self._objects.values() if isinstance(each, torch.nn.Module))]
         evaluation = Evaluation(data, fn, self._seed, self.device, sharded=bool(self._shardings))
-        return evaluation.run(modules, loop.peers() if loop else None)
+        with loop.peers() if loop else contextlib.nullcontext() as peers:
+            return evaluation.run(modules, peers)
 
     def log(self, **metrics: SupportsFloat) -> None:
         """Show these numbers with the job's progress."""
@@ -294,11 +302,13 @@ class Job:
         from elastic_agent.parallel import fsdp_gradients
         from elastic_agent.training import fsdp_restore
 
-        shards = fsdp_gradients.ShardedGradients(self._shardings, tracked, self.device)
+        model = fsdp_gradients.ShardedGradients(self._shardings, tracked, self.device, self._group_size)
+        shards = fsdp_restore.RankShards(model, tracked)
         if not self._client:
-            return shards, Standalone(tracked, shard=lambda group: shards.shard(group, resuming=False))
-        read = functools.partial(fsdp_restore.shard_and_read, shards, tracked)
-        return shards, Session(tracked, self._client, StateKind.SHARDED, read)
+            return model, Standalone(tracked, shard=shards.start_standalone)
+        session = Session(tracked, self._client, StateKind.SHARDED, shards.read, shards.install, shards)
+        shards.commit = session.run_once
+        return model, session
 
     def _running(self, what: str) -> Loop:
         if self._loop is None or not self._loop.begun:

@@ -8,7 +8,7 @@ import math
 import os
 import sys
 import zlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
 import torch
 
@@ -116,14 +116,17 @@ class Loop:
         loops, drawn = self._parts.plan.loop + 1, self._epochs_drawn | self._feed.epochs_drawn(tracked.step)
         return Handover(loops, tracked.step, session, tracked.best, replicated, self._leftovers, drawn)
 
-    def peers(self) -> Session | Group:
-        """Returns whom an evaluation is shared with. Only in a step does it have to recover from a loss by itself."""
+    @contextlib.contextmanager
+    def peers(self) -> Iterator[Session | Group]:
+        """Gives whom an evaluation is shared with. Only in a step does it have to recover from a loss by itself."""
         if self._step and not self.over:
             if has_started(self._step) and not has_finished(self._step):
                 raise UsageError("Call job.evaluate() outside the inner loop. In it, use step.average() for metrics.")
             if isinstance(self.session, Session):
-                return self.session
-        return self.session.group
+                with self._parts.replicas.during("pass"):
+                    yield self.session
+                return
+        yield self.session.group
 
     def _train(self) -> Generator[Step, None, None]:
         tracked, parts, session, guards = self._tracked, self._parts, self.session, self._guards
@@ -266,6 +269,7 @@ class Loop:
             total_steps=self._feed.total,
             sharded=parts.replicas.sharded,
             untracked=None if parts.replicas.sharded else self._tracked.digest_uncovered(parts.replicas.parameters),
+            group_size=parts.replicas.group_size,
             bitwise=determinism.describe(self._device) if parts.replicas.bitwise else None,
         )
 
@@ -294,7 +298,8 @@ class Loop:
         if self._guards:
             self._guards.steps.begin()
         try:
-            yield step
+            with self._parts.replicas.during("step"):
+                yield step
         except GeneratorExit:
             self._leave(step)
             raise
@@ -331,8 +336,8 @@ class Loop:
         self.calls.best.settle(tracked, [self.calls.best.pending])
         tracked.stopped, tracked.finished, tracked.owes_checkpoint = True, True, False
         if isinstance(session, Session):
-            if self._parts.replicas.sharded and session.group.aborted:
-                session.recover(PeerLost())  # The loss surfaced in the script's forward pass or in its clipping.
+            if self._parts.replicas.sharded and not session.group_size and session.group.aborted:
+                session.recover(PeerLost())  # The loss surfaced in the script's clipping, and all workers restart.
             session.client.send(m.Left(step=step.index, started=has_started(step)))
             problem = self._guards.finite.problem() if self._guards else None
             self._left_with = session.snapshot(tracked.capture()), problem

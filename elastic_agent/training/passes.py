@@ -101,7 +101,8 @@ class Pass(abc.ABC):
                     break
                 self.seed(number)
                 self.number = number
-                with contextlib.nullcontext() if number in self._mine else parts.buffers.unchanged(), inner_loop.body():
+                padding = contextlib.nullcontext() if number in self._mine else parts.buffers.unchanged()
+                with padding, inner_loop.body(), parts.replicas.during("pass"):
                     yield batch
                 self.number = None
                 self._after_micro_batch()

@@ -58,6 +58,11 @@ class WatchedJob(job.Job):
         determinism.choose_repeatable_kernels(warn_only=True)
         return self._watch(super().steps(dataset, **options))
 
+    def shard(self, module: job.Module, **options: Any) -> job.Module:
+        """The trials have fewer workers than a group may need, and groups do not change what is trained."""
+        options.pop("group_size", None)
+        return super().shard(module, **options)
+
     def _feed(self, data: DataArguments, earlier: Handover, total: int | None, epochs: int | None) -> Feed:
         first = earlier.steps
         if first and first + 1 >= self._orders.asked:  # A worker cannot join just before a loop's first step.

@@ -1,11 +1,11 @@
-"""train.py with job.shard(). Its argument is a Recipe's fields, as JSON, and perhaps a device to build on."""
+"""train.py with job.shard(). Its argument is a Recipe's fields, as JSON, a device to build on and a group size."""
 
 import json
 import sys
 
 import torch
 import torch.distributed as dist
-from points import point, trace, where
+from points import add_points_inside_the_library, point, trace, where
 from recipe import Data, Recipe, build, mean_loss, score
 from torch.distributed.tensor import DTensor
 
@@ -13,13 +13,24 @@ import elastic_agent
 
 recipe = Recipe(**json.loads(sys.argv[1]))
 job = elastic_agent.init()
-with torch.device(device := [*sys.argv, "cpu"][2]):
+add_points_inside_the_library()
+device, group_size = [*sys.argv, "cpu"][2], int(sys.argv[3]) if sys.argv[3:] else None
+with torch.device(device):
     model, optimizer, schedule, tally = build(recipe, device)
 parameters = list(model.parameters())
 # `middle` has a tied weight, and `last` has one row.
-job.shard(model, wrap=["frozen", "first", model.middle, "last", torch.nn.BatchNorm1d])
+job.shard(model, wrap=["frozen", "first", model.middle, "last", torch.nn.BatchNorm1d], group_size=group_size)
 job.track(model=model, optimizer=optimizer, schedule=schedule, tally=tally)
 data = Data(recipe)
+
+
+def between_two_units(module, inputs, output):
+    point("in forward" if module.training else "in evaluation")
+    if output.requires_grad:
+        output.register_hook(lambda gradient: (point("in backward"), gradient)[1])
+
+
+model.dropout.register_forward_hook(between_two_units)
 
 
 def evaluate():
@@ -44,8 +55,9 @@ for step in job.steps(data, **batches, epochs=recipe.epochs, shuffle=False):
     schedule.step()
     job.log(loss=step.loss, norm=norm)
     rows = len(model.first.weight.to_local())
-    trace(step=step.index, rank=job.rank, world_size=job.world_size, loss=step.loss, norm=float(norm), rows=rows)
-    point("after")
+    trace(**where, loss=step.loss, norm=float(norm), rows=rows, attempt=step.attempt)
+    if point("after") == "drift":
+        model.first.weight.to_local().data += 1e-3
 
 whole = {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in model.state_dict().items()}
 if job.rank == 0:

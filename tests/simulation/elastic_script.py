@@ -39,6 +39,10 @@ class ElasticScript(Script):
         # `replica` stands for the bits of the model. A fault may change them on one rank, in that rank's next step.
         self.replica, self.drifts, self._last_group = 1, False, None
 
+    @property
+    def _has_copies(self):
+        return not self.sharded or bool(self.session.group_size)
+
     def want_spare(self):
         if not self.initialized:
             super().want_spare()
@@ -85,7 +89,9 @@ class ElasticScript(Script):
         self.agent.sync.watching = False
         yield from self.work(self.about(habits.set_up))
         plan = BatchPlan(samples=1024, global_batch=habits.micro_batches, micro_batch=1, shuffle=False, seed=0)
-        self.send(m.Ready(plan=plan, total_steps=total, sharded=self.sharded))
+        self.send(
+            m.Ready(plan=plan, total_steps=total, sharded=self.sharded, group_size=self.world.schedule.group_size)
+        )
         yield from self.session.admit()
         if self.tracked.in_call:
             yield from self._between_steps()
@@ -118,15 +124,17 @@ class ElasticScript(Script):
                     yield from self.work(self.habits.step / 4)
                 while (yield from self.session.agree(f"step {index}, pass {number}")) is None:
                     yield from self.work(self.habits.step)
+            while self.session.group_size and (yield from self.session.agree(f"clipping {index}")) is None:
+                pass
             self.world.invariants.check_step(self)
-            if self.drifts and not self.sharded:
+            if self.drifts and self._has_copies:
                 self.replica, self.drifts = self.replica + 1, False
             if self.session.group.rank == 0:
                 self.files.write()
             if self.habits.own_collectives:
                 yield from self.session.published[1].gather("user's")
         except (Bug, PeerLost):
-            if self.sharded and self.session.group.aborted:
+            if not self._has_copies and self.session.group.aborted:
                 yield from self.session.regroup()
             self._leave(index)
             raise
@@ -147,7 +155,7 @@ class ElasticScript(Script):
         while True:
             group, order, over = session.group, self._open_order(), self.tracked.step >= self.world.schedule.steps
             regrouped, self._last_group = self._last_group is not group, group
-            compares = (regrouped or order or over) and not self.sharded
+            compares = (regrouped or order or over) and self._has_copies
             report = protocol.BoundaryReport(
                 session.prepared(),
                 request=order.request if order else 0,
@@ -156,14 +164,20 @@ class ElasticScript(Script):
             )
             if (reports := (yield from session.agree("boundary", report))) is None:
                 continue
-            boundary = protocol.decide_boundary(reports)
+            boundary = protocol.decide_boundary(reports, session.group_size)
+            if boundary.repair and session.group_size:
+                self.world.invariants.repairs += 1
+                yield from session.repair_shards(boundary.repair, group)
+                continue
             if boundary.repair:
                 self.world.invariants.repairs += 1
                 yield from session.repair(odd=group.rank in boundary.repair)
             boundary = boundary.after_repair(regrouped=session.group is not group, over=over)
             if boundary.request:
                 self._served, self._uploading = boundary.request, True
-                self.world.invariants.check_replica(saved := self._shard(boundary.request), self.replica)
+                self.world.invariants.check_replica(
+                    saved := self._shard(boundary.request), self.replica, session.group_size
+                )
                 self.spawn(self._upload(saved, self.tracked))
             if boundary.generation:
                 yield from session.admit(boundary.generation)

@@ -13,8 +13,12 @@ _CUE_TIMEOUT = 8.0
 _LONGEST_DOWN = 15
 
 
-def draw_sizes(random, room):
+def draw_sizes(random, room, group_size=0):
     """MIN, MAX and the listed world sizes, as --workers would give them."""
+    if group_size:
+        fewest, most, sizes = draw_sizes(random, room // group_size)
+        odd = 0 if sizes else random.randrange(group_size)
+        return fewest * group_size - odd, most * group_size + odd, tuple(size * group_size for size in sizes)
     room = min(room + 1, MOST_WORKERS)
     if random.random() < 0.25:
         sizes = tuple(sorted({random.randint(1, room) for _ in range(3)}))
@@ -70,7 +74,8 @@ class Faults(Process):
         for node in world.nodes:
             if world.state.excluded_until.get(node.name, 0) > self.clock.now + partitions.EXCLUDED_FOR:
                 node.go_down(connections_close=True)
-        while sum(node.cpus for node in world.nodes if node.serves_job) < world.state.spec.min_workers:
+        needed = world.state.spec.min_workers + -world.state.spec.min_workers % (world.schedule.group_size or 1)
+        while sum(node.cpus for node in world.nodes if node.serves_job) < needed:
             world.add_node()
 
     def _wait(self, condition):
@@ -153,7 +158,8 @@ class Faults(Process):
 
     def scale(self, node, seconds):
         schedule = self.world.schedule
-        self.world.driver.command(events.ScaleRequested(*draw_sizes(self.random, schedule.nodes * schedule.per_node)))
+        sizes = draw_sizes(self.random, schedule.nodes * schedule.per_node, schedule.group_size)
+        self.world.driver.command(events.ScaleRequested(*sizes))
 
     def cancel(self, node, seconds):
         for delay in (0, seconds):

@@ -22,6 +22,7 @@ class Invariants:
         self._orders = defaultdict(deque)  # What each agent has yet to get.
         self._harmless, self._group_size, self._launched = world.schedule.harmless, 0, set()
         self._sharded_size = self.repairs = 0
+        self._groups = {}  # Each agent's shard group, if its last generation had groups.
         self._replicas = {}  # Of the first rank that saved each checkpoint.
 
     def mark(self):
@@ -76,8 +77,8 @@ class Invariants:
             if self._world.schedule.gentle and not (script.habits.own_collectives or script.habits.breaks):
                 assert script.tracked.step >= self._furthest, "Steps were lost, though every loss was warned of."
 
-    def check_replica(self, saved, replica):
-        first = self._replicas.setdefault(saved.checkpoint, replica)
+    def check_replica(self, saved, replica, group_size):
+        first = self._replicas.setdefault((saved.checkpoint, saved.rank % (group_size or 1)), replica)
         assert replica == first, "A checkpoint was put together from replicas that differ."
 
     def check_checkpoint(self, manifest):
@@ -133,7 +134,9 @@ class Invariants:
                 "The driver's own trouble cost a worker."
             )
         for agent, message in sent:
-            if isinstance(message, m.Generation) and sharded:  # It grows by a restart, as in restart mode.
+            if (
+                isinstance(message, m.Generation) and sharded and not message.planned
+            ):  # It grows by a restart, as in restart mode.
                 if message.rank == 0:
                     before, self._sharded_size = self._sharded_size, message.world_size
                     assert self._sharded_size > before, "The driver's own trouble restarted a sharded job."
@@ -141,7 +144,7 @@ class Invariants:
                 assert message.planned or message.number == 1, "The driver's own trouble cost a step."
             elif isinstance(message, m.Launch):
                 if isinstance(state.mode, InPlaceMode):
-                    growing = 0 < self._sharded_size < len(state.agents)
+                    growing = not self._groups.get(agent) and 0 < self._sharded_size < len(state.agents)
                     assert growing or agent not in self._launched, "The driver's own trouble restarted a script."
                 elif message.env["RANK"] == "0":
                     before, self._group_size = self._group_size, int(message.env["WORLD_SIZE"])
@@ -160,7 +163,9 @@ class Invariants:
 
     def _survivors(self, agents):
         scripts = [self._world.agents[agent].script for agent in sorted(agents)]
-        return [s for s in scripts if s and s.alive and not (s.node.silent or s.left or s.failing or s.hangs)]
+        sound = [s for s in scripts if s and s.alive and not (s.node.silent or s.left or s.failing or s.hangs)]
+        ids = {script.agent.id for script in sound}
+        return [script for script in sound if ids.issuperset(self._groups.get(script.agent.id, ()))]
 
     def _check_state_is_kept(self, event, dismissed):
         world = self._world
@@ -169,7 +174,8 @@ class Invariants:
             self._holders - dismissed,
             self._members - dismissed,
         )
-        if world.schedule.sharded:  # Any loss takes the state. `check_restore` sees that a warned one takes no step.
+        if world.schedule.sharded and not any(map(self._groups.get, lost)):
+            # Any loss takes the state. `check_restore` sees that a warned one takes no step.
             assert not (lost and self._holders), "Some shards were given up, and the rest kept."
             return
         if (
@@ -195,8 +201,16 @@ class Invariants:
                 self._check_size(len(ranks))
             elif not self._world.state.mode.halting:
                 self._check_listed(len(ranks))
+            self._check_groups(ranks)
             self._generation = number
             self._members |= ranks.keys()
+
+    def _check_groups(self, ranks):
+        agents, size = sorted(ranks, key=lambda agent: ranks[agent].rank), next(iter(ranks.values())).group_size
+        for rank, agent in enumerate(agents):
+            group = tuple(agents[rank - rank % size :][:size]) if size else ()
+            assert agent not in self._members or group == self._groups[agent], "A worker was put in another group."
+            self._groups[agent] = group
 
     def _check_launches(self, launches):
         if launches and not isinstance(self._world.state.mode, InPlaceMode):
@@ -219,7 +233,8 @@ class Invariants:
     def _check_listed(self, size):
         sizes = self._world.state.spec.world_sizes
         # With too few micro-batches for any listed size, the job says so and uses fewer workers.
-        excused = not sizes or (self._elastic and size == self._world.habits.micro_batches < min(sizes))
+        useful, group = self._world.habits.micro_batches, self._world.schedule.group_size or 1
+        excused = not sizes or (self._elastic and useful < min(sizes) and size == max(group, useful - useful % group))
         assert excused or size in sizes, "The world size is not a listed one."
 
 

@@ -37,6 +37,7 @@ class Schedule:
     steps: int
     faults: tuple[Fault, ...]
     sharded: bool = False  # Of an elastic script.
+    group_size: int = 0  # What a sharded script asks for.
 
     @property
     def gentle(self):
@@ -47,7 +48,15 @@ class Schedule:
         return all(fault.kind in DRIVER_KINDS for fault in self.faults)
 
 
-def schedules(script, nodes=(1, 2, 2, 3, 3, 4, 6), per_node=(1, 1, 2), steps=(2, 6, 15), kinds=KINDS, sharded=False):
+def schedules(
+    script,
+    nodes=(1, 2, 2, 3, 3, 4, 6),
+    per_node=(1, 1, 2),
+    steps=(2, 6, 15),
+    kinds=KINDS,
+    sharded=False,
+    group_size=(0,),
+):
     cues = (ELASTIC_CUES if script == "elastic" else RESTART_CUES).split()
     fault = st.builds(
         Fault,
@@ -61,6 +70,7 @@ def schedules(script, nodes=(1, 2, 2, 3, 3, 4, 6), per_node=(1, 1, 2), steps=(2,
         Schedule,
         script=st.just(script),
         sharded=st.just(sharded),
+        group_size=st.sampled_from(group_size) if any(group_size) else st.just(0),
         seed=st.integers(0, 2**32),
         nodes=st.sampled_from(nodes),
         per_node=st.sampled_from(per_node),

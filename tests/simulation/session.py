@@ -24,7 +24,7 @@ class Offer(NamedTuple):
 
 class Rendezvous:
     def __init__(self, script, order):
-        self._script, self.number = script, order.number
+        self._script, self.number, self.group_size = script, order.number, order.group_size
         self.posts, self.groups, self.ended = set(), [], False
         self.everyone = self.open("everyone", order.rank, order.world_size)
 
@@ -56,6 +56,7 @@ class Session:
         self.overlap, self.sending, self._overwritten = protocol.Overlap.NONE, False, False
         self.overlaps = kind is protocol.StateKind.REPLICATED
         self.group = self.published = self.save_order = None
+        self.group_size = 0
 
     @property
     def generation(self):
@@ -108,20 +109,27 @@ class Session:
             self._me.discard()
         yield from self.admit()
 
+    def repair_shards(self, odd, group):
+        holders = [rank for rank in range(group.size) if rank not in odd]
+        with contextlib.suppress(PeerLost):
+            if group is self.group:
+                yield from self._transfer_shards(self._entered, group, holders, f"repair{self._me.commits}")
+
     def regroup(self, admitting=False):
         me, script = self._me, self._script
         while True:
             yield from until(lambda: self._current and not self._current.ended)
             rendezvous, everyone = self._current, self._current.everyone
             script.send(m.Arrived(generation=rendezvous.number))
+            self.group_size = rendezvous.group_size
             try:
                 position = me.position(admitting, script.tracked.step, self.overlap)
                 positions = yield from everyone.gather("table", position)
                 for number in [number for number in self._rendezvous_by_number if number < rendezvous.number]:
                     self._rendezvous_by_number.pop(number).end()
-                match plan := protocol.plan_regroup(positions, self._kind):
+                match plan := protocol.plan_regroup(positions, self._kind, self.group_size):
                     case protocol.LoadCheckpoint():
-                        yield from self._restore(everyone, plan)
+                        yield from self._restore(rendezvous, plan)
                     case protocol.Reinstate() if everyone.rank == plan.rank:
                         me.reinstate()
                     case protocol.Admit():
@@ -136,8 +144,8 @@ class Session:
                 yield from self._enter(rendezvous, plan.holders)
                 return shared_sum if verdict == "finish" else None
 
-    def _restore(self, group, plan):
-        script = self._script
+    def _restore(self, rendezvous, plan):
+        script, group = self._script, rendezvous.everyone
         if not script.sharded:  # Every rank reads a part.
             yield from script.world.store.reach(script.send)
             yield from group.gather("read")
@@ -145,13 +153,16 @@ class Session:
             if self._overwritten and not script.world.store.newest:
                 script.exit(-signal.SIGKILL)
                 yield from until(lambda: False)
-            self._me.load((yield from script.restore(group)))
+            self._me.load((yield from script.restore(self._within(rendezvous))))
 
     def _hand_over(self, rendezvous, plan):
         group = rendezvous.everyone
         for part in rendezvous.groups[1:]:
             part.abort()
-        if group.rank not in plan.holders:
+        if len(plan.holders) < group.size and self.group_size:
+            with contextlib.suppress(*[PeerLost] * (group.rank in plan.holders)):
+                yield from self._transfer_shards(rendezvous, group, plan.holders, "across")
+        elif group.rank not in plan.holders:
             yield from self._receive(group, plan)
         elif len(plan.holders) < group.size:
             with contextlib.suppress(PeerLost):
@@ -189,6 +200,21 @@ class Session:
         else:
             yield seconds
             yield from rendezvous.everyone.gather("transfer")
+
+    def _within(self, rendezvous):
+        rank = rendezvous.everyone.rank
+        return rendezvous.open("first", rank, self.group_size) if self.group_size else rendezvous.everyone
+
+    def _transfer_shards(self, rendezvous, group, holders, name):
+        """Each shard travels by itself, so a loss may leave a new group with only some of them."""
+        script, size = self._script, self.group_size
+        number, shard = divmod(group.rank, size)
+        assert holders == [rank for first in holders[::size] for rank in range(first, first + size)]
+        across = rendezvous.open(f"{name}/{shard}", number, group.size // size)
+        yield script.about(script.habits.write)
+        states = yield from across.gather("transfer", (script.tracked, script.replica))
+        if group.rank not in holders:
+            script.tracked, script.replica = states[holders[0] // size]
 
     def _enter(self, rendezvous, holders):
         script, self._entered, everyone = self._script, rendezvous, rendezvous.everyone

@@ -67,6 +67,13 @@ def test_sharded_scripts(check, kinds):
     check(schedules("elastic", kinds=kinds, sharded=True), 0.06)
 
 
+@pytest.mark.parametrize(("kinds", "share"), [(KINDS, 0.12), (GENTLE_KINDS, 0.04)], ids=["any faults", "long notices"])
+def test_shard_groups(check, kinds, share):
+    """Where the script names no size, the driver gives each node a group if it can."""
+    shape = {"nodes": (2, 3, 4, 6), "per_node": (1, 2, 2, 3), "steps": (6, 15)}
+    check(schedules("elastic", **shape, kinds=kinds, sharded=True, group_size=(2, 2, 3, 1, 0)), share)
+
+
 def test_acting_only_at_ticks_as_in_a_large_job(check, monkeypatch):
     monkeypatch.setattr("elastic_agent.control.state.LARGE_JOB", 0)
     replicated = st.one_of(schedules("elastic", kinds=kinds) for kinds in (KINDS, GENTLE_KINDS, DRIVER_KINDS))

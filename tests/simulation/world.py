@@ -62,7 +62,7 @@ class World:
     def __init__(self, schedule):
         self.schedule, self.clock, self.random = schedule, Clock(), random.Random(schedule.seed)
         choose, room = self.random.choice, schedule.nodes * schedule.per_node
-        fewest, most, sizes = draw_sizes(self.random, room - choose((0, 1)))
+        fewest, most, sizes = draw_sizes(self.random, room - choose((0, 1)), schedule.group_size)
         self.start_times = (1, 1, 1, 6)
         if room == MOST_WORKERS:  # Such schedules are few, so each is to use them all.
             most, sizes, self.start_times = room, (), (1,)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from elastic_agent.control import checkpointing
 from elastic_agent.control.context import Context
-from elastic_agent.control.inplace import selection
+from elastic_agent.control.inplace import groups, selection
 from elastic_agent.control.state import Agent, without
 
 if TYPE_CHECKING:
@@ -64,6 +64,8 @@ def _drop_late_workers(context: Context, mode: InPlaceMode) -> None:
 
 def _dismiss(context: Context, agent: Agent) -> None:
     state = context.state
+    if groups.spares(context, agent):
+        return
     if agent.node.id in state.notices:
         context.record("loss", f"{agent} left at step {state.step}, ahead of its preemption.")
     else:

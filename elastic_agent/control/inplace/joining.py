@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from elastic_agent.control import checkpointing, placement
 from elastic_agent.control.context import Context
+from elastic_agent.control.inplace import groups
 from elastic_agent.control.state import UNPREPARED, Agent, Phase
 from elastic_agent.protocol import messages as m
 
@@ -33,6 +34,12 @@ def accept_ready(context: Context, mode: InPlaceMode, agent: Agent, ready: m.Rea
         state.reference, state.total_steps = ready, ready.total_steps
         if not ready.plan:
             checkpointing.refuse_unsuited_options(context, "Horovod")
+        if (size := ready.group_size) and groups.misfit(state, size):
+            return context.finish(
+                "failed",
+                f"job.shard(group_size={size}) needs a multiple of {size} workers, and --workers allows none. "
+                f"Submit with a range such as --workers {size}:{2 * size}, or change group_size.",
+            )
         if state.spec.min_workers > state.most_workers:
             context.warn_once(
                 f"A step has {state.most_workers} micro-batches, so the job uses that many workers "

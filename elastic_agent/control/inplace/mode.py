@@ -19,7 +19,17 @@ from collections.abc import Callable
 
 from elastic_agent.control import checkpointing, launching, progress
 from elastic_agent.control.context import Context
-from elastic_agent.control.inplace import drain, ending, file_streams, joining, loops, one_device, selection, troubles
+from elastic_agent.control.inplace import (
+    drain,
+    ending,
+    file_streams,
+    groups,
+    joining,
+    loops,
+    one_device,
+    selection,
+    troubles,
+)
 from elastic_agent.control.mode import HangWatch, LastFiles, Mode, Place
 from elastic_agent.control.state import RUNNING, UNPREPARED, Agent, JobPhase, Phase, State, without
 from elastic_agent.protocol import messages as m
@@ -40,7 +50,7 @@ class InPlaceMode(Mode):
         self._announced = 0  # The last generation that all members entered.
         self._entries: dict[int, dict[str, str]] = {}  # Rendezvous entries by generation, until they are relayed.
         self._suspended = False
-        self.outgrown = False  # The job is sharded, and needs other members than these.
+        self.outgrown = False  # The job is sharded, and must divide its state among other members.
         self.evacuees: set[int] = set()  # These agents leave once a checkpoint is committed.
         self.longest_set_up = 0.0
         self.broken_reason = ""
@@ -98,21 +108,30 @@ class InPlaceMode(Mode):
             # The lost rank may not have finished the code after the loop, and no other rank will do its part.
             context.record("info", "The code after the loop runs again on every worker.")
             return self.restart_all(context)
-        if state.sharded and self.holders:
+        held = bool(self.holders)
+        if state.fully_sharded and held:
             context.record("info", "The model is sharded, so every script restarts from the last checkpoint.")
         context.kill_workers([agent for agent in self.members if agent.worker.left])  # Only the loop can regroup.
+        leftovers = [agent for agent in groups.broken(self) if agent.worker.entered]
+        groups.disband(context, self)
         # If the remaining holders may be lost too, those on their way out are the last to have the state.
         silent_since = context.now - state.spec.heartbeat_timeout / 2
         if all(agent.node.id in state.unconfirmed_nodes or agent.heard < silent_since for agent in self.holders):
             self.recall_leavers(context)
         self.end_generation(context)
+        if state.group_size and held and not self.holders:
+            context.record("info", "No whole group is left, so the job goes on from the last checkpoint.")
+        elif leftovers:
+            context.record("info", "The other groups go on. The rest of the broken group restarts, and stands by.")
 
     def end_generation(self, context: Context) -> None:
         """The workers hear nothing of this until `admit` orders the next generation."""
-        if self.state.sharded:
+        if self.state.fully_sharded or self.outgrown:
             context.kill_workers(self.members)
+        groups.disband(context, self)
         for agent in self.leavers:
-            context.release(agent)
+            if not groups.spares(context, agent):
+                context.release(agent)
         self.floor, self.outgrown = self.generation + 1, False
         self.broken_at = self.final = self.state.timed_from = None
         checkpointing.withdraw_request(context)
@@ -132,6 +151,8 @@ class InPlaceMode(Mode):
         # With no holder left, the next generation must load the checkpoint that is about to be committed.
         loading_too_soon = self.state.checkpoints.committing and not self.holders
         if not (self.state.loop_over or loading_too_soon or any(agent.worker.left for agent in self.members)):
+            if not (self.live or self.members):
+                self.state.default_group_size = 0  # The checkpoint can be divided in any way.
             wanted = selection.wanted(self, context.now)
             (self._plan_change if self.live else self._regroup)(context, wanted)
         self._relay_entries(context)
@@ -140,7 +161,7 @@ class InPlaceMode(Mode):
         """Orders a generation when none is live: at the start, and after a loss."""
         state, members = self.state, self.members
         newcomers = without(wanted, members)
-        if state.sharded and joining.awaits_old_members(self, context.now):
+        if state.fully_sharded and joining.awaits_old_members(self, context.now):
             return
         if len(members) >= state.fewest_workers or (self.holders and self.halting):
             # Newcomers would make the survivors wait for a state transfer, so they join in a later generation.
@@ -163,7 +184,7 @@ class InPlaceMode(Mode):
             return
         if not self.settled or self.halting or not selection.can_carry_on(self, wanted):
             return
-        if self.state.sharded:
+        if self.state.fully_sharded:
             self.outgrown = True
             return
         for agent in leaving:
@@ -173,6 +194,8 @@ class InPlaceMode(Mode):
 
     def _order_allowed_size(self, context: Context, agents: list[Agent]) -> None:
         """Members for whom no allowed world size has room restart, and then stand by."""
+        if self.state.fully_sharded and (group_size := groups.default_size(self.state, agents)):
+            self.state.default_group_size, agents = group_size, groups.placed(agents, group_size)
         size = self.state.allowed(min(len(agents), self.state.most_workers))
         surplus = sorted(agents, key=lambda agent: not agent.worker.entered)[size:]
         context.kill_workers([agent for agent in surplus if agent.phase is Phase.MEMBER])
@@ -180,12 +203,16 @@ class InPlaceMode(Mode):
 
     def _order(self, context: Context, agents: list[Agent], planned: bool) -> None:
         self.generation += 1
+        if size := self.state.group_size:
+            agents = groups.arrange(agents, size, self.generation)
         self._roster, self.ordered_at = agents, context.now
         self._suspended, self.state.retrying, self.state.has_trained = False, False, True
         for rank, agent in enumerate(agents):
             context.move(agent, Phase.MEMBER)
             agent.was_member, agent.worker.rank, agent.worker.generation = True, rank, self.generation
-            order = m.Generation(number=self.generation, rank=rank, world_size=len(agents), planned=planned)
+            order = m.Generation(
+                number=self.generation, rank=rank, world_size=len(agents), planned=planned, group_size=size
+            )
             context.send([agent], order)
 
     # The members meet, and enter the generation.
@@ -257,6 +284,8 @@ class InPlaceMode(Mode):
         if self._announced != self.generation:
             self._announced = self.generation
             progress.announce(context, len(self.members), f" at step {entered.step}")
+            if state.group_size:
+                context.warn_once(f"The model is sharded within groups of {state.group_size}.", "info")
             state.enter(JobPhase.TRAINING)
 
     # The rest of the interface, which control/mode.py documents.
@@ -272,9 +301,14 @@ class InPlaceMode(Mode):
             super().on_failure(context, phase)
 
     def on_scale(self, context: Context) -> None:
+        if (size := self.state.group_size) and groups.misfit(self.state, size):
+            if self.state.default_group_size:
+                self.outgrown = True
+                return None if self.holders else self.end_generation(context)
+            context.record("warning", f"The job can have only whole groups of {size} workers, and at least one.")
         if len(self.members) < self.state.fewest_workers and self.live and not self.state.loop_over:
             # Too few members are left to train on. They keep the state in memory, or save it if it is sharded.
-            if self.state.sharded and self.holders:
+            if self.state.fully_sharded and self.holders:
                 self.outgrown = True
             else:
                 self.end_generation(context)
@@ -292,6 +326,8 @@ class InPlaceMode(Mode):
 
     def recover(self, context: Context) -> None:
         troubles.restart_casualties(context, self)
+        if not self.state.loop_over and groups.broken(self):
+            self.interrupt(context)
         ending.check(context, self)
 
     def drain(self, context: Context) -> None:
@@ -354,7 +390,7 @@ class InPlaceMode(Mode):
             return None
         if not self.holders:
             return "Loading the job's state."
-        if self.state.sharded and self.halting:
+        if self.state.fully_sharded and self.halting:
             return "Saving a checkpoint, to restart with other workers."
         if (late := troubles.stragglers(self)) and now - self.ordered_at > self.state.spec.heartbeat_timeout:
             return f"Waiting for {late[0]} to regroup: it is still in the script's own code."

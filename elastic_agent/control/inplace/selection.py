@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from elastic_agent.control import placement
+from elastic_agent.control.inplace import groups
 from elastic_agent.control.state import Agent, Phase, State
 
 if TYPE_CHECKING:
@@ -20,6 +22,8 @@ def wanted(mode: InPlaceMode, now: float) -> list[Agent]:
     """The members that the next generation should have, in rank order."""
     state, members = mode.state, mode.members
     candidates = placement.in_one_zone(state, members + state.in_phase(Phase.READY))
+    if state.group_size:
+        return _wanted_in_groups(mode, candidates, now)
     chosen = placement.choose(state, candidates, now)
     on_demand = [a for a in candidates if a.node.id in state.grant.on_demand_nodes and a.node.id not in state.notices]
     staying = _draining_with_time(state, candidates, now, saving_first=not can_carry_on(mode, chosen))
@@ -32,9 +36,32 @@ def wanted(mode: InPlaceMode, now: float) -> list[Agent]:
     return [agent for agent in candidates if agent in kept]
 
 
+def _wanted_in_groups(mode: InPlaceMode, candidates: list[Agent], now: float) -> list[Agent]:
+    """Applies the same rules to whole groups. A notice for one of a group's workers counts for all of them."""
+    state, size = mode.state, mode.state.group_size
+    whole = [group for group in groups.of([a for a in candidates if a.phase is Phase.MEMBER]) if len(group) == size]
+    calm = [group for group in whole if not any(agent.node.id in state.notices for agent in group)]
+    ready = [agent for agent in candidates if agent.phase is Phase.READY]
+    usable = set(placement.choose(state, [*chain(*calm), *ready], now))
+    new = groups.form(state, [agent for agent in ready if agent in usable], size)
+    chosen = [*chain(*filter(usable.issuperset, calm), *new)]
+    in_time = _draining_with_time(state, candidates, now, saving_first=not can_carry_on(mode, chosen))
+    staying = [
+        group
+        for group in whole
+        if group not in calm and all(agent in in_time for agent in group if agent.node.id in state.notices)
+    ]
+    gaps = max(len(mode.members), state.fewest_workers) - len(chosen)
+    if chosen and not any(agent.worker.entered for agent in chosen):
+        on_demand = [group for group in calm if any(agent.node.id in state.grant.on_demand_nodes for agent in group)]
+        gaps, staying = max(gaps, size), staying or [group for group in on_demand if group[0] not in chosen]
+    chosen += [*chain(*staying)][: max(0, min(gaps, state.most_workers - len(chosen)))]
+    return chosen[: state.allowed(len(chosen))]
+
+
 def can_carry_on(mode: InPlaceMode, agents: list[Agent]) -> bool:
     """Whether these agents could train on without loading a checkpoint."""
-    if mode.state.sharded and not {*mode.members} <= {*agents}:
+    if mode.state.fully_sharded and not {*mode.members} <= {*agents}:
         return False
     return len(agents) >= mode.state.fewest_workers and any(agent.worker.entered for agent in agents)
 

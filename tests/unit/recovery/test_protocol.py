@@ -63,6 +63,20 @@ def test_an_order_takes_effect_once_every_rank_has_it_and_a_stop_at_once():
     assert decide_boundary([both._replace(halt=True)] * 2) == Boundary(request=2, halt=True)
 
 
+@pytest.mark.parametrize(
+    ("fingerprints", "repair"),
+    [
+        ([1, 2, 1, 2], ()),
+        ([1, 3, 1, 2, 1, 2], (0, 1)),
+        ([1, -2, 1, 3], (0, 1)),
+        ([1, 2, 2, 1], (2, 3)),
+        ([1, 2, 3, 0], ()),
+    ],
+)
+def test_a_shard_group_that_differs_is_repaired_as_a_whole(fingerprints, repair):
+    assert decide_boundary([BoundaryReport(fingerprint=each) for each in fingerprints], group_size=2).repair == repair
+
+
 def test_a_loss_voids_the_checkpoint_and_a_repair_that_admits_newcomers_voids_everything():
     assert Boundary(request=2, generation=3).after_repair(regrouped=True, over=False) == Boundary(generation=3)
     assert Boundary(repair=(1,), request=2, generation=3).after_repair(regrouped=True, over=False) == Boundary()

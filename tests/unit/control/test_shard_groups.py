@@ -1,0 +1,87 @@
+"""How the driver makes, places and disbands the groups of a sharded job."""
+
+import pytest
+
+from elastic_agent.control import actions, events
+from elastic_agent.protocol import messages as m
+from tests.unit.control.test_control import READY, Driver, node
+from tests.unit.control.test_sharded_policy import killed, world_sizes
+
+
+def set_up(driver, workers, group_size):
+    for worker in workers:
+        driver.hear(m.Initialized(), worker)
+    for worker in workers:
+        driver.hear(READY.model_copy(update={"sharded": True, "group_size": group_size}), worker)
+
+
+def start(group_size, rooms, **spec):
+    driver = Driver(*(node(name, room, room) for name, room in zip("abcdef", rooms, strict=False)), **spec)
+    while new := [agent.id for agent in driver.state.agents.values() if not agent.hello]:
+        driver.greet(*new)
+        set_up(driver, sorted(new, key=lambda worker: worker % 2), group_size)
+    driver.enter()
+    return driver
+
+
+def places(driver):
+    return "".join(agent.node.id for agent in driver.state.mode.members)
+
+
+def restart(driver, *workers):
+    driver.hear(m.Exited(code=-9, detail="", free_port=1), *workers)
+    set_up(driver, workers, 2)
+
+
+@pytest.mark.parametrize(
+    ("rooms", "expected"), [([2, 2], "aabb"), ([3, 3], "aabb"), ([1, 2, 1], "bbac"), ([3, 1], "aaab")]
+)
+def test_groups_stay_within_nodes_where_they_fit(rooms, expected):
+    assert places(start(2, rooms, max_workers=4)) == expected
+
+
+@pytest.mark.parametrize(
+    ("rooms", "spec", "size"),
+    [
+        ([2, 2, 2], {}, 2),
+        ([2, 4], {"min_workers": 2}, 2),
+        ([2, 2], {"min_workers": 3}, 0),  # The model does not fit on a node.
+        ([2, 2], {"max_workers": 3}, 0),  # There could be no second group.
+        ([2, 3], {}, 0),
+        ([1, 1, 1], {}, 0),
+    ],
+)
+def test_each_node_is_a_group_by_default(rooms, spec, size):
+    driver = start(0, rooms, **spec)
+    assert {order.group_size for _, order in driver.sent(m.Generation)} == {size}
+    assert len(driver.members) == min(sum(rooms), spec.get("max_workers", 6))
+
+
+def test_the_survivors_of_two_broken_groups_make_a_new_one():
+    driver = start(2, [1] * 6)
+    first, second, third = (driver.members[at : at + 2] for at in (0, 2, 4))
+    for lost in (first[0], third[0]):
+        driver(events.AgentGone(lost, "killed"))
+        driver.enter()
+    assert (killed(driver), driver.members) == ([first[1], third[1]], second)
+    driver.see(*(agent.node for agent in driver.state.agents.values() if agent.hello))
+    restart(driver, first[1])
+    assert driver.members == second
+    restart(driver, third[1])
+    driver.wait(11)  # Replacements may be starting.
+    assert world_sizes(driver) == [6, 4, 2, 4] and driver.sent(m.Generation)[-1][1].planned
+    assert driver.members[:2] == second and {*driver.members[2:]} == {first[1], third[1]}
+
+
+def test_with_no_whole_group_left_all_restart():
+    driver = start(2, [1] * 4)
+    members = driver.members
+    for lost in members[1:3]:
+        driver(events.AgentGone(lost, "killed"))
+    assert killed(driver) == members[::3]
+    assert "No whole group is left" in driver.did(actions.Record)[-1].text
+
+
+def test_a_range_without_a_whole_group_is_refused():
+    outcome, reason = start(4, [1] * 3, min_workers=2, max_workers=3).state.outcome
+    assert outcome == "failed" and "--workers 4:8" in reason
