@@ -49,6 +49,7 @@ soak: .venv/dev
 	$(BIN)/python -m tests.gpu.evidence --cpu --seconds 1800 --out build/evidence
 	for seed in $${SEEDS:-1 2 3}; do SEED=$$seed PYTHON=$(CURDIR)/$(BIN)/python tests/soak/run || exit; done
 	BITWISE=1 SEED=4 PYTHON=$(CURDIR)/$(BIN)/python tests/soak/run
+	SHARDED=1 SEED=5 PYTHON=$(CURDIR)/$(BIN)/python tests/soak/run
 
 lint: .venv/dev
 	$(BIN)/ruff check .

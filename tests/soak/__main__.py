@@ -31,12 +31,14 @@ def main():
         sys.exit(f"There is no fault {min(unknown)!r}. KINDS takes {','.join(KINDS)}.")
     if (bitwise := os.environ.get("BITWISE") or "0") not in ("0", "1"):
         sys.exit(f"BITWISE takes 0 or 1, not {bitwise!r}.")
+    if (sharded := os.environ.get("SHARDED") or "0") not in ("0", "1") or sharded == bitwise == "1":
+        sys.exit("SHARDED takes 0 or 1, and does not go with BITWISE=1.")
     if any(Path(path).resolve().is_relative_to("/tmp") for path in (__file__, sys.prefix, sys.base_prefix)):
         sys.exit("Each host has a /tmp of its own, so the repository and its Python must be somewhere else.")
     network.make_bridge()
     folder = Path(tempfile.mkdtemp(prefix="soak-", dir="/var/tmp"))
     print(f"Seed {seed}, {count} faults. The job's log is {folder}/job.log, and Ray's are under HOST/ray beside it.")
-    with stage(folder, bitwise == "1") as scene:
+    with stage(folder, bitwise == "1", sharded == "1") as scene:
         try:
             soak(scene, schedule(seed, count, kinds))
         except Exception:
@@ -52,7 +54,7 @@ def main():
 
 
 @contextlib.contextmanager
-def stage(folder, bitwise):
+def stage(folder, bitwise, sharded):
     for name in list(os.environ):
         if name.startswith(("AWS_", "RAY_", "ELASTIC_TRAIN_")) or name.lower().endswith("_proxy"):
             del os.environ[name]
@@ -61,7 +63,7 @@ def stage(folder, bitwise):
     with s3_server(folder / "s3") as endpoint, contextlib.closing(FaultyProxy(endpoint, network.GATEWAY)) as proxy:
         os.environ["AWS_ENDPOINT_URL"] = endpoint
         boto3.client("s3").create_bucket(Bucket=BUCKET)
-        yield Scene(folder, proxy, bitwise)
+        yield Scene(folder, proxy, bitwise, sharded)
 
 
 def soak(scene, faults):
@@ -95,8 +97,9 @@ def soak(scene, faults):
 def inflict(scene, fault, title):
     rng = random.Random(fault.seed)
     scene.wait(rng.uniform(0, 2))
-    scene.alone, scripts, redone = fault.alone, scene.trace.scripts(), scene.trace.redone
+    scene.alone, redone = fault.alone, scene.trace.redone
     scene.note(title + ", alone" * fault.alone)
+    groups = scene.trace.groups(scene.group_size)
     lost = fault.action(scene, rng)
     if not fault.alone:
         return
@@ -104,7 +107,8 @@ def inflict(scene, fault, title):
     scene.await_steps("steps after the fault")
     if fault.action not in DISASTERS:
         assert scene.trace.redone == redone, f"{scene.trace.redone - redone} steps were redone, though a holder lived."
-        spared = {script for script in scripts if script[0] not in [node.name for node in lost]}
+        names = {node.name for node in lost}
+        spared = {script for group in groups if not any(host in names for host, _ in group) for script in group}
         assert not (gone := spared - scene.trace.scripts()), f"The fault should not have cost the scripts {gone}."
 
 

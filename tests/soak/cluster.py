@@ -10,7 +10,8 @@ from tests.soak.host import Host
 
 
 class Cluster:
-    def __init__(self, folder, s3_url):
+    def __init__(self, folder, s3_url, workers_a_node):
+        self._cpus = workers_a_node
         self._folder, token = folder, secrets.token_hex(32)
         # The first lets Ray listen on more than loopback.
         own = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "AWS_ENDPOINT_URL": s3_url}
@@ -28,7 +29,7 @@ class Cluster:
         return "Ray runtime started" in self.head.screen
 
     def add_node(self):
-        self.nodes.append(self._start("node", f"--address={self.head.address}:6379", "--num-cpus=1"))
+        self.nodes.append(self._start("node", f"--address={self.head.address}:6379", f"--num-cpus={self._cpus}"))
         return self.nodes[-1]
 
     def live_nodes(self):

@@ -45,6 +45,7 @@ class Trace:
         self.steps = self.redone = 0
         self.starts = []  # The first step of each script.
         self._latest = {}  # The last step of each script, which is a host's name and a process id.
+        self._ranks = {}
         self._current = set()  # The scripts that have reported a step since the job last went back.
 
     def read(self, hosts):
@@ -56,7 +57,7 @@ class Trace:
             script, step = (row["host"], row["pid"]), row["step"]
             if (before := self._latest.get(script)) is None:
                 self.starts.append(step)
-            self._latest[script] = step
+            self._latest[script], self._ranks[script] = step, row.get("rank")
             # A woken script reports an old step late, and a rank that then died may have ended a step alone.
             if step < (self.steps - 2 if before is None else before + 1):
                 self.redone += max(0, self.steps - step)
@@ -67,6 +68,13 @@ class Trace:
     def scripts(self):
         """Returns the scripts that took part in the last steps."""
         return {script for script in self._current if self._latest[script] >= self.steps - 2}
+
+    def groups(self, size):
+        """Returns those scripts in the groups that are lost together. With a size of 1, each is alone."""
+        groups = {}
+        for script in self.scripts():
+            groups.setdefault(self._ranks[script] // size if size > 1 else script, set()).add(script)
+        return list(groups.values())
 
     def greatest_difference(self, result, reference, tolerance):
         """Compares the model, the running totals and each step's loss with `reference(steps)`. Returns the top gap."""

@@ -15,7 +15,7 @@ NAME, BUCKET = "soak", "soak"
 STORAGE = f"s3://{BUCKET}/jobs"
 NODES, HEARTBEAT_TIMEOUT = 3, 4
 _OPTIONS = [
-    *("--name", NAME, "--storage", STORAGE, "--workers", f"1:{NODES + 1}", "--checkpoint-every", "3s"),
+    *("--name", NAME, "--storage", STORAGE, "--checkpoint-every", "3s"),
     *("--heartbeat-timeout", f"{HEARTBEAT_TIMEOUT}s", "--step-timeout", "12s"),
 ]
 _TIMEOUT = 240
@@ -24,8 +24,8 @@ _INSPECT_EVERY = 3
 
 
 class Scene:
-    def __init__(self, folder, proxy, bitwise):
-        self.bitwise = bitwise
+    def __init__(self, folder, proxy, bitwise, sharded):
+        self.bitwise, self.group_size = bitwise, 2 if sharded else 1
         self.folder, self.proxy, self._began = folder, proxy, time.time()
         self.storage = job_storage(STORAGE, NAME)  # The test reaches storage directly, without the faulty proxy.
         self.trace, self.log, self.usage = Trace(folder / "trace.jsonl"), Log(folder, self.clock), Usage()
@@ -45,7 +45,7 @@ class Scene:
                 print(line, file=file)
 
     def new_cluster(self):
-        cluster = Cluster(self.folder, self.proxy.url)
+        cluster = Cluster(self.folder, self.proxy.url, self.group_size)
         self.until(cluster.is_up, f"Ray on {cluster.head}")
         for _ in range(NODES):
             cluster.add_node()
@@ -53,7 +53,9 @@ class Scene:
 
     def submit(self):
         self.cluster = self.new_cluster()
-        self.cli("submit", SCRIPT, *_OPTIONS, "--detach", "--", self.folder, *["--bitwise"] * self.bitwise)
+        size = self.group_size
+        args = [self.folder, *["--bitwise"] * self.bitwise, *["--sharded"] * (size > 1)]
+        self.cli("submit", SCRIPT, *_OPTIONS, "--workers", f"{size}:{size * (NODES + 1)}", "--detach", "--", *args)
         self.tended = True
 
     def resume_on(self, cluster):
@@ -91,7 +93,8 @@ class Scene:
         """Ends all faults, and waits until every node trains and the driver commits."""
 
         def whole():
-            return len(self.training()) == len(self.cluster.live_nodes()) >= NODES
+            nodes = len(self.cluster.live_nodes())
+            return len(self.training()) == nodes >= NODES and len(self.trace.scripts()) >= nodes * self.group_size
 
         def steady():
             self.until(whole, "every node to train")

@@ -6,8 +6,8 @@ from tests.gpu.evidence.launch import SharedCard
 from tests.rig.story import Cue
 
 
-def tell(story, folder, width):
-    """Runs jobs/resized.py on the nodes "a" and "b". The generator `story(stage)` goes on after each step of "a"."""
+def tell(story, folder, width, nodes="ab", group_size=0):
+    """Runs jobs/resized.py. The generator `story(stage)` goes on after each step of the node "a"."""
     stage = SharedCard(folder)
     telling, errors = story(stage), []
 
@@ -19,7 +19,7 @@ def tell(story, folder, width):
             return "stop"
 
     cue = Cue(go_on, at="after", node="a", times=math.inf)
-    stage.succeed("resized.py", cue, args=[str(width)], nodes="ab")
+    stage.succeed("resized.py", cue, args=[str(width), str(group_size)], nodes=nodes)
     if errors:
         raise errors[0]
     stage.trace.assert_undisturbed("a", stage.result.step)

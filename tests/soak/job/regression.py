@@ -13,13 +13,17 @@ def data(samples):
     return torch.utils.data.TensorDataset(x, (x.cumsum(1).sin() + noise)[:, :4], torch.arange(samples))
 
 
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 class RunningTotals:
     def __init__(self):
         self.steps, self.weights = 0, 0.0
 
     def add(self, model):
         self.steps += 1
-        self.weights += sum(parameter.sum().item() for parameter in model.parameters()) / 100
+        self.weights += sum(whole(parameter).sum().item() for parameter in model.parameters()) / 100
 
     def state_dict(self):
         return {"steps": self.steps, "weights": self.weights}

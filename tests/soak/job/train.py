@@ -1,4 +1,4 @@
-"""The soak test's job: `train.py FOLDER [--bitwise] [--steps N]`.
+"""The soak test's job: `train.py FOLDER [--bitwise | --sharded] [--steps N]`.
 
 Its trace goes in the folder, where files tell it to hang, diverge or stop. With `--steps` it takes those at full speed.
 """
@@ -13,13 +13,14 @@ from pathlib import Path
 import regression
 import torch
 import transformer
-from regression import GLOBAL_BATCH, MICRO_BATCH, SAMPLES, RunningTotals
+from regression import GLOBAL_BATCH, MICRO_BATCH, SAMPLES, RunningTotals, whole
 
 import elastic_agent
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
 parser.add_argument("--bitwise", action="store_true")
+parser.add_argument("--sharded", action="store_true")
 parser.add_argument("--steps", type=int)
 args = parser.parse_args()
 FOLDER, HOST = args.folder, socket.gethostname()
@@ -37,10 +38,11 @@ def ordered_to(verb):
 job = elastic_agent.init(bitwise=args.bitwise)
 recipe = transformer if args.bitwise else regression
 (model, optimizer), data, tally = recipe.build(), recipe.data(SAMPLES), RunningTotals()
-job.track(model=job.replicate(model), optimizer=optimizer, tally=tally)
+job.shard(model, group_size=2) if args.sharded else job.replicate(model)
+job.track(model=model, optimizer=optimizer, tally=tally)
 
-total = args.steps or 10**7
-for step in job.steps(data, global_batch=GLOBAL_BATCH, micro_batch=MICRO_BATCH, total=total, shuffle=args.bitwise):
+total, micro_batch = args.steps or 10**7, 1 if args.sharded else MICRO_BATCH  # Each worker needs a micro-batch.
+for step in job.steps(data, global_batch=GLOBAL_BATCH, micro_batch=micro_batch, total=total, shuffle=args.bitwise):
     time.sleep(3600 if ordered_to("hang") else STEP_SECONDS)
     used = {}
     for x, y, ids in step:
@@ -51,12 +53,13 @@ for step in job.steps(data, global_batch=GLOBAL_BATCH, micro_batch=MICRO_BATCH, 
     job.log(loss=step.loss)
     row = {"host": HOST, "pid": os.getpid(), "step": step.index, "world_size": job.world_size, "loss": step.loss}
     with (FOLDER / "trace.jsonl").open("a") as trace:
-        trace.write(json.dumps(row | {"ids": used.get(step.attempt, [])}) + "\n")
+        trace.write(json.dumps(row | {"rank": job.rank, "ids": used.get(step.attempt, [])}) + "\n")
     # Diverge just before the replicas are compared, and only as a minority, so that no wrong gradient results.
-    if (step.index + 1) % COMPARED_EVERY == 0 and job.world_size >= 3 and ordered_to("diverge"):
-        next(model.parameters()).data += 1e-3
+    if (step.index + 1) % COMPARED_EVERY == 0 and job.world_size >= 3 * (1 + args.sharded) and ordered_to("diverge"):
+        next(model.parameters()).data.add_(1e-3)
     if (FOLDER / "stop").exists():
         job.stop()
 
+weights = {name: whole(each) for name, each in model.state_dict().items()}
 if job.rank == 0:
-    torch.save({"model": model.state_dict(), "tally": tally.state_dict()}, job.output_dir / "result.pt")
+    torch.save({"model": weights, "tally": tally.state_dict()}, job.output_dir / "result.pt")

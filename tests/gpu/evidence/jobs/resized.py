@@ -1,4 +1,4 @@
-"""The benchmarks' workload on the job's device, until the test says "stop". Its argument is the model's width."""
+"""The benchmarks' workload on the job's device, until the test says "stop". It takes a width and a group size or 0."""
 
 import sys
 import time
@@ -16,7 +16,9 @@ assert REHEARSAL or job.device.type == "cuda", f"The job trains on {job.device}.
 work = Workload(width=int(sys.argv[1]), sleep=0.01)
 with job.device:
     model, optimizer, data = work.build()
-job.track(model=job.replicate(model), optimizer=optimizer)
+group_size = int(sys.argv[2])
+job.shard(model, wrap=torch.nn.Linear, group_size=group_size) if group_size else job.replicate(model)
+job.track(model=model, optimizer=optimizer)
 
 
 def usage():
@@ -35,9 +37,10 @@ for step in job.steps(data.cpu(), global_batch=work.global_batch, micro_batch=wo
         step.backward(work.loss(model, batch))
     optimizer.step()
     # This waits for the GPU, so the time below is that of a finished step.
-    weights = torch.stack([each.detach().sum() for each in model.parameters()]).tolist()
-    facts = {"step": step.index, "world_size": job.world_size}
+    sums = torch.stack([each.detach().sum() for each in model.parameters()])
+    weights = (sums.full_tensor() if group_size else sums).tolist()
+    facts = {"step": step.index, "world_size": job.world_size, "rank": job.rank}
     trace(**facts, ended=time.monotonic(), weights=hash(tuple(weights)), loss=step.loss, lr=0, usage=usage())
-    where.update(facts, rank=job.rank)
+    where.update(facts)
     if point("after") == "stop":
         job.stop()
