@@ -63,7 +63,9 @@ def plan(name: str, trace: Trace) -> Window:
     for at, count in enumerate(trace.nodes):
         booted += [at * tick + BOOT] * (count - len(booted))
         while len(booted) > count:
-            lives.append((booted.pop(chance.randrange(len(booted))), at * tick))
+            # Boots are long beside these ticks, so a choice among all nodes would rarely disturb the job.
+            booted.remove(start := chance.choice([each for each in booted if each < at * tick] or booted))
+            lives.append((start, at * tick))
     lives += [(start, math.inf) for start in booted]
     seconds, changes = len(trace.nodes) * tick, []
     for node, (start, end) in enumerate(sorted(life for life in lives if life[0] < min(life[1], seconds))):

@@ -112,6 +112,11 @@ def test_a_window_pays_for_each_boot_and_never_starts_a_node_that_is_gone_by_the
     assert (window.ends, window.paid) == ([168, 180, 270, 270, 330], 14 * 30)
 
 
+def test_a_drop_takes_a_running_node_before_one_that_is_booting():
+    window = windows.plan("busy", Trace(300, (1, 1, 6, 5, 5)))
+    assert [change[:3] for change in window.changes[:3]] == [(60, "add", 0), (78, "warn", 0), (90, "kill", 0)]
+
+
 def test_the_systems_take_each_part_in_turn_and_only_the_parts_that_they_can():
     chosen = runs.choose(
         ["warned", "killed", "large", "step"], ["ray-train-torchft", "torchft", "ours"], 2, Workload(), []
