@@ -38,8 +38,13 @@ def digests(tensors: Sequence[torch.Tensor]) -> list[str]:
     hashes = [hashlib.sha256(f"{tensor.dtype}{tuple(tensor.shape)}".encode()) for tensor in local]
     by_device: dict[torch.device, list[tuple[int, torch.Tensor]]] = defaultdict(list)
     for index, tensor in enumerate(local):
-        by_device[tensor.device] += [(index, _sums(words)) for words in _blocks(tensor)]
-    for parts in filter(None, by_device.values()):
+        for sums in map(_sums, _blocks(tensor)):
+            # Small tensors that are kept between large scratch ones would fragment the heap, by up to the input's size.
+            if sums.is_cpu:
+                hashes[index].update(ctypes.string_at(sums.data_ptr(), sums.nbytes))
+            else:
+                by_device[tensor.device].append((index, sums))
+    for parts in by_device.values():
         on_host = torch.cat([sums for _, sums in parts]).cpu()
         for (index, _), sums in zip(parts, on_host.split([len(sums) for _, sums in parts]), strict=True):
             hashes[index].update(ctypes.string_at(sums.data_ptr(), sums.nbytes))

@@ -47,7 +47,7 @@ def cut(values: torch.Tensor) -> Iterator[torch.Tensor]:
     if values.nbytes <= CHUNK_BYTES:
         yield from [values] if values.nbytes else []
     elif rows := CHUNK_BYTES * len(values) // values.nbytes:
-        yield from values.split(rows)
+        yield from values.split(rows // 8 * 8 or rows)  # Pieces that begin at a whole word are read with no copy.
     else:
         for row in values:
             yield from cut(row)
