@@ -205,3 +205,14 @@ def test_the_last_checkpoint_has_the_files_that_the_driver_knew_of_and_those_tha
     runs.claim_run(storage, SPEC, "")
     assert (steps(storage), downloadable(storage)) == ([7], expected)
     assert storage.keys("synced/files") == sorted(expected.values())
+
+
+def test_shards_of_replicas_that_differed_are_not_committed(storage):
+    workers = Worker(0), Worker(1)
+    for worker in workers:
+        worker.last.note(worker.shard(1, step=5).model_copy(update={"fingerprint": 10 + worker.rank}))
+        worker.last.note(m.Suspend())
+        worker.obeys = False
+    assert cut_off(storage, *workers) == ["Its script could take no further checkpoint."] * 2
+    assert len([key for key in storage.keys("checkpoints") if "report" in key]) == 2
+    assert steps(storage) == []
