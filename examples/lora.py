@@ -1,8 +1,7 @@
 """Fine-tunes a language model with LoRA, and keeps the adapter with the lowest validation loss.
 
 elastic-train submit examples/lora.py --name lora --chaos 30s -- --model distilbert/distilgpt2
-elastic-train download lora
-elastic-train export lora --step best -o lora/adapter/adapter_model.safetensors
+elastic-train export lora --step best --adapter -o lora/adapter
 
 PEFT then loads the folder lora/adapter. Without --model, nothing is downloaded: a tiny untrained GPT-2 reads bytes.
 """
@@ -14,7 +13,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 import elastic_agent
@@ -42,18 +41,7 @@ held_out, train_set = samples[:16].to(job.device), samples[16:]
 
 lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
 model = job.replicate(get_peft_model(base, lora).to(job.device).train())
-model.peft_config["default"].save_pretrained("adapter")
 optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=args.lr)
-
-
-class Adapter:
-    """Checkpoints hold only the adapter, under PEFT's names. Every worker loads the frozen base for itself."""
-
-    def state_dict(self):
-        return get_peft_model_state_dict(model, save_embedding_layers=False)
-
-    def load_state_dict(self, state):
-        set_peft_model_state_dict(model, state)
 
 
 @torch.no_grad()
@@ -66,7 +54,7 @@ def validate():
     job.log(val_loss=(loss := total.item() / len(held_out)), perplexity=math.exp(loss))
 
 
-job.track(model=Adapter(), optimizer=optimizer)
+job.track(model=model, optimizer=optimizer)
 job.every(args.validate_every, validate)
 job.keep_best("val_loss", mode="min")
 

@@ -15,6 +15,7 @@ import torch
 
 from elastic_agent.checkpoint import catalog, tree
 from elastic_agent.checkpoint.digest import digests
+from elastic_agent.checkpoint.fingerprint import is_plain
 from elastic_agent.checkpoint.shards import RowRange
 from elastic_agent.protocol.errors import DamagedCheckpoint, MissingKey, StorageError
 from elastic_agent.protocol.manifest import CheckpointId, FrozenRows, Layout, Manifest, Piece, Shard, SharedPiece
@@ -30,9 +31,14 @@ _READERS = 10
 _BYTES_IN_FLIGHT = 2**29
 
 
-def read_state(storage: Storage, checkpoint: CheckpointId, allocate: Allocate = tree.allocate) -> tree.FlatState:
+def read_manifest(storage: Storage, checkpoint: CheckpointId) -> Manifest:
+    """Unlike the catalog's, it marks the checkpoint if its manifest is damaged."""
     with _noting_damage(storage, checkpoint):
-        manifest = catalog.read_manifest(storage, checkpoint)
+        return catalog.read_manifest(storage, checkpoint)
+
+
+def read_state(storage: Storage, checkpoint: CheckpointId, allocate: Allocate = tree.allocate) -> tree.FlatState:
+    manifest = read_manifest(storage, checkpoint)
     tensors = allocate(manifest.layout)
     read_into(
         storage, manifest, [(RowRange.whole(index, tensor.shape), tensor) for index, tensor in enumerate(tensors)]
@@ -40,12 +46,24 @@ def read_state(storage: Storage, checkpoint: CheckpointId, allocate: Allocate = 
     return tree.FlatState(manifest.layout, tensors)
 
 
-def read_rows(storage: Storage, manifest: Manifest, wanted: Sequence[RowRange]) -> list[torch.Tensor]:
-    """Returns a new CPU tensor for each row range. Only the pieces that hold those rows are fetched and verified."""
+def read_rows(
+    storage: Storage, manifest: Manifest, wanted: Sequence[RowRange], own: tree.FlatState | None = None
+) -> list[torch.Tensor]:
+    """Returns a new CPU tensor for each row range. Only the pieces that hold those rows are fetched and verified.
+
+    Frozen parameters are read into this rank's `own` instead, if those fit, and fetched only where they differ.
+    """
     entries = [manifest.layout.tensors[rows.tensor] for rows in wanted]
     shapes = [entry.shape and (rows.count, *entry.shape[1:]) for rows, entry in zip(wanted, entries, strict=True)]
-    tensors = list(map(tree.empty, entries, shapes))
-    _read_into(storage, manifest, list(zip(wanted, tensors, strict=True)))
+    tensors, live = list(map(tree.empty, entries, shapes)), []
+    named = zip(own.layout.tensors, own.tensors, strict=True) if own else ()
+    parameters = {(entry.name, entry.shape): tree.local_part(each) for entry, each in named if entry.role == "frozen"}
+    for at, (entry, new) in enumerate(zip(entries, tensors, strict=True)):
+        found = parameters.get((entry.name, entry.shape))
+        if found is not None and is_plain(found) and (found.shape, found.dtype) == (new.shape, new.dtype):
+            tensors[at] = found
+            live.append((wanted[at], found))
+    _read_into(storage, manifest, list(zip(wanted, tensors, strict=True)), _held(manifest, live))
     return tensors
 
 

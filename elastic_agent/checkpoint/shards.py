@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import heapq
+import math
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from elastic_agent.checkpoint.catalog import key_of
 from elastic_agent.checkpoint.framing import MOST_FRAMING, Framed
 from elastic_agent.checkpoint.staging import Copy, Staging
-from elastic_agent.checkpoint.tree import FlatState, is_sharded, local_part
+from elastic_agent.checkpoint.tree import FlatState, dtype_named, is_sharded, local_part
 from elastic_agent.protocol.manifest import CheckpointId, Layout, Piece, Shard
 from elastic_agent.storage import Storage
 
 # A reader fetches whole pieces, so a piece's size limits how much it reads beyond the rows that it wants.
 PIECE_BYTES = 2**22
+# Fewer frozen bytes than this are not worth a file of their own, and are stored anew each time.
+LEAST_SHARED = 2**18
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,18 @@ class Superseded(Exception):
     """Raised when a newer snapshot has overwritten the memory of the snapshot that is being written."""
 
 
+class Unstaged(NamedTuple):
+    """Frozen rows that a snapshot has no copy of. `values` is the script's own tensor, and had this digest."""
+
+    rows: RowRange
+    values: torch.Tensor
+    digest: str
+
+
+# Given a rank's pieces, chooses those that need no copy, by their places in the list.
+LeaveOut = Callable[[Layout, Sequence[tuple[RowRange, torch.Tensor]]], dict[int, Unstaged]]
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """A rank's share of the state, copied so that training can go on."""
@@ -93,17 +109,34 @@ class Snapshot:
     overwritten: threading.Event
     seconds: float
     fingerprint: int = 0  # That of the replica, if the ranks have not compared theirs at the boundary.
+    unstaged: Collection[Unstaged] = ()
 
 
 def take_snapshot(
-    state: FlatState, rank: int, world_size: int, staging: Staging | None = None, rank_0_only: Collection[int] = ()
+    state: FlatState,
+    rank: int,
+    world_size: int,
+    staging: Staging | None = None,
+    rank_0_only: Collection[int] = (),
+    leave_out: LeaveOut = lambda *_: {},
 ) -> Snapshot:
     """Copies this rank's share at once."""
     began = time.monotonic()
     pieces = share_of(state, rank, world_size, rank_0_only)
+    left_out = leave_out(state.layout, pieces)
+    pieces = [piece for at, piece in enumerate(pieces) if at not in left_out]
     copies, overwritten = (staging or Staging()).fill([values for _, values in pieces])
     placed = [(rows, copy) for (rows, _), copy in zip(pieces, copies, strict=True)]
-    return Snapshot(rank, world_size, state.layout, placed, overwritten, time.monotonic() - began)
+    return Snapshot(
+        rank, world_size, state.layout, placed, overwritten, time.monotonic() - began, 0, [*left_out.values()]
+    )
+
+
+def untrained(layout: Layout) -> set[int]:
+    """Returns the indices of the tensors whose rows are stored only if they have changed."""
+    found = {index: entry for index, entry in enumerate(layout.tensors) if entry.role != "trained"}
+    size = sum(math.prod(entry.shape) * dtype_named(entry.dtype).itemsize for entry in found.values())
+    return set(found) if size >= LEAST_SHARED else set()
 
 
 def share_of(
@@ -117,7 +150,16 @@ def share_of(
         torch.empty(0) if is_sharded(tensor) or index in rank_0_only else tensor
         for index, tensor in enumerate(state.tensors)
     ]
-    share = [(rows, rows.of(replicated)) for rows in portion(replicated, rank, world_size)]
+    steady = untrained(state.layout)
+    trained = [torch.empty(0) if index in steady else tensor for index, tensor in enumerate(replicated)]
+    share = [(rows, rows.of(trained)) for rows in portion(trained, rank, world_size)]
+    # Rows that may be frozen are cut alike at any world size, so that their digests still fit after a resize.
+    loads = [(0, each) for each in range(world_size)]
+    for index in sorted(steady):
+        for rows, values in _pieces_of(RowRange.whole(index, replicated[index].shape), replicated[index]):
+            load, taker = loads[0]
+            heapq.heapreplace(loads, (load + values.nbytes, taker))
+            share += [(rows, values)] if taker == rank else []
     for index, tensor in enumerate(state.tensors):
         if is_sharded(tensor):
             share.append(own_rows(index, tensor, rank, world_size))
@@ -127,8 +169,11 @@ def share_of(
 
 
 def write_shard(storage: Storage, checkpoint: CheckpointId, snapshot: Snapshot) -> Shard:
+    return write_file(storage, checkpoint, snapshot, f"__{snapshot.rank}_0.distcp")
+
+
+def write_file(storage: Storage, checkpoint: CheckpointId, snapshot: Snapshot, name: str) -> Shard:
     """Stores the snapshot as torch.distributed.checkpoint does: `torch.save` outputs, one after another."""
-    name = f"__{snapshot.rank}_0.distcp"
     pieces: list[Piece] = []
 
     def chunks(outputs: Iterable[Framed]) -> Iterator[bytes | memoryview]:

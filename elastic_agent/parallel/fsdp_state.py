@@ -33,7 +33,7 @@ def read_own(storage: Storage, checkpoint: CheckpointId, tracked: Tracked, mesh:
         else RowRange.whole(index, entry.shape)
         for index, (entry, cut) in enumerate(zip(entries, sharded, strict=True))
     ]
-    found = zip(restore.read_rows(storage, manifest, wanted), entries, sharded, strict=True)
+    found = zip(restore.read_rows(storage, manifest, wanted, tracked.capture()), entries, sharded, strict=True)
     return FlatState(manifest.layout, [_spread(rows, entry.shape, mesh) if cut else rows for rows, entry, cut in found])
 
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from elastic_agent.checkpoint import tree
+from elastic_agent.checkpoint import roles, tree
 from elastic_agent.checkpoint.fingerprint import is_plain
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.protocol.errors import UsageError
@@ -72,18 +72,23 @@ def load(source: Path | bytes) -> Any:
 
 
 def split(
-    state: Mapping[str, Any] | None, replicas: list[torch.Tensor], gather: Callable[[Any], list[Any]]
+    state: Mapping[str, Any] | None,
+    replicas: list[torch.Tensor],
+    gather: Callable[[Any], list[Any]],
+    objects: Mapping[str, object] | None = None,
 ) -> tuple[FlatState, set[int]]:
     """Collective. Returns rank 0's state as this rank has it, and the indices of the tensors that only rank 0 has.
 
     `state` is None on the other ranks. They can upload only what is among the `replicas`, which all ranks have alike.
-    Anything else, such as a buffer or a callback's average, may differ between the ranks.
+    Anything else, such as a buffer or a callback's average, may differ between the ranks. `objects` has the modules
+    and optimizers, which tell what is frozen.
     """
     flat, places = FlatState(Layout(tree="", tensors=()), []), []
     if state is not None:
         refuse_unloadable(state, "The training state")
         models = {f"model {at + 1}" if at else "model": each for at, each in enumerate(state["models"])}
-        flat = tree.split(_encode(models | {_REST: {key: state[key] for key in state if key != "models"}}))
+        rest = {key: state[key] for key in state if key != "models"}
+        flat = roles.split(_encode(models | {_REST: rest}), objects or {}, named_alike=False)
         known = {_place(each): at for at, each in enumerate(replicas)}
         places = [known.get(_place(each)) for each in flat.tensors]
     shapes = zlib.crc32(repr([(each.shape, each.dtype) for each in replicas]).encode())
@@ -100,6 +105,10 @@ def split(
 def join(flat: FlatState) -> dict[str, Any]:
     models = _decode(tree.join(*flat))
     return dict(models.pop(_REST)) | {"models": list(models.values())}
+
+
+def models_in(states: Mapping[str, Any]) -> list[Any]:
+    return [state for name, state in states.items() if name != _REST]
 
 
 def _place(tensor: torch.Tensor) -> object:

@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar, cast
 import torch
 
 from elastic_agent import oom, retries, waits
-from elastic_agent.checkpoint import shards
+from elastic_agent.checkpoint import frozen, shards
 from elastic_agent.checkpoint.lending import Lender
 from elastic_agent.checkpoint.shards import Snapshot, Superseded
 from elastic_agent.checkpoint.staging import Staging
@@ -52,6 +52,7 @@ class Checkpointer:
         self.loop_ends: Callable[[], tuple[CheckpointId, ...]] = tuple
         self.lender = Lender()
         self._staging, self._saving_aside = Staging(), threading.Lock()
+        self._frozen = frozen.FrozenStore(self._storage)
 
     def snapshot(self, state: FlatState, rank: int, world_size: int, rank_0_only: Collection[int] = ()) -> Snapshot:
         """All snapshots share one staging area, which bounds the memory. Each ends the upload of the one before."""
@@ -59,14 +60,14 @@ class Checkpointer:
         with waits.declared("waiting"), self._saving_aside:
             pass
         self.lender.recall()
-        return shards.take_snapshot(state, rank, world_size, self._staging, rank_0_only)
+        return shards.take_snapshot(state, rank, world_size, self._staging, rank_0_only, self._frozen.leave_out)
 
     def reserve(self, size: int, device: torch.device) -> None:
         """Touches and pins memory in the background for a share of about `size` bytes, so that no save has to."""
 
         def prepare() -> None:
             with contextlib.suppress(OSError, RuntimeError):  # A save will meet any real error itself.
-                self._staging.reserve(size, device)
+                self._staging.reserve(min(size, frozen.room()), device)
 
         threading.Thread(target=prepare).start()
 
@@ -101,18 +102,21 @@ class Checkpointer:
         """Copies, checks and uploads the share in the background. `place` is the rank and the world size."""
         self._client.capture_files(checkpoint)
         marks, lent = self._marks(checkpoint), LentSnapshot(state, *place, self.lender, checks)
-        self._start_upload(checkpoint, request, marks, lambda: lent.take(self._staging))
+        self._start_upload(checkpoint, request, marks, lambda: lent.take(self._staging, self._frozen.leave_out))
         if not self.lender.lends:
             self.lender.recall()
 
     def _start_upload(self, checkpoint: CheckpointId, request: int, marks: Marks, take: Callable[[], Snapshot]) -> None:
+        # A framework's adapter may wait for this very checkpoint, so it cannot be dropped.
+        droppable = (Unsound,) if checkpoint.serial else (Unsound, frozen.Changed)
+
         def upload() -> None:
             try:
                 if saved := self._persist(self._writer(checkpoint, request, marks, take()), self._superseded):
                     self._client.send(saved)
             except Superseded:
                 pass
-            except Unsound as error:
+            except droppable as error:
                 self._client.send(m.SaveDropped(request=request, reason=str(error)))
             except Exception as error:
                 if threading.main_thread().is_alive():  # An upload also breaks off when Python shuts down.
@@ -124,7 +128,7 @@ class Checkpointer:
 
     def save_aside(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot, too_late: threading.Event) -> None:
         """Saves during a call of the script's. The request stays open, in case a step boundary comes first."""
-        with self._saving_aside:
+        with self._saving_aside, contextlib.suppress(frozen.Changed):
             if saved := self._persist(self._writer(checkpoint, request, self._marks(checkpoint), snapshot), too_late):
                 self._client.send(saved)
 
@@ -165,7 +169,7 @@ class Checkpointer:
             request=request,
             rank=snapshot.rank,
             world_size=snapshot.world_size,
-            shard=shards.write_shard(self._storage, checkpoint, snapshot),
+            shard=self._frozen.write(checkpoint, snapshot),
             layout_digest=snapshot.layout.digest,
             layout=snapshot.layout if snapshot.rank == 0 else None,
             pause=snapshot.seconds,

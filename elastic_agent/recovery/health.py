@@ -71,6 +71,10 @@ class Health:
         """Returns the tensors that are equal on all ranks after a check: the trained parameters and their state."""
         return [each for each in (*self._trained(), *self._states()) if self.replicated and is_plain(each)]
 
+    @property
+    def objects(self) -> Mapping[str, object]:
+        return self._objects
+
     def _repair(self, source: int, receives: bool, kinds: Sequence[set[torch.Tensor]], group: Any) -> list[bool] | None:
         """Says which `kinds` of tensor changed by more than rounding, or None if the ranks hold other tensors."""
         tensors = [each for each in dict.fromkeys(self._tensors()) if is_plain(each) and each.numel()]

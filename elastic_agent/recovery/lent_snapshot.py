@@ -14,7 +14,7 @@ import torch
 from elastic_agent.checkpoint import shards
 from elastic_agent.checkpoint.fingerprint import checksum, fingerprint
 from elastic_agent.checkpoint.lending import SMALL, Lender, Torn
-from elastic_agent.checkpoint.shards import Snapshot, Superseded
+from elastic_agent.checkpoint.shards import LeaveOut, Snapshot, Superseded
 from elastic_agent.checkpoint.staging import Staging
 from elastic_agent.checkpoint.tree import FlatState
 
@@ -44,13 +44,20 @@ class LentSnapshot:
         self._rows, self._loan = [rows for rows, _ in pieces], lender.lend([values for _, values in pieces])
         self._seconds = time.monotonic() - began
 
-    def take(self, staging: Staging) -> Snapshot:
+    def take(self, staging: Staging, leave_out: LeaveOut) -> Snapshot:
         with self._loan.reading() as tensors:
             # The replicas are read without a checksum. An early write can make them seem to differ, which is safe.
             replica = fingerprint(self._replicated, (), reduce=checksum)
-            copies, overwritten = staging.fill(tensors)
-        for index, (rows, copy) in enumerate(zip(self._rows, copies, strict=True)):
-            name = self._layout.tensors[rows.tensor].name
+            left_out = leave_out(self._layout, list(zip(self._rows, tensors, strict=True)))
+            for index in list(left_out):
+                try:
+                    self._loan.verify(index, tensors[index])
+                except Torn:  # The digest may be of later values than the boundary's, so the copy is checked instead.
+                    del left_out[index]
+            staged = [index for index in range(len(tensors)) if index not in left_out]
+            copies, overwritten = staging.fill([tensors[index] for index in staged])
+        for index, copy in zip(staged, copies, strict=True):
+            name = self._layout.tensors[self._rows[index].tensor].name
             try:
                 self._loan.verify(index, copy.values)
                 problem = self._checks.problem_in(name, copy.values)
@@ -60,5 +67,6 @@ class LentSnapshot:
                 raise Superseded
             if problem:
                 raise Unsound(problem)
-        placed, pause = list(zip(self._rows, copies, strict=True)), self._seconds + self._loan.waited
-        return Snapshot(self._rank, self._world_size, self._layout, placed, overwritten, pause, replica)
+        placed = [(self._rows[index], copy) for index, copy in zip(staged, copies, strict=True)]
+        pause, unstaged = self._seconds + self._loan.waited, [*left_out.values()]
+        return Snapshot(self._rank, self._world_size, self._layout, placed, overwritten, pause, replica, unstaged)

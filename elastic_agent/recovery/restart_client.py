@@ -21,24 +21,25 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from elastic_agent import waits
-from elastic_agent.checkpoint import restore
-from elastic_agent.filesync.node_state import locked
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import SEPARATE_COPIES, DamagedCheckpoint, UsageError
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import ScriptSetup
-from elastic_agent.recovery import adapter_state, files, metrics
+from elastic_agent.recovery import adapter_state, fetched_state, files, metrics
 from elastic_agent.recovery.checkpointer import Checkpointer
 from elastic_agent.recovery.connection import Connection
 from elastic_agent.recovery.finite import not_finite
 from elastic_agent.recovery.health import Health, gathered
 from elastic_agent.recovery.protocol import COMPARE_EVERY
+from elastic_agent.storage import Storage
+
+T = TypeVar("T")
 
 _STEP_FILE = "step"
 _STATE_FILES = ("state.pt", "trainer.ckpt")  # Older releases gave Lightning's the second name.
@@ -253,9 +254,20 @@ class RestartClient:
         return max((self._saves / name).glob("*"), default=None)
 
     def load(self, name: str) -> dict[str, Any]:
-        """Returns a new copy of the state that was last saved under this name, or {} if there is none."""
-        folder = self.newest(name)
-        return dict(adapter_state.load(_state_file(folder) or self._fetch())) if folder else {}
+        """Returns a new copy of the state that was last saved under this name, or {} if there is none.
+
+        Its "models" may lack the values of their frozen parameters, so pass them through `complete` to load them.
+        """
+        if not (folder := self.newest(name)):
+            return {}
+        return dict(adapter_state.load(file)) if (file := _state_file(folder)) else self._fetch(fetched_state.load)
+
+    def complete(self, saved: list[dict[str, Any]], models: Iterable[torch.nn.Module]) -> list[dict[str, Any]]:
+        """Adds the frozen parameters to loaded state dicts. Those that `models` have right now are not downloaded."""
+        if not fetched_state.lacks_frozen(saved):
+            return saved
+        present = [model.state_dict() for model in models]
+        return self._fetch(functools.partial(fetched_state.complete, saved=saved, present=present))
 
     def save(
         self, name: str, step: int, state: Mapping[str, Any], texts: Mapping[str, str], final: bool = False
@@ -299,7 +311,8 @@ class RestartClient:
         with waits.declared("waiting"):
             metrics.flush()
             files.flush()
-            flat, rank_0_only = adapter_state.split(None if rank else state, self._health.replicas(), self.gather)
+            replicas, objects = self._health.replicas(), self._health.objects
+            flat, rank_0_only = adapter_state.split(None if rank else state, replicas, self.gather, objects)
             snapshot = self._checkpointer.snapshot(flat, rank, int(os.environ["WORLD_SIZE"]), rank_0_only)
         snapshot = dataclasses.replace(snapshot, seconds=time.monotonic() - began)
         self._made, self._owed = checkpoint, None
@@ -322,7 +335,8 @@ class RestartClient:
             # Rank 0's copy is stored. The other nodes need their own only for a training that is still to come.
             needed = os.environ["RANK" if other.parent.name in self._begun else "LOCAL_RANK"] == "0"
             if needed and other.parent.name != name and not _state_file(other):
-                shutil.copyfile(self._fetch(), other / _STATE_FILES[0])
+                state = self._fetch(fetched_state.load)
+                torch.save(state | {"models": self.complete(state["models"], ())}, other / _STATE_FILES[0])
 
     def _replace_folder(self, name: str, last: Path | None, texts: Mapping[str, str]) -> None:
         """Makes the next save's folder. Only rank 0 has `texts`."""
@@ -334,26 +348,18 @@ class RestartClient:
             shutil.rmtree(last, ignore_errors=True)
 
     @waits.declared("waiting")
-    def _fetch(self) -> Path:
-        """Returns a file with the newest checkpoint's state. One rank downloads it, for all ranks on its node."""
+    def _fetch(self, read: Callable[[Storage, CheckpointId, Path], T]) -> T:
+        """Reads from the newest checkpoint, by way of the node's folder."""
         self.wait_for_commit()
         checkpoint = self._made or CheckpointId.from_folder(os.environ[m.CHECKPOINT_VARIABLE])
         assert checkpoint
-        node_folder = self.working_dir.parent
-        file = node_folder / f"fetched-{checkpoint.folder}.pt"
-        with locked(node_folder / "fetch.lock"):
-            if not file.exists():
-                for stale in node_folder.glob("fetched-*"):
-                    stale.unlink()
-                try:
-                    flat = self._checkpointer.retrying(lambda storage: restore.read_state(storage, checkpoint))
-                except DamagedCheckpoint as error:
-                    # The files must go back to an older checkpoint too, and only a restart can do that.
-                    self.send(m.Damaged(checkpoint=checkpoint, reason=str(error)))
-                    self._wait_for_restart()
-                torch.save(adapter_state.join(flat), partial := file.with_suffix(".part"))
-                partial.rename(file)
-        return file
+        try:
+            return self._checkpointer.retrying(lambda storage: read(storage, checkpoint, self.working_dir.parent))
+        except DamagedCheckpoint as error:
+            # The files must go back to an older checkpoint too, and only a restart can do that.
+            self.send(m.Damaged(checkpoint=checkpoint, reason=str(error)))
+            self._wait_for_restart()
+            raise
 
 
 def _state_file(folder: Path) -> Path | None:

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from elastic_agent import torch_private
-from elastic_agent.checkpoint import tree
+from elastic_agent.checkpoint import roles, tree
 from elastic_agent.checkpoint.digest import digests
 from elastic_agent.checkpoint.fingerprint import fingerprint, is_plain, sample
 from elastic_agent.checkpoint.strides import match_strides
@@ -112,7 +112,8 @@ class Tracked:
             own["added_groups"] = added
         if self.safeguards:
             own["found"], own["safeguards"] = list(self.found), self.safeguards.state_dict()
-        return tree.split({name: value.state_dict() for name, value in self.objects.items()} | {OWN_KEY: own})
+        states = {name: value.state_dict() for name, value in self.objects.items()}
+        return roles.split(states | {OWN_KEY: own}, self.objects)
 
     def allocate(self, layout: Layout) -> list[torch.Tensor]:
         """Returns tensors for an incoming state: the live ones where they fit, which are then overwritten in place.

@@ -68,10 +68,10 @@ def test_the_lora_examples_best_adapter_loads_in_peft_and_has_the_best_loss(stag
     result = stage.run(example, nodes="ab", args=("--steps=8", "--validate-every=2", "--lr=0.1"))
     assert (result.state, stage.said("warning")) == ("succeeded", "")
     best = min(row["val_loss"] for row in stage.rows() if "val_loss" in row)
-    assert max(each.size for each in listing.summaries(stage.storage, pytest.fail)) < 450_000  # The base has 730 kB.
+    shared = [key for key in stage.storage.keys("checkpoints") if catalog.is_shared(key)]
+    assert 700_000 < sum(len(stage.storage.get(key)) for key in shared) < 900_000  # The base has 730 kB.
 
-    folder = stage.download(tmp_path / "lora") / "adapter"
-    export("job", stage.location, folder / "adapter_model.safetensors", "best", [], False)
+    export("job", stage.location, folder := tmp_path / "adapter", "best", [], False, adapter=True)
     (script := tmp_path / "score.py").write_text(
         f"{example.read_text().partition('lora = ')[0]}\nimport peft\n"
         f"model = peft.PeftModel.from_pretrained(base, {str(folder)!r}).eval()\n"

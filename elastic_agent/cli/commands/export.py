@@ -1,4 +1,4 @@
-"""`elastic-train export`: a checkpoint's weights as one file."""
+"""`elastic-train export`: a checkpoint's weights as one file, or its adapter as a folder for PEFT."""
 
 from __future__ import annotations
 
@@ -18,28 +18,49 @@ from elastic_agent.client.paths import output_file
 from elastic_agent.filesync import catalog as versions
 from elastic_agent.jobstore import runs
 from elastic_agent.protocol.errors import DamagedCheckpoint, ElasticError
-from elastic_agent.protocol.manifest import CheckpointId
+from elastic_agent.protocol.manifest import CheckpointId, PeftAdapter
 from elastic_agent.protocol.spec import StepChoice
 from elastic_agent.storage import Storage, job_storage
 
 _SAFETENSORS = ".safetensors"
+_SUFFIXES = (_SAFETENSORS, ".pt", ".pth")
+_PEFT_WEIGHTS, _PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 
-def export(name: str, location: str, target: Path, step: StepChoice | None, objects: list[str], force: bool) -> str:
+def export(
+    name: str,
+    location: str,
+    output: Path | None,
+    step: StepChoice | None,
+    objects: list[str],
+    force: bool,
+    adapter: bool = False,
+) -> str:
     """Returns a sentence that says what was written."""
 
-    def read(storage: Storage, checkpoint: CheckpointId) -> tuple[str, Any]:
+    def read(storage: Storage, checkpoint: CheckpointId) -> tuple[str, Path, Any, PeftAdapter | None]:
         manifest = catalog.read_manifest(storage, checkpoint)
         outline = extract.outline(manifest.layout)
         paths = list(dict.fromkeys(objects)) or [_the_model(outline)]
+        peft = extract.peft_adapter(manifest.layout, paths) if adapter and not names_file else None
+        target = output or Path(f"{name}{'-adapter' * adapter}{'' if peft else _SAFETENSORS}")
+        what = f"{'the adapter of ' * adapter}{' and '.join(paths)} at step {checkpoint.step}"
+        paths = [peft.module] if peft else paths
         chosen = {path: extract.select(outline, path) for path in paths}
-        if target.suffix.lower() == _SAFETENSORS:
+        base = extract.base_of(manifest, paths) if adapter else set()
+        if adapter and not (base or extract.peft_adapter(manifest.layout, paths)):
+            raise ElasticError(
+                f"The checkpoint at step {checkpoint.step} marks no parameter of {' or '.join(paths)} as frozen, "
+                "so there is no base to leave out. Export it without --adapter."
+            )
+        for file in (target / _PEFT_WEIGHTS, target / _PEFT_CONFIG) if peft else (target,):
+            _check_target(file, force, (".json", _SAFETENSORS) if peft else _SUFFIXES)
+        if peft or target.suffix.lower() == _SAFETENSORS:
             _check_flat(chosen)
-        what = f"{' and '.join(paths)} at step {checkpoint.step}"
         if step == "best" and (best := manifest.marks.best):
             what += f", where {best.metric} was {best.value:.5g},"
         try:
-            return what, extract.read(storage, manifest, paths)
+            return what, target, extract.read(storage, manifest, paths, base), peft
         except DamagedCheckpoint as error:
             if catalog.key_of(checkpoint, catalog.MANIFEST) in catalog.attempts(storage).get(checkpoint, ()):
                 raise
@@ -48,7 +69,9 @@ def export(name: str, location: str, target: Path, step: StepChoice | None, obje
                 "Export again, if need be on a machine that is nearer the storage or once the job has ended."
             ) from error
 
-    _check_target(target, force)
+    names_file = bool(output and output.suffix.lower() in _SUFFIXES)
+    if names_file or not adapter:
+        _check_target(output or Path(name + _SAFETENSORS), force)
     storage = job_storage(location, name)
     if not catalog.committed(storage):
         raise ElasticError(_why_none(name, location, storage))
@@ -63,8 +86,12 @@ def export(name: str, location: str, target: Path, step: StepChoice | None, obje
                 f"The checkpoint at step {checkpoint.step} is damaged: {error}. Choose another --step."
             ) from error
     assert found
-    what, state = found
-    _write(state, target, force)
+    what, target, state, peft = found
+    if peft:
+        _write(extract.as_peft_saves(state, peft), target / _PEFT_WEIGHTS, force)
+        _write(peft.config, target / _PEFT_CONFIG, force)
+    else:
+        _write(state, target, force)
     return f"Wrote {what} to {target}."
 
 
@@ -99,8 +126,8 @@ def _check_flat(chosen: dict[str, Any]) -> None:
             raise ElasticError(f"{path} holds more than a module's tensors, so it needs a .pt file: give -o FILE.pt.")
 
 
-def _check_target(target: Path, force: bool) -> None:
-    output_file(target, (_SAFETENSORS, ".pt", ".pth"), "a .safetensors or .pt")
+def _check_target(target: Path, force: bool, suffixes: tuple[str, ...] = _SUFFIXES) -> None:
+    output_file(target, suffixes, "a .safetensors or .pt")
     if os.path.lexists(target) and not force:
         raise ElasticError(f"{target} exists already. Give another --output, or --force to replace it.")
 
@@ -114,11 +141,13 @@ def _write(state: Any, target: Path, force: bool) -> None:
             if target.suffix.lower() == _SAFETENSORS:
                 save_file(state, partial, metadata={"format": "pt"})  # transformers requires this metadata.
                 partial.chmod(mode)  # The library's own file ignores the umask.
+            elif target.name == _PEFT_CONFIG:
+                partial.write_text(state, encoding="utf-8")
             else:
                 torch.save(state, partial)
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
-            _check_target(target, force)  # Checked again, since the reading may have taken minutes.
+            _check_target(target, force, (target.suffix.lower(),))  # Again, since the reading may have taken minutes.
             partial.replace(target)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError.
         cause = str(error).partition("\n")[0]

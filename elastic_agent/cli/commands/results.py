@@ -47,6 +47,9 @@ def export(
     objects: Annotated[
         list[str] | None, typer.Option("--object", metavar="NAME", help="As given to job.track. [default: the model]")
     ] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Leave out the frozen parameters. A PEFT model's -o may be a folder.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write a checkpoint's weights as one file, for load_state_dict. With --storage, it needs no cluster."""
@@ -54,8 +57,8 @@ def export(
 
     from elastic_agent.cli.commands import export as exporting
 
-    target = Path(os.path.expanduser(output or f"{name}.safetensors"))
-    say(exporting.export(check_name(name), location, target, chosen, objects or [], force))
+    target = output and Path(os.path.expanduser(output))
+    say(exporting.export(check_name(name), location, target, chosen, objects or [], force, adapter))
 
 
 def _location(where: Where, name: str) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from elastic_agent import waits
+from elastic_agent.checkpoint.fingerprint import is_plain
 from elastic_agent.checkpoint.stateful import generator_state, set_generator_state
 from elastic_agent.checkpoint.strides import match_strides
 from elastic_agent.data import generators, seeds
@@ -171,8 +172,11 @@ class TrainingState:
         self.settings.refuse_if_changed(saved["step"])
 
     def _restore_models(self, saved: Mapping[str, Any], resubmitted: bool) -> None:
-        for at, (model, weights) in enumerate(zip(self._models, saved["models"], strict=True)):
-            model.load_state_dict(weights, strict=not (_adapts(model) and weights.keys() == self._names[at]))
+        complete = self._job.complete(saved["models"], self._models)
+        for at, (model, weights) in enumerate(zip(self._models, complete, strict=True)):
+            # Earlier releases left out all of a PEFT model's base.
+            trained = {name for name, each in model.named_parameters() if each.requires_grad} & self._names[at]
+            model.load_state_dict(weights, strict=not (_adapts(model) and trained <= weights.keys() <= self._names[at]))
             if "training" in saved:
                 # A new submission may mean to freeze other layers.
                 for parameter, flag in zip(model.parameters(), saved["trainable"][at], strict=False):
@@ -223,11 +227,12 @@ def named_objects(**kinds: list[Any]) -> dict[str, Any]:
 
 
 def _saved_names(model: nn.Module) -> set[str]:
-    """Returns the keys to save of a PEFT model. A frozen weight that changes anyway is saved by `ChangedState`."""
-    names = {name for name, each in model.named_parameters() if each.requires_grad}
+    """Returns the keys to save of a PEFT model. Quantized and offloaded weights could not be loaded again."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    names = {name for name, each in parameters if each.requires_grad or (type(each) is nn.Parameter and is_plain(each))}
     return (names | {name for name, _ in model.named_buffers()}) & model.state_dict().keys()
 
 
 def _adapts(model: nn.Module) -> bool:
-    """Returns whether this is a PEFT model, whose frozen base is large and is loaded by the script."""
+    """Returns whether this is a PEFT model, whose base may have weights that only the script can load."""
     return hasattr(model, "peft_config")

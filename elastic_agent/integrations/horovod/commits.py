@@ -94,7 +94,9 @@ class CommittedState:
                 states[name] = theirs
             else:
                 states[name].update(theirs)
-        return tree.split(states)
+        roles = {entry.name: entry.role for entry in state.layout.tensors}
+        layout, tensors = tree.split(states, lambda name, _: roles.get(name, "other"))
+        return FlatState(layout.model_copy(update={"peft": state.layout.peft}), tensors)
 
     def parts(self) -> dict[str, Any]:
         """The values are looked up each time, since a script may replace its model or optimizer."""
@@ -109,7 +111,7 @@ class LastCommit:
     """The last commit, as the state that the session sends and receives. Receiving leaves the live state alone."""
 
     def __init__(self, state: CommittedState) -> None:
-        self._state = state
+        self._state, self._set_up = state, state.last.state.layout
 
     @property
     def step(self) -> int:
@@ -119,7 +121,11 @@ class LastCommit:
         return self._state.last.state
 
     def allocate(self, layout: Layout) -> list[torch.Tensor]:
-        return tree.allocate(layout)
+        """The set-up's commit is of no more use, so its frozen parameters spare fetching those that are equal."""
+        own, tensors = self.capture(), tree.allocate(layout)
+        entries = zip(own.layout.tensors, own.tensors, strict=True) if own.layout is self._set_up else ()
+        frozen = {(entry.name, entry.dtype, entry.shape): each for entry, each in entries if entry.role == "frozen"}
+        return [frozen.get((e.name, e.dtype, e.shape), new) for e, new in zip(layout.tensors, tensors, strict=True)]
 
     def load(self, state: FlatState) -> None:
         self._state.last = StateCommit(tree.join(*state)[OWN_KEY]["step"], state)

@@ -152,6 +152,7 @@ class Fit:
             return
         if state:
             # The script's hooks for the epoch's start have run a second time, and what they changed is put back.
+            state = saves.completed(state, trainer.lightning_module)
             with changed(connector := trainer._checkpoint_connector, _loaded_checkpoint=state):
                 connector.restore_model()
                 connector.restore_callbacks()

@@ -9,7 +9,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from elastic_agent.integrations.lightning import folders
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.recovery import adapter_state
+from elastic_agent.recovery import adapter_state, restart_client
 
 OURS = "elastic_train"  # The key of the adapter's own part of a checkpoint.
 
@@ -41,6 +41,13 @@ def collect(trainer: Any, ours: dict[str, Any]) -> dict[str, Any]:
 def as_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
     """Turns what `collect` returned into Lightning's checkpoint. Older releases saved that checkpoint itself."""
     return saved if "state_dict" in saved or not saved else saved["lightning"] | {"state_dict": saved["models"][0]}
+
+
+def completed(checkpoint: dict[str, Any], module: Any) -> dict[str, Any]:
+    """Adds the frozen parameters. Call it right before the module loads, since it may refer to the module's own."""
+    job = restart_client.current()
+    assert job
+    return checkpoint | {"state_dict": job.complete([checkpoint["state_dict"]], [module])[0]}
 
 
 def from_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:

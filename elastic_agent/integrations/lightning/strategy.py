@@ -14,7 +14,7 @@ import torch
 
 from elastic_agent.checkpoint.strides import match_strides
 from elastic_agent.data import seeds
-from elastic_agent.integrations.lightning import folders, metric_states
+from elastic_agent.integrations.lightning import folders, metric_states, saves
 from elastic_agent.integrations.lightning.extras import StepState
 from elastic_agent.integrations.patching import changed
 from elastic_agent.recovery import restart_client
@@ -79,7 +79,7 @@ def _for_a_trainer(base: Any) -> Any:
             fit = self.fitting if self.fitting and checkpoint_path == self.fitting.file else None
             checkpoint = fit.state if fit else super().load_checkpoint(checkpoint_path, *args, **options)
             folders.follow(self.lightning_module.trainer, checkpoint, reuse=fit is not None)
-            return checkpoint
+            return saves.completed(checkpoint, self.lightning_module) if fit else checkpoint
 
         def load_optimizer_state_dict(self, checkpoint: Any) -> None:
             if self.fitting and "groups" in self.fitting.ours:

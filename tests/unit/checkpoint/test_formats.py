@@ -72,6 +72,15 @@ def test_a_job_that_went_back_resumes_on_its_line_and_keeps_what_it_chose(stage)
     assert kept == {2: ["--keep-every"], 3: ["best"], 4: ["--keep-every"], 6: held, 7: held, 12: ["newest"]}
 
 
+def test_frozen_rows_resume_from_the_folder_of_a_checkpoint_that_is_gone(stage):
+    shared = {key for key in stored(stage, "frozen", "format5").keys("checkpoints") if catalog.is_shared(key)}
+    stage.run(FIXTURES / "frozen_regression.py", nodes="a", args=("7",), keep=1)
+    assert [row["step"] for row in stage.trace.rows()] == list(range(5, torchrun.STEPS))
+    expected = torchrun.plain_pytorch() | {"table": torch.full((256, 256), 3.0), "scale": torch.tensor([1.0, 2.0])}
+    torch.testing.assert_close(stage.output()["model"], expected, rtol=0, atol=1e-9)
+    assert set(filter(catalog.is_shared, stage.storage.keys("checkpoints"))) <= shared
+
+
 @pytest.mark.parametrize("folder", ["format1", "format3"])
 def test_a_scripts_own_save_resumes(stage, folder):
     stored(stage, "synced", folder)

@@ -1,0 +1,31 @@
+"""Under the frameworks too, a frozen base is stored once, and fetched only by a worker that has built another."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from elastic_agent.cli.commands.export import export
+from tests.frameworks import test_huggingface, test_lightning
+from tests.jobs import frozen_base
+from tests.rig.frozen import SCRIPT, bases, final_model, saved, stored_bases
+from tests.rig.story import replace_all
+
+PRELOAD = {"lightning": test_lightning.PRELOAD, "trainer": (*test_huggingface.PRELOAD[:2], "peft"), "horovod": ()}
+
+
+@pytest.mark.parametrize("kind", PRELOAD)
+def test_a_base_is_stored_once_and_replaces_another(stage, tmp_path, kind):
+    stage.preload, cues = PRELOAD[kind], (saved(2), replace_all("b", step=2), saved(4), replace_all("x", step=4))
+    stage.run(SCRIPT, *cues, nodes="a", args=(kind, "6"), keep_every=2)
+    [base] = [each for name, each in final_model(stage).items() if name.split(".")[-1] == "base"]
+    assert torch.equal(base, frozen_base.base())
+    assert (bases(stage, "written"), stored_bases(stage)) == (1, 1)
+    assert (bases(stage, "fetched", "b"), bases(stage, "fetched", "x")) == (0, 1)
+    if kind == "trainer":
+        export("job", stage.location, tmp_path / "adapter", None, [], False, adapter=True)
+        folders = tmp_path / "adapter", stage.download(tmp_path / "download") / "out"
+        torch.testing.assert_close(*(load_file(each / "adapter_model.safetensors") for each in folders), rtol=0, atol=0)
+        ours, pefts = (json.loads((each / "adapter_config.json").read_text()) for each in folders)
+        assert ours | {"auto_mapping": None} == pefts | {"auto_mapping": None}
