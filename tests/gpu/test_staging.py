@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from elastic_agent.checkpoint.digest import digests
 from elastic_agent.checkpoint.lending import Lender, Torn
 from elastic_agent.checkpoint.staging import Staging
 
@@ -44,3 +45,13 @@ def test_a_side_stream_reads_what_was_queued_before_the_boundary_and_finds_a_lat
     with pytest.raises(Torn) if written else contextlib.nullcontext():
         loan.verify(0, copies[0])
     assert copies[0].sum() == 2**22 + 6 * written
+
+
+@pytest.mark.gpu
+def test_a_digest_on_the_gpu_is_the_cpus_and_takes_little_memory():
+    whole = torch.randn(2**26 + 3, device="cuda")
+    views = [whole, whole[1:4097], whole[:15].bfloat16(), whole[:4096].view(64, 64).t(), whole[7]]
+    torch.cuda.reset_peak_memory_stats()
+    before, found = torch.cuda.memory_allocated(), digests(views)
+    assert torch.cuda.max_memory_allocated() - before < whole.nbytes / 2
+    assert found == digests([each.cpu() for each in views])
