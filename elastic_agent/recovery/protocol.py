@@ -114,7 +114,9 @@ def plan_regroup(
         # Any copy can be continued from, but their buffers differ. So everyone takes the newest one.
         return Admit([max(holders, key=lambda rank: positions[rank].step)], commits)
     if all(positions[rank].commits == commits and positions[rank].admitting for rank in holders):
-        overlap = min(positions[rank].overlap for rank in holders) if len(holders) < len(ranks) else Overlap.NONE
+        # A repair may come at a loop's last boundary, which no step follows.
+        joining = len(holders) < len(ranks) and all(each.discarded == NO_STATE for each in positions)
+        overlap = min(positions[rank].overlap for rank in holders) if joining else Overlap.NONE
         return Admit(holders, commits, Overlap(overlap))
     return CatchUp(holders, ahead, commits)
 

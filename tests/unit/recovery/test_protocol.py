@@ -10,6 +10,7 @@ from elastic_agent.recovery.protocol import (
     BoundaryReport,
     CatchUp,
     LoadCheckpoint,
+    Overlap,
     Participant,
     RankPosition,
     Reinstate,
@@ -88,3 +89,10 @@ def test_a_discarded_replica_that_is_half_overwritten_is_not_reinstated():
     assert plan_regroup([me.position(True, 3)], StateKind.REPLICATED) == Reinstate(0)
     me.overwrite()
     assert plan_regroup([me.position(True, 3)], StateKind.REPLICATED) == LoadCheckpoint([0])
+
+
+@pytest.mark.parametrize(("discarded", "overlap"), [(NO_STATE, Overlap.ONE_MICRO_BATCH), (7, Overlap.NONE)])
+def test_a_join_overlaps_a_step_as_far_as_all_holders_allow_and_a_repair_does_not(discarded, overlap):
+    holders = [Participant(7).position(True, 3, each) for each in (Overlap.NO_MICRO_BATCH, Overlap.ONE_MICRO_BATCH)]
+    other = Participant(discarded=discarded).position(True, 3)
+    assert plan_regroup([*holders, other], StateKind.REPLICATED) == Admit([0, 1], 7, overlap)
