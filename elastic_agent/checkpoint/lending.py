@@ -120,4 +120,4 @@ class Lender:
 @functools.cache
 def _side_stream(gpu: torch.device) -> torch.cuda.Stream:
     """torch hands out the streams of a small pool in turn, so a new one for each loan would at times be NCCL's."""
-    return torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(gpu)

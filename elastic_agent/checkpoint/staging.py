@@ -107,7 +107,7 @@ class _Block:
 def _unpin(gpu: torch.device, address: int, _memory: memoryview) -> None:
     """Is given the memory so that it stays mapped until now."""
     with torch.cuda.device(gpu):
-        torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]
+        torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def _round_up(size: int, unit: int) -> int:

@@ -64,8 +64,7 @@ class ScriptVariables:
 
     def __init__(self, *folders: str | os.PathLike[str]) -> None:
         self._folders = tuple(f"{os.fspath(folder).rstrip('/')}/" for folder in folders)
-        # Every checkpoint and resize asks about thousands of modules while training waits.
-        self._is_own_file = functools.cache(self._lies_in_folders)
+        self._imported: tuple[list[str], list[str]] = [], []  # The names of all modules, and of the script's own.
 
     @classmethod
     def running(cls) -> ScriptVariables:
@@ -139,8 +138,11 @@ class ScriptVariables:
                     taken = name in roots and roots[name][0] is not value
                     get = functools.partial(_picked, operator.itemgetter(name), functools.partial(_variables_of, frame))
                     roots.setdefault(f"{name} in {frame.f_code.co_name}" if taken else name, (value, get))
-        for title, module in list(sys.modules.items()):
-            if title != "__main__" and self._is_own(module):
+        # Training waits for this at every checkpoint and resize, so thousands of modules are not judged each time.
+        if (titles := list(sys.modules)) != self._imported[0]:
+            self._imported = titles, [title for title in titles if self._is_own(sys.modules.get(title))]
+        for title in self._imported[1]:
+            if title != "__main__" and self._is_own(module := sys.modules.get(title)):
                 for name, value in vars(module).items():
                     roots[f"{title}.{name}"] = value, functools.partial(getattr, module, name)
         return {
@@ -149,7 +151,7 @@ class ScriptVariables:
             if not name.endswith("__") and self.hidden.get(name) != id(root[0])
         }
 
-    def _lies_in_folders(self, file: str) -> bool:
+    def _is_own_file(self, file: str) -> bool:
         # A virtual environment may lie in the script's folder.
         inside = (file.removeprefix(folder) for folder in self._folders if file.startswith(folder))
         return any("-packages/" not in path for path in inside) and not file.startswith(_PACKAGE)
