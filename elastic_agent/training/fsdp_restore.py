@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from elastic_agent.checkpoint import catalog
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.comm import default_group
 from elastic_agent.comm.process_group import Group
 from elastic_agent.comm.shard_group import Commit
 from elastic_agent.parallel import fsdp_state
 from elastic_agent.parallel.fsdp_gradients import ShardedGradients
-from elastic_agent.protocol.errors import DamagedCheckpoint, UsageError
+from elastic_agent.protocol.errors import UsageError
 from elastic_agent.protocol.manifest import CheckpointId
-from elastic_agent.recovery import state_transfer
+from elastic_agent.recovery import resume, state_transfer
 from elastic_agent.recovery.checkpointer import Checkpointer
 from elastic_agent.recovery.state import Tracked
-from elastic_agent.storage import Storage
 
 
 class RankShards:
@@ -66,28 +62,15 @@ class RankShards:
     def read(self, checkpointer: Checkpointer, everyone: Group) -> FlatState | None:
         """Collective in the first group. Returns None if the job has no checkpoint."""
         group, tracked = everyone.split(self._size).within, self._tracked
-        # All ranks use rank 0's list, since a commit may come between two listings.
-        listed = checkpointer.retrying(catalog.committed) if group.rank() == 0 else []
-        folders = group.broadcast_bytes(" ".join(each.folder for each in listed).encode(), 0).decode().split()
-        checkpoints = [*filter(None, map(CheckpointId.from_folder, folders))]
+        checkpoints = resume.committed(checkpointer, group)
         self._shard_first(everyone, resuming=bool(checkpoints))
-        if not checkpoints:
-            return None
 
-        def read_together(_: Storage, checkpoint: CheckpointId) -> FlatState:
-            """Damage that one rank finds in its rows makes all of them pass the checkpoint over."""
-            damage, mesh = b"", self._model.mesh
-            try:
-                state = checkpointer.retrying(lambda storage: fsdp_state.read_own(storage, checkpoint, tracked, mesh))
-            except DamagedCheckpoint as error:
-                damage = str(error).encode()
-            if finders := [rank for rank, (length,) in enumerate(group.gather_rows([len(damage)])) if length]:
-                raise DamagedCheckpoint(group.broadcast_bytes(damage, finders[0]).decode())
-            checkpointer.loaded = checkpoint
-            return state
+        def read_own(checkpoint: CheckpointId) -> FlatState:
+            return resume.together(
+                checkpointer, group, lambda storage: fsdp_state.read_own(storage, checkpoint, tracked, self._model.mesh)
+            )
 
-        warn: Callable[[str], None] = checkpointer.warn if group.rank() == 0 else lambda text: None
-        return checkpointer.retrying(lambda stored: catalog.read_newest(stored, read_together, warn, among=checkpoints))
+        return resume.read_newest(checkpointer, group, checkpoints, read_own)
 
     def _shard(self, everyone: Group, resuming: bool) -> None:
         default_group.install(everyone)
