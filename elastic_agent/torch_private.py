@@ -50,7 +50,8 @@ COALESCED_METHODS = {
     "reduce_scatter_tensor_coalesced": "_reduce_scatter_base",
     "reduce_scatter_single_coalesced": "_reduce_scatter_base",
 }
-SHARDED_COLLECTIVES = ("_allgather_base", "_reduce_scatter_base")
+GATHER_INTO_TENSOR = "_allgather_base"
+SHARDED_COLLECTIVES = (GATHER_INTO_TENSOR, "_reduce_scatter_base")
 
 
 def collectives_started() -> dict[str, int]:
@@ -117,6 +118,18 @@ def choose_gradient_dtypes(sharded: Any) -> None:
     """Makes FSDP choose its gradient dtypes again. It does so only once, for the parameters that are trained then."""
     if group := sharded._get_fsdp_state()._fsdp_param_group:
         group._init_mp_dtypes()
+
+
+def before_each_reduction(sharded: Any, hook: Callable[[], None]) -> None:
+    """Has FSDP call `hook` once a module's gradients are computed, and before it sums them."""
+    if group := sharded._get_fsdp_state()._fsdp_param_group:
+        reduce = group.post_backward
+
+        def hooked(*args: Any) -> None:
+            hook()
+            reduce(*args)
+
+        group.post_backward = hooked
 
 
 def forget_forward_passes(sharded: Any) -> None:

@@ -227,7 +227,7 @@ class Group(dist.ProcessGroup):
             return self._start_on_nccl(device, method, args, kwargs)
         inner = getattr(self._live_gloo(), method)(*args, **kwargs)
         result = args[0] if args else None
-        if method not in _WITH_FUTURES:
+        if method not in (*_WITH_FUTURES, torch_private.GATHER_INTO_TENSOR):
             return self._in_thread(inner.wait, result)
         work = self._expect(result)
         inner.get_future().add_done_callback(lambda future: self._finish(work, future.value))

@@ -123,7 +123,12 @@ def _behind(stalls: Stalls, all_report: bool) -> set[Agent]:
         return set() if len(last) == len(places) else last if all_report else last - stuck.keys()
     if not any(stall.groups for stall in stalls.values()):  # With one group, every rank behind the first holds it up.
         front = max((stall.collectives for stall in stalls.values()), default=0)
-        return {agent for agent, stall in stalls.items() if stall.collectives < front}
+        # In a shard group, though, the ranks that wait for its last one are behind the other groups too.
+        rears: dict[object, int] = {}
+        for agent, stall in stalls.items():
+            key = agent.worker.group or agent
+            rears[key] = min(stall.collectives, rears.get(key, front))
+        return {a for a, stall in stalls.items() if stall.collectives == rears[a.worker.group or a] < front}
     counts = {agent: stall.groups for agent, stall in stalls.items()}
     least: dict[str, int] = {}
     most: dict[str, int] = {}

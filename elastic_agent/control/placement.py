@@ -8,7 +8,7 @@ from collections import Counter
 from functools import lru_cache
 
 from autoscaler.demand import Demand, Grant, cpus_per_worker
-from elastic_agent.control import notices
+from elastic_agent.control import launching, notices
 from elastic_agent.control.actions import StartAgent
 from elastic_agent.control.context import Context
 from elastic_agent.control.events import Node
@@ -94,6 +94,13 @@ def choose(state: State, candidates: list[Agent], now: float) -> list[Agent]:
     return chosen + without(usable, spot)[: max(0, state.fewest_workers - len(chosen))]
 
 
+def in_group_order(agents: list[Agent], size: int) -> list[Agent]:
+    """Orders the agents so that each `size` in a row share a node. What is left over on each node comes last."""
+    nodes = [(neighbours, len(neighbours) - len(neighbours) % size) for neighbours in launching.by_node(agents)]
+    local = [agent for neighbours, whole in nodes for agent in neighbours[:whole]]
+    return local + [agent for neighbours, whole in nodes for agent in neighbours[whole:]]
+
+
 def in_one_zone(state: State, candidates: list[Agent]) -> list[Agent]:
     """When the fleet has moved the job, its members train on in the old zone until the new one can take over."""
     if not (unsuitable := state.grant.unsuitable):
@@ -142,6 +149,9 @@ def _keep(context: Context, agents: list[Agent], limit: int, nodes: list[Node]) 
     if sum(agent.phase is not Phase.REQUESTED for agent in agents) >= limit:
         unneeded = state.mode.unneeded_phases  # Any other agent leaves when the mode changes the world size.
         ranked = sorted(agents, key=lambda agent: unneeded.index(agent.phase) if agent.phase in unneeded else -1)
+        if state.group_size > 1:
+            idle = in_group_order([agent for agent in ranked if agent.phase in unneeded], state.group_size)
+            ranked = without(ranked, idle) + idle
         for agent in ranked[limit:]:
             if agent.phase in unneeded:
                 context.release(agent)

@@ -136,13 +136,18 @@ class ShardedGradients(Replicas):
     def _hook(self, unit: Unit, mark: int) -> None:
         slots = {getattr(*slot): slot for slot in unit.slots()}
 
+        awaited: list[torch.Tensor] = []  # The gathered parameters whose gradients are being computed.
         is_root = any(unit.module is sharding.module for sharding in self._shardings)
 
         def before_backward(gathered: list[torch.Tensor], _: torch.Tensor) -> None:
             self._arrive(-mark, f"the backward pass of {unit.name}")
-            for parameter in gathered:
+            awaited[:] = gathered
+
+        def before_reduction() -> None:
+            for parameter in awaited:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
+            awaited.clear()
 
         def before_forward(*_: Any) -> None:
             self._arrive(mark, f"the forward pass of {unit.name}", is_root)
@@ -157,6 +162,7 @@ class ShardedGradients(Replicas):
         uncompiled: Callable[..., Any] = torch.compiler.disable
         unit.module.register_forward_pre_hook(uncompiled(before_forward), prepend=True)
         unit.module.register_forward_hook(uncompiled(after_forward), prepend=True)
+        torch_private.before_each_reduction(unit.module, before_reduction)
         if is_root and (shards := self.shards) is not None:
             unit.module.register_forward_hook(uncompiled(lambda *_: shards.check()))
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from points import add_points_inside_the_library, point, trace, where
 from recipe import Data, Recipe, build, mean_loss, score
-from torch.distributed.tensor import DTensor
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 import elastic_agent
 
@@ -56,9 +56,16 @@ for step in job.steps(data, **batches, epochs=recipe.epochs, shuffle=False):
     job.log(loss=step.loss, norm=norm)
     rows = len(model.first.weight.to_local())
     trace(**where, loss=step.loss, norm=float(norm), rows=rows, attempt=step.attempt)
-    if point("after") == "drift":
-        model.first.weight.to_local().data += 1e-3
+    match point("after"):
+        case "drift":
+            model.first.weight.to_local().data += 1e-3
+        case "evaluate":
+            means = job.evaluate(data, lambda batch: {"loss": mean_loss(model, *batch)}, micro_batch=20)
+            trace(evaluated=step.index, value=means["loss"])
+        case "score":
+            trace(evaluated=step.index, value=score(model, data).item())
+            model.train()
 
-whole = {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in model.state_dict().items()}
+whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
 if job.rank == 0:
     torch.save({"model": whole, "tally": tally.state_dict()}, job.output_dir / "result.pt")

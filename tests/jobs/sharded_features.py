@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -29,10 +30,10 @@ class Language(nn.Module):
         self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(6, 2, 5, 0.0, batch_first=True) for _ in range(2))
         self.register_buffer("offsets", torch.arange(4.0)[:, None], persistent=False)
 
-    def forward(self, text, skip=False):
+    def forward(self, text, blocks=slice(None)):
         hidden = self.words(text)
         hidden = hidden + self.offsets.to(hidden)
-        for block in self.blocks[skip:]:
+        for block in self.blocks[blocks]:
             hidden = checkpoint(block, hidden, use_reentrant=False)
         return self.head(hidden)
 
@@ -171,7 +172,22 @@ def refuses(text, inner=None, model=None, **options):
 
 
 def skips_a_block(job, step, model, text):
-    step.backward(loss_of(model, text, skip=job.rank == 0)[0])
+    step.backward(loss_of(model, text, blocks=slice(job.rank == 0, None))[0])
+
+
+def swaps_blocks_later(job, step, model, text):
+    """The blocks have equal shapes, so FSDP itself mixes them up without a word."""
+    step.backward(loss_of(model, text, blocks=slice(None, None, -1 if (step.index, job.rank) == (3, 0) else 1))[0])
+
+
+def later_steps_wait_for_no_module():
+    model, waits = Language(), []
+    for step in start(model, total=3, wrap="blocks")[2]:
+        for text in step:
+            with mock.patch.object(group, "sum", wraps=group.sum) as summed:
+                step.backward(loss_of(model, text)[0])
+        waits.append(summed.call_count)
+    assert waits[1] > 0 == waits[2]
 
 
 def decays_outside(job, step, model, text):
@@ -184,6 +200,8 @@ if group.size() > 1:
     set_up_goes_on_after_shard()
     matches_plain_pytorch(1e-9, torch.float64)
     matches_plain_pytorch(0.02, torch.float32, mixed_precision=torch.bfloat16)
+    later_steps_wait_for_no_module()
+    refuses("By step 3, the ranks had run different modules", swaps_blocks_later, wrap="blocks", total=4)
     refuses("must run the same wrapped modules", skips_a_block, wrap="blocks")
 else:
     init_reaches_every_module()

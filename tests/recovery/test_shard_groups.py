@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 
-from tests.jobs.recipe import Recipe, plain_pytorch
+from tests.jobs.recipe import Data, Recipe, build, mean_loss, plain_pytorch, score
 from tests.recovery.test_sharded import cancel_once_training, halting_after, run_ranks
 from tests.rig.story import (
     JOBS,
@@ -30,9 +31,9 @@ def train(stage, *cues, group_size=2, device="cpu", recipe=RECIPE, **options):
     return stage.run(JOBS / "sharded.py", *cues, args=args, **{"nodes": "abcd"} | options)
 
 
-def new_group(*nodes, step):
+def new_group(*nodes, step, size=4):
     """Cues that add nodes, which make a group with those that stand by. It takes part from the next step on."""
-    return join(*nodes, size=4, step=step), answer("await the next group", at="after", step=step, times=ALWAYS)
+    return join(*nodes, size=size, step=step), answer("await the next group", at="after", step=step, times=ALWAYS)
 
 
 def assert_a_group_was_undisturbed(stage):
@@ -99,6 +100,32 @@ def test_leftovers_make_a_group_after_a_loss_in_a_transfer_and_drift_is_repaired
     assert not any(row["attempt"] for row in assert_a_group_was_undisturbed(stage)[:3])
     assert stage.trace.of("f") and not stage.trace.of("e")
     assert stage.said("warning").count("were replaced with theirs") == 2
+
+
+def test_a_sender_is_lost_and_losses_come_while_a_step_evaluates(stage):
+    recipe = replace(RECIPE, samples=60, micro_batch=2, epochs=2, evaluate_every=100)
+    train(
+        stage,
+        answer("score", at="after", step=1, times=ALWAYS),
+        kill(at="in evaluation", step=1, rank=0),
+        *new_group("g", size=6, step=2),
+        kill(at="transfer", step=2, rank=3),
+        *new_group(step=3),
+        answer("evaluate", at="after", step=4, times=ALWAYS),
+        kill(at="in evaluation", step=4, rank=3),
+        recipe=recipe,
+        nodes="abcdef",
+        min_workers=2,
+    )
+    stage.assert_matches_plain_pytorch()
+    assert_a_group_was_undisturbed(stage)
+    (model, *_), data, found = build(recipe), Data(recipe), stage.trace.rows("evaluated")
+    model.load_state_dict(plain_pytorch(recipe, 2)["model"])
+    total = score(model, data).item()
+    assert [row["value"] for row in found if row["evaluated"] == 1] == [pytest.approx(total, abs=1e-9)] * 4
+    model.load_state_dict(plain_pytorch(recipe, 5)["model"])
+    mean = sum(mean_loss(model, *batch).item() for batch in torch.utils.data.DataLoader(data, 20)) / 3
+    assert [row["value"] for row in found if row["evaluated"] == 4] == [pytest.approx(mean, abs=1e-9)] * 2
 
 
 def test_a_total_loss_and_checkpoints_at_other_group_sizes(stage):

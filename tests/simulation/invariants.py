@@ -165,7 +165,12 @@ class Invariants:
         scripts = [self._world.agents[agent].script for agent in sorted(agents)]
         sound = [s for s in scripts if s and s.alive and not (s.node.silent or s.left or s.failing or s.hangs)]
         ids = {script.agent.id for script in sound}
-        return [script for script in sound if ids.issuperset(self._groups.get(script.agent.id, ()))]
+        return [script for script in sound if self._is_whole(self._groups.get(script.agent.id, ()), ids)]
+
+    def _is_whole(self, group, sound):
+        """A group that a partition has split cannot even save."""
+        nodes = {self._world.agents[agent].node.name for agent in group}
+        return sound.issuperset(group) and not any(nodes.issuperset(pair) for pair in self._world.state.network.cut)
 
     def _check_state_is_kept(self, event, dismissed):
         world = self._world

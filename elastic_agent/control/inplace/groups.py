@@ -10,7 +10,7 @@ from collections import Counter
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from elastic_agent.control import placement
+from elastic_agent.control import launching, placement
 from elastic_agent.control.context import Context
 from elastic_agent.control.state import UNPREPARED, Agent, Phase, State, without
 
@@ -28,22 +28,14 @@ def of(agents: list[Agent]) -> list[list[Agent]]:
     return [sorted(group, key=lambda agent: agent.worker.rank or 0) for group in groups.values()]
 
 
-def placed(agents: list[Agent], size: int) -> list[Agent]:
-    """Orders the agents so that each `size` in a row share a node. What is left over on each node comes last."""
-    local: list[Agent] = []
-    for neighbours in _by_node(agents).values():
-        local += neighbours[: len(neighbours) - len(neighbours) % size]
-    return [*local, *chain(*_by_node(without(agents, local)).values())]
-
-
 def form(state: State, ready: list[Agent], size: int) -> list[list[Agent]]:
     """Makes new groups. Workers that could make one with neighbours that are still starting wait for those."""
     starting = Counter(agent.node.id for agent in state.in_phase(*_STARTING) if state.expects(agent))
     free: list[Agent] = []
-    for node, neighbours in _by_node(ready).items():
+    for neighbours in launching.by_node(ready):
         odd = len(neighbours) % size
-        free += neighbours[: len(neighbours) - odd * (odd + starting[node] >= size)]
-    free = placed(free, size)
+        free += neighbours[: len(neighbours) - odd * (odd + starting[neighbours[0].node.id] >= size)]
+    free = placement.in_group_order(free, size)
     return [free[start : start + size] for start in range(0, len(free) - size + 1, size)]
 
 
@@ -96,10 +88,3 @@ def misfit(state: State, size: int) -> bool:
     spec = state.spec
     sizes = spec.world_sizes or range(spec.min_workers, (spec.max_workers or spec.min_workers + size) + 1)
     return all(each % size for each in sizes)
-
-
-def _by_node(agents: list[Agent]) -> dict[str, list[Agent]]:
-    found: dict[str, list[Agent]] = {}
-    for agent in agents:
-        found.setdefault(agent.node.id, []).append(agent)
-    return found

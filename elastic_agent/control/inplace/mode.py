@@ -17,7 +17,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from elastic_agent.control import checkpointing, launching, progress
+from elastic_agent.control import checkpointing, launching, placement, progress
 from elastic_agent.control.context import Context
 from elastic_agent.control.inplace import (
     drain,
@@ -195,7 +195,7 @@ class InPlaceMode(Mode):
     def _order_allowed_size(self, context: Context, agents: list[Agent]) -> None:
         """Members for whom no allowed world size has room restart, and then stand by."""
         if self.state.fully_sharded and (group_size := groups.default_size(self.state, agents)):
-            self.state.default_group_size, agents = group_size, groups.placed(agents, group_size)
+            self.state.default_group_size, agents = group_size, placement.in_group_order(agents, group_size)
         size = self.state.allowed(min(len(agents), self.state.most_workers))
         surplus = sorted(agents, key=lambda agent: not agent.worker.entered)[size:]
         context.kill_workers([agent for agent in surplus if agent.phase is Phase.MEMBER])

@@ -41,7 +41,7 @@ def _wanted_in_groups(mode: InPlaceMode, candidates: list[Agent], now: float) ->
     state, size = mode.state, mode.state.group_size
     whole = [group for group in groups.of([a for a in candidates if a.phase is Phase.MEMBER]) if len(group) == size]
     calm = [group for group in whole if not any(agent.node.id in state.notices for agent in group)]
-    ready = [agent for agent in candidates if agent.phase is Phase.READY]
+    ready = placement.in_group_order([agent for agent in candidates if agent.phase is Phase.READY], size)
     usable = set(placement.choose(state, [*chain(*calm), *ready], now))
     new = groups.form(state, [agent for agent in ready if agent in usable], size)
     chosen = [*chain(*filter(usable.issuperset, calm), *new)]

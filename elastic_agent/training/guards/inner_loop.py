@@ -43,11 +43,14 @@ def _install() -> None:
 def _check_collective(method: str) -> None:
     if threading.get_ident() not in _threads:
         return
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    calls = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in frames]
+    calls = []
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if (module := frame.f_globals.get("__name__", "")).startswith(_SHARDING):
+            return
+        calls.append((module, frame.f_code.co_name))
     # Our gradient sums call a group's methods directly. A script's hook that they run goes through torch.distributed.
     caller = next((module for module, _ in calls if module.startswith((_OURS, "torch.distributed."))), "")
-    if caller.startswith(_OURS) or any(module.startswith(_SHARDING) for module, _ in calls):
+    if caller.startswith(_OURS):
         return
     names = [name for module, name in calls if module.startswith("torch.distributed.") and name != "wrapper"]
     raise UsageError(

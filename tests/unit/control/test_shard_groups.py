@@ -40,6 +40,13 @@ def test_groups_stay_within_nodes_where_they_fit(rooms, expected):
     assert places(start(2, rooms, max_workers=4)) == expected
 
 
+def test_workers_beyond_the_last_whole_group_are_given_up_where_no_group_fits():
+    driver = Driver(node("a", 2, 2), node("b", 2, 2), max_workers=3)
+    driver.greet(1, 2, 3)
+    set_up(driver, [3, 2, 1], group_size=2)
+    assert places(driver) == "aa"
+
+
 @pytest.mark.parametrize(
     ("rooms", "spec", "size"),
     [
@@ -80,6 +87,19 @@ def test_with_no_whole_group_left_all_restart():
         driver(events.AgentGone(lost, "killed"))
     assert killed(driver) == members[::3]
     assert "No whole group is left" in driver.did(actions.Record)[-1].text
+
+
+def test_a_hang_is_blamed_on_the_last_rank_of_its_group():
+    driver = start(2, [1] * 4, step_timeout=5)
+    members = driver.members
+    driver.wait(1)
+    for worker, collectives in zip(members, (9, 9, 4, 3), strict=True):
+        driver.hear(m.Stalled(collectives=collectives, seconds=6, idle=6), worker)
+    driver.wait(0.1)
+    assert [(workers, order.show_stack) for workers, order in driver.sent(m.Kill)] == [
+        ((members[3],), True),
+        ((members[2],), False),
+    ]
 
 
 def test_a_range_without_a_whole_group_is_refused():
