@@ -40,9 +40,13 @@ def select(states: dict[str, Any], path: str) -> Any:
 
 
 def base_of(manifest: Manifest, paths: Sequence[str]) -> set[int]:
-    """Returns the indices of the frozen parameters under the paths, except those that are known to have changed."""
+    """Returns the indices of the frozen parameters under the paths, except those that are known to have changed.
+
+    A PEFT adapter's own are no part of the base even if they are frozen, as in LoRA-FA or a moving average.
+    """
     entries, changed = manifest.layout.tensors, {rows.tensor for rows in manifest.frozen if rows.changed}
-    return {index for index in _under(manifest.layout, paths) if entries[index].role == "frozen"} - changed
+    frozen = {index for index in _under(manifest.layout, paths) if entries[index].role == "frozen"} - changed
+    return {index for index in frozen if not any(_is_of(each, entries[index].name) for each in manifest.layout.peft)}
 
 
 def peft_adapter(layout: Layout, paths: Sequence[str]) -> PeftAdapter | None:
@@ -55,7 +59,7 @@ def peft_adapter(layout: Layout, paths: Sequence[str]) -> PeftAdapter | None:
 
 def as_peft_saves(state: Mapping[str, Any], adapter: PeftAdapter) -> dict[str, Any]:
     """PEFT's files leave the adapter's name out of the keys, so that it can be loaded under any name."""
-    named = re.compile(rf"\.modules_to_save\.{re.escape(adapter.name)}(?=\.)|\.{re.escape(adapter.name)}(?=(\.\w+)?$)")
+    named = _name_in_keys(adapter)
     return {named.sub("", key): value for key, value in state.items() if ".original_module." not in key}
 
 
@@ -74,6 +78,15 @@ def read(storage: Storage, manifest: Manifest, paths: Sequence[str], left_out: C
         {f"{path}.{key}": value for path, state in chosen.items() for key, value in state.items()},
         {f"{path}.{key}".rstrip("."): each for path, state in chosen.items() for key, each in state._metadata.items()},
     )
+
+
+def _name_in_keys(adapter: PeftAdapter) -> re.Pattern[str]:
+    name = re.escape(adapter.name)
+    return re.compile(rf"\.modules_to_save\.{name}(?=\.)|\.{name}(?=(\.\w+)?$)")
+
+
+def _is_of(adapter: PeftAdapter, name: str) -> bool:
+    return name.startswith(f"{adapter.module}.") and bool(_name_in_keys(adapter).search(name, len(adapter.module)))
 
 
 def _under(layout: Layout, paths: Sequence[str]) -> list[int]:
