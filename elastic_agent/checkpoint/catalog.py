@@ -9,7 +9,7 @@ import json
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,7 +40,13 @@ def shared_file(checkpoint: CheckpointId, content: str) -> str:
 
 
 def is_shared(key: str) -> bool:
-    return bool(_SHARED.fullmatch(key.removeprefix("checkpoints/")))
+    """Whether the key is that of a shared file, or the mark of its damage."""
+    return bool(_SHARED.fullmatch(marked_by(key).removeprefix("checkpoints/")))
+
+
+def marked_by(key: str) -> str:
+    """Given the mark of a shared file's damage, returns the file's key. Any other key is returned as it is."""
+    return key.removesuffix(f".{DAMAGED}")
 
 
 def pin(storage: Storage, checkpoint: CheckpointId, source: Manifest) -> None:
@@ -130,10 +136,28 @@ def check_piece(shard: Shard, piece: Piece, data: bytes) -> None:
         raise DamagedCheckpoint(f"shard {shard.file} fails its checksum")
 
 
-def note_damage(storage: Storage, checkpoint: CheckpointId) -> None:
-    """Marks a checkpoint as damaged, so that pruning does not rely on it. Readers still try it, in case of repair."""
+def note_damage(storage: Storage, checkpoint: CheckpointId, file: str = "") -> None:
+    """Marks a checkpoint as damaged, so that pruning does not rely on it. Readers still try it, in case of repair.
+
+    A shared `file` is marked instead, since checkpoints that are not yet committed may use it too.
+    """
     with contextlib.suppress(StorageError):
-        storage.put(key_of(checkpoint, DAMAGED), b"")
+        storage.put(key_of(checkpoint, f"{file}.{DAMAGED}" if is_shared(file) else DAMAGED), b"")
+
+
+@contextlib.contextmanager
+def noting_damage(storage: Storage, checkpoint: CheckpointId, file: str = "") -> Iterator[None]:
+    try:
+        yield
+    except DamagedCheckpoint:
+        note_damage(storage, checkpoint, file)
+        raise
+
+
+def is_marked(manifest: Manifest, keys: Collection[str]) -> bool:
+    """Whether a reader has found damage in the checkpoint, or in a shared file that it uses."""
+    marks = [DAMAGED, *(f"{shard.file}.{DAMAGED}" for shard in manifest.shared_files)]
+    return any(key_of(manifest.checkpoint, mark) in keys for mark in marks)
 
 
 def delete(storage: Storage, keys: list[str]) -> None:
@@ -158,8 +182,8 @@ def whole(attempts: dict[CheckpointId, list[str]], fence: Fence) -> list[Checkpo
 
 def looks_sound(storage: Storage, checkpoint: CheckpointId, attempts: dict[CheckpointId, list[str]]) -> bool:
     try:
-        files = {key_of(checkpoint, shard.file) for shard in read_manifest(storage, checkpoint).files}
+        manifest = read_manifest(storage, checkpoint)
     except DamagedCheckpoint:
         return False
     keys = set(itertools.chain(*attempts.values()))
-    return files <= keys and key_of(checkpoint, DAMAGED) not in keys
+    return {key_of(checkpoint, shard.file) for shard in manifest.files} <= keys and not is_marked(manifest, keys)

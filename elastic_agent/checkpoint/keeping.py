@@ -39,7 +39,8 @@ def _prune_shared(storage: Storage, gone: list[CheckpointId], unclaimed: set[str
     attempts = catalog.attempts(storage) if unclaimed else {}
     for checkpoint in sorted(attempts.keys() - gone, key=lambda each: each.order, reverse=True):
         if unclaimed:
-            unclaimed -= catalog.needed_by(storage, checkpoint, attempts[checkpoint])
+            needed = catalog.needed_by(storage, checkpoint, attempts[checkpoint])
+            unclaimed = {key for key in unclaimed if catalog.marked_by(key) not in needed}
     if unclaimed:
         storage.delete(sorted(unclaimed))
 

@@ -33,7 +33,7 @@ _BYTES_IN_FLIGHT = 2**29
 
 def read_manifest(storage: Storage, checkpoint: CheckpointId) -> Manifest:
     """Unlike the catalog's, it marks the checkpoint if its manifest is damaged."""
-    with _noting_damage(storage, checkpoint):
+    with catalog.noting_damage(storage, checkpoint):
         return catalog.read_manifest(storage, checkpoint)
 
 
@@ -101,20 +101,25 @@ def _held(manifest: Manifest, targets: Sequence[Target]) -> set[Piece]:
 def _read_into(storage: Storage, manifest: Manifest, targets: Sequence[Target], held: Collection[Piece] = ()) -> None:
     """After an error, no thread is left writing to the half-filled tensors."""
     reader = _Reader(storage, manifest, targets)
-    with _noting_damage(storage, manifest.checkpoint):
+
+    def read(shard: Shard, run: list[Piece]) -> None:
+        with catalog.noting_damage(storage, manifest.checkpoint, shard.file):
+            reader.read_run(shard, run)
+
+    with catalog.noting_damage(storage, manifest.checkpoint):
         for shard in manifest.shards:
             if not shard.ranged:
                 reader.read_whole(shard)
-        requests = [
-            (shard, run)
-            for shard in manifest.files
-            if shard.ranged
-            for run in _runs([piece for piece in reader.needed(shard) if piece not in held])
-        ]
-        largest = max((run[-1].end - run[0].offset for _, run in requests), default=1)
-        with ThreadPoolExecutor(max(1, min(_READERS, _BYTES_IN_FLIGHT // largest))) as pool:
-            list(pool.map(lambda request: reader.read_run(*request), requests))
         reader.check_coverage()
+    requests = [
+        (shard, run)
+        for shard in manifest.files
+        if shard.ranged
+        for run in _runs([piece for piece in reader.needed(shard) if piece not in held])
+    ]
+    largest = max((run[-1].end - run[0].offset for _, run in requests), default=1)
+    with ThreadPoolExecutor(max(1, min(_READERS, _BYTES_IN_FLIGHT // largest))) as pool:
+        list(pool.map(lambda request: read(*request), requests))
 
 
 class _Reader:
@@ -194,15 +199,6 @@ def _runs(pieces: list[Piece]) -> list[list[Piece]]:
         else:
             runs.append([piece])
     return runs
-
-
-@contextlib.contextmanager
-def _noting_damage(storage: Storage, checkpoint: CheckpointId) -> Iterator[None]:
-    try:
-        yield
-    except DamagedCheckpoint:
-        catalog.note_damage(storage, checkpoint)
-        raise
 
 
 def _load(shard: str, piece: bytes) -> torch.Tensor:

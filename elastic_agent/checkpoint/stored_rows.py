@@ -52,12 +52,13 @@ class StoredRows:
 
     @classmethod
     def newest(cls, storage: Storage) -> StoredRows:
-        """Has nothing if a reader has found damage in the newest checkpoint, which may be in its frozen rows."""
+        """Has no rows if a reader has found damage in the newest checkpoint, which may be in its frozen rows."""
         attempts, fence = catalog.attempts(storage), read_fence(storage)
         newest = next(itertools.filterfalse(fence.abandons, catalog.whole(attempts, fence)), None)
-        if newest and catalog.key_of(newest, catalog.DAMAGED) not in attempts[newest]:
+        if newest:
             with contextlib.suppress(DamagedCheckpoint):
-                return cls(catalog.read_manifest(storage, newest), set(itertools.chain(*attempts.values())))
+                manifest, keys = catalog.read_manifest(storage, newest), set(itertools.chain(*attempts.values()))
+                return cls(manifest, () if catalog.is_marked(manifest, keys) else keys)
         return cls()
 
     @classmethod

@@ -24,8 +24,11 @@ def fetch(storage: Storage, folder: Path, checkpoint: bool, warn: Callable[[str]
         for leftover in folder.iterdir():  # A damaged checkpoint may have been tried first.
             leftover.unlink()
         manifest = catalog.read_manifest(storage, chosen)
-        for shard in manifest.files:
-            catalog.fetch_shard(storage, chosen, shard, folder / Path(shard.file).name)
+        for shard in manifest.shards:
+            catalog.fetch_shard(storage, chosen, shard, folder / shard.file)
+        for shard in manifest.shared_files:
+            with catalog.noting_damage(storage, chosen, shard.file):  # A running job then stores it again.
+                catalog.fetch_shard(storage, chosen, shard, folder / Path(shard.file).name)
         (folder / catalog.MANIFEST).write_bytes(manifest.to_json())
         return True
 

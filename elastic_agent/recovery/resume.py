@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
+
 from elastic_agent.checkpoint import catalog, restore, tree
 from elastic_agent.checkpoint.shards import RowRange
 from elastic_agent.checkpoint.tree import FlatState
@@ -27,7 +29,7 @@ def read_replicated(checkpointer: Checkpointer, group: Group, room: Room) -> Fla
         layout, claims, room.claims = manifest.layout, room.claims, {}
         # A checkpoint that was damaged before must not spoil the set-up again, or its workers would restart for ever.
         transfer = Transfer(group, [], layout, {} if suspect else claims)
-        transfer.use(tensors := tree.allocate(layout) if suspect else room.allocate(layout), _to_pieces(manifest))
+        transfer.use(tensors := _aside(manifest, room) if suspect else room.allocate(layout), _to_pieces(manifest))
         if not suspect:
             room.note_writes(layout)
         targets = [(rows, rows.of(tensors)) for rows in transfer.own_rows()]
@@ -87,10 +89,13 @@ def _to_pieces(manifest: Manifest) -> Callable[[RowRange], RowRange]:
 
 def _open(storage: Storage, checkpoint: CheckpointId) -> tuple[Manifest, bool]:
     """Returns the manifest, and whether an earlier reader has found damage."""
-    try:
-        manifest = catalog.read_manifest(storage, checkpoint)
-    except DamagedCheckpoint:
-        catalog.note_damage(storage, checkpoint)
-        raise
-    mark = catalog.key_of(checkpoint, catalog.DAMAGED)
-    return manifest, mark in storage.keys(mark.rpartition("/")[0])
+    manifest = restore.read_manifest(storage, checkpoint)
+    keys = storage.keys("checkpoints" if manifest.frozen else f"checkpoints/{checkpoint.folder}")
+    return manifest, catalog.is_marked(manifest, keys)
+
+
+def _aside(manifest: Manifest, room: Room) -> list[torch.Tensor]:
+    """Returns new tensors to read into, but for the frozen ones that are right already. The damage may be in those."""
+    own = dict(enumerate(room.allocate(manifest.layout))) if manifest.frozen else {}
+    right = restore.equal_to_stored(manifest, own)
+    return [own[at] if at in right else each for at, each in enumerate(tree.allocate(manifest.layout))]

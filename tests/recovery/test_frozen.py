@@ -1,7 +1,11 @@
 """A frozen base is stored once, whatever happens to the workers and the driver."""
 
+import pytest
 import torch
 
+from elastic_agent.checkpoint import catalog
+from elastic_agent.cli.commands.export import export
+from elastic_agent.protocol.errors import ElasticError
 from tests.jobs import frozen_base, torchrun
 from tests.rig.frozen import SCRIPT, bases, final_model, stored_bases
 from tests.rig.story import Cue, checkpoint, freeze, join, kill, replace_all, wait_for
@@ -39,4 +43,15 @@ def test_a_sharded_base_is_not_written_again_at_another_world_size(stage):
     cues = *checkpoint(5), replace_all("x", "y", "z", step=5), *checkpoint(8)
     stage.run(SCRIPT, *cues, nodes="cd", args=("sharded", "12"), **OFTEN)
     assert (bases(stage, "written"), bases(stage, "fetched", "cd")) == (0, 0)
+    assert_matches_plain_pytorch(stage)
+
+
+def test_a_job_that_builds_its_base_survives_the_damage_that_export_has_found(stage, tmp_path):
+    stage.run(SCRIPT, nodes="a", args=("replicated", "3"), **OFTEN)
+    for key in filter(catalog.is_shared, stage.storage.keys("checkpoints")):
+        stage.storage.put(key, b"")
+    with pytest.raises(ElasticError, match="damaged"):
+        export("job", stage.location, tmp_path / "model.pt", None, [], False)
+    stage.run(SCRIPT, nodes="bc", args=("replicated", "12"), **OFTEN)
+    assert stage.trace.rows()[0]["step"] == 3
     assert_matches_plain_pytorch(stage)
