@@ -64,18 +64,18 @@ class FrozenStore:
         known = {at: digest for at, digest in known.items() if last.get(keys[at], digest) == digest}
         found = dict(zip(known, digests([pieces[at][1] for at in known]), strict=True))
         found = {at: digest for at, digest in found.items() if digest == known[at]}
-        base = _base(layout)
+        base, stored = _base(layout), set(found)
         new = [at for at in steady if at not in found and pieces[at][0].tensor in base]
         if new and sum(pieces[at][1].nbytes for at in new) > room():
             found |= zip(new, digests([pieces[at][1] for at in new]), strict=True)
-        return {at: Unstaged(*pieces[at], digest) for at, digest in found.items()}
+        return {at: Unstaged(*pieces[at], digest, at in stored) for at, digest in found.items()}
 
     def write(self, checkpoint: CheckpointId, snapshot: Snapshot) -> Shard:
         layout, untrained = snapshot.layout, shards.untrained(snapshot.layout)
         staged = [(rows, copy) for rows, copy in snapshot.copies if rows.tensor in untrained]
         found = zip(staged, digests([copy.values for _, copy in staged]), strict=True)
         parts = [_Part(rows, digest, copy.values, copy) for (rows, copy), digest in found]
-        parts += [_Part(rows, digest, values, None) for rows, values, digest in snapshot.unstaged]
+        parts += [_Part(rows, digest, values, None) for rows, values, digest, _ in snapshot.unstaged]
         if snapshot.overwritten.is_set():
             raise shards.Superseded
         frozen = self._write_frozen(checkpoint, snapshot, parts) if parts else ()
@@ -140,6 +140,13 @@ class FrozenStore:
             return digests(restore.read_rows(self._storage, stored.manifest, wanted))
         return []
 
+    def _note_changes(self, snapshot: Snapshot, changed: _Part) -> None:
+        """Has later snapshots copy all the rows that have changed since this one, so that only this one is lost."""
+        now = zip(snapshot.unstaged, digests([each.values for each in snapshot.unstaged]), strict=True)
+        differing = [each for each, digest in now if digest != each.digest or each.rows == changed.rows]
+        before = {key_of(snapshot.layout, each.rows): each.digest for each in differing}
+        self._last, self._changing = self._last | before, self._changing | before.keys()
+
     def _write_file(
         self, checkpoint: CheckpointId, snapshot: Snapshot, parts: list[_Part]
     ) -> dict[RowRange, list[SharedPiece]]:
@@ -147,7 +154,7 @@ class FrozenStore:
         made = Staging().fill([part.values for part in late])[0] if late else []
         for part, digest in zip(late, digests([copy.values for copy in made]), strict=True):
             if digest != part.digest:
-                self._changing |= {key_of(snapshot.layout, each.rows) for each in late}
+                self._note_changes(snapshot, part)
                 name = snapshot.layout.tensors[part.rows.tensor].name
                 raise Changed(f"{name} changed while it was stored, and host memory held no copy of it")
         remaining = iter(made)

@@ -92,6 +92,7 @@ class Unstaged(NamedTuple):
     rows: RowRange
     values: torch.Tensor
     digest: str
+    stored: bool  # If not, they are uploaded from `values`, which must not change until then.
 
 
 # Given a rank's pieces, chooses those that need no copy, by their places in the list.

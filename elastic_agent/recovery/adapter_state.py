@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
-from elastic_agent.checkpoint import roles, tree
-from elastic_agent.checkpoint.fingerprint import is_plain
+from elastic_agent.checkpoint import roles, shards, tree
+from elastic_agent.checkpoint.fingerprint import checksum, fingerprint, is_plain
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.protocol.manifest import Layout
@@ -79,11 +79,12 @@ def split(
 ) -> tuple[FlatState, set[int]]:
     """Collective. Returns rank 0's state as this rank has it, and the indices of the tensors that only rank 0 has.
 
-    `state` is None on the other ranks. They can upload only what is among the `replicas`, which all ranks have alike.
-    Anything else, such as a buffer or a callback's average, may differ between the ranks. `objects` has the modules
-    and optimizers, which tell what is frozen.
+    `state` is None on the other ranks. They can upload only what is among the `replicas`, which all ranks have alike,
+    and the frozen parameters if those prove equal. Anything else, such as a buffer or a callback's average, may differ
+    between the ranks. `objects` has the modules and optimizers, which tell what is frozen.
     """
     flat, places = FlatState(Layout(tree="", tensors=()), []), []
+    replicas = [*replicas, *_equal_base(objects, replicas, gather)] if objects else replicas
     if state is not None:
         refuse_unloadable(state, "The training state")
         models = {f"model {at + 1}" if at else "model": each for at, each in enumerate(state["models"])}
@@ -100,6 +101,22 @@ def split(
         tensors = [torch.empty(0) if at is None else replicas[at] for at in places]
         flat = FlatState(Layout(tree="", tensors=entries), tensors)
     return flat, {index for index, at in enumerate(places) if at is None}
+
+
+def _equal_base(
+    objects: Mapping[str, object], replicas: list[torch.Tensor], gather: Callable[[Any], list[Any]]
+) -> list[torch.Tensor]:
+    """Collective. Returns the parameters that are not among the `replicas`, if all ranks have them alike.
+
+    Comparing them is several times quicker than their digests, which the ranks can then divide among themselves.
+    """
+    modules, trained = [each for each in objects.values() if isinstance(each, torch.nn.Module)], set(replicas)
+    base = [each for module in modules for each in module.parameters() if each not in trained and is_plain(each)]
+    shapes = zlib.crc32(repr([(each.shape, each.dtype) for each in base]).encode())
+    kinds = gather((shapes, sum(each.nbytes for each in base) >= shards.LEAST_SHARED))
+    if len(kinds) == 1 or set(kinds) != {(shapes, True)}:
+        return []
+    return [*base] if len(set(gather(fingerprint(base, (), reduce=checksum)))) == 1 else []
 
 
 def join(flat: FlatState) -> dict[str, Any]:

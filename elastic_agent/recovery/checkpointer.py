@@ -95,6 +95,9 @@ class Checkpointer:
     def save_in_background(self, checkpoint: CheckpointId, request: int, snapshot: Snapshot) -> None:
         self._client.capture_files(checkpoint)
         self._start_upload(checkpoint, request, self._marks(checkpoint), lambda: snapshot)
+        # A framework's checkpoint cannot be taken again, so no step may change the rows that have no copy.
+        if checkpoint.serial and not all(each.stored for each in snapshot.unstaged):
+            self.wait_for_upload()
 
     def lend_and_save(
         self, checkpoint: CheckpointId, request: int, state: FlatState, place: tuple[int, int], checks: DeferredChecks

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from elastic_agent.checkpoint import catalog, extract
 from elastic_agent.cli.commands.export import export
 from tests.frameworks import test_huggingface, test_lightning
 from tests.jobs import frozen_base
@@ -29,3 +30,13 @@ def test_a_base_is_stored_once_and_replaces_another(stage, tmp_path, kind):
         torch.testing.assert_close(*(load_file(each / "adapter_model.safetensors") for each in folders), rtol=0, atol=0)
         ours, pefts = (json.loads((each / "adapter_config.json").read_text()) for each in folders)
         assert ours | {"auto_mapping": None} == pefts | {"auto_mapping": None}
+
+
+def test_an_average_that_memory_has_no_room_for_fails_no_worker(stage):
+    stage.preload = ("accelerate",)
+    stage.run(SCRIPT, nodes="ab", args=("average", "6"), min_workers=2, keep_every=1)
+    assert (stage.result.state, stage.result.failures) == ("succeeded", 0)
+    assert bases(stage, "written", "b") > 0
+    for checkpoint in catalog.committed(stage.storage):
+        model = extract.read(stage.storage, catalog.read_manifest(stage.storage, checkpoint), ["model"])
+        assert model["base"].unique().tolist() == [checkpoint.step]

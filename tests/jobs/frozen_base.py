@@ -3,12 +3,14 @@
 Each worker traces the frozen bytes that it reads and writes. Nodes from "x" on build another base than the others.
 """
 
+import os
 import sys
 
 import torch
 from torch import nn
 
 import elastic_agent
+from elastic_agent.checkpoint import frozen
 from elastic_agent.storage.folder import FolderStorage
 from tests.jobs import points, torchrun
 
@@ -44,9 +46,9 @@ def trace_frozen_bytes():
     FolderStorage.get_range, FolderStorage.put_chunks = reading, writing
 
 
-def with_steps(net, optimizer, rows, steps, shard=False):
+def with_steps(net, optimizer, rows, steps, shard=None):
     job = elastic_agent.init()
-    (job.shard if shard else job.replicate)(net)
+    job.replicate(net) if shard is None else job.shard(net, **shard)
     job.track(model=net, optimizer=optimizer)
     for step in job.steps(rows, global_batch=12, micro_batch=2, total=steps, shuffle=False):
         points.where.update(step=step.index, rank=job.rank, world_size=job.world_size)
@@ -97,6 +99,33 @@ def with_lightning(net, optimizer, rows, steps):
     trainer.fit(module, torch.utils.data.DataLoader(rows, 12))
 
 
+def with_accelerate(net, optimizer, rows, steps):
+    from accelerate import Accelerator
+
+    accelerator, data = (
+        Accelerator(cpu=True),
+        torch.utils.data.DataLoader(rows[: 12 * steps], 12 // int(os.environ["WORLD_SIZE"])),
+    )
+    net, optimizer, data = accelerator.prepare(net, optimizer, data)
+    state = elastic_agent.state(done=0)
+    for _ in elastic_agent.epochs(1):
+        for batch in data:
+            points.where.update(step=state.done, rank=accelerator.process_index)
+            points.point("forward")
+            accelerator.backward(net(batch)["loss"])
+            optimizer.step()
+            optimizer.zero_grad()
+            state.done += 1
+
+
+def with_average(net, optimizer, rows, steps):
+    """The base changes in each step, as an average does, and host memory has no room for a copy of it."""
+    frozen.room = lambda: 0
+    net.base.data.zero_()
+    optimizer.register_step_post_hook(lambda *_: net.base.data.add_(1))
+    with_accelerate(net, optimizer, rows, steps)
+
+
 def with_peft(net):
     import peft
 
@@ -123,6 +152,7 @@ if __name__ == "__main__":
     trace_frozen_bytes()
     head, optimizer, batches = torchrun.build()
     net = Net(head, other=points.NODE >= "x")
-    kinds = {"sharded": lambda *args: with_steps(*args, shard=True), "replicated": with_steps}
-    kinds |= {"horovod": with_horovod, "lightning": with_lightning, "trainer": with_trainer}
+    kinds = {"sharded": lambda *args: with_steps(*args, shard={}), "replicated": with_steps}
+    kinds |= {"groups": lambda *args: with_steps(*args, shard={"group_size": 2}), "accelerate": with_accelerate}
+    kinds |= {"horovod": with_horovod, "lightning": with_lightning, "trainer": with_trainer, "average": with_average}
     kinds[sys.argv[1]](net, optimizer, batches.flatten(0, 1), int(sys.argv[2]))

@@ -154,7 +154,7 @@ def test_lost_or_damaged_rows_are_written_again(job, harm):
     job.save()
     harm(job.storage, min(job.shared()))
     with pytest.raises(DamagedCheckpoint, match="frozen-"):
-        restore.read_state(job.storage, job.newest().checkpoint)
+        restore.read_state(job.storage, job.newest().checkpoint, lambda _: [each * 0 for each in job.state().tensors])
     assert job.save()[1] == 2
 
 
@@ -165,7 +165,7 @@ def test_a_base_that_memory_has_no_room_for_is_written_from_where_it_is(job, mon
     job.model.one.weight.data[0, 0] += 1
     with pytest.raises(frozen.Changed, match=r"model\.one\.weight changed"):
         job.upload(snapshots)
-    assert job.save() == (2, 2)
+    assert job.save() == (0.5, 2)
     job.model.two.weight.data += 1
     job.start(1)
     assert job.save() == (0, 1)
@@ -243,3 +243,39 @@ def test_the_adapter_is_all_but_the_parameters_that_have_stayed_frozen(job, tmp_
     with pytest.raises(ElasticError, match="marks no parameter of model as frozen"):
         exported(adapter=True)
     assert tree.join(*job.state())["model"].keys() == exported(adapter=False).keys()
+
+
+@pytest.mark.parametrize("reader", ["export", "download"])
+def test_damage_that_is_found_during_an_upload_is_repaired(job, tmp_path, reader):
+    job.save()
+    job.model.two.weight.data += 1
+    job.save()
+    uploaded = job.upload()
+    job.storage.put(min(job.shared()), b"")
+    with pytest.raises(ElasticError, match="damaged"):
+        if reader == "export":
+            export("job", job.location, tmp_path / "out.pt", 2, [], False)
+        else:
+            (tmp_path / "out").mkdir()
+            download.fetch(job.storage, tmp_path / "out", True, print)
+    catalog.commit(job.storage, uploaded)
+    assert job.save()[1] == 2
+    assert job.save()[1] == 0
+    assert not [key for key in job.storage.keys("checkpoints") if "damaged" in key]
+    export("job", job.location, tmp_path / "out.pt", None, [], False, adapter=True)
+    assert set(torch.load(tmp_path / "out.pt")) == {"adapter.weight", "adapter.bias", "two.weight"}
+
+
+def test_a_large_average_with_no_room_costs_only_one_checkpoint(job, monkeypatch):
+    monkeypatch.setattr(frozen, "room", lambda: 0)
+    monkeypatch.setattr(frozen, "_FILE_BYTES", BASE // 2)
+    job.start(1)
+    job.model["average"], dropped = copy.deepcopy(job.model.one), 0
+    for _ in range(4):
+        snapshots = job.snapshots()
+        job.model.average.weight.data += 1
+        try:
+            catalog.commit(job.storage, job.upload(snapshots))
+        except frozen.Changed:
+            dropped += 1
+    assert (dropped, job.staged) == (1, pytest.approx(1, abs=0.1))

@@ -1,6 +1,10 @@
 """An adapter's state goes through a sharded checkpoint unchanged."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy
+import pytest
 import torch
 
 from elastic_agent.checkpoint import catalog, restore, shards
@@ -42,3 +46,25 @@ def test_a_long_list_of_large_tensors_is_not_copied():
     average = [torch.zeros(1000) for _ in range(600)]
     flat, _ = adapter_state.split({"models": [], "average": average}, [], lambda own: [own])
     assert [each.data_ptr() for each in flat.tensors] == [each.data_ptr() for each in average]
+
+
+@pytest.mark.parametrize("difference, rows", [(0, [512, 512]), (1e-3, [1024, 0])])
+def test_ranks_share_a_base_only_if_they_have_it_alike(monkeypatch, difference, rows):
+    monkeypatch.setattr(shards, "PIECE_BYTES", 2**16)
+    answers, barrier = [None, None], threading.Barrier(2, timeout=60)
+
+    def share(rank):
+        def gather(own):
+            barrier.wait()
+            answers[rank] = own
+            barrier.wait()
+            return answers.copy()
+
+        model = torch.nn.Embedding.from_pretrained(torch.zeros(1024, 128))
+        model.weight[-1, -1] += rank * difference
+        state = None if rank else {"models": [model.state_dict()]}
+        flat, rank_0_only = adapter_state.split(state, [], gather, {"model": model})
+        return sum(each.count for each, _ in shards.share_of(flat, rank, 2, rank_0_only))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(share, range(2))) == rows
