@@ -49,6 +49,7 @@ class AgentClient:
         self.setup = setup
         self.save_order: m.Save | None = None
         self.progress: m.Progress | None = None
+        self.spared = False  # It has joined with no micro-batch, and has not come to its next inner loop.
         # Gives the generation whose group the script's own collectives would find aborted, if there is one.
         self.broken_generation: Callable[[], int | None] = lambda: None
         self._connection = Connection(setup.socket)
@@ -86,6 +87,9 @@ class AgentClient:
             self.send(request)
 
     def report_failure(self, error: BaseException) -> None:
+        if self.spared:
+            # The script may need a value from its inner loop. If the error is a real one, it comes again.
+            gpu_check.restart(self.send, f"It had no micro-batch in the step in which it joined, and raised {error!r}")
         if isinstance(error, ElasticError):
             self.send(m.Refused(reason=str(error)))
             return

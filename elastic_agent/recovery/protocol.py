@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -202,6 +202,7 @@ class BoundaryReport(NamedTuple):
     halt: int = 0  # Whether training must stop after that checkpoint.
     stop: int = 0  # Whether the script has called `job.stop()`.
     fingerprint: int = 0  # A checksum of its replica, which is negative if the replica is not finite.
+    spared: int = 0  # Whether it has just joined with no micro-batch. If so, it has no say in which replica is right.
 
 
 @dataclass(frozen=True)
@@ -230,7 +231,7 @@ def decide_boundary(reports: Sequence[BoundaryReport], group_size: int = 0) -> B
     halt = bool(request) and all(report.halt for report in reports)
     return Boundary(
         stop=any(report.stop for report in reports),
-        repair=_odd_groups_out([report.fingerprint for report in reports], group_size or 1),
+        repair=_odd_groups_out(reports, group_size or 1),
         request=request,
         halt=halt,
         generation=0 if halt else _unanimous([report.generation for report in reports]),
@@ -242,24 +243,28 @@ def is_beyond_repair(not_finite: Sequence[bool], kind: StateKind) -> bool:
     return any(not_finite) if kind is StateKind.SHARDED else all(not_finite)
 
 
-def odd_ones_out(fingerprints: Sequence[int], by_majority: bool = True) -> list[int]:
+def odd_ones_out(fingerprints: Sequence[int], by_majority: bool = True, doubted: Collection[int] = ()) -> list[int]:
     """Returns the ranks that differ from the right replica, or none unless every rank has taken a fingerprint.
 
     A finite replica always beats one that is not. Then the most common one wins, and in a tie the lowest rank's.
+    The `doubted` ranks count only if no other has a finite replica.
     """
     if not all(fingerprints):
         return []
-    candidates = [value for value in fingerprints if value > 0] or fingerprints
+    finite = {rank: value for rank, value in enumerate(fingerprints) if value > 0}
+    candidates = [value for rank, value in finite.items() if rank not in doubted] or [*finite.values()] or fingerprints
     right = Counter(candidates).most_common(1)[0][0] if by_majority else candidates[0]
     return [rank for rank, value in enumerate(fingerprints) if value != right]
 
 
-def _odd_groups_out(fingerprints: Sequence[int], size: int) -> tuple[int, ...]:
+def _odd_groups_out(reports: Sequence[BoundaryReport], size: int) -> tuple[int, ...]:
     """Returns all ranks of the groups whose copy differs from the right one."""
+    fingerprints = [report.fingerprint for report in reports]
+    doubted = {rank // size for rank, report in enumerate(reports) if report.spared}
     groups = [fingerprints[first : first + size] for first in range(0, len(fingerprints), size)]
     joined = [sum(abs(value) << 32 * place for place, value in enumerate(group)) for group in groups]
     signed = [value * (min(group) > 0 or -1) * all(group) for value, group in zip(joined, groups, strict=True)]
-    return tuple(group * size + place for group in odd_ones_out(signed) for place in range(size))
+    return tuple(group * size + place for group in odd_ones_out(signed, doubted=doubted) for place in range(size))
 
 
 def _unanimous(values: Sequence[int]) -> int:

@@ -89,6 +89,7 @@ class Session:
         self.overlap = Overlap.NONE
         self._overlapping: tuple[Group, int, protocol.Admit] | None = None  # With the step that the transfer overlaps.
         self._spared_in: int | None = None  # The step in which this rank joined with no micro-batch.
+        self._most_overlap = Overlap.NO_MICRO_BATCH
         self._smooth: Group | None = None
         self._me = protocol.Participant()
         self._last_sum = torch.zeros(0, dtype=torch.float64, device="cpu")
@@ -116,9 +117,15 @@ class Session:
     def portion(self) -> Portion | None:
         """Returns this rank's portion of a step during which newcomers receive the state, and None for other steps."""
         if not self._overlapping or self._overlapping[:2] != (self.group, self._state.step):
+            self.client.spared = False
             return None
         plan = self._overlapping[2]
         return Portion.sparing(self.rank, self.world_size, plan.holders, plan.overlap is Overlap.ONE_MICRO_BATCH)
+
+    def _doubt_sparing(self) -> None:
+        """A loss or a repair right after a join may show that the script needs a micro-batch on every worker."""
+        if self._overlapping and self._state.step <= self._overlapping[1] + 1:
+            self._most_overlap = Overlap.ONE_MICRO_BATCH
 
     # Commit points and regrouping.
 
@@ -136,6 +143,7 @@ class Session:
     def recover(self, error: Exception) -> torch.Tensor | None:
         """Regroups after a loss. Returns the interrupted commit point's sum if a survivor has it, or else None."""
         _log.debug("Regrouping after a %s.", type(error).__name__)
+        self._doubt_sparing()
         return self._regroup(admitting=False)
 
     def run_once(self, collective: Callable[[], None]) -> None:
@@ -165,7 +173,7 @@ class Session:
         me = self._me
         while True:
             rendezvous = self.client.rendezvous()
-            overlap = self.overlap if self.checkpointer.lender.lends else Overlap.NONE
+            overlap = min(self.overlap, self._most_overlap) if self.checkpointer.lender.lends else Overlap.NONE
             everyone = rendezvous.everyone
             self.client.send(m.Arrived(generation=rendezvous.number))
             if self._shards:
@@ -221,7 +229,8 @@ class Session:
                     self._state.load(received)
         elif everyone.rank() not in plan.holders:
             self._receive(Transfer(everyone, plan.holders, None, self._room.claims))
-            self._spared_in = self._state.step if plan.overlap is Overlap.NO_MICRO_BATCH else None
+            self.client.spared = plan.overlap is Overlap.NO_MICRO_BATCH
+            self._spared_in = self._state.step if self.client.spared else None
         elif len(plan.holders) < everyone.size():
             # Other holders may get through and go on, so this one does too. It regroups at its next commit point.
             with contextlib.suppress(PeerLost):
@@ -296,7 +305,8 @@ class Session:
         order = self.checkpointer.open_order()
         newcomers_wait = self._rendezvous and self.group is not self._rendezvous.everyone
         generation = self.generation if newcomers_wait else self.client.prepared()
-        return BoundaryReport(generation, order.request if order else 0, bool(order and order.halt))
+        request, halt = (order.request, order.halt) if order else (0, False)
+        return BoundaryReport(generation, request, halt, spared=self.client.spared)
 
     def carry_out(
         self,
@@ -314,8 +324,10 @@ class Session:
             self._repair_shards(self._shards, boundary.repair, group)
             return False
         if boundary.repair:
+            self._doubt_sparing()
             if group.rank() in boundary.repair:
-                self.warn(repair_report(self._state.step, len(boundary.repair), group.size()))
+                if not self.client.spared:  # It has only missed what a forward pass does to the weights.
+                    self.warn(repair_report(self._state.step, len(boundary.repair), group.size()))
                 self._me.discard()
                 self._claim_frozen(self._room)
             self.admit()
@@ -366,6 +378,7 @@ class Session:
 
     def finish(self, step: int, snapshot: Snapshot | None) -> bool:
         """Stores the final checkpoint, if given a snapshot, and waits for its commit. False means a peer was lost."""
+        self.client.spared = False
         if self.client.progress:
             self.client.send(self.client.progress)
         saved = self.checkpointer.save_final(self.checkpoint_id(step, final=True), snapshot) if snapshot else None

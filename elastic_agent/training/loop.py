@@ -8,7 +8,7 @@ import math
 import os
 import sys
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import torch
 
@@ -26,6 +26,7 @@ from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost, StateOfOtherLoop, UsageError
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.recovery import gpu_check, metrics
+from elastic_agent.recovery.protocol import Overlap
 from elastic_agent.recovery.session import Session
 from elastic_agent.recovery.standalone import Standalone
 from elastic_agent.recovery.state import Tracked
@@ -305,6 +306,7 @@ class Loop:
             raise
         if not has_finished(step):
             raise UsageError(UNFINISHED)
+        self._limit_overlap(self._overlap.step_ends)
         self._step = None
         tracked.step += 1
         self._report()
@@ -359,13 +361,17 @@ class Loop:
 
     def _start(self) -> None:
         self._report()
-        # `verify`, which has no safeguards, must see a newcomer compute its full share.
-        if self._guards and isinstance(self.session, Session) and not self._parts.replicas.sharded:
-            self.session.overlap = self._overlap.pass_starts()
+        self._limit_overlap(self._overlap.pass_starts)
         if self._guards:
             self._guards.begin_pass()
 
+    def _limit_overlap(self, most: Callable[[], Overlap]) -> None:
+        # `verify`, which has no safeguards, must see a newcomer compute its full share.
+        if self._guards and isinstance(self.session, Session) and not self._parts.replicas.sharded:
+            self.session.overlap = most()
+
     def _end_pass(self) -> None:
+        self._overlap.pass_ends()
         self._lender.recall()  # Any update may follow, and not only one by a tracked optimizer.
         if self._guards and self._parts.plan.most_micro_batches > 1:
             self._guards.draws.inner_loop_ends()

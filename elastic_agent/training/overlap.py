@@ -1,7 +1,8 @@
 """Watches a script's steps, to decide how far the next join may overlap one. See `Overlap`.
 
 A newcomer best takes no micro-batch of the step in which it gets the state. Yet many a script uses its last `loss`
-after the inner loop, and would fail on a worker that has never had one.
+after the inner loop, and would fail on a worker that has never had one. The source does not always show that, so the
+session also restarts such a worker if it fails, and repairs it if it differs.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ class OverlapWatch:
     def __init__(self) -> None:
         self._most, self._passes = Overlap.NO_MICRO_BATCH, 0
         self._position: object = None
+        self._position_after: object = None
 
     def step_begins(self) -> None:
         self._position = Group.position
@@ -37,6 +39,15 @@ class OverlapWatch:
                 self._most = Overlap.ONE_MICRO_BATCH
         return self._most
 
+    def pass_ends(self) -> None:
+        self._position_after = Group.position
+
+    def step_ends(self) -> Overlap:
+        # A collective of the script's would spread what a newcomer lacks, or its failure, to the others.
+        if self._position_after != Group.position:
+            self._most = min(self._most, Overlap.ONE_MICRO_BATCH)
+        return self._most
+
 
 @functools.cache
 def needs_a_micro_batch(file: str, line: int) -> bool:
@@ -48,10 +59,15 @@ def needs_a_micro_batch(file: str, line: int) -> bool:
     ]
     if not around or not isinstance(loop := around[-1], ast.For) or line > (loop.iter.end_lineno or 0):
         return True
+    if any(isinstance(each, ast.Yield | ast.YieldFrom) for each in ast.walk(loop)):  # The real loop is the caller's.
+        return True
     scope = next((each for each in reversed(around) if isinstance(each, Function)), tree)
     later = [each for each in ast.walk(scope) if getattr(each, "lineno", 0) > (loop.end_lineno or 0)]
     read = {each.id for each in later if isinstance(each, ast.Name)}
     attributes = {each.attr for each in later if isinstance(each, ast.Attribute)}
+    if isinstance(scope, Function):  # Its caller can see what it does to arguments, attributes and globals.
+        shared = (each.names for each in ast.walk(scope) if isinstance(each, ast.Global | ast.Nonlocal))
+        read.update(*shared, set(_written(loop)) - names_in(scope, ast.Store))
     for function in ast.walk(tree):
         if isinstance(function, Function | ast.Lambda) and function not in around:
             parameters = {each.arg for each in ast.walk(function) if isinstance(each, ast.arg)}

@@ -8,6 +8,7 @@ import torch
 
 from elastic_agent.checkpoint import catalog
 from tests.jobs.adapter_recipe import EARLY_WRITES, STEPS, WIDTH, plain_pytorch
+from tests.rig.scripts import run_alone, write_script
 from tests.rig.story import JOBS, Cue, answer, checkpoint, freeze, join, kill, wait_for
 
 SCRIPT = JOBS / "adapter.py"
@@ -102,3 +103,41 @@ def test_on_a_resume_every_rank_reads_a_part_and_damage_in_one_part_counts_for_a
     read = [layers(stage, node, "wanted") for node in "bcd"]
     assert sum(read) == pytest.approx(10, abs=0.2) and max(read) <= 6
     assert max(layers(stage, node) for node in "bcd") < 5
+
+
+# Nothing in this source shows that the code after the inner loop depends on a forward pass.
+HIDDEN = """
+from points import point, trace, where
+
+class Clamped(nn.Linear):
+    def forward(self, x):
+        self.weight.data.clamp_(-0.1, 0.1)
+        vars(self)["last"] = x
+        return super().forward(x)
+
+torch.manual_seed(0)
+prepare(Clamped(4, 1))
+for step in steps(total=8, global_batch=15, micro_batch=5):
+    where.update(step=step.index, rank=job.rank, world_size=job.world_size)
+    train(step)
+    {after}
+    trace(step=step.index, world_size=job.world_size)
+    point("after")
+save()
+"""
+
+
+@pytest.mark.parametrize(("nodes", "after"), [("bc", "pass"), ("b", "job.log(rows=len(model.last))")])
+def test_newcomers_that_miss_a_forward_pass_neither_outvote_the_holder_nor_fail(stage, tmp_path, nodes, after):
+    def come_back(stage, visit):
+        return join(size=2).action(stage, visit) if visit.world_size == 1 else None
+
+    script = write_script(tmp_path, f"import sys; sys.path.append({str(JOBS)!r})\n" + HIDDEN.format(after=after))
+    cues = join(*nodes, step=1), Cue(come_back, at="after", rank=0, step=4)
+    assert stage.run(script, *cues, nodes="a", max_failures=0).state == "succeeded"
+    stage.trace.assert_undisturbed("a", 8)
+    assert stage.trace.world_sizes()[-1] == 1 + len(nodes)
+    assert ("had no micro-batch" in stage.said("warning")) == (after != "pass")
+    assert "hardware" not in stage.said("warning")
+    assert run_alone(tmp_path, script)[0] == 0
+    torch.testing.assert_close(stage.output(), torch.load(tmp_path / "alone/outputs/result.pt"), rtol=0, atol=1e-9)
