@@ -11,6 +11,7 @@ import itertools
 import os
 import threading
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -197,6 +198,5 @@ def _owner(name: str) -> str:
 
 def room() -> int:
     """The host memory that this rank may take for a copy of a base. A larger one is written from where it is."""
-    import psutil
-
-    return psutil.virtual_memory().available // (2 * int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    kilobytes = int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+    return 1024 * kilobytes // (2 * int(os.environ.get("LOCAL_WORLD_SIZE", "1")))

@@ -47,5 +47,6 @@ def test_waiting_for_an_upload_to_free_the_staging_memory_is_no_hang():
 
     seen = []
     checkpointer = SimpleNamespace(_saving_aside=upload_under_way(), _staging=Staging(), lender=Lender())
+    checkpointer._frozen = SimpleNamespace(leave_out=lambda *_: {})
     Checkpointer.snapshot(checkpointer, tree.split({}), 0, 1)
     assert seen == ["waiting"]
