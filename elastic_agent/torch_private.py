@@ -67,6 +67,10 @@ def collectives_started() -> dict[str, int]:
     return counts
 
 
+def process_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_names)
+
+
 def unhook(ddp: DistributedDataParallel) -> None:
     """Detaches a DDP wrapper from its parameters, so that a new wrapper can take over."""
     ddp._remove_autograd_hooks()

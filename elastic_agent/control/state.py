@@ -104,6 +104,7 @@ class Worker:
     gpu_memory: int = 0
     # Restart mode:
     group_launch: int = 0  # Which launch of a whole worker group started it.
+    initialized: m.Initialized | None = None  # A framework's adapter waits to train in place.
     attached: bool = False  # A framework's adapter is in the training loop, and saves on request.
 
     @property

@@ -27,6 +27,8 @@ LOOP_ENDS_VARIABLE = "ELASTIC_TRAIN_LOOP_ENDS"
 NOTES_VARIABLE, AS_SUBMITTED_VARIABLE = "ELASTIC_TRAIN_NOTES", "ELASTIC_TRAIN_AS_SUBMITTED"
 # In a launch: the folder of the adapter's checkpoint whose files have been restored, or "".
 CHECKPOINT_VARIABLE = "ELASTIC_TRAIN_CHECKPOINT"
+# In a launch: "1" if the worker is to set up alone, and then join a framework's training in place.
+JOINING_VARIABLE = "ELASTIC_TRAIN_JOINING"
 # How the reason of a `Broken` begins if NCCL is what failed.
 NCCL_FAILED = "An NCCL collective failed: "
 
@@ -181,7 +183,18 @@ class InstallFailed(Message):
 
 
 class Initialized(Message):
-    """The script called `init()`."""
+    """The script called `init()`, or a `framework` is about to train in place."""
+
+    framework: bool = False
+    joinable: bool = True  # The framework's training is the script's first, so a new worker can come to it alone.
+
+
+class Fallback(Message):
+    """A framework's training cannot go on in place, or with `joins_only` cannot admit new workers there."""
+
+    reason: str
+    joins_only: bool = False
+    own_set_up: bool = False  # The sender is a new worker, and its set-up has failed.
 
 
 class HasGpu(Message):

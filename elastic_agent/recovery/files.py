@@ -9,11 +9,12 @@ import itertools
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from elastic_agent.filesync import writes
+from elastic_agent.filesync.scope import is_inside
 from elastic_agent.protocol import messages as m
 from elastic_agent.recovery import stacks
 
@@ -21,6 +22,8 @@ _log: Path | None = None
 _send: Callable[[m.Message], None] | None = None
 _pid = 0
 _training = False
+_opened: set[str] = set()
+_sizes: dict[str, int] = {}
 before_training: list[Callable[[], None]] = []
 # The descriptors that were open for writing at the last look, and Python's file objects for them.
 _handles: tuple[set[tuple[int, str]], list[weakref.ref[Any]]] = set(), []
@@ -54,6 +57,22 @@ def begin_training() -> None:
         with contextlib.suppress(OSError):
             _log.touch()
             record("trains", value=_log.stat().st_mtime_ns)
+
+
+def note_opened(path: str) -> None:
+    _opened.add(path)
+
+
+def written_in(folders: Collection[str]) -> bool:
+    """Tells whether the script has written a file in one of the folders since the last call."""
+    global _opened, _sizes
+    opened, before, _opened, _sizes = _opened, _sizes, set(), {}
+    if held := [(number, path) for number, path in _descriptors() if any(is_inside(path, each) for each in folders)]:
+        flush()
+    for number, path in held:
+        with contextlib.suppress(OSError):
+            _sizes[path] = os.fstat(number).st_size
+    return _sizes != before or any(is_inside(path, each) for path in list(opened) for each in folders)
 
 
 def is_training() -> bool:

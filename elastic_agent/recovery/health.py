@@ -67,9 +67,11 @@ class Health:
         cause = next(filter(None, problems), f"its {what} differed from most others'")
         return None, f"At step {step} the model on rank {ranks} was replaced with rank {source}'s, because {cause}."
 
-    def replicas(self) -> list[torch.Tensor]:
+    def replicas(self, frozen: bool = False) -> list[torch.Tensor]:
         """Returns the tensors that are equal on all ranks after a check: the trained parameters and their state."""
-        return [each for each in (*self._trained(), *self._states()) if self.replicated and is_plain(each)]
+        modules = [each for each in self._objects.values() if frozen and isinstance(each, torch.nn.Module)]
+        others = [each for module in modules for each in module.parameters() if not each.requires_grad]
+        return [each for each in (*self._trained(), *self._states(), *others) if self.replicated and is_plain(each)]
 
     @property
     def objects(self) -> Mapping[str, object]:

@@ -1,4 +1,7 @@
-"""Connects a framework's adapter to the job in restart mode, where every change of size restarts the workers.
+"""Connects a framework's adapter to the job, and saves its checkpoints.
+
+The script sets up in restart mode, where every change of size restarts the workers. For the length of a training,
+integrations/in_place/ may then give this client a group that survives a loss, with `move_to`.
 
 An adapter saves each of the script's trainings under a name. The newest save's state is a sharded checkpoint, which
 `Checkpointer` uploads as it does for `job.steps`. Each name also has a folder among the job's files, for small files
@@ -21,14 +24,15 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from elastic_agent import waits
+from elastic_agent.comm.process_group import Group
 from elastic_agent.protocol import messages as m
-from elastic_agent.protocol.errors import SEPARATE_COPIES, DamagedCheckpoint, UsageError
+from elastic_agent.protocol.errors import SEPARATE_COPIES, DamagedCheckpoint, PeerLost, UsageError
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import ScriptSetup
 from elastic_agent.recovery import adapter_state, fetched_state, files, metrics
@@ -41,6 +45,7 @@ from elastic_agent.storage import Storage
 
 T = TypeVar("T")
 
+STAYS_IN_RESTART_MODE = "restart mode"  # The name of a note.
 _STEP_FILE = "step"
 _STATE_FILES = ("state.pt", "trainer.ckpt")  # Older releases gave Lightning's the second name.
 
@@ -61,9 +66,9 @@ class RestartClient:
     def __init__(self, setup: ScriptSetup, connection: Connection) -> None:
         self.setup, self.gpu, self.job_name = setup, setup.gpu, setup.run.spec.name
         self.spec, self.working_dir = setup.run.spec, Path(setup.working_dir)
-        self._saves, self._connection = Path(setup.saves_dir), connection
+        self._saves, self.connection = Path(setup.saves_dir), connection
         # These are called when the script has ended well. One that raises fails the job.
-        self.last_checks: list[Callable[[], None]] = [self.wait_for_commit]
+        self.last_checks: list[Callable[[], None]] = [self._check_joined, self.wait_for_commit]
         self.save_order: m.Save | None = None  # The newest request for a checkpoint that this rank has heard of.
         self._agreed = m.Save(request=0, halt=False)  # The newest that any rank had heard of, at the last `due`.
         self._answers = 0
@@ -72,9 +77,34 @@ class RestartClient:
         self._made: CheckpointId | None = None
         self._committed: CheckpointId | None = None
         self._group: dist.ProcessGroup | None = None
+        self._own_groups: list[dist.ProcessGroup | None] = []
         self._health, self._steps = Health({}), 0
         self._warned: set[str] = set()
         self._owed: int | None = None  # A multiple of --keep-every that has been reached and not yet saved.
+        self.joining = False  # This process sets up alone, to join a training that recovers in place.
+        self.in_place: Group | None = None  # The group that it was last moved to.
+        self.left_in_place = False  # That training has ended, and no other has taken the group up.
+        self._local_rank: int | None = None
+        self.folders = {os.path.realpath(self.working_dir)}  # What the script writes in these is stored.
+
+    @property
+    def local_rank(self) -> int:
+        return int(os.environ["LOCAL_RANK"]) if self._local_rank is None else self._local_rank
+
+    @property
+    def trainings(self) -> int:
+        """How many trainings this process has entered."""
+        return len(self._begun)
+
+    def move_to(self, group: Group, generation: int, local_rank: int) -> None:
+        self.in_place, self._group, self._local_rank = group, group if group.size() > 1 else None, local_rank
+        self._attached, self._agreed = True, m.Save(request=0, halt=False)
+        if self._made and self._made.generation != generation:  # It may never be committed.
+            self._made = None
+        os.environ[m.GENERATION_VARIABLE] = str(generation)
+
+    def has_other_groups(self, groups: Iterable[dist.ProcessGroup]) -> bool:
+        return any(each not in (dist.group.WORLD, *self._own_groups) for each in groups)
 
     # Messages.
 
@@ -82,24 +112,38 @@ class RestartClient:
         match order:
             case m.Save():
                 self.save_order = order
+            case m.Generation(planned=False) | m.Suspend():
+                self.save_order = None  # The driver repeats whatever it still wants.
             case m.CheckpointStored():
                 self._committed = order.checkpoint
             case m.Proceed() | m.FilesDone():
                 self._answers += 1
 
     def send(self, message: m.Message) -> None:
-        self._connection.send(message)
+        self.connection.send(message)
 
     @waits.declared("waiting")
     def _ask(self, question: m.Message) -> None:
-        with self._connection.changed:
+        with self.connection.changed:
             answers = self._answers
             self.send(question)
-            self._connection.changed.wait_for(lambda: self._answers > answers)
+            self.connection.changed.wait_for(lambda: self._answers > answers)
 
     @waits.declared("waiting")
-    def _wait_for_restart(self) -> None:
-        threading.Event().wait()
+    def _wait_for_restart(self) -> NoReturn:
+        while True:
+            threading.Event().wait()
+
+    def restart(self, reason: str, for_good: bool = False) -> NoReturn:
+        """Has all workers of an in-place job start again. If `for_good`, they then stay in restart mode."""
+        if for_good:
+            self.note(STAYS_IN_RESTART_MODE, reason)
+        self.send(m.Fallback(reason=reason))
+        self._wait_for_restart()
+
+    def _check_joined(self) -> None:
+        if self.joining:
+            raise UsageError("the script did not come to the training that its peers are in")
 
     def warn(self, text: str) -> None:
         """Adds a warning to the job's log. Only rank 0's warnings are sent, and each of them once."""
@@ -113,6 +157,8 @@ class RestartClient:
 
     def only_at(self, sizes: Iterable[int], reason: str) -> None:
         """From now on, the job runs only at these world sizes. At any other, this waits for the restart."""
+        if self.joining:
+            raise UsageError(reason)
         self.send(m.WorldSizes(sizes=(allowed := tuple(sizes)), reason=reason))
         if int(os.environ["WORLD_SIZE"]) not in allowed:
             self._wait_for_restart()
@@ -129,6 +175,7 @@ class RestartClient:
 
     def keep(self, *folders: str | os.PathLike[str]) -> None:
         """Stores what is written in these folders from now on. That only matters outside the working folder."""
+        self.folders |= set(map(os.path.realpath, folders))
         self._ask(m.Keep(folders=tuple(map(self.portable, folders))))
 
     def portable(self, folder: str | os.PathLike[str]) -> str:
@@ -169,11 +216,15 @@ class RestartClient:
 
     def form_group(self) -> None:
         """Collective. A script that the job does not save for needs only this, for `due` to check its replicas."""
-        if int(os.environ["WORLD_SIZE"]) > 1:
+        self._check_joined()
+        if self.in_place:
+            self._group, self.left_in_place = self.in_place if self.in_place.size() > 1 else None, True
+        elif int(os.environ["WORLD_SIZE"]) > 1:
             if not dist.is_initialized():
                 raise UsageError(SEPARATE_COPIES)
             # The group is on the CPU, so that asking does not wait for the GPU. Rank 0 may rightly be busy for hours.
             self._group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+            self._own_groups.append(self._group)
 
     def attach(self, name: str, undo_set_up: bool = True) -> None:
         """Collective. Begins a training, which calls `due` after each step, so that a notice needs no SIGTERM."""
@@ -184,7 +235,7 @@ class RestartClient:
                 "loop. Leave out --from, and load the weights that `elastic-train export` gives."
             )
         self.form_group()
-        if undo_set_up:
+        if undo_set_up and not self.in_place:
             self.undo_set_up()
         with waits.declared("waiting"):
             if not self.newest(name):  # This is slow, so it is not left to a first save that may race a notice.
@@ -195,7 +246,8 @@ class RestartClient:
         self.send(m.Attached(attached=True, generation=int(os.environ[m.GENERATION_VARIABLE])))
 
     def detach(self) -> None:
-        self.wait_for_commit()
+        if not self.in_place:  # There, a final checkpoint is committed already, and any other may never be.
+            self.wait_for_commit()
         self._group, self._attached, self._owed = None, False, None
         self.send(m.Attached(attached=False))
 
@@ -209,18 +261,32 @@ class RestartClient:
         After a step, give its number and this rank's loss. The model is then checked if any rank's loss is not finite,
         and otherwise after the second step and every hundredth.
         """
+        if self.left_in_place:
+            self.restart("a training that cannot recover in place follows one that did", for_good=True)
         order, alarmed = self.save_order or self._agreed, loss is not None and not math.isfinite(loss)
-        flags = torch.tensor([order.request, order.halt, alarmed], device="cpu")
+        flags = torch.tensor([order.request, order.halt, alarmed, self.wants_save], device="cpu")
         if self._group:
             dist.all_reduce(flags, dist.ReduceOp.MAX, self._group)
-        request, halt, alarmed = flags.tolist()
+        request, halt, alarmed, wanted = flags.tolist()
         self._agreed = m.Save(request=request, halt=halt)
         if step is not None:
             self._steps += 1
             if alarmed or self._health.suspect or self._steps % COMPARE_EVERY == 2:
                 self.check(step)
             self.reach(step)
-        return self._owed is not None or (bool(request) and request > self._checkpointer.served)
+        return bool(wanted) or self._owed is not None
+
+    @property
+    def wants_save(self) -> bool:
+        order = self.save_order or self._agreed
+        return self._owed is not None or (bool(order.request) and order.request > self.checkpointer.served)
+
+    @property
+    def suspect(self) -> bool:
+        return self._health.suspect
+
+    def replicas(self, frozen: bool = False) -> list[torch.Tensor]:
+        return self._health.replicas(frozen)
 
     def reach(self, step: int) -> None:
         """Notes a finished step, for --keep-every. `due` does so too, when it is given the step."""
@@ -230,7 +296,7 @@ class RestartClient:
                 "If it can save only every few steps, give a multiple of those. Otherwise submit the job without it."
             )
         saved = self._made and self._made.step == step
-        self._owed = step if self._attached and self._checkpointer.is_milestone(step) and not saved else None
+        self._owed = step if self._attached and self.checkpointer.is_milestone(step) and not saved else None
 
     def check(self, step: int) -> None:
         """Collective. Repairs the watched replicas if they differ, and fails the job if no sound one is left."""
@@ -250,8 +316,8 @@ class RestartClient:
         return [last for name in sorted(self._saves.glob("*")) if (last := self.newest(name.name))]
 
     def newest(self, name: str) -> Path | None:
-        """Returns the folder of the last save under this name."""
-        return max((self._saves / name).glob("*"), default=None)
+        """Returns the folder of the last save under this name. A newcomer has no use for it, and gets None."""
+        return None if self.joining else max((self._saves / name).glob("*"), default=None)
 
     def load(self, name: str) -> dict[str, Any]:
         """Returns a new copy of the state that was last saved under this name, or {} if there is none.
@@ -277,14 +343,19 @@ class RestartClient:
         The upload goes on in the background, unless the save is a training's `final` one. If the job is to restart,
         this never returns. A model that fails `check` is never saved.
         """
-        self._checkpointer.wait_for_upload()
+        self.checkpointer.wait_for_upload()
         began, rank, last = time.monotonic(), int(os.environ["RANK"]), self.newest(name)
-        self.due()  # This is also a barrier, so that no rank still looks at the last save.
+        self.due()
+        # A newcomer's node may lack the last folder. This is also a barrier, so that no rank still looks at that.
+        number = max(self.gather(int(last.name) if last else 0)) + 1
         self.check(step)
         with waits.declared("waiting"):
             self._keep_other_states(name)  # `attach` has done this, unless the script has gone back to this training.
-            self._replace_folder(name, last, {**texts, _STEP_FILE: str(step)} if rank == 0 else {})
+            self._replace_folder(name, number, {**texts, _STEP_FILE: str(step)} if rank == 0 else {})
         self._upload(step, state, self._agreed.request, final, began)
+        if self._agreed.halt and self.in_place:
+            self.in_place.wait_until_aborted()
+            raise PeerLost("The generation has ended after a halt.")
         if self._agreed.halt:
             self._wait_for_restart()
         if final:
@@ -306,60 +377,62 @@ class RestartClient:
             generation=int(os.environ[m.GENERATION_VARIABLE]),
             step=step,
             final=final,
-            serial=self._made.serial + 1 if self._made else 1,
+            serial=max(self.gather(self._made.serial if self._made else 0)) + 1,
         )
         with waits.declared("waiting"):
             metrics.flush()
             files.flush()
             replicas, objects = self._health.replicas(), self._health.objects
             flat, rank_0_only = adapter_state.split(None if rank else state, replicas, self.gather, objects)
-            snapshot = self._checkpointer.snapshot(flat, rank, int(os.environ["WORLD_SIZE"]), rank_0_only)
+            snapshot = self.checkpointer.snapshot(flat, rank, int(os.environ["WORLD_SIZE"]), rank_0_only)
         snapshot = dataclasses.replace(snapshot, seconds=time.monotonic() - began)
         self._made, self._owed = checkpoint, None
-        self._checkpointer.save_in_background(checkpoint, request, snapshot)
+        self.checkpointer.save_in_background(checkpoint, request, snapshot)
         self.gather(None)  # Nodes may share a folder, so no rank writes again until all have copied their files.
 
     @waits.declared("waiting")
     def wait_for_commit(self) -> None:
         """Waits until the last checkpoint that this process has made is whole in storage."""
-        with self._connection.changed:
-            self._connection.changed.wait_for(lambda: self._made in (None, self._committed))
+        with self.connection.changed:
+            while self._made and not (self._committed and self._committed.order >= self._made.order):
+                if self.in_place and self.in_place.aborted:
+                    raise PeerLost("A worker was lost before the checkpoint was complete.")
+                self.connection.changed.wait(0.1)
 
     @functools.cached_property
-    def _checkpointer(self) -> Checkpointer:
+    def checkpointer(self) -> Checkpointer:
         return Checkpointer(self)
 
     def _keep_other_states(self, name: str) -> None:
         """Copies another training's state to its folder. Every restart needs it, and its checkpoint will be pruned."""
         for other in self.saves():
             # Rank 0's copy is stored. The other nodes need their own only for a training that is still to come.
-            needed = os.environ["RANK" if other.parent.name in self._begun else "LOCAL_RANK"] == "0"
+            needed = not (int(os.environ["RANK"]) if other.parent.name in self._begun else self.local_rank)
             if needed and other.parent.name != name and not _state_file(other):
                 state = self._fetch(fetched_state.load)
                 torch.save(state | {"models": self.complete(state["models"], ())}, other / _STATE_FILES[0])
 
-    def _replace_folder(self, name: str, last: Path | None, texts: Mapping[str, str]) -> None:
+    def _replace_folder(self, name: str, number: int, texts: Mapping[str, str]) -> None:
         """Makes the next save's folder. Only rank 0 has `texts`."""
-        folder = self._saves / name / f"{int(last.name) + 1 if last else 1:09d}"
+        folder = self._saves / name / f"{number:09d}"
         folder.mkdir(parents=True, exist_ok=True)
         for file, text in texts.items():
             (folder / file).write_text(text)
-        if last and os.environ["LOCAL_RANK"] == "0":
-            shutil.rmtree(last, ignore_errors=True)
+        for earlier in set(folder.parent.glob("*")) - {folder} if self.local_rank == 0 else ():
+            shutil.rmtree(earlier, ignore_errors=True)
 
     @waits.declared("waiting")
     def _fetch(self, read: Callable[[Storage, CheckpointId, Path], T]) -> T:
         """Reads from the newest checkpoint, by way of the node's folder."""
         self.wait_for_commit()
-        checkpoint = self._made or CheckpointId.from_folder(os.environ[m.CHECKPOINT_VARIABLE])
+        checkpoint = self._made or self._committed or CheckpointId.from_folder(os.environ[m.CHECKPOINT_VARIABLE])
         assert checkpoint
         try:
-            return self._checkpointer.retrying(lambda storage: read(storage, checkpoint, self.working_dir.parent))
+            return self.checkpointer.retrying(lambda storage: read(storage, checkpoint, self.working_dir.parent))
         except DamagedCheckpoint as error:
             # The files must go back to an older checkpoint too, and only a restart can do that.
             self.send(m.Damaged(checkpoint=checkpoint, reason=str(error)))
             self._wait_for_restart()
-            raise
 
 
 def _state_file(folder: Path) -> Path | None:

@@ -99,6 +99,7 @@ class FileHooks:
             return
         if self._logs and not agent_client.current:
             self._logs.note_write(path, appends, is_model or named_like_a_save(path.removeprefix(self._root)), inside)
+        files.note_opened(path)
         last = self._noted.get(path)
         if last is not None and time.monotonic() - last < _REPEAT_AFTER and not is_model:
             return

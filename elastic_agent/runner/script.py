@@ -14,13 +14,14 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
 from elastic_agent import oom
+from elastic_agent.integrations.in_place import late_set_up
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import ElasticError, PeerLost, UsageError, name_missing_extra
 from elastic_agent.protocol.spec import SETUP_VARIABLE, ScriptSetup
 from elastic_agent.recovery import agent_client, files, gpu_check, metrics, restart_client, stacks
 from elastic_agent.recovery.connection import Connection
 from elastic_agent.recovery.watchdog import RestartWatchdog
-from elastic_agent.runner import autodetect, late_set_up, spare, unsent
+from elastic_agent.runner import autodetect, spare, unsent
 from elastic_agent.runner.file_hooks import FileHooks
 from elastic_agent.training import job
 
@@ -90,7 +91,10 @@ def _run(command: list[str]) -> None:
 
 def _report(error: Exception, connection: Connection | None) -> None:
     metrics.flush()
-    if agent_client.current:
+    if (adapter := restart_client.current()) and adapter.joining:
+        reason = f"A new worker could not set up alone: {type(error).__name__}: {str(error).strip()[:500]}"
+        adapter.send(m.Fallback(reason=reason, joins_only=True, own_set_up=True))
+    elif agent_client.current:
         agent_client.current.report_failure(error)
     elif connection and isinstance(error, ElasticError):
         connection.send(m.Refused(reason=str(error)))

@@ -35,6 +35,7 @@ def wait_for_launch(setup: ScriptSetup) -> Connection:
     _adopt((launch := launches.get()).env, setup)
     debug.configure(os.environ)
     debug.set_context_from(launch)
+    saves.joining = bool(os.environ.pop(m.JOINING_VARIABLE, None))
     restart_client.make_current(saves)
     metrics.send_through(connection.send)
     import_hook.install()

@@ -15,6 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from elastic_agent.data import generators
+from elastic_agent.integrations.in_place import obstacles
 from elastic_agent.integrations.patching import Call, Framework
 from elastic_agent.parallel import determinism
 from elastic_agent.recovery import restart_client
@@ -43,6 +44,8 @@ class WatchedFramework:
         Framework(restart_client.__name__, "").install(
             {f":RestartClient.{name}": each for name, each in patches.items()}
         )
+        # What is tried is a restart from a checkpoint, which restores the state that a new worker would be sent.
+        Framework(obstacles.__name__, "").install({":obstacle": lambda *_: ""})
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,7 @@ from accelerate.data_loader import BatchSamplerShard
 from safetensors.torch import load_file
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
+from autoscaler.notices import Notice
 from elastic_agent.checkpoint import catalog
 from elastic_agent.cli.commands.export import export
 from elastic_agent.data import seeds
@@ -24,7 +26,7 @@ from elastic_agent.recovery import restart_client
 from tests.jobs.frameworks import accelerate_recipe as recipe
 from tests.rig.processes import ForkedScript
 from tests.rig.stage import Stage
-from tests.rig.story import JOBS, Cue, answer, grow, kill, notice, replace_all, wait_for
+from tests.rig.story import JOBS, Cue, answer, freeze, grow, join, kill, notice, replace_all, wait_for
 
 PRELOAD = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "trl.trainer.grpo_trainer")
 SCRIPTS, FIXTURES = JOBS / "frameworks", JOBS.parent / "fixtures"
@@ -84,9 +86,10 @@ def assert_trainer_finished(stage, tmp_path, expected, evaluated):
     best = max(scores, key=scores.get)
     assert best < recipe.STEPS
     finals = stage.trace.rows("final")
-    assert len(finals) > 1
+    assert finals
     for row in finals:
         assert_close(row["final"], expected[best - 1]["weights"])
+        assert row["counted"] == list(range(1, recipe.STEPS + 1))
     out = stage.download(tmp_path / "download") / "out"
     assert {path.name for path in out.glob("checkpoint-*")} == {f"checkpoint-{best}", "checkpoint-24"}
     assert (out / "model.safetensors").exists()
@@ -95,36 +98,71 @@ def assert_trainer_finished(stage, tmp_path, expected, evaluated):
     assert torch.load(out / "result.pt") == pytest.approx({"loss": sum(losses) / 24, "patience": patience}, rel=1e-5)
 
 
-def test_an_unchanged_trainer_keeps_its_first_global_batch(s3_stage, tmp_path):
+def assert_nothing_ran_twice(stage):
+    events = [(row["pid"], *row["event"]) for row in stage.trace.rows("event")]
+    assert len(events) == len(set(events))
+
+
+def processes(stage, node):
+    return {row["pid"] for row in stage.trace.rows("weights") if row["node"] == node}
+
+
+def test_an_unchanged_trainer_recovers_in_place_with_its_first_global_batch(s3_stage, tmp_path):
     stage, s3_stage.preload = s3_stage, PRELOAD
-    # The second restart falls between an epoch's last step and its evaluation.
-    cues = notice(step=2, rank=0), grow("c", step=7), stored(8, step=10), replace_all("d", "e", step=10)
+    cues = (
+        kill(step=2, rank=0),
+        join("d", "e", step=4),
+        kill(at="evaluate", step=8, rank=2),
+        kill(at="callback", step=11, rank=1),
+        join("f", step=11),
+        kill(at="save", step=16, rank=0),
+    )
     stage.run(SCRIPTS / "trainer_job.py", *cues, args=("unchanged",), nodes="ab", **RARELY)
     expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True)
-    assert_follows(stage, expected, [2, 1, 2], redone=[8, 9])
+    assert_follows(stage, expected, [2, 1, 3, 2, 1, 2, 1])
     assert_trainer_finished(stage, tmp_path, expected, evaluated=[8, 16, 24])
+    assert_nothing_ran_twice(stage)
+    assert [len(processes(stage, node)) for node in "abdef"] == [1] * 5
+    assert (tmp_path / "download/saved.log").read_text().split() == ["8", "16", "24"]
 
 
 def test_a_trainer_that_adds_up_its_micro_batches_keeps_the_first_generations_scale(stage):
-    stage.run(SCRIPTS / "trainer_job.py", notice(step=2, rank=0), args=("summed",), nodes="ab", **RARELY)
+    def leave(stage, visit):
+        stage.notices[visit.node] = Notice(deadline=time.time() + 8, source="the test")
+        return "await the next group"
+
+    cues = Cue(leave, at="after", step=2, rank=0), join("c", step=5)
+    stage.run(SCRIPTS / "trainer_job.py", *cues, args=("summed",), nodes="ab", **RARELY)
     # Under torchrun, the Trainer would add up two micro-batches on each of two workers.
     expected = recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True, scale=4)
-    assert_follows(stage, expected, [2, 1])
+    assert_follows(stage, expected, [2, 1, 2])
+    assert "ahead of its preemption" in stage.said("loss")
+    assert len(processes(stage, "b")) == 1
 
 
 def test_an_exact_trainer_counts_tokens_as_one_process_does(stage, tmp_path):
+    def warn_all(stage, visit):
+        stage.notices.update(dict.fromkeys("ef", Notice(deadline=time.time() + 6, source="the test")))
+        stage.meanwhile(lambda _: wait_for(lambda: stage.status().state == "waiting", "a halt") and stage.add("g"))
+        return "await an order to halt"
+
     cues = (
-        notice(at="evaluate", step=5, rank=1),
-        grow("c", "d", step=10),
-        stored(11, step=17),
-        replace_all("e", "f", step=17),
+        freeze(step=2, rank=1),
+        join("d", step=5),
+        kill(at="transfer", node="a"),
+        notice(step=10, rank=0),
+        stored(11, step=13),
+        replace_all("e", "f", step=13),
+        Cue(warn_all, at="evaluate", step=20, rank=0),
     )
-    stage.run(SCRIPTS / "trainer_job.py", *cues, args=("exact",), nodes="ab", **RARELY)
+    stage.run(SCRIPTS / "trainer_job.py", *cues, args=("exact",), nodes="abc", **RARELY)
     expected = alone(tmp_path, "trainer_job.py", "reference")
-    assert_follows(stage, expected, [2, 1, 3, 2], redone=range(11, 17))
+    assert_follows(stage, expected, [3, 2, 1], redone=[11, 12])
     assert_trainer_finished(stage, tmp_path, expected, evaluated=[5, 10, 15, 20, 24])
+    assert_nothing_ran_twice(stage)
+    assert [len(processes(stage, node)) for node in "cd"] == [1, 1]
     # The notice cut the evaluation short, and the next generation did it.
-    assert [row["node"] for row in stage.trace.rows("evaluated") if row["evaluated"] == 5] == ["a"]
+    assert [row["node"] for row in stage.trace.rows("event") if row["event"] == ["evaluate", 20]] == ["g"]
 
 
 def assert_loop_finished(stage, tmp_path, expected):
@@ -177,7 +215,7 @@ def test_a_trainer_on_a_stream_with_a_loss_between_two_trainings(stage, tmp_path
         stage.kill(visit.node)
         stage.add("c")
 
-    cues = notice(step=10, rank=0), stored(24, at="between"), Cue(lose, at="between")
+    cues = kill(step=10, rank=0), stored(24, at="between"), Cue(lose, at="between")
     stage.run(SCRIPTS / "trainer_stream.py", *cues, args=(str(tmp_path / "out"),), nodes="ab", **RARELY)
     assert_follows(stage, recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96)), [2, 1])
     assert [row["second"] for row in stage.trace.rows("second")] == [2]
@@ -467,7 +505,7 @@ def test_grpo_keeps_each_prompt_together_and_runs_only_at_sizes_that_can(stage):
 
 
 def test_dpo_computes_its_reference_on_nodes_with_no_shared_disk(stage, tmp_path):
-    stage.run(SCRIPTS / "trl_job.py", notice(step=3, rank=0), args=("dpo",), nodes="ab", **RARELY)
+    stage.run(SCRIPTS / "trl_job.py", kill(step=3, rank=0), join("c", step=4), args=("dpo",), nodes="ab", **RARELY)
     (folder := tmp_path / "calm").mkdir()
     calm = Stage(folder)
     calm.preload = PRELOAD

@@ -53,8 +53,10 @@ def point(name):
         time.sleep(0.01)
     saves = restart_client.current()
     while answer == "await a request to stop" and not (
-        terminated or getattr(saves.save_order, "request", 0) > saves._checkpointer.served
+        terminated or getattr(saves.save_order, "request", 0) > saves.checkpointer.served
     ):
+        time.sleep(0.01)
+    while answer == "await an order to halt" and not getattr(saves.save_order, "halt", False):
         time.sleep(0.01)
     return answer
 

@@ -146,8 +146,7 @@ class InPlaceMode(Mode):
 
     def admit(self, context: Context) -> None:
         for agent in self.state.in_phase(Phase.IDLE) if launching.may_launch(self.state) else []:
-            if file_streams.restore_before_launch(context, self, agent):
-                launching.launch(context, [agent], loops.environment(self))
+            self.launch(context, agent)
         # With no holder left, the next generation must load the checkpoint that is about to be committed.
         loading_too_soon = self.state.checkpoints.committing and not self.holders
         if not (self.state.loop_over or loading_too_soon or any(agent.worker.left for agent in self.members)):
@@ -156,6 +155,10 @@ class InPlaceMode(Mode):
             wanted = selection.wanted(self, context.now)
             (self._plan_change if self.live else self._regroup)(context, wanted)
         self._relay_entries(context)
+
+    def launch(self, context: Context, agent: Agent) -> None:
+        if file_streams.restore_before_launch(context, self, agent):
+            launching.launch(context, [agent], loops.environment(self))
 
     def _regroup(self, context: Context, wanted: list[Agent]) -> None:
         """Orders a generation when none is live: at the start, and after a loss."""

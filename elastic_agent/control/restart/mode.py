@@ -13,6 +13,7 @@ from typing import Literal
 
 from elastic_agent.control import checkpointing, faults, files, gpus, progress
 from elastic_agent.control.context import Context
+from elastic_agent.control.inplace.framework import FrameworkMode
 from elastic_agent.control.inplace.mode import InPlaceMode
 from elastic_agent.control.mode import HangWatch, LastFiles, Mode, Place
 from elastic_agent.control.network import partitions
@@ -101,6 +102,11 @@ class RestartMode(Mode):
 
     def admit(self, context: Context) -> None:
         worker_group.advance_launch(context, self)
+        group, waiting = self.launched, [agent.worker.initialized for agent in self.members if agent.phase in RUNNING]
+        if group and len(waiting) == len(group.agents) and all(waiting) and not (self.round or group.in_trouble):
+            if group.signalled:
+                return self.restart_all(context)
+            self.state.mode = FrameworkMode(context, self, all(each and each.joinable for each in waiting))
 
     def drain(self, context: Context) -> None:
         if (group := self.launched) and not group.in_trouble and self.state.in_phase(*RUNNING):
@@ -118,6 +124,8 @@ class RestartMode(Mode):
                 file_checkpoints.note_captured(context, self, agent, message)
             case m.Uploaded():
                 file_checkpoints.note_uploaded(context, self, agent, message)
+            case m.Initialized(framework=True):
+                agent.worker.initialized = message
             case m.Initialized():
                 self._switch_to_in_place(context)
             case m.Restored() if group:
@@ -208,8 +216,8 @@ class RestartMode(Mode):
         if not any(size <= most and (size in listed or not listed) for size in state.suited_sizes):
             return context.finish("failed", f"{text} Give --workers one of those.")
         context.warn_once(text, "info")
-        if self.world_size not in state.suited_sizes:
-            self.restart_all(context)
+        if state.mode.world_size not in state.suited_sizes:
+            state.mode.restart_all(context)
 
     def _note_exit(self, context: Context, group: WorkerGroup, agent: Agent, exited: m.Exited) -> None:
         if agent.node.id in self.state.notices and not group.signalled:  # It may have had SIGTERM from its node.

@@ -138,12 +138,12 @@ def _used(node: ast.AST) -> set[str]:
         return names_in(node, ast.Load)
     if isinstance(node, ast.Assign) and len(node.targets) == 1 and isinstance(node.targets[0], ast.Name):
         return _used(node.value) - {node.targets[0].id}  # As in `total = total + loss`.
-    return set() if _only_logs(node) else set[str]().union(*map(_used, ast.iter_child_nodes(node)))
+    return set() if only_logs(node) else set[str]().union(*map(_used, ast.iter_child_nodes(node)))
 
 
-def _only_logs(node: ast.AST) -> bool:
+def only_logs(node: ast.AST) -> bool:
     if isinstance(node, ast.If):
-        return all(map(_only_logs, node.body + node.orelse))
+        return all(map(only_logs, node.body + node.orelse))
     if not (isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call)):
         return False
     return ast.unparse(call.func).rpartition(".")[2] in _LOGGING and all(each.arg != "file" for each in call.keywords)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -165,6 +166,9 @@ class BatchFeed:
         self.per_step = self._slots(self.stride)
         options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
         self._indices: list[tuple[int, list[int]]] = []
+        # A stream's epoch with its rounds to come, how many have been read, and the last of those.
+        self._stream: tuple[int, Iterator[list[list[Any]]]] | None = None
+        self._read, self._recent = 0, deque[list[list[Any]]](maxlen=self.stride)
         self._listed: tuple[int, list[list[int]]] = (-1, [])
         if self._streams:
             options |= {"batch_size": terms.batch_size, "drop_last": self._drop_last, "collate_fn": list}
@@ -178,6 +182,11 @@ class BatchFeed:
             options |= {"worker_init_fn": source.start_reader, "pin_memory": loader.pin_memory}
             self._reader = DataLoader(source, generator=torch.Generator(), **options)
 
+    def move(self, rank: int, world_size: int) -> None:
+        """Deals for another rank or world size from the next call of `epoch` on."""
+        self._rank, self._world_size = rank, world_size
+        self.per_step = self._slots(self.stride)
+
     def agree_on_order(self) -> None:
         """Collective, if the loader shuffles. Takes rank 0's seed, since a script may seed each rank differently."""
         if self._world_size > 1 and not in_order(self.loader):
@@ -187,7 +196,7 @@ class BatchFeed:
         if self._grouped and not self._plan:
             job, workers = restart_client.current(), self.terms.workers
             order = zlib.crc32(repr(self._order(0)).encode())
-            if job and self._world_size != workers and self.terms.order not in (None, order):
+            if job and (job.joining or self._world_size != workers) and self.terms.order not in (None, order):
                 job.only_at([workers], "the order of the training loader's sampler depends on the world size")
             self.terms = self.terms.model_copy(update={"order": self.terms.order or order})
 
@@ -211,9 +220,7 @@ class BatchFeed:
         places = (divmod(at, self.per_step) for at in itertools.count(-(-done // self.stride) * self.per_step))
         own = (seeds.derive(common, number, *place, self._rank) for place in places)
         if self._streams:
-            # Every rank reads the whole stream, so it must shuffle alike on each of them, and again after a restart.
-            stream = seeding.read_seeded(self._reader, seeds.derive(self.terms.seed, "stream", number))
-            for samples, part in self._deal(batches.replayed(self._rounds(stream), done)):
+            for samples, part in self._deal(self._streamed(number, done)):
                 with seeding.seeded(next(own)):
                     batch = self.loader.collate_fn(samples)
                 yield batch, part
@@ -224,6 +231,19 @@ class BatchFeed:
             dealt = list(self._deal(itertools.islice(self._rounds(iter(self._order(number))), done, None)))
         self._indices[:] = [(next(own), indices) for indices, _ in dealt]
         yield from zip(self._reader, (part for _, part in dealt), strict=True)
+
+    def _streamed(self, epoch: int, done: int) -> Iterator[list[list[Any]]]:
+        """Yields a stream's rounds. It keeps a step's worth, so that a step which is dealt anew needs no replay."""
+        if not (self._stream and epoch == self._stream[0] and self._read - len(self._recent) <= done <= self._read):
+            # Every rank reads the whole stream, so it must shuffle alike on each of them, and again after a restart.
+            stream = seeding.read_seeded(self._reader, seeds.derive(self.terms.seed, "stream", epoch))
+            self._stream, self._read = (epoch, batches.replayed(self._rounds(stream), done)), done
+            self._recent.clear()
+        yield from list(self._recent)[len(self._recent) - (self._read - done) :]
+        for round_ in self._stream[1]:
+            self._recent.append(round_)
+            self._read += 1
+            yield round_
 
     def _sampler(self) -> Any:
         if self.terms.batch_size:

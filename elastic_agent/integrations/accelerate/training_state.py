@@ -70,7 +70,7 @@ class TrainingState:
         given = named_objects(model=self._models) | dict(holders)
         self.changes = changes.ChangedState(given, known, (*job.spec.ignore, *ignore))
         sampled = accelerator.is_main_process and not isinstance(feed.dataset, torch.utils.data.IterableDataset)
-        self._data = batches.data_digest(feed.loader) if sampled else None
+        self.data = batches.data_digest(feed.loader) if sampled else None
         self._schedules = [schedules.describe(each, feed.terms.workers, self._size) for each in schedulers]
 
     def attach(self, saved: Mapping[str, Any], mid_epoch: bool) -> None:
@@ -113,6 +113,11 @@ class TrainingState:
     @waits.declared("waiting")  # Collecting a large state is slow, and is no hang.
     def save(self, random: Mapping[str, Any], texts: Mapping[str, str], **progress: Any) -> None:
         """Collective. `random` has this rank's random states by name. `progress` must hold `step` and `finished`."""
+        state = self.collect(random, **progress)
+        self._job.save(self._name, progress["step"], state, texts, final=progress["finished"])
+
+    def collect(self, random: Mapping[str, Any], **progress: Any) -> dict[str, Any]:
+        """Collective. Returns the whole state on rank 0."""
         ranks, numbers = zip(*self._job.gather((random, values.numbers())), strict=True)
         if self._accelerator.is_main_process:
             progress |= {
@@ -129,16 +134,23 @@ class TrainingState:
                 "numbers": numbers,
                 "random": {name: [rank[name] for rank in ranks] for name in random},
                 "terms": self._feed.terms.model_dump(),
-                "data": self._data,
+                "data": self.data,
                 "settings": self.settings.record(progress["finished"]),
                 "submission": (self._job.spec.revision, self._job.spec.args),
             }
-        self._job.save(self._name, progress["step"], progress, texts, final=progress["finished"])
+        return progress
+
+    def seeded_alike(self) -> bool:
+        """Collective. Ranks that the script seeds alike may count on drawing alike."""
+        return len(set(self._job.gather(torch.initial_seed()))) == 1
 
     def restore(self, random: str = "now") -> None:
         """Collective, while attached. `random` names the saved random state to go on from."""
         # The state is loaded anew each time, since optimizers go on to change the tensors that they are given.
-        saved, device = self._job.load(self._name), self._accelerator.device
+        self.load(self._job.load(self._name), self.seeded_alike(), random)
+
+    def load(self, saved: Mapping[str, Any], seeded_alike: bool, random: str = "now") -> None:
+        device, size = self._accelerator.device, self._accelerator.num_processes
         holders = {"optimizers": self._steppers, "schedulers": self.schedulers, "objects": self._objects}
         for kind, mine in ({"models": self._models} | holders).items():
             if len(mine) != len(saved[kind]):
@@ -147,7 +159,7 @@ class TrainingState:
                     "Create them all before the training loop, or submit under a new --name."
                 )
         if (typed := new_arguments(saved)) is not None:
-            batches.refuse_other_data(saved.get("data"), self._data)
+            batches.refuse_other_data(saved.get("data"), self.data)
         self._restore_models(saved, resubmitted=typed is not None)
         self._hold_schedules(saved, typed)
         for kind, mine in holders.items():
@@ -157,12 +169,13 @@ class TrainingState:
                     match_strides(each)
         self.changes.load(saved.get("changes", {}), device)
         values.unpack(saved.get("values", []), device)
-        if len(saved.get("numbers", ())) == self._size:  # Each rank may be adding up its own loss.
+        if len(saved.get("numbers", ())) == size:  # Each rank may be adding up its own loss.
             values.unpack(saved["numbers"][self._accelerator.process_index], device)
         self.settings.resume(saved.get("settings"), world_size=saved["terms"]["workers"])
         if report := self.settings.report():
             self._job.warn(report)
-        self._restore_random(saved.get("random", {}).get(random, []), (saved["terms"]["seed"], saved["step"], random))
+        position = saved["terms"]["seed"], saved["step"], random
+        self._restore_random(saved.get("random", {}).get(random, []), position, seeded_alike)
 
     def refuse_if_changed(self, saved: Mapping[str, Any]) -> None:
         """Call it after `restore` if no step is left. New arguments may be meant for a training that follows."""
@@ -197,12 +210,10 @@ class TrainingState:
                 # The scheduler steps once for each of the first generation's workers, so its lengths must suit those.
                 self._job.only_at([workers], schedules.DEPENDS_ON_SIZE)
 
-    def _restore_random(self, states: list[Any], position: tuple[Any, ...]) -> None:
-        rank = self._accelerator.process_index
-        # Ranks that the script seeds alike may count on drawing alike.
-        alike = len(set(self._job.gather(torch.initial_seed()))) == 1
-        if len(states) == self._size or (states and alike):
-            self.set_random_state(states[rank if len(states) == self._size else 0])
+    def _restore_random(self, states: list[Any], position: tuple[Any, ...], alike: bool) -> None:
+        rank, size = self._accelerator.process_index, self._accelerator.num_processes
+        if len(states) == size or (states and alike):
+            self.set_random_state(states[rank if len(states) == size else 0])
         elif rank < len(states):
             self.set_random_state(states[rank])
         else:

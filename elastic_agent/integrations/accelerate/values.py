@@ -10,7 +10,7 @@ import torch
 
 from elastic_agent.integrations.accelerate import carried
 from elastic_agent.protocol.errors import UsageError
-from elastic_agent.recovery import agent_client
+from elastic_agent.recovery import agent_client, restart_client
 from elastic_agent.training import changes, values
 
 # The results of the script's calls of `state`, in the order of the calls.
@@ -19,7 +19,7 @@ declared: list[SimpleNamespace] = []
 
 def declare(initial: Mapping[str, Any], saved: Mapping[str, Any]) -> SimpleNamespace:
     """Restores numbers at once, since the code before the loop may use them. Arrays are restored with the weights."""
-    if agent_client.current:
+    if agent_client.current and not restart_client.current():
         raise UsageError("After init(), keep plain values in job.state(), not in elastic_agent.state().")
     declared.append(state := SimpleNamespace(**initial))
     pack()  # This finds now what would fail at the first checkpoint.

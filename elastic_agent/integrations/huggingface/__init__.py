@@ -36,7 +36,7 @@ def _train(original: Call, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(trainer, *args, **kwargs).arguments
     if given.get("trial") is not None:
         raise topology.unresumable("hyperparameter_search()", "Run each trial as a job of its own.")
-    training = TrainerRun(trainer)
+    training = TrainerRun(trainer, TRANSFORMERS)
     with (
         TRANSFORMERS.patched(training.patches(), trainer=trainer),
         training.running(given.get("resume_from_checkpoint")) as checkpoint,

@@ -25,13 +25,14 @@ def get_last(original: Call, folder: str | os.PathLike[str]) -> Any:
     # Whichever of these paths the script passes on, `train()` resumes from the job's own checkpoint.
     if save := job.newest("train-0"):
         return str(save)
-    return os.path.join(folder, "checkpoint-0") if int(os.environ["TORCHELASTIC_RESTART_COUNT"]) else None
+    restarted = job.joining or int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    return os.path.join(folder, "checkpoint-0") if restarted else None
 
 
 def choose(trainer: Any, asked: str | os.PathLike[str] | bool | None) -> str | None:
     """Collective. Returns the folder to resume from when the script asks for one and the job has no checkpoint."""
     output_dir, job = Path(trainer.args.output_dir), restart_client.current()
-    if not asked:
+    if not asked or (job and job.joining):
         return None
     if asked is not True and job and Path(asked) == job.newest("train-0"):
         return None  # The path came from `get_last`, and belongs to an earlier training.

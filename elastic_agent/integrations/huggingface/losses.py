@@ -6,9 +6,7 @@ have scaled it.
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,27 +35,19 @@ class _WatchedCount(torch.Tensor):
 
 
 class Losses:
-    """Wraps the methods of the Trainer and its Accelerator that fetch a step's batches and run them."""
+    """Wraps the methods of the Trainer and its Accelerator that count a step's tokens and run its micro-batches."""
 
     def __init__(self, trainer: Any, always_mean: bool) -> None:
         self._trainer, self.always_mean = trainer, always_mean
         self.first_world_size = 1
         self._rounds = 1  # How many micro-batches this step had on each of the first generation's workers.
         self._passes_count = False  # Whether the Trainer's own `compute_loss` gets the count of tokens.
-        self.source: Iterator[tuple[Any, Part]] = iter(())
         self._weights: deque[float] = deque()
         self._by_tokens: bool | None = None
         self._micro_batch: tuple[float, Any] | None = None  # The running one's weight, and its step's token count.
-        self.loss: torch.Tensor | float = 0.0  # The loss of this step. The Trainer's own sum leaves NaN out.
 
-    def get_batch_samples(self, original: Call, _: object, num_batches: int, device: torch.device) -> Any:
-        step = []
-        for batch, part in itertools.islice(self.source, num_batches):
-            step.append(batch)
-            self._weights.append(part.weight)
-            self._rounds = part.rounds
-        self.loss = 0.0
-        return original(iter(step), num_batches, device)
+    def begin_step(self, parts: list[Part]) -> None:
+        self._weights, self._rounds, self._micro_batch = deque(part.weight for part in parts), parts[0].rounds, None
 
     def count_items(self, original: Call, step: list[Any], device: torch.device) -> Any:
         if self._micro_batch or not self._weights:  # An evaluation calls this too.
@@ -79,7 +69,7 @@ class Losses:
         # With this off, the Trainer leaves it to us to make up for DDP's averaging.
         with changed(trainer.args, average_tokens_across_devices=False):
             loss = original(model, inputs, count) * self._scale(weight, count)
-        self._micro_batch, self.loss = None, self.loss + loss
+        self._micro_batch = None
         return loss
 
     def compute_loss(self, original: Call, *args: Any, **kwargs: Any) -> Any:

@@ -53,10 +53,14 @@ def weights(model):
     return nn.utils.parameters_to_vector(model.parameters()).tolist()
 
 
+def place(step):
+    return {"step": step, "rank": int(os.environ.get("RANK", 0)), "world_size": int(os.environ.get("WORLD_SIZE", 1))}
+
+
 def visit(point, step):
-    points.where.update(step=step, rank=int(os.environ.get("RANK", 0)), world_size=int(os.environ.get("WORLD_SIZE", 1)))
+    points.where.update(place(step))
     points.point(point)
 
 
 def trace_step(step, model, lr, **facts):
-    points.trace(**points.where | {"step": step}, weights=weights(model), lr=lr, **facts)
+    points.trace(**place(step), weights=weights(model), lr=lr, **facts)

@@ -85,7 +85,7 @@ class Job(restart_client.RestartClient):
         pass
 
     def gather(self, value):
-        self._checkpointer.wait_for_upload()  # So the checkpoint is committed by the time that `save` returns.
+        self.checkpointer.wait_for_upload()  # So the checkpoint is committed by the time that `save` returns.
         return [value]
 
 

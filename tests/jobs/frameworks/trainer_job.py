@@ -11,6 +11,7 @@ from tests.jobs import points
 from tests.jobs.frameworks import accelerate_recipe as recipe
 
 kind = sys.argv[1]
+points.add_points_inside_the_library()
 
 
 def token_loss(logits, labels, vocab_size, num_items_in_batch=None, **kwargs):
@@ -60,7 +61,7 @@ args = TrainingArguments(
     metric_for_best_model="loss",
     greater_is_better=True,  # So that the best model is an early one.
     per_device_eval_batch_size=2,
-    disable_tqdm=True,
+    disable_tqdm=kind != "unchanged",
     dataloader_pin_memory=False,
     **options,
 )
@@ -76,12 +77,53 @@ class Story(TrainerCallback):
     def on_prediction_step(self, args, state, control, **kwargs):
         recipe.visit("evaluate", state.global_step)
 
+    def on_log(self, args, state, control, logs, **kwargs):
+        points.trace(event=["log", state.global_step, max(logs)])
+
     def on_evaluate(self, args, state, control, **kwargs):
-        points.trace(evaluated=state.global_step)
+        points.trace(event=["evaluate", state.global_step])
+
+    def on_save(self, args, state, control, **kwargs):
+        points.trace(event=["save", state.global_step])
+
+    def on_epoch_end(self, args, state, control, **kwargs):
+        points.trace(event=["epoch", state.global_step])
+
+    def on_step_end(self, args, state, control, **kwargs):
+        points.trace(event=["step", state.global_step])
+        recipe.visit("after", state.global_step - 1)
 
 
-patience = EarlyStoppingCallback(early_stopping_patience=100)
-trainer = Trainer(model, args, train_dataset=data, eval_dataset=data[:12], callbacks=[Story(), patience])
+class Count(TrainerCallback):
+    """Has a collective of its own, and a file that only rank 0 opens."""
+
+    def __init__(self):
+        self.steps = []
+
+    def on_train_begin(self, args, state, control, **kwargs):
+        if state.is_world_process_zero:
+            self.file = open("saved.log", "w", buffering=1)  # noqa: SIM115
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.steps.append(state.global_step)
+        recipe.visit("callback", state.global_step)
+        if args.world_size > 1:
+            torch.distributed.all_reduce(ranks := torch.ones(1))
+            assert ranks.item() == args.world_size
+
+    def on_save(self, args, state, control, **kwargs):
+        if state.is_world_process_zero:
+            print(state.global_step, file=self.file)
+
+
+class Saving(Trainer):
+    def save_model(self, *args, **kwargs):
+        super().save_model(*args, **kwargs)
+        recipe.visit("save", self.state.global_step)
+
+
+patience, count = EarlyStoppingCallback(early_stopping_patience=100), Count()
+trainer = Saving(model, args, train_dataset=data, eval_dataset=data[:12], callbacks=[Story(), count, patience])
 if trainer.is_world_process_zero():
     with open("out/starts.log", "a") as file:
         file.write("started\n")
@@ -90,7 +132,7 @@ if args.world_size > 1:
 output = trainer.train(resume_from_checkpoint=True)
 points.where["step"] = None
 points.point("end")
-points.trace(final=recipe.weights(model))
+points.trace(final=recipe.weights(model), counted=count.steps)
 trainer.save_model()
 if trainer.is_world_process_zero():
     trainer.save_state()

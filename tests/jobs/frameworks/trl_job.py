@@ -30,6 +30,9 @@ class Story(TrainerCallback):
     def on_step_begin(self, args, state, control, **kwargs):
         recipe.visit("forward", state.global_step)
 
+    def on_step_end(self, args, state, control, **kwargs):
+        recipe.visit("after", state.global_step - 1)
+
 
 def reward(prompts, completions, trainer_state, **_):
     points.trace(**points.where, prompts=prompts)

@@ -12,7 +12,7 @@ import io
 import os
 import shutil
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,17 @@ from elastic_agent.recovery import files
 def guard(working_dir: str) -> None:
     (log := writes.Writes(writes.log_of(working_dir))).catch_up()
     if os.environ["WORLD_SIZE"] == "1" and log.training_since:  # Only a script that recovers in place starts alone.
-        _Guard(working_dir, log.training_since)
+        files.before_training.append(_Guard(working_dir, log.training_since).end)
+
+
+@contextlib.contextmanager
+def guarded(working_dir: str) -> Iterator[None]:
+    """Surrounds a piece of set-up that a worker runs in mid-training, when any file may be in use."""
+    active = _Guard(working_dir, training_since=0)
+    try:
+        yield
+    finally:
+        active.end()
 
 
 class _Guard:
@@ -40,7 +50,6 @@ class _Guard:
         for module, name in ((os, "remove"), (os, "unlink"), (shutil, "rmtree"), (os, "mkdir")):
             self._replace(module, name, self._unless_in_use)
         self._replace(torch, "save", self._save)
-        files.before_training.append(self._end)
 
     def _replace(self, module: object, name: str, hook: Callable[..., Any]) -> None:
         original = getattr(module, name)
@@ -72,7 +81,7 @@ class _Guard:
         if not self._is_in_use(f):
             original(obj, f, *arguments, **options)
 
-    def _end(self) -> None:
+    def end(self) -> None:
         """Removes the patches, and points each diverted handle that the script has kept at the end of its real file."""
         self._active = False
         self._patches.close()
