@@ -140,6 +140,13 @@ def test_a_trainer_that_adds_up_its_micro_batches_keeps_the_first_generations_sc
     assert len(processes(stage, "b")) == 1
 
 
+def test_a_trainer_that_cannot_set_up_alone_is_joined_by_a_restart_that_costs_no_step(stage):
+    cue = Cue(lambda stage, visit: stage.add("c") or "await an order to halt", step=2, rank=0)
+    stage.run(SCRIPTS / "trainer_job.py", cue, args=("together",), nodes="ab", **RARELY)
+    assert_follows(stage, recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96), shuffle=True), [2, 3])
+    assert "could not set up alone: AssertionError: This needs peers" in stage.said("warning")
+
+
 def test_an_exact_trainer_counts_tokens_as_one_process_does(stage, tmp_path):
     def warn_all(stage, visit):
         stage.notices.update(dict.fromkeys("ef", Notice(deadline=time.time() + 6, source="the test")))

@@ -1,6 +1,7 @@
-"""A Trainer script. Usage: trainer_job.py unchanged|summed|exact|reference"""
+"""A Trainer script. Usage: trainer_job.py unchanged|summed|together|exact|reference"""
 
 import json
+import os
 import sys
 
 import torch
@@ -11,6 +12,7 @@ from tests.jobs import points
 from tests.jobs.frameworks import accelerate_recipe as recipe
 
 kind = sys.argv[1]
+assert kind != "together" or os.environ["WORLD_SIZE"] != "1", "This needs peers."
 points.add_points_inside_the_library()
 
 
