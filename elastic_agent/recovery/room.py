@@ -48,6 +48,12 @@ class Room:
         room = zip(entries, self._allocate(own.layout.model_copy(update={"tensors": entries})), strict=True)
         self._claim({entry.name: each for entry, each in room if each.data_ptr() in frozen})
 
+    def claim_committed(self, own: FlatState) -> None:
+        """Claims a commit's frozen tensors. Where `allocate` gives other memory, the commit itself stays whole."""
+        frozen = [pair for pair in zip(own.layout.tensors, own.tensors, strict=True) if pair[0].role == "frozen"]
+        room = self._allocate(own.layout.model_copy(update={"tensors": tuple(entry for entry, _ in frozen)}))
+        self._claim({entry.name: place.copy_(each) for (entry, each), place in zip(frozen, room, strict=True)})
+
     def claim_all(self, state: FlatState) -> None:
         """Keeps a checkpoint that has been read, so that only what rank 0 changes in loading it is sent again."""
         self._claim({entry.name: each for entry, each in zip(state.layout.tensors, state.tensors, strict=True)})

@@ -107,6 +107,8 @@ class Session:
         """Digests the frozen weights and touches memory, which shortens the admission. Call it just before `Ready`."""
         state = self._state
         self._claim_frozen = lambda room: room.claim_frozen(state.capture(), modules, optimizers)
+        if self.kind is StateKind.ROLLED_BACK:
+            self._claim_frozen = lambda room: room.claim_committed(state.capture())
         self._claim_frozen(self._room)
         self._room.touch_for(optimizers)
 
@@ -228,6 +230,8 @@ class Session:
                 if received := self._shards.transfer(everyone, plan.holders):
                     self._state.load(received)
         elif everyone.rank() not in plan.holders:
+            if self.kind is StateKind.ROLLED_BACK and not self._room.claims:  # A survivor takes the newest commit too.
+                self._claim_frozen(self._room)
             self._receive(Transfer(everyone, plan.holders, None, self._room.claims))
             self.client.spared = plan.overlap is Overlap.NO_MICRO_BATCH
             self._spared_in = self._state.step if self.client.spared else None

@@ -11,7 +11,7 @@ from elastic_agent.cli.commands.export import export
 from tests.frameworks import test_huggingface, test_lightning
 from tests.jobs import frozen_base
 from tests.rig.frozen import SCRIPT, bases, final_model, saved, stored_bases
-from tests.rig.story import replace_all
+from tests.rig.story import JOBS, Cue, replace_all
 
 PRELOAD = {"lightning": test_lightning.PRELOAD, "trainer": (*test_huggingface.PRELOAD[:2], "peft"), "horovod": ()}
 
@@ -40,3 +40,26 @@ def test_an_average_that_memory_has_no_room_for_fails_no_worker(stage):
     for checkpoint in catalog.committed(stage.storage):
         model = extract.read(stage.storage, catalog.read_manifest(stage.storage, checkpoint), ["model"])
         assert model["base"].unique().tolist() == [checkpoint.step]
+
+
+COUNTING = """
+import runpy
+from elastic_agent.comm import relay
+from tests.jobs import points
+
+def exchange(method, data, *rest, original=relay.exchange_chunk):
+    original(method, data, *rest)
+    points.trace(**{{"received": data.nbytes}} if method == "recv" else {{}})
+
+relay.exchange_chunk = exchange
+runpy.run_path({script!r}, run_name="__main__")
+"""
+
+
+def test_horovod_sends_a_base_only_to_a_worker_that_has_built_another(stage, tmp_path):
+    (script := tmp_path / "job.py").write_text(COUNTING.format(script=str(JOBS / "frozen_base.py")))
+    lose = Cue(lambda stage, visit: stage.kill("b"), step=2, node="b")
+    stage.run(script, lose, nodes="abx", args=("horovod", "4"))
+    [base] = [each for name, each in final_model(stage).items() if name.split(".")[-1] == "base"]
+    assert torch.equal(base, frozen_base.base())
+    assert bases(stage, "received") == 1

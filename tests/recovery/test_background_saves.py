@@ -4,6 +4,7 @@ import torch
 
 from elastic_agent.checkpoint import catalog, restore, tree
 from tests.rig.scripts import write_script
+from tests.rig.story import freeze
 
 # The copy is held back until the script has come to `worst_moment()`, and the script then waits for the copy.
 SCRIPT = """
@@ -42,10 +43,9 @@ save(loans=len(loans))
 OPTIONS = {"nodes": "ab", "min_workers": 2, "checkpoint_every": 0.01, "keep": 100}
 
 
-def run(stage, folder, inside="pass", undo="pass", after="pass"):
-    return stage.run(
-        write_script(folder, SCRIPT.format(folder=stage.folder, inside=inside, undo=undo, after=after)), **OPTIONS
-    )
+def run(stage, folder, *cues, inside="pass", undo="pass", after="pass", **options):
+    script = write_script(folder, SCRIPT.format(folder=stage.folder, inside=inside, undo=undo, after=after))
+    return stage.run(script, *cues, **OPTIONS | options)
 
 
 def saved_models(stage):
@@ -88,3 +88,9 @@ def test_a_state_that_is_not_finite_is_not_committed(stage, tmp_path):
     assert "model.2.running_mean holds NaN" in result.reason
     assert "taken again, because model.2.running_mean holds NaN" in stage.said()
     assert [step for step, _ in saved_models(stage)] == [1]
+
+
+def test_a_worker_that_falls_silent_before_it_has_copied_its_share_costs_only_that_checkpoint(stage, tmp_path):
+    inside = "from tests.jobs import points; points.where.update(step=step.index); points.point('forward')"
+    run(stage, tmp_path, freeze(node="b", step=2), inside=inside, min_workers=1, heartbeat_timeout=1.5)
+    assert_each_checkpoint_is_its_boundary(stage, [1, 3, 4, 5])

@@ -48,6 +48,7 @@ class ElasticRun:
         self._begun = False
         chosen = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
         gpu_check.prove(chosen or gpu_check.claim(client.setup, client.send), client.setup, client.send)
+        self._session.prepare((), ())
         client.send(m.Ready())
 
     @property
