@@ -622,3 +622,10 @@ def test_any_world_size_takes_the_steps_that_accelerate_gave_the_first(dataset, 
                 taken.append({sample for batch, part in step if part.weight for sample in batch})
                 step = []
         assert taken == steps[1:]
+
+
+def test_a_second_training_goes_on_in_the_same_processes(stage, tmp_path):
+    stage.run(SCRIPTS / "trainer_stream.py", args=(str(tmp_path / "out"),), nodes="ab", **RARELY)
+    assert_follows(stage, recipe.plain_pytorch(recipe.Regressor(), recipe.regression(96)), [2])
+    second = {row["pid"]: row["second"] for row in stage.trace.rows("second")}
+    assert second == dict.fromkeys(processes(stage, "a") | processes(stage, "b"), 2)
