@@ -76,6 +76,15 @@ def unhook(ddp: DistributedDataParallel) -> None:
     ddp._remove_autograd_hooks()
 
 
+def sync_before_forward(ddp: DistributedDataParallel) -> None:
+    """Runs the collectives that DDP's next forward pass would begin with, which then has none of its own."""
+    if torch.is_grad_enabled() and ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
+    if ddp._check_sync_bufs_pre_fwd():
+        ddp._sync_buffers()
+        ddp.require_forward_param_sync = False
+
+
 def before_each_draw(check: Callable[[object], object]) -> None:
     """Has the iterator of every DataLoader call `check` with itself before it gives a batch."""
     _before_loader_method("__next__", check)

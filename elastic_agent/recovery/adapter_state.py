@@ -82,6 +82,7 @@ def split(
     `state` is None on the other ranks. They can upload only what is among the `replicas`, which all ranks have alike,
     and the frozen parameters if those prove equal. Anything else, such as a buffer or a callback's average, may differ
     between the ranks. `objects` has the modules and optimizers, which tell what is frozen.
+    Each rank uploads its own rows of a sharded tensor, which must be among the `replicas` too.
     """
     flat, places = FlatState(Layout(tree="", tensors=()), []), []
     replicas = [*replicas, *_equal_base(objects, replicas, gather)] if objects else replicas
@@ -97,6 +98,8 @@ def split(
     _, entries, places = answers[0]
     if any(answer[0] != shapes for answer in answers):
         places = [None] * len(places)
+    if whole := [entry.name for entry, at in zip(entries, places, strict=True) if entry.sharded and at is None]:
+        raise UsageError(f"{whole[0]} is sharded, and belongs to no model or optimizer, so it cannot be saved.")
     if state is None:
         tensors = [torch.empty(0) if at is None else replicas[at] for at in places]
         flat = FlatState(Layout(tree="", tensors=entries), tensors)
@@ -130,12 +133,15 @@ def models_in(states: Mapping[str, Any]) -> list[Any]:
 
 def _place(tensor: torch.Tensor) -> object:
     """Is equal for a parameter and its entry in a state dict."""
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    own = tree.local_part(tensor)
+    return own.data_ptr(), own.shape, own.stride(), own.dtype
 
 
 def _encode(value: Any) -> Any:
     kind = type(value)
     if value is None or kind in (bool, int, float, str) or (kind is torch.Tensor and is_plain(value)):
+        return value
+    if tree.is_sharded(value):
         return value
     if kind in (list, tuple) and (len(value) <= _LONGEST or any(map(_is_large, value))):
         return kind(map(_encode, value))

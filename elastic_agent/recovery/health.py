@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from elastic_agent.checkpoint.fingerprint import fingerprint, is_plain
+from elastic_agent.checkpoint.tree import is_sharded
 from elastic_agent.protocol.errors import ElasticError, UsageError
 from elastic_agent.recovery.finite import FiniteCheck
 from elastic_agent.recovery.protocol import StateKind, is_beyond_repair, odd_ones_out
@@ -68,10 +69,15 @@ class Health:
         return None, f"At step {step} the model on rank {ranks} was replaced with rank {source}'s, because {cause}."
 
     def replicas(self, frozen: bool = False) -> list[torch.Tensor]:
-        """Returns the tensors that are equal on all ranks after a check: the trained parameters and their state."""
+        """Returns the tensors that are equal on all ranks after a check: the trained parameters and their state.
+
+        Of a sharded model, it returns the tensors of which each rank has its own rows.
+        """
         modules = [each for each in self._objects.values() if frozen and isinstance(each, torch.nn.Module)]
         others = [each for module in modules for each in module.parameters() if not each.requires_grad]
-        return [each for each in (*self._trained(), *self._states(), *others) if self.replicated and is_plain(each)]
+        if not self.replicated:
+            return list(filter(is_sharded, self._tensors()))
+        return [each for each in (*self._trained(), *self._states(), *others) if is_plain(each)]
 
     @property
     def objects(self) -> Mapping[str, object]:

@@ -1,9 +1,10 @@
 """The real Lightning on nodes with no shared disk. Only the scripts import it."""
 
 import csv
+import itertools
 import math
 import shutil
-import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from elastic_agent.cli.commands.export import export
 from elastic_agent.jobstore import runs
 from tests.jobs.frameworks.lightning_recipe import dataset, network, optimizer_and_schedules, plain_pytorch
 from tests.rig.processes import ForkedScript
-from tests.rig.story import JOBS, Cue, Trace, grow, notice, replace_all, wait_for
+from tests.rig.story import JOBS, Cue, Trace, freeze, grow, join, kill, notice, replace_all, wait_for
 
 SCRIPTS, FIXTURES = JOBS / "frameworks", JOBS.parent / "fixtures"
 PRELOAD = ("lightning", "pytorch_lightning", "tensorboardX")
@@ -46,6 +47,58 @@ def assert_weights(row, weights):
     torch.testing.assert_close(final, dict(weights), rtol=0, atol=1e-9)
 
 
+def shrink(step):
+    def action(stage, visit):
+        stage.scale(1, visit.world_size - 1)
+        return "await the next group"
+
+    return Cue(action, at="after", step=step, rank=0)
+
+
+def replace_with_notice(new, **where):
+    """Cues that give a notice, which brings a checkpoint, and a step later the node that takes the worker's place."""
+
+    def warn(stage, visit):
+        stage.warn(visit.node, seconds=600)
+        return "await a request to stop"
+
+    def add(stage, visit):
+        stage.add(new)
+        return "await the next group"
+
+    return Cue(warn, **where), Cue(add, **where | {"step": where["step"] + 1})
+
+
+def miss_a_commit_point(step, number=0):
+    """Cues that kill rank 2 once it has passed the step's commit point of this number, which rank 1 then has not."""
+    visits, missed = [], threading.Event()
+
+    def count(stage, visit):
+        if visit.rank == 1 and not missed.is_set():
+            visits.append(visit)
+            return "miss" if len(visits) == number + 1 else None
+
+    def lose(stage, visit):
+        missed.set()
+        stage.kill(next(row["node"] for row in reversed(stage.trace.rows()) if row["rank"] == 2))
+
+    points = "closing", "closing a call", "voting"
+    return *(Cue(count, at=at, step=step, times=math.inf) for at in points), Cue(lose, at="missed", step=step)
+
+
+def assert_kept_their_processes(stage, nodes):
+    assert [len({row["pid"] for row in stage.trace.of(node)}) for node in nodes] == [1] * len(nodes)
+
+
+def assert_no_step_redone(stage, but=()):
+    """No process finishes a step twice, and no step is finished again later, but those that a total loss undid."""
+    steps = [row["step"] for row in stage.trace.rows()]
+    assert [now for before, now in itertools.pairwise(steps) if now < before] == list(but)
+    for fact in ("step", "hook", "validated"):
+        events = [(row["pid"], str(row[fact])) for row in stage.trace.rows(fact)]
+        assert len(events) == len(set(events))
+
+
 def under_plain_python(folder, *args, script="lightning_variants.py"):
     trace, command = Trace(folder / "alone.jsonl"), [str(SCRIPTS / script), *args]
     code, output = ForkedScript(command, {"STORY_TRACE": str(trace.path)}, folder, PRELOAD).wait()
@@ -53,12 +106,15 @@ def under_plain_python(folder, *args, script="lightning_variants.py"):
     return trace
 
 
-def assert_one_run(stage, folder, epoch_ends):
+def assert_one_run(stage, folder, epoch_ends, finishers):
     """Hooks, callbacks, logs and metrics are as if nothing had happened."""
     steps = epoch_ends[-1]
     assert stage.result.step == steps
-    assert [row["validated"] for row in on_rank_0(stage, "validated")] == epoch_ends
-    assert [row["epoch"] for row in on_rank_0(stage, "ended")] == [0, 1, 2]
+    assert sorted({row["validated"] for row in stage.trace.rows("validated")}) == epoch_ends
+    saves = [(row["saved"], row["at"]) for row in stage.trace.rows("saved") if row["saved"] != "tested.ckpt"]
+    assert len(saves) == len(set(saves))
+    batches = max(row["hook"][1] for row in stage.trace.rows("hook")) + 1
+    assert all(row["calls"] == row["hook"][0] * batches + row["hook"][1] + 1 for row in stage.trace.rows("hook"))
     assert [row["step"] for row in stage.rows() if "loss" in row] == list(range(1, steps + 1))
     assert [row["step"] for row in stage.rows() if "error" in row] == epoch_ends
     # Sums count each of the 7 held-out samples once, and a training metric still adds up the ranks.
@@ -66,7 +122,7 @@ def assert_one_run(stage, folder, epoch_ends):
     assert {row["ranks"] / row["of"] for row in stage.trace.rows("ranks")} == {1}
 
     [best] = {row["weights"] for row in stage.trace.rows() if row["step"] == epoch_ends[1] - 1}
-    assert [(row["tested"], row["loaded"]) for row in stage.trace.rows("final")] == [(best, best)] * 2
+    assert [(row["tested"], row["loaded"]) for row in stage.trace.rows("final")] == [(best, best)] * finishers
 
     [logs], [boards] = (
         list(stage.download(folder / "download").glob("logs/*/*")),
@@ -82,18 +138,19 @@ def assert_one_run(stage, folder, epoch_ends):
     assert sum(bool(row["tested"]) for row in rows) == 1
 
 
-def test_an_unchanged_script_through_a_notice_a_join_and_total_losses(stage, tmp_path):
-    # The join's save is exactly at the end of the first epoch.
-    cues = notice(step=2, rank=0), grow("c", step=7)
-    cues += replace_all("e", "f", step=11), replace_all("g", "h", at="fitted")
-    stage.run(SCRIPTS / "lightning_fit.py", *cues, nodes="ab", args=("lightning.pytorch", "unchanged"))
+def test_an_unchanged_script_through_a_kill_a_notice_joins_and_total_losses(stage, tmp_path):
+    # A step has two batches. The first join is exactly at the end of the first epoch.
+    cues = kill(step=2, rank=0), join("c", step=7), *replace_with_notice("d", at="after", step=10, rank=0)
+    cues += replace_all("e", "f", step=14), replace_all("g", "h", at="fitted")
+    stage.run(SCRIPTS / "lightning_fit.py", *cues, nodes="ab", args=("lightning.pytorch", "unchanged"), max_workers=2)
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [2, 1, 2]
-    for epoch in range(3):
-        assert samples(stage.trace.rows(), epoch) == list(range(96))
+    assert_kept_their_processes(stage, "abcd")
+    assert_no_step_redone(stage, but=[11])
+    assert samples(stage.trace.rows(), 2) == list(range(96))
     stage.trace.assert_replicas_agree()
     # Early stopping ends it after 3 epochs of 5, and the loss after fit() trains no further.
-    assert_one_run(stage, tmp_path, [8, 16, 24])
+    assert_one_run(stage, tmp_path, [8, 16, 24], finishers=2)
     weights, rates = plain_pytorch(samples=96, epochs=5, shuffle=True, stop_after=3)
     for row in stage.trace.rows():
         assert row["lr"] == pytest.approx(rates[row["step"]], abs=1e-15)
@@ -103,18 +160,19 @@ def test_an_unchanged_script_through_a_notice_a_join_and_total_losses(stage, tmp
 
 def test_thawed_layers_are_reduced_and_stay_thawed_while_the_job_outgrows_its_first_size(stage, tmp_path):
     [expected] = under_plain_python(tmp_path, "thawing").rows("final")
-    cues = grow("c", step=5), notice(step=9, rank=0)
+    cues = join("c", step=5), kill(step=9, rank=0)
     stage.run(SCRIPTS / "lightning_variants.py", *cues, nodes="ab", args=("thawing",), max_workers=3)
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [2, 3, 2]
+    assert_kept_their_processes(stage, "abc")
     assert [row["final"] for row in stage.trace.rows("final")] == [pytest.approx(expected["final"], abs=1e-9)] * 2
 
 
 def test_metrics_and_running_statistics_go_through_a_shrink(stage):
     """Two workers share three batches, so one of them runs padding."""
-    cues = notice(step=1, rank=0), notice(step=5, rank=0)
-    stage.run(SCRIPTS / "lightning_variants.py", *cues, nodes="abc", args=("measured",))
+    stage.run(SCRIPTS / "lightning_variants.py", shrink(step=1), shrink(step=5), nodes="abc", args=("measured",))
     assert_succeeded(stage)
+    assert_kept_their_processes(stage, "abc")
     assert stage.trace.world_sizes() == [3, 2, 1]
     assert [row["measured"] for row in stage.trace.rows("measured")] == [[48, list(range(48)), 0]] * 3
 
@@ -143,10 +201,15 @@ def test_export_gives_rank_0s_model_although_each_rank_has_its_own_running_stati
 
 
 def test_a_schedule_that_is_sized_by_hand_keeps_the_job_at_its_world_size(stage):
-    stage.run(SCRIPTS / "lightning_variants.py", grow("b", step=1), nodes="a", args=("sized_by_hand",), max_workers=2)
+    def add(stage, visit):
+        stage.add("c")
+        return "await a request to stop"
+
+    stage.run(SCRIPTS / "lightning_variants.py", Cue(add, step=1, rank=0), nodes="ab", args=("sized_by_hand",))
     assert_succeeded(stage)
+    assert "The script makes its learning rate schedule according to the world size" in stage.said("warning")
     assert "works out its learning rate schedule from the world size" in stage.said()
-    assert [row["lr"] for row in stage.trace.rows()] == pytest.approx([0.1 * (1 - step / 6) for step in range(6)])
+    assert [row["lr"] for row in on_rank_0(stage, "lr")] == pytest.approx([0.1 * (1 - step / 6) for step in range(6)])
 
 
 @pytest.mark.parametrize("folder", ["format2", "format3"])
@@ -178,14 +241,24 @@ def test_a_finished_job_of_the_last_release_can_be_exported_once_it_is_resumed(s
     assert [each.step for each in catalog.committed(stage.storage)] == [8]
 
 
-def test_the_exact_level_matches_plain_pytorch(stage, tmp_path):
-    def terminate(stage, visit):
-        stage.scripts[visit.node].signal(signal.SIGTERM)
-
-    cues = notice(step=2, rank=0), grow("c", step=7), replace_all("e", "f", step=11), Cue(terminate, step=13, rank=1)
-    stage.run(SCRIPTS / "lightning_fit.py", *cues, nodes="ab", args=("pytorch_lightning", "exact"))
+def test_the_exact_level_matches_plain_pytorch_wherever_a_worker_is_lost(stage, tmp_path):
+    cues = (
+        kill(step=1, rank=0),
+        freeze(step=3, rank=1),
+        *miss_a_commit_point(step=4, number=3),  # It is the one that begins the next step.
+        kill(at="reducing", step=5, rank=1),
+        kill(at="validating", step=7, rank=1),
+        join("g", "h", step=9),
+        kill(at="transfer", node="g"),
+        kill(at="saving", step=15, rank=0),
+        join("i", step=17),
+        kill(at="gathering", step=23, rank=1),
+    )
+    stage.run(SCRIPTS / "lightning_fit.py", *cues, nodes="abcdefz", args=("pytorch_lightning", "exact"))
     assert_succeeded(stage)
-    assert stage.trace.world_sizes() == [2, 1, 2]
+    assert stage.trace.world_sizes() == [7, 6, 5, 4, 3, 2, 3, 2, 3]
+    assert_kept_their_processes(stage, "abcdefhi")
+    assert_no_step_redone(stage)
     weights, rates = plain_pytorch(samples=90, epochs=3)
     for row in stage.trace.rows():
         assert row["lr"] == pytest.approx(rates[row["step"]], abs=1e-15)
@@ -195,7 +268,43 @@ def test_the_exact_level_matches_plain_pytorch(stage, tmp_path):
     for row in stage.trace.rows("final"):
         assert_weights(row, weights)
         assert row["error"] == pytest.approx(torch.nn.functional.mse_loss(net(x), y).item())
-    assert_one_run(stage, tmp_path, [8, 16, 24])
+    assert_one_run(stage, tmp_path, [8, 16, 24], finishers=2)
+
+
+def test_two_optimizers_and_a_split_validation_go_on_in_place_until_a_broadcast_loses_its_source(stage):
+    cues = kill(at="second half", step=1, rank=0), kill(at="validating", step=3, rank=1)
+    cues += (kill(at="choosing", step=7, rank=0),)
+    stage.run(SCRIPTS / "lightning_variants.py", *cues, nodes="abcd", args=("by_hand",))
+    assert_succeeded(stage)
+    assert_no_step_redone(stage, but=[0])
+    assert "because the lost worker was the source of a broadcast" in stage.said()
+    assert [(row["seen"], row["mean"]) for row in stage.trace.rows("seen")] == [(list(range(12)), 5.5)] * 6
+
+    torch.manual_seed(0)
+    net = network()
+    optimizers = [torch.optim.SGD(net[at].parameters(), lr=0.1, momentum=0.9) for at in (0, 3)]
+    for epoch in range(2):
+        for batch in torch.randperm(48, generator=torch.Generator().manual_seed(epoch)).split(12):
+            for optimizer in optimizers:
+                net.zero_grad()
+                torch.nn.functional.mse_loss(net(dataset(48)[batch][1]), dataset(48)[batch][2]).backward()
+                optimizer.step()
+    [row] = stage.trace.rows("final")
+    assert_weights(row, net.state_dict())
+
+
+def test_a_sharded_model_is_resized_by_restarts_from_sharded_checkpoints(stage):
+    cues = notice(step=1, rank=0), grow("d", step=4)
+    stage.run(SCRIPTS / "lightning_variants.py", *cues, nodes="abc", args=("sharded",))
+    assert_succeeded(stage)
+    assert stage.trace.world_sizes() == [3, 2, 3]
+    assert_no_step_redone(stage)
+    weights, _ = plain_pytorch(samples=48, epochs=2)
+    assert len(stage.trace.rows("final")) == 3
+    for row in stage.trace.rows("final"):
+        assert_weights(row, weights)
+    manifest = catalog.read_manifest(stage.storage, catalog.committed(stage.storage)[0])
+    assert all(each.sharded for each in manifest.layout.tensors if each.name.startswith("model."))
 
 
 def test_unequal_nodes_fabric_other_strategies_and_other_loaders_in_one_script(stage):
@@ -210,16 +319,16 @@ def test_unequal_nodes_fabric_other_strategies_and_other_loaders_in_one_script(s
         stage.add("c")
         stage.meanwhile(replace)
 
-    cues = notice(step=2, node="b"), Cue(add_one, step=101, rank=0), notice(step=101, rank=0)
+    cues = shrink(step=2), Cue(add_one, step=101, rank=0), notice(step=101, rank=0)
     stage.run(SCRIPTS / "lightning_variants.py", *cues, nodes="ab", args=("unchanged",), max_workers=3)
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [3, 2]
     stage.trace.assert_replicas_agree()
     assert sorted(index for row in stage.trace.rows("fabric") for index in row["fabric"]) == list(range(24))
     assert len({row["digest"] for row in stage.trace.rows("fabric")}) == 1
-    # Two ranks that resumed the first fit, and two that found it finished.
+    # Two ranks that ended the first fit, and two pairs that found it finished.
     drawn = [row["drawn"] for row in stage.trace.rows("drawn")]
-    assert drawn == drawn[:1] * 4
+    assert drawn == drawn[:1] * 6
     assert {row["bucket"] for row in stage.trace.rows("bucket")} == {7}
     first, second = ([row for row in stage.trace.rows() if row["first"] == first] for first in (0, 100))
     # Two workers share three batches, so one of them runs the first again with no weight.
@@ -233,7 +342,7 @@ def test_unequal_nodes_fabric_other_strategies_and_other_loaders_in_one_script(s
 
 def test_shuffling_dropout_and_limits_are_as_under_plain_python(stage, tmp_path):
     alone = under_plain_python(tmp_path, "exact")
-    stage.run(SCRIPTS / "lightning_variants.py", notice(step=4, rank=0), nodes="ab", args=("exact",))
+    stage.run(SCRIPTS / "lightning_variants.py", kill(step=4, rank=0), nodes="ab", args=("exact",))
     assert_succeeded(stage)
     assert stage.trace.world_sizes() == [2, 1]
     assert [len(set(samples(alone.rows(), epoch))) for epoch in range(3)] == [40, 40, 30]

@@ -47,7 +47,7 @@ def adapt(module: ModuleType) -> None:
         evaluation.adapt_torchmetrics()
 
 
-def _patches(fabric: Framework, fitting: fit.Fit | None) -> Patches:
+def _patches(package: Framework, fabric: Framework, fitting: fit.Fit | None) -> Patches:
     """Lists the patches for one fit or evaluation. They change classes, so that a Trainer can still be pickled."""
     connectors, epoch = ".trainer.connectors", ".loops:_TrainingEpochLoop"
     patches: dict[str, Call | None] = {
@@ -61,6 +61,8 @@ def _patches(fabric: Framework, fitting: fit.Fit | None) -> Patches:
         # Lightning answers SIGTERM with collectives inside the handler, which hang or cross the step's, and then exits
         # as if it had finished. A notice needs no signal here, so SIGTERM keeps the meaning that the script gave it.
         patches[f"{connectors}.signal_connector:_SignalConnector.register_signal_handlers"] = lambda *_: None
+        if hasattr(package.get(epoch), "_broadcast_sigterm_tensor"):
+            patches[f"{epoch}._broadcast_sigterm_tensor"] = lambda *_: None
     if fitting:
         # No callback runs at a point where all of a step's or an epoch's work is done.
         patches |= {
@@ -91,9 +93,9 @@ def _run(package: Framework, fabric: Framework, run: Call, trainer: Any, model: 
         fitting = stack.enter_context(fit.Fit(package, trainer, model).running()) if fits else None
         if not _running:
             evaluation.TORCHMETRICS.check()
-            stack.enter_context(package.patched(_patches(fabric, fitting)))
+            stack.enter_context(package.patched(_patches(package, fabric, fitting)))
         _running.append(trainer)
         stack.callback(_running.pop)
-        if fitting and fitting.file:
+        if fitting and (fitting.file or fitting.joins):
             options["ckpt_path"] = fitting.file
         return run(trainer, model, *args, **options)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from typing import Any
 
@@ -40,18 +39,17 @@ def rounds(trainer: Any, combined: Any, terms: Terms, asked_accumulation: int | 
                 "the data itself, so they cannot be cut anew. Restore the batch size, or use a new --name."
             )
         terms.shared &= sizes == terms.batch_sizes
-        return Rounds(trainer, combined, [])
-    dealers: list[Any] = exact_dealer or dealing.dealers(trainer, loaders, terms.workers, held)
-    # A copy needs no knowledge of a subclass's arguments.
-    combined.flattened = loaders = [copy.copy(each) for each in loaders]
-    for loader, dealer in zip(loaders, dealers, strict=True):
-        vars(loader).update(batch_sampler=dealer, _iterator=None)
+        return Rounds(trainer, combined, [], terms.workers, terms.workers)
+    dealers: list[Any] = exact_dealer or dealing.dealers(loaders, terms.workers, held)
+    combined.flattened = list(map(dealing.with_batches, loaders, dealers))
+    ratio = max(1, *(then / now for then, now in zip(held, sizes, strict=True)))
+    least = exact_dealer[0].plan.most_micro_batches if exact_dealer else terms.workers * ratio
     limit = trainer.limit_train_batches
     combined.limits = [
         min(count, limit) if isinstance(limit, int) else max(min(count, 1), int(count * limit))
         for count in map(len, dealers)
     ]
-    return Rounds(trainer, combined, dealers)
+    return Rounds(trainer, combined, dealers, terms.workers, least)
 
 
 def world_sizes(trainer: Any, rounds: Rounds, terms: Terms) -> tuple[list[int], str] | None:

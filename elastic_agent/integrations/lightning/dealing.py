@@ -46,6 +46,15 @@ class BatchPart(NamedTuple):
     seed: int | None = None
 
 
+class Place(NamedTuple):
+    rank: int
+    world_size: int
+
+
+# The places that this process has had. A sampler that was made for one of them is meant to follow the rank.
+places: set[Place] = set()
+
+
 class _Indices(list[int]):
     """A batch's indices. They seed the loader's process that reads them, so augmentation depends only on position."""
 
@@ -60,11 +69,16 @@ class _Indices(list[int]):
 class Dealer:
     """A batch sampler that cuts each global batch into `pieces`, and gives `slots` of them to each rank."""
 
-    def __init__(self, trainer: Any, batcher: Any, samples: int, global_batch: int, pieces: int, slots: int) -> None:
+    slots: int
+
+    def __init__(self, batcher: Any, samples: int, global_batch: int) -> None:
         self.sampler, self.batch_size, self.drop_last = batcher.sampler, batcher.batch_size, batcher.drop_last
-        self._rank, self._world_size = trainer.global_rank, trainer.world_size
-        self._samples, self._global_batch, self._pieces, self.slots = samples, global_batch, pieces, slots
+        self._samples, self._global_batch = samples, global_batch
         self.first = self.epoch = 0
+
+    def move(self, place: Place, pieces: int) -> None:
+        (self._rank, self._world_size), self._pieces = place, pieces
+        self.slots = math.ceil(pieces / place.world_size)
 
     def __len__(self) -> int:
         return (math.floor if self.drop_last else math.ceil)(self._samples / self._global_batch)
@@ -106,21 +120,31 @@ def can_deal(loader: Any, world_size: int) -> bool:
     sampler: Any = loader.batch_sampler.sampler if type(loader.batch_sampler) is BatchSampler else None
     kind = type(sampler)
     plain = getattr(kind, "__iter__", None) is DistributedSampler.__iter__
-    return (plain or kind.__name__ == "DistributedSamplerWrapper") and sampler.num_replicas == world_size
+    return (plain or kind.__name__ == "DistributedSamplerWrapper") and (
+        sampler.num_replicas == world_size or (sampler.rank, sampler.num_replicas) in places
+    )
 
 
-def dealers(trainer: Any, loaders: list[Any], workers: int, batch_sizes: list[int]) -> list[Dealer]:
-    """Makes each loader's dealer. Its pieces are the first generation's batches, unless those are too few or large."""
-    world_size, manual = trainer.world_size, not trainer.lightning_module.automatic_optimization
-    ratio = max(1, *(then / batch_size(each) for then, each in zip(batch_sizes, loaders, strict=True)))
-    # A module that optimizes by hand takes its step within one call.
-    slots = 1 if manual else math.ceil(workers * ratio / world_size)
-    pieces = world_size * slots if manual or ratio > 1 or world_size > workers else workers
+def move_sampler(sampler: Any, place: Place) -> None:
+    """Makes a DistributedSampler what it would be if it had been made at this place."""
+    sampler.rank, sampler.num_replicas = place
+    sampler.num_samples = (math.floor if sampler.drop_last else math.ceil)(len(sampler.dataset) / place.world_size)
+    sampler.total_size = sampler.num_samples * place.world_size
+
+
+def with_batches(loader: Any, batch_sampler: Any) -> Any:
+    """Returns a copy of the loader, since making one needs no knowledge of a subclass's arguments."""
+    loader = copy.copy(loader)
+    vars(loader).update(batch_sampler=batch_sampler, _iterator=None)
+    return loader
+
+
+def dealers(loaders: list[Any], workers: int, batch_sizes: list[int]) -> list[Dealer]:
     made = []
     for loader, size in zip(loaders, batch_sizes, strict=True):
         sampler = loader.batch_sampler.sampler
         each = (math.floor if sampler.drop_last else math.ceil)(len(sampler.dataset) / workers)
-        made.append(Dealer(trainer, loader.batch_sampler, each * workers, size * workers, pieces, slots))
+        made.append(Dealer(loader.batch_sampler, each * workers, size * workers))
     return made
 
 
@@ -135,12 +159,29 @@ class Rounds:
     With no `dealers`, the loaders split their data themselves, and a round is one batch.
     """
 
-    def __init__(self, trainer: Any, loaders: Any, dealers: list[Dealer]) -> None:
-        self._trainer, self._loaders, self.dealers = trainer, loaders, dealers
+    def __init__(self, trainer: Any, loaders: Any, dealers: list[Dealer], workers: int, least: float) -> None:
+        self._trainer, self._loaders, self.dealers, self._workers = trainer, loaders, dealers, workers
+        # A global batch is cut into at least this many pieces, or they would exceed the script's batch size.
+        self.least = least
+        self.move(Place(trainer.global_rank, trainer.world_size))
         # Maps a round's number to its pieces and the loaders' states after it. The fetcher may read one round ahead.
         self.read: dict[int, tuple[list[BatchPart], list[Any]]] = {}
         self.mark = ""  # A summary of the first batch, which shows whether all ranks read the same samples.
         self._resumed: tuple[int, list[Any], Any, Any] = (0, [], None, None)
+
+    def move(self, place: Place) -> None:
+        """Deals the next iteration, in the first generation's batches unless those are too few or too large."""
+        self.place, size = place, place.world_size
+        if batches.wanted:
+            pieces = int(self.least)
+        elif not self._trainer.lightning_module.automatic_optimization:
+            pieces = size  # A module that optimizes by hand takes its step within one call.
+        elif self.least > self._workers or size > self._workers:
+            pieces = size * math.ceil(self.least / size)
+        else:
+            pieces = self._workers
+        for dealer in self.dealers:
+            dealer.move(place, pieces)
 
     def seek(self, number: int, states: list[Any], random_at_start: Any, random_now: Any) -> None:
         """Makes the next iteration begin at the round of this number."""

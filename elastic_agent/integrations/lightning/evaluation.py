@@ -63,18 +63,18 @@ def _mark_all(update: Call, collection: Any, /, *args: Any, **kwargs: Any) -> No
 @contextlib.contextmanager
 def _evaluating(trainer: Any, loaders: list[Any]) -> Iterator[None]:
     global _whole
-    before, _whole = _whole, all(_is_whole(trainer, loader) for loader in loaders)
+    before, _whole = _whole, all(is_whole(trainer, loader) for loader in loaders)
     try:
         yield
     finally:
         _whole = before
 
 
-def _is_whole(trainer: Any, loader: Any) -> bool:
+def is_whole(trainer: Any, loader: Any, at_any_size: bool = False) -> bool:
     sampler = topology.sampler_of(loader)
     if isinstance(sampler, DistributedSampler):
         return False
-    if topology.is_for_one_device(trainer):
+    if topology.is_for_one_device(trainer) or (trainer.world_size == 1 and not at_any_size):
         return True
     # A script for several devices may split by rank in a sampler or a stream of its own.
     return topology.evaluates_whole(trainer) and type(sampler) in (SequentialSampler, RandomSampler)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +16,7 @@ from torch.utils.data import (
 
 from elastic_agent.data import seeds
 from elastic_agent.integrations import batches
+from elastic_agent.integrations.lightning import sharded
 from elastic_agent.integrations.lightning.dealing import BatchPart, Dealer
 from elastic_agent.integrations.patching import Framework
 from elastic_agent.protocol.batches import BatchPlan
@@ -30,8 +30,7 @@ class ExactDealer(Dealer):
         if not isinstance(trainer.train_dataloader, DataLoader) and isinstance(loaders[0], DataLoader):
             refuse("a collection of training loaders", "Return one DataLoader")
         self.plan = plan = _plan(loaders[0])
-        pieces, slots = plan.most_micro_batches, math.ceil(plan.most_micro_batches / trainer.world_size)
-        super().__init__(trainer, loaders[0].batch_sampler, plan.samples, plan.global_batch, pieces, slots)
+        super().__init__(loaders[0].batch_sampler, plan.samples, plan.global_batch)
 
     def piece(self, batch: Any, number: int, slot: int) -> BatchPart:
         seed = seeds.derive(self.plan.seed, "micro-batch", self.epoch, self._positions(number, slot).start)
@@ -64,7 +63,7 @@ def check_strategy(package: Framework, strategy: Any) -> None:
     ddp = isinstance(strategy, package.get(".strategies:DDPStrategy"))
     if ddp and strategy._start_method == "spawn":
         refuse("ddp_spawn under plain python", "Use strategy='ddp'")
-    if not (ddp or strategy.world_size == 1) or strategy.handles_gradient_accumulation:
+    if not (ddp or sharded.shards(strategy) or strategy.world_size == 1) or strategy.handles_gradient_accumulation:
         refuse(type(strategy).__name__, "Use strategy='ddp'")
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torchmetrics import Metric
 
 from elastic_agent.recovery.restart_client import RestartClient
-from elastic_agent.training.changes import ChangedState, holds_array, unpacked
+from elastic_agent.training.changes import ChangedState, holds_array
 
 
 class Attributes:
@@ -42,29 +41,6 @@ class Attributes:
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._changes.load(saved, self._device)
-
-
-class StepState:
-    """A copy of what a `training_step` may change for the next one: buffers, and numbers such as a count of steps."""
-
-    def __init__(self, module: Any) -> None:
-        self._device = module.device
-        self._values: list[tuple[Any, str, Any]] = []
-        for part in (each for each in module.modules() if not isinstance(each, Metric)):
-            own = {} if type(part).__module__.startswith("torch.") else vars(part)
-            values = {name: at for name, at in own.items() if type(at) in (int, float) or _is_a_scalar(at)}
-            for name, value in (values | dict(part.named_buffers(recurse=False))).items():
-                self._values.append((part, name, value.detach().clone() if torch.is_tensor(value) else value))
-
-    def put_back(self) -> None:
-        for part, name, value in self._values:
-            now = getattr(part, name, None)
-            if (put := unpacked(now, {"value": value, "on_device": True}, self._device)) is not now:
-                setattr(part, name, put)
-
-
-def _is_a_scalar(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.ndim == 0 and not value.requires_grad
 
 
 class Extras:
@@ -113,18 +89,23 @@ class Extras:
 
     def sums(self) -> list[tuple[str, float, float]]:
         """Returns what this rank has logged with `on_epoch=True` so far in the epoch."""
-        results = self._trainer.fit_loop.epoch_loop._results.items()
         return self._sums + [
-            (key, float(each.value), float(getattr(each, "cumulated_batch_size", 0)))
-            for key, each in results
-            if each.is_tensor and each.meta.on_epoch and not each.has_reset and "epoch_start" not in each.meta.fx
+            (key, float(each.value), float(getattr(each, "cumulated_batch_size", 0))) for key, each in self._summed()
         ]
+
+    def take_sums(self, ranks: list[dict[str, Any]]) -> None:
+        """Replaces this rank's sums with its share of the earlier ranks'. Each goes to one rank, so none is lost."""
+        self._sums = []
+        for _, result in self._summed():
+            vars(result).update({name: at.to(result.value.device, copy=True) for name, at in result._defaults.items()})
+        mine = ranks[self._trainer.global_rank :: self._trainer.world_size]
+        self.add_sums([each for rank in mine for each in rank.get("sums", ())])
 
     def add_sums(self, sums: list[tuple[str, float, float]]) -> None:
         """Adds saved sums to Lightning's. A sum waits until its name has been logged in this process."""
         results, waiting, self._sums = self._trainer.fit_loop.epoch_loop._results, self._sums + sums, []
         for key, value, count in waiting:
-            if (result := results.get(key)) is None:
+            if (result := results.get(key)) is None or result.has_reset:
                 self._sums.append((key, value, count))
             elif result.meta.is_max_reduction or result.meta.is_min_reduction:
                 result.value = result.meta.reduce_fx(result.value, result.value.new_tensor(value))
@@ -136,6 +117,11 @@ class Extras:
     def end_epoch(self) -> None:
         self._sums = []
         self.begin_epoch()
+
+    def _summed(self) -> Iterator[tuple[str, Any]]:
+        for key, each in self._trainer.fit_loop.epoch_loop._results.items():
+            if each.is_tensor and each.meta.on_epoch and not each.has_reset and "epoch_start" not in each.meta.fx:
+                yield key, each
 
     def _flags(self) -> Iterator[tuple[str, Any, str]]:
         for name, parameter in self._module.named_parameters():

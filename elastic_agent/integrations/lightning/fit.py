@@ -11,23 +11,36 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
 from elastic_agent import waits
-from elastic_agent.checkpoint.fingerprint import fingerprint
 from elastic_agent.data import generators, seeds
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.lightning import data, exact, folders, losses, metric_states, saves, topology
-from elastic_agent.integrations.lightning.dealing import BatchPart, Terms
+from elastic_agent.integrations.in_place import obstacles
+from elastic_agent.integrations.lightning import (
+    data,
+    exact,
+    folders,
+    joining,
+    live,
+    metric_states,
+    saves,
+    sharded,
+    topology,
+)
+from elastic_agent.integrations.lightning.dealing import Place, Terms
 from elastic_agent.integrations.lightning.extras import Attributes, Extras
 from elastic_agent.integrations.lightning.settings import FitSettings
+from elastic_agent.integrations.lightning.steps import Steps
 from elastic_agent.integrations.patching import Call, Framework, changed
 from elastic_agent.protocol.batches import BatchPlan
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery import metrics, restart_client
+
+T = TypeVar("T")
 
 _numbers = itertools.count()
 # The number of steps that all of the script's fits have taken so far.
@@ -36,11 +49,14 @@ _step = 0
 
 def stream_metrics(log: Call, connector: Any, values: dict[str, Any], step: int | None = None) -> None:
     # Lightning gives a step only with the values of single evaluation batches.
-    if values and step is None and restart_client.current() and connector.trainer.is_global_zero:
-        fit = connector.trainer.strategy.fitting
+    job, fit = restart_client.current(), connector.trainer.strategy.fitting
+    reports = job and not job.joining and connector.trainer.is_global_zero
+    if reports and values and step is None:
         numbers = metrics.as_numbers({name: values[name] for name in values if name != "step"}, "self.log()")
         metrics.add(fit.step if fit else _step, numbers, fit.total if fit else None)
     log(connector, values, step)
+    if reports and values and fit and fit.live:
+        fit.live.reporting.flush()
 
 
 class Fit:
@@ -49,29 +65,37 @@ class Fit:
         if batches.wanted:
             exact.check_strategy(package, trainer.strategy)
         job, number = restart_client.current(), next(_numbers)
-        self._package, self.trainer, self.job = package, trainer, job
-        self._name, self._offset = f"fit-{number}", _step - trainer.global_step
-        folder = self.job.newest(self._name) if self.job else None
+        self.package, self.trainer, self.job = package, trainer, job
+        self.name, self._offset = f"fit-{number}", _step - trainer.global_step
+        self.joins = bool(job and job.joining)  # Whether this process gets its state from peers that train already.
+        self._note = joining.read_note(job, self.name) if job and self.joins else {}
+        folder = job.newest(self.name) if job and not self.joins else None
         self.file = str(folder) if folder else None
-        self.state = saves.as_checkpoint(self.job.load(self._name)) if self.job else {}
+        self.state = saves.as_checkpoint(job.load(self.name)) if job and folder else {}
         self.ours: dict[str, Any] = self.state.pop(saves.OURS, {})
+        earlier = self.ours or self._note
+        self.first_logs = earlier.get("logs")
         # The saved place inside an epoch. It is cleared once training has gone on from there.
         self._position: dict[str, Any] | None = self.ours.get("position")
         # With no checkpoint, an earlier generation may have noted its terms. Older releases saved no terms.
         workers = self._position["world_size"] if self._position else trainer.world_size
-        noted = json.loads((self.job and self.job.noted(self._name)) or "{}")
+        noted = json.loads((self.job and self.job.noted(self.name)) or "{}")
         own = {"workers": workers, "accumulation": trainer.accumulate_grad_batches}
-        self._known_terms = self.ours.get("terms", noted)
+        self._known_terms = earlier.get("terms", noted)
         self.terms = Terms(**self._known_terms or own)
         self._asked_accumulation = trainer.accumulate_grad_batches
         if job:
-            self._followed = bool(job.newest(f"fit-{number + 1}"))  # Whether a later fit has a save.
-            self._settings = FitSettings(job, trainer, model, self.ours, past=self._followed)
-        self.losses: list[torch.Tensor] = []
+            # Whether a later fit has a save.
+            self._followed = not self.joins and bool(job.newest(f"fit-{number + 1}"))
+            self.settings = FitSettings(job, trainer, model, earlier, past=self._followed)
+        self.live: live.LiveFit | None = None  # Is set while the fit recovers in place.
+        self._alone = contextlib.ExitStack()
+        self._inside_epoch = False
+        self._handed: list[dict[str, Any]] = []  # What each rank had of its own before a planned change.
         self.total: int | None = None
         self._attributes: Attributes | None = None
         self._stepped = False
-        self._limited = False  # Whether this epoch's first step has been checked for limits on the world size.
+        self.limited = False  # Whether this epoch's first step has been checked for limits on the world size.
 
     @property
     def step(self) -> int:
@@ -80,7 +104,7 @@ class Fit:
     @contextlib.contextmanager
     def running(self) -> Iterator[Fit]:
         trainer = self.trainer
-        sanity_steps = 0 if self.file else trainer.num_sanity_val_steps
+        sanity_steps = 0 if self.file or self.joins else trainer.num_sanity_val_steps
         accumulation = 1 if batches.wanted else self.terms.accumulation
         with (
             changed(trainer, num_sanity_val_steps=sanity_steps, accumulate_grad_batches=accumulation),
@@ -88,25 +112,31 @@ class Fit:
         ):
             yield self
 
-    def set_up(self) -> None:
+    def set_up(self, forward: Call, backward: Call) -> None:
         """Runs when the optimizers have been made, and have loaded nothing yet."""
-        trainer, self.extras = self.trainer, Extras(self.trainer)
+        trainer, self.extras, self.steps = self.trainer, Extras(self.trainer), Steps(self, forward, backward)
         optimizers = {f"optimizer {at}".removesuffix(" 0"): each for at, each in enumerate(trainer.optimizers)}
         if self.job:
-            self.job.watch({"model": trainer.lightning_module} | optimizers)
-            self._settings.set_up(optimizers)
+            self.job.watch(
+                {"model": trainer.lightning_module} | optimizers, replicated=not sharded.shards(trainer.strategy)
+            )
+            self.settings.set_up(optimizers)
 
     def set_up_fetcher(self, set_up: Call, fetcher: Any, loaders: Any) -> None:
         if fetcher is self.trainer.fit_loop._data_fetcher:
-            asked = self._asked_accumulation if self.job and self._settings.resubmitted else None
-            loaders = self._rounds = data.rounds(self.trainer, loaders, self.terms, asked)
+            asked = self._asked_accumulation if self.job and self.settings.resubmitted else None
+            loaders = self.rounds = data.rounds(self.trainer, loaders, self.terms, asked)
+            if self.live and not self.rounds.dealers:
+                self.live.restart("its new training loader splits the data itself")
+            # A newcomer's batch size may be that for a world of one, and it must cut the batches as its peers do.
+            self.rounds.least = self.ours.get("peers", {}).get("least", self.rounds.least)
         set_up(fetcher, loaders)
 
     def run(self, run: Call, loop: Any) -> None:
         global _step
         trainer, job, seed = self.trainer, self.job, torch.initial_seed()
         if batches.wanted:
-            exact.check(self._package, trainer)
+            exact.check(self.package, trainer)
         loop.setup_data()
         if self.ours:
             self._resume()
@@ -116,24 +146,92 @@ class Fit:
             first = _step = self.step
             steps = trainer.estimated_stepping_batches if trainer.lightning_module.automatic_optimization else 0
             self.total = self._offset + steps if 0 < steps < math.inf else None
-            job.attach(self._name)
-            if not self._followed:
-                job.migrate(self._name, first, saves.from_checkpoint)
-            if (self._known_terms or self._position) and not _is_over(trainer):
-                self._limit_world_size()
-            if _is_over(trainer):
-                job.last_checks.append(self._check_at_the_end)
-                with contextlib.suppress(UsageError):  # What on_train_start makes does not exist in a finished fit.
-                    self._restore_attributes()
-            run(loop)
-            if not self.ours or self.step > first:
-                self._save(inside_epoch=False, finished=True)
+            if not self.joins:
+                self._attach(job, first)
+            with self._in_place(job):
+                run(loop)
+                if self.live:
+                    self.live.session.end(lambda: self.save(finished=True))
+                elif not self.ours or self.step > first:
+                    self.save(finished=True)
             job.detach()
             folders.share_checkpoints(trainer)
         else:
             run(loop)
         # What the script draws next must not depend on the rank, or on how much of the fit this process ran.
-        seeds.seed_all(seeds.derive(seed, self._name), trainer.strategy.root_device)
+        seeds.seed_all(seeds.derive(seed, self.name), trainer.strategy.root_device)
+
+    def _attach(self, job: restart_client.RestartClient, first: int) -> None:
+        job.attach(self.name)
+        if not self._followed:
+            job.migrate(self.name, first, saves.from_checkpoint)
+        if _is_over(self.trainer):
+            job.last_checks.append(self._check_at_the_end)
+            with contextlib.suppress(UsageError):  # What on_train_start makes does not exist in a finished fit.
+                self._restore_attributes()
+        elif self._known_terms or self._position:
+            self._limit_world_size()
+
+    @contextlib.contextmanager
+    def _in_place(self, job: restart_client.RestartClient) -> Iterator[None]:
+        """Collective. Recovers in place until the block ends, unless the fit has to recover by restarts."""
+        if self.joins:
+            joining.check_set_up(self, self._note)
+        else:
+            restarts = _is_over(self.trainer) or sharded.shards(self.trainer.strategy)
+            obstacle = "" if restarts else obstacles.obstacle(job)
+            if obstacle is None and (obstacle := live.obstacle(self)) is None:
+                joining.leave_note(job, self)
+            else:
+                if job.in_place and not _is_over(self.trainer):
+                    job.restart("a fit() that cannot recover in place follows one that did", for_good=True)
+                obstacles.decline(job, obstacle)
+                yield
+                return
+        (fit := live.LiveFit(self.package, self, job)).begin()
+        patches, objects = fit.patches()
+        with self.package.patched(patches, **objects), changed(self, live=fit), self._alone:
+            if self.joins:  # The hooks for the start of training and of the epoch run now, and its peers are past them.
+                self._alone.enter_context(fit.session.alone())
+            else:
+                self.trainer.strategy.wrap()
+            yield
+
+    def once(self, name: str, work: Callable[[], T]) -> T:
+        return self.live.once(name, work) if self.live else work()
+
+    def deal(self, place: Place, number: int) -> None:
+        """Deals the epoch's batches for this place, from the one of this number on."""
+        assert self.live
+        if (limit := data.world_sizes(self.trainer, self.rounds, self.terms)) and place.world_size not in limit[0]:
+            self.live.restart(limit[1])
+        self.rounds.move(place)
+        self.rounds.seek(number, [], None, None)
+        iter(self.rounds)
+
+    def share(self) -> dict[str, Any]:
+        """Collective. Returns the state for newcomers."""
+        state = self._collect()
+        ours = state["lightning"][saves.OURS]
+        ours["peers"], self._handed = joining.describe(self), ours["ranks"]
+        return state
+
+    def take(self, shared: dict[str, Any]) -> None:
+        """Loads a newcomer's state, as Lightning loads a checkpoint during a fit's set-up."""
+        trainer, self.state = self.trainer, saves.as_checkpoint(shared)
+        self.ours = self.state.pop(saves.OURS)
+        self._position, self._stepped = self.ours["position"], True
+        self.terms, self.rounds.least = Terms(**self.ours["terms"]), self.ours["peers"]["least"]
+        folders.follow(trainer, self.state, reuse=True)
+        with changed(connector := trainer._checkpoint_connector, _loaded_checkpoint=self.state):
+            connector.restore_model()
+            connector.restore_datamodule()
+            connector.restore_callbacks()
+            connector.restore_training_state()
+        if type(trainer.datamodule).__qualname__ in self.state:  # Its loaders may depend on that state.
+            trainer.fit_loop._combined_loader = None
+        joining.resume(self, self.ours["peers"])
+        self._resume()
 
     def start_training(self) -> None:
         if self.job:
@@ -142,6 +240,9 @@ class Fit:
             self.extras.drop_the_epochs_groups(self.ours)
         elif self.ours:
             generators.set_state(self._own("random"))
+            if self.joins:  # If the script reloads its loaders, its peers are about to.
+                self.trainer.fit_loop._last_train_dl_reload_epoch = self.trainer.current_epoch - 1
+            self._alone.close()
         self.extras.begin_epoch()
 
     def start_epoch(self, start: Call, loop: Any, fetcher: Any) -> None:
@@ -168,34 +269,16 @@ class Fit:
         like = ranks[trainer.global_rank % len(ranks)]
         now = self._own("random") or generators.get_state()
         states = self._own("loader_states") or position.get("loader_states", [])
-        self._rounds.seek(batch, states, like.get("random_at_start"), now)
+        self.rounds.move(Place(trainer.global_rank, trainer.world_size))
+        self.rounds.seek(batch, states, like.get("random_at_start"), now)
         if trainer.current_epoch == 0:  # Lightning does it for later epochs.
             iter(fetcher)
         start(loop, fetcher)
         fetcher.fetched = batch + len(fetcher.batches)
         loop.batch_progress.current.increment_by(batch)
         _steps_of_the_epoch(trainer).increment_by(position["steps"])
-        mine = ranks[trainer.global_rank :: trainer.world_size]
-        self.extras.add_sums([each for rank in mine for each in rank.get("sums", ())])
-
-    def pieces(self) -> list[BatchPart]:
-        return self._rounds.read[self.trainer.fit_loop.batch_idx][0]
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Surrounds a call of `training_step`, and notes whether that changes a frozen parameter."""
-        module = self.trainer.lightning_module
-        looks = self.job and not self._limited and module.automatic_optimization
-        frozen = [each for each in module.parameters() if not each.requires_grad] if looks else []
-        before = frozen and fingerprint(frozen, ())
-        yield
-        self.terms.updates |= bool(frozen) and fingerprint(frozen, ()) != before
-
-    def add_loss(self, loss: torch.Tensor) -> None:
-        """Notes a piece's loss. Call it before the backward pass, which frees the graph."""
-        self.losses.append(loss.detach().sum())
-        if self.job and not (self._limited or batches.wanted):
-            self.terms.mean = self.terms.mean and losses.is_a_mean_of_samples(loss)
+        self.extras.take_sums(ranks)
+        self._alone.close()
 
     def note_gathering(self, gather: Call, *args: Any, **options: Any) -> Any:
         self.terms.gathers |= self.trainer.lightning_module._current_fx_name == "training_step"
@@ -208,7 +291,7 @@ class Fit:
             self.terms.mean = False  # Lightning lets only a lone worker skip a batch.
             self._limit_world_size()
         if batches.wanted and not self._stepped:
-            exact.check_monitors(self._package, self.trainer)
+            exact.check_monitors(self.package, self.trainer)
 
     def end_batch(self, end: Call, loop: Any, fetcher: Any) -> None:
         global _step
@@ -216,39 +299,53 @@ class Fit:
         end(loop, fetcher)
         if loop._should_accumulate():
             return
-        first, self._stepped, loss, self.losses = not self._stepped, True, sum(self.losses), []
+        first, self._stepped, loss, self.steps.losses = not self._stepped, True, sum(self.steps.losses), []
         if not self.job:
             return
         _step = self.step
         if self.trainer.is_global_zero:
             metrics.add(self.step, {}, self.total)
+        retried, self._inside_epoch = self.live.retried if self.live else lambda work: work(), True
         if first and not self._known_terms:
-            self._settle_terms()
-        if not self._limited:
-            self._limited = True
+            retried(self._settle_terms)
+        if not self.limited:
+            self.limited = True
             self._limit_world_size()
         if first:
-            self._collect(inside_epoch=True)  # This finds now what would fail at the first checkpoint.
+            retried(self._collect)  # This finds now what would fail at the first checkpoint.
         # After an epoch's last step, a checkpoint waits for the epoch's end, so no epoch resumes with no batch.
-        if self.job.due(self.step, loss) and not (loop._is_training_done or loop.done):
-            self._save(inside_epoch=True)
+        self._boundary(loss, can_save=not (loop._is_training_done or loop.done))
 
     def end_epoch(self, end: Call, loop: Any) -> None:
         end(loop)
         self.extras.end_epoch()
-        self._limited = False
+        self.limited = self._inside_epoch = False
+        self.ours.pop("peers", None)
         # The last epoch's checkpoint comes after on_train_end.
-        if self.job and not _is_over(self.trainer) and self.job.due():
-            self._save(inside_epoch=False)
+        if self.job and not _is_over(self.trainer):
+            self._boundary(None, can_save=True)
 
-    def _collect(self, inside_epoch: bool, finished: bool = False) -> dict[str, Any]:
+    def _boundary(self, loss: Any, can_save: bool) -> None:
+        """Collective. Saves if a checkpoint is due, and in place, lets workers join and leave."""
         assert self.job
-        trainer, rounds, position = self.trainer, self._rounds, None
+        if not self.live:
+            if self.job.due(None if loss is None else self.step, loss) and can_save:
+                self.save()
+            return
+        self.live.session.boundary(loss, can_save, admits=can_save and not self.steps.accumulates_by_hand)
+        if ranks := self._handed:  # A worker that leaves hands over its part of the epoch's metrics.
+            self._handed = []
+            metric_states.restore(self.trainer, [rank["metrics"] for rank in ranks])
+            self.extras.take_sums(ranks)
+
+    def _collect(self, finished: bool = False) -> dict[str, Any]:
+        assert self.job
+        trainer, rounds, position = self.trainer, self.rounds, None
         own: dict[str, Any] = {
             "random": generators.get_state(),
             "metrics": metric_states.read(trainer.lightning_module),
         }
-        if inside_epoch:
+        if self._inside_epoch and not finished:
             states, batch = rounds.read[trainer.fit_loop.batch_idx][1], trainer.fit_loop.batch_idx + 1
             own |= {"random_at_start": rounds.random_at_start, "sums": self.extras.sums(), "loader_states": states}
             position = {"steps": _steps_of_the_epoch(trainer).completed, "batches": batch, "loader_states": states}
@@ -262,15 +359,16 @@ class Fit:
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "logs": folders.log_places(trainer),
         }
-        return saves.collect(trainer, ours | self.extras.collect() | self._settings.collect(finished))
+        with sharded.own_rows(trainer.strategy):
+            return saves.collect(trainer, ours | self.extras.collect() | self.settings.collect(finished))
 
     @waits.declared("waiting")  # Collecting a large state is slow, and is no hang.
-    def _save(self, inside_epoch: bool, finished: bool = False) -> None:
+    def save(self, finished: bool = False) -> None:
         assert self.job
-        state = self._collect(inside_epoch, finished)
+        state = self._collect(finished)
         for logger in self.trainer.loggers if self.trainer.is_global_zero else ():
             logger.save()
-        self.job.save(self._name, self.step, state, {folders.VERSIONS: json.dumps(folders.versions)}, finished)
+        self.job.save(self.name, self.step, state, {folders.VERSIONS: json.dumps(folders.versions)}, finished)
 
     def _resume(self) -> None:
         trainer, ours, plan = self.trainer, self.ours, self._plan()
@@ -289,20 +387,21 @@ class Fit:
         seeds.seed_all(seeds.derive(torch.initial_seed(), self.step), device)
         self._start_afresh()
         self._restore_the_rest()
-        self._settings.announce(self.step, _is_over(trainer))
+        if not self.joins:
+            self.settings.announce(self.step, _is_over(trainer))
 
     def _check_at_the_end(self) -> None:
         if _step == self.step:
-            self._settings.refuse_other_arguments(_step)
+            self.settings.refuse_other_arguments(_step)
 
     def _restore_the_rest(self) -> None:
         self.extras.restore_flags(self.ours)
-        self._settings.resume()
+        self.settings.resume(self.ours)
 
     def _restore_attributes(self) -> None:
         assert self.job
         self._attributes = self._attributes or Attributes(
-            self.job, self.trainer, self._package.get(":LightningModule")()
+            self.job, self.trainer, self.package.get(":LightningModule")()
         )
         self._attributes.restore(self.ours.get("attributes", {}))
         metric_states.restore(self.trainer, [rank.get("metrics", {}) for rank in self.ours.get("ranks", ())])
@@ -339,10 +438,10 @@ class Fit:
 
     def _settle_terms(self) -> None:
         assert self.job
-        marks = self.job.gather(self._rounds.mark)
-        self.terms.shared = not self._rounds.dealers and len(set(marks)) == 1 < len(marks)
-        self._settings.suited_size(self.terms.schedules)
-        self.job.note(self._name, json.dumps(dataclasses.asdict(self.terms)))
+        marks = self.job.gather(self.rounds.mark)
+        self.terms.shared = not self.rounds.dealers and len(set(marks)) == 1 < len(marks)
+        self.settings.suited_size(self.terms.schedules)
+        self.job.note(self.name, json.dumps(dataclasses.asdict(self.terms)))
         if self.terms.shared:
             self.job.warn(
                 "Lightning does not split this training loader, and every worker trains on the same samples. "
@@ -352,9 +451,11 @@ class Fit:
     def _limit_world_size(self) -> None:
         """This is not collective. If one rank finds a limit, the driver restarts all of them before they can save."""
         assert self.job
-        if size := self._settings.suited_size(self.terms.schedules):
+        if self.joins:  # Its peers have told the driver, and its own set-up saw a world of one.
+            return
+        if size := self.settings.suited_size(self.terms.schedules):
             self.job.only_at([size], "it works out its learning rate schedule from the world size")
-        if limit := data.world_sizes(self.trainer, self._rounds, self.terms):
+        if limit := data.world_sizes(self.trainer, self.rounds, self.terms):
             self.job.only_at(*limit)
 
 

@@ -25,6 +25,8 @@ _CHUNK = 64 << 20
 
 # The version numbers that this process's loggers have chosen.
 versions: dict[str, int] = {}
+# The folders of the logs that this process took over when it became rank 0.
+continued: set[str] = set()
 
 
 def same_version(choose: Call, logger: Any) -> int:
@@ -42,7 +44,7 @@ def same_version(choose: Call, logger: Any) -> int:
 def spare_earlier_rows(delete: Call, writer: Any) -> None:
     """Keeps a resumed job's CSV log, which Lightning would delete when it finds the folder in use."""
     job = restart_client.current()
-    if job and job.saves() and writer._fs.isfile(writer.metrics_file_path):
+    if job and (job.saves() or writer.log_dir in continued) and writer._fs.isfile(writer.metrics_file_path):
         with writer._fs.open(writer.metrics_file_path, "r", newline="") as file:
             writer.metrics_keys = next(csv.reader(file), [])
     else:
@@ -60,9 +62,9 @@ def keep_logs(trainer: Any, places: list[dict[str, Any]] | None) -> None:
         if now | place != now:
             logger.finalize("interrupted")
             vars(logger).update(place, _experiment=None)
-    _keep([logger.log_dir for logger in trainer.loggers if _is_a(logger, *_LOGGERS)])
+    _keep([logger.log_dir for logger in trainer.loggers if is_a(logger, *_LOGGERS)])
     for callback in trainer.callbacks:
-        if _is_a(callback, "SaveConfigCallback"):
+        if is_a(callback, "SaveConfigCallback"):
             callback.overwrite = True  # LightningCLI stops when it finds the last generation's config.yaml.
 
 
@@ -91,8 +93,7 @@ def note_origin(checkpoint: dict[str, Any]) -> None:
 
 
 def follow(trainer: Any, checkpoint: dict[str, Any], reuse: bool) -> None:
-    """Collective. Moves a checkpoint's paths to this node. With `reuse`, its folders replace the script's."""
-    use_this_nodes(trainer)
+    """Moves a checkpoint's paths to this node. With `reuse`, its folders replace the script's."""
     for callback in _checkpointing(trainer) if (job := restart_client.current()) else ():
         state = checkpoint.get("callbacks", {}).get(callback.state_key, {})
         name, origin = state.get(_ORIGIN, (None, None))
@@ -104,20 +105,42 @@ def follow(trainer: Any, checkpoint: dict[str, Any], reuse: bool) -> None:
                 callback.dirpath = state["dirpath"]
 
 
+def rank_0s_name(choose: Call, callback: Any, candidates: Any, trainer: Any, *args: Any, **options: Any) -> str:
+    """Collective. A file's name may hold a metric that each rank has its own value of, and any may become rank 0."""
+    origin, path = trainer.strategy.broadcast((_root(), choose(callback, candidates, trainer, *args, **options)))
+    return _moved(path, origin)
+
+
+def describe_saves(trainer: Any) -> list[tuple[str, dict[str, Any]]]:
+    """Returns what decides whether a ModelCheckpoint saves next, and is missing from its state."""
+    names = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+    return [
+        (_root(), {name: vars(each)[name] for name in names if name in vars(each)}) for each in _checkpointing(trainer)
+    ]
+
+
+def resume_saves(trainer: Any, described: list[tuple[str, dict[str, Any]]]) -> None:
+    for callback, (origin, values) in zip(_checkpointing(trainer), described, strict=True):
+        vars(callback).update({name: _moved(at, origin) if isinstance(at, str) else at for name, at in values.items()})
+
+
 def share_checkpoints(trainer: Any) -> None:
     """Collective. Puts rank 0's best and last checkpoints on every node, since every rank may go on to load them."""
-    if trainer.num_nodes == 1:
+    fetched = dist.get_backend() == "elastic"  # A training that ends in place leaves all files on all nodes.
+    if trainer.num_nodes == 1 and not fetched:
         return
-    group = dist.new_group(backend="gloo")
+    group = None if fetched else dist.new_group(backend="gloo")
     for callback in trainer.checkpoint_callbacks:
         for attribute in ("best_model_path", "last_model_path"):
             # A file's name may hold a metric, which each rank has its own value of.
             origin, path = trainer.strategy.broadcast((_root(), getattr(callback, attribute, "")))
             if path and is_local(path):
                 setattr(callback, attribute, path := _moved(path, origin))
-                _copy_from_rank_0(Path(path), trainer, group)
-    dist.barrier(group)
-    dist.destroy_process_group(group)
+                if group:
+                    _copy_from_rank_0(Path(path), trainer, group)
+    if group:
+        dist.barrier(group)
+        dist.destroy_process_group(group)
 
 
 def _copy_from_rank_0(path: Path, trainer: Any, group: Any) -> None:
@@ -153,12 +176,12 @@ def _keep(folders: list[str]) -> None:
 
 
 def _checkpointing(trainer: Any) -> list[Any]:
-    return [callback for callback in trainer.checkpoint_callbacks if _is_a(callback, "ModelCheckpoint")]
+    return [callback for callback in trainer.checkpoint_callbacks if is_a(callback, "ModelCheckpoint")]
 
 
 def _place(logger: Any) -> dict[str, Any]:
     """Returns a logger's folder with absolute paths, since the script may change directory in each generation."""
-    if not _is_a(logger, *_LOGGERS):
+    if not is_a(logger, *_LOGGERS):
         return {}
     place = {key: getattr(logger, key) for key in _PLACE if hasattr(logger, key)} | {"_version": logger.version}
     paths = {key: os.path.expandvars(os.path.expanduser(place[key])) for key in _PLACE[:2] if key in place}
@@ -176,5 +199,5 @@ def _moved(path: str, origin: str) -> str:
     return str(_root() / Path(path).relative_to(origin)) if Path(path).is_relative_to(origin) else path
 
 
-def _is_a(value: object, *names: str) -> bool:
+def is_a(value: object, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(value).__mro__)

@@ -56,17 +56,26 @@ def unmergeable(module: torch.nn.Module) -> bool:
     )
 
 
-@contextlib.contextmanager
-def unchanged(trainer: Any) -> Iterator[None]:
-    """Undoes what a batch of padding adds to the metrics, and to the sums that `self.log` keeps over an epoch."""
+def copied(trainer: Any) -> list[tuple[Any, dict[str, Any]]]:
+    """Copies the states of the metrics, and the sums that `self.log` keeps over an epoch."""
     logged = [each for each in trainer._results.values() if each.is_tensor and each.meta.on_epoch]
-    before = [
+    return [
         (each, {name: copy.copy(at) if isinstance(at, list) else at.clone() for name, at in each.metric_state.items()})
         for each in (*_metrics(trainer.lightning_module).values(), *logged)
     ]
-    yield
-    for metric, state in before:
+
+
+def put_back(copies: list[tuple[Any, dict[str, Any]]]) -> None:
+    for metric, state in copies:
         vars(metric).update(state)
+
+
+@contextlib.contextmanager
+def unchanged(trainer: Any) -> Iterator[None]:
+    """Undoes what a batch of padding, or one that runs again, adds to the metrics."""
+    before = copied(trainer)
+    yield
+    put_back(before)
 
 
 def _metrics(module: torch.nn.Module) -> dict[str, Any]:

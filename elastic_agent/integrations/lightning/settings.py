@@ -48,7 +48,12 @@ class FitSettings:
         made = [[group.get("lr") for group in each.param_groups] for each in optimizers.values()]
         made += [[each.state_dict() for each in parts], [getattr(at, name) for name, at in self._lengths.items()]]
         curves = [_curve(function) for part in parts for function in getattr(part, "lr_lambdas", ())]
-        self._made = {"states": _checksum(made), "functions": _checksum(curves), "size": self._trainer.world_size}
+        self._made = {"states": checksum(made), "functions": checksum(curves), "size": self._trainer.world_size}
+
+    @property
+    def functions(self) -> int:
+        """A checksum of the schedules' functions, which no state holds."""
+        return int(self._made["functions"])
 
     def suited_size(self, earlier: dict[str, int]) -> int | None:
         """Returns the world size that `earlier` was made at if the schedules differ at this one, or else updates it.
@@ -65,10 +70,10 @@ class FitSettings:
             earlier.update(self._made)
         return None
 
-    def resume(self) -> None:
+    def resume(self, saved: dict[str, Any]) -> None:
         """Call it once the optimizers and schedulers have loaded their saved state."""
         if not self._past:
-            self._optimizers.resume(self._saved.get("settings"))
+            self._optimizers.resume(saved.get("settings"))
 
     def announce(self, step: int, over: bool) -> None:
         for settings in () if self._past else (self._optimizers, self._own):
@@ -101,5 +106,5 @@ def _curve(function: Any) -> list[str]:
     return values
 
 
-def _checksum(value: Any) -> int:
+def checksum(value: Any) -> int:
     return zlib.crc32(repr(plain(value)).encode())

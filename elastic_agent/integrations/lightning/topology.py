@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from torch.utils.data import DistributedSampler, RandomSampler
 
 from elastic_agent.data import generators, seeds
 from elastic_agent.integrations import batches
+from elastic_agent.integrations.lightning import dealing, sharded
 from elastic_agent.integrations.lightning.strategy import among_all_workers
 from elastic_agent.integrations.patching import Call, Framework, changed
 from elastic_agent.protocol.errors import UsageError
@@ -25,7 +27,7 @@ _stand_ins: WeakSet[Any] = WeakSet()
 
 
 def is_for_one_device(trainer: Any) -> bool:
-    return trainer.strategy in _stand_ins or trainer.world_size == 1
+    return trainer.strategy in _stand_ins
 
 
 def evaluates_whole(trainer: Any) -> bool:
@@ -52,7 +54,7 @@ def create(package: Framework, fabric: Framework, init: Call, this: Any, **asked
         asked |= {
             "accelerator": accelerator,
             "strategy": ddp,
-            "devices": int(os.environ["LOCAL_WORLD_SIZE"]),
+            "devices": _devices(),
             "num_nodes": int(os.environ["GROUP_WORLD_SIZE"]),
             "plugins": [p for p in plugins if not isinstance(p, fabric.get(".plugins:ClusterEnvironment"))],
         }
@@ -96,6 +98,8 @@ def alone_if_untrained(package: Framework, trainer: Any) -> AbstractContextManag
 def split(fabric: Framework, prepare: Call, connector: Any, loader: Any, shuffle: bool, mode: Any) -> Any:
     """Gives a loader a DistributedSampler only where that keeps what the script asked for."""
     trainer, own = connector.trainer, sampler_of(loader)
+    if isinstance(own, DistributedSampler) and (own.rank, own.num_replicas) in dealing.places:
+        dealing.move_sampler(own, dealing.Place(trainer.global_rank, trainer.world_size))
     if trainer.strategy in _stand_ins:  # Under DDP, Lightning shuffles any training set.
         shuffle = isinstance(own, RandomSampler)
     whole = bool(batches.wanted) if mode == "train" else evaluates_whole(trainer)
@@ -146,6 +150,11 @@ def _as_ddp(package: Framework, registry_name: str, asked: dict[str, Any]) -> An
             setattr(stand_in, plugin, getattr(strategy, plugin, None))
         _stand_ins.add(stand_in)
         return stand_in
+    if registry_name == "StrategyRegistry" and issubclass(kind, package.get(".strategies:ModelParallelStrategy")):
+        strategy = registry.get(strategy) if isinstance(strategy, str) else strategy
+        sharded.spread(strategy, _several(asked["devices"]))
+        strategy.parallel_devices = strategy._accelerator = None
+        return strategy
     if not issubclass(kind, ddp) or issubclass(kind, package.get(".strategies:DeepSpeedStrategy")):
         raise UsageError(
             f"Lightning's {kind.__name__} cannot be resumed at another world size here. "
@@ -162,6 +171,12 @@ def _as_ddp(package: Framework, registry_name: str, asked: dict[str, Any]) -> An
     strategy._start_method = "popen"
     strategy.parallel_devices = strategy._accelerator = None
     return strategy
+
+
+@functools.cache
+def _devices() -> int:
+    """A process keeps the devices that it began with, although its node's workers may come and go."""
+    return int(os.environ["LOCAL_WORLD_SIZE"])
 
 
 def _several(devices: Any) -> bool:

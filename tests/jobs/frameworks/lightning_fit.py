@@ -1,9 +1,11 @@
 """An ordinary Lightning script: 3 epochs of 8 steps at 2 workers. Its arguments are the package and the level."""
 
 import importlib
+import os
 import sys
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader
 from torchmetrics import MetricCollection, SumMetric
 
@@ -19,6 +21,13 @@ class Model(model_class(pl)):
     def __init__(self):
         super().__init__()
         self.ranks, self.counts = SumMetric(), MetricCollection({"a": SumMetric(), "b": SumMetric()})
+        self.register_buffer("batches", torch.zeros(()))
+
+    def training_step(self, batch):
+        assert self.batches == self.trainer.fit_loop.total_batch_idx
+        self.batches += 1
+        self.log("one", 1.0, on_step=True, on_epoch=True, sync_dist=True)
+        return super().training_step(batch)
 
     def on_validation_start(self):
         self.counts.reset()
@@ -33,6 +42,7 @@ class Model(model_class(pl)):
 
     def on_train_epoch_end(self):
         super().on_train_epoch_end()
+        assert abs(self.trainer.callback_metrics["one_epoch"] - 1) < 1e-6
         counts = [*self.counts.compute().values(), self.trainer.callback_metrics["count"]]
         self.trace(counted=[count.item() for count in counts])
 
@@ -43,14 +53,41 @@ class Model(model_class(pl)):
         self.log("score", [1.0, 3.0, 2.0][self.current_epoch])
 
 
+class Collectives(pl.Callback):
+    """It has no state_dict, and counts its calls."""
+
+    batches = epochs = 0
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, number):
+        self.batches += 1
+        module.trace(hook=[trainer.current_epoch, number], calls=self.batches)
+        points.point("reducing")
+        dist.all_reduce(ranks := torch.ones(()))
+        assert ranks == trainer.world_size
+
+    def on_train_epoch_end(self, trainer, module):
+        self.epochs += 1
+        points.point("gathering")
+        dist.all_gather_object(counts := [None] * trainer.world_size, self.epochs)
+        assert counts == [trainer.current_epoch + 1] * trainer.world_size
+
+
+class Saving(pl.plugins.TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        points.point("saving")
+        super().save_checkpoint(checkpoint, path, storage_options)
+        points.trace(saved=os.path.basename(path), at=checkpoint["global_step"])
+
+
+points.add_points_inside_the_library()
 torch.manual_seed(0)
 if exact:
     elastic_agent.exact(GLOBAL_BATCH)
     topology = {"devices": 8, "num_nodes": 2, "strategy": "ddp"}
     train = DataLoader(dataset(90), batch_size=4)
 else:
-    topology = {}
-    train = DataLoader(dataset(96), batch_size=6, shuffle=True)
+    topology = {"accumulate_grad_batches": 2}
+    train = DataLoader(dataset(96), batch_size=3, shuffle=True)
 
 best = pl.callbacks.ModelCheckpoint(monitor="score", mode="max", save_last=True)
 patience = pl.callbacks.EarlyStopping("score", mode="max", patience=1)
@@ -58,7 +95,8 @@ trainer = pl.Trainer(
     max_epochs=3 if exact else 5,
     gradient_clip_val=0.5,
     logger=[pl.loggers.CSVLogger("logs"), pl.loggers.TensorBoardLogger("boards")],
-    callbacks=[best, patience],
+    callbacks=[best, patience, Collectives()],
+    plugins=[Saving()],
     log_every_n_steps=1,
     **topology,
 )

@@ -48,7 +48,7 @@ class Job(restart_client.RestartClient):
         shutil.copytree(last, folder) if last.exists() else folder.mkdir()
         os.chdir(folder)
         args = (f"--width={generation}",) if "argument" in case else ()
-        spec = JobSpec(name="job", script="job.py", revision=revision, args=args)
+        spec = JobSpec(name="job", script="job.py", revision=revision, args=args, max_workers=1)
         run = Run(spec=spec, storage=str(ROOT / f"{case}-storage"), number=1, id=case)
         setup = SimpleNamespace(gpu=False, run=run, saves_dir=ROOT / case, working_dir=folder)
         super().__init__(setup, SimpleNamespace(send=self.hear, changed=threading.Condition()))

@@ -33,7 +33,8 @@ def model_class(pl):
             self.losses = []
 
         def training_step(self, batch):
-            points.where.update(step=self.first + self.global_step, rank=self.global_rank)
+            step, size = self.first + self.global_step, self.trainer.world_size
+            points.where.update(step=step, rank=self.global_rank, world_size=size)
             points.point("forward")
             ids, x, y = batch
             self.ids += ids.tolist()
@@ -46,11 +47,14 @@ def model_class(pl):
             facts = {"lr": optimizer.param_groups[0]["lr"], "weights": digest(self), "loss": None, "ids": self.ids}
             self.trace(step=self.first + self.global_step, world_size=self.trainer.world_size, **facts)
             self.ids = []
+            points.point("after")
 
         def on_train_epoch_end(self):
             self.trace(ended=len(torch.stack(self.losses)))  # As many scripts do. It fails on an empty epoch.
 
         def validation_step(self, batch):
+            if not self.trainer.sanity_checking:
+                points.point("validating")
             _, x, y = batch
             self.log("error", self.loss(self.net(x), y))
 

@@ -46,7 +46,7 @@ attempt(
     {
         "DeepSpeedStrategy cannot be resumed": lambda: fit(strategy="deepspeed_stage_2"),
         "FSDPStrategy cannot be resumed": lambda: fit(strategy=strategies.FSDPStrategy()),
-        "ModelParallelStrategy cannot be resumed": lambda: fit(strategy=strategies.ModelParallelStrategy()),
+        "tensor parallelism": lambda: fit(strategy=strategies.ModelParallelStrategy(tensor_parallel_size=2)),
         "Lightning's FSDPStrategy": lambda: L.Fabric(strategy="fsdp"),
         "model_averaging_period": lambda: fit(strategy=strategies.DDPStrategy(model_averaging_period=4)),
         "--gpus-per-worker 1": lambda: fit(accelerator="gpu"),

@@ -7,6 +7,7 @@ import lightning.pytorch as pl
 import numpy as np
 import torch
 from lightning_fabric import Fabric
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler
 from torchmetrics import CatMetric, MaxMetric, SumMetric
 
@@ -136,15 +137,82 @@ def measured():
     points.trace(final={name: value.tolist() for name, value in model.net.state_dict().items()})
 
 
+class ByHand(Model):
+    """Like a GAN, it has two optimizers that step in turn. It gathers what its validation has seen."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.seen = False, []
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.net[at].parameters(), lr=0.1, momentum=0.9) for at in (0, 3)]
+
+    def training_step(self, batch):
+        points.where.update(step=self.global_step // 2, rank=self.global_rank)
+        _, x, y = batch
+        for optimizer, name in zip(self.optimizers(), ("forward", "second half"), strict=True):
+            self.toggle_optimizer(optimizer)
+            points.point(name)
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(self.net(x), y))
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
+        self.trace(step=self.global_step // 2 - 1, world_size=self.trainer.world_size)
+
+    def on_train_epoch_end(self):
+        points.point("choosing")
+        assert self.trainer.strategy.broadcast("chosen" if self.trainer.is_global_zero else None) == "chosen"
+
+    def validation_step(self, batch):
+        points.point("validating")
+        self.seen.append(batch[0])
+        self.log("mean", batch[0].float().mean(), sync_dist=True)
+
+    def on_validation_epoch_end(self):
+        seen, self.seen = self.all_gather(torch.cat(self.seen)), []
+        self.trace(seen=sorted(seen.flatten().tolist()), mean=self.trainer.callback_metrics["mean"].item())
+
+
+def by_hand():
+    torch.manual_seed(0)
+    strategy = "ddp_find_unused_parameters_true"
+    trainer = pl.Trainer(max_epochs=2, strategy=strategy, num_sanity_val_steps=0, **QUIET)
+    trainer.fit(model := ByHand(), DataLoader(data, batch_size=3), DataLoader(dataset(12), batch_size=2))
+    points.trace(final={name: value.tolist() for name, value in model.net.state_dict().items()})
+
+
+class Sharded(Model):
+    def configure_model(self):
+        if not isinstance(self.net, FSDPModule):
+            for part in (self.net[0], self.net):
+                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        optimizer.step(closure=closure)
+        self.trace(step=self.global_step, world_size=self.trainer.world_size)
+
+
+def sharded():
+    torch.manual_seed(0)
+    elastic_agent.exact(GLOBAL_BATCH)
+    options = QUIET | {"enable_checkpointing": True, "gradient_clip_val": 0.5}
+    trainer = pl.Trainer(max_epochs=2, strategy=pl.strategies.ModelParallelStrategy(), **options)
+    trainer.fit(Sharded(), DataLoader(data, batch_size=4), held_out)
+    [result] = trainer.test(dataloaders=DataLoader(dataset(6), batch_size=3), ckpt_path="best", verbose=False)
+    trainer.save_checkpoint("last.ckpt")
+    weights = Model.load_from_checkpoint("last.ckpt").net.state_dict()
+    points.trace(final={name: value.tolist() for name, value in weights.items()}, tested=result["tested"])
+
+
 class SizedByHand(Model):
     def configure_optimizers(self):
-        optimizer, total = torch.optim.SGD(self.parameters(), lr=0.1), 6 // self.trainer.world_size
+        optimizer, total = torch.optim.SGD(self.parameters(), lr=0.1), 12 // self.trainer.world_size
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / total)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
 def sized_by_hand():
-    pl.Trainer(max_epochs=1, **QUIET).fit(SizedByHand(), DataLoader(data, batch_size=8))
+    pl.Trainer(max_epochs=1, **QUIET).fit(SizedByHand(), DataLoader(data, batch_size=4))
 
 
 def exact():
