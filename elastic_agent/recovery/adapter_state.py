@@ -88,9 +88,8 @@ def split(
     replicas = [*replicas, *_equal_base(objects, replicas, gather)] if objects else replicas
     if state is not None:
         refuse_unloadable(state, "The training state")
-        models = {f"model {at + 1}" if at else "model": each for at, each in enumerate(state["models"])}
         rest = {key: state[key] for key in state if key != "models"}
-        flat = roles.split(_encode(models | {_REST: rest}), objects or {}, named_alike=False)
+        flat = roles.split(_encode(named_models(state["models"]) | {_REST: rest}), objects or {}, named_alike=False)
         known = {_place(each): at for at, each in enumerate(replicas)}
         places = [known.get(_place(each)) for each in flat.tensors]
     shapes = zlib.crc32(repr([(each.shape, each.dtype) for each in replicas]).encode())
@@ -125,6 +124,10 @@ def _equal_base(
 def join(flat: FlatState) -> dict[str, Any]:
     models = _decode(tree.join(*flat))
     return dict(models.pop(_REST)) | {"models": list(models.values())}
+
+
+def named_models(models: list[Any]) -> dict[str, Any]:
+    return {f"model {at + 1}" if at else "model": each for at, each in enumerate(models)}
 
 
 def models_in(states: Mapping[str, Any]) -> list[Any]:

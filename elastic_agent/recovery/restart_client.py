@@ -285,6 +285,10 @@ class RestartClient:
     def suspect(self) -> bool:
         return self._health.suspect
 
+    @property
+    def models(self) -> list[torch.nn.Module]:
+        return [each for each in self._health.objects.values() if isinstance(each, torch.nn.Module)]
+
     def replicas(self, frozen: bool = False) -> list[torch.Tensor]:
         return self._health.replicas(frozen)
 

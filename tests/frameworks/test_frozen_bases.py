@@ -11,7 +11,7 @@ from elastic_agent.cli.commands.export import export
 from tests.frameworks import test_huggingface, test_lightning
 from tests.jobs import frozen_base
 from tests.rig.frozen import SCRIPT, bases, final_model, saved, stored_bases
-from tests.rig.story import JOBS, Cue, replace_all
+from tests.rig.story import Cue, join, replace_all
 
 PRELOAD = {"lightning": test_lightning.PRELOAD, "trainer": (*test_huggingface.PRELOAD[:2], "peft"), "horovod": ()}
 
@@ -42,24 +42,20 @@ def test_an_average_that_memory_has_no_room_for_fails_no_worker(stage):
         assert model["base"].unique().tolist() == [checkpoint.step]
 
 
-COUNTING = """
-import runpy
-from elastic_agent.comm import relay
-from tests.jobs import points
-
-def exchange(method, data, *rest, original=relay.exchange_chunk):
-    original(method, data, *rest)
-    points.trace(**{{"received": data.nbytes}} if method == "recv" else {{}})
-
-relay.exchange_chunk = exchange
-runpy.run_path({script!r}, run_name="__main__")
-"""
+@pytest.mark.parametrize("kind", ["lightning", "trainer"])
+def test_a_base_is_sent_only_to_a_newcomer_that_has_built_another(stage, kind):
+    stage.preload = PRELOAD[kind]
+    joins = join("b", size=2, at="forward", step=1), join("x", size=3, at="forward", step=4)
+    stage.run(SCRIPT, *joins, nodes="a", args=(kind, "7"))
+    [base] = [each for name, each in final_model(stage).items() if name.split(".")[-1] == "base"]
+    assert torch.equal(base, frozen_base.base())
+    assert {row["node"] for row in stage.trace.rows("received")} == {"b", "x"}
+    assert (bases(stage, "received", "b"), bases(stage, "received", "x")) == (0, 1)
 
 
-def test_horovod_sends_a_base_only_to_a_worker_that_has_built_another(stage, tmp_path):
-    (script := tmp_path / "job.py").write_text(COUNTING.format(script=str(JOBS / "frozen_base.py")))
+def test_horovod_sends_a_base_only_to_a_worker_that_has_built_another(stage):
     lose = Cue(lambda stage, visit: stage.kill("b"), step=2, node="b")
-    stage.run(script, lose, nodes="abx", args=("horovod", "4"))
+    stage.run(SCRIPT, lose, nodes="abx", args=("horovod", "4"))
     [base] = [each for name, each in final_model(stage).items() if name.split(".")[-1] == "base"]
     assert torch.equal(base, frozen_base.base())
     assert bases(stage, "received") == 1

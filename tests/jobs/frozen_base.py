@@ -1,6 +1,6 @@
 """Trains a small model that carries a large frozen base. Usage: frozen_base.py KIND STEPS
 
-Each worker traces the frozen bytes that it reads and writes. Nodes from "x" on build another base than the others.
+Each worker traces the frozen bytes that it reads, writes and receives. Nodes from "x" on build another base.
 """
 
 import os
@@ -11,6 +11,7 @@ from torch import nn
 
 import elastic_agent
 from elastic_agent.checkpoint import frozen
+from elastic_agent.comm import relay
 from elastic_agent.storage.folder import FolderStorage
 from tests.jobs import points, torchrun
 
@@ -43,7 +44,11 @@ def trace_frozen_bytes():
             points.trace(written=most)
         put_chunks(storage, key, chunks, most)
 
-    FolderStorage.get_range, FolderStorage.put_chunks = reading, writing
+    def exchange(method, data, *rest, original=relay.exchange_chunk):
+        original(method, data, *rest)
+        points.trace(**{"received": data.nbytes} if method == "recv" else {})
+
+    FolderStorage.get_range, FolderStorage.put_chunks, relay.exchange_chunk = reading, writing, exchange
 
 
 def with_steps(net, optimizer, rows, steps, shard=None):

@@ -8,7 +8,7 @@ SCRIPT = JOBS / "frozen_base.py"
 
 
 def bases(stage, moved, nodes=None):
-    """How many copies of the base the nodes have "written" or "fetched"."""
+    """How many copies of the base the nodes have "written", "fetched" or "received"."""
     return round(sum(row[moved] for row in stage.trace.rows(moved) if row["node"] in (nodes or row["node"])) / BYTES, 1)
 
 

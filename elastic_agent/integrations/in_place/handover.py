@@ -10,10 +10,11 @@ import torch
 
 from elastic_agent import waits
 from elastic_agent.checkpoint import tree
+from elastic_agent.checkpoint.fingerprint import is_plain
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost
-from elastic_agent.protocol.manifest import Layout
+from elastic_agent.protocol.manifest import Layout, TensorEntry
 from elastic_agent.recovery import adapter_state, state_transfer
 from elastic_agent.recovery.agent_client import AgentClient
 from elastic_agent.recovery.restart_client import RestartClient
@@ -55,6 +56,7 @@ class SharedState:
         self._job = job
         self._flat: FlatState | None = None
         self._loaded: dict[str, Any] = {}
+        self.base: dict[str, torch.Tensor] = {}  # A newcomer's frozen parameters, by their names in the state.
 
     @property
     def step(self) -> int:
@@ -84,7 +86,14 @@ class SharedState:
         return self._flat
 
     def allocate(self, layout: Layout) -> list[torch.Tensor]:
-        return tree.allocate(layout)
+        """Frozen parameters are received in place. The framework's hooks may expect the rest to be a copy."""
+
+        def place(entry: TensorEntry) -> torch.Tensor:
+            own = self.base.get(entry.name)
+            fits = own is not None and (tuple(own.shape), own.dtype) == (entry.shape, tree.dtype_named(entry.dtype))
+            return self.base[entry.name] if fits else tree.empty(entry, entry.shape)
+
+        return list(map(place, layout.tensors))
 
     def load(self, state: FlatState, /) -> None:
         self._loaded = adapter_state.join(state)
@@ -100,6 +109,12 @@ class FrameworkSession(Session):
         super().__init__(self.state, client, read=_wait_for_restart)
         self.state.session, self.checkpointer = self, job.checkpointer
 
+    def claim_base(self, models: list[torch.nn.Module]) -> None:
+        """Digests a newcomer's frozen parameters, so that the holders send only those that differ."""
+        own = tree.split(adapter_state.named_models([_frozen_weights(model) for model in models]))
+        self.state.base = {entry.name: each for entry, each in zip(own.layout.tensors, own.tensors, strict=True)}
+        self._room.claim_frozen(own, models, ())
+
     def enter_as_holder(self) -> None:
         """Every rank has set the state up or loaded it already, so nothing is sent."""
         if self.generation:
@@ -107,6 +122,11 @@ class FrameworkSession(Session):
         else:
             self._me.load("kept")
         self.recover(PeerLost())
+
+
+def _frozen_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    frozen = {id(each) for each in model.parameters() if not each.requires_grad and is_plain(each)}
+    return {key: each.detach() for key, each in model.state_dict(keep_vars=True).items() if id(each) in frozen}
 
 
 @waits.declared("waiting")

@@ -81,6 +81,7 @@ class InPlace:
         if not job.joining:
             session.enter_as_holder()
             return self._move()
+        session.claim_base(job.models)
         session.client.send(m.Ready())
         session.admit()
         self._move()
