@@ -67,6 +67,11 @@ def collectives_started() -> dict[str, int]:
     return counts
 
 
+def sharers(tensor: torch.Tensor) -> int:
+    """A number that rises with each tensor that shares this one's memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
 def process_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_names)
 

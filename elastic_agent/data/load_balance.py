@@ -54,6 +54,9 @@ class Portion:
         start = sum(counts[: self.rank])
         return range(start, start + counts[self.rank])
 
+    def spares_a_rank(self, count: int) -> bool:
+        return 0 in apportion(count, self.costs, self.everyone)
+
 
 class Padded(Portion):
     """Gives all ranks equally many micro-batches, as FSDP needs. A rank that has too few repeats a neighbour's."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 
+from elastic_agent import torch_private
 from elastic_agent.comm.process_group import Group
 from elastic_agent.protocol.errors import UsageError
 
@@ -37,6 +39,16 @@ class _Bucket:
             strides = torch.empty_like(parameter, device="meta").stride()
             self.views[parameter] = flat.as_strided(parameter.shape, strides, offset)
         self.flat = torch.view_as_real(flat) if flat.is_complex() else flat
+        del flat
+        self._own_references = self._references()
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether the script has kept one of the gradients, or a view of one. Clear the parameters' first."""
+        return self._references() != self._own_references
+
+    def _references(self) -> int:
+        return torch_private.sharers(self.flat) + sum(map(sys.getrefcount, self.views.values()))
 
     def take(self, parameter: torch.Tensor) -> None:
         """Moves the parameter's gradient into the bucket, where later micro-batches add to it."""
@@ -64,9 +76,10 @@ class Buckets:
         self.unused: set[torch.Tensor] = set()  # Those that have no gradient from this rank.
 
     def begin(self) -> None:
-        # An aborted all-reduce may go on writing to its bucket.
-        for bucket in self._buckets[: len(self._reductions)]:
-            bucket.allocate()
+        for number, bucket in enumerate(self._buckets):
+            # An aborted all-reduce may go on writing to its bucket.
+            if number < len(self._reductions) or bucket.is_kept:
+                bucket.allocate()
         self._reductions, self.unused = [], set()
 
     def accumulate(self, loss: torch.Tensor) -> None:

@@ -202,7 +202,7 @@ class BoundaryReport(NamedTuple):
     halt: int = 0  # Whether training must stop after that checkpoint.
     stop: int = 0  # Whether the script has called `job.stop()`.
     fingerprint: int = 0  # A checksum of its replica, which is negative if the replica is not finite.
-    spared: int = 0  # Whether it has just joined with no micro-batch. If so, it has no say in which replica is right.
+    spared: int = 0  # Whether it had no micro-batch in the last step. If so, it has no say in which replica is right.
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,8 @@ class Session:
         # A loop that has a `Lender` serving, and that follows `portion`, may raise this.
         self.overlap = Overlap.NONE
         self._overlapping: tuple[Group, int, protocol.Admit] | None = None  # With the step that the transfer overlaps.
+        # Whether this rank, and whether any, had no micro-batch in the last step. It misses what forward passes write.
+        self.idle = self.someone_idle = False
         self._spared_in: int | None = None  # The step in which this rank joined with no micro-batch.
         self._most_overlap = Overlap.NO_MICRO_BATCH
         self._smooth: Group | None = None
@@ -310,7 +312,7 @@ class Session:
         newcomers_wait = self._rendezvous and self.group is not self._rendezvous.everyone
         generation = self.generation if newcomers_wait else self.client.prepared()
         request, halt = (order.request, order.halt) if order else (0, False)
-        return BoundaryReport(generation, request, halt, spared=self.client.spared)
+        return BoundaryReport(generation, request, halt, spared=self.idle)
 
     def carry_out(
         self,
@@ -330,7 +332,7 @@ class Session:
         if boundary.repair:
             self._doubt_sparing()
             if group.rank() in boundary.repair:
-                if not self.client.spared:  # It has only missed what a forward pass does to the weights.
+                if not self.idle:  # It has only missed what a forward pass does to the weights.
                     self.warn(repair_report(self._state.step, len(boundary.repair), group.size()))
                 self._me.discard()
                 self._claim_frozen(self._room)

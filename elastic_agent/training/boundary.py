@@ -93,7 +93,7 @@ class BoundarySync:
         checking = in_full or parts.tracked.owes_checkpoint or (saving and not self._defers)
         problem = guards.finite.problem() if guards and checking else None
         changes = guards.changes(state_leaves=saving or bool(report.generation) or over) if guards else []
-        if (checking or smooth) and self._has_copies(group):
+        if (checking or smooth or parts.session.someone_idle) and self._has_copies(group):
             report = report._replace(fingerprint=self._fingerprint(in_full, finite=not problem))
         rates = guards.steps.rates() if guards and (checking or smooth) else math.nan
         return report, _Checks(checks.mark, bool(problem), rates, len(changes)), problem, changes

@@ -144,7 +144,11 @@ class Pass(abc.ABC):
         if step.share and step.share[0] is group:
             portion = step.share[1]
         step.share, self._mine = (group, portion), portion.numbers(len(step.sizes))
-        return Padded(portion.rank, portion.costs) if parts.replicas.sharded else portion
+        if parts.replicas.sharded:
+            return Padded(portion.rank, portion.costs)
+        if isinstance(parts.session, Session):
+            parts.session.idle, parts.session.someone_idle = not self._mine, portion.spares_a_rank(len(step.sizes))
+        return portion
 
     def _commit(self, group: Group) -> torch.Tensor | None:
         """Passes the commit point, and returns its sums. None means: redo the pass."""
@@ -206,7 +210,7 @@ class GradientPass(Pass):
         unit = parts.tracked.weight_unit if step.index > parts.plan.first_step else None
         self._weights = LossWeights(step.sizes, group, unit, parts.replicas.bitwise)
         self._backward_done = False
-        if step.outcome:  # The script may have kept an earlier pass's gradients, which are views of the buckets.
+        if step.outcome and parts.replicas.bitwise:  # The script may have kept views of an earlier pass's sums.
             parts.replicas.release()
         parts.replicas.begin(group, len(step.sizes))
 

@@ -117,7 +117,7 @@ class Clamped(nn.Linear):
 
 torch.manual_seed(0)
 prepare(Clamped(4, 1))
-for step in steps(total=8, global_batch=15, micro_batch=5):
+for step in steps(total=8, global_batch=12, micro_batch=4):  # The third step of an epoch has only two.
     where.update(step=step.index, rank=job.rank, world_size=job.world_size)
     train(step)
     {after}

@@ -118,3 +118,13 @@ def test_a_gradient_that_comes_after_its_reduction_is_refused(alone):
 
     with pytest.raises(UsageError, match="use_reentrant=False"):
         take_step(Replicas([model], lambda: None), alone, [twice])
+
+
+@pytest.mark.parametrize("keep", [lambda gradient: gradient, torch.Tensor.detach, torch.Tensor.numpy])
+def test_a_gradient_that_the_script_keeps_stays_as_it_was(alone, keep):
+    model, kept = nn.Linear(2, 1), []
+    replicas = Replicas([model], lambda: None)
+    for factor in (1, 2, 3):
+        take_step(replicas, alone, [lambda factor=factor: factor * model(torch.ones(2)).sum()])
+        kept.append(keep(model.bias.grad))
+    assert [each.item() for each in kept] == [1, 2, 3]
