@@ -87,12 +87,12 @@ class AgentClient:
             self.send(request)
 
     def report_failure(self, error: BaseException) -> None:
-        if self.spared:
-            # The script may need a value from its inner loop. If the error is a real one, it comes again.
-            gpu_check.restart(self.send, f"It had no micro-batch in the step in which it joined, and raised {error!r}")
         if isinstance(error, ElasticError):
             self.send(m.Refused(reason=str(error)))
             return
+        if self.spared:
+            # The script may need a value from its inner loop. If the error is a real one, it comes again.
+            gpu_check.restart(self.send, f"It had no micro-batch in the step in which it joined, and raised {error!r}")
         gpu_check.restart_if_faulty(error, self.send)
         broken = self.broken_generation()
         if broken is None and isinstance(error, PeerLost):  # The loss surfaced only after the regroup.

@@ -56,7 +56,7 @@ class BoundarySync:
             reports = [BoundaryReport(*map(int, each[: len(report)])) for each in rows]
             boundary = protocol.decide_boundary(reports, session.group_size)
             tracked.stopped = boundary.stop
-            self._differed = bool(boundary.repair) if report.fingerprint else self._differed
+            self._differed = bool(boundary.repair) if all(each.fingerprint for each in reports) else self._differed
             self._compare(found := [_Checks(*each[len(report) :]) for each in rows], problem, changes)
             self._best.settle(tracked, [each.score for each in found])
             if not isinstance(session, Session):
@@ -93,10 +93,19 @@ class BoundarySync:
         checking = in_full or parts.tracked.owes_checkpoint or (saving and not self._defers)
         problem = guards.finite.problem() if guards and checking else None
         changes = guards.changes(state_leaves=saving or bool(report.generation) or over) if guards else []
-        if (checking or smooth or parts.session.someone_idle) and self._has_copies(group):
+        if self._has_copies(group) and (checking or smooth or self._near_idle_ranks(parts.session, over)):
             report = report._replace(fingerprint=self._fingerprint(in_full, finite=not problem))
         rates = guards.steps.rates() if guards and (checking or smooth) else math.nan
         return report, _Checks(checks.mark, bool(problem), rates, len(changes)), problem, changes
+
+    def _near_idle_ranks(self, session: Session, over: bool) -> bool:
+        """A rank with no micro-batch misses what forward passes write, so after that step it has no vote in a repair.
+
+        The replicas are therefore compared before the step too, while a drifted one can still be outvoted.
+        """
+        if session.someone_idle or over or self._parts.replicas.sharded:
+            return session.someone_idle
+        return len(self._parts.loader.feed.outline(self._parts.tracked.step).micro_batches) < session.group.size()
 
     def _has_copies(self, group: Group) -> bool:
         parts = self._parts

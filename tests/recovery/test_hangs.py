@@ -2,6 +2,8 @@
 
 import hashlib
 
+import pytest
+
 from elastic_agent.control import hangs
 from tests.jobs.recipe import Recipe
 from tests.rig.scripts import write_script
@@ -49,8 +51,10 @@ def test_replicas_that_differ_at_every_step_are_still_saved(stage):
     assert "at step 4" in stage.said("checkpoint")
 
 
-def test_a_replica_that_drifts_is_repaired_before_a_checkpoint_holds_it(stage):
-    stage.train(Recipe(epochs=1), answer("drift", at="after", step=8, rank=0), min_workers=3)
+# With 97 samples, only rank 0 has a micro-batch in the last step.
+@pytest.mark.parametrize(("samples", "step"), [(108, 8), (97, 7)])
+def test_a_replica_that_drifts_is_repaired_before_a_checkpoint_holds_it(stage, samples, step):
+    stage.train(Recipe(samples, epochs=1), answer("drift", at="after", step=step, rank=0), min_workers=3)
     stage.assert_matches_plain_pytorch()
     assert stage.said("warning").count("(rank 0, node 127.0.0.1): Its parameters or optimizer state differed") == 1
     (weights,) = {row["weights"] for row in stage.trace.rows() if row["step"] == 8}
