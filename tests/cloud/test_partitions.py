@@ -54,7 +54,12 @@ def test_packets_dropped_one_way_while_a_group_forms_and_then_in_the_state_trans
         stage.add("c")
         wait_for(lambda: "Leaving out node 172.31.9.3" in stage.said("loss"), "the newcomer to be left out")
 
-    transfer = block("ac", at="transfer", step=4, node="a")
+    def cut_once(stage, visit):
+        # The first transfer is the job's start. A join's begins in a thread, in one step or the next.
+        if visit.step and not cuts:
+            cuts.append(stage.block("ac"))
+
+    cuts, transfer = [], Cue(cut_once, at="transfer", node="a", times=float("inf"))
     cues = Cue(arrive, at="after", step=1, rank=0), heal(step=3), transfer, heal(step=6)
     stage.train(Recipe(epochs=1), *cues, nodes="ab", min_workers=2, max_failures=0, heartbeat_timeout=1.5)
     assert_nothing_was_lost(stage, [2, 3])
