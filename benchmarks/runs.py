@@ -89,7 +89,7 @@ def choose(
     alone = [
         Run("step", 40 + 18 * count, lambda setting: step_time.measure(work, count)),
         Run("bitwise", 20 + 14 * count, lambda setting: step_time.measure_bitwise(work, count)),
-        Run("pause", 15 + 3 * count, lambda setting: checkpoints.pauses(work, count, setting.scratch)),
+        Run("pause", 60 * count, lambda setting: checkpoints.pauses(work, count, setting.scratch)),
         Run("rates", 25 + 12 * count, lambda setting: checkpoints.rates(work, count, setting.scratch)),
         Run("driver", 30 + 15 * count, lambda _: _drive(count)),
     ]
