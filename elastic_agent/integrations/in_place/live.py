@@ -96,12 +96,18 @@ class InPlace:
     # Work that a loss may interrupt.
 
     def run(
-        self, work: Callable[[], T], undo: Callable[[], object] | None = None, whole: bool = False, files: bool = False
+        self,
+        work: Callable[[], T],
+        undo: Callable[[], object] | None = None,
+        whole: bool = False,
+        files: bool = False,
+        long: bool = True,
     ) -> T:
         """Runs `work`, and again after `undo` if a peer is lost before all ranks have finished its collectives.
 
         Of nested calls the innermost is redone, unless the outer one is `whole` or has a collective to confirm.
         With `files`, all ranks must call it, and it returns once what `work` has written is stored.
+        `long` work may stand still for any time, so by default it does not count as a hang.
         """
         if self._is_part_of_other_work():
             return work()
@@ -109,7 +115,7 @@ class InPlace:
         def attempt() -> tuple[T, torch.Tensor | None]:
             if files:
                 self._session.before_call()
-            with waits.declared("long work"):
+            with waits.declared("long work") if long else contextlib.nullcontext():
                 result = work()
             if files:  # This comes before the commit point, so that files which are lost with a node are written again.
                 self._session.client.store_outputs(self.group, insist=False)
