@@ -41,7 +41,7 @@ gpu-wheels:
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
 		--constraint constraints.txt --requirement tests/gpu/wheels.txt
 
-# About two and a half hours. Its last parts need root, MinIO, iproute2 and nftables.
+# About three hours. Its last parts need root, MinIO, iproute2 and nftables.
 soak: .venv/dev
 	SCHEDULES=$${SCHEDULES:-100000} SEED=$${SEED:-$$(date +%s)} \
 		$(BIN)/python -m pytest --numprocesses auto --timeout 0 -rP tests/simulation
@@ -50,6 +50,7 @@ soak: .venv/dev
 	for seed in $${SEEDS:-1 2 3}; do SEED=$$seed PYTHON=$(CURDIR)/$(BIN)/python tests/soak/run || exit; done
 	BITWISE=1 SEED=4 PYTHON=$(CURDIR)/$(BIN)/python tests/soak/run
 	SHARDED=1 SEED=5 PYTHON=$(CURDIR)/$(BIN)/python tests/soak/run
+	TRAINER=1 SEED=6 PYTHON=$(CURDIR)/$(BIN)/python tests/soak/run
 
 lint: .venv/dev
 	$(BIN)/ruff check .

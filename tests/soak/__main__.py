@@ -17,11 +17,13 @@ import torch
 from elastic_agent.jobstore import runs
 from tests.cloud import network
 from tests.rig.s3 import CREDENTIALS, FaultyProxy, s3_server
-from tests.soak.evidence import plain_python
+from tests.soak.evidence import Survivors, check_history, plain_python
 from tests.soak.host import role_of
 from tests.soak.job.regression import plain_pytorch
 from tests.soak.scene import BUCKET, NAME, Scene
 from tests.soak.schedule import DISASTERS, KINDS, schedule
+
+_VARIANTS = ("BITWISE", "SHARDED", "TRAINER")
 
 
 def main():
@@ -29,16 +31,15 @@ def main():
     kinds = os.environ["KINDS"].split(",") if os.environ.get("KINDS") else list(KINDS)
     if unknown := set(kinds) - set(KINDS):
         sys.exit(f"There is no fault {min(unknown)!r}. KINDS takes {','.join(KINDS)}.")
-    if (bitwise := os.environ.get("BITWISE") or "0") not in ("0", "1"):
-        sys.exit(f"BITWISE takes 0 or 1, not {bitwise!r}.")
-    if (sharded := os.environ.get("SHARDED") or "0") not in ("0", "1") or sharded == bitwise == "1":
-        sys.exit("SHARDED takes 0 or 1, and does not go with BITWISE=1.")
+    variants = [name for name in _VARIANTS if (os.environ.get(name) or "0") != "0"]
+    if [os.environ[name] for name in variants] not in ([], ["1"]):
+        sys.exit(f"{', '.join(_VARIANTS)} take 0 or 1, and only one of them may be 1.")
     if any(Path(path).resolve().is_relative_to("/tmp") for path in (__file__, sys.prefix, sys.base_prefix)):
         sys.exit("Each host has a /tmp of its own, so the repository and its Python must be somewhere else.")
     network.make_bridge()
     folder = Path(tempfile.mkdtemp(prefix="soak-", dir="/var/tmp"))
     print(f"Seed {seed}, {count} faults. The job's log is {folder}/job.log, and Ray's are under HOST/ray beside it.")
-    with stage(folder, bitwise == "1", sharded == "1") as scene:
+    with stage(folder, variants[0].lower() if variants else None) as scene:
         try:
             soak(scene, schedule(seed, count, kinds))
         except Exception:
@@ -54,7 +55,7 @@ def main():
 
 
 @contextlib.contextmanager
-def stage(folder, bitwise, sharded):
+def stage(folder, variant):
     for name in list(os.environ):
         if name.startswith(("AWS_", "RAY_", "ELASTIC_TRAIN_")) or name.lower().endswith("_proxy"):
             del os.environ[name]
@@ -63,23 +64,28 @@ def stage(folder, bitwise, sharded):
     with s3_server(folder / "s3") as endpoint, contextlib.closing(FaultyProxy(endpoint, network.GATEWAY)) as proxy:
         os.environ["AWS_ENDPOINT_URL"] = endpoint
         boto3.client("s3").create_bucket(Bucket=BUCKET)
-        yield Scene(folder, proxy, bitwise, sharded)
+        yield Scene(folder, proxy, variant)
 
 
 def soak(scene, faults):
     scene.submit()
     scene.settle()
-    seconds = Counter()
+    seconds, survivors = Counter(), Survivors(scene.trace, scene.group_size)
     for number, (fault, following) in enumerate(zip(faults, [*faults[1:], None], strict=True), 1):
         began = time.monotonic()
-        inflict(scene, fault, f"{number}/{len(faults)} {fault.kind}")
+        inflict(scene, fault, f"{number}/{len(faults)} {fault.kind}", survivors)
         if not following or following.alone:
             scene.settle()
+            survivors.check()
+            survivors = Survivors(scene.trace, scene.group_size)
         elif not following.hasty:
             scene.await_steps("two workers to train", workers=2)
         seconds[fault.kind] += time.monotonic() - began
-    reference, tolerance = (plain_python, 0.0) if scene.bitwise else (plain_pytorch, 1e-9)
-    difference = scene.trace.greatest_difference(finish(scene), reference, tolerance)
+    bitwise, result = scene.variant == "bitwise", finish(scene)
+    reference, tolerance = (plain_python, 0.0) if bitwise else (plain_pytorch, 1e-9)
+    difference = scene.trace.greatest_difference(result, reference, tolerance)
+    if scene.variant == "trainer":
+        check_history(result["history"], scene.trace.steps)
 
     print(f"\n{len(faults)} faults in {seconds.total():.0f} s")
     for kind, times in Counter(fault.kind for fault in faults).most_common():
@@ -87,29 +93,24 @@ def soak(scene, faults):
     sizes = Counter({row["step"]: row["world_size"] for row in scene.trace.rows}.values())
     print(f"{scene.trace.steps} steps, {scene.trace.redone} redone. By world size: {dict(sorted(sizes.items()))}")
     print(f"Scripts started: {len(scene.trace.starts)}. Their own failures: {len(scene.log.since(0, topic='failure'))}")
-    print(f"Greatest difference from {'plain python, bitwise' if scene.bitwise else 'plain PyTorch'}: {difference:.1e}")
+    print(f"Greatest difference from {'plain python, bitwise' if bitwise else 'plain PyTorch'}: {difference:.1e}")
     rows = scene.usage.against_bounds(scene.storage)
     for name, value, bound in rows:
         print(f"  {value:5} of {bound:4} {name}")
     assert not (over := [row for row in rows if row[1] > row[2]]), f"Out of bounds: {over}"
 
 
-def inflict(scene, fault, title):
+def inflict(scene, fault, title, survivors):
     rng = random.Random(fault.seed)
     scene.wait(rng.uniform(0, 2))
-    scene.alone, redone = fault.alone, scene.trace.redone
+    scene.alone = fault.alone
     scene.note(title + ", alone" * fault.alone)
-    groups = scene.trace.groups(scene.group_size)
     lost = fault.action(scene, rng)
-    if not fault.alone:
-        return
-    scene.await_checkpoint()
-    scene.await_steps("steps after the fault")
-    if fault.action not in DISASTERS:
-        assert scene.trace.redone == redone, f"{scene.trace.redone - redone} steps were redone, though a holder lived."
-        names = {node.name for node in lost}
-        spared = {script for group in groups if not any(host in names for host, _ in group) for script in group}
-        assert not (gone := spared - scene.trace.scripts()), f"The fault should not have cost the scripts {gone}."
+    survivors.excuse_all() if fault.action in DISASTERS else survivors.excuse(lost)
+    if fault.alone:
+        scene.await_checkpoint()
+        scene.await_steps("steps after the fault")
+        survivors.check()
 
 
 def finish(scene):

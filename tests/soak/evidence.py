@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 
 from elastic_agent.protocol.status import LogEntry
+from tests.soak.job.regression import EVALUATED_EVERY, LOGGED_EVERY, plain_pytorch
 
-SCRIPT = Path(__file__).parent / "job/train.py"
+SCRIPT, TRAINER_SCRIPT = (Path(__file__).parent / "job" / name for name in ("train.py", "with_trainer.py"))
 
 
 def plain_python(steps):
@@ -23,6 +24,19 @@ def plain_python(steps):
         rows = [json.loads(line) for line in Path(folder, "trace.jsonl").read_text().splitlines()]
         result = torch.load(Path(folder, "outputs/result.pt"))
     return result | {"losses": [row["loss"] for row in rows], "samples": [set(row["ids"]) for row in rows]}
+
+
+def check_history(history, steps):
+    """The Trainer must have logged and evaluated once at each due step, with plain PyTorch's values in float32."""
+    losses = plain_pytorch(steps + 1)["losses"]
+    means = {at: sum(losses[at - LOGGED_EVERY : at]) / LOGGED_EVERY for at in range(LOGGED_EVERY, steps, LOGGED_EVERY)}
+    scores = {at: losses[at] for at in range(EVALUATED_EVERY, steps, EVALUATED_EVERY)}
+    for name, expected in (("loss", means), ("eval_loss", scores)):
+        rows = [row for row in history if name in row and row["step"] < steps]
+        logged = [row["step"] for row in rows]
+        assert logged == list(expected), f"The Trainer logged {name} at the steps {logged}."
+        for row in rows:
+            assert abs(row[name] - expected[row["step"]]) < 1e-5, f"{name} should be {expected[row['step']]}: {row}"
 
 
 class Tail:
@@ -93,6 +107,25 @@ class Trace:
             assert differences[-1] <= tolerance, f"The loss should be {each['losses'][row['step']]}: {row}"
         assert all(difference <= tolerance for difference in differences), f"The result is off: {differences[:3]}"
         return max(differences)
+
+
+class Survivors:
+    """The scripts that train now. While one of their groups is spared, it must keep its processes and redo no step."""
+
+    def __init__(self, trace, group_size):
+        self._trace, self._groups, self._redone = trace, trace.groups(group_size), trace.redone
+
+    def excuse(self, nodes):
+        names = {node.name for node in nodes}
+        self._groups = [group for group in self._groups if not any(host in names for host, _ in group)]
+
+    def excuse_all(self):
+        self._groups = []
+
+    def check(self):
+        redone, gone = self._trace.redone - self._redone, set().union(*self._groups) - self._trace.scripts()
+        assert not (self._groups and redone), f"{redone} steps were redone, though a holder lived."
+        assert not gone, f"No fault should have cost the scripts {gone}."
 
 
 class Log:

@@ -181,7 +181,8 @@ def storage_outage(scene, rng):
 def disk_full(scene, rng):
     node = rng.choice(scene.until(scene.training, "a worker"))
     scene.note(f"    on {node}")
-    scene.hold(rng.uniform(4, 8), node.full_disk())
+    # Each of a framework's checkpoints changes a file, and training waits until there is room to copy that.
+    scene.hold(rng.uniform(4, 8), node.full_disk(), may_stall=scene.variant == "trainer")
     return []
 
 
@@ -191,7 +192,7 @@ def rank_hung(scene, rng):
     scene.until(lambda: not (order.exists() and node.on), f"{node} to hang")
     if scene.alone:
         scene.until(lambda: scene.log.since(began, "made no progress"), "the hang to be reported")
-        scene.until(lambda: scene.log.since(began, "train.py"), "the hung rank's stack")
+        scene.until(lambda: scene.log.since(began, scene.script.name), "the hung rank's stack")
     return [node]
 
 

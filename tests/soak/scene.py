@@ -8,7 +8,7 @@ from elastic_agent.jobstore import runs
 from elastic_agent.storage import job_storage
 from tests.rig.ray_stage import Background
 from tests.soak.cluster import Cluster
-from tests.soak.evidence import SCRIPT, Log, Trace
+from tests.soak.evidence import SCRIPT, TRAINER_SCRIPT, Log, Trace
 from tests.soak.usage import Usage
 
 NAME, BUCKET = "soak", "soak"
@@ -24,8 +24,10 @@ _INSPECT_EVERY = 3
 
 
 class Scene:
-    def __init__(self, folder, proxy, bitwise, sharded):
-        self.bitwise, self.group_size = bitwise, 2 if sharded else 1
+    def __init__(self, folder, proxy, variant):
+        """`variant` is "bitwise", "sharded", "trainer" or None."""
+        self.variant, self.group_size = variant, 2 if variant == "sharded" else 1
+        self.script = TRAINER_SCRIPT if variant == "trainer" else SCRIPT
         self.folder, self.proxy, self._began = folder, proxy, time.time()
         self.storage = job_storage(STORAGE, NAME)  # The test reaches storage directly, without the faulty proxy.
         self.trace, self.log, self.usage = Trace(folder / "trace.jsonl"), Log(folder, self.clock), Usage()
@@ -53,9 +55,9 @@ class Scene:
 
     def submit(self):
         self.cluster = self.new_cluster()
-        size = self.group_size
-        args = [self.folder, *["--bitwise"] * self.bitwise, *["--sharded"] * (size > 1)]
-        self.cli("submit", SCRIPT, *_OPTIONS, "--workers", f"{size}:{size * (NODES + 1)}", "--detach", "--", *args)
+        workers = f"{self.group_size}:{self.group_size * (NODES + 1)}"
+        args = [self.folder, *[f"--{self.variant}"] * (self.variant in ("bitwise", "sharded"))]
+        self.cli("submit", self.script, *_OPTIONS, "--workers", workers, "--detach", "--", *args)
         self.tended = True
 
     def resume_on(self, cluster):
@@ -77,14 +79,15 @@ class Scene:
     def process(self, role):
         return self.until(lambda: self.cluster.head.find(role), f"a {role} process")
 
-    def hold(self, seconds, *faults):
+    def hold(self, seconds, *faults, may_stall=False):
         """Keeps `faults`, which are context managers, for `seconds`. If no other overlaps, the job must train on."""
         stack = contextlib.ExitStack()
         for fault in faults:
             stack.enter_context(fault)
         if self.alone:
             self.wait(seconds)
-            self.await_steps("steps while the fault lasts")
+            if not may_stall:
+                self.await_steps("steps while the fault lasts")
             stack.close()
         else:
             self._lasting.append((time.monotonic() + seconds, stack))

@@ -1,9 +1,13 @@
 """The soak job's model: ridge regression, where rounding errors die out, with totals that keep any wrong step."""
 
+import math
+
 import torch
 from torch import nn
 
 SAMPLES, GLOBAL_BATCH, MICRO_BATCH = 211, 12, 2
+# These are for the Trainer. It evaluates on the first batch after whole epochs, so the result is the next step's loss.
+LOGGED_EVERY, EVALUATED_EVERY = 10, 3 * math.ceil(SAMPLES / GLOBAL_BATCH)
 loss = nn.functional.mse_loss
 
 

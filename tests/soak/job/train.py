@@ -4,15 +4,13 @@ Its trace goes in the folder, where files tell it to hang, diverge or stop. With
 """
 
 import argparse
-import json
-import os
-import socket
 import time
 from pathlib import Path
 
 import regression
 import torch
 import transformer
+from orders import ordered_to, told_to_stop, trace
 from regression import GLOBAL_BATCH, MICRO_BATCH, SAMPLES, RunningTotals, whole
 
 import elastic_agent
@@ -23,17 +21,7 @@ parser.add_argument("--bitwise", action="store_true")
 parser.add_argument("--sharded", action="store_true")
 parser.add_argument("--steps", type=int)
 args = parser.parse_args()
-FOLDER, HOST = args.folder, socket.gethostname()
 STEP_SECONDS, COMPARED_EVERY = 0 if args.steps else 0.08, 100
-
-
-def ordered_to(verb):
-    try:
-        (FOLDER / HOST / verb).unlink()
-    except FileNotFoundError:
-        return False
-    return True
-
 
 job = elastic_agent.init(bitwise=args.bitwise)
 recipe = transformer if args.bitwise else regression
@@ -51,13 +39,11 @@ for step in job.steps(data, global_batch=GLOBAL_BATCH, micro_batch=micro_batch, 
     optimizer.step()
     tally.add(model)
     job.log(loss=step.loss)
-    row = {"host": HOST, "pid": os.getpid(), "step": step.index, "world_size": job.world_size, "loss": step.loss}
-    with (FOLDER / "trace.jsonl").open("a") as trace:
-        trace.write(json.dumps(row | {"rank": job.rank, "ids": used.get(step.attempt, [])}) + "\n")
+    trace(step=step.index, world_size=job.world_size, rank=job.rank, loss=step.loss, ids=used.get(step.attempt, []))
     # Diverge just before the replicas are compared, and only as a minority, so that no wrong gradient results.
     if (step.index + 1) % COMPARED_EVERY == 0 and job.world_size >= 3 * (1 + args.sharded) and ordered_to("diverge"):
         next(model.parameters()).data.add_(1e-3)
-    if (FOLDER / "stop").exists():
+    if told_to_stop():
         job.stop()
 
 weights = {name: whole(each) for name, each in model.state_dict().items()}
