@@ -35,11 +35,12 @@ test-gpu:
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m tests.gpu.wheels -m pytest -p pytest_timeout -m gpu tests/gpu
 
 # For a GPU machine with no network. Run it where pip works, and copy .gpu-wheels along with the checkout.
+GATHER = $(PYTHON) -m pip download --quiet --dest .gpu-wheels --only-binary :all: --python-version $(GPU_PYTHON) \
+	--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --constraint constraints.txt
 gpu-wheels:
 	rm -rf .gpu-wheels
-	$(PYTHON) -m pip download --quiet --dest .gpu-wheels --only-binary :all: --python-version $(GPU_PYTHON) \
-		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-		--constraint constraints.txt --requirement tests/gpu/wheels.txt
+	$(GATHER) --requirement tests/gpu/wheels.txt
+	$(GATHER) --no-deps --requirement tests/gpu/wheels-without-torch.txt
 
 # About three hours. Its last parts need root, MinIO, iproute2 and nftables.
 soak: .venv/dev

@@ -17,7 +17,8 @@ from packaging.version import Version
 
 ROOT = Path(__file__).resolve().parents[2]
 WHEELS = ROOT / ".gpu-wheels"
-REQUIRED = [line for line in Path(__file__).with_suffix(".txt").read_text().splitlines() if line[:1].isalpha()]
+_LISTS = sorted(Path(__file__).parent.glob("wheels*.txt"))
+REQUIRED = [line for each in _LISTS for line in each.read_text().splitlines() if line[:1].isalpha()]
 
 
 def unpack(target, wheels=WHEELS, required=REQUIRED):

@@ -6,9 +6,10 @@ from tests.gpu.evidence.launch import SharedCard
 from tests.rig.story import Cue
 
 
-def tell(story, folder, width, nodes="ab", group_size=0):
-    """Runs jobs/resized.py. The generator `story(stage)` goes on after each step of the node "a"."""
+def tell(story, folder, width, nodes="ab", group_size=0, script="resized.py", preload=()):
+    """The generator `story(stage)` goes on after each step of the node "a", whose one process must take every step."""
     stage = SharedCard(folder)
+    stage.preload = preload
     telling, errors = story(stage), []
 
     def go_on(stage, visit):
@@ -19,7 +20,7 @@ def tell(story, folder, width, nodes="ab", group_size=0):
             return "stop"
 
     cue = Cue(go_on, at="after", node="a", times=math.inf)
-    stage.succeed("resized.py", cue, args=[str(width), str(group_size)], nodes=nodes)
+    stage.succeed(script, cue, args=[str(width), str(group_size)], nodes=nodes)
     if errors:
         raise errors[0]
     stage.trace.assert_undisturbed("a", stage.result.step)

@@ -25,6 +25,7 @@ STAGES = (
     EvidenceStage("tests", 190, 150, at_once=4),
     EvidenceStage("steps", 110, 80, ("gpt", "resnet", "lora")),
     EvidenceStage("events", 130, 200, ("1GB", "10GB")),
+    EvidenceStage("frameworks", 90, 120, ("trainer", "lightning")),
     EvidenceStage("sharded", 50, 120, ("1GB",)),
     EvidenceStage("leaks", 60, 120, ("resizes",)),
 )

@@ -13,7 +13,7 @@ _BYTES_A_SQUARE = 10 * 3 * 4
 
 def run(part, folder):
     size, width = size_of(part)
-    tell(lambda stage: _story(stage, size), folder, width)
+    tell(lambda stage: join_kill_and_notice(stage, size), folder, width)
 
 
 def size_of(part):
@@ -45,7 +45,7 @@ class EventCosts:
         record(event=event, steps=[(round(gap, 4), row["world_size"]) for gap, row in _gaps(rows)])
 
 
-def _story(stage, size):
+def join_kill_and_notice(stage, size):
     costs = EventCosts(stage, steady=2 if size > 5e9 else 5)
     reach, measure, usual = costs.reach, costs.measure, costs.usual
     yield from reach(2)
