@@ -15,9 +15,7 @@ class Files:
 
     def fetch(self):
         """On entry. The files must go with the state that the script holds."""
-        self._requests += 1
-        self._script.send(m.TreeWanted(request=self._requests))
-        yield from until(lambda: self._given and self._given.request == self._requests)
+        yield from self._ask()
         tree, self._stream, step = self._given.tree, self._given.stream, self._script.tracked.step
         if not self._script.session.group.aborted:
             assert self._first_stream in (None, tree.first_stream), "The files went back under a state that lived on."
@@ -32,3 +30,8 @@ class Files:
 
     def position(self):
         return self._stream, max((number for stream, number in self._sets if stream == self._stream), default=0)
+
+    def _ask(self):
+        self._requests += 1
+        self._script.send(m.TreeWanted(request=self._requests))
+        yield from until(lambda: self._given and self._given.request == self._requests)

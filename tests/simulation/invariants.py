@@ -77,6 +77,11 @@ class Invariants:
             if self._world.schedule.gentle and not (script.habits.own_collectives or script.habits.breaks):
                 assert script.tracked.step >= self._furthest, "Steps were lost, though every loss was warned of."
 
+    def check_restart(self, script):
+        """A framework has loaded its checkpoint."""
+        if self._world.schedule.gentle:
+            assert script.tracked.step >= self._furthest, "Steps were lost, though every loss was warned of."
+
     def check_replica(self, saved, replica, group_size):
         first = self._replicas.setdefault((saved.checkpoint, saved.rank % (group_size or 1)), replica)
         assert replica == first, "A checkpoint was put together from replicas that differ."
@@ -119,6 +124,9 @@ class Invariants:
         assert self.finished, complaint
         if self._elastic:
             assert world.store.newest == (steps, False, True), complaint
+            return
+        if world.schedule.script == "framework":
+            assert world.store.newest.step == steps, complaint
             return
         last = max(self.finished, key=lambda script: script.launched_at)
         assert sum(script.launch == last.launch for script in self.finished) == last.size, complaint

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 # A fault is likelier to matter in the middle of an exchange, so most wait for one of these messages.
 ELASTIC_CUES = "Launch Initialized Ready Generation Arrived Entered Depart Suspend Save ShardSaved Ended Proceed Kill"
 RESTART_CUES = "Launch Restore Started Save Saved Activity Capture Verdict Uploaded Terminate Exited Proceed Kill"
+FRAMEWORK_CUES = f"{ELASTIC_CUES} Restore Started Attached Fallback Exited"
 KINDS = (
     *["kill", "silence", "notice", "join", "scale"] * 3,
     *["sigterm", "kill_script", "exception", "hang", "drift", "partition", "lag", "outage"] * 2,
@@ -30,7 +31,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class Schedule:
-    script: str  # "elastic", "plain", "synced" or "adapted".
+    script: str  # "elastic", "plain", "synced", "adapted" or "framework".
     seed: int
     nodes: int
     per_node: int
@@ -38,6 +39,8 @@ class Schedule:
     faults: tuple[Fault, ...]
     sharded: bool = False  # Of an elastic script.
     group_size: int = 0  # What a sharded script asks for.
+    # What makes a framework fall back to a restart: a newcomer's "set-up", its "state", or a "rank" read afterwards.
+    obstacle: str | None = None
 
     @property
     def gentle(self):
@@ -57,7 +60,7 @@ def schedules(
     sharded=False,
     group_size=(0,),
 ):
-    cues = (ELASTIC_CUES if script == "elastic" else RESTART_CUES).split()
+    cues = {"elastic": ELASTIC_CUES, "framework": FRAMEWORK_CUES}.get(script, RESTART_CUES).split()
     fault = st.builds(
         Fault,
         kind=st.sampled_from(kinds),
@@ -71,6 +74,7 @@ def schedules(
         script=st.just(script),
         sharded=st.just(sharded),
         group_size=st.sampled_from(group_size) if any(group_size) else st.just(0),
+        obstacle=st.sampled_from((None, None, "set-up", "state", "rank")) if script == "framework" else st.none(),
         seed=st.integers(0, 2**32),
         nodes=st.sampled_from(nodes),
         per_node=st.sampled_from(per_node),

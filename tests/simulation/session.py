@@ -96,6 +96,10 @@ class Session:
             self._current = None
         yield from self.regroup(admitting=True)
 
+    def enter_as_holder(self):
+        self._me.load("kept")
+        yield from self.regroup()
+
     def agree(self, point, values=None):
         try:
             self._last_sum = yield from self.group.gather(point, values)

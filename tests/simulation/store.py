@@ -84,7 +84,7 @@ class Store(Process):
         if isinstance(commit, actions.ListCheckpoints) or commit in self._made[: self._made_before]:
             return  # A restarted driver repeats what it does not know to be done.
         self._made.append(commit)
-        if isinstance(commit, actions.Commit) and self.world.schedule.script == "adapted":
+        if isinstance(commit, actions.Commit) and self.world.schedule.script in ("adapted", "framework"):
             self.world.invariants.check_checkpoint(commit.manifest)
             files = self.lists[commit.manifest.checkpoint] = self.files_of(commit.tree)
             self.world.invariants.check_version(commit.manifest.checkpoint, files)

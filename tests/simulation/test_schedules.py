@@ -74,6 +74,11 @@ def test_shard_groups(check, kinds, share):
     check(schedules("elastic", **shape, kinds=kinds, sharded=True, group_size=(2, 2, 3, 1, 0)), share)
 
 
+@pytest.mark.parametrize(("kinds", "share"), [(KINDS, 0.2), (GENTLE_KINDS, 0.05)], ids=["any faults", "long notices"])
+def test_frameworks_that_recover_in_place(check, kinds, share):
+    check(schedules("framework", kinds=kinds), share)
+
+
 def test_acting_only_at_ticks_as_in_a_large_job(check, monkeypatch):
     monkeypatch.setattr("elastic_agent.control.state.LARGE_JOB", 0)
     replicated = st.one_of(schedules("elastic", kinds=kinds) for kinds in (KINDS, GENTLE_KINDS, DRIVER_KINDS))

@@ -12,6 +12,7 @@ from tests.simulation.clock import Clock, Process
 from tests.simulation.driver import Driver
 from tests.simulation.elastic_script import ElasticScript
 from tests.simulation.faults import MOST_WORKERS, Faults, draw_sizes
+from tests.simulation.framework_script import FrameworkScript
 from tests.simulation.invariants import Invariants
 from tests.simulation.nodes import Node
 from tests.simulation.restart_scripts import AdaptedScript, UnchangedScript
@@ -20,6 +21,7 @@ from tests.simulation.store import Store
 
 # Seconds after the last fault. That is room for every deadline of the driver's, and for all steps.
 _TO_END = 900.0
+_SCRIPTS = {"elastic": ElasticScript, "adapted": AdaptedScript, "framework": FrameworkScript}
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class World:
         )
         self.habits, self._jitter = _draw_habits(choose, room), choose((0.002, 0.03, 0.3))
         self.driver = Driver(self, spec)
-        self.script_class = {"elastic": ElasticScript, "adapted": AdaptedScript}.get(schedule.script, UnchangedScript)
+        self.script_class = _SCRIPTS.get(schedule.script, UnchangedScript)
         if schedule.sharded:
             self.script_class = ShardedScript
         self.nodes, self.agents, self.released, self.meshes, self.beaten = [], {}, set(), {}, {}
