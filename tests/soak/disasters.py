@@ -5,18 +5,21 @@ import time
 
 from elastic_agent.checkpoint import catalog
 from elastic_agent.jobstore.lease import run_key, runs
+from elastic_agent.jobstore.runs import read_status
 from elastic_agent.protocol.status import JobStatus
 from tests.soak.host import send
 
 
 def _lose_all_nodes(scene):
     """Powers off every node, and returns the committed checkpoints, newest first."""
-    nodes = scene.cluster.live_nodes()
+    nodes, scene.tended = scene.cluster.live_nodes(), False
     for node in nodes:  # Freeze all first, or the last to die could regroup and go on.
         node.freeze()
     for node in nodes:
         node.power_off()
-    scene.wait(3)  # Let a commit that was under way finish. The new nodes take longer than this.
+    scene.until(lambda: not read_status(scene.storage).world_size, "the job to notice")
+    scene.wait(3)  # Let a commit that was under way finish, before new nodes are started.
+    scene.tended = True
     return catalog.committed(scene.storage)
 
 
