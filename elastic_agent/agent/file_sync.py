@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import errno
 import shutil
 import time
 from collections.abc import Awaitable, Callable
@@ -156,7 +155,7 @@ class FileSync:
                 return await self._restore(order.model_copy(update={"tree": Tree()}))
             answer = m.Restored(number=order.number, damage=str(error))
         except OSError as error:
-            answer = m.Restored(number=order.number, problem=_unusable(error))
+            answer = m.Restored(number=order.number, problem=m.StorageFailed.of_own_disk(error).reason)
         if not restarts:  # A job that recovers in place gets no --resume-args.
             self.latest_checkpoint = None
         self._watching, self._settled_at = order.watch, time.monotonic()
@@ -201,7 +200,7 @@ class FileSync:
         if isinstance(error, StorageError):
             self._send(m.StorageFailed(reason=str(error)))
         else:
-            self._send(m.StorageFailed(reason=_unusable(error), own_disk=True))
+            self._send(m.StorageFailed.of_own_disk(error))
 
     def _report_skipped_files(self) -> None:
         """Tells the user, once for each, which files were not restored or are not stored."""
@@ -218,9 +217,3 @@ class FileSync:
             self._mentioned.add(folder)
             text = f"What the script's set-up put in {folder}/ is taken for a dataset that each node fetches for itself"
             self._send(m.Warn(text=f"{text}, and is not stored. To store it, give --sync {folder}.", once=True))
-
-
-def _unusable(error: OSError) -> str:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "has a full disk. Files are copied on it before they are stored, so enlarge it or use --exclude"
-    return f"cannot use {error.filename} ({error.strerror})"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 from typing import Literal
 
@@ -311,6 +312,13 @@ class SaveDropped(Message):
 class StorageFailed(Message):
     reason: str
     own_disk: bool = False  # The node's disk fails, and not the job's storage.
+
+    @classmethod
+    def of_own_disk(cls, error: OSError) -> StorageFailed:
+        reason = f"cannot use {error.filename} ({error.strerror})"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            reason = "has a full disk. Files are copied on it before they are stored, so enlarge it or use --exclude"
+        return cls(reason=reason, own_disk=True)
 
 
 class Writing(Message):

@@ -29,7 +29,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from elastic_agent import waits
+from elastic_agent import retries, waits
 from elastic_agent.comm.process_group import Group
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import SEPARATE_COPIES, DamagedCheckpoint, PeerLost, UsageError
@@ -417,11 +417,15 @@ class RestartClient:
                 torch.save(state | {"models": self.complete(state["models"], ())}, other / _STATE_FILES[0])
 
     def _replace_folder(self, name: str, number: int, texts: Mapping[str, str]) -> None:
-        """Makes the next save's folder. Only rank 0 has `texts`."""
+        """Makes the next save's folder. Only rank 0 has `texts`. On a full disk, it waits for room."""
         folder = self._saves / name / f"{number:09d}"
-        folder.mkdir(parents=True, exist_ok=True)
-        for file, text in texts.items():
-            (folder / file).write_text(text)
+
+        def write() -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            for file, text in texts.items():
+                (folder / file).write_text(text)
+
+        retries.retry(write, OSError, lambda error: self.send(m.StorageFailed.of_own_disk(error)))
         for earlier in set(folder.parent.glob("*")) - {folder} if self.local_rank == 0 else ():
             shutil.rmtree(earlier, ignore_errors=True)
 
