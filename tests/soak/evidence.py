@@ -137,7 +137,8 @@ class Log:
         self.path.touch()
 
     def read(self):
-        for path in self._folder.glob("head*/ray/session_latest/logs/job-driver-*.log"):
+        # Every node that starts makes the link session_latest anew, so it may be missing for a moment.
+        for path in self._folder.glob("head*/ray/session_[0-9]*/logs/job-driver-*.log"):
             for line in self._tail.new_lines(path):
                 with contextlib.suppress(ValueError):  # Ray writes to the same file.
                     self.add(LogEntry.from_json(line))
