@@ -27,6 +27,7 @@ _FAILURE_SECONDS, _FAILURE_STEPS, _HANG_SECONDS = 3600.0, 1000, 6 * 3600.0
 def watch(context: Context) -> None:
     state, timeout = context.state, context.state.spec.heartbeat_timeout
     _count_time(context)
+    state.stalled_since_tick = False
     for agent in list(state.agents.values()):
         if agent.id in state.agents and agent.hello and context.now - agent.heard > timeout:
             lose_agent(context, agent, f"no heartbeat for {timeout:g} s")
@@ -127,10 +128,15 @@ def _forget_old_incidents(state: State) -> None:
 
 
 def excuse_stall(context: Context) -> None:
-    """Runs before every event, since what piled up during a stall may be handled ahead of the late tick."""
+    """Runs before every event, since what piled up during a stall may be handled ahead of the late tick.
+
+    The driver reads its connections between any two ticks, so a late one still counts as much as a tick can. Otherwise
+    a driver on a busy head, whose ticks are all late, would never find a silent node.
+    """
     state = context.state
     if state.last_tick is not None and context.now - state.last_tick > _LATE_TICK:
-        _excuse_silence(context, _count_time(context))
+        counted, state.stalled_since_tick = 0.0 if state.stalled_since_tick else _LATE_TICK, True
+        _excuse_silence(context, _count_time(context) - counted)
 
 
 def take_over(context: Context) -> None:

@@ -94,6 +94,7 @@ class Worker:
     arrived: int = 0  # The newest generation in which it has waited for its peers.
     entered: int = 0  # The newest generation in which it has held the training state.
     group: tuple[int, int] | None = None  # In a job with shard groups, the generation and place that its own began at.
+    misplaced: bool = False  # Its group spans nodes, and is to leave so that one can be made within a node.
     entered_at: int = 0  # The step at which it first held the state.
     position: tuple[int, bool] = (0, False)  # Its finished steps, and whether it has started the next.
     left: bool = False  # It has left the training loop early.
@@ -273,6 +274,7 @@ class State:
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
     files: JobFiles = field(default_factory=JobFiles)
     last_tick: float | None = None
+    stalled_since_tick: bool = False
     said: set[str] = field(default_factory=set)  # Texts that are logged only once.
 
     # The cluster:

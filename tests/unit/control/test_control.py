@@ -166,6 +166,19 @@ def test_a_stall_of_the_driver_drops_nobody():
     assert driver.status.world_size == 2
 
 
+def test_a_driver_whose_ticks_are_all_late_still_finds_a_silent_node():
+    driver = Driver(node("a"), node("b")).train(1, 2)
+    driver.wait(1)
+    for _ in range(13):
+        assert driver.members == [1, 2]
+        driver.hear(m.Beat(), 2)
+        for _ in range(20):  # Nobody is heard while one long run of events is handled.
+            driver.now += 0.3
+            driver.hear(m.Progress(step=1), 2)
+        driver(events.Tick())
+    assert driver.members == [2]
+
+
 @pytest.mark.parametrize("nodes", [[node("a", 2), node("b")], [node("a"), node("b"), node("c")]])
 def test_a_leaver_stays_if_all_others_are_lost_together(nodes):
     driver = Driver(*nodes).train(1, 2, 3)
