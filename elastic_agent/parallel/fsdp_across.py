@@ -1,6 +1,7 @@
 """Adds up the gradients of a sharded job's groups, once a pass. Each rank sums its own rows with its counterparts'.
 
-FSDP would do this itself on a mesh with two dimensions, but such a mesh fixes the number of groups for good.
+FSDP would do this itself on a mesh with two dimensions. But every parameter and its optimizer state keep their mesh, so
+the number of groups could change only by sharding the model again.
 """
 
 from __future__ import annotations

@@ -238,9 +238,10 @@ def decide_boundary(reports: Sequence[BoundaryReport], group_size: int = 0) -> B
     )
 
 
-def is_beyond_repair(not_finite: Sequence[bool], kind: StateKind) -> bool:
-    """One finite replica can repair the others, but a shard has no copy."""
-    return any(not_finite) if kind is StateKind.SHARDED else all(not_finite)
+def is_beyond_repair(not_finite: Sequence[bool], kind: StateKind, group_size: int = 0) -> bool:
+    """One finite copy of the state can repair the others. A sharded copy is finite only if all its shards are."""
+    size = (group_size or len(not_finite)) if kind is StateKind.SHARDED else 1
+    return all(any(not_finite[first : first + size]) for first in range(0, len(not_finite), size))
 
 
 def odd_ones_out(fingerprints: Sequence[int], by_majority: bool = True, doubted: Collection[int] = ()) -> list[int]:

@@ -228,9 +228,7 @@ class Session:
         everyone = rendezvous.everyone
         rendezvous.abort_subgroups()
         if self._shards:
-            with contextlib.suppress(*[PeerLost] * (everyone.rank() in plan.holders)):
-                if received := self._shards.transfer(everyone, plan.holders):
-                    self._state.load(received)
+            self._hand_over_shards(self._shards, everyone, plan.holders)
         elif everyone.rank() not in plan.holders:
             if self.kind is StateKind.ROLLED_BACK and not self._room.claims:  # A survivor takes the newest commit too.
                 self._claim_frozen(self._room)
@@ -246,6 +244,14 @@ class Session:
         self._smooth = everyone if plan.overlap or only_left else None
         self._me.admit(plan)
         self._enter(rendezvous, list(range(everyone.size())))
+
+    def _hand_over_shards(self, shards: Shards, everyone: Group, holders: list[int]) -> None:
+        try:
+            if received := shards.transfer(everyone, holders):
+                self._state.load(received)
+        except PeerLost:
+            if everyone.rank() not in holders:  # A holder goes on, since the other holders may have got through.
+                raise
 
     def _receive(self, transfer: Transfer) -> None:
         def overwrite() -> None:

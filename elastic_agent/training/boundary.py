@@ -146,7 +146,7 @@ class BoundarySync:
         if not (guards and isinstance(session, Session)):
             return
         not_finite = [bool(row.not_finite) for row in rows]
-        if protocol.is_beyond_repair(not_finite, session.kind):
+        if protocol.is_beyond_repair(not_finite, session.kind, session.group_size):
             cause = problem or f"the shards of rank {not_finite.index(True)} hold NaN or infinity"
             raise guards.not_finite(cause, step - 1)
         guards.steps.compare([row.rates for row in rows], step - 1)

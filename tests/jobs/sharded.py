@@ -59,6 +59,8 @@ for step in job.steps(data, **batches, epochs=recipe.epochs, shuffle=False):
     match point("after"):
         case "drift":
             model.first.weight.to_local().data += 1e-3
+        case "overflow":
+            model.first.weight.to_local().data.fill_(float("inf"))
         case "evaluate":
             means = job.evaluate(data, lambda batch: {"loss": mean_loss(model, *batch)}, micro_batch=20)
             trace(evaluated=step.index, value=means["loss"])

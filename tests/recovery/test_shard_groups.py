@@ -102,6 +102,25 @@ def test_leftovers_make_a_group_after_a_loss_in_a_transfer_and_drift_is_repaired
     assert stage.said("warning").count("were replaced with theirs") == 2
 
 
+def test_a_loss_in_clipping_that_finds_a_group_on_both_sides_of_a_commit_point(stage):
+    """Rank 0 has its norm and takes the optimizer's step, while rank 1 still waits to hear that all have theirs."""
+
+    def lose_rank_2(stage, visit):
+        stage.kill(next(row["node"] for row in stage.trace.rows() if row["rank"] == 2))
+
+    train(
+        stage,
+        answer("overflow", at="after", step=0, rank=1),
+        answer("miss", at="closing a call", step=2, rank=1),
+        Cue(lose_rank_2, at="missed"),
+        recipe=replace(RECIPE, epochs=1),
+        min_workers=2,
+    )
+    stage.assert_matches_plain_pytorch()
+    assert not any(row["attempt"] for row in assert_a_group_was_undisturbed(stage))
+    assert stage.said("warning").count("were replaced with theirs") == 2
+
+
 def test_a_sender_is_lost_and_losses_come_while_a_step_evaluates(stage):
     recipe = replace(RECIPE, samples=60, micro_batch=2, epochs=2, evaluate_every=100)
     train(

@@ -334,6 +334,7 @@ class InPlaceMode(Mode):
         ending.check(context, self)
 
     def drain(self, context: Context) -> None:
+        groups.repack(context, self)
         drain.advance(context, self)
 
     def store_files(self, context: Context) -> None:
@@ -406,7 +407,7 @@ class InPlaceMode(Mode):
     @property
     def nodes_with_state(self) -> set[str]:
         healthy = [agent for agent in self.holders if not (agent.worker.failing or agent.worker.left)]
-        return {agent.node.id for agent in healthy or self.holders}
+        return {agent.node.id for agent in groups.usable(self.state, healthy) or self.holders}
 
     @property
     def memory_advice(self) -> str:

@@ -39,7 +39,8 @@ def wanted(mode: InPlaceMode, now: float) -> list[Agent]:
 def _wanted_in_groups(mode: InPlaceMode, candidates: list[Agent], now: float) -> list[Agent]:
     """Applies the same rules to whole groups. A notice for one of a group's workers counts for all of them."""
     state, size = mode.state, mode.state.group_size
-    whole = [group for group in groups.of([a for a in candidates if a.phase is Phase.MEMBER]) if len(group) == size]
+    members = [agent for agent in candidates if agent.phase is Phase.MEMBER and not agent.worker.misplaced]
+    whole = [group for group in groups.of(members) if len(group) == size]
     calm = [group for group in whole if not any(agent.node.id in state.notices for agent in group)]
     ready = placement.in_group_order([agent for agent in candidates if agent.phase is Phase.READY], size)
     usable = set(placement.choose(state, [*chain(*calm), *ready], now))

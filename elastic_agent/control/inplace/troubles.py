@@ -101,4 +101,7 @@ def _has_too_small_a_gpu(mode: InPlaceMode, agent: Agent) -> bool:
 def memory_advice(state: State) -> str:
     if state.reference is None:
         return "It has not reached a micro-batch yet, so use nodes with more memory, or job.shard() for the model."
-    return "Lower micro_batch in job.steps(), which leaves the global batch as it is, and submit it again."
+    advice = "Lower micro_batch in job.steps(), which leaves the global batch as it is, and submit it again."
+    if size := state.group_size:
+        advice += f" The model is sharded over {size} workers: a larger group_size in job.shard() leaves each less."
+    return advice

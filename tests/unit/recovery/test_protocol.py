@@ -16,6 +16,7 @@ from elastic_agent.recovery.protocol import (
     Reinstate,
     StateKind,
     decide_boundary,
+    is_beyond_repair,
     plan_regroup,
 )
 
@@ -76,6 +77,13 @@ def test_an_order_takes_effect_once_every_rank_has_it_and_a_stop_at_once():
 )
 def test_a_shard_group_that_differs_is_repaired_as_a_whole(fingerprints, repair):
     assert decide_boundary([BoundaryReport(fingerprint=each) for each in fingerprints], group_size=2).repair == repair
+
+
+@pytest.mark.parametrize(
+    ("not_finite", "group_size", "lost"), [([0, 1, 0, 0], 2, False), ([0, 1, 1, 0], 2, True), ([0, 1, 0, 0], 0, True)]
+)
+def test_shards_that_are_not_finite_can_be_repaired_only_from_a_whole_group(not_finite, group_size, lost):
+    assert is_beyond_repair(not_finite, StateKind.SHARDED, group_size) == lost
 
 
 def test_a_loss_voids_the_checkpoint_and_a_repair_that_admits_newcomers_voids_everything():
