@@ -123,7 +123,7 @@ def main() -> None:
             sys.exit(f"There is no {file} to report on. Run the benchmark first, or give its --output.")
     elif not chosen:
         sys.exit("None of these --systems takes any of these --parts. Leave one of the two out.")
-    elif results.workload != dataclasses.asdict(work):
+    elif not results.workload.items() <= dataclasses.asdict(work).items():
         sys.exit(f"{file} holds figures for another workload. Move it away, or give another --output.")
     else:
         print(*(f"{run.seconds / 60:5.1f} min  {run.name}" for run in chosen), sep="\n")

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from benchmarks import history
 from benchmarks.history import Life, Steady
-from benchmarks.jobs.workload import NODES
 from benchmarks.systems.base import Figures, System
 from benchmarks.windows import NOTICE
 
@@ -25,9 +24,9 @@ class _Event(NamedTuple):
 
 
 def measure(system: System, kinds: Sequence[str], label: str = "") -> Figures:
-    """`kinds` has a loss of one of three nodes and "joins" in turns. `label` ends each measure's name."""
+    """`kinds` has a loss of one of the workload's nodes and "joins" in turns. `label` ends each measure's name."""
     chance = random.Random(0)
-    for _ in range(NODES - (kinds[0] == "joins")):
+    for _ in range(system.work.nodes - (kinds[0] == "joins")):
         system.add()
     steadies = [settle(system)]
     waiting: _Event | None = None
@@ -78,6 +77,7 @@ def _judge(system: System, event: _Event, steadies: Sequence[Steady], label: str
     yield f"redone, {name}", cost.redone
     after = next(steady for steady in steadies if steady.began == event.ended)
     yield f"steady step, {after.world_size} nodes{label}", after.step
+    yield f"median step, {after.world_size} nodes{label}", history.median_step(event.survivor, after)
     if newcomer := event.newcomer:
         yield f"first step{label}", newcomer.steps[0].ended - newcomer.started
         if system.in_place:  # Elsewhere a newcomer builds its model only after the others have stopped for it.

@@ -83,6 +83,12 @@ def find_steady(life: Life, world_size: int, since: float, calm: float, seconds:
     return Steady(ends[first], ends[-1], world_size, statistics.mean(gaps), statistics.stdev(gaps))
 
 
+def median_step(life: Life, steady: Steady) -> float:
+    """Unlike the mean, it leaves out the saves of a system that pauses for them."""
+    ends = [step.ended for step in life.steps if steady.began <= step.ended <= steady.ended]
+    return statistics.median(later - earlier for earlier, later in itertools.pairwise(ends))
+
+
 def cost(survivor: Life, began: float, ended: float, steadies: Sequence[Steady]) -> Cost:
     """Measures the time that the steps which end in a span took, less what their progress takes in a steady job.
 

@@ -24,12 +24,13 @@ NAMES = {
     "ours-lightning": "elastic-train, Lightning",
     "torchrun-lightning": "tuned torchrun, Lightning",
     "ddp": "plain DDP",
+    "hsdp": "plain HSDP",
     "async_save": "dcp.async_save",
     "boto3": "boto3",
 }
 # The factor and the unit that a measure is shown with, keyed by the part of its name before the comma.
 _UNITS = {
-    **dict.fromkeys(["cost", "noise", "first step", "steady step"], (1, " s")),
+    **dict.fromkeys(["cost", "noise", "first step", "steady step", "median step"], (1, " s")),
     **dict.fromkeys(["step", "processor time", "pause", "first pause", "lost", "first lost"], (1000, " ms")),
     **dict.fromkeys(["upload", "restore"], (1, " MB/s")),
     **dict.fromkeys(["goodput", "skipped"], (100, "%")),
@@ -51,7 +52,7 @@ _SIDE_BY_SIDE = {
 class Target:
     """A bound on the median of one measure. With a `peer`, the bound is a multiple of that peer's median.
 
-    A row with no bound is a breakdown of the row above it.
+    A row with no bound is a breakdown of the row above it. With `always`, the bound is on the largest value.
     """
 
     title: str
@@ -60,6 +61,7 @@ class Target:
     peer: str | None = None
     system: str = "ours"
     at_least: bool = False
+    always: bool = False
 
 
 _ONCE_READY = "Of that, once the newcomer is ready"
@@ -85,11 +87,14 @@ TARGETS = (
         )
         for target in (
             Target(f"Unchanged {name} script, node killed", "cost, killed", 0.1, theirs, ours),
-            Target("Its finished steps that are redone", "redone, killed", 0, system=ours),
+            Target("Its finished steps that are redone", "redone, killed", 0, system=ours, always=True),
             Target("Its goodput with a kill a minute", "goodput, kills", 0.97, system=ours, at_least=True),
-            Target("Its step with no faults", "steady step, 3 nodes", 1.03, theirs, ours),
+            Target("Its step with no faults", "median step, 3 nodes", 1.03, theirs, ours),
         )
     ),
+    Target("Two shard groups of two, node killed", "cost, killed, groups", 0.5, "torchft"),
+    Target("Their finished steps that are redone", "redone, killed, groups", 0, always=True),
+    Target("Their step with no faults", "step, groups", 1.03, "hsdp"),
     Target("Node silent, 1 s heartbeat timeout", "cost, silent", 0.5, "torchft", "ours-1s"),
     Target("Node silent, default settings", "cost, silent", 0.07, "torchft-default"),
     Target("From a node's start to its first step", "first step", 0.4, "ray-train"),
@@ -114,7 +119,8 @@ def verdict(target: Target, results: Results) -> str:
     values = results.of(target.measure, target.system)
     if not values or (target.peer and not results.of(target.measure, target.peer)):
         return "not measured"
-    ours, scale = median(values), median(results.of(target.measure, target.peer)) if target.peer else 1
+    ours = max(values) if target.always else median(values)
+    scale = median(results.of(target.measure, target.peer)) if target.peer else 1
     ratio = f"{ours / scale:.3g} {_TIMES}" if target.peer and scale > 0 else ""
     if target.bound is None:
         return ratio

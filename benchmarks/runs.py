@@ -23,7 +23,7 @@ LARGE = {
     "large": (Workload(width=2900, micro_batches=3, sleep=0.5), ", 1 GB"),
     "frozen": (Workload(width=912, frozen_layers=270, micro_batches=3, sleep=0.5), ", 1 GB frozen"),
 }
-PARTS = (*LOSSES, *LARGE, "kills", "trace", "step", "bitwise", "pause", "rates", "driver")
+PARTS = (*LOSSES, *LARGE, "groups", "kills", "trace", "step", "groups-step", "bitwise", "pause", "rates", "driver")
 _NEVER = 1e6
 Measured = Iterator[tuple[str, str, float]]  # Measure, system and value.
 
@@ -77,6 +77,9 @@ def choose(
     for part, (large, label) in LARGE.items():
         for name in taking(part):
             yield _events(name, part, (["joins", "killed"] * count)[:-1], large, label)
+    sharded = dataclasses.replace(work, group_size=2, micro_batches=4)
+    for name in taking("groups"):
+        yield _events(name, "groups", (["killed", "joins"] * count)[:-1], sharded, ", groups")
     for name in taking("kills"):
         entrant = ENTRANTS[name]
         minute = min(BOOT, entrant.joins + _until_skipped(entrant, work))
@@ -88,6 +91,7 @@ def choose(
             yield _run(name, window.name, seconds, functools.partial(spot.replay, window=window), work)
     alone = [
         Run("step", 40 + 18 * count, lambda setting: step_time.measure(work, count)),
+        Run("groups-step", 30 + 22 * count, lambda setting: step_time.measure_groups(sharded, count)),
         Run("bitwise", 20 + 14 * count, lambda setting: step_time.measure_bitwise(work, count)),
         Run("pause", 60 * count, lambda setting: checkpoints.pauses(work, count, setting.scratch)),
         Run("rates", 25 + 12 * count, lambda setting: checkpoints.rates(work, count, setting.scratch)),

@@ -1,4 +1,4 @@
-"""Measures a step with no faults against plain DDP, and `bitwise=True` against the usual step.
+"""Measures a step with no faults against plain DDP or HSDP, and `bitwise=True` against the usual step.
 
 The two take short turns, so that drift affects both alike. Both run as under torchrun. So the all-reduces that end
 each step are measured, and an agent's heartbeats are not.
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from benchmarks.jobs import ddp, elastic
+from benchmarks.jobs import ddp, elastic, hsdp
 from benchmarks.jobs.workload import NODES, Workload
 from benchmarks.ranks import meet, run_together
 from benchmarks.systems.base import free_port
@@ -29,6 +29,11 @@ def measure(work: Workload, events: int) -> Iterator[tuple[str, str, float]]:
             yield f"step, {name}", system, seconds
 
 
+def measure_groups(work: Workload, events: int) -> Iterator[tuple[str, str, float]]:
+    for system, seconds, _ in _compare(work, events, ("ours", "hsdp")):
+        yield "step, groups", system, seconds
+
+
 def measure_bitwise(work: Workload, events: int) -> Iterator[tuple[str, str, float]]:
     for system, seconds, processor_seconds in _compare(work, events, ("ours", "ours-bitwise")):
         yield "step, bitwise", system, seconds
@@ -37,10 +42,10 @@ def measure_bitwise(work: Workload, events: int) -> Iterator[tuple[str, str, flo
 
 def _compare(work: Workload, events: int, systems: tuple[str, str]) -> Iterator[tuple[str, float, float]]:
     """Yields each event's mean step time, and the processor time that a step took on all ranks together."""
-    ports = {system: free_port() for system in systems}
-    ranks = [(system, rank) for system in systems for rank in range(NODES)]
+    ports, size = {system: free_port() for system in systems}, work.nodes * work.workers_a_node
+    ranks = [(system, rank) for system in systems for rank in range(size)]
     found = run_together([functools.partial(_rank, work, events, systems, *rank, ports[rank[0]]) for rank in ranks])
-    for system, by_rank in zip(systems, (found[:NODES], found[NODES:]), strict=True):
+    for system, by_rank in zip(systems, (found[:size], found[size:]), strict=True):
         for event in zip(*by_rank, strict=True):
             yield system, event[0][0], sum(processor_seconds for _, processor_seconds in event)
 
@@ -49,11 +54,15 @@ def _rank(
     work: Workload, events: int, systems: tuple[str, str], system: str, rank: int, port: int
 ) -> list[tuple[float, float]]:
     """Returns the mean times of each event. Unlike a median, a mean includes work that is done only now and then."""
-    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(NODES), TORCHELASTIC_RUN_ID="bench")
+    size = work.nodes * work.workers_a_node
+    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size), TORCHELASTIC_RUN_ID="bench")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    if system == "ddp":
+    steps: Iterator[object]
+    if system.startswith("ours"):
+        steps = elastic.steps(work, bitwise=system == "ours-bitwise")
+    else:
         dist.init_process_group("gloo")
-    steps = ddp.steps(work, *work.build()) if system == "ddp" else elastic.steps(work, bitwise=system == "ours-bitwise")
+        steps = ddp.steps(work, *work.build()) if system == "ddp" else hsdp.steps(work)
     _take_turn(steps)  # The first steps make the optimizer's state and DDP's buckets.
     means = []
     for _ in range(events):

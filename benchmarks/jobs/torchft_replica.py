@@ -1,5 +1,9 @@
-"""The workload as one torchft replica: `python -m benchmarks.jobs.torchft_replica LIGHTHOUSE tuned|default`."""
+"""The workload as one torchft replica: `python -m benchmarks.jobs.torchft_replica LIGHTHOUSE tuned|default`.
 
+A sharded replica is torchft's HSDP: FSDP2 over the replica's own workers, each of which has a manager.
+"""
+
+import os
 import signal
 import sys
 import threading
@@ -7,8 +11,11 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 from torchft import Manager, ProcessGroupGloo
 
+from benchmarks.jobs import hsdp
 from benchmarks.jobs.saving import Saves
 from benchmarks.jobs.workload import Workload, note_ready, note_step
 
@@ -16,20 +23,31 @@ from benchmarks.jobs.workload import Workload, note_ready, note_step
 def flat_gradients(model: torch.nn.Module) -> torch.Tensor:
     """Makes all gradients views of one tensor to all-reduce. torchft's DDP wrapper crashes when a gloo peer dies."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    sizes = [parameter.numel() for parameter in parameters]
-    flat = torch.zeros(sum(sizes))
-    for parameter, part in zip(parameters, flat.split(sizes), strict=True):
-        parameter.grad = part.view_as(parameter)
+    shards = [each.to_local() if isinstance(each, DTensor) else each for each in parameters]
+    flat = torch.zeros(sum(sizes := [shard.numel() for shard in shards]))
+    for parameter, shard, part in zip(parameters, shards, flat.split(sizes), strict=True):
+        gradient = part.view_as(shard)
+        if isinstance(parameter, DTensor):  # FSDP adds to a gradient that is there already.
+            gradient = DTensor.from_local(
+                gradient, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
+            )
+        parameter.grad = gradient
     return flat
 
 
 def train(lighthouse: str, tuned: bool, terminated: threading.Event) -> None:
     work = Workload.of_this_node()
     model, optimizer, data = work.build()
+    size, place = work.workers_a_node, 0
+    if work.group_size:
+        optimizer = hsdp.shard(work, model, init_device_mesh("cpu", (size,)))
+        place, store_port = dist.get_rank(), int(os.environ["MASTER_PORT"])
+    else:
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        store_port = store.port
     gradients, saves = flat_gradients(model), Saves(model, optimizer, work.checkpoint_every)
     note_ready(model)
     first = saves.restore()  # In case no replica is left to heal from.
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     # The timeout finds a silent peer, and must also leave a newcomer time to fetch the state.
     timeout = {"timeout": timedelta(seconds=max(2, 15 * work.state_bytes / 1e9))} if tuned else {}
     manager = Manager(
@@ -38,10 +56,10 @@ def train(lighthouse: str, tuned: bool, terminated: threading.Event) -> None:
         saves.state,
         min_replica_size=1,
         init_sync=False,
-        rank=0,
-        world_size=1,
+        rank=place,
+        world_size=size,
         store_addr="127.0.0.1",
-        store_port=store.port,
+        store_port=store_port,
         hostname="127.0.0.1",
         lighthouse_addr=lighthouse,
         **timeout,
@@ -55,12 +73,12 @@ def train(lighthouse: str, tuned: bool, terminated: threading.Event) -> None:
             continue
         index = manager.current_step()
         gradients.zero_()
-        for batch in () if rank is None else work.share(data, index, rank, world_size):
-            (work.loss(model, batch) / work.micro_batches).backward()
+        for batch in () if rank is None else work.share(data, index, rank * size + place, world_size * size):
+            (work.loss(model, batch) * size / work.micro_batches).backward()  # FSDP averages over the replica.
         manager.allreduce(gradients, reduce_op=dist.ReduceOp.SUM).wait()
         if manager.should_commit():
             optimizer.step()
-            if rank is not None:  # The rank is None while a replica heals in the background.
+            if rank is not None and not place:  # The rank is None while a replica heals in the background.
                 note_step(index, world_size, work.global_batch)
                 saves.save_if_due(index + 1, rank)
         elif tuned:

@@ -16,7 +16,7 @@ WORKLOAD, NODE, NOTES, CHECKPOINT = "BENCH_WORKLOAD", "BENCH_NODE", "BENCH_NOTES
 NODES = 3
 # The wait for stragglers is the command's default. A shorter one than a step would drop healthy replicas.
 LIGHTHOUSE_TUNING = {"heartbeat_timeout_ms": 1000, "join_timeout_ms": 60000, "quorum_tick_ms": 20}
-_LAYERS, _STEPS_AN_EPOCH = 10, 50
+_LAYERS, _STEPS_AN_EPOCH, _GROUPS = 10, 50, 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Workload:
     sleep: float = 0.03
     checkpoint_every: float = 10.0
     frozen_layers: int = 0  # They come before the trained ones.
+    group_size: int = 0  # If given, a node has so many workers, and they shard one copy of the model.
 
     @classmethod
     def of_this_node(cls) -> Workload:
@@ -36,6 +37,14 @@ class Workload:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
+
+    @property
+    def nodes(self) -> int:
+        return _GROUPS if self.group_size else NODES
+
+    @property
+    def workers_a_node(self) -> int:
+        return self.group_size or 1
 
     @property
     def global_batch(self) -> int:
@@ -57,8 +66,10 @@ class Workload:
             layer.requires_grad_(False)
         model = nn.Sequential(*(part for layer in layers for part in (layer, nn.Tanh())))
         data = torch.randn(_STEPS_AN_EPOCH * self.global_batch, self.width)
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        return model, torch.optim.AdamW(trained, lr=1e-4, fused=True), data
+        return model, self.optimizer(model), data
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4, fused=True)
 
     def share(self, data: torch.Tensor, step: int, rank: int, world_size: int) -> tuple[torch.Tensor, ...]:
         """Returns a rank's micro-batches. The global batch is the same at any world size."""
@@ -84,9 +95,9 @@ def note_ready(model: nn.Module) -> None:
     _note("ready")
 
 
-def note_step(index: int, world_size: int, samples: int) -> None:
-    """Logs a finished step. `samples` counts those of all ranks."""
-    _note("step", index, world_size, samples)
+def note_step(index: int, nodes: int, samples: int) -> None:
+    """Logs a finished step. One worker on each node calls it, and `samples` counts those of all ranks."""
+    _note("step", index, nodes, samples)
 
 
 def _note(*fields: object) -> None:

@@ -36,7 +36,8 @@ class Ours(System):
         self.cleanup.callback(self._keep_log, client)
 
     def launch(self, node: int, env: Mapping[str, str]) -> int:
-        return self._cluster.add_node(env={**env, "ELASTIC_TRAIN_NOTICE_FILE": str(self._notice(node))}).pid
+        env = {**env, "ELASTIC_TRAIN_NOTICE_FILE": str(self._notice(node))}
+        return self._cluster.add_node(cpus=self.work.workers_a_node, env=env).pid
 
     def warn(self, node: int, seconds: float) -> None:
         (partial := self._notice(node).with_suffix(".partial")).write_text(

@@ -1,4 +1,4 @@
-"""torchft: a lighthouse, and one replica on each node."""
+"""torchft: a lighthouse, and one replica on each node. torchrun starts the workers of a sharded replica."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,13 +19,11 @@ class Torchft(System):
         self.wait_for_line("lighthouse", self.spawn("lighthouse", command, {}), "Lighthouse listening")
 
     def launch(self, node: int, env: Mapping[str, str]) -> int:
-        command = [
-            self.setting.peers_python,
-            "-m",
-            "benchmarks.jobs.torchft_replica",
-            f"http://{self._address}",
-            self.mode,
-        ]
+        command = [self.setting.peers_python]
+        if size := self.work.group_size:
+            command += ["-m", "torch.distributed.run", f"--nproc-per-node={size}", f"--log-dir={self.setting.scratch}"]
+            command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        command += ["-m", "benchmarks.jobs.torchft_replica", f"http://{self._address}", self.mode]
         return self.spawn(f"node-{node}", command, {**env, "TORCHFT_USE_OTEL": "false"}).pid
 
 

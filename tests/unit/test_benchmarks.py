@@ -68,6 +68,11 @@ def test_steps_are_steady_only_after_a_calm_of_unbroken_steps_at_the_world_size(
     assert not history.find_steady(life, 2, since=5, calm=3, seconds=6)
 
 
+def test_the_median_step_leaves_out_a_save_and_the_steps_around_the_span():
+    life = life_of(*[(3, 9)] * 5, (3, 1), (3, 4), (3, 1), *[(3, 9)] * 5)
+    assert history.median_step(life, steady(45, 51, 3, 2)) == 1
+
+
 def test_goodput_is_whole_when_nothing_is_lost():
     alone, together = steps(10, 0, 20, 1, 2), steps(50, 20, 51, 2, 1)
     first, second = Life(0, ready=10, steps=alone + together), Life(30, ready=50, steps=together)
@@ -150,6 +155,7 @@ def test_targets_are_judged_by_medians_and_never_without_the_peer():
         "cost, warned": {"ours": [0.1], "torchft": [1]},
         "noise, warned": {"ours": [0.2]},
         "cost, joins, 1 GB frozen": {"ours": [0.7]},
+        "redone, killed, groups": {"ours": [0, 0, 1]},
         "upload": {"ours": [70], "boto3": [100]},
         "samples a paid second, won": {"ours": [22], "torchft": [20]},
         "samples a paid second, kills": {"ours": [20.5], "torchft": [20]},
@@ -164,6 +170,7 @@ def test_targets_are_judged_by_medians_and_never_without_the_peer():
         "Node killed": "met: 0.15",
         "Node warned, with its checkpoint": "**missed**, within the noise: 0.1",
         "Node joins, 1 GB of which 0.9 is frozen": "**missed**",
+        "Their finished steps that are redone": "**missed**",
         "Checkpoint upload": "**missed**: 0.7",
     }
     assert "| 0.15 s (0.1 to 9) | tuned torchft: 1 s (1 to 2) |" in report.markdown(results)
