@@ -45,14 +45,17 @@ class LastCheckpoint:
         self._saved: m.ShardSaved | None = None
         self._halts = {_ORDER.request}
         self._ordered = self._entered = 0  # The last generation that was ordered, and the last that was entered.
+        self._group_size = self._saved_group_size = 0  # In the last generation, and in that of the last shard.
         self._can_save = False
         self._news = asyncio.Event()
 
     def note(self, message: m.Message) -> None:
         """Takes both the driver's orders and the agent's reports."""
         match message:
-            case m.Generation(number=number) | m.Depart(generation=number):
-                self._ordered, self._can_save = number, True
+            case m.Generation():
+                self._ordered, self._group_size, self._can_save = message.number, message.group_size, True
+            case m.Depart():
+                self._ordered, self._can_save = message.generation, True
             case m.Entered():
                 self._entered, self._can_save = message.generation, True
             case m.Attached(attached=True):
@@ -68,7 +71,7 @@ class LastCheckpoint:
                 self._tree = tree
             case (m.ShardSaved() as saved) | m.Ended(saved=m.ShardSaved() as saved):
                 if not self._saved or saved.checkpoint.order >= self._saved.checkpoint.order:
-                    self._saved = saved
+                    self._saved, self._saved_group_size = saved, self._group_size
             case _:
                 return
         self._news.set()
@@ -122,7 +125,7 @@ class LastCheckpoint:
             return False
         with ThreadPoolExecutor(8) as pool:
             reports = list(map(ShardReport.unseal, pool.map(storage.get, keys)))
-        if len({report.saved.fingerprint for report in reports}) > 1:
+        if not m.replicas_agree([report.saved for report in reports], self._saved_group_size):
             return False  # The replicas differed. The ranks repair that before the checkpoint at which they halt.
         _commit(storage, checkpoint, reports)
         return True

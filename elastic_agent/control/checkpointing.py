@@ -81,8 +81,7 @@ def collect_shard(context: Context, saved: m.ShardSaved) -> None:
     shards[saved.rank] = saved
     if len(shards) < saved.world_size:
         return
-    size = context.state.group_size or 1  # Only ranks with the same place in their groups hold the same values.
-    if all(each.fingerprint == shards[rank % size].fingerprint for rank, each in shards.items()):
+    if m.replicas_agree(shards.values(), context.state.group_size):
         commit(context, list(shards.values()))
     else:
         del checkpoints.shards[saved.checkpoint, saved.world_size]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import json
+from collections.abc import Collection
 from typing import Literal
 
 from pydantic import Field
@@ -299,7 +300,13 @@ class ShardSaved(Message):
     pause: float = 0.0
     marks: Marks = Marks()
     files: Position | None = None  # Where its node's files stood at that step. The agent fills it in.
-    fingerprint: int = 0  # Of its replica, unless the ranks have compared theirs. All shards must have the same.
+    fingerprint: int = 0  # Of its replica, unless the ranks have compared theirs.
+
+
+def replicas_agree(shards: Collection[ShardSaved], group_size: int) -> bool:
+    """Whether the shards come from one state. With shard groups, only ranks with the same place hold equal values."""
+    size = group_size or 1
+    return len({(each.rank % size, each.fingerprint) for each in shards}) <= size
 
 
 class SaveDropped(Message):

@@ -207,6 +207,17 @@ def test_the_last_checkpoint_has_the_files_that_the_driver_knew_of_and_those_tha
     assert storage.keys("synced/files") == sorted(expected.values())
 
 
+@pytest.mark.parametrize(("last", "committed"), [(11, [5]), (12, [])])
+def test_ranks_of_shard_groups_are_compared_with_their_counterparts(storage, last, committed):
+    workers = [Worker(rank, obeys=False) for rank in range(4)]
+    for worker, fingerprint in zip(workers, [10, 11, 10, last], strict=True):
+        worker.last.note(m.Generation(number=1, rank=worker.rank, world_size=4, planned=False, group_size=2))
+        worker.last.note(worker.shard(1, step=5).model_copy(update={"fingerprint": fingerprint, "world_size": 4}))
+        worker.last.note(m.Suspend())
+    cut_off(storage, *workers)
+    assert steps(storage) == committed
+
+
 def test_shards_of_replicas_that_differed_are_not_committed(storage):
     workers = Worker(0), Worker(1)
     for worker in workers:
