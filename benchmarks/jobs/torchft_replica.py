@@ -11,11 +11,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
 from torchft import Manager, ProcessGroupGloo
 
-from benchmarks.jobs import hsdp
 from benchmarks.jobs.saving import Saves
 from benchmarks.jobs.workload import Workload, note_ready, note_step
 
@@ -23,15 +20,10 @@ from benchmarks.jobs.workload import Workload, note_ready, note_step
 def flat_gradients(model: torch.nn.Module) -> torch.Tensor:
     """Makes all gradients views of one tensor to all-reduce. torchft's DDP wrapper crashes when a gloo peer dies."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    shards = [each.to_local() if isinstance(each, DTensor) else each for each in parameters]
-    flat = torch.zeros(sum(sizes := [shard.numel() for shard in shards]))
-    for parameter, shard, part in zip(parameters, shards, flat.split(sizes), strict=True):
-        gradient = part.view_as(shard)
-        if isinstance(parameter, DTensor):  # FSDP adds to a gradient that is there already.
-            gradient = DTensor.from_local(
-                gradient, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
-            )
-        parameter.grad = gradient
+    sizes = [parameter.numel() for parameter in parameters]
+    flat = torch.zeros(sum(sizes))
+    for parameter, part in zip(parameters, flat.split(sizes), strict=True):
+        parameter.grad = part.view_as(parameter)
     return flat
 
 
@@ -40,12 +32,14 @@ def train(lighthouse: str, tuned: bool, terminated: threading.Event) -> None:
     model, optimizer, data = work.build()
     size, place = work.workers_a_node, 0
     if work.group_size:
-        optimizer = hsdp.shard(work, model, init_device_mesh("cpu", (size,)))
-        place, store_port = dist.get_rank(), int(os.environ["MASTER_PORT"])
+        from benchmarks.jobs import hsdp  # Importing FSDP would slow the start of a replica that is not sharded.
+
+        optimizer = hsdp.shard(work, model, dist.device_mesh.init_device_mesh("cpu", (size,)))
+        gradients, place, store_port = hsdp.flat_gradients(model), dist.get_rank(), int(os.environ["MASTER_PORT"])
     else:
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        store_port = store.port
-    gradients, saves = flat_gradients(model), Saves(model, optimizer, work.checkpoint_every)
+        gradients, store_port = flat_gradients(model), store.port
+    saves = Saves(model, optimizer, work.checkpoint_every)
     note_ready(model)
     first = saves.restore()  # In case no replica is left to heal from.
     # The timeout finds a silent peer, and must also leave a newcomer time to fetch the state.
