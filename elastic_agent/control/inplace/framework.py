@@ -69,6 +69,8 @@ class FrameworkMode(InPlaceMode):
         restart.generation, restart.last_launched = self.generation, [agent.id for agent in self._roster]
         state.mode, state.reference = restart, None
         counted = state.restarts > self._restarts
+        if not (counted or state.outcome):  # A restart that is counted has been explained.
+            context.record("info", "No worker has the state, so all scripts restart from the newest checkpoint.")
         restart.restart_all(context)
         state.restarts -= counted
 

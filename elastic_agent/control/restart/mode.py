@@ -89,6 +89,11 @@ class RestartMode(Mode):
 
     def on_loss(self, context: Context, phase: Phase) -> None:
         if phase in RUNNING:
+            if self.state.files.adapted and self.state.spec.max_workers == 1:
+                text = (
+                    "With --workers 1 no other worker has the state, so the script restarts from its last checkpoint."
+                )
+                context.warn_once(text, "info")
             self.restart_all(context)
 
     def interrupt(self, context: Context) -> None:
