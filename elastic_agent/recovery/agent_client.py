@@ -31,16 +31,9 @@ current: AgentClient | None = None
 
 def join() -> AgentClient | None:
     """Tells the driver that this worker recovers in place. Returns None if there is no driver."""
-    global current
-    # The variable is removed so that the script's own subprocesses do not join the job.
-    if setup := os.environ.pop(SETUP_VARIABLE, None):
+    if setup := os.environ.get(SETUP_VARIABLE):
         restart_client.make_current(None)
-        current = AgentClient(ScriptSetup.from_json(setup))
-        nccl.survive_losses(functools.partial(gpu_check.restart, current.send))
-        current.send(m.Initialized())
-        current.treat_sigterm_as_notice()
-        metrics.send_through(current.send)
-        watchdog.Watchdog(current.send).start()
+        AgentClient(ScriptSetup.from_json(setup)).announce(m.Initialized())
     return current
 
 
@@ -67,6 +60,17 @@ class AgentClient:
         self._call_commits: int | None = None
         self._connection.listen(self._obey)
         threading.Thread(target=self._report_progress, daemon=True).start()
+
+    def announce(self, initialized: m.Initialized) -> None:
+        """Makes this the process's client, and tells the driver that the worker recovers in place."""
+        global current
+        current = self
+        os.environ.pop(SETUP_VARIABLE, None)  # The script's own subprocesses must not join the job.
+        nccl.survive_losses(functools.partial(gpu_check.restart, self.send))
+        self.send(initialized)
+        self.treat_sigterm_as_notice()
+        metrics.send_through(self.send)
+        watchdog.Watchdog(self.send).start()
 
     def send(self, message: m.Message) -> None:
         if isinstance(message, m.ShardSaved | m.Ended | m.Entered):
