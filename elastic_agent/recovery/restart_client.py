@@ -4,9 +4,7 @@ The script sets up in restart mode, where every change of size restarts the work
 integrations/in_place/ may then give this client a group that survives a loss, with `move_to`.
 
 An adapter saves each of the script's trainings under a name. The newest save's state is a sharded checkpoint, which
-`Checkpointer` uploads as it does for `job.steps`. Each name also has a folder among the job's files, for small files
-that the framework wants to find on disk. Once a later training begins, that folder also gets the earlier one's state as
-a single file, which is how older releases stored every save.
+`Checkpointer` uploads as it does for `job.steps`. Each name also has a folder, which `save_folders.py` describes.
 
 Methods marked collective must be called by every rank, in the same order.
 """
@@ -15,16 +13,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import json
 import math
 import os
-import shutil
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -36,18 +31,16 @@ from elastic_agent.protocol.errors import SEPARATE_COPIES, DamagedCheckpoint, Pe
 from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.protocol.spec import ScriptSetup
 from elastic_agent.recovery import adapter_state, fetched_state, files, metrics
+from elastic_agent.recovery.agent_requests import AgentRequests
 from elastic_agent.recovery.checkpointer import Checkpointer
 from elastic_agent.recovery.connection import Connection
 from elastic_agent.recovery.finite import not_finite
 from elastic_agent.recovery.health import Health, gathered
 from elastic_agent.recovery.protocol import COMPARE_EVERY
+from elastic_agent.recovery.save_folders import STATE_FILE, STEP_FILE, SaveFolders, state_file
 from elastic_agent.storage import Storage
 
 T = TypeVar("T")
-
-STAYS_IN_RESTART_MODE = "restart mode"  # The name of a note.
-_STEP_FILE = "step"
-_STATE_FILES = ("state.pt", "trainer.ckpt")  # Older releases gave Lightning's the second name.
 
 _current: RestartClient | None = None
 
@@ -62,16 +55,14 @@ def make_current(client: RestartClient | None) -> None:
     _current = client
 
 
-class RestartClient:
+class RestartClient(AgentRequests):
     def __init__(self, setup: ScriptSetup, connection: Connection) -> None:
-        self.setup, self.gpu, self.job_name = setup, setup.gpu, setup.run.spec.name
-        self.spec, self.working_dir = setup.run.spec, Path(setup.working_dir)
-        self._saves, self.connection = Path(setup.saves_dir), connection
+        super().__init__(setup, connection)
+        self._saves = SaveFolders(Path(setup.saves_dir))
         # These are called when the script has ended well. One that raises fails the job.
         self.last_checks: list[Callable[[], None]] = [self._check_joined, self.wait_for_commit]
         self.save_order: m.Save | None = None  # The newest request for a checkpoint that this rank has heard of.
         self._agreed = m.Save(request=0, halt=False)  # The newest that any rank had heard of, at the last `due`.
-        self._answers = 0
         self._attached, self._begun = False, set[str]()  # `_begun` names the trainings that this process has entered.
         # The last checkpoint that this process has made, and the last that the driver has committed.
         self._made: CheckpointId | None = None
@@ -79,13 +70,10 @@ class RestartClient:
         self._group: dist.ProcessGroup | None = None
         self._own_groups: list[dist.ProcessGroup | None] = []
         self._health, self._steps = Health({}), 0
-        self._warned: set[str] = set()
         self._owed: int | None = None  # A multiple of --keep-every that has been reached and not yet saved.
-        self.joining = False  # This process sets up alone, to join a training that recovers in place.
         self.in_place: Group | None = None  # The group that it was last moved to.
         self.left_in_place = False  # That training has ended, and no other has taken the group up.
         self._local_rank: int | None = None
-        self.folders = {os.path.realpath(self.working_dir)}  # What the script writes in these is stored.
 
     @property
     def local_rank(self) -> int:
@@ -106,8 +94,6 @@ class RestartClient:
     def has_other_groups(self, groups: Iterable[dist.ProcessGroup]) -> bool:
         return any(each not in (dist.group.WORLD, *self._own_groups) for each in groups)
 
-    # Messages.
-
     def obey(self, order: m.Message) -> None:
         match order:
             case m.Save():
@@ -116,94 +102,8 @@ class RestartClient:
                 self.save_order = None  # The driver repeats whatever it still wants.
             case m.CheckpointStored():
                 self._committed = order.checkpoint
-            case m.Proceed() | m.FilesDone():
-                self._answers += 1
-
-    def send(self, message: m.Message) -> None:
-        self.connection.send(message)
-
-    @waits.declared("waiting")
-    def _ask(self, question: m.Message) -> None:
-        with self.connection.changed:
-            answers = self._answers
-            self.send(question)
-            self.connection.changed.wait_for(lambda: self._answers > answers)
-
-    @waits.declared("waiting")
-    def _wait_for_restart(self) -> NoReturn:
-        while True:
-            threading.Event().wait()
-
-    def restart(self, reason: str, for_good: bool = False) -> NoReturn:
-        """Has all workers of an in-place job start again. If `for_good`, they then stay in restart mode."""
-        if for_good:
-            self.note(STAYS_IN_RESTART_MODE, reason)
-        self.send(m.Fallback(reason=reason))
-        self._wait_for_restart()
-
-    def _check_joined(self) -> None:
-        if self.joining:
-            raise UsageError("the script did not come to the training that its peers are in")
-
-    def warn(self, text: str) -> None:
-        """Adds a warning to the job's log. Only rank 0's warnings are sent, and each of them once."""
-        if os.environ["RANK"] == "0" and text not in self._warned:
-            self._warned.add(text)
-            self.send(m.Warn(text=text))
-
-    def replaying(self, done: int, total: int) -> None:
-        """Reports that data is being read again to reach the saved place, so that it does not count as a hang."""
-        self.send(m.Replaying(done=done, total=total))
-
-    def only_at(self, sizes: Iterable[int], reason: str) -> None:
-        """From now on, the job runs only at these world sizes. At any other, this waits for the restart."""
-        if self.joining:
-            raise UsageError(reason)
-        self.send(m.WorldSizes(sizes=(allowed := tuple(sizes)), reason=reason))
-        if int(os.environ["WORLD_SIZE"]) not in allowed:
-            self._wait_for_restart()
-
-    def note(self, name: str, text: str) -> None:
-        """Leaves a short text for the workers of this run's later generations."""
-        self.send(m.Note(name=name, text=text))
-
-    def noted(self, name: str) -> str | None:
-        notes: dict[str, str] = json.loads(os.environ.get(m.NOTES_VARIABLE, "{}"))
-        return notes.get(name)
-
-    # The script's files.
-
-    def keep(self, *folders: str | os.PathLike[str]) -> None:
-        """Stores what is written in these folders from now on. That only matters outside the working folder."""
-        self.folders |= set(map(os.path.realpath, folders))
-        self._ask(m.Keep(folders=tuple(map(self.portable, folders))))
-
-    def portable(self, folder: str | os.PathLike[str]) -> str:
-        """Returns a path that is valid on every node, although each has the working folder in another place."""
-        path = Path(os.path.abspath(folder))
-        return str(path.relative_to(self.working_dir) if path.is_relative_to(self.working_dir) else path)
-
-    def in_submitted_folder(self) -> bool:
-        """Returns whether the script started with none of the files that the job has stored."""
-        return os.environ.get(m.AS_SUBMITTED_VARIABLE) == "1"
-
-    def start_over(self) -> None:
-        """Has a script that begins at step 0 restarted, if it is among the files of later steps."""
-        if not self.in_submitted_folder():
-            self._ask(m.StartOver())
-
-    def undo_set_up(self) -> None:
-        """Collective. Puts back the stored files that a restarted script has changed, such as a CSV that it emptied.
-
-        Only a process's first call does anything.
-        """
-        with files.following():
-            self.gather(None)  # The node's other ranks may still be writing.
-            self._ask(m.UndoSetUp())
-
-    def capture_files(self, checkpoint: CheckpointId) -> None:
-        """Has the agent copy the node's files aside, so that they go with the checkpoint as they are now."""
-        self._ask(m.StoreFiles(until="copied", label=checkpoint.folder))
+            case _:
+                super().obey(order)
 
     # The training loop.
 
@@ -226,10 +126,23 @@ class RestartClient:
             self._group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
             self._own_groups.append(self._group)
 
+    def _check_joined(self) -> None:
+        if self.joining:
+            raise UsageError("the script did not come to the training that its peers are in")
+
+    def undo_set_up(self) -> None:
+        """Collective. Puts back the stored files that a restarted script has changed, such as a CSV that it emptied.
+
+        Only a process's first call does anything.
+        """
+        with files.following():
+            self.gather(None)  # The node's other ranks may still be writing.
+            self._ask(m.UndoSetUp())
+
     def attach(self, name: str, undo_set_up: bool = True) -> None:
         """Collective. Begins a training, which calls `due` after each step, so that a notice needs no SIGTERM."""
         origin, kind = self.setup.run.origin, name.rpartition("-")[0]
-        if origin and not self._begun and not any(self._saves.glob(f"{kind}-*/*")):
+        if origin and not self._begun and not self._saves.has_kind(kind):
             raise UsageError(
                 f"The checkpoint of --from {origin} does not fit this script: it was saved by another kind of training "
                 "loop. Leave out --from, and load the weights that `elastic-train export` gives."
@@ -307,8 +220,7 @@ class RestartClient:
         problem, repair = self._health.check(step, self._group, saved=self._attached)
         if problem:
             self.wait_for_commit()  # The error names the last checkpoint, which must then be in storage.
-            steps = [int(file.read_text()) for file in self._saves.glob(f"*/*/{_STEP_FILE}")]
-            last = max(steps, default="the one it resumed from" if self.saves() else None)
+            last = max(self._saves.steps(), default="the one it resumed from" if self.saves() else None)
             raise not_finite(problem, step, self.gather(last)[0])
         if repair:
             self.warn(repair)
@@ -317,11 +229,11 @@ class RestartClient:
 
     def saves(self) -> list[Path]:
         """Returns the folder of each name's last save."""
-        return [last for name in sorted(self._saves.glob("*")) if (last := self.newest(name.name))]
+        return [last for name in self._saves.names() if (last := self.newest(name))]
 
     def newest(self, name: str) -> Path | None:
         """Returns the folder of the last save under this name. A newcomer has no use for it, and gets None."""
-        return None if self.joining else max((self._saves / name).glob("*"), default=None)
+        return None if self.joining else self._saves.newest(name)
 
     def load(self, name: str) -> dict[str, Any]:
         """Returns a new copy of the state that was last saved under this name, or {} if there is none.
@@ -330,7 +242,7 @@ class RestartClient:
         """
         if not (folder := self.newest(name)):
             return {}
-        return dict(adapter_state.load(file)) if (file := _state_file(folder)) else self._fetch(fetched_state.load)
+        return dict(adapter_state.load(file)) if (file := state_file(folder)) else self._fetch(fetched_state.load)
 
     def complete(self, saved: list[dict[str, Any]], models: Iterable[torch.nn.Module]) -> list[dict[str, Any]]:
         """Adds the frozen parameters to loaded state dicts. Those that `models` have right now are not downloaded."""
@@ -355,7 +267,7 @@ class RestartClient:
         self.check(step)
         with waits.declared("waiting"):
             self._keep_other_states(name)  # `attach` has done this, unless the script has gone back to this training.
-            self._replace_folder(name, number, {**texts, _STEP_FILE: str(step)} if rank == 0 else {})
+            self._replace_folder(name, number, {**texts, STEP_FILE: str(step)} if rank == 0 else {})
         self._upload(step, state, self._agreed.request, final, began)
         if self._agreed.halt and self.in_place:
             self.in_place.wait_until_aborted()
@@ -412,22 +324,14 @@ class RestartClient:
         for other in self.saves():
             # Rank 0's copy is stored. The other nodes need their own only for a training that is still to come.
             needed = not (int(os.environ["RANK"]) if other.parent.name in self._begun else self.local_rank)
-            if needed and other.parent.name != name and not _state_file(other):
+            if needed and other.parent.name != name and not state_file(other):
                 state = self._fetch(fetched_state.load)
-                torch.save(state | {"models": self.complete(state["models"], ())}, other / _STATE_FILES[0])
+                torch.save(state | {"models": self.complete(state["models"], ())}, other / STATE_FILE)
 
     def _replace_folder(self, name: str, number: int, texts: Mapping[str, str]) -> None:
-        """Makes the next save's folder. Only rank 0 has `texts`. On a full disk, it waits for room."""
-        folder = self._saves / name / f"{number:09d}"
-
-        def write() -> None:
-            folder.mkdir(parents=True, exist_ok=True)
-            for file, text in texts.items():
-                (folder / file).write_text(text)
-
-        retries.retry(write, OSError, lambda error: self.send(m.StorageFailed.of_own_disk(error)))
-        for earlier in set(folder.parent.glob("*")) - {folder} if self.local_rank == 0 else ():
-            shutil.rmtree(earlier, ignore_errors=True)
+        """On a full disk, it waits for room."""
+        add = functools.partial(self._saves.add, name, number, texts, prune=self.local_rank == 0)
+        retries.retry(add, OSError, lambda error: self.send(m.StorageFailed.of_own_disk(error)))
 
     @waits.declared("waiting")
     def _fetch(self, read: Callable[[Storage, CheckpointId, Path], T]) -> T:
@@ -441,7 +345,3 @@ class RestartClient:
             # The files must go back to an older checkpoint too, and only a restart can do that.
             self.send(m.Damaged(checkpoint=checkpoint, reason=str(error)))
             self._wait_for_restart()
-
-
-def _state_file(folder: Path) -> Path | None:
-    return next((folder / name for name in _STATE_FILES if (folder / name).exists()), None)
