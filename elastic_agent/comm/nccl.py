@@ -29,8 +29,6 @@ _SETTINGS = {
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
     # With blocking waits, torch starts no watchdog to notice NCCL's own errors.
     "TORCH_NCCL_BLOCKING_WAIT": "0",
-    # Make all connections at creation, which runs on a thread that training need not wait for after an abort.
-    "NCCL_RUNTIME_CONNECT": "0",
 }
 
 _in_use: list[Communicator] = []
@@ -43,8 +41,17 @@ def survive_losses(restart: Callable[[str], None]) -> None:
     global _restart
     _restart = restart
     os.environ.update(_SETTINGS)
+    connect_at_creation()
     # torch releases a half-created communicator only after this many seconds.
     os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", "120")
+
+
+def connect_at_creation() -> None:
+    """Has communicators connect as they are created, on a thread that training need not wait for after an abort.
+
+    NCCL reads this setting once, so call it before the process's first communicator.
+    """
+    os.environ["NCCL_RUNTIME_CONNECT"] = "0"
 
 
 def connect_all_pairs() -> None:

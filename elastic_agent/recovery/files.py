@@ -63,8 +63,8 @@ def note_opened(path: str) -> None:
     _opened.add(path)
 
 
-def written_in(folders: Collection[str]) -> bool:
-    """Tells whether the script has written a file in one of the folders since the last call."""
+def written_in(folders: Collection[str]) -> set[str]:
+    """Returns the files in these folders that the script has written since the last call."""
     global _opened, _sizes
     opened, before, _opened, _sizes = _opened, _sizes, set(), {}
     if held := [(number, path) for number, path in _descriptors() if any(is_inside(path, each) for each in folders)]:
@@ -72,7 +72,8 @@ def written_in(folders: Collection[str]) -> bool:
     for number, path in held:
         with contextlib.suppress(OSError):
             _sizes[path] = os.fstat(number).st_size
-    return _sizes != before or any(is_inside(path, each) for path in list(opened) for each in folders)
+    grown = {path for path, _ in _sizes.items() ^ before.items()}
+    return grown | {path for path in list(opened) if any(is_inside(path, each) for each in folders)}
 
 
 def is_training() -> bool:

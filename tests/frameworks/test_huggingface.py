@@ -6,6 +6,7 @@ import random
 import shutil
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -124,6 +125,58 @@ def test_an_unchanged_trainer_recovers_in_place_with_its_first_global_batch(s3_s
     assert_nothing_ran_twice(stage)
     assert [len(processes(stage, node)) for node in "abdef"] == [1] * 5
     assert (tmp_path / "download/saved.log").read_text().split() == ["8", "16", "24"]
+
+
+def test_a_lora_trainer_repeats_no_callback_and_a_new_rank_0_makes_up_for_the_lost_one(stage, tmp_path):
+    cues = (
+        join("c", "d", step=1),
+        kill(at="row", step=4),
+        kill(at="substep", step=6, rank=1),
+        join("e", step=7),
+        kill(at="score", step=16),
+        join("f", "g", step=17),
+        kill(at="evaluate", step=24, rank=2),
+        kill(at="second", step=2, rank=0),
+    )
+    stage.run(SCRIPTS / "trainer_in_place.py", *cues, args=("twice",), nodes="ab", **RARELY)
+    first, second = alone(tmp_path, "trainer_in_place.py", "reference")
+    assert_follows(stage, first, [2, 4, 3, 2, 3, 2, 4])
+    assert_nothing_ran_twice(stage)
+    assert all(len(processes(stage, node)) == 1 for node in "abcdefg")
+    # The second training began with three workers, and has the global batch of the job's first two.
+    finals = stage.trace.rows("final")
+    assert len(finals) == 2
+    for row in finals:
+        assert_close([*row["final"], *row["first"]], [*second[-1]["weights"], *first[0]["weights"]])
+        assert row["samples"] == recipe.STEPS * recipe.GLOBAL_BATCH
+    own, drawn = torch.Generator().manual_seed(0), stage.trace.rows("drawn")
+    assert {(row["step"], row["drawn"][0]) for row in drawn} == {
+        (step, torch.rand((), generator=own).item()) for step in range(recipe.STEPS)
+    }
+    assert len({(row["step"], *row["drawn"]) for row in drawn}) == recipe.STEPS
+    predicted = Counter(row["pid"] for row in stage.trace.rows("predicted") if row["predicted"] == 24)
+    assert [predicted[row["pid"]] for row in finals] == [4, 4]
+    files = stage.download(tmp_path / "download")
+    assert (files / "rows.log").read_text().split() == [str(step + 1) for step in range(recipe.STEPS)]
+    scores = {step: float((files / f"score-{step}.txt").read_text()) for step in (8, 16, 24)}
+    assert int((files / "worst.txt").read_text()) == max(scores, key=scores.get) == 8
+
+
+def test_a_trainer_gets_past_a_loss_at_an_admission_a_hang_and_a_collective_that_cannot_be_redone(stage):
+    cues = (
+        join("c", step=1),
+        answer("miss", at="closing a call", step="admission", rank=1),
+        Cue(lambda stage, visit: stage.kill("c"), at="missed"),
+        answer("hang", at="substep", step=4, rank=1),
+        join(size=2, step=4),
+        kill(at="evaluated", step=8, rank=1),
+    )
+    stage.run(SCRIPTS / "trainer_in_place.py", *cues, args=("waits",), nodes="ab", step_timeout=8, **RARELY)
+    assert stage.result.state == "succeeded"
+    assert "a collective in a subclass of the Trainer was interrupted" in stage.said("info")
+    assert "made no progress" in stage.said("loss")
+    assert len(processes(stage, "a")) == 2
+    assert [row["step"] for row in stage.trace.rows("weights") if row["node"] == "a"] == [*range(8), *range(24)]
 
 
 def test_a_trainer_that_adds_up_its_micro_batches_keeps_the_first_generations_scale(stage):

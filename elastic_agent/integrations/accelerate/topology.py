@@ -25,6 +25,11 @@ _SHARDED = {
     "A parallelism_config": (("parallelism_config", "torch_tp_plugin"), "ACCELERATE_USE_PARALLELISM_CONFIG"),
 }
 
+INSTEAD_OF_SHARDING = (
+    "Remove it, so that the script trains with DDP. If the model does not fit on one GPU, train it with job.shard() in "
+    "a job.steps() loop, or with Lightning's ModelParallelStrategy."
+)
+
 _only_evaluated: WeakSet[nn.Module] = WeakSet()
 
 
@@ -32,7 +37,7 @@ def active() -> bool:
     return bool(restart_client.current() or batches.wanted)
 
 
-def unresumable(what: str, instead: str = "Remove it, so that the script trains with DDP.") -> UsageError:
+def unresumable(what: str, instead: str = INSTEAD_OF_SHARDING) -> UsageError:
     return UsageError(f"{what} cannot be resumed at another world size. {instead}")
 
 

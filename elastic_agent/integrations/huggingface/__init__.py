@@ -6,19 +6,25 @@ import inspect
 import os
 from typing import Any
 
+from elastic_agent.comm import nccl
 from elastic_agent.integrations.accelerate import script, topology
 from elastic_agent.integrations.huggingface import checkpoints, trl
 from elastic_agent.integrations.patching import Call, Framework, Patches
 from elastic_agent.recovery import restart_client
 
 TRANSFORMERS = Framework("transformers", supported="transformers>=5.3,<6")
+_REFUSED = {
+    "deepspeed": topology.INSTEAD_OF_SHARDING,
+    "fsdp": topology.INSTEAD_OF_SHARDING,
+    "auto_find_batch_size": "Remove it from the TrainingArguments.",
+}
 
 
 def _create(original: Call, trainer: Any, *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(original).bind(trainer, *args, **kwargs).arguments.get("args")
-    for name in ("deepspeed", "fsdp", "auto_find_batch_size") if topology.active() else ():
+    for name, instead in _REFUSED.items() if topology.active() else ():
         if getattr(given, name, None):
-            raise topology.unresumable(f"A Trainer with {name}", "Remove it from the TrainingArguments.")
+            raise topology.unresumable(f"A Trainer with {name}", instead)
     original(trainer, *args, **kwargs)
     script.leave_alone(trainer.accelerator)
     if job := restart_client.current():
@@ -63,3 +69,5 @@ _AT_IMPORT: dict[str, Patches] = {
 
 def adapt(module: Any) -> None:
     TRANSFORMERS.install(_AT_IMPORT[module.__name__])
+    if restart_client.current():
+        nccl.connect_at_creation()

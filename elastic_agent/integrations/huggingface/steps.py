@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from elastic_agent.integrations.accelerate.feed import Part
-from elastic_agent.integrations.huggingface.losses import Losses
+from elastic_agent.integrations.huggingface.plan import Plan
 from elastic_agent.integrations.patching import Call, Patches, changed
 
 _WHOLE_STEP: dict[str, Any] = {}
@@ -21,9 +21,8 @@ Passes = Callable[[Any], tuple[torch.Tensor, float]]
 
 
 class WholeSteps:
-    def __init__(self, trainer: Any, losses: Losses) -> None:
-        self._trainer, self._losses = trainer, losses
-        self.feed: Any = None
+    def __init__(self, trainer: Any, plan: Plan) -> None:
+        self._trainer, self.plan, self._losses = trainer, plan, plan.losses
         self.source: Iterator[tuple[Any, Part]] = iter(())
         self.run: Callable[[Passes, Any], torch.Tensor] = self._run_once
         self.loss: torch.Tensor | float = 0.0  # The loss of this step. The Trainer's own sum leaves NaN out.
@@ -52,7 +51,7 @@ class WholeSteps:
 
     def as_it_is(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds what that loop calls, which may read the real number of micro-batches."""
-        return changed(self._trainer.args, gradient_accumulation_steps=self.feed.per_step)
+        return changed(self._trainer.args, gradient_accumulation_steps=self.plan.feed.per_step)
 
     def _fetch(self) -> list[tuple[Any, Part]]:
         for batch, part in () if self._fetched else self.source:

@@ -9,10 +9,9 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import time
 import zlib
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,19 +20,17 @@ from elastic_agent import waits
 from elastic_agent.comm import default_group
 from elastic_agent.comm.process_group import Group, own_row
 from elastic_agent.integrations.in_place import late_set_up, obstacles
+from elastic_agent.integrations.in_place.appends import Appends
 from elastic_agent.integrations.in_place.client import FrameworkClient
 from elastic_agent.integrations.in_place.handover import FrameworkSession, Training, Unshareable
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost
 from elastic_agent.recovery import gpu_check, protocol
-from elastic_agent.recovery.files import written_in
+from elastic_agent.recovery.files import following, written_in
 from elastic_agent.recovery.protocol import BoundaryReport, CommitPoint
 from elastic_agent.recovery.restart_client import RestartClient
 
 T = TypeVar("T")
-
-# Rank 0 may wait for what its callbacks write to be stored for this many seconds, and this share of the time.
-_FILE_SECONDS, _FILE_SHARE = 2.0, 0.005
 
 _session: FrameworkSession | None = None  # All of a script's trainings share it.
 _last: InPlace | None = None
@@ -44,13 +41,15 @@ class InPlace:
         self._job, self._training, self._session = job, training, session
         self.promoted = False  # At the last move, this process became rank 0.
         self.over = False
+        self.calls_passed = 0  # How many calls of `run` have ended at a commit point.
         self._leads = not job.joining and os.environ["RANK"] == "0"
         self._set_up_for = None if job.joining else (os.environ["RANK"], os.environ["WORLD_SIZE"])
         self._entered: Group | None = None
         self._confirmed: object = None  # `Group.position` at the last commit point.
         self._depth, self._whole, self._shareable = 0, False, True
+        self._starts_again = False
         self._reached = self._moved_at = training.step
-        self._began, self._waited_for_files = time.monotonic(), 0.0
+        self.appends = Appends(job.setup.working_dir)
 
     @classmethod
     def create(cls, job: RestartClient, training: Training, device: torch.device) -> InPlace:
@@ -109,7 +108,7 @@ class InPlace:
         With `files`, all ranks must call it, and it returns once what `work` has written is stored.
         `long` work may stand still for any time, so by default it does not count as a hang.
         """
-        if self._is_part_of_other_work():
+        if self.is_part_of_other_work():
             return work()
 
         def attempt() -> tuple[T, torch.Tensor | None]:
@@ -121,24 +120,28 @@ class InPlace:
                 self._session.client.store_outputs(self.group, insist=False)
             return result, _nothing() if files or Group.position != self._confirmed else None
 
-        return self._repeat("call", attempt, undo, whole or files)[0]
+        result, sums = self._repeat("call", attempt, undo, whole or files)
+        self.calls_passed += sums is not None
+        return result
 
     def summed(self, work: Callable[[], torch.Tensor], undo: Callable[[], object] | None = None) -> torch.Tensor:
         """Runs a step's passes as a whole, and returns the sum of the float64 vectors that they give on all ranks."""
-        return self._repeat("step", lambda: (None, work()), undo, whole=True)[1]
+        sums = self._repeat("step", lambda: (None, work()), undo, whole=True)[1]
+        assert sums is not None
+        return sums
 
-    def commit(self) -> bool:
-        """Passes a commit point. False means that the survivors have regrouped, and must redo the work."""
-        return self._agree("call", _nothing()) is not None
+    def start_again(self) -> NoReturn:
+        """Has the running work redone on this rank only, since the ranks have regrouped before its first collective."""
+        self._starts_again = True
+        raise PeerLost("A worker was lost.")
 
-    def recover(self, error: Exception) -> bool:
-        """Regroups after a loss. Returns whether a survivor had passed the interrupted commit point."""
-        finished = self._session.recover(error) is not None
-        self._move()
-        return finished
-
-    def _is_part_of_other_work(self) -> bool:
+    def is_part_of_other_work(self) -> bool:
+        """Whether what is run now can have no commit point of its own."""
         return self.over or self._whole or bool(self._depth and Group.position != self._confirmed)
+
+    def _recover(self, error: Exception) -> None:
+        self._session.recover(error)
+        self._move()
 
     def _repeat(
         self,
@@ -146,31 +149,39 @@ class InPlace:
         attempt: Callable[[], tuple[T, torch.Tensor | None]],
         undo: Callable[[], object] | None,
         whole: bool,
-    ) -> tuple[T, torch.Tensor]:
-        self._depth, self._whole = self._depth + 1, whole
+        admitting: bool = False,
+    ) -> tuple[T, torch.Tensor | None]:
+        """`attempt` returns its result, and this rank's values for the commit point if it needs one."""
+        outer, self._depth, self._whole = self._whole, self._depth + 1, whole
         try:
             while True:
+                lost = None
                 try:
                     result, values = attempt()
                 except Exception as error:
-                    if not (self.group.aborted and (isinstance(error, PeerLost) or Group.position != self._confirmed)):
-                        raise
-                    # The error's traceback would keep the step's activations alive.
-                    lost: PeerLost | None = PeerLost(str(error))
+                    if not self._starts_again:
+                        used_peers = isinstance(error, PeerLost) or Group.position != self._confirmed
+                        if not (self.group.aborted and used_peers):
+                            raise
+                        lost = PeerLost(str(error))  # The error's traceback would keep the step's activations alive.
                 else:
-                    if (sums := _nothing() if values is None else self._agree(point, values)) is not None:
+                    if values is None and not self._starts_again:
+                        return result, None
+                    if values is not None and (sums := self._agree(point, values, admitting)) is not None:
                         return result, sums
-                    lost = None
+                self._starts_again = False
                 if lost:
-                    self.recover(lost)
+                    self._recover(lost)
                 if undo:
                     undo()
         finally:
-            self._depth, self._whole = self._depth - 1, False
+            self._depth, self._whole = self._depth - 1, outer
 
-    def _agree(self, point: CommitPoint, values: torch.Tensor) -> torch.Tensor | None:
+    def _agree(self, point: CommitPoint, values: torch.Tensor, admitting: bool = False) -> torch.Tensor | None:
         sums = self._session.agree(point, values)
-        self._move()
+        # A peer that has gone on to an admission waits there, and would not take part in the collective of a move.
+        if sums is None or not admitting:
+            self._move()
         return sums
 
     # Between steps.
@@ -184,12 +195,13 @@ class InPlace:
             job.reach(step)
         periodic = stepped and (step - self._moved_at) % protocol.COMPARE_EVERY == 2
         check = periodic or (stepped and job.suspect) or (loss is not None and not math.isfinite(loss))
-        self._store_files()
-        table = None
+        appended, table = self.secure_files(), None
         while table is None:
             row = [session.boundary_report().generation * admits, check, can_save and job.wants_save, self._shareable]
-            table = self._agree("boundary", own_row(self.group, row, len(row)))
-        generations, checks, saves, shareable = table.view(-1, len(row)).T.long().tolist()
+            table = self._agree("boundary", own_row(self.group, [*row, len(appended)], len(row) + 1))
+        generations, checks, saves, shareable, appends = table.view(-1, len(row) + 1).T.long().tolist()
+        if any(appends):
+            self.appends.keep(self.run(lambda: self.group.broadcast_bytes(appended, 0), whole=True))
         if any(checks):
             self.run(lambda: job.check(step), whole=True)
         if any(saves):
@@ -198,13 +210,17 @@ class InPlace:
         if generation := protocol.decide_boundary([BoundaryReport(each) for each in generations]).generation:
             self._admit(generation)
 
+    def secure_files(self) -> bytes:
+        """Returns what rank 0 has appended to its files, for the others to keep. It stores any other change at once."""
+        if self.group.rank() or self.group.size() == 1:  # The loss of a lone worker takes the files back too.
+            return b""
+        if (appended := self.appends.collect(written_in(self._job.folders))) is None:
+            self._store_files()
+        return appended or b""
+
     def _store_files(self) -> None:
-        """No step is redone, so a row that is lost with rank 0 stays lost. The agent stores the rest within seconds."""
-        began = time.monotonic()
-        if not self.group.rank() and self._waited_for_files < _FILE_SECONDS + _FILE_SHARE * (began - self._began):
-            if written_in(self._job.folders):
-                self._session.client.store_outputs(self.group, insist=False)
-            self._waited_for_files += time.monotonic() - began
+        self._session.client.store_outputs(self.group, insist=False)
+        self.appends.unstored_bytes = 0
 
     def _save(self) -> None:
         self._training.save()
@@ -213,12 +229,21 @@ class InPlace:
 
     def _admit(self, generation: int) -> None:
         session = self._session
-        try:
-            if self._shareable:
-                self.run(session.state.prepare, whole=True)
-        except Unshareable as reason:
+        if not self.group.rank():  # A newcomer has none of its earlier appends.
+            self._store_files()
+
+        def prepare() -> tuple[str | None, torch.Tensor]:
+            try:
+                if self._shareable:
+                    session.state.prepare()
+            except Unshareable as reason:
+                return str(reason), _nothing()
+            return None, _nothing()
+
+        if reason := self._repeat("call", prepare, None, whole=True, admitting=True)[0]:
             self._shareable = False
-            session.client.send(m.Fallback(reason=str(reason), joins_only=True))
+            self._move()
+            session.client.send(m.Fallback(reason=reason, joins_only=True))
             self.run(self._stand_still_once(), whole=True)
             return
         session.admit(generation)
@@ -243,10 +268,15 @@ class InPlace:
         self.run(save, whole=True)
         now = os.environ["RANK"], os.environ["WORLD_SIZE"]
         moved = any(self.run(lambda: job.gather(now != self._set_up_for), whole=True))
-        if moved and job.saves() and (stale := obstacles.rank_read_later()):
-            job.restart(f"the workers have changed, and the code after the training reads {stale}")
-        while not session.finish(step, None):
-            self.recover(PeerLost())
+        while True:
+            if moved and (stale := obstacles.rank_read_later()):
+                # With no checkpoint all steps are taken again, and the ranks must then stay as they are.
+                reason = f"the workers have changed, and the code after the training reads {stale}"
+                job.restart(reason, for_good=not job.saves())
+            if session.finish(step, None):
+                break
+            self._recover(PeerLost())
+            moved = True
         self.over = True
 
     # Changes of the group.
@@ -259,6 +289,9 @@ class InPlace:
             session.publish()
             self._job.move_to(group, session.generation, self._local_rank(group))
             self.promoted, self._leads = group.rank() == 0 and not self._leads, group.rank() == 0
+            if self.promoted:
+                with following():
+                    self.appends.make_up()
             self._training.moved()
         self._confirmed = Group.position
 
