@@ -148,6 +148,7 @@ class FrameworkScript(ElasticScript, RestartedScript):
         yield self.about(self.habits.write)
         if group.rank == 0:
             self.files.write()
+        yield from group.gather("written")
         saved = self._shard(request, final=final, serial=serial + 1)
         self._made, self._served, self._uploading = saved.checkpoint, max(request, self._served), True
         self.spawn(self._upload(saved, self.tracked))
