@@ -149,7 +149,8 @@ class Invariants:
                     before, self._sharded_size = self._sharded_size, message.world_size
                     assert self._sharded_size > before, "The driver's own trouble restarted a sharded job."
             elif isinstance(message, m.Generation):
-                assert message.planned or message.number == 1, "The driver's own trouble cost a step."
+                carried_on = self._world.schedule.script == "framework" and not self._generation  # From restart mode.
+                assert message.planned or message.number == 1 or carried_on, "The driver's own trouble cost a step."
             elif isinstance(message, m.Launch):
                 if isinstance(state.mode, InPlaceMode):
                     growing = not self._groups.get(agent) and 0 < self._sharded_size < len(state.agents)

@@ -48,7 +48,7 @@ class Schedule:
 
     @property
     def harmless(self):
-        return all(fault.kind in DRIVER_KINDS for fault in self.faults)
+        return not self.obstacle and all(fault.kind in DRIVER_KINDS for fault in self.faults)
 
 
 def schedules(

@@ -74,9 +74,17 @@ def test_shard_groups(check, kinds, share):
     check(schedules("elastic", **shape, kinds=kinds, sharded=True, group_size=(2, 2, 3, 1, 0)), share)
 
 
-@pytest.mark.parametrize(("kinds", "share"), [(KINDS, 0.2), (GENTLE_KINDS, 0.05)], ids=["any faults", "long notices"])
+@pytest.mark.parametrize(
+    ("kinds", "share"), [(KINDS, 0.2), (GENTLE_KINDS, 0.05), (DRIVER_KINDS, 0.03)], ids=["any", "notices", "driver"]
+)
 def test_frameworks_that_recover_in_place(check, kinds, share):
     check(schedules("framework", kinds=kinds), share)
+
+
+def test_a_framework_that_is_scaled_during_its_set_up_trains_at_an_allowed_size():
+    scale = Fault(kind="scale", after=0.02, cue=None, target=0, seconds=30)
+    schedule = Schedule("framework", seed=18, nodes=2, per_node=1, steps=6, faults=(scale,))
+    assert World(schedule).run().state.outcome[0] == "succeeded"
 
 
 def test_acting_only_at_ticks_as_in_a_large_job(check, monkeypatch):

@@ -109,9 +109,10 @@ class RestartMode(Mode):
         worker_group.advance_launch(context, self)
         group, waiting = self.launched, [agent.worker.initialized for agent in self.members if agent.phase in RUNNING]
         if group and len(waiting) == len(group.agents) and all(waiting) and not (self.round or group.in_trouble):
-            if group.signalled:
+            state, size = self.state, len(waiting)  # The job may have been scaled during the set-up.
+            if group.signalled or not state.fewest_workers <= size == state.allowed(min(size, state.most_workers)):
                 return self.restart_all(context)
-            self.state.mode = FrameworkMode(context, self, all(each and each.joinable for each in waiting))
+            state.mode = FrameworkMode(context, self, all(each and each.joinable for each in waiting))
 
     def drain(self, context: Context) -> None:
         if (group := self.launched) and not group.in_trouble and self.state.in_phase(*RUNNING):
