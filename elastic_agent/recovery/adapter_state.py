@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import copy
 import io
+import os
 import pickle
 import tempfile
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -39,9 +40,14 @@ def _allowing_numpy() -> torch.serialization.safe_globals:
     return torch.serialization.safe_globals([*builders, numpy.ndarray, numpy.dtype, *dtypes])
 
 
+def _sparse_file() -> BinaryIO:
+    """Gives a file whose holes take no room. On Linux it is in memory, so that a full disk cannot end the script."""
+    return open(os.memfd_create("state"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+
+
 def unloadable(value: object) -> str:
     """Names the parts of the value that `load` would refuse, or returns "". No tensor's data is written."""
-    with tempfile.TemporaryFile() as file, _allowing_numpy():
+    with _sparse_file() as file, _allowing_numpy():
         try:
             with torch.serialization.skip_data():
                 torch.save(value, file)
