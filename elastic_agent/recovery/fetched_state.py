@@ -15,6 +15,7 @@ from elastic_agent.checkpoint.fingerprint import is_plain
 from elastic_agent.checkpoint.shards import RowRange
 from elastic_agent.checkpoint.tree import FlatState
 from elastic_agent.filesync.node_state import locked
+from elastic_agent.protocol.errors import StorageError
 from elastic_agent.protocol.manifest import CheckpointId, Manifest
 from elastic_agent.recovery import adapter_state
 from elastic_agent.storage import Storage
@@ -66,7 +67,11 @@ def _once(folder: Path, checkpoint: CheckpointId, name: str, download: Callable[
             for stale in folder.glob("fetched-*"):
                 if not stale.name.startswith(prefix):
                     stale.unlink()
-            torch.save(download(), partial := file.with_suffix(".part"))
+            state, partial = download(), file.with_suffix(".part")
+            try:
+                torch.save(state, partial)
+            except OSError as error:  # A full disk is waited out like any other trouble with storage.
+                raise StorageError(f"cannot keep the checkpoint in {folder} ({error})") from error
             partial.rename(file)
     return adapter_state.load(file)
 

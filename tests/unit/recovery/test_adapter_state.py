@@ -68,3 +68,8 @@ def test_ranks_share_a_base_only_if_they_have_it_alike(monkeypatch, difference, 
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(share, range(2))) == rows
+
+
+def test_checking_a_state_needs_no_disk_and_no_copy_of_its_tensors(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "unusable"))
+    assert adapter_state.unloadable({"weights": torch.empty(2**28), "path": tmp_path}) == "pathlib.PosixPath"
