@@ -162,7 +162,7 @@ def test_a_lora_trainer_repeats_no_callback_and_a_new_rank_0_makes_up_for_the_lo
     assert int((files / "worst.txt").read_text()) == max(scores, key=scores.get) == 8
 
 
-def test_a_trainer_gets_past_a_loss_at_an_admission_a_hang_and_a_collective_that_cannot_be_redone(stage):
+def test_a_trainer_gets_past_a_loss_at_an_admission_a_hang_and_collectives_that_cannot_be_redone(stage):
     cues = (
         join("c", step=1),
         answer("miss", at="closing a call", step="admission", rank=1),
@@ -170,13 +170,17 @@ def test_a_trainer_gets_past_a_loss_at_an_admission_a_hang_and_a_collective_that
         answer("hang", at="substep", step=4, rank=1),
         join(size=2, step=4),
         kill(at="evaluated", step=8, rank=1),
+        join("d", step=9),
+        kill(at="averaged", step=14, rank=1),
     )
     stage.run(SCRIPTS / "trainer_in_place.py", *cues, args=("waits",), nodes="ab", step_timeout=8, **RARELY)
     assert stage.result.state == "succeeded"
     assert "a collective in a subclass of the Trainer was interrupted" in stage.said("info")
     assert "made no progress" in stage.said("loss")
-    assert len(processes(stage, "a")) == 2
-    assert [row["step"] for row in stage.trace.rows("weights") if row["node"] == "a"] == [*range(8), *range(24)]
+    assert "may have changed Average.sum" in stage.said("info")
+    steps = [row["step"] for row in stage.trace.rows("weights") if row["node"] == "a"]
+    assert steps == [*range(8), *range(14), *range(recipe.STEPS)]
+    assert [row["averaged"] for row in stage.trace.rows("final")] == [recipe.STEPS]
 
 
 def test_a_trainer_that_adds_up_its_micro_batches_keeps_the_first_generations_scale(stage):

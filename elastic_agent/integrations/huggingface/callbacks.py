@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch.nn import Module
 from transformers import TrainerCallback
 
 from elastic_agent.comm.process_group import Group
@@ -19,9 +20,11 @@ from elastic_agent.integrations.in_place.live import InPlace
 from elastic_agent.integrations.in_place.rank_0_copy import Rank0Copy
 from elastic_agent.integrations.in_place.rollback import Rollback
 from elastic_agent.recovery.restart_client import RestartClient
+from elastic_agent.training.changes import holds_array
 
 _ASKS_FOR_RANK = re.compile(r"process_zero|main_process|process_index|should_(save|log)|save_(model|state)|rank|RANK")
 _USES_PEERS = re.compile(r"gather|reduce|broadcast|barrier|wait_for_everyone|split_between")
+_PROSE = re.compile(r'""".*?"""|#[^\n]*', re.DOTALL)
 _EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
 # These are rare enough for the agent to mark the files before a call, which it then undoes if the call runs again.
 _RARE = {"on_evaluate", "on_save", "on_epoch_begin", "on_epoch_end"}
@@ -77,7 +80,7 @@ class _Piece:
 
 class Callbacks:
     def __init__(self, trainer: Any, job: RestartClient, live: InPlace) -> None:
-        self._handler, self._state, self._job, self._live = trainer.callback_handler, trainer.state, job, live
+        self._trainer, self._handler, self._job, self._live = trainer, trainer.callback_handler, job, live
         self._pieces: list[_Piece] = []
         self._in_section = False
         self._led = {event for event in _EVENTS for each in self._handler.callbacks if _acts_on_rank_0(each, event)}
@@ -105,6 +108,8 @@ class Callbacks:
         position, flags = Group.position, dict(vars(control))
 
         def undo() -> None:
+            if name := self._own_model(callback):
+                self._job.restart(f"a collective in {event} was interrupted, which may have changed {name} already")
             before.restore()
             vars(control).update(flags)
 
@@ -115,17 +120,27 @@ class Callbacks:
             for piece in around if Group.position != position else ():
                 piece.with_peers.add(key)
 
+    def _own_model(self, callback: Any) -> str | None:
+        """Names a model that a callback of the script keeps, such as an average. A `Rollback` does not copy one."""
+        trainer = self._trainer
+        for name, value in vars(callback).items() if is_of_script(callback) else ():
+            if not any(value is each for each in (trainer, trainer.model, trainer.model_wrapped)):
+                parts = [value, *getattr(value, "__dict__", {}).values()]
+                if any(isinstance(each, Module) or (isinstance(each, dict) and holds_array(each)) for each in parts):
+                    return f"{type(callback).__name__}.{name}"
+        return None
+
     @contextlib.contextmanager
     def piece(self, name: str, undo: Callable[[], None]) -> Iterator[Callable[[], None]]:
         """Surrounds work that may call callbacks, and yields what must be called before it runs again."""
-        piece, passed, rows = _Piece(), self._live.calls_passed, len(self._state.log_history)
+        piece, passed, rows = _Piece(), self._live.calls_passed, len(self._trainer.state.log_history)
 
         def again() -> None:
             # Another rank may be going on from that commit point, and what came before it cannot be undone.
             if self._live.calls_passed != passed:
                 self._job.restart(f"a collective in {name} was interrupted after an evaluation or a save within it")
             piece.begin_again()
-            del self._state.log_history[rows:]
+            del self._trainer.state.log_history[rows:]
             undo()
 
         self._pieces.append(piece)
@@ -169,7 +184,7 @@ def _mentions(kind: type, event: str, pattern: re.Pattern[str]) -> bool:
         if (function := waiting.pop()) not in texts:
             texts[function] = ""
             with contextlib.suppress(OSError, TypeError):
-                texts[function] = re.sub(r"#.*", "", inspect.getsource(function))
+                texts[function] = _PROSE.sub("", inspect.getsource(function))
             scope = getattr(inspect.unwrap(function), "__globals__", {})
             named = (getattr(kind, word, scope.get(word)) for word in re.findall(r"(\w+)\(", texts[function]))
             if not function.__module__.startswith(("torch", "accelerate")):

@@ -94,6 +94,17 @@ class OnRankZero(TrainerCallback):
             Path(f"score-{state.global_step}.txt").write_text(str(metrics["eval_loss"]))
 
 
+class Average(TrainerCallback):
+    def __init__(self):
+        self.sum = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+        self.sum.weight.zero_()
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.sum.weight += 1
+        recipe.visit("averaged", state.global_step)
+        trainer.accelerator.wait_for_everyone()
+
+
 class Second(TrainerCallback):
     def on_step_begin(self, args, state, control, **kwargs):
         recipe.visit("second", state.global_step)
@@ -116,10 +127,10 @@ args = TrainingArguments(
     dataloader_pin_memory=False,
     disable_tqdm=True,
 )
-sets, on_rank_0 = {"train_dataset": data, "eval_dataset": data[:12]}, OnRankZero()
-trainer = Drawing(model, args, callbacks=[Story(), on_rank_0], **sets)
+sets, on_rank_0, average = {"train_dataset": data, "eval_dataset": data[:12]}, OnRankZero(), Average()
+trainer = Drawing(model, args, callbacks=[Story(), on_rank_0, *[average] * (form == "waits")], **sets)
 trainer.train()
 facts = {"samples": model.samples.item(), "first": recipe.weights(on_rank_0.first)}
 if form == "twice":
     Trainer(model, args, callbacks=[Second()], **sets).train()
-points.trace(final=recipe.weights(model), **facts)
+points.trace(final=recipe.weights(model), averaged=average.sum.weight.item(), **facts)
