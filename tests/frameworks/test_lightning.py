@@ -3,7 +3,9 @@
 import csv
 import itertools
 import math
+import os
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -12,10 +14,11 @@ import torch
 
 from elastic_agent.checkpoint import catalog
 from elastic_agent.cli.commands.export import export
+from elastic_agent.control import hangs
 from elastic_agent.jobstore import runs
 from tests.jobs.frameworks.lightning_recipe import dataset, network, optimizer_and_schedules, plain_pytorch
 from tests.rig.processes import ForkedScript
-from tests.rig.story import JOBS, Cue, Trace, freeze, grow, join, kill, notice, replace_all, wait_for
+from tests.rig.story import JOBS, Cue, Trace, answer, freeze, grow, join, kill, notice, replace_all, wait_for
 
 SCRIPTS, FIXTURES = JOBS / "frameworks", JOBS.parent / "fixtures"
 PRELOAD = ("lightning", "pytorch_lightning", "tensorboardX")
@@ -95,7 +98,7 @@ def assert_no_step_redone(stage, but=()):
     steps = [row["step"] for row in stage.trace.rows()]
     assert [now for before, now in itertools.pairwise(steps) if now < before] == list(but)
     for fact in ("step", "hook", "validated"):
-        events = [(row["pid"], str(row[fact])) for row in stage.trace.rows(fact)]
+        events = [(row["pid"], row["first"], str(row[fact])) for row in stage.trace.rows(fact)]
         assert len(events) == len(set(events))
 
 
@@ -293,6 +296,53 @@ def test_two_optimizers_and_a_split_validation_go_on_in_place_until_a_broadcast_
     assert_weights(row, net.state_dict())
 
 
+def test_newcomers_carry_on_averaged_weights_running_statistics_and_a_curriculum(stage, tmp_path):
+    [expected] = under_plain_python(tmp_path, "averaged_exactly", script="lightning_habits.py").rows("final")
+    cues = join("c", step=7), kill(step=9, rank=0), kill(at="after", step=10, rank=0)
+    cues += join("d", step=12), kill(at="after", step=14, rank=0)
+    stage.run(SCRIPTS / "lightning_habits.py", *cues, nodes="ab", args=("averaged_exactly",))
+    assert_succeeded(stage)
+    assert_kept_their_processes(stage, "abcd")
+    assert [row["step"] for row in stage.rows() if "loss" in row] == list(range(1, 18))
+    [row] = stage.trace.rows("final")
+    assert_weights(row, {name: torch.tensor(at, dtype=torch.float64) for name, at in expected["final"].items()})
+
+
+def test_monitors_random_numbers_and_the_global_batch_hold_through_three_fits(stage):
+    def terminate(stage, visit):
+        os.kill(visit.pid, signal.SIGTERM)
+        return "await a request to stop"
+
+    def allow_four(stage, visit):
+        stage.scale(1, 4)
+
+    _, replace = replace_with_notice("d", at="after", step=0, rank=0)
+    cues = Cue(terminate, at="after", step=0, rank=1), replace, Cue(allow_four, step=3, rank=0), join("e", step=3)
+    cues += kill(step=101, rank=1), kill(step=103, rank=0), kill(step=202, rank=1)
+    stage.run(SCRIPTS / "lightning_habits.py", *cues, nodes="abc", args=("several",), max_workers=3)
+    assert_succeeded(stage)
+    assert "says SIGTERM" in stage.said("notice")
+    assert {tuple(row["watched"]) for row in stage.trace.rows("watched")} == {(48, 5.5)}
+    assert len({(row["at"], row["drawn"]) for row in stage.trace.rows("drawn")}) == 8
+    assert_no_step_redone(stage, but=[100, 200])
+    assert "may lack something that the script sets up only on rank 0" in stage.said()
+    assert "follows 'total', and the lost worker had a part of that value" in stage.said()
+    assert {row["first"] for row in stage.trace.rows("final")} == {0, 100, 200}
+    for row in stage.trace.rows("final"):
+        assert_weights(row, plain_pytorch(samples=48, epochs=2, shuffle=True)[0])
+
+
+def test_only_the_rank_that_hangs_in_its_training_step_is_restarted(stage, monkeypatch):
+    monkeypatch.setattr(hangs, "timeout", lambda state: 2.0)
+    cue = answer("hang", step=2, node="b")
+    stage.run(SCRIPTS / "lightning_habits.py", cue, min_workers=3, args=("fit",))
+    assert stage.result.state == "succeeded"
+    assert_kept_their_processes(stage, "ac")
+    assert len(stage.trace.rows("final")) == 3
+    for row in stage.trace.rows("final"):
+        assert_weights(row, plain_pytorch(samples=48, epochs=2, shuffle=True)[0])
+
+
 def test_a_sharded_model_is_resized_by_restarts_from_sharded_checkpoints(stage):
     cues = notice(step=1, rank=0), grow("d", step=4)
     stage.run(SCRIPTS / "lightning_variants.py", *cues, nodes="abc", args=("sharded",))
@@ -366,7 +416,7 @@ def generations(tmp_path_factory):
 
 
 def of(trace, case, fact):
-    return [row[fact] for row in trace.rows(fact) if row["case"] == case]
+    return [row[fact] for row in trace.rows(fact) if row.get("case") == case]
 
 
 @pytest.mark.parametrize(
@@ -403,8 +453,15 @@ def test_batch_sizes_and_lengths_that_follow_the_world_size_change_nothing(gener
 def test_dropout_hooks_attributes_and_epoch_means_are_as_with_no_restart(generations):
     assert of(generations, "restless", "weights") == of(generations, "calm", "weights")
     assert of(generations, "restless", "state") == [pytest.approx(each) for each in of(generations, "calm", "state")]
-    assert len(of(generations, "calm", "state")) == 6
+    assert len(of(generations, "calm", "state")) == 9
     assert of(generations, "augmented", "weights") == of(generations, "augmented calm", "weights")
+
+
+def test_averaged_weights_a_curriculum_and_resampled_epochs_are_as_with_no_restart(generations):
+    [expected] = of(generations, "averaged calm", "final")
+    assert of(generations, "averaged", "final") == [expected]
+    assert len(of(generations, "resampled calm", "weights")) == 6
+    assert of(generations, "resampled", "weights") == of(generations, "resampled calm", "weights")
 
 
 def test_scripts_whose_batches_cannot_be_split_name_their_world_sizes(generations):

@@ -10,9 +10,10 @@ import functools
 from types import ModuleType
 from typing import Any
 
+from elastic_agent.comm import nccl
 from elastic_agent.data import seeds
 from elastic_agent.integrations import batches
-from elastic_agent.integrations.lightning import evaluation, fit, folders, strategy, topology
+from elastic_agent.integrations.lightning import evaluation, fit, folders, monitors, strategy, topology, validation
 from elastic_agent.integrations.patching import Call, Framework, Patches
 from elastic_agent.protocol.errors import UsageError
 from elastic_agent.recovery import restart_client
@@ -27,6 +28,7 @@ def adapt(module: ModuleType) -> None:
     if job := restart_client.current():
         # A script with no seed would otherwise split its data differently on each worker, and again after each restart.
         seeds.seed_unless_seeded(seeds.derive(job.job_name))
+        nccl.connect_at_creation()
     united = name == "lightning.pytorch"
     supported = ("lightning" if united else "pytorch-lightning") + _VERSIONS
     package, fabric = (
@@ -53,7 +55,7 @@ def _patches(package: Framework, fabric: Framework, fitting: fit.Fit | None) -> 
     patches: dict[str, Call | None] = {
         f"{connectors}.data_connector:_DataConnector._prepare_dataloader": functools.partial(topology.split, fabric),
         f"{connectors}.logger_connector:_LoggerConnector.log_metrics": fit.stream_metrics,
-        f"{connectors}.logger_connector.result:_ResultCollection.log": evaluation.sum_alone,
+        f"{connectors}.logger_connector.result:_ResultCollection.log": functools.partial(_log, fitting),
         ".loops:_EvaluationLoop._evaluation_step": evaluation.in_a_step,
         ".loops:_EvaluationLoop.on_run_end": evaluation.at_the_end,
     }
@@ -67,17 +69,32 @@ def _patches(package: Framework, fabric: Framework, fitting: fit.Fit | None) -> 
         # No callback runs at a point where all of a step's or an epoch's work is done.
         patches |= {
             ".loops:_FitLoop.run": fitting.run,
+            ".loops:_FitLoop.setup_data": fitting.state.set_up_data,
             ".loops:_FitLoop.on_advance_end": fitting.end_epoch,
             ".loops:_FitLoop.on_iteration_done": None,
+            ".loops:_EvaluationLoop.reset": functools.partial(validation.count_batches, package),
             f"{epoch}.on_run_start": fitting.start_epoch,
             f"{epoch}.on_advance_end": fitting.end_batch,
-            f"{epoch}._get_monitor_value": topology.agree_on_a_plateau,
+            f"{epoch}._get_monitor_value": monitors.agree_on_a_plateau,
+            f"{epoch}._should_check_val_fx": topology.agree_to_validate,
+            f"{connectors}.checkpoint_connector:_CheckpointConnector.restore_training_state": (
+                fitting.state.restore_training_state
+            ),
             ".loops.fetchers:_DataFetcher.setup": fitting.set_up_fetcher,
             f"{fabric.package}.utilities.distributed:DistributedSamplerWrapper.__iter__": topology.draw_by_the_epoch,
             "torch.distributed:all_gather": fitting.note_gathering,
             "torch.distributed:all_gather_into_tensor": fitting.note_gathering,
         }
     return patches
+
+
+def _log(fitting: fit.Fit | None, log: Call, results: Any, hook: str, name: str, *args: Any, **options: Any) -> None:
+    if evaluation.sees_all_samples():
+        evaluation.sum_alone(options)
+    elif fitting and options.get("on_epoch") and name in monitors.followed(fitting.trainer):
+        # Otherwise each rank would compare the value of its samples with the best one of those it had before a resize.
+        options["sync_dist"] = True
+    log(results, hook, name, *args, **options)
 
 
 def _run(package: Framework, fabric: Framework, run: Call, trainer: Any, model: Any, *args: Any, **options: Any) -> Any:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import math
+import re
 from typing import Any
 
 import torch
@@ -12,6 +15,25 @@ from elastic_agent.integrations import batches
 from elastic_agent.integrations.lightning import dealing, exact, metric_states
 from elastic_agent.integrations.lightning.dealing import Rounds, Terms
 from elastic_agent.protocol.errors import ElasticError
+from elastic_agent.recovery.restart_client import RestartClient
+
+
+def go_on_from(earlier: Terms, trainer: Any, combined: Any, terms: Terms, job: RestartClient) -> None:
+    """Gives a later fit the global batch that it would have had if the job had not been resized before it."""
+    loaders, first, now = list(combined.flattened), earlier.workers, trainer.world_size
+    allowed = job.spec.min_workers <= first <= (job.spec.max_workers or first)
+    if batches.wanted or first == now or not (allowed and all(dealing.can_deal(each, now) for each in loaders)):
+        return
+    then, asked = earlier.batch_sizes[0] * earlier.accumulation, dealing.batch_size(loaders[0]) * terms.accumulation
+    if then != asked and _follows(then, asked, first, now):
+        return
+    with contextlib.suppress(OSError, TypeError):  # The method may have no source.
+        if re.search("world_size|num_devices", inspect.getsource(trainer.lightning_module.configure_optimizers)):
+            return job.warn(
+                f"This fit() has the global batch of {now} workers, and not of the job's first {first}, because its "
+                "configure_optimizers() reads the world size. Use trainer.estimated_stepping_batches there."
+            )
+    terms.workers = first
 
 
 def rounds(trainer: Any, combined: Any, terms: Terms, asked_accumulation: int | None) -> Rounds:

@@ -20,6 +20,10 @@ TORCHMETRICS = Framework("torchmetrics", "torchmetrics>=1,<2")
 _whole = False
 
 
+def sees_all_samples() -> bool:
+    return _whole
+
+
 def in_a_step(step: Call, loop: Any, batch: Any, number: int, loader: int, *more: Any) -> None:
     with _evaluating(loop.trainer, [loop._combined_loader.flattened[loader]]):
         step(loop, batch, number, loader, *more)
@@ -30,12 +34,11 @@ def at_the_end(end: Call, loop: Any) -> Any:
         return end(loop)
 
 
-def sum_alone(log: Call, *args: Any, **options: Any) -> None:
+def sum_alone(options: dict[str, Any]) -> None:
     """Keeps a logged sum from syncing. Means and extremes stay right, and their sync keeps the ranks' values equal."""
     how = options.get("reduce_fx")
-    if _whole and (how in (sum, torch.sum) or str(how).lower() == "sum"):
+    if how in (sum, torch.sum) or str(how).lower() == "sum":
         options.pop("sync_dist_fn", None)
-    log(*args, **options)
 
 
 @functools.cache

@@ -10,6 +10,9 @@ from torchmetrics import Metric
 from elastic_agent.recovery.restart_client import RestartClient
 from elastic_agent.training.changes import ChangedState, holds_array
 
+# Scripts change these attributes of the Trainer in their hooks.
+_OPTIONS = ("accumulate_grad_batches", "gradient_clip_val", "limit_val_batches", "check_val_every_n_epoch")
+
 
 class Attributes:
     """Saves counters and averages in the module, in callbacks with no `state_dict` and in the script's containers.
@@ -24,7 +27,9 @@ class Attributes:
             inherited = type(each).state_dict.__qualname__ == "Callback.state_dict"
             if inherited and not type(each).__module__.startswith(("lightning.", "pytorch_lightning.")):
                 # A view of the callback's attributes is followed, since the callback itself would give its empty state.
-                view = given[type(each).__name__] = type("View", (), {})()
+                if (name := type(each).__name__) in given:
+                    given[f"{name} {trainer.callbacks.index(each)}"] = given[name]
+                view = given[name] = type("View", (), {})()
                 view.__dict__ = vars(each)
         known = [trainer, trainer.datamodule, *trainer.callbacks, *trainer.optimizers, *module.parameters()]
         known += [*module.state_dict(keep_vars=True).values(), *(c.scheduler for c in trainer.lr_scheduler_configs)]
@@ -44,7 +49,7 @@ class Attributes:
 
 
 class Extras:
-    """Saves flags and parameter groups that have changed since it was made, and the sums of an epoch's logs.
+    """Saves flags, options and parameter groups that have changed since it was made, and the sums of an epoch's logs.
 
     Make it when the optimizers exist. What training has not changed is not saved, so edits to the script still count.
     """
@@ -52,6 +57,7 @@ class Extras:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._set_up = {name: getattr(owner, flag) for name, owner, flag in self._flags()}
+        self._options = {name: getattr(trainer, name) for name in _OPTIONS}
         self._sums: list[tuple[str, float, float]] = []
         self.begin_epoch()
 
@@ -61,7 +67,9 @@ class Extras:
     def collect(self) -> dict[str, Any]:
         flags = {name: getattr(owner, flag) for name, owner, flag in self._flags()}
         names = {parameter: name for name, parameter in self._module.named_parameters()}
+        options = {name: getattr(self._trainer, name) for name in _OPTIONS}
         return {
+            "options": {name: value for name, value in options.items() if self._options[name] != value},
             "flags": {name: value for name, value in flags.items() if self._set_up.get(name) != value},
             "groups": [
                 [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
@@ -74,6 +82,10 @@ class Extras:
         flags = self._set_up | saved.get("flags", {})
         for name, owner, flag in self._flags() if "flags" in saved else ():
             setattr(owner, flag, flags.get(name, getattr(owner, flag)))
+
+    def restore_options(self, saved: dict[str, Any]) -> None:
+        for name, value in saved.get("options", {}).items():
+            setattr(self._trainer, name, value)
 
     def add_groups(self, saved: dict[str, Any]) -> None:
         """Makes room for the saved state of groups that were added during training."""

@@ -6,18 +6,20 @@ A collective that a loss interrupts is repeated by itself among the survivors, s
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from elastic_agent.comm.process_group import Group
+from elastic_agent.data import generators
 from elastic_agent.integrations.in_place.live import InPlace
 from elastic_agent.integrations.in_place.rollback import Rollback
-from elastic_agent.integrations.lightning import dealing, folders, validation
+from elastic_agent.integrations.lightning import data, dealing, folders, joining, monitors, saves, validation
 from elastic_agent.integrations.lightning.dealing import Place
 from elastic_agent.integrations.lightning.reporting import Reporting
 from elastic_agent.integrations.patching import Call, Framework, Patches
@@ -44,26 +46,39 @@ def obstacle(fit: Fit) -> str | None:
 
 
 class LiveFit:
-    """Is the `Training` that `InPlace` asks for. Call `begin` once the fit is set up."""
+    """Is the `Training` that `InPlace` asks for."""
 
     session: InPlace
 
     def __init__(self, package: Framework, fit: Fit, job: RestartClient) -> None:
         self._package, self._fit, self._job, self._trainer = package, fit, job, fit.trainer
-        self.validation, self.reporting = validation.Validation(package, self), Reporting(fit.trainer)
+        self.validation, self.reporting = validation.Validation(self), Reporting(fit.trainer)
         self.regrouped = False  # Whether the ranks have changed since they last met.
         self._retries = 0
         self._gathers: dict[Call, bool] = {}  # Whether a hook has used a collective that is not retried by itself.
         self._was_rank_0 = fit.trainer.is_global_zero and not job.joining
+        self._began_as_rank_0 = _began_as_rank_0(job)
+        self._world_size = fit.trainer.world_size
+        self._handed: list[dict[str, Any]] = []  # What each rank had of its own before a planned change.
 
-    def begin(self) -> None:
-        """Collective. In a newcomer, it returns once the state has come."""
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Collective. Enter it once the fit is set up. In a newcomer, the block begins once the state has come."""
         dealing.places.add(Place(dist.get_rank(), dist.get_world_size()))
         if self._job.joining and (bar := self._trainer.progress_bar_callback):
             bar.disable()
         self.session = InPlace.begin(self._job, self, self._trainer.strategy.root_device)
+        patches, objects = self._patches()
+        try:
+            with self._package.patched(patches, **objects):
+                yield
+        except (AttributeError, LookupError, NameError, TypeError, FileNotFoundError) as error:
+            # If it is a bug of the script's, it comes again after the restart, and fails the job then.
+            if self._was_rank_0 and not self._began_as_rank_0:
+                self.restart(f"the new rank 0 may lack something that the script sets up only on rank 0 ({error!r})")
+            raise
 
-    def patches(self) -> tuple[Patches, dict[str, object]]:
+    def _patches(self) -> tuple[Patches, dict[str, object]]:
         """Returns the patches that put each collective of the fit inside a piece of work, and the objects they name."""
         results = ".trainer.connectors.logger_connector.result"
         patches: dict[str, Call | None] = {
@@ -92,11 +107,11 @@ class LiveFit:
     def retried(self, work: Callable[[], T], undo: Callable[[], object] | None = None, files: bool = False) -> T:
         """Runs `work`, and after a loss in one of its collectives, `undo` and then `work` again."""
         self._retries += 1
-        return self.session.run(work, undo, whole=True, files=files)
+        return self.session.run(work, undo, whole=True, files=files, long=files)
 
     def once(self, name: str, work: Callable[[], T]) -> T:
         """Runs code of the script's that cannot be repeated, should a collective that is not `retried` fail in it."""
-        return self.session.run(work, lambda: self._give_up(name))
+        return self.session.run(work, lambda: self._give_up(name), long=name != "training_step")
 
     def meet(self, *values: float) -> tuple[Place, list[float]]:
         """Collective. Returns the place that this rank had when all ranks met, and the sums of their values.
@@ -112,6 +127,21 @@ class LiveFit:
 
         sums = self.session.summed(note).tolist()
         return places[-1], sums
+
+    def deal(self, place: Place, number: int) -> None:
+        """Deals the epoch's batches for this place, from the one of this number on."""
+        rounds = self._fit.rounds
+        if (limit := data.world_sizes(self._trainer, rounds, self._fit.terms)) and place.world_size not in limit[0]:
+            self.restart(limit[1])
+        rounds.move(place)
+        rounds.seek(number, [], None, generators.get_state())
+        iter(rounds)
+
+    def boundary(self, loss: Any, can_save: bool) -> None:
+        self.session.boundary(loss, can_save, admits=can_save and not self._fit.steps.accumulates_by_hand)
+        if ranks := self._handed:  # A worker that leaves hands over its part of the epoch's metrics.
+            self._handed = []
+            self._fit.state.share_out(ranks)
 
     def restart(self, reason: str) -> NoReturn:
         self._job.restart(reason)
@@ -129,6 +159,9 @@ class LiveFit:
         strategy = self._trainer.strategy
         self.regrouped = True
         self.validation.check_whole()
+        if dist.get_world_size() < self._world_size and not self._handed:
+            self._check_monitors()
+        self._world_size = dist.get_world_size()
         dealing.places.add(Place(dist.get_rank(), dist.get_world_size()))
         strategy.unwrap()
         strategy.set_world_ranks()
@@ -137,13 +170,22 @@ class LiveFit:
             self.reporting.change_hands(self._was_rank_0)
 
     def share(self) -> dict[str, Any]:
-        return self._fit.share()
+        if self._handed:  # A loss has interrupted the last call.
+            self._check_monitors()
+        state = self._fit.state.collect()
+        ours = state["lightning"][saves.OURS]
+        ours["peers"], self._handed = joining.describe(self._fit), ours["ranks"]
+        return state
 
     def take(self, state: Any) -> None:
-        self._fit.take(dict(state))
+        self._fit.state.take(dict(state))
 
     def save(self) -> None:
         self._fit.save()
+
+    def _check_monitors(self) -> None:
+        if name := monitors.summed_over_the_epoch(self._trainer):
+            self.restart(f"a callback or a scheduler follows {name!r}, and the lost worker had a part of that value")
 
     # Patches.
 
@@ -214,6 +256,12 @@ class LiveFit:
         if not _is_plain_call(group, async_op):
             return barrier(group, async_op, *args, **options)
         return self.retried(barrier)
+
+
+@functools.cache
+def _began_as_rank_0(job: RestartClient) -> bool:
+    """The answer of the process's first fit stands for its later ones."""
+    return dist.get_rank() == 0 and not job.joining
 
 
 def is_lightnings(code: object) -> bool:

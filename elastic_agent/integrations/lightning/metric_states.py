@@ -46,12 +46,16 @@ def restore(trainer: Any, ranks: list[dict[str, Any]]) -> None:
                 vars(metric).update(state)
 
 
+def in_parts(module: torch.nn.Module) -> list[Any]:
+    """Returns the metrics of whose states each rank has its own part."""
+    return [each for each in _metrics(module).values() if each.update_called and _USUAL not in vars(each)]
+
+
 def unmergeable(module: torch.nn.Module) -> bool:
     """Returns whether a metric in use has a state that only its own `compute` can combine, as Pearson's does."""
-    used = (each for each in _metrics(module).values() if each.update_called and _USUAL not in vars(each))
     return any(
         how is None and isinstance(getattr(each, name), torch.Tensor)
-        for each in used
+        for each in in_parts(module)
         for name, how in each._reductions.items()
     )
 

@@ -16,10 +16,18 @@ from elastic_agent.recovery import metrics
 _MOST_ROWS = 5000
 
 
+def report(step: int, values: dict[str, Any], total: int | None) -> None:
+    """Adds what Lightning's loggers are given to the job's metrics."""
+    numbers = metrics.as_numbers({name: values[name] for name in values if name != "step"}, "self.log()")
+    metrics.add(step, numbers, total)
+
+
 class Reporting:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._rows: deque[tuple[Any, dict[str, Any], int | None]] = deque(maxlen=_MOST_ROWS)
+        # Rank 0 sends each row at once, so it can be lost with no more than those of one step.
+        self.unreported: deque[tuple[int, dict[str, Any], int | None]] = deque(maxlen=8)
         self.removed: set[str] = set()  # The checkpoints that rank 0 has been told to remove.
         self._owes_bar, self._flushed = False, 0.0
 
@@ -38,6 +46,8 @@ class Reporting:
 
     def change_hands(self, promoted: bool) -> None:
         self._owes_bar = promoted
+        while promoted and self.unreported:  # The driver drops those that it has.
+            report(*self.unreported.popleft())
         for path in filter(folders.is_local, self.removed if promoted else ()):
             self._trainer.strategy.checkpoint_io.remove_checkpoint(path)
         for logger in self._trainer.loggers:

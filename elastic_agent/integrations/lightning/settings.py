@@ -26,7 +26,7 @@ class FitSettings:
         self._lengths |= dict.fromkeys(("limit_train_batches", "val_check_interval"), trainer)
         if getattr(trainer, "_val_check_time_interval", None):
             del self._lengths["val_check_interval"]
-        asked = {name: getattr(owner, name) for name, owner in self._lengths.items()}
+        asked = self._read_lengths()
         asked |= {"gradient_clip_val": trainer.gradient_clip_val, "precision": str(trainer.precision)}
         asked |= vars(batches.wanted) if batches.wanted else {}
         asked["hparams"] = {name: value for name, value in model.hparams.items() if type(value) is float}
@@ -35,10 +35,24 @@ class FitSettings:
         self._own = TrainingSettings({}, job.spec, trainer.world_size, asked)
         if "lengths" in saved:
             self._own.resume(saved["trainer_settings"])
-            for name, owner in self._lengths.items():
-                if past or not any(change.startswith(f"{name} ") for change in self._own.changes):
-                    setattr(owner, name, saved["lengths"][name])
+            self._set_lengths(saved["lengths"])
         self.resubmitted = self._own.resubmitted and not past
+        # The set-up runs again and may change them again, as StochasticWeightAveraging does by adding an epoch.
+        self._before_set_up = self._read_lengths()
+        self._after_set_up: dict[str, Any] = {}
+
+    def resume_lengths(self, saved: dict[str, Any]) -> None:
+        """Applies the lengths that training itself has changed. Call it once the hooks of the set-up have run."""
+        self._after_set_up = self._after_set_up or self._read_lengths()
+        self._set_lengths(saved.get("later_lengths", {}))
+
+    def _read_lengths(self) -> dict[str, Any]:
+        return {name: getattr(owner, name) for name, owner in self._lengths.items()}
+
+    def _set_lengths(self, saved: dict[str, Any]) -> None:
+        for name in saved.keys() & self._lengths.keys():
+            if self._past or not any(change.startswith(f"{name} ") for change in self._own.changes):
+                setattr(self._lengths[name], name, saved[name])
 
     def set_up(self, optimizers: dict[str, Any]) -> None:
         configs = enumerate(self._trainer.lr_scheduler_configs)
@@ -46,7 +60,7 @@ class FitSettings:
         self._optimizers = TrainingSettings(optimizers | schedulers, self._job.spec, self._trainer.world_size)
         parts = [part for each in schedulers.values() for part in parts_of(each)]
         made = [[group.get("lr") for group in each.param_groups] for each in optimizers.values()]
-        made += [[each.state_dict() for each in parts], [getattr(at, name) for name, at in self._lengths.items()]]
+        made += [[each.state_dict() for each in parts], list(self._read_lengths().values())]
         curves = [_curve(function) for part in parts for function in getattr(part, "lr_lambdas", ())]
         self._made = {"states": checksum(made), "functions": checksum(curves), "size": self._trainer.world_size}
 
@@ -90,11 +104,15 @@ class FitSettings:
             self._own.refuse_if_changed(step)
 
     def collect(self, finished: bool) -> dict[str, Any]:
+        now = self._read_lengths()
+        if 0 <= now["max_epochs"] < self._trainer.current_epoch:  # Lightning would refuse to load that.
+            now["max_epochs"] = self._trainer.current_epoch
         return {
             "settings": self._optimizers.record(finished),
             "trainer_settings": self._own.record(),
             "args": list(self._job.spec.args),
-            "lengths": {name: getattr(owner, name) for name, owner in self._lengths.items()},
+            "lengths": self._before_set_up,
+            "later_lengths": {name: at for name, at in now.items() if at != self._after_set_up[name]},
         }
 
 

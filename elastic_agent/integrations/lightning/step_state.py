@@ -27,6 +27,16 @@ class StepState:
             for name, value in (values | dict(part.named_buffers(recurse=False) if buffers else ())).items():
                 self._values.append((part, name, value.detach().clone() if torch.is_tensor(value) else value))
 
+    def buffers_unlike(self, earlier: StepState) -> StepState:
+        """Drops all but the buffers that have changed since `earlier`."""
+        then = {(part, name): value for part, name, value in earlier._values}
+        self._values = [
+            (part, name, value)
+            for part, name, value in self._values
+            if name in part._buffers and not torch.equal(value, then.get((part, name), value))
+        ]
+        return self
+
     def put_back(self) -> None:
         for part, name, value in self._values:
             now = getattr(part, name, None)
@@ -41,10 +51,11 @@ def _is_a_scalar(value: Any) -> bool:
 class ManualStepState:
     """All that a `training_step` which optimizes by hand may change.
 
-    One of several optimizers may step before another's backward pass, as in a GAN. The weights are then copied too.
+    One of several optimizers may step before another's backward pass, as in a GAN. The weights are then copied too, as
+    they are if the step `updates` frozen ones.
     """
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, updates: bool) -> None:
         module, optimizers = trainer.lightning_module, trainer.optimizers
         progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
         others = [progress.total, progress.current, getattr(trainer.precision_plugin, "scaler", None)]
@@ -54,7 +65,7 @@ class ManualStepState:
         holders = [part for each in optimizers for part in (each.state, *each.state.values(), *each.param_groups)]
         self._dicts = [(each, dict(each)) for each in holders]
         tensors = [*self._flags, *(at for each in holders for at in each.values() if torch.is_tensor(at))]
-        self.has_weights = len(optimizers) > 1 and sum(each.nbytes for each in tensors) <= _MOST_COPIED
+        self.has_weights = (updates or len(optimizers) > 1) and sum(each.nbytes for each in tensors) <= _MOST_COPIED
         self._tensors = [(each, each.detach().clone()) for each in tensors if self.has_weights]
 
     def put_back(self) -> None:

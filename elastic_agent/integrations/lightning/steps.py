@@ -51,6 +51,7 @@ class Steps:
         # Under manual optimization: the global step at the last backward pass, and whether that pass was reduced.
         self._backward_at, self._shared = -1, True
         self._passes = 0  # How many backward passes the present call has finished.
+        self._updates = False  # Whether `training_step` changes frozen parameters.
 
     @property
     def accumulates_by_hand(self) -> bool:
@@ -65,7 +66,7 @@ class Steps:
         if self._strategy.reduced is None and self.accumulates_by_hand and not self._shared:
             self._fit.live.restart("its training_step had accumulated gradients that no other worker has")
         if again or place != self._fit.rounds.place:
-            self._fit.deal(place, number)
+            self._fit.live.deal(place, number)
         if self._strategy.reduced is None and not self._fit.live.regrouped:
             self._strategy.wrap()
 
@@ -112,10 +113,10 @@ class Steps:
         assert self._fit.live
         step, accumulated, self._passes = self._trainer.global_step, self.accumulates_by_hand, 0
         while True:
-            before = ManualStepState(self._trainer)
+            before = ManualStepState(self._trainer, self._updates)
             with contextlib.suppress(_Interrupted):
                 return self._first_piece(number, arguments, batch)
-            began = self._passes or self._trainer.global_step != step
+            began = self._passes or self._trainer.global_step != step or self._updates
             if accumulated or (began and not before.has_weights):
                 self._fit.live.restart("its training_step optimizes by hand, and had done a part of its step")
             before.put_back()
@@ -124,8 +125,10 @@ class Steps:
             next(self._fit.rounds)
 
     def _redo(self, backward: Call) -> Any:
-        """Computes the step's gradient again. All else that `training_step` changes stays as its first run left it."""
+        """Computes the step's gradient and buffers again. All else stays as the first run left it."""
         module, step, done = self._module, self._batches, None
+        if self._updates and self._fit.live:
+            self._fit.live.restart("its training_step changes parameters, and had begun its step")
         after, numbers = Rollback([module], modules=[module]), StepState(module, buffers=False)
         with metric_states.unchanged(self._trainer):
             while done is None:
@@ -138,8 +141,10 @@ class Steps:
                     with self._going_back(step[-1].number - each.number):
                         loss = self._loss_of(self._first_piece(each.number, each.arguments, None))
                         done = self._all_pieces(loss, backward)
+        buffers = StepState(module).buffers_unlike(step[0].before)  # The first run's may be of another rank's samples.
         after.restore()
         numbers.put_back()
+        buffers.put_back()
         self._batches = step
         return done
 
@@ -175,23 +180,28 @@ class Steps:
                 fit.terms.mean = fit.terms.mean and losses.is_a_mean_of_samples(loss)
             weighted = loss if piece.weight == 1 else loss * piece.weight
             reduces = piece is self._pieces[-1] and not self._strategy.blocked
-            done = self._reduce(weighted, backward) if reduces else backward(weighted)
-        if after:
+            done = self._reduce(weighted, backward, after) if reduces else backward(weighted)
+        if after and (done is None or not reduces):
             after.put_back()
         return done
 
-    def _reduce(self, loss: torch.Tensor, backward: Call) -> Any:
+    def _reduce(self, loss: torch.Tensor, backward: Call, after: StepState | None) -> Any:
         strategy, live = self._strategy, self._fit.live
 
         def work() -> Any:
             if live and strategy.reduced is None:
                 return None
             done = backward(loss)
+            if after:
+                after.put_back()
             # DDP does not know the parameters that were thawed inside this very step.
             for late in (
                 (each for each in strategy.trainable() if each not in strategy.reduced) if strategy.reduced else ()
             ):
                 late.grad = strategy.reduce(torch.zeros_like(late) if late.grad is None else late.grad)
+            if live and batches.wanted:  # Rank 0 may be gone by the next step, and no other has run its micro-batch.
+                with torch.no_grad(), changed(strategy.model, require_forward_param_sync=True):
+                    torch_private.sync_before_forward(strategy.model)
             return done
 
         return live.retried(work) if live else work()
@@ -221,8 +231,11 @@ class Steps:
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         """Surrounds a call of `training_step`, and notes whether that changes a frozen parameter."""
-        looks = self._fit.job and not self._fit.limited and self._module.automatic_optimization
+        looks = self._fit.job and not self._fit.limited
         frozen = [each for each in self._module.parameters() if not each.requires_grad] if looks else []
         before = frozen and fingerprint(frozen, ())
-        yield
-        self._fit.terms.updates |= bool(frozen) and fingerprint(frozen, ()) != before
+        try:
+            yield
+        finally:
+            self._updates |= bool(frozen) and fingerprint(frozen, ()) != before
+            self._fit.terms.updates |= self._updates and self._module.automatic_optimization

@@ -140,14 +140,14 @@ def _for_a_trainer(base: Any) -> Any:
         def load_checkpoint(self, checkpoint_path: Any, *args: Any, **options: Any) -> Any:
             """The job's checkpoint bypasses CheckpointIO and `weights_only`, which are for the script's own files."""
             fit = self.fitting if self.fitting and checkpoint_path == self.fitting.file else None
-            checkpoint = fit.state if fit else super().load_checkpoint(checkpoint_path, *args, **options)
+            checkpoint = fit.state.checkpoint if fit else super().load_checkpoint(checkpoint_path, *args, **options)
             folders.use_this_nodes(self.lightning_module.trainer)
             folders.follow(self.lightning_module.trainer, checkpoint, reuse=fit is not None)
             return saves.completed(checkpoint, self.lightning_module) if fit else checkpoint
 
         def load_optimizer_state_dict(self, checkpoint: Any) -> None:
-            if self.fitting and "groups" in self.fitting.ours:
-                self.fitting.extras.add_groups(self.fitting.ours)
+            if self.fitting and "groups" in self.fitting.state.ours:
+                self.fitting.state.extras.add_groups(self.fitting.state.ours)
             super().load_optimizer_state_dict(checkpoint)
             for optimizer in self.optimizers:
                 match_strides(optimizer)

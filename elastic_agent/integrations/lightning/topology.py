@@ -125,10 +125,11 @@ def draw_by_the_epoch(draw: Call, wrapper: Any) -> Any:
         return draw(wrapper)
 
 
-def agree_on_a_plateau(get: Call, loop: Any, key: str) -> Any:
-    """Averages the value that ReduceLROnPlateau follows, or the ranks' learning rates would come to differ."""
-    value, strategy = get(loop, key), loop.trainer.strategy
-    return None if value is None else strategy.reduce(value.to(strategy.root_device, torch.float64, copy=True))
+def agree_to_validate(decide: Call, loop: Any, *args: Any) -> bool:
+    """Under a `val_check_interval` that is a time, each rank reads its own clock, and a newcomer's began later."""
+    due, trainer = bool(decide(loop, *args)), loop.trainer
+    timed = getattr(trainer, "_val_check_time_interval", None) is not None
+    return bool(trainer.strategy.reduce_boolean_decision(due, all=False)) if timed else due
 
 
 def _as_ddp(package: Framework, registry_name: str, asked: dict[str, Any]) -> Any:

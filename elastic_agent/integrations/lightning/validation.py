@@ -33,10 +33,21 @@ def splits(trainer: Any) -> list[bool | None]:
     ]
 
 
+def count_batches(package: Framework, reset: Call, loop: Any) -> None:
+    """A limit on each worker's batches stands for the samples that it gave at the first world size."""
+    trainer, count = loop.trainer, package.get(".trainer.connectors.data_connector:_parse_num_batches")
+    for number, loader in enumerate(loaders(trainer) if loop is trainer.fit_loop.epoch_loop.val_loop else ()):
+        if dealing.can_deal(loader, trainer.world_size):
+            if isinstance(limit := trainer.limit_val_batches, int):
+                first, now = trainer.strategy.fitting.terms.workers, loader.batch_sampler.sampler.num_replicas
+                limit = math.ceil(limit * first / now)
+            loop._max_batches[number] = count(loop._stage, len(loader), limit)
+    reset(loop)
+
+
 class Validation:
-    def __init__(self, package: Framework, live: LiveFit) -> None:
+    def __init__(self, live: LiveFit) -> None:
         self._live = live
-        self._count_batches = package.get(".trainer.connectors.data_connector:_parse_num_batches")
         self._place: Place | None = None  # Is set while a split validation is in progress.
         self._closed = False  # Whether it is too late to evaluate a lost worker's samples.
 
@@ -51,10 +62,9 @@ class Validation:
             loop._combined_loader = None
             loop.setup_data()
             place, _ = self._live.meet()
-        for number, loader in enumerate(loaders(trainer)):
+        for loader in loaders(trainer):
             if dealing.can_deal(loader, trainer.world_size):
                 dealing.move_sampler(loader.batch_sampler.sampler, place)
-                loop._max_batches[number] = self._count_batches(loop._stage, len(loader), trainer.limit_val_batches)
                 self._place, self._closed = place, loop.num_dataloaders > 1
         self.check_whole()
         try:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
 
 import elastic_agent
 from elastic_agent import waits
@@ -30,6 +30,7 @@ from elastic_agent.protocol.spec import JobSpec, Run
 from elastic_agent.recovery import restart_client
 from elastic_agent.storage import run_storage
 from tests.jobs import points
+from tests.jobs.frameworks.lightning_habits import averaged
 from tests.jobs.frameworks.lightning_model import QUIET, model_class
 from tests.jobs.frameworks.lightning_recipe import dataset
 
@@ -92,7 +93,7 @@ class Job(restart_client.RestartClient):
 def generations(case, script, *stops, resubmitted=False):
     for generation, stop in enumerate([*stops, None]):
         restart_client.make_current(Job(case, generation, stop, str(generation) if resubmitted else ""))
-        fit._numbers, fit._step = itertools.count(), 0
+        fit.fits = fit.Fits()
         folders.versions.clear()
         torch.manual_seed(0)
         Model.case = case
@@ -214,6 +215,23 @@ class Augmented(Dataset):
         return number, x + torch.rand(4), y
 
 
+class Resampling(Model):
+    """It draws each epoch's samples, and changes the Trainer after its first step."""
+
+    def train_dataloader(self):
+        self.subset = Subset(data, list(range(24)))
+        return DataLoader(self.subset, 12)
+
+    def on_train_epoch_start(self):
+        super().on_train_epoch_start()
+        self.subset.indices = torch.randperm(48)[:24].tolist()
+
+    def on_train_batch_end(self, *_):
+        if self.global_step == 1:
+            self.trainer.fit_loop.max_epochs += 1
+            self.trainer.gradient_clip_val = 0.01
+
+
 class Normalised(Model):
     def __init__(self):
         super().__init__()
@@ -312,8 +330,13 @@ generations("subset", lambda _: subset(None), 8)
 generations("own generator", lambda _: subset(torch.Generator().manual_seed(1)), 8)
 generations("stream", lambda _: train(Model(), DataLoader(Shuffled(), 8)), 2)
 generations("derived", lambda n: train(Cosine(), DataLoader(data, [8, 3, 16][n]), -1, max_steps=12 // (n + 1)), 3, 5)
-generations("calm", lambda _: train(Restless(), DataLoader(data, 12), 3, callbacks=[Teacher()]))
-generations("restless", lambda _: train(Restless(), DataLoader(data, 12), 3, callbacks=[Teacher()]), 5, 2, 3)
+for case, stops in {"calm": (), "restless": (5, 2, 3)}.items():
+    generations(case, lambda _: train(Restless(), DataLoader(data, 12), 3, callbacks=[Teacher(), Teacher()]), *stops)
+generations("averaged calm", lambda _: points.trace(case=Model.case, final=averaged()))
+# It restarts inside an epoch, once it has begun to average, inside an epoch, before the added epoch, and at its end.
+generations("averaged", lambda _: points.trace(case=Model.case, final=averaged()), 2, 24, 2, 24, 99)
+generations("resampled calm", lambda _: train(Resampling(), None, 2))
+generations("resampled", lambda _: train(Resampling(), None, 2), 1, 3)
 generations("augmented calm", lambda _: train(Model(), DataLoader(Augmented(), 12, num_workers=1)))
 generations("augmented", lambda _: train(Model(), DataLoader(Augmented(), 12, num_workers=1)), 2)
 generations("normalised", lambda _: train(Normalised(), DataLoader(data, 24)))
