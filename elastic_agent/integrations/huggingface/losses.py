@@ -43,11 +43,19 @@ class Losses:
         self._rounds = 1  # How many micro-batches this step had on each of the first generation's workers.
         self._passes_count = False  # Whether the Trainer's own `compute_loss` gets the count of tokens.
         self._weights: deque[float] = deque()
+        self._owed = 1  # A factor that is left out of this step's losses, and applied to its gradient.
         self._by_tokens: bool | None = None
         self._micro_batch: tuple[float, Any] | None = None  # The running one's weight, and its step's token count.
 
     def begin_step(self, parts: list[Part]) -> None:
+        self._owed = 1
         self._weights, self._rounds, self._micro_batch = deque(part.weight for part in parts), parts[0].rounds, None
+
+    def end_step(self) -> None:
+        for group in self._trainer.optimizer.param_groups if self._owed > 1 else ():
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.grad *= self._owed
 
     def count_items(self, original: Call, step: list[Any], device: torch.device) -> Any:
         if self._micro_batch or not self._weights:  # An evaluation calls this too.
@@ -78,7 +86,13 @@ class Losses:
         return original(*args, **kwargs)
 
     def backward(self, original: Call, loss: torch.Tensor, **kwargs: Any) -> None:
-        original(loss * self._scale(*self._micro_batch) if self._micro_batch else loss, **kwargs)
+        if not self._micro_batch:
+            original(loss, **kwargs)
+            return
+        # Transformers computes a float64 model's loss in float32, where a factor of the world size would be rounded.
+        if batches.wanted and next(self._trainer.model.parameters()).dtype == torch.float64:
+            self._owed = self._trainer.args.world_size
+        original(loss * (self._scale(*self._micro_batch) / self._owed), **kwargs)
 
     def _scales_itself(self) -> bool | None:
         """Returns whether the loss allows for accumulation. Older TRL says so with a string for a loss function."""

@@ -92,4 +92,5 @@ class WholeSteps:
                 if not last:
                     handler = trainer.callback_handler
                     trainer.control = handler.on_substep_end(trainer.args, trainer.state, trainer.control)
+        self._losses.end_step()
         return sum(losses[1:], losses[0]), operations

@@ -17,9 +17,9 @@ points.add_points_inside_the_library()
 
 
 def token_loss(logits, labels, vocab_size, num_items_in_batch=None, **kwargs):
-    """The usual one, without its cast to float32."""
+    """The usual one, which computes in float32 whatever the model's type."""
     targets = labels[:, 1:].flatten()
-    total = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), targets, reduction="sum")
+    total = torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).float(), targets, reduction="sum")
     return total / (targets.ne(-100).sum() if num_items_in_batch is None else num_items_in_batch)
 
 
