@@ -9,7 +9,6 @@ import argparse
 import time
 
 import torch
-import torch.distributed as dist
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
@@ -30,7 +29,7 @@ images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
 labels = torch.tensor(digits.target)
 held_out = torch.arange(len(images)) % 5 == 0
 train = TensorDataset(images[~held_out], labels[~held_out])
-test_images, test_labels = images[held_out].to(job.device), labels[held_out].to(job.device)
+test = TensorDataset(images[held_out], labels[held_out])
 
 model = (job.shard if args.shard else job.replicate)(
     nn.Sequential(
@@ -50,17 +49,12 @@ schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
 job.track(model=model, optimizer=optimizer, schedule=schedule)
 
 
-@torch.no_grad()
-def accuracy() -> float:
-    """Each worker scores its part of the held-out digits."""
-    model.eval()
-    mine = slice(job.rank, None, job.world_size)
-    correct = (model(test_images[mine]).argmax(1) == test_labels[mine]).sum()
-    dist.all_reduce(correct)
-    return correct.item() / len(test_labels)
+def score(batch):
+    x, y = batch
+    return {"accuracy": model(x).argmax(1) == y}
 
 
-job.every(100, lambda: job.log(accuracy=accuracy()))
+job.every(100, lambda: job.log(**job.evaluate(test, score, micro_batch=90)))
 
 for step in job.steps(train, global_batch=64, micro_batch=16, total=args.steps):
     for x, y in step:
@@ -71,8 +65,8 @@ for step in job.steps(train, global_batch=64, micro_batch=16, total=args.steps):
     job.log(loss=step.loss)
     time.sleep(args.pause)
 
-final_accuracy = accuracy()
+accuracy = job.evaluate(test, score, micro_batch=90)["accuracy"]
 weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
 if job.rank == 0:
     torch.save(weights, job.output_dir / "digits.pt")
-    print(f"Accuracy on {len(test_labels)} held-out digits: {final_accuracy:.1%}")
+    print(f"Accuracy on {len(test)} held-out digits: {accuracy:.1%}")

@@ -22,7 +22,7 @@ parser.add_argument("--epochs", type=int, default=25)
 parser.add_argument("--pause", type=float, default=0, help="seconds added to each step, to leave time for faults")
 args = parser.parse_args()
 
-# The one added line. Without it the job still resumes, with the global batch of its first workers.
+# The one added line. Without it the job recovers just as well, and keeps the global batch of its first workers.
 elastic_agent.exact(global_batch=64)
 
 

@@ -12,7 +12,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
@@ -37,21 +36,16 @@ else:
 samples = tokens[: len(tokens) // 32 * 32].view(-1, 32)
 if len(samples) < 32:
     parser.error(f"The text has {len(tokens)} tokens, and at least 1024 are needed.")
-held_out, train_set = samples[:16].to(job.device), samples[16:]
+held_out, train_set = samples[:16], samples[16:]
 
 lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
 model = job.replicate(get_peft_model(base, lora).to(job.device).train())
 optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=args.lr)
 
 
-@torch.no_grad()
 def validate():
-    model.eval()
-    total = torch.zeros((), device=job.device)
-    for ids in held_out.split(2)[job.rank :: job.world_size]:
-        total += model(ids, labels=ids).loss * len(ids)
-    dist.all_reduce(total)
-    job.log(val_loss=(loss := total.item() / len(held_out)), perplexity=math.exp(loss))
+    loss = job.evaluate(held_out, lambda ids: {"loss": model(ids, labels=ids).loss}, micro_batch=2)["loss"]
+    job.log(val_loss=loss, perplexity=math.exp(loss))
 
 
 job.track(model=model, optimizer=optimizer)
