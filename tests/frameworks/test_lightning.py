@@ -296,6 +296,16 @@ def test_two_optimizers_and_a_split_validation_go_on_in_place_until_a_broadcast_
     assert_weights(row, net.state_dict())
 
 
+def test_a_hook_that_has_used_the_world_size_or_changed_the_model_does_not_go_on_after_a_loss(stage):
+    cues = kill(at="reducing", step=1, rank=1), kill(at="gathering", step=3, rank=1)
+    stage.run(SCRIPTS / "lightning_variants.py", *cues, nodes="abc", args=("hasty",))
+    assert_succeeded(stage)
+    assert "Hasty.on_train_batch_end had read the world size" in stage.said()
+    assert "interrupted in on_train_epoch_end" in stage.said()
+    assert all(row["mean"] == pytest.approx(1) for row in stage.trace.rows("mean"))
+    assert [row["final"] for row in stage.trace.rows("final")] == [2]
+
+
 def test_newcomers_carry_on_averaged_weights_running_statistics_and_a_curriculum(stage, tmp_path):
     [expected] = under_plain_python(tmp_path, "averaged_exactly", script="lightning_habits.py").rows("final")
     cues = join("c", step=7), kill(step=9, rank=0), kill(at="after", step=10, rank=0)

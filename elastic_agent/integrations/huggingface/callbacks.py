@@ -11,16 +11,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.nn import Module
 from transformers import TrainerCallback
 
 from elastic_agent.comm.process_group import Group
 from elastic_agent.integrations.in_place.lead import Lead
 from elastic_agent.integrations.in_place.live import InPlace
 from elastic_agent.integrations.in_place.rank_0_copy import Rank0Copy
-from elastic_agent.integrations.in_place.rollback import Rollback
+from elastic_agent.integrations.in_place.rollback import Rollback, Weights
 from elastic_agent.recovery.restart_client import RestartClient
-from elastic_agent.training.changes import holds_array
 
 _ASKS_FOR_RANK = re.compile(r"process_zero|main_process|process_index|should_(save|log)|save_(model|state)|rank|RANK")
 _USES_PEERS = re.compile(r"gather|reduce|broadcast|barrier|wait_for_everyone|split_between")
@@ -105,10 +103,11 @@ class Callbacks:
         if uses_peers := is_of_script(callback) and _mentions(callback.__class__, event, _USES_PEERS):
             self.lead.release()  # The others would otherwise begin their part only once rank 0 had done its own.
         writes = uses_peers and event in _RARE and asks_for_rank(callback, event)
+        weights = Weights(callback if is_of_script(callback) else None, self._trainer.model, self._trainer, uses_peers)
         position, flags = Group.position, dict(vars(control))
 
         def undo() -> None:
-            if name := self._own_model(callback):
+            if name := weights.changed():
                 self._job.restart(f"a collective in {event} was interrupted, which may have changed {name} already")
             before.restore()
             vars(control).update(flags)
@@ -119,16 +118,6 @@ class Callbacks:
         finally:
             for piece in around if Group.position != position else ():
                 piece.with_peers.add(key)
-
-    def _own_model(self, callback: Any) -> str | None:
-        """Names a model that a callback of the script keeps, such as an average. A `Rollback` does not copy one."""
-        trainer = self._trainer
-        for name, value in vars(callback).items() if is_of_script(callback) else ():
-            if not any(value is each for each in (trainer, trainer.model, trainer.model_wrapped)):
-                parts = [value, *getattr(value, "__dict__", {}).values()]
-                if any(isinstance(each, Module) or (isinstance(each, dict) and holds_array(each)) for each in parts):
-                    return f"{type(callback).__name__}.{name}"
-        return None
 
     @contextlib.contextmanager
     def piece(self, name: str, undo: Callable[[], None]) -> Iterator[Callable[[], None]]:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ast
+import dis
+import inspect
 import re
+import traceback
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from elastic_agent.integrations.accelerate import carried
@@ -25,6 +28,18 @@ def asks_for_world_size() -> bool:
     modules = Script.running().modules
     texts = {node.value for module in modules for node in ast.walk(module) if isinstance(node, ast.Constant)}
     return bool(_WORLD_SIZE & texts.union(*map(words_in, modules)))
+
+
+def has_read_world_size(below: str) -> str | None:
+    """Names a running function of the script that has asked for the world size, if `below` has led to its call."""
+    files = {file for file, _ in ScriptVariables.running().stack()}
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if (code := frame.f_code).co_name == below:
+            break
+        done = (each.argval for each in dis.get_instructions(code) if each.offset < frame.f_lasti)
+        if code.co_filename in files and _WORLD_SIZE & set(map(str, done)):
+            return code.co_qualname
+    return None
 
 
 class Script:

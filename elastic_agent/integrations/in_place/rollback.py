@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from elastic_agent.checkpoint.fingerprint import fingerprint, is_plain, sample
 from elastic_agent.data import generators
+from elastic_agent.training.changes import holds_array
 
 _DEPTH, _MOST_ITEMS = 3, 1000
 _LARGEST_COPIED = 2**20
@@ -77,6 +79,31 @@ class Rollback:
         self._undo += [value.clear, lambda: value.update(items)]
         for each in items.values() if depth else ():
             self._remember(each, depth - 1)
+
+
+class Weights:
+    """Notices the changes by a callback that a `Rollback` cannot undo, after which the callback must not run again.
+
+    It may refer to the `model` and the `trainer`. The model is compared only if it is `watched`, which takes longer.
+    """
+
+    def __init__(self, callback: object, model: torch.nn.Module, trainer: Any, watched: bool) -> None:
+        self._callback, self._model = callback, model
+        self._shared = trainer, model, trainer.model, getattr(trainer, "model_wrapped", None)
+        self._before = self._mark() if watched else None
+
+    def changed(self) -> str | None:
+        """Names the model if it has changed, or any model that the callback keeps, such as an average."""
+        for name, value in getattr(self._callback, "__dict__", {}).items():
+            if not any(value is each for each in self._shared):
+                parts = [value, *getattr(value, "__dict__", {}).values()]
+                if any(isinstance(each, torch.nn.Module | dict) and holds_array(each) for each in parts):
+                    return f"{type(self._callback).__name__}.{name}"
+        return None if self._before is None or self._before == self._mark() else "the model"
+
+    def _mark(self) -> int:
+        tensors = *self._model.parameters(), *self._model.buffers()
+        return fingerprint([sample(each) for each in tensors if is_plain(each)], ())
 
 
 def _is_plain(value: object) -> bool:

@@ -17,8 +17,9 @@ import torch.distributed as dist
 
 from elastic_agent.comm.process_group import Group
 from elastic_agent.data import generators
+from elastic_agent.integrations.in_place import kept_ranks
 from elastic_agent.integrations.in_place.live import InPlace
-from elastic_agent.integrations.in_place.rollback import Rollback
+from elastic_agent.integrations.in_place.rollback import Rollback, Weights
 from elastic_agent.integrations.lightning import data, dealing, folders, joining, monitors, saves, validation
 from elastic_agent.integrations.lightning.dealing import Place
 from elastic_agent.integrations.lightning.reporting import Reporting
@@ -107,7 +108,11 @@ class LiveFit:
     def retried(self, work: Callable[[], T], undo: Callable[[], object] | None = None, files: bool = False) -> T:
         """Runs `work`, and after a loss in one of its collectives, `undo` and then `work` again."""
         self._retries += 1
-        return self.session.run(work, undo, whole=True, files=files, long=files)
+        world_size = dist.get_world_size()
+        result = self.session.run(work, undo, whole=True, files=files, long=files)
+        if dist.get_world_size() != world_size and (name := kept_ranks.has_read_world_size(below="_run_stage")):
+            self.restart(f"{name} had read the world size, which then changed during its collective")
+        return result
 
     def once(self, name: str, work: Callable[[], T]) -> T:
         """Runs code of the script's that cannot be repeated, should a collective that is not `retried` fail in it."""
@@ -201,10 +206,12 @@ class LiveFit:
         # A copy before every batch's hooks would slow down the many scripts that have no such collective.
         careful = self._gathers.get(hook, True) or "epoch" in hook.__name__ or "validation_end" in hook.__name__
         before, retries, position = Rollback(owners, random=False) if careful else None, self._retries, Group.position
+        module = self._trainer.lightning_module
+        weights = Weights(None if owners[-1] is module else owners[-1], module, self._trainer, watched=careful)
 
         def undo() -> None:
             # After a commit point inside the hook, another rank may be going on from there.
-            if before is None or self._retries != retries:
+            if before is None or self._retries != retries or weights.changed():
                 self._give_up(hook.__name__)
             before.restore()
 

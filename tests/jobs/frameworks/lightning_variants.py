@@ -181,6 +181,30 @@ def by_hand():
     points.trace(final={name: value.tolist() for name, value in model.net.state_dict().items()})
 
 
+class Hasty(Model):
+    """Its hooks do something before a collective that a loss would make wrong."""
+
+    def __init__(self):
+        super().__init__()
+        self.epochs = torch.nn.Parameter(torch.zeros(()), requires_grad=False)
+
+    def on_train_batch_end(self, *_):
+        share = torch.ones(()) / self.trainer.world_size
+        points.point("reducing")
+        torch.distributed.all_reduce(share)
+        self.trace(mean=share.item())
+
+    def on_train_epoch_end(self):
+        self.epochs.data += 1
+        points.point("gathering")
+        torch.distributed.all_gather_object([None] * self.trainer.world_size, 0)
+
+
+def hasty():
+    pl.Trainer(max_epochs=2, **QUIET).fit(model := Hasty(), DataLoader(data, batch_size=4))
+    points.trace(final=model.epochs.item())
+
+
 class Sharded(Model):
     def configure_model(self):
         if not isinstance(self.net, FSDPModule):
