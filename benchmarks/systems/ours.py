@@ -14,6 +14,8 @@ from benchmarks.systems.base import System
 
 _COMMAND = str(Path(sys.executable).with_name("elastic-train"))
 _JOBS = Path(jobs.__file__).parent
+# A script that may have to restart has a spare process, which imports torch within so many seconds of its start.
+_SPARES_START = 15.0
 
 
 class Ours(System):
@@ -22,6 +24,8 @@ class Ours(System):
     options: tuple[str, ...] = ()
 
     def start(self) -> None:
+        if self.work.group_size:
+            self.calm = _SPARES_START
         # The path is relative, so that a script which saves for itself does so in its own node's folder.
         self._cluster = LocalCluster(self.env | {CHECKPOINT: "checkpoints/last.pt"})
         self.cleanup.callback(self._cluster.close)
@@ -59,13 +63,15 @@ class OursWithShortTimeout(Ours):
 
 class OursUnchanged(Ours):
     in_place = False
-    calm = 15.0  # New spare processes import torch after each restart.
+    calm = _SPARES_START
     script = "ddp.py"
 
 
 class OursWithTrainer(Ours):
+    calm = _SPARES_START
     script = "with_trainer.py"
 
 
 class OursWithLightning(Ours):
+    calm = _SPARES_START
     script = "with_lightning.py"
