@@ -171,4 +171,4 @@ class Scene:
         assert self.cluster.head.running, f"Ray has exited on the head:\n{self.cluster.head.screen}"
         self.status = runs.read_status(self.storage)
         assert not self.status.ended, f"The job has {self.status.state}: {self.status.reason}"
-        self.usage.sample(self.cluster.hosts(), self.storage)
+        self.usage.sample(self.cluster.hosts(), self.storage, {(row["host"], row["pid"]) for row in self.trace.rows})

@@ -1,8 +1,10 @@
 """Samples the job's descriptors, threads, memory and stored objects, and compares them with bounds to find leaks."""
 
 import contextlib
+import re
 import time
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import psutil
 
@@ -19,12 +21,15 @@ class Usage:
         self._samples = defaultdict(list)
         self._peaks = Counter()
 
-    def sample(self, hosts, storage):
+    def sample(self, hosts, storage, trained):
+        """A script counts once its host and pid are in `trained`, since a spare that waits has not yet opened much."""
         for host in hosts:
             self._note("processes", len(processes := host.processes()))
             for process in processes:
                 if role := role_of(process):
-                    with contextlib.suppress(psutil.NoSuchProcess):
+                    with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+                        if role == "script" and (host.name, _pid_on_its_host(process)) not in trained:
+                            continue
                         values = process.num_fds(), process.num_threads(), process.memory_info().rss // 2**20
                         self._samples[role, process].append((time.monotonic(), values))
         keys = [key for folder in ("checkpoints", "code", "synced", "runs") for key in storage.keys(folder)]
@@ -50,6 +55,10 @@ class Usage:
             ("stored objects and unfinished uploads, without the log", self._peaks["objects"], _MOST_OBJECTS),
             ("stored parts of the log", len(storage.keys("logs")), _MOST_LOG_PARTS),
         ]
+
+
+def _pid_on_its_host(process):
+    return int(re.search(r"NSpid:.*\s(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
 
 
 def _gain(life, index):
