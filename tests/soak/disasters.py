@@ -48,7 +48,8 @@ def _lose_all_and_damage(scene, rng, damage):
     starts, began = len(scene.trace.starts), time.time()
     newest, sound, *_ = _lose_all_nodes(scene)
     shards = [shard.file for shard in catalog.read_manifest(scene.storage, newest).shards]
-    key = catalog.key_of(newest, rng.choice([*shards, catalog.MANIFEST]))
+    keys = [catalog.key_of(newest, name) for name in (*shards, catalog.MANIFEST)]
+    key = rng.choice([each for each in keys if scene.storage.get(each)])  # A rank may have had nothing to write.
     scene.note(f"    in {key}")
     scene.storage.put(key, damage(scene.storage.get(key)))
     assert _next_start(scene, starts) == sound.step, f"It should go on from {sound.folder}."
