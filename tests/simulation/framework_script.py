@@ -2,7 +2,6 @@
 
 from elastic_agent.protocol import messages as m
 from elastic_agent.protocol.errors import PeerLost
-from elastic_agent.protocol.manifest import CheckpointId
 from elastic_agent.recovery import protocol
 from tests.simulation.agent import Bug
 from tests.simulation.clock import until
@@ -62,11 +61,7 @@ class FrameworkScript(ElasticScript, RestartedScript):
         yield from self._finish()
 
     def _set_up_together(self):
-        yield from self._meet(may_attach=True)
-        checkpoint = CheckpointId.from_folder(self.env[m.CHECKPOINT_VARIABLE])
-        step = self.world.invariants.check_start(self.node.folders[SAVES])
-        assert step == (checkpoint.step if checkpoint else 0), "The files and the tensors are of different steps."
-        yield from self._load(step)
+        step = yield from self._attach()
         self.tracked, self._set_up_for = Tracked(step), (self.rank, self.size)
         self.world.invariants.check_restart(self)
         self.send(m.Attached(attached=True, generation=int(self.env[m.GENERATION_VARIABLE])))

@@ -56,6 +56,15 @@ class RestartedScript(Script):
         yield from self.work(self.about(self.habits.tail))
         self.world.invariants.finished.add(self)
 
+    def _attach(self):
+        """Loads the checkpoint that was restored for an adapter, and returns its step."""
+        yield from self._meet(may_attach=True)
+        checkpoint = CheckpointId.from_folder(self.env[m.CHECKPOINT_VARIABLE])
+        step = self.world.invariants.check_start(self.node.folders[SAVES])
+        assert step == (checkpoint.step if checkpoint else 0), "The files and the tensors are of different steps."
+        yield from self._load(step)
+        return step
+
 
 class UnchangedScript(RestartedScript):
     """It saves in its working folder, or else to storage that all nodes share."""
@@ -116,11 +125,7 @@ class AdaptedScript(RestartedScript):
             self._committed = order.checkpoint
 
     def main(self):
-        yield from self._meet(may_attach=True)
-        checkpoint = CheckpointId.from_folder(self.env[m.CHECKPOINT_VARIABLE])
-        step = self.world.invariants.check_start(self.node.folders[SAVES])
-        assert step == (checkpoint.step if checkpoint else 0), "The files and the tensors are of different steps."
-        yield from self._load(step)
+        yield from self._attach()
         self.send(m.Attached(attached=True))
         while self.step < self.world.schedule.steps:
             if (yield from self._step(self._order))[0] > self._served:
