@@ -92,14 +92,14 @@ class Trace:
 
     def greatest_difference(self, result, reference, tolerance):
         """Compares the model, the running totals and each step's loss with `reference(steps)`. Returns the top gap."""
-        steps = result["tally"]["steps"]
+        steps = result["totals"]["steps"]
         assert steps == self.steps, f"The job counted {steps} steps, and its trace ends after {self.steps}."
         missing = set(range(steps)) - {row["step"] for row in self.rows}
         assert not missing, f"Step {min(missing)} was skipped."
         expected = reference(steps)
         # A cluster that lost the job may have got further than the one that finished it.
         each = reference(last + 1) if (last := max(row["step"] for row in self.rows)) >= steps else expected
-        differences = [abs(result["tally"]["weights"] - expected["tally"]["weights"])]
+        differences = [abs(result["totals"]["weights"] - expected["totals"]["weights"])]
         differences += [(result["model"][name] - value).abs().max().item() for name, value in expected["model"].items()]
         for row in self.rows:
             assert set(row["ids"]) <= each["samples"][row["step"]], f"Wrong samples: {row}"

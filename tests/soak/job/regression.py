@@ -45,14 +45,14 @@ def build():
 
 def plain_pytorch(steps):
     """Trains the reference result in one process, without elastic_agent."""
-    (model, optimizer), tally = build(), RunningTotals()
+    (model, optimizer), totals = build(), RunningTotals()
     batches, losses, samples = list(torch.utils.data.DataLoader(data(SAMPLES), GLOBAL_BATCH)), [], []
     for index in range(steps):
         x, y, ids = batches[index % len(batches)]
         optimizer.zero_grad()
         (mean := loss(model(x), y)).backward()
         optimizer.step()
-        tally.add(model)
+        totals.add(model)
         losses.append(mean.item())
         samples.append(set(ids.tolist()))
-    return {"model": model.state_dict(), "tally": tally.state_dict(), "losses": losses, "samples": samples}
+    return {"model": model.state_dict(), "totals": totals.state_dict(), "losses": losses, "samples": samples}

@@ -25,9 +25,9 @@ STEP_SECONDS, COMPARED_EVERY = 0 if args.steps else 0.08, 100
 
 job = elastic_agent.init(bitwise=args.bitwise)
 recipe = transformer if args.bitwise else regression
-(model, optimizer), data, tally = recipe.build(), recipe.data(SAMPLES), RunningTotals()
+(model, optimizer), data, totals = recipe.build(), recipe.data(SAMPLES), RunningTotals()
 job.shard(model, group_size=2) if args.sharded else job.replicate(model)
-job.track(model=model, optimizer=optimizer, tally=tally)
+job.track(model=model, optimizer=optimizer, totals=totals)
 
 total, micro_batch = args.steps or 10**7, 1 if args.sharded else MICRO_BATCH  # Each worker needs a micro-batch.
 for step in job.steps(data, global_batch=GLOBAL_BATCH, micro_batch=micro_batch, total=total, shuffle=args.bitwise):
@@ -37,7 +37,7 @@ for step in job.steps(data, global_batch=GLOBAL_BATCH, micro_batch=micro_batch, 
         used.setdefault(step.attempt, []).extend(ids.tolist())
         step.backward(recipe.loss(model(x), y))
     optimizer.step()
-    tally.add(model)
+    totals.add(model)
     job.log(loss=step.loss)
     trace(step=step.index, world_size=job.world_size, rank=job.rank, loss=step.loss, ids=used.get(step.attempt, []))
     # Diverge just before the replicas are compared, and only as a minority, so that no wrong gradient results.
@@ -48,4 +48,4 @@ for step in job.steps(data, global_batch=GLOBAL_BATCH, micro_batch=micro_batch, 
 
 weights = {name: whole(each) for name, each in model.state_dict().items()}
 if job.rank == 0:
-    torch.save({"model": weights, "tally": tally.state_dict()}, job.output_dir / "result.pt")
+    torch.save({"model": weights, "totals": totals.state_dict()}, job.output_dir / "result.pt")

@@ -17,7 +17,7 @@ import elastic_agent
 MICRO_BATCH_SECONDS = 0.03
 
 elastic_agent.exact(global_batch=GLOBAL_BATCH)
-(linear, optimizer), data, tally, used = regression.build(), regression.data(SAMPLES), RunningTotals(), []
+(linear, optimizer), data, totals, used = regression.build(), regression.data(SAMPLES), RunningTotals(), []
 batches = list(torch.utils.data.DataLoader(data, GLOBAL_BATCH))
 
 
@@ -41,7 +41,7 @@ class Record(TrainerCallback):
         self.loss = regression.loss(linear(x), y).item()
 
     def on_step_end(self, args, state, control, **_):
-        tally.add(linear)
+        totals.add(linear)
         trace(step=state.global_step - 1, world_size=args.world_size, rank=args.process_index, loss=self.loss, ids=used)
 
 
@@ -89,5 +89,5 @@ trainer = Trainer(
 )
 trainer.train()
 if trainer.is_world_process_zero():
-    result = {"model": linear.state_dict(), "tally": tally.state_dict(), "history": trainer.state.log_history}
+    result = {"model": linear.state_dict(), "totals": totals.state_dict(), "history": trainer.state.log_history}
     torch.save(result, "result.pt")
